@@ -1,0 +1,104 @@
+#include "common/checkpoint_folder.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <charconv>
+
+#include "common/fail.h"
+#include "common/hash.h"
+#include "common/json.h"
+
+namespace muond {
+namespace {
+
+constexpr std::string_view kStepPrefix = "step-";
+constexpr std::string_view kManifestName = "manifest.json";
+constexpr std::string_view kBlankChecksum = "00000000000000000000000000000000";
+constexpr std::int64_t kReadBytes = std::int64_t{4} << 20;
+
+void require_file(const fs::path& path) {
+  if (!fs::is_regular_file(path)) fail(ErrorKind::kDamaged, "{} is missing", path.string());
+}
+
+}  // namespace
+
+fs::path checkpoint_path(const fs::path& checkpoints, std::int64_t step) {
+  return checkpoints / fmt::format("{}{:08}", kStepPrefix, step);
+}
+
+std::vector<std::int64_t> checkpoint_steps(const fs::path& checkpoints) {
+  std::vector<std::int64_t> steps;
+  if (!fs::exists(checkpoints)) return steps;
+  for (const fs::directory_entry& entry : fs::directory_iterator(checkpoints)) {
+    const std::string name = entry.path().filename();
+    if (!name.starts_with(kStepPrefix)) continue;
+    std::int64_t step = 0;
+    std::from_chars(name.data() + kStepPrefix.size(), name.data() + name.size(), step);
+    if (entry.path() == checkpoint_path(checkpoints, step)) steps.push_back(step);
+  }
+  std::ranges::sort(steps, std::greater());
+  return steps;
+}
+
+v1::Checkpoint describe_checkpoint(const fs::path& checkpoints, const v1::Manifest& manifest) {
+  v1::Checkpoint checkpoint;
+  checkpoint.set_step(manifest.step());
+  checkpoint.set_path(checkpoint_path(checkpoints, manifest.step()));
+  checkpoint.set_fingerprint(manifest.fingerprint());
+  return checkpoint;
+}
+
+void write_manifest(const fs::path& checkpoint, v1::Manifest manifest, FileSystem& system) {
+  manifest.set_format_version(kCheckpointFormatVersion);
+  manifest.set_checksum(std::string(kBlankChecksum));
+  std::string text = to_json(manifest, 1) + "\n";
+  text.replace(text.find(kBlankChecksum), kBlankChecksum.size(), Hasher().add(text).hex());
+  replace_file(checkpoint / kManifestName, text, 0666, system);
+}
+
+v1::Manifest read_manifest(const fs::path& checkpoint) {
+  const fs::path path = checkpoint / kManifestName;
+  require_file(path);
+  std::string text = read_file(path);
+  v1::Manifest manifest;
+  from_json(text, path.native(), manifest);
+  // Before the checksum, which a later format may compute differently.
+  if (manifest.format_version() > kCheckpointFormatVersion) {
+    fail(ErrorKind::kRefused,
+         "{} has checkpoint format {}, newer than the format {} that this muond knows; upgrade "
+         "muond to open it",
+         path.string(), manifest.format_version(), kCheckpointFormatVersion);
+  }
+  const std::size_t at = text.find(manifest.checksum());
+  if (at != std::string::npos) text.replace(at, kBlankChecksum.size(), kBlankChecksum);
+  if (Hasher().add(text).hex() != manifest.checksum()) {
+    fail(ErrorKind::kDamaged, "{} does not match its checksum", path.string());
+  }
+  return manifest;
+}
+
+void verify_shard(const fs::path& checkpoint, const v1::ShardFile& shard) {
+  const fs::path path = checkpoint / shard.name();
+  require_file(path);
+  const File file(path, O_RDONLY);
+  if (file.size() != shard.bytes()) {
+    fail(ErrorKind::kDamaged, "{} has {} bytes, not the {} that were written", path.string(),
+         file.size(), shard.bytes());
+  }
+  Hasher hasher;
+  for (std::int64_t offset = 0; offset < shard.bytes(); offset += kReadBytes) {
+    hasher.add(file.read_at(offset, std::min(kReadBytes, shard.bytes() - offset)));
+  }
+  if (hasher.hex() != shard.checksum()) {
+    fail(ErrorKind::kDamaged, "{} does not match its checksum", path.string());
+  }
+}
+
+v1::Manifest verify_checkpoint(const fs::path& checkpoint) {
+  v1::Manifest manifest = read_manifest(checkpoint);
+  for (const v1::ShardFile& shard : manifest.shards()) verify_shard(checkpoint, shard);
+  return manifest;
+}
+
+}  // namespace muond

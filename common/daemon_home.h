@@ -1,0 +1,57 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "common/file.h"
+
+namespace muond {
+
+// The daemon's state folder.
+class DaemonHome {
+ public:
+  explicit DaemonHome(const fs::path& root);
+
+  // $MUOND_HOME, or else muond in the XDG state folder.
+  [[nodiscard]] static DaemonHome from_environment();
+
+  [[nodiscard]] const fs::path& root() const { return root_; }
+  [[nodiscard]] fs::path config() const { return root_ / "muond.yaml"; }
+  [[nodiscard]] fs::path lock() const { return root_ / "muond.lock"; }
+  [[nodiscard]] fs::path log() const { return root_ / "muond.log"; }
+  [[nodiscard]] fs::path database() const { return root_ / "muond.db"; }
+  [[nodiscard]] fs::path socket() const { return root_ / "muond.sock"; }
+  [[nodiscard]] fs::path runs() const { return root_ / "runs"; }
+  // Emptied at each start.
+  [[nodiscard]] fs::path scratch() const { return root_ / "scratch"; }
+
+  // Creates the folder, for its owner alone, if it is missing.
+  void create() const;
+  // Whether a daemon holds the lock.
+  [[nodiscard]] bool is_served() const;
+
+ private:
+  fs::path root_;
+};
+
+// A gRPC address for a home's socket, good in this process while the object lives. It goes through
+// a descriptor of the folder, since a socket's path holds only 107 bytes and gRPC parses it as a
+// URI.
+class SocketAddress {
+ public:
+  explicit SocketAddress(const DaemonHome& home);
+
+  [[nodiscard]] const std::string& uri() const { return uri_; }
+
+ private:
+  File folder_;
+  std::string uri_;
+};
+
+// An environment variable that is set and not empty.
+[[nodiscard]] std::optional<std::string> environment_variable(const char* name);
+
+// One of muond's programs, which are built and installed side by side.
+[[nodiscard]] fs::path sibling_program(std::string_view name);
+
+}  // namespace muond

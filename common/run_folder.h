@@ -1,0 +1,34 @@
+#pragma once
+
+#include <filesystem>
+#include <utility>
+
+namespace muond {
+
+// The names in one run's folder. None is made from a user's text.
+class RunFolder {
+ public:
+  explicit RunFolder(std::filesystem::path root) : root_(std::move(root)) {}
+
+  [[nodiscard]] const std::filesystem::path& root() const { return root_; }
+
+  // Written by the daemon.
+  [[nodiscard]] std::filesystem::path job() const { return root_ / "job.json"; }
+  [[nodiscard]] std::filesystem::path attempt() const { return root_ / "attempt.json"; }
+  // The checkpoint that a fork starts from. Retention leaves it alone.
+  [[nodiscard]] std::filesystem::path origin() const { return root_ / "origin"; }
+
+  // What mpirun and the ranks print.
+  [[nodiscard]] std::filesystem::path log() const { return root_ / "worker.log"; }
+
+  // Written by the rank 0 that holds `writer_lock`.
+  [[nodiscard]] std::filesystem::path writer_lock() const { return root_ / "writer.lock"; }
+  [[nodiscard]] std::filesystem::path metrics() const { return root_ / "metrics.jsonl"; }
+  [[nodiscard]] std::filesystem::path checkpoints() const { return root_ / "checkpoints"; }
+  [[nodiscard]] std::filesystem::path outcome() const { return root_ / "outcome.json"; }
+
+ private:
+  std::filesystem::path root_;
+};
+
+}  // namespace muond

@@ -1,0 +1,33 @@
+# Debian's protobuf has no package file of its own, so CMake's module is the second choice.
+set(CMAKE_FIND_PACKAGE_PREFER_CONFIG ON)
+find_package(Protobuf REQUIRED GLOBAL)
+find_package(gRPC CONFIG REQUIRED GLOBAL)
+
+function(muond_generate target)
+  cmake_parse_arguments(ARG "" "" "MESSAGES;SERVICES" ${ARGN})
+  file(GLOB all_protos muond/v1/*.proto)
+  set(out "${CMAKE_CURRENT_BINARY_DIR}")
+  foreach(name IN LISTS ARG_MESSAGES ARG_SERVICES)
+    set(stem "${out}/muond/v1/${name}")
+    if(ARG_SERVICES)
+      set(files "${stem}.grpc.pb.cc" "${stem}.grpc.pb.h")
+      set(flags "--grpc_out=${out}" "--plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>")
+    else()
+      set(files "${stem}.pb.cc" "${stem}.pb.h")
+      set(flags "--cpp_out=${out}")
+    endif()
+    add_custom_command(OUTPUT ${files} DEPENDS ${all_protos} VERBATIM
+      COMMAND protobuf::protoc -I "${CMAKE_CURRENT_SOURCE_DIR}" ${flags} "muond/v1/${name}.proto")
+    list(APPEND sources ${files})
+  endforeach()
+  add_library(${target} STATIC ${sources})
+  target_include_directories(${target} SYSTEM PUBLIC "${out}")
+  target_compile_options(${target} PRIVATE -w)
+endfunction()
+
+muond_generate(muond_messages
+  MESSAGES key job config plan run coordinator worker_link checkpoint stored_run)
+target_link_libraries(muond_messages PUBLIC protobuf::libprotobuf)
+
+muond_generate(muond_services SERVICES coordinator worker_link)
+target_link_libraries(muond_services PUBLIC muond_messages gRPC::grpc++)
