@@ -1,0 +1,77 @@
+find_package(LibTorch REQUIRED GLOBAL)
+find_package(OpenMP REQUIRED GLOBAL COMPONENTS CXX)
+
+# The optimizer, with its sharding and the communicator's interface. It needs LibTorch alone.
+add_library(muond_optim STATIC
+  comm/communicator.cpp
+  optim/cpu_kernels.cpp optim/kernels.cpp optim/lr_schedule.cpp optim/magma.cpp
+  optim/muon_update.cpp optim/newton_schulz.cpp optim/normuon.cpp optim/ns_method.cpp
+  optim/optimizer_state.cpp optim/routing.cpp optim/settings.cpp optim/sharded_optimizer.cpp
+  sharding/gradient_reducer.cpp sharding/shard_plan.cpp sharding/weight_publisher.cpp)
+target_link_libraries(muond_optim PUBLIC LibTorch::cpu PRIVATE OpenMP::OpenMP_CXX)
+target_precompile_headers(muond_optim PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:<ATen/core/Tensor.h$<ANGLE-R>>")
+# A fused multiply-add in a loop's body but not in its tail would let a shard's edge move bits.
+target_compile_options(muond_optim PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>")
+set_source_files_properties(optim/cpu_kernels.cpp PROPERTIES
+  COMPILE_OPTIONS "-O3;-fno-math-errno;-fno-trapping-math" SKIP_PRECOMPILE_HEADERS ON)
+
+# The triangle product must come from the MKL that LibTorch itself uses. The wheel hides its copy.
+get_filename_component(torch_folder "${LibTorch_torch_cpu}" DIRECTORY)
+find_library(MUOND_MKL_INTERFACE mkl_intel_lp64 PATHS "${torch_folder}" NO_DEFAULT_PATH)
+if(MUOND_MKL_INTERFACE)
+  target_compile_definitions(muond_optim PRIVATE MUOND_HAVE_SGEMMT)
+  target_link_libraries(muond_optim PRIVATE "${MUOND_MKL_INTERFACE}")
+  target_link_options(muond_optim INTERFACE -Wl,--allow-shlib-undefined)
+endif()
+
+if(MUOND_CUDA)
+  set(CMAKE_CUDA_ARCHITECTURES 80 90 CACHE STRING "GPU generations to compile for")
+  enable_language(CUDA)
+  find_package(CUDAToolkit REQUIRED GLOBAL)
+  find_package(NCCL REQUIRED GLOBAL)
+  add_library(muond_cuda OBJECT
+    comm/nccl_communicator.cpp
+    optim/cuda/cublas_product.cpp optim/cuda/cuda_kernels.cpp optim/cuda/launch.cu)
+  set_target_properties(muond_cuda PROPERTIES CUDA_STANDARD 20)
+  target_compile_options(muond_cuda PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr>")
+  target_link_libraries(muond_cuda PUBLIC LibTorch::cpu CUDA::cudart CUDA::cublasLt NCCL::nccl)
+  target_link_libraries(muond_optim PRIVATE muond_cuda)
+  if(TARGET LibTorch::cuda)
+    target_link_libraries(muond_optim PUBLIC LibTorch::cuda)
+  else()
+    message(WARNING "This LibTorch has no CUDA: muond_cuda compiles, but nothing can link it.")
+    target_compile_definitions(muond_cuda PRIVATE C10_CUDA_NO_CMAKE_CONFIGURE_FILE)
+  endif()
+else()
+  target_sources(muond_optim PRIVATE comm/no_nccl.cpp optim/no_cuda.cpp)
+endif()
+
+if(MUOND_SERVICE)
+  set(mpi_is REQUIRED)
+endif()
+find_package(MPI ${mpi_is} GLOBAL COMPONENTS C)
+if(MPI_FOUND)
+  add_library(muond_mpi STATIC comm/mpi_communicator.cpp)
+  target_compile_definitions(muond_mpi PRIVATE OMPI_SKIP_MPICXX)
+  target_link_libraries(muond_mpi PUBLIC muond_optim PRIVATE MPI::MPI_C)
+endif()
+
+if(MUOND_SERVICE)
+  add_library(muond_worker STATIC
+    checkpoint/agree.cpp checkpoint/checkpoint_reader.cpp checkpoint/checkpoint_writer.cpp
+    checkpoint/export.cpp checkpoint/restore.cpp checkpoint/snapshot.cpp
+    data/corpus.cpp data/safetensors.cpp data/sample_order.cpp data/text_dataset.cpp
+    job/job_settings.cpp
+    model/language_workload.cpp model/llama.cpp model/replay_workload.cpp
+    train/daemon_link.cpp train/engine.cpp train/environment.cpp train/journal.cpp train/planner.cpp
+    train/starting_point.cpp train/training_loop.cpp)
+  target_link_libraries(muond_worker PUBLIC muond_mpi muond_common PRIVATE nlohmann_json::nlohmann_json)
+  target_precompile_headers(muond_worker PRIVATE
+    <ATen/core/Tensor.h> <fmt/format.h> <filesystem> <google/protobuf/message.h>
+    <google/protobuf/struct.pb.h>)
+
+  add_executable(muon-worker main.cpp)
+  target_link_libraries(muon-worker PRIVATE muond_worker)
+  install(TARGETS muon-worker)
+endif()

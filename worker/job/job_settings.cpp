@@ -1,0 +1,118 @@
+#include "worker/job/job_settings.h"
+
+#include <algorithm>
+
+#include "common/fail.h"
+
+namespace muond {
+namespace {
+
+// `names` are in the order of the enum. An unset key, of a group that is not in use, gives the first.
+template <typename Enum>
+Enum parse(std::string_view word, std::initializer_list<std::string_view> names) {
+  const auto* found = word.empty() ? names.begin() : std::ranges::find(names, word);
+  if (found == names.end()) {
+    fail(ErrorKind::kInvalid, "this muon-worker does not know \"{}\"; is it older than muond?", word);
+  }
+  return static_cast<Enum>(found - names.begin());
+}
+
+Dialect dialect_of(const v1::Job& job) {
+  return parse<Dialect>(job.training().muon().preset(), {"torch", "deepmd", "burn", "dion"});
+}
+
+StackView stack_view(std::string_view word) { return parse<StackView>(word, {"slice", "flat", "2d"}); }
+
+NsTriple triple_of(const google::protobuf::ListValue& list) {
+  return {list.values(0).number_value(), list.values(1).number_value(), list.values(2).number_value()};
+}
+
+void read_coefficients(const v1::Muon& from, MuonSettings& to) {
+  to.ns_steps = from.ns_steps();
+  if (!from.ns_coefficients().has_list_value()) {
+    to.ns_schedule = parse<NsSchedule>(from.ns_coefficients().string_value(), {"jordan", "you", "polar_express", "two_stage"});
+    return;
+  }
+  to.ns_schedule = NsSchedule::kCustom;
+  const google::protobuf::ListValue& list = from.ns_coefficients().list_value();
+  if (!list.values(0).has_list_value()) {
+    to.ns_triples.assign(to.ns_steps, triple_of(list));
+    return;
+  }
+  for (const google::protobuf::Value& step : list.values()) to.ns_triples.push_back(triple_of(step.list_value()));
+}
+
+LrSchedule schedule_of(const v1::Schedule& from, double lr, double divisor, std::int64_t steps) {
+  LrSchedule to;
+  to.type = parse<LrSchedule::Type>(from.type(), {"constant", "cosine", "linear", "exp", "wsd"});
+  to.peak_lr = lr / divisor;
+  to.final_lr = from.final_lr() / divisor;
+  to.total_steps = steps;
+  to.warmup_steps = from.warmup_steps();
+  to.warmup_start_factor = from.warmup_start_factor();
+  to.count_from = from.count_from();
+  to.decay_steps = from.decay_steps();
+  if (from.has_decay_rate()) to.decay_rate = from.decay_rate();
+  to.smooth = from.smooth();
+  to.decay_phase_ratio = from.decay_phase_ratio();
+  to.decay_type = parse<LrSchedule::Decay>(from.decay_type(), {"inverse_linear", "linear", "cosine"});
+  return to;
+}
+
+}  // namespace
+
+OptimizerSettings optimizer_settings(const v1::Job& job) {
+  const v1::Muon& muon = job.training().muon();
+  const v1::AdamW& adamw = job.training().adamw();
+  OptimizerSettings settings;
+  settings.dialect = dialect_of(job);
+  settings.cautious_weight_decay = muon.cautious_weight_decay();
+  settings.max_grad_norm = job.training().max_grad_norm();
+  settings.adam = {adamw.betas(0), adamw.betas(1), adamw.eps(), adamw.weight_decay()};
+
+  MuonSettings& to = settings.muon;
+  to.weight_decay = muon.weight_decay();
+  to.momentum = muon.momentum();
+  to.dampening = muon.dampening();
+  to.nesterov = muon.nesterov();
+  to.scale_rule = parse<ScaleRule>(muon.adjust_lr_fn(), {"original", "match_rms_adamw", "spectral_unclamped", "none"});
+  to.rms_coefficient = muon.lr_adjust_coeff();
+  read_coefficients(muon, to);
+  to.ns_precision = parse<NsPrecision>(muon.ns_precision(), {"auto", "fp32", "bf16", "fp16", "reference"});
+  to.eps = muon.eps();
+  to.enable_gram = muon.enable_gram();
+  to.magma = muon.magma();
+  if (muon.has_normuon_beta2()) to.normuon_beta2 = muon.normuon_beta2();
+  return settings;
+}
+
+RoutingSettings routing_settings(const v1::Job& job) {
+  const v1::Training& training = job.training();
+  RoutingSettings settings;
+  settings.use_muon = training.has_muon();
+  settings.dialect = dialect_of(job);
+  if (training.muon().has_muon_mode()) settings.muon_mode = stack_view(training.muon().muon_mode());
+  for (const v1::Route& route : training.routes()) {
+    RouteRule& rule = settings.rules.emplace_back();
+    rule.match = route.match();
+    rule.to = parse<Route>(route.to(), {"muon", "adamw", "adam", "frozen"});
+    rule.split.assign(route.split().begin(), route.split().end());
+    if (route.has_heads()) rule.heads = route.heads();
+    if (route.has_view()) rule.view = stack_view(route.view());
+  }
+  return settings;
+}
+
+Schedules schedules_of(const v1::Job& job) {
+  const v1::Training& training = job.training();
+  const double adam_divisor = training.muon().lr_adjust() > 0 ? training.muon().lr_adjust() : 1;
+  Schedules schedules{std::nullopt, schedule_of(training.adamw().schedule(), training.adamw().lr(), adam_divisor, training.steps())};
+  if (training.has_muon()) {
+    schedules.muon = schedule_of(training.muon().schedule(), training.muon().lr(), 1, training.steps());
+  }
+  return schedules;
+}
+
+Layout layout_of(const v1::Job& job) { return parse<Layout>(job.resources().layout(), {"owner", "rows"}); }
+
+}  // namespace muond

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <optional>
+
+#include "muond/v1/job.pb.h"
+#include "worker/optim/lr_schedule.h"
+#include "worker/optim/routing.h"
+#include "worker/optim/settings.h"
+#include "worker/sharding/shard_plan.h"
+
+// Turns a resolved job into the optimizer's plain structs. No default is decided here.
+namespace muond {
+
+struct Schedules {
+  std::optional<LrSchedule> muon;
+  LrSchedule adam;
+};
+
+[[nodiscard]] OptimizerSettings optimizer_settings(const v1::Job& job);
+[[nodiscard]] RoutingSettings routing_settings(const v1::Job& job);
+[[nodiscard]] Schedules schedules_of(const v1::Job& job);
+[[nodiscard]] Layout layout_of(const v1::Job& job);
+
+}  // namespace muond

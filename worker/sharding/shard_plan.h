@@ -1,0 +1,102 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <vector>
+
+namespace muond {
+
+// A parameter as the sharding sees it: `rows` rows of `cols` elements.
+struct TensorRows {
+  std::int64_t rows = 0;
+  std::int64_t cols = 0;
+  // The row count of each matrix to orthogonalize, summing to `rows`; or none.
+  std::vector<std::int64_t> matrix_rows;
+  // FP32 numbers kept per element, the master included.
+  int state_floats = 1;
+  bool trainable = true;
+};
+
+enum class Layout : std::uint8_t { kOwner, kRows };
+
+struct PlanOptions {
+  int world_size = 1;
+  Layout layout = Layout::kOwner;
+  // The work of orthogonalizing one matrix.
+  std::function<double(std::int64_t rows, std::int64_t cols)> cost;
+  // Matrices of one shape share a batch while it stays within this many elements.
+  std::int64_t batch_elements = 0;
+  // Bounds each rank's transfer buffers, in elements, unless one row or one batch is larger.
+  std::int64_t buffer_elements = std::int64_t{1} << 24;
+  // By tensor index: each rank's row count, in place of the layout's choice.
+  std::map<int, std::vector<std::int64_t>> fixed_rows;
+};
+
+// Consecutive rows of one tensor, within one matrix, whose state lives on one rank.
+struct Piece {
+  int tensor;
+  int matrix;  // Index into ShardPlan::matrices, or -1.
+  std::int64_t first_row;
+  std::int64_t rows;
+  int rank;
+};
+
+struct Matrix {
+  int tensor;
+  int index_in_tensor;
+  std::int64_t first_row;
+  std::int64_t rows;
+  std::int64_t cols;
+  int batch = 0;
+};
+
+// Matrices of one shape, orthogonalized together on one rank. Which matrices share a batch depends
+// on the model alone, since a batched product's rounding may depend on its size.
+struct Batch {
+  std::vector<int> matrices;
+  double cost = 0;
+  int rank = 0;
+};
+
+struct ShardPlan {
+  int world_size = 1;
+  std::int64_t buffer_elements = 0;
+  std::vector<TensorRows> tensors;
+  // By tensor, then by row. None is empty, and together they cover every row once.
+  std::vector<Piece> pieces;
+  std::vector<Matrix> matrices;
+  std::vector<Batch> batches;
+
+  [[nodiscard]] std::int64_t elements(const Piece& piece) const {
+    return piece.rows * tensors[piece.tensor].cols;
+  }
+  [[nodiscard]] int orthogonalizer(const Piece& piece) const {
+    return batches[matrices[piece.matrix].batch].rank;
+  }
+};
+
+// Balances first the orthogonalization and then the state over the ranks. Every rank computes the
+// same plan, so it is never sent. A rank may end up with nothing.
+[[nodiscard]] ShardPlan plan_shards(std::vector<TensorRows> tensors, const PlanOptions& options);
+
+// Deals work items to waves, so that no rank's share of a wave passes `limit` unless a single item
+// does. Each rank fills its waves from the first, so the ranks stay busy together.
+class WaveDealer {
+ public:
+  WaveDealer(int world_size, std::int64_t limit) : ranks_(world_size), limit_(limit) {}
+
+  // Returns the wave of an item that takes `size` on `rank`.
+  [[nodiscard]] std::size_t deal(int rank, std::int64_t size);
+
+ private:
+  struct Fill {
+    std::size_t wave = 0;
+    std::int64_t size = 0;
+  };
+
+  std::vector<Fill> ranks_;
+  std::int64_t limit_;
+};
+
+}  // namespace muond

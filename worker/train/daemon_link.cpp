@@ -1,0 +1,92 @@
+#include "worker/train/daemon_link.h"
+
+#include <unistd.h>
+
+#include <cstdlib>
+#include <optional>
+
+#include "common/channel.h"
+#include "common/daemon_home.h"
+#include "common/fail.h"
+#include "common/json.h"
+#include "muond/v1/worker_link.grpc.pb.h"
+
+namespace muond {
+
+using namespace std::chrono_literals;
+
+struct DaemonLink::Connection {
+  std::optional<SocketAddress> socket;
+  std::unique_ptr<v1::WorkerLink::Stub> stub;
+};
+
+DaemonLink::DaemonLink(RunFolder folder, v1::Attempt attempt, int rank)
+    : folder_(std::move(folder)), attempt_(std::move(attempt)), connection_(std::make_unique<Connection>()) {
+  const v1::RankPlace& place = attempt_.places().at(rank);
+  connection_->stub = v1::WorkerLink::NewStub(
+      place.remote() ? open_channel(attempt_.tcp_address(), !attempt_.tls_ca_pem().empty(), attempt_.tls_ca_pem())
+                     : open_channel(connection_->socket.emplace(DaemonHome(attempt_.daemon_home())).uri()));
+  report_.set_run(attempt_.run());
+  report_.set_attempt(attempt_.number());
+  report_.mutable_worker()->set_rank(rank);
+  report_.mutable_worker()->set_host(place.host());
+  report_.mutable_worker()->set_pid(::getpid());
+  thread_ = std::jthread([this](const std::stop_token& stop) { keep_reporting(stop); });
+}
+
+DaemonLink::~DaemonLink() = default;
+
+v1::Orders DaemonLink::orders() const {
+  const std::scoped_lock lock(mutex_);
+  return orders_;
+}
+
+void DaemonLink::update(const std::function<void(v1::RankReport&)>& change) {
+  const std::scoped_lock lock(mutex_);
+  change(report_);
+  report_.set_sequence(report_.sequence() + 1);
+}
+
+v1::RankReport DaemonLink::report() const {
+  const std::scoped_lock lock(mutex_);
+  return report_;
+}
+
+void DaemonLink::send() {
+  grpc::ClientContext context;
+  context.set_deadline(std::chrono::system_clock::now() + 1s);
+  present_token(context, attempt_.token());
+  v1::Orders orders;
+  if (!connection_->stub->Report(&context, report(), &orders).ok()) return;
+  const std::scoped_lock lock(mutex_);
+  orders_ = orders;
+}
+
+void DaemonLink::keep_reporting(const std::stop_token& stop) {
+  // Rank 0 carries progress and orders. The others only have to stay well inside the stall limit.
+  const std::chrono::duration<double> period(
+      report().worker().rank() == 0 ? 0.05 : std::min(1.0, attempt_.job().resources().stall_seconds() / 5));
+  for (auto next_check = std::chrono::steady_clock::now(); !stop.stop_requested();) {
+    if (std::chrono::steady_clock::now() >= next_check) {
+      exit_if_replaced();
+      next_check = std::chrono::steady_clock::now() + 1s;
+    }
+    send();
+    std::unique_lock lock(mutex_);
+    wake_.wait_for(lock, stop, period, [] { return false; });
+  }
+}
+
+// The daemon cannot end a rank on a host that it has lost, so such a rank has to end itself.
+void DaemonLink::exit_if_replaced() const {
+  try {
+    if (fs::exists(folder_.attempt()) && read_json_file<v1::Attempt>(folder_.attempt()).number() == attempt_.number()) {
+      return;
+    }
+  } catch (const std::exception&) {
+    return;  // A folder that cannot be read just now says nothing either way.
+  }
+  std::_Exit(EXIT_FAILURE);
+}
+
+}  // namespace muond

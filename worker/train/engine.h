@@ -1,0 +1,64 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "muond/v1/run.pb.h"
+#include "worker/checkpoint/snapshot.h"
+#include "worker/job/job_settings.h"
+#include "worker/model/workload.h"
+#include "worker/train/starting_point.h"
+
+namespace muond {
+
+// The experiment itself: weights, optimizer and position, with no clock, file or daemon to decide
+// anything. Every call is collective, and returns the same on all ranks but for timings.
+class Engine {
+ public:
+  struct Step {
+    v1::StepMetrics metrics;
+    // Names of parameters.
+    std::vector<std::string> non_finite;
+    std::vector<std::string> collapsed;
+  };
+
+  // `host` moves CPU tensors and `device_comm` those on `device`; they may be one. Both outlive the
+  // engine, as does `workload`.
+  Engine(const v1::Job& job, const Workload& workload, v1::Environment environment, at::Device device,
+         Communicator& host, Communicator& device_comm);
+
+  // Call once, before the others.
+  void start_from(const StartingPoint& start);
+
+  // Steps finished or skipped.
+  [[nodiscard]] std::int64_t step() const { return step_; }
+  [[nodiscard]] int skipped_in_a_row() const { return skipped_in_a_row_; }
+  [[nodiscard]] std::int64_t own_state_bytes() const;
+
+  Step train_step();
+
+  // The mean loss over the whole validation set; nothing if `interrupted`, which is collective and
+  // is asked now and then, returned true.
+  [[nodiscard]] std::optional<double> evaluate(const std::function<bool()>& interrupted);
+
+  [[nodiscard]] Snapshot snapshot() const;
+
+ private:
+  [[nodiscard]] double exact_total(const std::vector<double>& own_terms);
+
+  v1::Job job_;
+  const Workload& workload_;
+  std::string data_digest_;
+  v1::Environment environment_;
+  Communicator& host_;
+  Communicator& device_comm_;
+  Schedules schedules_;
+  std::vector<at::Tensor> weights_;
+  std::unique_ptr<ShardedOptimizer> optimizer_;
+  std::int64_t step_ = 0;
+  std::int64_t skipped_steps_ = 0;
+  int skipped_in_a_row_ = 0;
+};
+
+}  // namespace muond

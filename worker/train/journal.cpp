@@ -1,0 +1,105 @@
+#include "worker/train/journal.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+
+#include <iostream>
+#include <thread>
+
+#include "common/fail.h"
+#include "common/json.h"
+
+namespace muond {
+namespace {
+
+constexpr int kMostWarnings = 50;
+constexpr double kSecondsBetweenLogLines = 10;
+constexpr std::int64_t kStepsInTimeEstimate = 50;
+
+// A full disk must not make a log line throw.
+void log(const std::string& line) { std::cerr << line + "\n"; }
+
+File take_writer_lock(const RunFolder& folder, double patience_seconds) {
+  File lock(folder.writer_lock(), O_RDWR | O_CREAT);
+  for (const Stopwatch waited; !lock.try_lock(); std::this_thread::sleep_for(std::chrono::milliseconds(20))) {
+    if (waited.seconds() < patience_seconds) continue;
+    fail(ErrorKind::kTransient, "a process of an earlier attempt still holds {}", folder.writer_lock().string());
+  }
+  return lock;
+}
+
+}  // namespace
+
+Journal::Journal(RunFolder folder, const v1::Attempt& attempt, DaemonLink& link)
+    : folder_(std::move(folder)),
+      link_(link),
+      lock_(take_writer_lock(folder_, std::max(10.0, attempt.job().resources().stall_seconds()))),
+      metrics_(folder_.metrics()),
+      total_steps_(attempt.job().training().steps()) {
+  progress_.set_attempt(attempt.number());
+}
+
+std::optional<v1::StepMetrics> Journal::begin(std::int64_t step, const v1::Environment& environment) {
+  metrics_.rewind_to(step);
+  log(fmt::format("training from step {} on {} ({}; {})", step, environment.device(), environment.processor(),
+                  environment.build()));
+  progress_.set_step(step);
+  *progress_.mutable_environment() = environment;
+  const std::vector<v1::StepMetrics> last = read_metrics(folder_.metrics(), step - 1, 1);
+  if (!last.empty()) *progress_.mutable_metrics() = last.front();
+  if (progress_.metrics().has_val_loss()) progress_.set_val_loss(progress_.metrics().val_loss());
+  publish();
+  since_row_ = {};
+  return last.empty() ? std::nullopt : std::optional(last.front());
+}
+
+void Journal::record(const v1::StepMetrics& row) {
+  if (row.step() == progress_.step()) metrics_.rewind_to(row.step() - 1);
+  metrics_.append(row);
+
+  const auto window = static_cast<double>(std::min(++rows_, kStepsInTimeEstimate));
+  seconds_per_step_ += (std::exchange(since_row_, {}).seconds() - seconds_per_step_) / window;
+  progress_.set_seconds_left(seconds_per_step_ * static_cast<double>(total_steps_ - row.step()));
+  progress_.set_step(row.step());
+  *progress_.mutable_metrics() = row;
+  if (row.has_val_loss()) progress_.set_val_loss(row.val_loss());
+  publish();
+
+  if (rows_ > 1 && !row.has_val_loss() && since_log_.seconds() < kSecondsBetweenLogLines) return;
+  since_log_ = {};
+  log(fmt::format("step {}/{}{}{}", row.step(), total_steps_, row.has_loss() ? fmt::format(" loss {:.4f}", row.loss()) : "",
+                  row.has_val_loss() ? fmt::format(" val_loss {:.4f}", row.val_loss()) : ""));
+}
+
+void Journal::saved(const v1::Checkpoint& checkpoint, std::int64_t saves_done) {
+  if (progress_.checkpoint().path() != checkpoint.path()) {
+    log(fmt::format("step {} is saved, with fingerprint {}", checkpoint.step(), checkpoint.fingerprint()));
+  }
+  *progress_.mutable_checkpoint() = checkpoint;
+  progress_.set_saves_done(saves_done);
+  publish();
+}
+
+void Journal::warn(const std::string& topic, const std::string& message) {
+  if (!topics_.insert(topic).second) return;
+  log("warning: " + message);
+  if (progress_.warnings_size() < kMostWarnings) progress_.add_warnings(message);
+  publish();
+}
+
+void Journal::end(v1::Run::State outcome) {
+  metrics_.sync();
+  progress_.set_outcome(outcome);
+  replace_file(folder_.outcome(), to_json(progress_, 1) + "\n");
+  log(fmt::format("{} at step {}", v1::Run::State_Name(outcome), progress_.step()));
+  publish();
+  link_.send();
+}
+
+// The daemon takes the first progress for the end of start-up, so none goes out before `begin`.
+void Journal::publish() {
+  if (!progress_.has_environment()) return;
+  link_.update([&](v1::RankReport& report) { *report.mutable_progress() = progress_; });
+}
+
+}  // namespace muond

@@ -1,0 +1,120 @@
+#include "worker/train/planner.h"
+
+#include "common/checkpoint_folder.h"
+#include "common/fail.h"
+#include "worker/checkpoint/restore.h"
+#include "worker/job/job_settings.h"
+#include "worker/model/workload.h"
+
+namespace muond {
+namespace {
+
+constexpr std::int64_t kFloatBytes = sizeof(float);
+
+v1::ParameterPlan describe(const Parameter& parameter, const OptimizerSettings& settings, NsHardware hardware) {
+  v1::ParameterPlan plan;
+  plan.set_name(parameter.spec.name);
+  plan.mutable_shape()->Assign(parameter.spec.shape.begin(), parameter.spec.shape.end());
+  plan.mutable_aliases()->Assign(parameter.spec.aliases.begin(), parameter.spec.aliases.end());
+  plan.set_route(std::string(route_name(parameter.route)));
+  plan.set_reason(parameter.reason);
+  v1::MatrixPlan* run = nullptr;
+  for (const std::int64_t rows : parameter.matrix_rows) {
+    if (run == nullptr || run->rows() != rows) {
+      run = plan.add_matrices();
+      run->set_rows(rows);
+      run->set_cols(parameter.cols);
+      run->set_scale(update_scale(settings.muon, rows, parameter.cols));
+      run->set_method(choose_ns_method(settings, hardware, rows, parameter.cols).describe());
+    }
+    run->set_count(run->count() + 1);
+  }
+  return plan;
+}
+
+void add_ranks(v1::Plan& plan, const ShardPlan& shards, const std::vector<Parameter>& parameters,
+               const OptimizerSettings& settings, NsHardware hardware, int lanes) {
+  struct Share {
+    std::int64_t state = 0, gradients = 0, sent = 0, matrices = 0;
+    double flops = 0;
+  };
+  std::vector<Share> shares(shards.world_size);
+  std::vector<std::int64_t> direction_bytes;
+  for (const Batch& batch : shards.batches) {
+    const Matrix& first = shards.matrices[batch.matrices.front()];
+    const NsMethod method = choose_ns_method(settings, hardware, first.rows, first.cols);
+    direction_bytes.push_back(static_cast<std::int64_t>(c10::elementSize(method.input)));
+    shares[batch.rank].matrices += std::ssize(batch.matrices);
+    shares[batch.rank].flops += batch.cost;
+  }
+
+  const std::int64_t weight_bytes = plan.job().training().precision() == "bf16" ? 2 : kFloatBytes;
+  std::int64_t all_gradients = 0;
+  for (const Piece& piece : shards.pieces) {
+    const std::int64_t elements = shards.elements(piece);
+    Share& owner = shares[piece.rank];
+    owner.state += elements * shards.tensors[piece.tensor].state_floats * kFloatBytes;
+    if (!shards.tensors[piece.tensor].trainable) continue;
+    all_gradients += elements * kFloatBytes;
+    owner.gradients += elements * kFloatBytes;
+    owner.sent += elements * weight_bytes * (shards.world_size - 1);
+    if (piece.matrix < 0) continue;
+    if (settings.muon.normuon_beta2) owner.state += elements / neuron_size(parameters[piece.tensor]) * kFloatBytes;
+    if (shards.orthogonalizer(piece) == piece.rank) continue;
+    const std::int64_t trip = elements * direction_bytes[shards.matrices[piece.matrix].batch];
+    owner.sent += trip;
+    shares[shards.orthogonalizer(piece)].sent += trip;
+  }
+
+  for (int rank = 0; const Share& share : shares) {
+    v1::RankPlan& row = *plan.add_ranks();
+    row.set_rank(rank);
+    row.set_lanes((lanes + shards.world_size - 1 - rank) / shards.world_size);
+    row.set_state_bytes(share.state);
+    row.set_matrices(share.matrices);
+    row.set_newton_schulz_flops(share.flops);
+    row.set_sent_bytes(share.sent + row.lanes() * (all_gradients - share.gradients));
+    ++rank;
+  }
+}
+
+}  // namespace
+
+v1::Plan plan_job(const v1::Job& job, const std::optional<fs::path>& fork_from) {
+  const std::unique_ptr<Workload> workload = make_workload(job);
+  const OptimizerSettings settings = optimizer_settings(job);
+  const std::vector<Parameter> parameters = route_parameters(workload->parameters(), routing_settings(job));
+  if (std::ranges::all_of(parameters, [](const Parameter& p) { return p.route == Route::kFrozen; })) {
+    fail(ErrorKind::kInvalid, "training.routes freezes every parameter, so there is nothing to train");
+  }
+  const NsHardware hardware = detect_hardware(job.resources().device() == "cuda" ? at::kCUDA : at::kCPU);
+  const int ranks = job.resources().ranks();
+  const ShardPlan shards = plan_optimizer(parameters, plan_options(settings, hardware, ranks, layout_of(job)));
+
+  v1::Plan plan;
+  *plan.mutable_job() = job;
+  plan.set_data_digest(workload->data_digest());
+  for (const Parameter& parameter : parameters) {
+    *plan.add_parameters() = describe(parameter, settings, hardware);
+    plan.set_parameter_count(plan.parameter_count() + parameter.rows * parameter.cols);
+  }
+  add_ranks(plan, shards, parameters, settings, hardware, workload->lanes());
+
+  if (job.training().has_muon() && shards.matrices.empty()) {
+    plan.add_notes("training.optimizer is muon, but no parameter takes the Muon route");
+  }
+  if (job.has_data() && workload->lanes() < ranks) {
+    plan.add_notes(fmt::format(
+        "only {} of the {} ranks run the model, since each needs a lane; a smaller "
+        "training.micro_batch_size gives more lanes", workload->lanes(), ranks));
+  }
+  if (fork_from) {
+    const v1::Manifest manifest = read_manifest(*fork_from);
+    for (const std::string& line : describe_carried(carry_compatible(manifest, parameters, settings), parameters, settings)) {
+      plan.add_fork_keeps(line);
+    }
+  }
+  return plan;
+}
+
+}  // namespace muond

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <optional>
+
+#include "common/file.h"
+#include "muond/v1/plan.pb.h"
+
+namespace muond {
+
+// Checks what only the model and the data can tell of a resolved job, and reports its routes and
+// each rank's share. With `fork_from`, a checkpoint, it also says what a fork would keep of it.
+[[nodiscard]] v1::Plan plan_job(const v1::Job& job, const std::optional<fs::path>& fork_from);
+
+}  // namespace muond

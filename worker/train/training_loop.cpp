@@ -1,0 +1,220 @@
+#include "worker/train/training_loop.h"
+
+#include <atomic>
+#include <csignal>
+
+#include "common/checkpoint_folder.h"
+#include "common/fail.h"
+#include "common/wording.h"
+#include "worker/checkpoint/agree.h"
+#include "worker/checkpoint/checkpoint_writer.h"
+#include "worker/comm/mpi_communicator.h"
+#include "worker/comm/nccl_communicator.h"
+#include "worker/train/engine.h"
+#include "worker/train/environment.h"
+#include "worker/train/journal.h"
+
+namespace muond {
+namespace {
+
+constexpr int kMostSkipsInARow = 10;
+
+std::atomic<bool> save_signalled = false;
+
+// Decides when to evaluate, save and stop. Each decision is agreed, so the ranks stay in step.
+class TrainingLoop {
+ public:
+  // `journal` is null on every rank but 0.
+  TrainingLoop(const RunFolder& folder, const v1::Attempt& attempt, const Workload& workload, Engine& engine,
+               Communicator& comm, DaemonLink& link, Journal* journal)
+      : attempt_(attempt),
+        job_(attempt.job()),
+        has_validation_(workload.validation_batches() > 0),
+        engine_(engine),
+        comm_(comm),
+        link_(link),
+        journal_(journal),
+        writer_({folder.checkpoints(), attempt.number(), job_.checkpoint().keep(), [journal] { journal->sync_metrics(); }}, comm) {}
+
+  // `loaded` is the checkpoint that the engine started from, if it is this run's own, and `last_row`
+  // rank 0's row for that step.
+  void run(const std::optional<v1::Checkpoint>& loaded, std::optional<v1::StepMetrics> last_row) {
+    if (loaded) {
+      saving_step_ = loaded->step();
+      announce(*loaded);
+    }
+    // A pause may have cut that step's evaluation short.
+    if (anyone(last_row && !last_row->has_val_loss()) && evaluation_due()) {
+      finish_row(last_row.value_or(v1::StepMetrics()));
+    }
+    while (!pausing() && engine_.step() < job_.training().steps()) {
+      train_one_step();
+      const Stopwatch held_up;
+      if (anyone(save_wanted())) begin_save();
+      advance_save(/*wait=*/false);
+      checkpoint_ms_ = held_up.milliseconds();
+    }
+    begin_save();
+    advance_save(/*wait=*/true);
+    const bool done = engine_.step() == job_.training().steps() && !evaluation_cut_short_;
+    if (journal_ != nullptr) journal_->end(done ? v1::Run::succeeded : v1::Run::paused);
+  }
+
+ private:
+  [[nodiscard]] bool anyone(bool own) {
+    const std::int64_t vote = own ? 1 : 0;
+    return sum(comm_, {&vote, 1}).front() > 0;
+  }
+
+  [[nodiscard]] bool pause_ordered() { return anyone(link_.orders().pause()); }
+
+  [[nodiscard]] bool pausing() {
+    return evaluation_cut_short_ || (attempt_.has_until_step() && engine_.step() >= attempt_.until_step()) || pause_ordered();
+  }
+
+  [[nodiscard]] bool is_multiple(std::int64_t every) const { return every > 0 && engine_.step() % every == 0; }
+
+  [[nodiscard]] bool evaluation_due() const {
+    return has_validation_ && (engine_.step() == job_.training().steps() || is_multiple(job_.training().eval_every()));
+  }
+
+  void train_one_step() {
+    Engine::Step step = engine_.train_step();
+    step.metrics.set_checkpoint_ms(checkpoint_ms_);
+    finish_row(step.metrics);
+    if (engine_.skipped_in_a_row() >= kMostSkipsInARow) {
+      advance_save(/*wait=*/true);
+      fail(ErrorKind::kInvalid,
+           "the gradient of {} was not finite at step {}, and {} steps in a row have been skipped; "
+           "`muonctl fork` can go on from an earlier checkpoint with a lower learning rate",
+           first_few(step.non_finite, 3), engine_.step(), engine_.skipped_in_a_row());
+    }
+    if (journal_ == nullptr) return;
+    if (!step.non_finite.empty()) {
+      journal_->warn("skip " + step.non_finite.front(),
+                     fmt::format("skipped step {}: the gradient of {} was not finite", engine_.step(), first_few(step.non_finite, 3)));
+    }
+    for (const std::string& name : step.collapsed) {
+      journal_->warn("collapse " + name,
+                     fmt::format("the update of {} collapsed at step {}: the norm of its momentum is below "
+                                 "training.muon.eps ({}), so Newton-Schulz cannot bring it to full size",
+                                 name, engine_.step(), job_.training().muon().eps()));
+    }
+  }
+
+  void finish_row(v1::StepMetrics row) {
+    if (evaluation_due()) {
+      // A save in flight is not held back by a long evaluation.
+      const std::optional<double> loss = engine_.evaluate([&] {
+        advance_save(/*wait=*/false);
+        return pause_ordered();
+      });
+      evaluation_cut_short_ = !loss;
+      if (loss && std::isfinite(*loss)) row.set_val_loss(*loss);
+    }
+    if (journal_ != nullptr) journal_->record(row);
+  }
+
+  [[nodiscard]] bool save_wanted() {
+    if (save_signalled.exchange(false) || is_multiple(job_.checkpoint().every())) return true;
+    if (comm_.rank() != 0) return false;
+    const double interval = job_.checkpoint().every_seconds();
+    return link_.orders().saves_requested() > saves_begun_ ||
+           (interval > 0 && !writer_.busy() && since_save_.seconds() >= interval);
+  }
+
+  void begin_save() {
+    advance_save(/*wait=*/true);
+    saves_begun_ = link_.orders().saves_requested();
+    if (saving_step_ == engine_.step()) return;
+    saving_step_ = engine_.step();
+    since_save_ = {};
+    writer_.begin(engine_.snapshot());
+  }
+
+  void advance_save(bool wait) {
+    if (const std::optional<v1::Checkpoint> committed = writer_.advance(wait)) announce(*committed);
+  }
+
+  void announce(const v1::Checkpoint& checkpoint) {
+    if (journal_ != nullptr) journal_->saved(checkpoint, saves_begun_);
+  }
+
+  const v1::Attempt& attempt_;
+  const v1::Job& job_;
+  bool has_validation_;
+  Engine& engine_;
+  Communicator& comm_;
+  DaemonLink& link_;
+  Journal* journal_;
+  CheckpointWriter writer_;
+
+  // The newest step that is saved or being saved.
+  std::optional<std::int64_t> saving_step_;
+  std::int64_t saves_begun_ = 0;
+  Stopwatch since_save_;
+  double checkpoint_ms_ = 0;
+  bool evaluation_cut_short_ = false;
+};
+
+}  // namespace
+
+void save_on_sigusr1() {
+  struct sigaction action{};
+  action.sa_handler = [](int) { save_signalled = true; };
+  action.sa_flags = SA_RESTART;
+  sigaction(SIGUSR1, &action, nullptr);
+}
+
+void run_attempt(const RunFolder& folder, const v1::Attempt& attempt, DaemonLink& link) {
+  const v1::Job& job = attempt.job();
+  const std::chrono::duration<double> timeout(job.resources().transfer_timeout_seconds());
+  const std::unique_ptr<Communicator> host = join_mpi_world(timeout);
+  if (host->world_size() != attempt.places_size()) {
+    fail(ErrorKind::kInvalid, "{} ranks were started, but MPI joined {}; is mpirun from the MPI that muon-worker was built with?",
+         attempt.places_size(), host->world_size());
+  }
+  const v1::RankPlace& place = attempt.places(host->rank());
+  const at::Device device = place.has_gpu() ? at::Device(at::kCUDA, static_cast<c10::DeviceIndex>(place.gpu())) : at::kCPU;
+  prepare_process(job.resources().threads_per_rank(), device);
+  link.update([](v1::RankReport& report) { report.set_joined(true); });
+  const std::unique_ptr<Communicator> gpus = device.is_cuda() ? join_nccl_world(*host, device, timeout) : nullptr;
+
+  const std::unique_ptr<Workload> workload = make_workload(job);
+  if (workload->data_digest() != attempt.data_digest()) {
+    fail(ErrorKind::kRefused, "the data on {} is not the data that the run was submitted with; put that back, or go "
+         "on with the new data through `muonctl fork {}`", place.host(), attempt.run());
+  }
+  std::optional<Journal> journal;
+  agree(*host, [&] {
+    if (host->rank() == 0) journal.emplace(folder, attempt, link);
+    return "";
+  });
+
+  std::vector<std::string> warnings;
+  auto start = std::make_unique<StartingPoint>(find_starting_point(folder, attempt.forked(), *host, warnings));
+  const v1::Manifest* manifest = start->checkpoint ? &start->checkpoint->manifest() : nullptr;
+  const v1::Environment environment =
+      settle_environment(*host, device, manifest != nullptr ? &manifest->environment() : nullptr, warnings);
+  Engine engine(job, *workload, environment, device, *host, gpus ? *gpus : *host);
+  engine.start_from(*start);
+
+  std::optional<v1::Checkpoint> loaded;
+  if (manifest != nullptr && !start->is_origin) loaded = describe_checkpoint(folder.checkpoints(), *manifest);
+  // Unmaps the shards, whose space retention could otherwise never free.
+  start.reset();
+
+  link.update([&](v1::RankReport& report) {
+    report.mutable_worker()->set_threads(environment.threads_per_rank());
+    report.mutable_worker()->set_state_bytes(engine.own_state_bytes());
+  });
+  link.send();
+  std::optional<v1::StepMetrics> last_row;
+  if (journal) {
+    for (const std::string& warning : warnings) journal->warn(warning, warning);
+    last_row = journal->begin(engine.step(), environment);
+  }
+  TrainingLoop(folder, attempt, *workload, engine, *host, link, journal ? &*journal : nullptr).run(loaded, last_row);
+}
+
+}  // namespace muond
