@@ -32,7 +32,8 @@ bool is_loopback(const std::string& address) {
   const std::string host = address.substr(0, address.rfind(':'));
   in_addr ipv4{};
   return host == "localhost" || host == "[::1]" ||
-         (inet_pton(AF_INET, host.c_str(), &ipv4) == 1 && ntohl(ipv4.s_addr) >> 24 == IN_LOOPBACKNET);
+         (inet_pton(AF_INET, host.c_str(), &ipv4) == 1 &&
+          ntohl(ipv4.s_addr) >> 24 == IN_LOOPBACKNET);
 }
 
 std::string read_token(const std::string& path) {

@@ -17,7 +17,8 @@ inline constexpr int kCheckpointFormatVersion = 1;
 // The steps that have a folder, newest first. A folder's existence says nothing of its health.
 [[nodiscard]] std::vector<std::int64_t> checkpoint_steps(const fs::path& checkpoints);
 
-[[nodiscard]] v1::Checkpoint describe_checkpoint(const fs::path& checkpoints, const v1::Manifest& manifest);
+[[nodiscard]] v1::Checkpoint describe_checkpoint(const fs::path& checkpoints,
+                                                 const v1::Manifest& manifest);
 
 // Fills in the version and the checksum, and writes durably.
 void write_manifest(const fs::path& checkpoint, v1::Manifest manifest, FileSystem& system);

@@ -29,7 +29,9 @@ void DaemonHome::create() const {
   if (::mkdir(root_.c_str(), 0700) != 0 && errno != EEXIST) fail_system("create", root_);
 }
 
-bool DaemonHome::is_served() const { return fs::exists(lock()) && !File(lock(), O_RDWR).try_lock(); }
+bool DaemonHome::is_served() const {
+  return fs::exists(lock()) && !File(lock(), O_RDWR).try_lock();
+}
 
 SocketAddress::SocketAddress(const DaemonHome& home)
     : folder_(home.root(), O_PATH | O_DIRECTORY),

@@ -19,7 +19,7 @@ Json message_json(const pb::Message& message);
 // `index` is -1 for a singular field.
 Json value_json(const pb::Message& message, const pb::FieldDescriptor* field, int index) {
   const pb::Reflection& reflection = *message.GetReflection();
-#define MUOND_GET(Type)                            \
+#define MUOND_GET(Type)                             \
   (index < 0 ? reflection.Get##Type(message, field) \
              : reflection.GetRepeated##Type(message, field, index))
   switch (field->cpp_type()) {

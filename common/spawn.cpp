@@ -59,8 +59,9 @@ pid_t spawn(const Command& command) {
                            POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
 
   pid_t pid = 0;
-  const int code = posix_spawnp(&pid, arguments.front().c_str(), &actions, &attributes,
-                                null_terminated(arguments).data(), null_terminated(environment).data());
+  const int code =
+      posix_spawnp(&pid, arguments.front().c_str(), &actions, &attributes,
+                   null_terminated(arguments).data(), null_terminated(environment).data());
   posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&actions);
   if (code != 0) fail_system("start", arguments.front(), code);

@@ -6,7 +6,9 @@ namespace muond {
 
 class Stopwatch {
  public:
-  [[nodiscard]] double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
+  [[nodiscard]] double seconds() const {
+    return std::chrono::duration<double>(Clock::now() - start_).count();
+  }
   [[nodiscard]] double milliseconds() const { return seconds() * 1000; }
 
  private:

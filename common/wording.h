@@ -12,7 +12,8 @@ namespace muond {
 // "a, b and 7 more".
 [[nodiscard]] inline std::string first_few(std::span<const std::string> items, std::size_t most,
                                            std::string_view separator = ", ") {
-  const std::string text = fmt::format("{}", fmt::join(items.first(std::min(most, items.size())), separator));
+  const std::string text =
+      fmt::format("{}", fmt::join(items.first(std::min(most, items.size())), separator));
   return items.size() <= most ? text : fmt::format("{} and {} more", text, items.size() - most);
 }
 

@@ -26,7 +26,8 @@ constexpr std::string_view kUsage = R"(muon-worker is started by muond; use muon
   muon-worker gpus COUNT_OUT
 )";
 
-// An error of LibTorch or of the allocator may pass, so only the project's own can rule out a retry.
+// An error of LibTorch or of the allocator may pass, so only the project's own can rule out a
+// retry.
 v1::Failure failure_of(const std::exception& error) {
   const auto* own = dynamic_cast<const Error*>(&error);
   const auto* torch = dynamic_cast<const c10::Error*>(&error);
@@ -38,8 +39,9 @@ v1::Failure failure_of(const std::exception& error) {
 }
 
 void print(const v1::Failure& failure) {
-  std::cerr << fmt::format("{}{}\n", failure.retry() ? worker_protocol::kRetryPrefix : worker_protocol::kFatalPrefix,
-                           failure.message());
+  std::cerr << fmt::format(
+      "{}{}\n", failure.retry() ? worker_protocol::kRetryPrefix : worker_protocol::kFatalPrefix,
+      failure.message());
 }
 
 int train(const RunFolder& folder, int number) {
@@ -50,8 +52,9 @@ int train(const RunFolder& folder, int number) {
   if (!fs::exists(folder.attempt())) {
     std::array<char, 256> host{};
     gethostname(host.data(), host.size() - 1);
-    fail(ErrorKind::kInvalid, "rank {} on host {} cannot see {}; every host must share the daemon's state folder",
-         rank, host.data(), folder.root().string());
+    fail(ErrorKind::kInvalid,
+         "rank {} on host {} cannot see {}; every host must share the daemon's state folder", rank,
+         host.data(), folder.root().string());
   }
   const auto attempt = read_json_file<v1::Attempt>(folder.attempt());
   if (attempt.number() != number) return EXIT_FAILURE;
@@ -63,7 +66,8 @@ int train(const RunFolder& folder, int number) {
   } catch (const std::exception& error) {
     v1::Failure failure = failure_of(error);
     if (failure.retry()) {
-      failure.set_message(fmt::format("rank {} on {}: {}", rank, attempt.places(rank).host(), failure.message()));
+      failure.set_message(
+          fmt::format("rank {} on {}: {}", rank, attempt.places(rank).host(), failure.message()));
     }
     // Both ways, since the daemon may be down or the disk full.
     print(failure);
@@ -80,7 +84,8 @@ int run(const std::vector<std::string>& words) {
   if (is("train", 2)) return train(RunFolder(words[1]), std::stoi(words[2]));
   if (is("plan", 2) || is("plan", 3)) {
     const auto fork_from = words.size() > 3 ? std::optional<fs::path>(words[3]) : std::nullopt;
-    replace_file(words[2], plan_job(read_json_file<v1::Job>(words[1]), fork_from).SerializeAsString());
+    replace_file(words[2],
+                 plan_job(read_json_file<v1::Job>(words[1]), fork_from).SerializeAsString());
   } else if (is("export", 2)) {
     export_model(words[1], words[2]);
   } else if (is("gpus", 1)) {
@@ -104,7 +109,8 @@ int main(int argc, char** argv) {
   } catch (const std::exception& error) {
     muond::print(muond::failure_of(error));
     const auto* own = dynamic_cast<const muond::Error*>(&error);
-    if (own != nullptr && own->kind() == muond::ErrorKind::kInvalid) status = muond::worker_protocol::kExitInvalid;
+    if (own != nullptr && own->kind() == muond::ErrorKind::kInvalid)
+      status = muond::worker_protocol::kExitInvalid;
   }
   // All that must last is synced, and LibTorch's static destructors take a tenth of a second.
   std::_Exit(status);

@@ -19,7 +19,8 @@ std::vector<std::string> agree(Communicator& comm, const std::function<std::stri
   }
   std::vector<std::string> results = all_gather(comm, own);
   for (std::string& result : results) {
-    if (result.front() != kSuccess) throw Error(static_cast<ErrorKind>(result.front()), result.substr(1));
+    if (result.front() != kSuccess)
+      throw Error(static_cast<ErrorKind>(result.front()), result.substr(1));
     result.erase(0, 1);
   }
   return results;

@@ -18,7 +18,8 @@ void verify_together(const fs::path& checkpoint, Communicator& comm) {
   });
 }
 
-CheckpointReader::CheckpointReader(const fs::path& checkpoint) : path_(checkpoint), manifest_(read_manifest(checkpoint)) {
+CheckpointReader::CheckpointReader(const fs::path& checkpoint)
+    : path_(checkpoint), manifest_(read_manifest(checkpoint)) {
   shards_.reserve(manifest_.shards_size());
   for (const v1::ShardFile& shard : manifest_.shards()) {
     for (const auto& [key, entry] : shards_.emplace_back(checkpoint / shard.name()).entries()) {
@@ -28,8 +29,8 @@ CheckpointReader::CheckpointReader(const fs::path& checkpoint) : path_(checkpoin
   }
 }
 
-at::Tensor CheckpointReader::read(std::string_view kind, const std::string& parameter, std::int64_t first,
-                                  std::int64_t count) const {
+at::Tensor CheckpointReader::read(std::string_view kind, const std::string& parameter,
+                                  std::int64_t first, std::int64_t count) const {
   const auto lacking = [&] {
     fail(ErrorKind::kDamaged, "{} lacks part of the {} of {}", path_.string(), kind, parameter);
   };

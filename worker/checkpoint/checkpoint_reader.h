@@ -22,8 +22,8 @@ class CheckpointReader {
   [[nodiscard]] const v1::Manifest& manifest() const { return manifest_; }
 
   // Elements `first` to `first + count` of one kind of a parameter's state.
-  [[nodiscard]] at::Tensor read(std::string_view kind, const std::string& parameter, std::int64_t first,
-                                std::int64_t count) const;
+  [[nodiscard]] at::Tensor read(std::string_view kind, const std::string& parameter,
+                                std::int64_t first, std::int64_t count) const;
 
  private:
   fs::path path_;

@@ -10,7 +10,8 @@
 
 namespace muond {
 
-CheckpointWriter::CheckpointWriter(Options options, Communicator& comm) : options_(std::move(options)), comm_(comm) {
+CheckpointWriter::CheckpointWriter(Options options, Communicator& comm)
+    : options_(std::move(options)), comm_(comm) {
   agree(comm_, [&] {
     if (comm_.rank() != 0) return "";
     make_directories(options_.folder);
@@ -33,7 +34,8 @@ void CheckpointWriter::begin(Snapshot snapshot) {
 std::optional<v1::Checkpoint> CheckpointWriter::advance(bool wait) {
   v1::Manifest& manifest = snapshot_.manifest;
   if (stage_ == Stage::kWriting && (wait || all_ready())) {
-    for (const std::string& shard : collect()) TORCH_CHECK(manifest.add_shards()->ParseFromString(shard));
+    for (const std::string& shard : collect())
+      TORCH_CHECK(manifest.add_shards()->ParseFromString(shard));
     manifest.set_fingerprint(fingerprint(manifest, sum(comm_, row_hashes_)));
     background_ = std::async(std::launch::async, [this] {
       if (comm_.rank() == 0) commit();
@@ -47,7 +49,8 @@ std::optional<v1::Checkpoint> CheckpointWriter::advance(bool wait) {
 }
 
 bool CheckpointWriter::all_ready() {
-  const std::int64_t ready = background_.wait_for(std::chrono::seconds(0)) == std::future_status::ready ? 1 : 0;
+  const std::int64_t ready =
+      background_.wait_for(std::chrono::seconds(0)) == std::future_status::ready ? 1 : 0;
   return sum(comm_, {&ready, 1}).front() == comm_.world_size();
 }
 
@@ -64,7 +67,8 @@ std::vector<std::string> CheckpointWriter::collect() {
 }
 
 fs::path CheckpointWriter::staging() const {
-  return options_.folder / fmt::format(".saving-{}-{}", snapshot_.manifest.step(), options_.attempt);
+  return options_.folder /
+         fmt::format(".saving-{}-{}", snapshot_.manifest.step(), options_.attempt);
 }
 
 std::string CheckpointWriter::write_shard() {
@@ -73,9 +77,10 @@ std::string CheckpointWriter::write_shard() {
   std::vector<NamedShape> tensors;
   tensors.reserve(all_rows.size());
   for (const StateRows& rows : all_rows) {
-    tensors.push_back({fmt::format("{}/{}/{}:{}", rows.kind, snapshot_.manifest.parameters(rows.parameter).name(),
-                                   rows.first_row, rows.first_row + rows.values.size(0)),
-                       rows.values.sizes().vec()});
+    tensors.push_back(
+        {fmt::format("{}/{}/{}:{}", rows.kind, snapshot_.manifest.parameters(rows.parameter).name(),
+                     rows.first_row, rows.first_row + rows.values.size(0)),
+         rows.values.sizes().vec()});
   }
 
   v1::ShardFile shard;

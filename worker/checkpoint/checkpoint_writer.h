@@ -10,16 +10,17 @@
 
 namespace muond {
 
-// Saves snapshots in the background, one at a time. Each rank writes and syncs its shard in a hidden
-// folder; then rank 0 adds the manifest and renames the folder. A crash at any point leaves either
-// the whole checkpoint or none of it, and older ones untouched.
+// Saves snapshots in the background, one at a time. Each rank writes and syncs its shard in a
+// hidden folder; then rank 0 adds the manifest and renames the folder. A crash at any point leaves
+// either the whole checkpoint or none of it, and older ones untouched.
 //
 // Only the calling thread uses the communicator.
 class CheckpointWriter {
  public:
   struct Options {
     fs::path folder;
-    // Keeps this attempt's hidden folders apart from those of a replaced rank that is still writing.
+    // Keeps this attempt's hidden folders apart from those of a replaced rank that is still
+    // writing.
     int attempt = 0;
     int keep = 1;
     // Runs on rank 0, in the background, to make lasting whatever must not lag a checkpoint.

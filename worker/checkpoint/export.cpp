@@ -23,12 +23,14 @@ void export_model(const fs::path& checkpoint, const fs::path& folder) {
   for (const auto& [name, shape] : tensors) {
     const std::int64_t elements = c10::multiply_integers(shape);
     for (std::int64_t first = 0; first < elements; first += kChunkElements) {
-      weights.write(bytes_of(reader.read(kMasterKind, name, first, std::min(kChunkElements, elements - first))));
+      weights.write(bytes_of(
+          reader.read(kMasterKind, name, first, std::min(kChunkElements, elements - first))));
     }
   }
 
   const v1::Model& model = reader.manifest().job().model();
-  if (model.type() == "llama") replace_file(folder / "config.json", Llama(model).hugging_face_config());
+  if (model.type() == "llama")
+    replace_file(folder / "config.json", Llama(model).hugging_face_config());
 }
 
 }  // namespace muond

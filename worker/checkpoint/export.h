@@ -4,8 +4,8 @@
 
 namespace muond {
 
-// Writes a verified checkpoint's masters as model.safetensors in `folder`, with the config.json that
-// `transformers` needs. It holds a few megabytes at a time, never the model.
+// Writes a verified checkpoint's masters as model.safetensors in `folder`, with the config.json
+// that `transformers` needs. It holds a few megabytes at a time, never the model.
 void export_model(const fs::path& checkpoint, const fs::path& folder);
 
 }  // namespace muond

@@ -18,7 +18,8 @@ struct Carried {
 
 // For a resume, which takes everything. Throws kRefused, naming each parameter that is missing or
 // extra, or whose shape, route or matrices differ.
-[[nodiscard]] std::vector<Carried> carry_all(const v1::Manifest& manifest, const std::vector<Parameter>& parameters);
+[[nodiscard]] std::vector<Carried> carry_all(const v1::Manifest& manifest,
+                                             const std::vector<Parameter>& parameters);
 
 // For a fork, which takes the state that still means the same under the new settings. Throws
 // kRefused for names or shapes that differ.
@@ -32,6 +33,7 @@ struct Carried {
                                                         const OptimizerSettings& settings);
 
 // Fills freshly allocated state, reading only the rows that this rank owns.
-void restore_state(const CheckpointReader& reader, const std::vector<Carried>& carried, ShardedOptimizer& optimizer);
+void restore_state(const CheckpointReader& reader, const std::vector<Carried>& carried,
+                   ShardedOptimizer& optimizer);
 
 }  // namespace muond

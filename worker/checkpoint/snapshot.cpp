@@ -39,9 +39,11 @@ std::vector<std::int64_t> hash_rows(const Snapshot& snapshot) {
     const std::size_t row_bytes = rows.values.size(1) * sizeof(float);
     const std::uint64_t kind_seed = hash64(rows.kind, 0);
     for (std::int64_t row = 0; row < rows.values.size(0); ++row) {
-      const auto hash = hash128(bytes.substr(row * row_bytes, row_bytes), kind_seed + rows.first_row + row);
+      const auto hash =
+          hash128(bytes.substr(row * row_bytes, row_bytes), kind_seed + rows.first_row + row);
       for (std::size_t part = 0; part < kParts; ++part) {
-        sums[rows.parameter * kParts + part] += static_cast<std::uint32_t>(hash.at(part / 2) >> (part % 2 * 32));
+        sums[rows.parameter * kParts + part] +=
+            static_cast<std::uint32_t>(hash.at(part / 2) >> (part % 2 * 32));
       }
     }
   }
@@ -50,7 +52,8 @@ std::vector<std::int64_t> hash_rows(const Snapshot& snapshot) {
 
 std::string fingerprint(const v1::Manifest& manifest, const std::vector<std::int64_t>& row_hashes) {
   std::map<std::string, int> by_name;
-  for (int index = 0; index < manifest.parameters_size(); ++index) by_name[manifest.parameters(index).name()] = index;
+  for (int index = 0; index < manifest.parameters_size(); ++index)
+    by_name[manifest.parameters(index).name()] = index;
 
   Hasher hasher;
   for (const auto& [name, index] : by_name) {

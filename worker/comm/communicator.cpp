@@ -21,7 +21,8 @@ std::vector<std::string> all_gather(Communicator& comm, const std::string& text)
   std::vector<std::size_t> starts{0};
   for (const std::int64_t size : sizes) starts.push_back(starts.back() + size);
   std::vector<std::int64_t> words(starts.back() / sizeof(std::int64_t) + 1);
-  std::memcpy(reinterpret_cast<char*>(words.data()) + starts[comm.rank()], text.data(), text.size());
+  std::memcpy(reinterpret_cast<char*>(words.data()) + starts[comm.rank()], text.data(),
+              text.size());
   words = sum(comm, words);
 
   std::vector<std::string> texts;

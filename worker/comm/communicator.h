@@ -37,7 +37,8 @@ class Communicator {
 };
 
 // Collective.
-[[nodiscard]] std::vector<std::int64_t> sum(Communicator& comm, std::span<const std::int64_t> values);
+[[nodiscard]] std::vector<std::int64_t> sum(Communicator& comm,
+                                            std::span<const std::int64_t> values);
 
 // Collective. Returns each rank's short text, by rank.
 [[nodiscard]] std::vector<std::string> all_gather(Communicator& comm, const std::string& text);

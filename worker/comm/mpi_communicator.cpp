@@ -57,7 +57,8 @@ class MpiCommunicator final : public Communicator {
   void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) override {
     for (const Transfer& receive : receives) {
       for_each_chunk(receive.data, [&](char* bytes, int count) {
-        check(MPI_Irecv(bytes, count, MPI_BYTE, receive.peer, 0, MPI_COMM_WORLD, add(receive.peer)));
+        check(
+            MPI_Irecv(bytes, count, MPI_BYTE, receive.peer, 0, MPI_COMM_WORLD, add(receive.peer)));
       });
     }
     for (const Transfer& send : sends) {

@@ -34,16 +34,20 @@ void add_files(const fs::path& path, std::vector<fs::path>& files) {
 }
 
 MappedFile map_text(const std::string& key, const fs::path& path, std::int64_t vocab_size) {
-  if (!fs::is_regular_file(path)) fail(ErrorKind::kInvalid, "{}: {} is not a regular file", key, path.string());
-  for (const char* extension : {".bin", ".idx", ".npy", ".gz", ".zst", ".parquet", ".safetensors"}) {
+  if (!fs::is_regular_file(path))
+    fail(ErrorKind::kInvalid, "{}: {} is not a regular file", key, path.string());
+  for (const char* extension :
+       {".bin", ".idx", ".npy", ".gz", ".zst", ".parquet", ".safetensors"}) {
     if (path.extension() != extension) continue;
-    fail(ErrorKind::kInvalid, "{}: {} is not text, going by its name; give plain text files", key, path.string());
+    fail(ErrorKind::kInvalid, "{}: {} is not text, going by its name; give plain text files", key,
+         path.string());
   }
   MappedFile file(path);
   const std::string_view bytes = file.bytes();
   if (bytes.empty()) fail(ErrorKind::kInvalid, "{}: {} is empty", key, path.string());
   if (vocab_size >= 256) return file;
-  const auto* const outside = std::ranges::find_if(bytes, [&](unsigned char byte) { return byte >= vocab_size; });
+  const auto* const outside =
+      std::ranges::find_if(bytes, [&](unsigned char byte) { return byte >= vocab_size; });
   if (outside != bytes.end()) {
     fail(ErrorKind::kInvalid,
          "{}: byte {} at position {} of {} is outside model.vocab_size ({}); text needs 256", key,
@@ -54,7 +58,8 @@ MappedFile map_text(const std::string& key, const fs::path& path, std::int64_t v
 
 }  // namespace
 
-Corpus::Corpus(const std::string& key, const std::vector<std::string>& sources, std::int64_t vocab_size) {
+Corpus::Corpus(const std::string& key, const std::vector<std::string>& sources,
+               std::int64_t vocab_size) {
   for (const std::string& source : sources) {
     std::vector<fs::path> paths;
     for (const fs::path& match : matches_of(source)) add_files(match, paths);
@@ -68,7 +73,8 @@ Corpus::Corpus(const std::string& key, const std::vector<std::string>& sources, 
 }
 
 void Corpus::read(std::int64_t first, std::span<std::int64_t> tokens) const {
-  for (auto file = std::ranges::upper_bound(ends_, first) - ends_.begin(); !tokens.empty(); ++file) {
+  for (auto file = std::ranges::upper_bound(ends_, first) - ends_.begin(); !tokens.empty();
+       ++file) {
     const std::string_view whole = files_.at(file).bytes();
     const std::string_view part = whole.substr(whole.size() - (ends_[file] - first), tokens.size());
     std::ranges::transform(part, tokens.begin(), [](unsigned char byte) { return byte; });

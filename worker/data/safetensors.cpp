@@ -19,12 +19,14 @@ static_assert(std::endian::native == std::endian::little, "safetensors data is l
 constexpr std::uint64_t kLargestHeader = 100'000'000;
 constexpr std::size_t kLengthBytes = sizeof(std::uint64_t);
 
-SafetensorsFile::Entry parse_entry(const std::string& name, const nlohmann::json& json, std::string_view data) {
+SafetensorsFile::Entry parse_entry(const std::string& name, const nlohmann::json& json,
+                                   std::string_view data) {
   static const std::map<std::string, at::ScalarType> types{
       {"F32", at::kFloat}, {"BF16", at::kBFloat16}, {"F16", at::kHalf}, {"F64", at::kDouble}};
   const auto type = types.find(json.at("dtype"));
   if (type == types.end()) {
-    fail(ErrorKind::kInvalid, "{} has type {}, which is not F32, BF16, F16 or F64", name, json.at("dtype").dump());
+    fail(ErrorKind::kInvalid, "{} has type {}, which is not F32, BF16, F16 or F64", name,
+         json.at("dtype").dump());
   }
   std::vector<std::int64_t> shape = json.at("shape");
   std::uint64_t size = at::elementSize(type->second);
@@ -34,23 +36,28 @@ SafetensorsFile::Entry parse_entry(const std::string& name, const nlohmann::json
     }
   }
   const auto [begin, end] = json.at("data_offsets").get<std::array<std::uint64_t, 2>>();
-  if (end > data.size()) fail(ErrorKind::kInvalid, "it is cut short: {} ends past its last byte", name);
-  if (begin > end || end - begin != size) fail(ErrorKind::kInvalid, "the size of {} does not fit its shape", name);
+  if (end > data.size())
+    fail(ErrorKind::kInvalid, "it is cut short: {} ends past its last byte", name);
+  if (begin > end || end - begin != size)
+    fail(ErrorKind::kInvalid, "the size of {} does not fit its shape", name);
   return {type->second, std::move(shape), data.substr(begin, size)};
 }
 
 std::map<std::string, SafetensorsFile::Entry> parse_entries(std::string_view bytes) {
-  if (bytes.size() <= kLengthBytes || bytes[kLengthBytes] != '{') fail(ErrorKind::kInvalid, "it has no header");
+  if (bytes.size() <= kLengthBytes || bytes[kLengthBytes] != '{')
+    fail(ErrorKind::kInvalid, "it has no header");
   std::uint64_t length = 0;
   std::memcpy(&length, bytes.data(), kLengthBytes);
   bytes.remove_prefix(kLengthBytes);
-  if (length > kLargestHeader) fail(ErrorKind::kInvalid, "its header is over {} bytes", kLargestHeader);
+  if (length > kLargestHeader)
+    fail(ErrorKind::kInvalid, "its header is over {} bytes", kLargestHeader);
   if (length > bytes.size()) fail(ErrorKind::kInvalid, "it is cut short within its header");
 
   const nlohmann::json header = nlohmann::json::parse(bytes.substr(0, length));
   std::map<std::string, SafetensorsFile::Entry> entries;
   for (const auto& [name, json] : header.items()) {
-    if (name != "__metadata__") entries.emplace(name, parse_entry(name, json, bytes.substr(length)));
+    if (name != "__metadata__")
+      entries.emplace(name, parse_entry(name, json, bytes.substr(length)));
   }
   return entries;
 }
@@ -61,7 +68,8 @@ SafetensorsFile::SafetensorsFile(const fs::path& path) : file_(path) {
   try {
     entries_ = parse_entries(file_.bytes());
   } catch (const std::exception& error) {
-    fail(ErrorKind::kInvalid, "{} is not a usable safetensors file: {}", path.string(), error.what());
+    fail(ErrorKind::kInvalid, "{} is not a usable safetensors file: {}", path.string(),
+         error.what());
   }
 }
 

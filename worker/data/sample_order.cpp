@@ -7,7 +7,8 @@
 
 namespace muond {
 
-// A Feistel network permutes the next power of four; it is applied again until the value is in range.
+// A Feistel network permutes the next power of four; it is applied again until the value is in
+// range.
 std::int64_t sample_at(std::int64_t position, std::int64_t count, std::uint64_t seed) {
   constexpr std::uint64_t kRounds = 6;
   const auto limit = static_cast<std::uint64_t>(count);
@@ -19,7 +20,8 @@ std::int64_t sample_at(std::int64_t position, std::int64_t count, std::uint64_t 
   do {
     for (std::uint64_t round = 0; round < kRounds; ++round) {
       const std::array<std::uint64_t, 3> key{epoch, round, value & mask};
-      const std::uint64_t noise = hash64({reinterpret_cast<const char*>(key.data()), sizeof key}, seed);
+      const std::uint64_t noise =
+          hash64({reinterpret_cast<const char*>(key.data()), sizeof key}, seed);
       value = (value & mask) << half_bits | ((value >> half_bits ^ noise) & mask);
     }
   } while (value >= limit);

@@ -13,7 +13,8 @@ std::vector<std::string> as_vector(const google::protobuf::RepeatedPtrField<std:
 }
 
 // Reads a sequence and its last target from each start. What lies past the corpus has no target.
-TokenBatch read_windows(const Corpus& corpus, const std::vector<std::int64_t>& starts, std::int64_t length) {
+TokenBatch read_windows(const Corpus& corpus, const std::vector<std::int64_t>& starts,
+                        std::int64_t length) {
   const at::Tensor windows = at::full({std::ssize(starts), length + 1}, kNoTarget, at::kLong);
   for (auto* row = windows.data_ptr<std::int64_t>(); const std::int64_t start : starts) {
     corpus.read(start, std::span(row, std::min(length + 1, corpus.size() - start)));
@@ -30,22 +31,25 @@ TextDataset::TextDataset(const v1::Job& job)
       length_(job.data().sequence_length()),
       micro_batch_size_(job.training().micro_batch_size()),
       seed_(job.training().seed()),
-      training_tokens_(train_.size() - static_cast<std::int64_t>(static_cast<double>(train_.size()) *
-                                                                 job.data().validation_fraction())) {
+      training_tokens_(train_.size() -
+                       static_cast<std::int64_t>(static_cast<double>(train_.size()) *
+                                                 job.data().validation_fraction())) {
   if (training_samples() < job.training().batch_size()) {
     fail(ErrorKind::kInvalid,
-         "data.train: {} has {} tokens to train on, but one batch takes {}; give more text, or lower "
+         "data.train: {} has {} tokens to train on, but one batch takes {}; give more text, or "
+         "lower "
          "training.batch_size or data.sequence_length",
          job.data().train(0), training_tokens_, job.training().batch_size() * length_ + 1);
   }
-  if ((validation_.size() > 0 || job.data().validation_fraction() > 0) && validation_targets() == 0) {
+  if ((validation_.size() > 0 || job.data().validation_fraction() > 0) &&
+      validation_targets() == 0) {
     fail(ErrorKind::kInvalid, "data: the validation text has fewer than two tokens");
   }
 }
 
 TokenBatch TextDataset::training_batch(std::int64_t index) const {
   std::vector<std::int64_t> starts(micro_batch_size_);
-  for (std::int64_t position = index * micro_batch_size_; std::int64_t & start : starts) {
+  for (std::int64_t position = index * micro_batch_size_; std::int64_t& start : starts) {
     start = sample_at(position++, training_samples(), seed_) * length_;
   }
   return read_windows(train_, starts, length_);

@@ -7,12 +7,14 @@
 namespace muond {
 namespace {
 
-// `names` are in the order of the enum. An unset key, of a group that is not in use, gives the first.
+// `names` are in the order of the enum. An unset key, of a group that is not in use, gives the
+// first.
 template <typename Enum>
 Enum parse(std::string_view word, std::initializer_list<std::string_view> names) {
   const auto* found = word.empty() ? names.begin() : std::ranges::find(names, word);
   if (found == names.end()) {
-    fail(ErrorKind::kInvalid, "this muon-worker does not know \"{}\"; is it older than muond?", word);
+    fail(ErrorKind::kInvalid, "this muon-worker does not know \"{}\"; is it older than muond?",
+         word);
   }
   return static_cast<Enum>(found - names.begin());
 }
@@ -21,16 +23,20 @@ Dialect dialect_of(const v1::Job& job) {
   return parse<Dialect>(job.training().muon().preset(), {"torch", "deepmd", "burn", "dion"});
 }
 
-StackView stack_view(std::string_view word) { return parse<StackView>(word, {"slice", "flat", "2d"}); }
+StackView stack_view(std::string_view word) {
+  return parse<StackView>(word, {"slice", "flat", "2d"});
+}
 
 NsTriple triple_of(const google::protobuf::ListValue& list) {
-  return {list.values(0).number_value(), list.values(1).number_value(), list.values(2).number_value()};
+  return {list.values(0).number_value(), list.values(1).number_value(),
+          list.values(2).number_value()};
 }
 
 void read_coefficients(const v1::Muon& from, MuonSettings& to) {
   to.ns_steps = from.ns_steps();
   if (!from.ns_coefficients().has_list_value()) {
-    to.ns_schedule = parse<NsSchedule>(from.ns_coefficients().string_value(), {"jordan", "you", "polar_express", "two_stage"});
+    to.ns_schedule = parse<NsSchedule>(from.ns_coefficients().string_value(),
+                                       {"jordan", "you", "polar_express", "two_stage"});
     return;
   }
   to.ns_schedule = NsSchedule::kCustom;
@@ -39,7 +45,8 @@ void read_coefficients(const v1::Muon& from, MuonSettings& to) {
     to.ns_triples.assign(to.ns_steps, triple_of(list));
     return;
   }
-  for (const google::protobuf::Value& step : list.values()) to.ns_triples.push_back(triple_of(step.list_value()));
+  for (const google::protobuf::Value& step : list.values())
+    to.ns_triples.push_back(triple_of(step.list_value()));
 }
 
 LrSchedule schedule_of(const v1::Schedule& from, double lr, double divisor, std::int64_t steps) {
@@ -55,7 +62,8 @@ LrSchedule schedule_of(const v1::Schedule& from, double lr, double divisor, std:
   if (from.has_decay_rate()) to.decay_rate = from.decay_rate();
   to.smooth = from.smooth();
   to.decay_phase_ratio = from.decay_phase_ratio();
-  to.decay_type = parse<LrSchedule::Decay>(from.decay_type(), {"inverse_linear", "linear", "cosine"});
+  to.decay_type =
+      parse<LrSchedule::Decay>(from.decay_type(), {"inverse_linear", "linear", "cosine"});
   return to;
 }
 
@@ -75,10 +83,12 @@ OptimizerSettings optimizer_settings(const v1::Job& job) {
   to.momentum = muon.momentum();
   to.dampening = muon.dampening();
   to.nesterov = muon.nesterov();
-  to.scale_rule = parse<ScaleRule>(muon.adjust_lr_fn(), {"original", "match_rms_adamw", "spectral_unclamped", "none"});
+  to.scale_rule = parse<ScaleRule>(muon.adjust_lr_fn(),
+                                   {"original", "match_rms_adamw", "spectral_unclamped", "none"});
   to.rms_coefficient = muon.lr_adjust_coeff();
   read_coefficients(muon, to);
-  to.ns_precision = parse<NsPrecision>(muon.ns_precision(), {"auto", "fp32", "bf16", "fp16", "reference"});
+  to.ns_precision =
+      parse<NsPrecision>(muon.ns_precision(), {"auto", "fp32", "bf16", "fp16", "reference"});
   to.eps = muon.eps();
   to.enable_gram = muon.enable_gram();
   to.magma = muon.magma();
@@ -106,13 +116,17 @@ RoutingSettings routing_settings(const v1::Job& job) {
 Schedules schedules_of(const v1::Job& job) {
   const v1::Training& training = job.training();
   const double adam_divisor = training.muon().lr_adjust() > 0 ? training.muon().lr_adjust() : 1;
-  Schedules schedules{std::nullopt, schedule_of(training.adamw().schedule(), training.adamw().lr(), adam_divisor, training.steps())};
+  Schedules schedules{std::nullopt, schedule_of(training.adamw().schedule(), training.adamw().lr(),
+                                                adam_divisor, training.steps())};
   if (training.has_muon()) {
-    schedules.muon = schedule_of(training.muon().schedule(), training.muon().lr(), 1, training.steps());
+    schedules.muon =
+        schedule_of(training.muon().schedule(), training.muon().lr(), 1, training.steps());
   }
   return schedules;
 }
 
-Layout layout_of(const v1::Job& job) { return parse<Layout>(job.resources().layout(), {"owner", "rows"}); }
+Layout layout_of(const v1::Job& job) {
+  return parse<Layout>(job.resources().layout(), {"owner", "rows"});
+}
 
 }  // namespace muond

@@ -22,7 +22,8 @@ class Llama::Pass {
       : config_(config), weights_(weights) {
     const at::TensorOptions fp32 = weights.front().options().dtype(at::kFloat);
     const at::Tensor exponents = at::arange(0, config.head_dim(), 2, fp32).div(config.head_dim());
-    const at::Tensor angles = at::arange(length, fp32).outer(at::pow(config.rope_theta(), exponents).reciprocal());
+    const at::Tensor angles =
+        at::arange(length, fp32).outer(at::pow(config.rope_theta(), exponents).reciprocal());
     const at::ScalarType type = weights.front().scalar_type();
     cos_ = at::cat({angles.cos(), angles.cos()}, 1).unsqueeze(1).to(type);
     signed_sin_ = at::cat({angles.sin().neg(), angles.sin()}, 1).unsqueeze(1).to(type);
@@ -39,7 +40,8 @@ class Llama::Pass {
     const at::Tensor mixed = at::scaled_dot_product_attention(
         rotate(heads(layer.query)).transpose(1, 2), rotate(heads(layer.key)).transpose(1, 2),
         heads(layer.value).transpose(1, 2), /*attn_mask=*/{}, /*dropout_p=*/0, /*is_causal=*/true,
-        /*scale=*/{}, /*enable_gqa=*/config_.num_key_value_heads() != config_.num_attention_heads());
+        /*scale=*/{},
+        /*enable_gqa=*/config_.num_key_value_heads() != config_.num_attention_heads());
     return linear(layer.output, mixed.transpose(1, 2).flatten(2));
   }
 
@@ -69,15 +71,18 @@ Llama::Llama(v1::Model config) : config_(std::move(config)) {
   const std::int64_t queries = std::int64_t{config_.num_attention_heads()} * config_.head_dim();
   const std::int64_t keys = std::int64_t{config_.num_key_value_heads()} * config_.head_dim();
 
-  embedding_ = declare("model.embed_tokens.weight", {config_.vocab_size(), width}, Role::kEmbedding);
+  embedding_ =
+      declare("model.embed_tokens.weight", {config_.vocab_size(), width}, Role::kEmbedding);
   for (int index = 0; index < config_.num_hidden_layers(); ++index) {
     const std::string layer = "model.layers." + std::to_string(index);
     layers_.push_back({
         .attention_norm = declare(layer + ".input_layernorm.weight", {width}, Role::kNorm),
-        .query = declare_linear(layer + ".self_attn.q_proj", queries, width, config_.attention_bias()),
+        .query =
+            declare_linear(layer + ".self_attn.q_proj", queries, width, config_.attention_bias()),
         .key = declare_linear(layer + ".self_attn.k_proj", keys, width, config_.attention_bias()),
         .value = declare_linear(layer + ".self_attn.v_proj", keys, width, config_.attention_bias()),
-        .output = declare_linear(layer + ".self_attn.o_proj", width, queries, config_.attention_bias()),
+        .output =
+            declare_linear(layer + ".self_attn.o_proj", width, queries, config_.attention_bias()),
         .mlp_norm = declare(layer + ".post_attention_layernorm.weight", {width}, Role::kNorm),
         .gate = declare_linear(layer + ".mlp.gate_proj", inner, width, config_.mlp_bias()),
         .up = declare_linear(layer + ".mlp.up_proj", inner, width, config_.mlp_bias()),
@@ -98,7 +103,8 @@ int Llama::declare(std::string name, std::vector<std::int64_t> shape, Role role)
   return static_cast<int>(parameters_.size()) - 1;
 }
 
-Llama::Linear Llama::declare_linear(const std::string& name, std::int64_t outputs, std::int64_t inputs, bool bias) {
+Llama::Linear Llama::declare_linear(const std::string& name, std::int64_t outputs,
+                                    std::int64_t inputs, bool bias) {
   Linear linear{declare(name + ".weight", {outputs, inputs}, Role::kHidden), std::nullopt};
   if (bias) linear.bias = declare(name + ".bias", {outputs}, Role::kBias);
   return linear;

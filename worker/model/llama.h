@@ -20,7 +20,8 @@ class Llama {
   [[nodiscard]] const std::vector<ParameterSpec>& parameters() const { return parameters_; }
 
   // Maps int64 [batch, length] tokens to [batch, length, vocabulary] logits, in the weights' type.
-  [[nodiscard]] at::Tensor logits(std::span<const at::Tensor> weights, const at::Tensor& tokens) const;
+  [[nodiscard]] at::Tensor logits(std::span<const at::Tensor> weights,
+                                  const at::Tensor& tokens) const;
 
   // The config.json with which `transformers` builds the same model.
   [[nodiscard]] std::string hugging_face_config() const;
@@ -40,7 +41,8 @@ class Llama {
   class Pass;
 
   int declare(std::string name, std::vector<std::int64_t> shape, Role role);
-  Linear declare_linear(const std::string& name, std::int64_t outputs, std::int64_t inputs, bool bias);
+  Linear declare_linear(const std::string& name, std::int64_t outputs, std::int64_t inputs,
+                        bool bias);
 
   v1::Model config_;
   std::vector<ParameterSpec> parameters_;

@@ -13,7 +13,8 @@ namespace {
 constexpr std::string_view kWeightPrefix = "param/";
 
 SafetensorsFile open_replay(const std::string& path) {
-  if (!fs::is_regular_file(path)) fail(ErrorKind::kInvalid, "model.from: there is no file at {}", path);
+  if (!fs::is_regular_file(path))
+    fail(ErrorKind::kInvalid, "model.from: there is no file at {}", path);
   try {
     return SafetensorsFile(path);
   } catch (const Error& error) {
@@ -32,16 +33,20 @@ class ReplayWorkload final : public Workload {
       elements += c10::multiply_integers(entry.shape);
     }
     if (elements == 0) {
-      fail(ErrorKind::kInvalid, "model.from: {} has no weights; name them param/NAME", job.model().from());
+      fail(ErrorKind::kInvalid, "model.from: {} has no weights; name them param/NAME",
+           job.model().from());
     }
     for (const auto& [key, entry] : file_.entries()) {
       if (key.starts_with("grad/")) check_gradient(job.model().from(), key, entry);
     }
   }
 
-  [[nodiscard]] const std::vector<ParameterSpec>& parameters() const override { return parameters_; }
+  [[nodiscard]] const std::vector<ParameterSpec>& parameters() const override {
+    return parameters_;
+  }
 
-  [[nodiscard]] at::Tensor initial_values(int parameter, std::int64_t first, std::int64_t count) const override {
+  [[nodiscard]] at::Tensor initial_values(int parameter, std::int64_t first,
+                                          std::int64_t count) const override {
     return SafetensorsFile::read(*find_weight(parameters_[parameter].name), first, count);
   }
 
@@ -54,12 +59,14 @@ class ReplayWorkload final : public Workload {
   [[nodiscard]] int lanes() const override { return 1; }
   [[nodiscard]] std::int64_t targets_per_step() const override { return 0; }
 
-  [[nodiscard]] LaneResult run_lane(std::int64_t step, int /*lane*/, std::span<const at::Tensor> weights) const override {
+  [[nodiscard]] LaneResult run_lane(std::int64_t step, int /*lane*/,
+                                    std::span<const at::Tensor> weights) const override {
     LaneResult result{std::vector<at::Tensor>(weights.size()), {}};
     for (std::size_t i = 0; i < weights.size(); ++i) {
       const auto* entry = find(fmt::format("grad/{}/{}", step, parameters_[i].name));
       if (entry == nullptr || !weights[i].requires_grad()) continue;
-      result.gradients[i] = SafetensorsFile::read(*entry, 0, weights[i].numel()).to(weights[i].device());
+      result.gradients[i] =
+          SafetensorsFile::read(*entry, 0, weights[i].numel()).to(weights[i].device());
     }
     return result;
   }
@@ -67,7 +74,8 @@ class ReplayWorkload final : public Workload {
   [[nodiscard]] std::int64_t validation_batches() const override { return 0; }
   [[nodiscard]] std::int64_t validation_targets() const override { return 0; }
 
-  [[nodiscard]] double validation_loss(std::int64_t /*batch*/, std::span<const at::Tensor> /*weights*/) const override {
+  [[nodiscard]] double validation_loss(std::int64_t /*batch*/,
+                                       std::span<const at::Tensor> /*weights*/) const override {
     throw std::logic_error("a replay model has no validation batches");
   }
 
@@ -82,19 +90,22 @@ class ReplayWorkload final : public Workload {
   }
 
   // A gradient that no step would look up would otherwise count as absent, in silence.
-  void check_gradient(const std::string& path, const std::string& key, const SafetensorsFile::Entry& gradient) const {
+  void check_gradient(const std::string& path, const std::string& key,
+                      const SafetensorsFile::Entry& gradient) const {
     static const std::regex prefix("^grad/[1-9][0-9]{0,17}/");
     std::smatch match;
     if (!std::regex_search(key, match, prefix, std::regex_constants::match_continuous)) {
-      fail(ErrorKind::kInvalid, "model.from: {} in {} is not grad/STEP/NAME, with steps from 1", key, path);
+      fail(ErrorKind::kInvalid, "model.from: {} in {} is not grad/STEP/NAME, with steps from 1",
+           key, path);
     }
     const auto* weight = find_weight(match.suffix());
     if (weight == nullptr) {
-      fail(ErrorKind::kInvalid, "model.from: {} has {} but no param/{}", path, key, match.suffix().str());
+      fail(ErrorKind::kInvalid, "model.from: {} has {} but no param/{}", path, key,
+           match.suffix().str());
     }
     if (weight->shape != gradient.shape) {
-      fail(ErrorKind::kInvalid, "model.from: {} in {} has shape {}, but its parameter has {}", key, path,
-           shape_text(gradient.shape), shape_text(weight->shape));
+      fail(ErrorKind::kInvalid, "model.from: {} in {} has shape {}, but its parameter has {}", key,
+           path, shape_text(gradient.shape), shape_text(weight->shape));
     }
   }
 

@@ -28,19 +28,22 @@ class Workload {
 
   [[nodiscard]] virtual const std::vector<ParameterSpec>& parameters() const = 0;
   // Elements `first` to `first + count` of a parameter before training, as FP32 on the CPU.
-  [[nodiscard]] virtual at::Tensor initial_values(int parameter, std::int64_t first, std::int64_t count) const = 0;
+  [[nodiscard]] virtual at::Tensor initial_values(int parameter, std::int64_t first,
+                                                  std::int64_t count) const = 0;
   [[nodiscard]] virtual std::string data_digest() const = 0;
 
   [[nodiscard]] virtual int lanes() const = 0;
   // 0 for a workload that has no loss.
   [[nodiscard]] virtual std::int64_t targets_per_step() const = 0;
   // Weights that do not require a gradient get none.
-  [[nodiscard]] virtual LaneResult run_lane(std::int64_t step, int lane, std::span<const at::Tensor> weights) const = 0;
+  [[nodiscard]] virtual LaneResult run_lane(std::int64_t step, int lane,
+                                            std::span<const at::Tensor> weights) const = 0;
 
   [[nodiscard]] virtual std::int64_t validation_batches() const = 0;
   [[nodiscard]] virtual std::int64_t validation_targets() const = 0;
   // Summed over the batch's targets.
-  [[nodiscard]] virtual double validation_loss(std::int64_t batch, std::span<const at::Tensor> weights) const = 0;
+  [[nodiscard]] virtual double validation_loss(std::int64_t batch,
+                                               std::span<const at::Tensor> weights) const = 0;
 };
 
 // Both take a resolved job, and throw kInvalid with the key at fault first.

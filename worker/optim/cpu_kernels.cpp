@@ -13,7 +13,8 @@
 
 // One copy of the function per instruction set, chosen when the program starts.
 #if defined(__x86_64__) && !defined(__clang__)
-#define MUOND_VECTORIZED __attribute__((flatten, target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
+#define MUOND_VECTORIZED \
+  __attribute__((flatten, target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
 #else
 #define MUOND_VECTORIZED
 #endif
@@ -105,7 +106,9 @@ void mirror_lower_triangle(float* matrix, std::int64_t side, std::int64_t stride
 
 // The BLAS is column-major, so it is asked for the upper triangle of b' a'.
 void multiply_triangle(const Product& p) {
-  const auto transposed = [](const at::Tensor& x) { return x.stride(2) != 1 || x.stride(1) < x.size(2); };
+  const auto transposed = [](const at::Tensor& x) {
+    return x.stride(2) != 1 || x.stride(1) < x.size(2);
+  };
   const auto leading = [&](const at::Tensor& x) {
     return static_cast<int>(transposed(x) ? std::max(x.stride(2), x.size(1)) : x.stride(1));
   };
@@ -120,7 +123,8 @@ void multiply_triangle(const Product& p) {
   for (std::int64_t i = 0; i < p.out.size(0); ++i) {
     auto* out = p.out[i].data_ptr<float>();
     sgemmt_("U", transposed(p.b) ? "T" : "N", transposed(p.a) ? "T" : "N", &side, &depth, &alpha,
-            p.b[i].const_data_ptr<float>(), &ldb, p.a[i].const_data_ptr<float>(), &lda, &beta, out, &ldc);
+            p.b[i].const_data_ptr<float>(), &ldb, p.a[i].const_data_ptr<float>(), &lda, &beta, out,
+            &ldc);
     mirror_lower_triangle(out, side, ldc);
   }
 }
@@ -144,7 +148,8 @@ class CpuKernels final : public Kernels {
 
   void multiply(const Product& p) const override {
     const at::ScalarType type = p.out.scalar_type();
-    if (type == at::kHalf || (type == at::kBFloat16 && detect_hardware(at::kCPU) != NsHardware::kCpuBf16)) {
+    if (type == at::kHalf ||
+        (type == at::kBFloat16 && detect_hardware(at::kCPU) != NsHardware::kCpuBf16)) {
       multiply_widened(p);
       return;
     }

@@ -126,7 +126,7 @@ struct AdamOp {
   float beta2;
   float one_less_beta1;
   float one_less_beta2;
-  float step_size;         // lr / (1 - beta1^t)
+  float step_size;        // lr / (1 - beta1^t)
   float root_correction;  // sqrt(1 - beta2^t)
   float eps;
   float retained;

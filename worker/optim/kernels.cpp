@@ -7,7 +7,8 @@ namespace muond {
 void Kernels::multiply_by_panels(const Product& product, int panels) const {
   constexpr std::int64_t kRowMultiple = 64;
   const std::int64_t side = product.out.size(1);
-  const std::int64_t height = ((side + panels - 1) / panels + kRowMultiple - 1) / kRowMultiple * kRowMultiple;
+  const std::int64_t height =
+      ((side + panels - 1) / panels + kRowMultiple - 1) / kRowMultiple * kRowMultiple;
   for (std::int64_t top = 0; top < side; top += height) {
     const std::int64_t bottom = std::min(side, top + height);
     const auto strip = [&](const at::Tensor& whole) {

@@ -14,7 +14,8 @@ double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 
 // Maps a cosine to [0, 1].
 double agreement(double cosine) {
-  return std::clamp((sigmoid(cosine / 2) - sigmoid(-0.5)) / (sigmoid(0.5) - sigmoid(-0.5)), 0.0, 1.0);
+  return std::clamp((sigmoid(cosine / 2) - sigmoid(-0.5)) / (sigmoid(0.5) - sigmoid(-0.5)), 0.0,
+                    1.0);
 }
 
 }  // namespace

@@ -52,7 +52,8 @@ BufferLayout lay_out_buffer(const StepContext& context, NsHardware hardware) {
     for (const int index : batches) {
       const at::ScalarType type = layout.methods[index].input;
       if (plan.batches[index].rank == context.comm.rank()) {
-        layout.batch_offsets[index] = layout.arena.reserve(batch_elements(plan, plan.batches[index]), type);
+        layout.batch_offsets[index] =
+            layout.arena.reserve(batch_elements(plan, plan.batches[index]), type);
         continue;
       }
       for (const int piece : layout.batch_pieces[index]) {
@@ -69,7 +70,8 @@ BufferLayout lay_out_buffer(const StepContext& context, NsHardware hardware) {
 
 MuonUpdate::MuonUpdate(const StepContext& context, NsHardware hardware)
     : context_(context),
-      norms_(at::zeros({std::ssize(context.plan.matrices)}, at::device(context.device).dtype(at::kDouble))) {
+      norms_(at::zeros({std::ssize(context.plan.matrices)},
+                       at::device(context.device).dtype(at::kDouble))) {
   const ShardPlan& plan = context.plan;
   const int me = context.comm.rank();
   const BufferLayout layout = lay_out_buffer(context, hardware);
@@ -90,7 +92,8 @@ MuonUpdate::MuonUpdate(const StepContext& context, NsHardware hardware)
       at::Tensor stack;
       if (batch.rank == me) {
         const Matrix& first = plan.matrices[batch.matrices.front()];
-        stack = layout.arena.view(layout.batch_offsets[index], batch_elements(plan, batch), method.input)
+        stack = layout.arena
+                    .view(layout.batch_offsets[index], batch_elements(plan, batch), method.input)
                     .view({-1, first.rows, first.cols});
         wave.batches.push_back({index, method, stack, norms_.slice(0, first_place, next_place)});
       }
@@ -100,10 +103,13 @@ MuonUpdate::MuonUpdate(const StepContext& context, NsHardware hardware)
         const at::Tensor rows =
             batch.rank == me
                 ? stack[places[piece.matrix] - first_place]
-                      .narrow(0, piece.first_row - plan.matrices[piece.matrix].first_row, piece.rows)
+                      .narrow(0, piece.first_row - plan.matrices[piece.matrix].first_row,
+                              piece.rows)
                       .view({-1})
-                : layout.arena.view(layout.piece_offsets[piece_index], plan.elements(piece), method.input);
-        if (piece.rank == me) wave.pieces.push_back({piece_index, rows, rows.view(method.output())});
+                : layout.arena.view(layout.piece_offsets[piece_index], plan.elements(piece),
+                                    method.input);
+        if (piece.rank == me)
+          wave.pieces.push_back({piece_index, rows, rows.view(method.output())});
         if (batch.rank != me) wave.outgoing.push_back({piece.tensor, {batch.rank, rows}});
         if (piece.rank != me) wave.incoming.push_back({piece.tensor, {piece.rank, rows}});
       }
@@ -121,7 +127,8 @@ at::Tensor MuonUpdate::run(const std::vector<bool>& active, double lr, double cl
     std::erase_if(matrices, [&](int matrix) { return !active[plan.matrices[matrix].tensor]; });
     if (matrices.empty()) continue;
     std::vector<MuonPiece> pieces = wave.pieces;
-    std::erase_if(pieces, [&](const MuonPiece& own) { return !active[plan.pieces[own.index].tensor]; });
+    std::erase_if(pieces,
+                  [&](const MuonPiece& own) { return !active[plan.pieces[own.index].tensor]; });
 
     update_momentum(pieces, clip);
     if (context_.settings.muon.magma) update_magma_scores(context_, matrices, pieces, clip);
@@ -167,7 +174,9 @@ void MuonUpdate::orthogonalize_wave(const Wave& wave, const std::vector<bool>& a
   context_.comm.exchange(own_rows, others_rows);
   for (const OwnBatch& batch : wave.batches) {
     const std::vector<int>& matrices = context_.plan.batches[batch.index].matrices;
-    const auto is_active = [&](int matrix) { return active[context_.plan.matrices[matrix].tensor]; };
+    const auto is_active = [&](int matrix) {
+      return active[context_.plan.matrices[matrix].tensor];
+    };
     if (std::ranges::none_of(matrices, is_active)) continue;
     // A matrix without a gradient keeps its place, as zeros, so that the batch keeps its size.
     for (std::int64_t slot = 0; slot < std::ssize(matrices); ++slot) {
@@ -178,10 +187,12 @@ void MuonUpdate::orthogonalize_wave(const Wave& wave, const std::vector<bool>& a
   context_.comm.exchange(others_rows, own_rows);
 }
 
-void MuonUpdate::apply(std::span<const int> matrices, std::span<const MuonPiece> pieces, double lr) const {
+void MuonUpdate::apply(std::span<const int> matrices, std::span<const MuonPiece> pieces,
+                       double lr) const {
   const MuonSettings& muon = context_.settings.muon;
   std::vector<at::Tensor> neuron_scales;
-  if (muon.normuon_beta2) neuron_scales = normuon_scales(context_, *muon.normuon_beta2, matrices, pieces);
+  if (muon.normuon_beta2)
+    neuron_scales = normuon_scales(context_, *muon.normuon_beta2, matrices, pieces);
 
   std::vector<MuonOp> ops;
   for (std::size_t i = 0; i < pieces.size(); ++i) {
@@ -194,7 +205,8 @@ void MuonUpdate::apply(std::span<const int> matrices, std::span<const MuonPiece>
         .master = context_.state.pieces[index].master.data_ptr<float>(),
         .weight = elements_of(context_.weights.rows(index)),
         .update = elements_of(pieces[i].update),
-        .step_size = static_cast<float>(lr * update_scale(muon, matrix.rows, matrix.cols) * damping),
+        .step_size =
+            static_cast<float>(lr * update_scale(muon, matrix.rows, matrix.cols) * damping),
         .retained = static_cast<float>(1 - lr * muon.weight_decay),
         .cautious = context_.settings.cautious_weight_decay,
         .neuron_scale = neuron_scales.empty() ? nullptr : neuron_scales[i].const_data_ptr<float>(),

@@ -16,7 +16,10 @@ namespace {
 class Iteration {
  public:
   Iteration(const NsMethod& method, at::Tensor x)
-      : method_(method), kernels_(kernels_for(x.device())), x_(std::move(x)), next_(at::empty_like(x_)) {}
+      : method_(method),
+        kernels_(kernels_for(x.device())),
+        x_(std::move(x)),
+        next_(at::empty_like(x_)) {}
 
   at::Tensor run() {
     std::span<const NsTriple> steps = method_.steps;
@@ -71,7 +74,8 @@ class Iteration {
 
   // X = keep * X + factor X
   void apply(const at::Tensor& factor, double keep) {
-    multiply({next_, tall() ? x_ : factor, tall() ? factor.mT() : x_, 1, keep == 0 ? at::Tensor() : x_, keep});
+    multiply({next_, tall() ? x_ : factor, tall() ? factor.mT() : x_, 1,
+              keep == 0 ? at::Tensor() : x_, keep});
     std::swap(x_, next_);
   }
 
@@ -98,9 +102,10 @@ class Iteration {
 };
 
 at::Tensor norms_of(const at::Tensor& matrices) {
-  const at::Tensor squares = at::empty({matrices.size(0), matrices.size(1)}, matrices.options().dtype(at::kDouble));
-  const RowDotOp op{squares.numel(), matrices.size(2), elements_of(matrices), matrices.data_ptr(),
-                    nullptr, squares.data_ptr<double>()};
+  const at::Tensor squares =
+      at::empty({matrices.size(0), matrices.size(1)}, matrices.options().dtype(at::kDouble));
+  const RowDotOp op{squares.numel(),     matrices.size(2), elements_of(matrices),
+                    matrices.data_ptr(), nullptr,          squares.data_ptr<double>()};
   kernels_for(matrices.device()).run({&op, 1});
   return squares.sum(1).sqrt_();
 }
@@ -108,27 +113,32 @@ at::Tensor norms_of(const at::Tensor& matrices) {
 at::Tensor divisors_for(const NsMethod& method, const at::Tensor& norms) {
   // Upstream holds a BF16 matrix's norm in BF16 too.
   const at::Tensor held = method.work == at::kBFloat16 ? norms.to(at::kBFloat16) : norms;
-  return (method.add_eps ? held.mul(method.norm_factor).add_(method.eps) : held.clamp_min(method.eps))
+  return (method.add_eps ? held.mul(method.norm_factor).add_(method.eps)
+                         : held.clamp_min(method.eps))
       .to(at::kDouble);
 }
 
 }  // namespace
 
 at::Tensor orthogonalize(const NsMethod& method, const at::Tensor& matrices) {
-  TORCH_CHECK(matrices.dim() == 3 && matrices.is_contiguous() && matrices.scalar_type() == method.input);
+  TORCH_CHECK(matrices.dim() == 3 && matrices.is_contiguous() &&
+              matrices.scalar_type() == method.input);
   at::Tensor norms = norms_of(matrices);
   const at::Tensor divisors = divisors_for(method, norms);
 
   const at::Tensor output = matrices.view(method.output());
-  const at::Tensor x = method.work == method.output() ? output : at::empty_like(matrices, method.work);
+  const at::Tensor x =
+      method.work == method.output() ? output : at::empty_like(matrices, method.work);
   const std::int64_t count = matrices.size(1) * matrices.size(2);
   const auto matrix = [&](const at::Tensor& batch, std::int64_t i) {
-    return Elements{static_cast<char*>(batch.data_ptr()) + i * count * batch.element_size(), batch.scalar_type()};
+    return Elements{static_cast<char*>(batch.data_ptr()) + i * count * batch.element_size(),
+                    batch.scalar_type()};
   };
   std::vector<DivideOp> ops;
   ops.reserve(matrices.size(0));
   for (std::int64_t i = 0; i < matrices.size(0); ++i) {
-    ops.push_back({count, matrix(matrices, i), matrix(x, i), divisors.const_data_ptr<double>() + i});
+    ops.push_back(
+        {count, matrix(matrices, i), matrix(x, i), divisors.const_data_ptr<double>() + i});
   }
   kernels_for(matrices.device()).run(ops);
 

@@ -28,7 +28,8 @@ at::Tensor neuron_squares(const StepContext& context, std::span<const MuonPiece>
   auto* next = squares.data_ptr<double>();
   for (std::size_t i = 0; i < pieces.size(); next += counts[i++]) {
     const at::Tensor& update = pieces[i].update;
-    ops.push_back({counts[i], update.numel() / counts[i], elements_of(update), update.data_ptr(), nullptr, next});
+    ops.push_back({counts[i], update.numel() / counts[i], elements_of(update), update.data_ptr(),
+                   nullptr, next});
   }
   context.kernels.run(ops);
   return squares.cpu();
@@ -37,9 +38,11 @@ at::Tensor neuron_squares(const StepContext& context, std::span<const MuonPiece>
 }  // namespace
 
 std::vector<at::Tensor> normuon_scales(const StepContext& context, double beta2,
-                                       std::span<const int> matrices, std::span<const MuonPiece> pieces) {
+                                       std::span<const int> matrices,
+                                       std::span<const MuonPiece> pieces) {
   std::vector<std::int64_t> counts;
-  for (const MuonPiece& own : pieces) counts.push_back(context.state.pieces[own.index].neuron_variance.numel());
+  for (const MuonPiece& own : pieces)
+    counts.push_back(context.state.pieces[own.index].neuron_variance.numel());
   const at::Tensor all_squares = neuron_squares(context, pieces, counts);
   const at::Tensor all_scales = at::empty({all_squares.numel()}, at::kFloat);
 
@@ -63,7 +66,8 @@ std::vector<at::Tensor> normuon_scales(const StepContext& context, double beta2,
     std::int64_t* before = words(sums, piece, 0);
     std::int64_t* after = words(sums, piece, 1);
     for (std::size_t n = 0; n < squares.size(); ++n) {
-      variance[n] = static_cast<float>(variance[n] + (1 - beta2) * (squares[n] / size - variance[n]));
+      variance[n] =
+          static_cast<float>(variance[n] + (1 - beta2) * (squares[n] / size - variance[n]));
       scales[n] = static_cast<float>(1 / (std::sqrt(static_cast<double>(variance[n])) + kEps));
       exact_sum::add_to(before, squares[n]);
       exact_sum::add_to(after, squares[n] * scales[n] * scales[n]);
@@ -93,7 +97,8 @@ std::vector<at::Tensor> normuon_scales(const StepContext& context, double beta2,
       for (float& scale : scales.subspan(first, group)) scale = static_cast<float>(scale * keeper);
     }
   });
-  return counts.empty() ? std::vector<at::Tensor>() : all_scales.to(context.device).split_with_sizes(counts);
+  return counts.empty() ? std::vector<at::Tensor>()
+                        : all_scales.to(context.device).split_with_sizes(counts);
 }
 
 }  // namespace muond

@@ -18,18 +18,20 @@ constexpr std::array<NsTriple, 5> kYou{{{4.0848, -6.8946, 2.9270},
                                         {2.8366, -3.0525, 1.2012}}};
 
 // Polar Express before its safety factor.
-constexpr std::array<NsTriple, 5> kPolarBase{{{8.28721201814563, -23.595886519098837, 17.300387312530933},
-                                              {4.107059111542203, -2.9478499167379106, 0.5448431082926601},
-                                              {3.9486908534822946, -2.908902115962949, 0.5518191394370137},
-                                              {3.3184196573706015, -2.488488024314874, 0.51004894012372},
-                                              {2.300652019954817, -1.6689039845747493, 0.4188073119525673}}};
+constexpr std::array<NsTriple, 5> kPolarBase{
+    {{8.28721201814563, -23.595886519098837, 17.300387312530933},
+     {4.107059111542203, -2.9478499167379106, 0.5448431082926601},
+     {3.9486908534822946, -2.908902115962949, 0.5518191394370137},
+     {3.3184196573706015, -2.488488024314874, 0.51004894012372},
+     {2.300652019954817, -1.6689039845747493, 0.4188073119525673}}};
 
 // Dion's Polar Express, for a safety factor of 1.02. It is no rescaling of the base triples.
-constexpr std::array<NsTriple, 5> kPolarDion{{{8.156554524902461, -22.48329292557795, 15.878769915207462},
-                                              {4.042929935166739, -2.808917465908714, 0.5000178451051316},
-                                              {3.8916678022926607, -2.772484153217685, 0.5060648178503393},
-                                              {3.285753657755655, -2.3681294933425376, 0.46449024233003106},
-                                              {2.3465413258596377, -1.7097828382687081, 0.42323551169305323}}};
+constexpr std::array<NsTriple, 5> kPolarDion{
+    {{8.156554524902461, -22.48329292557795, 15.878769915207462},
+     {4.042929935166739, -2.808917465908714, 0.5000178451051316},
+     {3.8916678022926607, -2.772484153217685, 0.5060648178503393},
+     {3.285753657755655, -2.3681294933425376, 0.46449024233003106},
+     {2.3465413258596377, -1.7097828382687081, 0.42323551169305323}}};
 
 // Below this short side, FP32 products cost a CPU no more than BF16 ones.
 constexpr std::int64_t kSmallestForBf16 = 256;
@@ -98,7 +100,8 @@ std::vector<int> segments_for(const NsMethod& method, int first, int later) {
 
 // The two schedules for which the Gram iteration is known to be stable in 16 bits.
 bool is_stable_in_16_bits(const NsMethod& method) {
-  return method.steps == std::vector<NsTriple>(5, kJordan) || method.steps == polar_with_safety_1_05();
+  return method.steps == std::vector<NsTriple>(5, kJordan) ||
+         method.steps == polar_with_safety_1_05();
 }
 
 NsMethod gram_if_cheaper(const NsMethod& standard, NsMethod gram, int first, int later,
@@ -116,10 +119,12 @@ NsMethod with_types(NsMethod method, c10::ScalarType input, c10::ScalarType work
 NsMethod as_upstream(NsMethod method, const OptimizerSettings& settings, bool square) {
   if (takes_gram_schedule(settings, square)) {
     if (!square) method.segments = {2, 3};
-    return with_types(method, settings.dialect == Dialect::kDion ? c10::kBFloat16 : c10::kFloat, c10::kHalf);
+    return with_types(method, settings.dialect == Dialect::kDion ? c10::kBFloat16 : c10::kFloat,
+                      c10::kHalf);
   }
   method.fused = settings.dialect == Dialect::kTorch || settings.dialect == Dialect::kDeepmd;
-  return settings.dialect == Dialect::kBurn ? method : with_types(method, c10::kBFloat16, c10::kBFloat16);
+  return settings.dialect == Dialect::kBurn ? method
+                                            : with_types(method, c10::kBFloat16, c10::kBFloat16);
 }
 
 }  // namespace
@@ -128,7 +133,8 @@ NsHardware detect_hardware(c10::Device device) {
   if (device.is_cuda()) return NsHardware::kGpu;
 #if defined(__x86_64__)
   // LibTorch's own answer comes first, so that ATEN_CPU_CAPABILITY holds this choice back too.
-  static const bool has_bf16 = at::get_cpu_capability() == "AVX512" && __builtin_cpu_supports("avx512bf16");
+  static const bool has_bf16 =
+      at::get_cpu_capability() == "AVX512" && __builtin_cpu_supports("avx512bf16");
   if (has_bf16) return NsHardware::kCpuBf16;
 #endif
   return NsHardware::kCpuFp32;
@@ -160,7 +166,8 @@ NsMethod choose_ns_method(const OptimizerSettings& settings, NsHardware hardware
   const auto in_fp32 = [&] { return gram_if_cheaper(fp32, fp32, 2, 3, rows, cols); };
   const auto in_bf16 = [&] {
     const NsMethod bf16 = with_types(fp32, c10::kBFloat16, c10::kBFloat16);
-    return stable && side >= kSmallestForBf16Gram ? gram_if_cheaper(bf16, bf16, 1, 2, rows, cols) : bf16;
+    return stable && side >= kSmallestForBf16Gram ? gram_if_cheaper(bf16, bf16, 1, 2, rows, cols)
+                                                  : bf16;
   };
   // FP16 has too little range for a direction that is not yet normalised.
   const auto in_fp16 = [&](c10::ScalarType input) {

@@ -15,8 +15,8 @@ namespace muond {
 // route has no use for it.
 struct PieceState {
   at::Tensor master;
-  at::Tensor momentum;  // Muon's momentum, or Adam's first moment.
-  at::Tensor variance;  // Adam's second moment.
+  at::Tensor momentum;         // Muon's momentum, or Adam's first moment.
+  at::Tensor variance;         // Adam's second moment.
   at::Tensor neuron_variance;  // NorMuon's mean squares, on the CPU.
 };
 

@@ -50,7 +50,8 @@ std::string leaf_of(std::string name) {
 
 Choice by_deepmd_rules(const std::string& name, const ParameterSpec& spec) {
   const std::string leaf = leaf_of(name);
-  if (leaf == "b" || leaf.find("bias") != std::string::npos) return choose(Route::kAdam, "named as a bias");
+  if (leaf == "b" || leaf.find("bias") != std::string::npos)
+    return choose(Route::kAdam, "named as a bias");
   if (leaf.starts_with("adam_")) return choose(Route::kAdam, "name starts with adam_");
   if (leaf.starts_with("adamw_")) return choose(Route::kAdamw, "name starts with adamw_");
   const std::size_t rank = without_ones(spec.shape).size();
@@ -84,7 +85,8 @@ Shape matrix_shape(const ParameterSpec& spec, Dialect dialect) {
   return dialect == Dialect::kDeepmd && effective.size() >= 2 ? effective : spec.shape;
 }
 
-Choice by_default(const std::string& name, const ParameterSpec& spec, const RoutingSettings& settings) {
+Choice by_default(const std::string& name, const ParameterSpec& spec,
+                  const RoutingSettings& settings) {
   if (!settings.use_muon) return choose(Route::kAdamw, "training.optimizer is adamw");
   const bool by_name = settings.dialect == Dialect::kDeepmd && spec.role != Role::kEmbedding &&
                        spec.role != Role::kHead;
@@ -104,7 +106,8 @@ std::string rule_label(const RoutingSettings& settings, const RouteRule& rule) {
   return c10::str("training.routes[", &rule - settings.rules.data(), "] (\"", rule.match, "\")");
 }
 
-Choice choose_for(const std::string& name, const ParameterSpec& spec, const RoutingSettings& settings) {
+Choice choose_for(const std::string& name, const ParameterSpec& spec,
+                  const RoutingSettings& settings) {
   for (const RouteRule& rule : settings.rules) {
     if (matches(rule, name)) return {rule, rule_label(settings, rule)};
   }
@@ -141,7 +144,8 @@ void view_as_matrices(Parameter& p, const RouteRule& how, const RoutingSettings&
   const std::int64_t elements = c10::multiply_integers(shape);
   if (elements == 0) return;
 
-  const StackView by_role = p.spec.role == Role::kConvolution ? StackView::kFlat : StackView::kSlice;
+  const StackView by_role =
+      p.spec.role == Role::kConvolution ? StackView::kFlat : StackView::kSlice;
   const bool flat = shape.size() > 2 &&
                     how.view.value_or(settings.muon_mode.value_or(by_role)) == StackView::kFlat;
   p.flattened = flat && settings.dialect != Dialect::kDeepmd;
@@ -198,9 +202,10 @@ std::vector<Parameter> route_parameters(const std::vector<ParameterSpec>& specs,
     for (const std::string& alias : spec.aliases) {
       const Parameter other = apply(choose_for(alias, spec, settings), spec, settings);
       if (other.route != p.route || other.matrix_rows != p.matrix_rows) {
-        refuse(spec.name, " and ", alias, " are one tied tensor, but have different routes: ",
-               route_name(p.route), " by ", p.reason, " and ", route_name(other.route), " by ",
-               other.reason, "; give both names the same one");
+        refuse(spec.name, " and ", alias,
+               " are one tied tensor, but have different routes: ", route_name(p.route), " by ",
+               p.reason, " and ", route_name(other.route), " by ", other.reason,
+               "; give both names the same one");
       }
     }
     parameters.push_back(std::move(p));

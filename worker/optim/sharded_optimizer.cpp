@@ -17,7 +17,8 @@ PlanOptions plan_options(const OptimizerSettings& settings, NsHardware hardware,
   options.cost = [settings, hardware](std::int64_t rows, std::int64_t cols) {
     return choose_ns_method(settings, hardware, rows, cols).flops(rows, cols);
   };
-  // A GPU needs large batches to fill it. A CPU gains nothing from them, and they coarsen the balance.
+  // A GPU needs large batches to fill it. A CPU gains nothing from them, and they coarsen the
+  // balance.
   if (hardware == NsHardware::kGpu) {
     options.batch_elements = std::int64_t{1} << 25;
     options.buffer_elements = std::int64_t{1} << 26;
@@ -45,8 +46,15 @@ ShardedOptimizer::ShardedOptimizer(OptimizerSettings settings, NsHardware hardwa
       state_(allocate_state(settings_, parameters_, plan_, comm.rank(), weights.front().device())),
       gradients_(plan_, comm, weights.front().device()),
       weights_(plan_, comm, weights),
-      context_{settings_, parameters_, plan_, comm, weights.front().device(),
-               kernels_for(weights.front().device()), state_, gradients_, weights_},
+      context_{settings_,
+               parameters_,
+               plan_,
+               comm,
+               weights.front().device(),
+               kernels_for(weights.front().device()),
+               state_,
+               gradients_,
+               weights_},
       muon_(context_, hardware) {
   for (int index = 0; index < std::ssize(plan_.pieces); ++index) {
     if (plan_.pieces[index].rank == comm.rank()) own_pieces_.push_back(index);
@@ -54,7 +62,8 @@ ShardedOptimizer::ShardedOptimizer(OptimizerSettings settings, NsHardware hardwa
 }
 
 void ShardedOptimizer::publish_masters() {
-  for (const int index : own_pieces_) weights_.rows(index).copy_(state_.pieces[index].master.view({-1}));
+  for (const int index : own_pieces_)
+    weights_.rows(index).copy_(state_.pieces[index].master.view({-1}));
   weights_.publish(std::vector<bool>(parameters_.size(), true));
 }
 
@@ -64,13 +73,15 @@ StepReport ShardedOptimizer::step(const Rates& rates) {
   gradients_.reset();
   if (!report.non_finite.empty()) return report;
 
-  for (std::size_t index = 0; index < active.size(); ++index) state_.shared[index].updates += active[index] ? 1 : 0;
+  for (std::size_t index = 0; index < active.size(); ++index)
+    state_.shared[index].updates += active[index] ? 1 : 0;
   update_adam(active, rates.adam, report.clip_factor);
   const at::Tensor own_collapsed = muon_.run(active, rates.muon, report.clip_factor);
   weights_.publish(active);
 
   const at::Tensor collapsed = context_.comm.sum(own_collapsed);
-  for (const auto* flag = collapsed.const_data_ptr<std::int64_t>(); const Matrix& matrix : plan_.matrices) {
+  for (const auto* flag = collapsed.const_data_ptr<std::int64_t>();
+       const Matrix& matrix : plan_.matrices) {
     if (*flag++ != 0 && (report.collapsed.empty() || report.collapsed.back() != matrix.tensor)) {
       report.collapsed.push_back(matrix.tensor);
     }

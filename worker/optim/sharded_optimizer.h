@@ -27,7 +27,8 @@ struct StepReport {
 [[nodiscard]] PlanOptions plan_options(const OptimizerSettings& settings, NsHardware hardware,
                                        int world_size, Layout layout);
 
-[[nodiscard]] ShardPlan plan_optimizer(const std::vector<Parameter>& parameters, const PlanOptions& options);
+[[nodiscard]] ShardPlan plan_optimizer(const std::vector<Parameter>& parameters,
+                                       const PlanOptions& options);
 
 // The hybrid Muon + AdamW optimizer, with its FP32 masters and state sharded by rows. Its results
 // do not depend on the plan's rank count, layout or row counts.
@@ -37,8 +38,9 @@ class ShardedOptimizer {
  public:
   // `weights` are the model's tensors, whole and contiguous on one device, in FP32 or BF16; the
   // optimizer writes them. The caller fills `state()`'s masters and then calls `publish_masters`.
-  ShardedOptimizer(OptimizerSettings settings, NsHardware hardware, std::vector<Parameter> parameters,
-                   ShardPlan plan, Communicator& comm, std::span<const at::Tensor> weights);
+  ShardedOptimizer(OptimizerSettings settings, NsHardware hardware,
+                   std::vector<Parameter> parameters, ShardPlan plan, Communicator& comm,
+                   std::span<const at::Tensor> weights);
   ShardedOptimizer(const ShardedOptimizer&) = delete;
   ShardedOptimizer& operator=(const ShardedOptimizer&) = delete;
 
@@ -46,7 +48,9 @@ class ShardedOptimizer {
   void publish_masters();
 
   // See GradientReducer::add_round.
-  void add_round(std::span<const at::Tensor> gradients, int lanes) { gradients_.add_round(gradients, lanes); }
+  void add_round(std::span<const at::Tensor> gradients, int lanes) {
+    gradients_.add_round(gradients, lanes);
+  }
 
   // Clips, updates and publishes. A parameter that had a gradient in no lane is left as it is.
   StepReport step(const Rates& rates);

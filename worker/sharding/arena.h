@@ -23,10 +23,13 @@ class Arena {
   // Later reservations share memory with the earlier ones.
   void rewind() { next_ = 0; }
 
-  void allocate(at::Device device) { memory_ = at::empty({size_}, at::device(device).dtype(at::kByte)); }
+  void allocate(at::Device device) {
+    memory_ = at::empty({size_}, at::device(device).dtype(at::kByte));
+  }
 
   // One-dimensional.
-  [[nodiscard]] at::Tensor view(std::int64_t offset, std::int64_t elements, at::ScalarType type) const {
+  [[nodiscard]] at::Tensor view(std::int64_t offset, std::int64_t elements,
+                                at::ScalarType type) const {
     return memory_.narrow(0, offset, bytes(elements, type)).view(type);
   }
 

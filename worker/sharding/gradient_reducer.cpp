@@ -9,7 +9,11 @@
 namespace muond {
 
 GradientReducer::GradientReducer(const ShardPlan& plan, Communicator& comm, at::Device device)
-    : plan_(plan), comm_(comm), device_(device), sums_(plan.pieces.size()), present_(plan.tensors.size()) {
+    : plan_(plan),
+      comm_(comm),
+      device_(device),
+      sums_(plan.pieces.size()),
+      present_(plan.tensors.size()) {
   const int peers = plan.world_size - 1;
   WaveDealer dealer(plan.world_size, plan.buffer_elements);
   for (int index = 0; index < std::ssize(plan.pieces); ++index) {
@@ -34,7 +38,8 @@ GradientReducer::GradientReducer(const ShardPlan& plan, Communicator& comm, at::
   for (const auto& [slot, offset] : offsets) {
     const std::int64_t elements = plan.elements(plan.pieces[slot->piece]);
     sums_[slot->piece] = at::zeros({elements}, at::device(device).dtype(at::kFloat));
-    slot->copies = inbox.view(offset, elements * peers, at::kFloat).view({peers, elements}).unbind();
+    slot->copies =
+        inbox.view(offset, elements * peers, at::kFloat).view({peers, elements}).unbind();
     slot->copies.emplace(slot->copies.begin() + comm.rank());
   }
 }

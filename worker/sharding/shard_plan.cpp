@@ -110,7 +110,8 @@ class RowDealer {
   }
 
   [[nodiscard]] bool try_whole(const Matrix& matrix, int rank) {
-    const auto load = static_cast<double>(state_.of(rank) + matrix.rows * row_floats(matrix.tensor));
+    const auto load =
+        static_cast<double>(state_.of(rank) + matrix.rows * row_floats(matrix.tensor));
     if (load > kOwnerSlack * static_cast<double>(even_share_)) return false;
     give(matrix.tensor, matrix.first_row, matrix.rows, rank);
     return true;
@@ -118,7 +119,9 @@ class RowDealer {
 
   // Fills ranks up to an even share: first `preferred`, if it is not -1, then the lightest.
   void fill(int tensor, std::int64_t first_row, std::int64_t rows, int preferred) {
-    const auto room = [&](int rank) { return (even_share_ - state_.of(rank)) / row_floats(tensor); };
+    const auto room = [&](int rank) {
+      return (even_share_ - state_.of(rank)) / row_floats(tensor);
+    };
     while (rows > 0) {
       const int rank = preferred >= 0 && room(preferred) > 0 ? preferred : state_.lightest();
       const std::int64_t count = std::clamp<std::int64_t>(room(rank), 1, rows);
@@ -202,7 +205,8 @@ ShardPlan plan_shards(std::vector<TensorRows> tensors, const PlanOptions& option
       if (!options.fixed_rows.contains(tensor)) dealer.deal_evenly(tensor);
     }
   }
-  std::ranges::sort(plan.pieces, {}, [](const Piece& p) { return std::tuple(p.tensor, p.first_row); });
+  std::ranges::sort(plan.pieces, {},
+                    [](const Piece& p) { return std::tuple(p.tensor, p.first_row); });
   return plan;
 }
 

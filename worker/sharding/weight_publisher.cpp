@@ -8,7 +8,8 @@ WeightPublisher::WeightPublisher(const ShardPlan& plan, Communicator& comm,
   rows_.reserve(plan.pieces.size());
   for (const Piece& piece : plan.pieces) {
     const std::int64_t first = piece.first_row * plan.tensors[piece.tensor].cols;
-    rows_.push_back(weights[piece.tensor].detach().view({-1}).narrow(0, first, plan.elements(piece)));
+    rows_.push_back(
+        weights[piece.tensor].detach().view({-1}).narrow(0, first, plan.elements(piece)));
   }
 }
 

@@ -21,11 +21,15 @@ struct DaemonLink::Connection {
 };
 
 DaemonLink::DaemonLink(RunFolder folder, v1::Attempt attempt, int rank)
-    : folder_(std::move(folder)), attempt_(std::move(attempt)), connection_(std::make_unique<Connection>()) {
+    : folder_(std::move(folder)),
+      attempt_(std::move(attempt)),
+      connection_(std::make_unique<Connection>()) {
   const v1::RankPlace& place = attempt_.places().at(rank);
   connection_->stub = v1::WorkerLink::NewStub(
-      place.remote() ? open_channel(attempt_.tcp_address(), !attempt_.tls_ca_pem().empty(), attempt_.tls_ca_pem())
-                     : open_channel(connection_->socket.emplace(DaemonHome(attempt_.daemon_home())).uri()));
+      place.remote()
+          ? open_channel(attempt_.tcp_address(), !attempt_.tls_ca_pem().empty(),
+                         attempt_.tls_ca_pem())
+          : open_channel(connection_->socket.emplace(DaemonHome(attempt_.daemon_home())).uri()));
   report_.set_run(attempt_.run());
   report_.set_attempt(attempt_.number());
   report_.mutable_worker()->set_rank(rank);
@@ -65,7 +69,9 @@ void DaemonLink::send() {
 void DaemonLink::keep_reporting(const std::stop_token& stop) {
   // Rank 0 carries progress and orders. The others only have to stay well inside the stall limit.
   const std::chrono::duration<double> period(
-      report().worker().rank() == 0 ? 0.05 : std::min(1.0, attempt_.job().resources().stall_seconds() / 5));
+      report().worker().rank() == 0
+          ? 0.05
+          : std::min(1.0, attempt_.job().resources().stall_seconds() / 5));
   for (auto next_check = std::chrono::steady_clock::now(); !stop.stop_requested();) {
     if (std::chrono::steady_clock::now() >= next_check) {
       exit_if_replaced();
@@ -80,7 +86,8 @@ void DaemonLink::keep_reporting(const std::stop_token& stop) {
 // The daemon cannot end a rank on a host that it has lost, so such a rank has to end itself.
 void DaemonLink::exit_if_replaced() const {
   try {
-    if (fs::exists(folder_.attempt()) && read_json_file<v1::Attempt>(folder_.attempt()).number() == attempt_.number()) {
+    if (fs::exists(folder_.attempt()) &&
+        read_json_file<v1::Attempt>(folder_.attempt()).number() == attempt_.number()) {
       return;
     }
   } catch (const std::exception&) {

@@ -11,9 +11,9 @@
 
 namespace muond {
 
-// A rank's line to the daemon. A thread of its own sends signs of life and fetches orders, so a long
-// step is not taken for a frozen rank, and a dead daemon holds up nothing. That thread also ends the
-// process if the attempt has been replaced. Thread-safe.
+// A rank's line to the daemon. A thread of its own sends signs of life and fetches orders, so a
+// long step is not taken for a frozen rank, and a dead daemon holds up nothing. That thread also
+// ends the process if the attempt has been replaced. Thread-safe.
 class DaemonLink {
  public:
   DaemonLink(RunFolder folder, v1::Attempt attempt, int rank);

@@ -3,15 +3,15 @@
 #include <ATen/ops/empty.h>
 
 #include "common/fail.h"
+#include "common/stopwatch.h"
 #include "worker/checkpoint/restore.h"
 #include "worker/optim/exact_sum.h"
 #include "worker/train/environment.h"
-#include "common/stopwatch.h"
 
 namespace muond {
 
-Engine::Engine(const v1::Job& job, const Workload& workload, v1::Environment environment, at::Device device,
-               Communicator& host, Communicator& device_comm)
+Engine::Engine(const v1::Job& job, const Workload& workload, v1::Environment environment,
+               at::Device device, Communicator& host, Communicator& device_comm)
     : job_(job),
       workload_(workload),
       data_digest_(workload.data_digest()),
@@ -19,7 +19,8 @@ Engine::Engine(const v1::Job& job, const Workload& workload, v1::Environment env
       host_(host),
       device_comm_(device_comm),
       schedules_(schedules_of(job)) {
-  std::vector<Parameter> parameters = route_parameters(workload.parameters(), routing_settings(job));
+  std::vector<Parameter> parameters =
+      route_parameters(workload.parameters(), routing_settings(job));
   const at::ScalarType type = job.training().precision() == "bf16" ? at::kBFloat16 : at::kFloat;
   for (const Parameter& parameter : parameters) {
     weights_.push_back(at::empty(parameter.spec.shape, at::device(device).dtype(type)));
@@ -27,19 +28,23 @@ Engine::Engine(const v1::Job& job, const Workload& workload, v1::Environment env
   }
   const OptimizerSettings settings = optimizer_settings(job);
   const NsHardware hardware = hardware_of(environment_);
-  ShardPlan plan = plan_optimizer(parameters, plan_options(settings, hardware, host.world_size(), layout_of(job)));
-  optimizer_ = std::make_unique<ShardedOptimizer>(settings, hardware, std::move(parameters), std::move(plan), device_comm, weights_);
+  ShardPlan plan = plan_optimizer(
+      parameters, plan_options(settings, hardware, host.world_size(), layout_of(job)));
+  optimizer_ = std::make_unique<ShardedOptimizer>(settings, hardware, std::move(parameters),
+                                                  std::move(plan), device_comm, weights_);
 }
 
 void Engine::start_from(const StartingPoint& start) {
   if (!start.checkpoint) {
     for (const StateRows& rows : optimizer_->state().rows(optimizer_->plan())) {
       if (rows.kind != kMasterKind) continue;
-      rows.values.view({-1}).copy_(
-          workload_.initial_values(rows.parameter, rows.first_row * rows.values.size(1), rows.values.numel()));
+      rows.values.view({-1}).copy_(workload_.initial_values(
+          rows.parameter, rows.first_row * rows.values.size(1), rows.values.numel()));
     }
   } else if (const v1::Manifest& manifest = start.checkpoint->manifest(); start.is_origin) {
-    restore_state(*start.checkpoint, carry_compatible(manifest, optimizer_->parameters(), optimizer_->settings()), *optimizer_);
+    restore_state(*start.checkpoint,
+                  carry_compatible(manifest, optimizer_->parameters(), optimizer_->settings()),
+                  *optimizer_);
     step_ = manifest.step();
   } else {
     restore_state(*start.checkpoint, carry_all(manifest, optimizer_->parameters()), *optimizer_);
@@ -49,7 +54,8 @@ void Engine::start_from(const StartingPoint& start) {
     // Checksums cover the files. This covers the way from the files to the live state.
     const Snapshot loaded = snapshot();
     if (fingerprint(loaded.manifest, sum(host_, hash_rows(loaded))) != manifest.fingerprint()) {
-      fail(ErrorKind::kDamaged, "the state loaded from step {} does not have that checkpoint's fingerprint", step_);
+      fail(ErrorKind::kDamaged,
+           "the state loaded from step {} does not have that checkpoint's fingerprint", step_);
     }
   }
   optimizer_->publish_masters();
@@ -70,7 +76,9 @@ Engine::Step Engine::train_step() {
   std::vector<at::Tensor> losses;
   for (int first = 0; first < workload_.lanes(); first += host_.world_size()) {
     const int lanes = std::min(host_.world_size(), workload_.lanes() - first);
-    const LaneResult lane = host_.rank() < lanes ? workload_.run_lane(step_, first + host_.rank(), weights_) : LaneResult();
+    const LaneResult lane = host_.rank() < lanes
+                                ? workload_.run_lane(step_, first + host_.rank(), weights_)
+                                : LaneResult();
     losses.insert(losses.end(), lane.losses.begin(), lane.losses.end());
     optimizer_->add_round(lane.gradients, lanes);
   }
@@ -85,8 +93,10 @@ Engine::Step Engine::train_step() {
   Step result;
   v1::StepMetrics& metrics = result.metrics;
   metrics.set_optimizer_ms(optimizer_step.milliseconds());
-  for (const int index : report.non_finite) result.non_finite.push_back(workload_.parameters()[index].name);
-  for (const int index : report.collapsed) result.collapsed.push_back(workload_.parameters()[index].name);
+  for (const int index : report.non_finite)
+    result.non_finite.push_back(workload_.parameters()[index].name);
+  for (const int index : report.collapsed)
+    result.collapsed.push_back(workload_.parameters()[index].name);
   if (report.non_finite.empty()) {
     skipped_in_a_row_ = 0;
     metrics.set_grad_norm(report.grad_norm);
@@ -105,7 +115,8 @@ Engine::Step Engine::train_step() {
     std::vector<double> terms;
     terms.reserve(losses.size());
     for (const at::Tensor& loss : losses) terms.push_back(loss.item<double>());
-    if (const double loss = exact_total(terms) / targets; std::isfinite(loss)) metrics.set_loss(loss);
+    if (const double loss = exact_total(terms) / targets; std::isfinite(loss))
+      metrics.set_loss(loss);
   }
   metrics.set_step_ms(whole_step.milliseconds());
   if (targets > 0) metrics.set_tokens_per_second(targets / metrics.step_ms() * 1000);
@@ -115,10 +126,12 @@ Engine::Step Engine::train_step() {
 std::optional<double> Engine::evaluate(const std::function<bool()>& interrupted) {
   constexpr std::int64_t kRoundsBetweenChecks = 4;
   std::vector<double> terms;
-  for (std::int64_t round = 0; round * host_.world_size() < workload_.validation_batches(); ++round) {
+  for (std::int64_t round = 0; round * host_.world_size() < workload_.validation_batches();
+       ++round) {
     if (round > 0 && round % kRoundsBetweenChecks == 0 && interrupted()) return std::nullopt;
     const std::int64_t batch = round * host_.world_size() + host_.rank();
-    if (batch < workload_.validation_batches()) terms.push_back(workload_.validation_loss(batch, weights_));
+    if (batch < workload_.validation_batches())
+      terms.push_back(workload_.validation_loss(batch, weights_));
   }
   return exact_total(terms) / static_cast<double>(workload_.validation_targets());
 }

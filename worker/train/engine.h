@@ -25,8 +25,8 @@ class Engine {
 
   // `host` moves CPU tensors and `device_comm` those on `device`; they may be one. Both outlive the
   // engine, as does `workload`.
-  Engine(const v1::Job& job, const Workload& workload, v1::Environment environment, at::Device device,
-         Communicator& host, Communicator& device_comm);
+  Engine(const v1::Job& job, const Workload& workload, v1::Environment environment,
+         at::Device device, Communicator& host, Communicator& device_comm);
 
   // Call once, before the others.
   void start_from(const StartingPoint& start);

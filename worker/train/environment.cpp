@@ -32,12 +32,13 @@ void prepare_process(int threads, c10::Device device) {
   at::globalContext().setDeterministicFillUninitializedMemory(false);
 }
 
-v1::Environment settle_environment(Communicator& comm, c10::Device device, const v1::Environment* saved,
+v1::Environment settle_environment(Communicator& comm, c10::Device device,
+                                   const v1::Environment* saved,
                                    std::vector<std::string>& warnings) {
   const std::vector<std::string> processors = all_gather(comm, kernels_for(device).processor());
   const std::set<std::string> distinct(processors.begin(), processors.end());
-  const std::vector<std::string> choices =
-      all_gather(comm, std::string(kAutoPrecisions.at(static_cast<std::size_t>(detect_hardware(device)))));
+  const std::vector<std::string> choices = all_gather(
+      comm, std::string(kAutoPrecisions.at(static_cast<std::size_t>(detect_hardware(device)))));
 
   v1::Environment now;
   now.set_device(device.is_cuda() ? "cuda" : "cpu");
@@ -47,16 +48,18 @@ v1::Environment settle_environment(Communicator& comm, c10::Device device, const
   // BF16 only if every rank is fast at it.
   now.set_auto_ns_precision(std::ranges::count(choices, "fp32") > 0 ? "fp32" : choices.front());
   if (distinct.size() > 1) {
-    warnings.push_back(fmt::format("the ranks run on different processors ({}), so another placement may give other bits",
-                                   now.processor()));
+    warnings.push_back(fmt::format(
+        "the ranks run on different processors ({}), so another placement may give other bits",
+        now.processor()));
   }
   if (saved == nullptr) return now;
 
   if (saved->device() == now.device()) now.set_auto_ns_precision(saved->auto_ns_precision());
   const auto compare = [&](std::string_view what, const auto& before, const auto& after) {
     if (before == after) return;
-    warnings.push_back(fmt::format("{} changed from {} to {}: the run goes on, but its bits may differ from an unbroken run's",
-                                   what, before, after));
+    warnings.push_back(fmt::format(
+        "{} changed from {} to {}: the run goes on, but its bits may differ from an unbroken run's",
+        what, before, after));
   };
   compare("the processor", saved->processor(), now.processor());
   compare("threads_per_rank", saved->threads_per_rank(), now.threads_per_rank());
@@ -65,7 +68,9 @@ v1::Environment settle_environment(Communicator& comm, c10::Device device, const
 }
 
 NsHardware hardware_of(const v1::Environment& environment) {
-  return static_cast<NsHardware>(std::ranges::find(kAutoPrecisions, environment.auto_ns_precision()) - kAutoPrecisions.begin());
+  return static_cast<NsHardware>(
+      std::ranges::find(kAutoPrecisions, environment.auto_ns_precision()) -
+      kAutoPrecisions.begin());
 }
 
 }  // namespace muond

@@ -11,13 +11,15 @@
 
 namespace muond {
 
-// Fixes this process's thread count, allocator and choice of kernels. Call it before any tensor work.
+// Fixes this process's thread count, allocator and choice of kernels. Call it before any tensor
+// work.
 void prepare_process(int threads, c10::Device device);
 
 // Collective. Describes the ranks' common environment. If `saved` is that of an earlier attempt on
 // the same kind of device, its choice for `ns_precision: auto` is kept. Adds a warning for each
 // difference, between ranks or from `saved`, that may move bits.
-[[nodiscard]] v1::Environment settle_environment(Communicator& comm, c10::Device device, const v1::Environment* saved,
+[[nodiscard]] v1::Environment settle_environment(Communicator& comm, c10::Device device,
+                                                 const v1::Environment* saved,
                                                  std::vector<std::string>& warnings);
 
 [[nodiscard]] NsHardware hardware_of(const v1::Environment& environment);

@@ -21,9 +21,11 @@ void log(const std::string& line) { std::cerr << line + "\n"; }
 
 File take_writer_lock(const RunFolder& folder, double patience_seconds) {
   File lock(folder.writer_lock(), O_RDWR | O_CREAT);
-  for (const Stopwatch waited; !lock.try_lock(); std::this_thread::sleep_for(std::chrono::milliseconds(20))) {
+  for (const Stopwatch waited; !lock.try_lock();
+       std::this_thread::sleep_for(std::chrono::milliseconds(20))) {
     if (waited.seconds() < patience_seconds) continue;
-    fail(ErrorKind::kTransient, "a process of an earlier attempt still holds {}", folder.writer_lock().string());
+    fail(ErrorKind::kTransient, "a process of an earlier attempt still holds {}",
+         folder.writer_lock().string());
   }
   return lock;
 }
@@ -39,10 +41,11 @@ Journal::Journal(RunFolder folder, const v1::Attempt& attempt, DaemonLink& link)
   progress_.set_attempt(attempt.number());
 }
 
-std::optional<v1::StepMetrics> Journal::begin(std::int64_t step, const v1::Environment& environment) {
+std::optional<v1::StepMetrics> Journal::begin(std::int64_t step,
+                                              const v1::Environment& environment) {
   metrics_.rewind_to(step);
-  log(fmt::format("training from step {} on {} ({}; {})", step, environment.device(), environment.processor(),
-                  environment.build()));
+  log(fmt::format("training from step {} on {} ({}; {})", step, environment.device(),
+                  environment.processor(), environment.build()));
   progress_.set_step(step);
   *progress_.mutable_environment() = environment;
   const std::vector<v1::StepMetrics> last = read_metrics(folder_.metrics(), step - 1, 1);
@@ -67,13 +70,15 @@ void Journal::record(const v1::StepMetrics& row) {
 
   if (rows_ > 1 && !row.has_val_loss() && since_log_.seconds() < kSecondsBetweenLogLines) return;
   since_log_ = {};
-  log(fmt::format("step {}/{}{}{}", row.step(), total_steps_, row.has_loss() ? fmt::format(" loss {:.4f}", row.loss()) : "",
+  log(fmt::format("step {}/{}{}{}", row.step(), total_steps_,
+                  row.has_loss() ? fmt::format(" loss {:.4f}", row.loss()) : "",
                   row.has_val_loss() ? fmt::format(" val_loss {:.4f}", row.val_loss()) : ""));
 }
 
 void Journal::saved(const v1::Checkpoint& checkpoint, std::int64_t saves_done) {
   if (progress_.checkpoint().path() != checkpoint.path()) {
-    log(fmt::format("step {} is saved, with fingerprint {}", checkpoint.step(), checkpoint.fingerprint()));
+    log(fmt::format("step {} is saved, with fingerprint {}", checkpoint.step(),
+                    checkpoint.fingerprint()));
   }
   *progress_.mutable_checkpoint() = checkpoint;
   progress_.set_saves_done(saves_done);

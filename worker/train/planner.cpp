@@ -11,7 +11,8 @@ namespace {
 
 constexpr std::int64_t kFloatBytes = sizeof(float);
 
-v1::ParameterPlan describe(const Parameter& parameter, const OptimizerSettings& settings, NsHardware hardware) {
+v1::ParameterPlan describe(const Parameter& parameter, const OptimizerSettings& settings,
+                           NsHardware hardware) {
   v1::ParameterPlan plan;
   plan.set_name(parameter.spec.name);
   plan.mutable_shape()->Assign(parameter.spec.shape.begin(), parameter.spec.shape.end());
@@ -59,7 +60,8 @@ void add_ranks(v1::Plan& plan, const ShardPlan& shards, const std::vector<Parame
     owner.gradients += elements * kFloatBytes;
     owner.sent += elements * weight_bytes * (shards.world_size - 1);
     if (piece.matrix < 0) continue;
-    if (settings.muon.normuon_beta2) owner.state += elements / neuron_size(parameters[piece.tensor]) * kFloatBytes;
+    if (settings.muon.normuon_beta2)
+      owner.state += elements / neuron_size(parameters[piece.tensor]) * kFloatBytes;
     if (shards.orthogonalizer(piece) == piece.rank) continue;
     const std::int64_t trip = elements * direction_bytes[shards.matrices[piece.matrix].batch];
     owner.sent += trip;
@@ -83,13 +85,18 @@ void add_ranks(v1::Plan& plan, const ShardPlan& shards, const std::vector<Parame
 v1::Plan plan_job(const v1::Job& job, const std::optional<fs::path>& fork_from) {
   const std::unique_ptr<Workload> workload = make_workload(job);
   const OptimizerSettings settings = optimizer_settings(job);
-  const std::vector<Parameter> parameters = route_parameters(workload->parameters(), routing_settings(job));
-  if (std::ranges::all_of(parameters, [](const Parameter& p) { return p.route == Route::kFrozen; })) {
-    fail(ErrorKind::kInvalid, "training.routes freezes every parameter, so there is nothing to train");
+  const std::vector<Parameter> parameters =
+      route_parameters(workload->parameters(), routing_settings(job));
+  if (std::ranges::all_of(parameters,
+                          [](const Parameter& p) { return p.route == Route::kFrozen; })) {
+    fail(ErrorKind::kInvalid,
+         "training.routes freezes every parameter, so there is nothing to train");
   }
-  const NsHardware hardware = detect_hardware(job.resources().device() == "cuda" ? at::kCUDA : at::kCPU);
+  const NsHardware hardware =
+      detect_hardware(job.resources().device() == "cuda" ? at::kCUDA : at::kCPU);
   const int ranks = job.resources().ranks();
-  const ShardPlan shards = plan_optimizer(parameters, plan_options(settings, hardware, ranks, layout_of(job)));
+  const ShardPlan shards =
+      plan_optimizer(parameters, plan_options(settings, hardware, ranks, layout_of(job)));
 
   v1::Plan plan;
   *plan.mutable_job() = job;
@@ -104,13 +111,15 @@ v1::Plan plan_job(const v1::Job& job, const std::optional<fs::path>& fork_from) 
     plan.add_notes("training.optimizer is muon, but no parameter takes the Muon route");
   }
   if (job.has_data() && workload->lanes() < ranks) {
-    plan.add_notes(fmt::format(
-        "only {} of the {} ranks run the model, since each needs a lane; a smaller "
-        "training.micro_batch_size gives more lanes", workload->lanes(), ranks));
+    plan.add_notes(
+        fmt::format("only {} of the {} ranks run the model, since each needs a lane; a smaller "
+                    "training.micro_batch_size gives more lanes",
+                    workload->lanes(), ranks));
   }
   if (fork_from) {
     const v1::Manifest manifest = read_manifest(*fork_from);
-    for (const std::string& line : describe_carried(carry_compatible(manifest, parameters, settings), parameters, settings)) {
+    for (const std::string& line :
+         describe_carried(carry_compatible(manifest, parameters, settings), parameters, settings)) {
       plan.add_fork_keeps(line);
     }
   }

@@ -25,10 +25,13 @@ StartingPoint find_starting_point(const RunFolder& folder, bool forked, Communic
       return {CheckpointReader(path), false};
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::kDamaged) throw;
-      warnings.push_back(fmt::format("passed over the checkpoint of step {}: {}", step, error.what()));
+      warnings.push_back(
+          fmt::format("passed over the checkpoint of step {}: {}", step, error.what()));
     }
   }
-  if (!steps.empty()) warnings.emplace_back("no checkpoint of this run is good, so it starts again from its beginning");
+  if (!steps.empty())
+    warnings.emplace_back(
+        "no checkpoint of this run is good, so it starts again from its beginning");
   if (!forked) return {};
   verify_together(folder.origin(), comm);
   return {CheckpointReader(folder.origin()), true};

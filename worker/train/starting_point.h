@@ -16,8 +16,10 @@ struct StartingPoint {
   bool is_origin = false;
 };
 
-// Collective. Finds the newest checkpoint that verifies, and adds a warning for each one passed over.
-[[nodiscard]] StartingPoint find_starting_point(const RunFolder& folder, bool forked, Communicator& comm,
+// Collective. Finds the newest checkpoint that verifies, and adds a warning for each one passed
+// over.
+[[nodiscard]] StartingPoint find_starting_point(const RunFolder& folder, bool forked,
+                                                Communicator& comm,
                                                 std::vector<std::string>& warnings);
 
 }  // namespace muond

@@ -25,8 +25,8 @@ std::atomic<bool> save_signalled = false;
 class TrainingLoop {
  public:
   // `journal` is null on every rank but 0.
-  TrainingLoop(const RunFolder& folder, const v1::Attempt& attempt, const Workload& workload, Engine& engine,
-               Communicator& comm, DaemonLink& link, Journal* journal)
+  TrainingLoop(const RunFolder& folder, const v1::Attempt& attempt, const Workload& workload,
+               Engine& engine, Communicator& comm, DaemonLink& link, Journal* journal)
       : attempt_(attempt),
         job_(attempt.job()),
         has_validation_(workload.validation_batches() > 0),
@@ -34,10 +34,12 @@ class TrainingLoop {
         comm_(comm),
         link_(link),
         journal_(journal),
-        writer_({folder.checkpoints(), attempt.number(), job_.checkpoint().keep(), [journal] { journal->sync_metrics(); }}, comm) {}
+        writer_({folder.checkpoints(), attempt.number(), job_.checkpoint().keep(),
+                 [journal] { journal->sync_metrics(); }},
+                comm) {}
 
-  // `loaded` is the checkpoint that the engine started from, if it is this run's own, and `last_row`
-  // rank 0's row for that step.
+  // `loaded` is the checkpoint that the engine started from, if it is this run's own, and
+  // `last_row` rank 0's row for that step.
   void run(const std::optional<v1::Checkpoint>& loaded, std::optional<v1::StepMetrics> last_row) {
     if (loaded) {
       saving_step_ = loaded->step();
@@ -69,13 +71,18 @@ class TrainingLoop {
   [[nodiscard]] bool pause_ordered() { return anyone(link_.orders().pause()); }
 
   [[nodiscard]] bool pausing() {
-    return evaluation_cut_short_ || (attempt_.has_until_step() && engine_.step() >= attempt_.until_step()) || pause_ordered();
+    return evaluation_cut_short_ ||
+           (attempt_.has_until_step() && engine_.step() >= attempt_.until_step()) ||
+           pause_ordered();
   }
 
-  [[nodiscard]] bool is_multiple(std::int64_t every) const { return every > 0 && engine_.step() % every == 0; }
+  [[nodiscard]] bool is_multiple(std::int64_t every) const {
+    return every > 0 && engine_.step() % every == 0;
+  }
 
   [[nodiscard]] bool evaluation_due() const {
-    return has_validation_ && (engine_.step() == job_.training().steps() || is_multiple(job_.training().eval_every()));
+    return has_validation_ &&
+           (engine_.step() == job_.training().steps() || is_multiple(job_.training().eval_every()));
   }
 
   void train_one_step() {
@@ -92,13 +99,15 @@ class TrainingLoop {
     if (journal_ == nullptr) return;
     if (!step.non_finite.empty()) {
       journal_->warn("skip " + step.non_finite.front(),
-                     fmt::format("skipped step {}: the gradient of {} was not finite", engine_.step(), first_few(step.non_finite, 3)));
+                     fmt::format("skipped step {}: the gradient of {} was not finite",
+                                 engine_.step(), first_few(step.non_finite, 3)));
     }
     for (const std::string& name : step.collapsed) {
-      journal_->warn("collapse " + name,
-                     fmt::format("the update of {} collapsed at step {}: the norm of its momentum is below "
-                                 "training.muon.eps ({}), so Newton-Schulz cannot bring it to full size",
-                                 name, engine_.step(), job_.training().muon().eps()));
+      journal_->warn(
+          "collapse " + name,
+          fmt::format("the update of {} collapsed at step {}: the norm of its momentum is below "
+                      "training.muon.eps ({}), so Newton-Schulz cannot bring it to full size",
+                      name, engine_.step(), job_.training().muon().eps()));
     }
   }
 
@@ -171,19 +180,26 @@ void run_attempt(const RunFolder& folder, const v1::Attempt& attempt, DaemonLink
   const std::chrono::duration<double> timeout(job.resources().transfer_timeout_seconds());
   const std::unique_ptr<Communicator> host = join_mpi_world(timeout);
   if (host->world_size() != attempt.places_size()) {
-    fail(ErrorKind::kInvalid, "{} ranks were started, but MPI joined {}; is mpirun from the MPI that muon-worker was built with?",
+    fail(ErrorKind::kInvalid,
+         "{} ranks were started, but MPI joined {}; is mpirun from the MPI that muon-worker was "
+         "built with?",
          attempt.places_size(), host->world_size());
   }
   const v1::RankPlace& place = attempt.places(host->rank());
-  const at::Device device = place.has_gpu() ? at::Device(at::kCUDA, static_cast<c10::DeviceIndex>(place.gpu())) : at::kCPU;
+  const at::Device device = place.has_gpu()
+                                ? at::Device(at::kCUDA, static_cast<c10::DeviceIndex>(place.gpu()))
+                                : at::kCPU;
   prepare_process(job.resources().threads_per_rank(), device);
   link.update([](v1::RankReport& report) { report.set_joined(true); });
-  const std::unique_ptr<Communicator> gpus = device.is_cuda() ? join_nccl_world(*host, device, timeout) : nullptr;
+  const std::unique_ptr<Communicator> gpus =
+      device.is_cuda() ? join_nccl_world(*host, device, timeout) : nullptr;
 
   const std::unique_ptr<Workload> workload = make_workload(job);
   if (workload->data_digest() != attempt.data_digest()) {
-    fail(ErrorKind::kRefused, "the data on {} is not the data that the run was submitted with; put that back, or go "
-         "on with the new data through `muonctl fork {}`", place.host(), attempt.run());
+    fail(ErrorKind::kRefused,
+         "the data on {} is not the data that the run was submitted with; put that back, or go "
+         "on with the new data through `muonctl fork {}`",
+         place.host(), attempt.run());
   }
   std::optional<Journal> journal;
   agree(*host, [&] {
@@ -192,15 +208,17 @@ void run_attempt(const RunFolder& folder, const v1::Attempt& attempt, DaemonLink
   });
 
   std::vector<std::string> warnings;
-  auto start = std::make_unique<StartingPoint>(find_starting_point(folder, attempt.forked(), *host, warnings));
+  auto start = std::make_unique<StartingPoint>(
+      find_starting_point(folder, attempt.forked(), *host, warnings));
   const v1::Manifest* manifest = start->checkpoint ? &start->checkpoint->manifest() : nullptr;
-  const v1::Environment environment =
-      settle_environment(*host, device, manifest != nullptr ? &manifest->environment() : nullptr, warnings);
+  const v1::Environment environment = settle_environment(
+      *host, device, manifest != nullptr ? &manifest->environment() : nullptr, warnings);
   Engine engine(job, *workload, environment, device, *host, gpus ? *gpus : *host);
   engine.start_from(*start);
 
   std::optional<v1::Checkpoint> loaded;
-  if (manifest != nullptr && !start->is_origin) loaded = describe_checkpoint(folder.checkpoints(), *manifest);
+  if (manifest != nullptr && !start->is_origin)
+    loaded = describe_checkpoint(folder.checkpoints(), *manifest);
   // Unmaps the shards, whose space retention could otherwise never free.
   start.reset();
 
@@ -214,7 +232,8 @@ void run_attempt(const RunFolder& folder, const v1::Attempt& attempt, DaemonLink
     for (const std::string& warning : warnings) journal->warn(warning, warning);
     last_row = journal->begin(engine.step(), environment);
   }
-  TrainingLoop(folder, attempt, *workload, engine, *host, link, journal ? &*journal : nullptr).run(loaded, last_row);
+  TrainingLoop(folder, attempt, *workload, engine, *host, link, journal ? &*journal : nullptr)
+      .run(loaded, last_row);
 }
 
 }  // namespace muond

@@ -16,7 +16,8 @@ namespace {
 constexpr std::size_t kWorkspaceBytes = std::size_t{32} << 20;
 
 void check(cublasStatus_t status) {
-  TORCH_CHECK(status == CUBLAS_STATUS_SUCCESS, "cuBLASLt failed: ", cublasLtGetStatusString(status));
+  TORCH_CHECK(status == CUBLAS_STATUS_SUCCESS,
+              "cuBLASLt failed: ", cublasLtGetStatusString(status));
 }
 
 template <typename Handle>
@@ -30,8 +31,9 @@ struct Operand {
         cols(x.size(transposed ? 2 : 1)),
         leading(std::max(rows, x.stride(transposed ? 2 : 1))),
         batch_stride(x.stride(0)) {
-    const std::uint64_t offsets = reinterpret_cast<std::uintptr_t>(x.data_ptr()) |
-                                  static_cast<std::uint64_t>((leading | batch_stride) * x.element_size());
+    const std::uint64_t offsets =
+        reinterpret_cast<std::uintptr_t>(x.data_ptr()) |
+        static_cast<std::uint64_t>((leading | batch_stride) * x.element_size());
     alignment = std::uint32_t{1} << std::countr_zero(offsets | 256);
   }
 
@@ -61,8 +63,10 @@ class Plan {
     cublasLtMatmulDesc_t operation = nullptr;
     check(cublasLtMatmulDescCreate(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
     operation_.reset(operation);
-    for (const auto& [attribute, index] : {std::pair{CUBLASLT_MATMUL_DESC_TRANSA, 0}, {CUBLASLT_MATMUL_DESC_TRANSB, 1}}) {
-      const cublasOperation_t value = problem.operands.at(index).transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
+    for (const auto& [attribute, index] :
+         {std::pair{CUBLASLT_MATMUL_DESC_TRANSA, 0}, {CUBLASLT_MATMUL_DESC_TRANSB, 1}}) {
+      const cublasOperation_t value =
+          problem.operands.at(index).transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
       check(cublasLtMatmulDescSetAttribute(operation, attribute, &value, sizeof value));
     }
     for (const Operand& operand : problem.operands) add_layout(problem, operand);
@@ -72,8 +76,8 @@ class Plan {
   void run(const Product& p) const {
     const auto alpha = static_cast<float>(p.alpha);
     const auto beta = static_cast<float>(p.addend.defined() ? p.beta : 0);
-    const at::Tensor workspace =
-        at::empty({static_cast<std::int64_t>(choice_.workspaceSize)}, p.out.options().dtype(at::kByte));
+    const at::Tensor workspace = at::empty({static_cast<std::int64_t>(choice_.workspaceSize)},
+                                           p.out.options().dtype(at::kByte));
     check(cublasLtMatmul(handle_, operation_.get(), &alpha, p.b.data_ptr(), layouts_[0].get(),
                          p.a.data_ptr(), layouts_[1].get(), &beta,
                          (p.addend.defined() ? p.addend : p.out).data_ptr(), layouts_[2].get(),
@@ -84,10 +88,11 @@ class Plan {
  private:
   void add_layout(const Problem& problem, const Operand& operand) {
     cublasLtMatrixLayout_t layout = nullptr;
-    check(cublasLtMatrixLayoutCreate(&layout, problem.type, operand.rows, operand.cols, operand.leading));
+    check(cublasLtMatrixLayoutCreate(&layout, problem.type, operand.rows, operand.cols,
+                                     operand.leading));
     layouts_.emplace_back(layout, cublasLtMatrixLayoutDestroy);
-    check(cublasLtMatrixLayoutSetAttribute(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &problem.batch,
-                                           sizeof problem.batch));
+    check(cublasLtMatrixLayoutSetAttribute(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,
+                                           &problem.batch, sizeof problem.batch));
     check(cublasLtMatrixLayoutSetAttribute(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
                                            &operand.batch_stride, sizeof operand.batch_stride));
   }
@@ -102,14 +107,16 @@ class Plan {
     };
     prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspaceBytes);
     // The other schemes add partial sums in 16 bits or in no fixed order.
-    prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+    prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+           std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem.operands[0].alignment);
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, problem.operands[1].alignment);
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, problem.operands[2].alignment);
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, problem.operands[3].alignment);
     int found = 0;
-    check(cublasLtMatmulAlgoGetHeuristic(handle_, operation_.get(), layouts_[0].get(), layouts_[1].get(),
-                                         layouts_[2].get(), layouts_[3].get(), preference, 1, &choice_, &found));
+    check(cublasLtMatmulAlgoGetHeuristic(handle_, operation_.get(), layouts_[0].get(),
+                                         layouts_[1].get(), layouts_[2].get(), layouts_[3].get(),
+                                         preference, 1, &choice_, &found));
     TORCH_CHECK(found == 1, "cuBLASLt has no algorithm for this product");
   }
 
@@ -138,7 +145,8 @@ void cublas_multiply(const Product& p) {
   plan_for({p.out.device().index(),
             type == at::kFloat ? CUDA_R_32F : half,
             static_cast<std::int32_t>(p.out.size(0)),
-            {Operand(p.b), Operand(p.a), Operand(p.addend.defined() ? p.addend : p.out), Operand(p.out)}})
+            {Operand(p.b), Operand(p.a), Operand(p.addend.defined() ? p.addend : p.out),
+             Operand(p.out)}})
       .run(p);
 }
 

@@ -44,7 +44,8 @@ __device__ void run_tile(const RowDotOp& op, std::int64_t tile) {
   const int lane = threadIdx.x % kDotLanes;
   const std::int64_t first = tile * rows_per_tile(op);
   const std::int64_t end = min(op.rows, first + rows_per_tile(op));
-  for (std::int64_t row = first + threadIdx.x / kDotLanes; row < end; row += kBlockThreads / kDotLanes) {
+  for (std::int64_t row = first + threadIdx.x / kDotLanes; row < end;
+       row += kBlockThreads / kDotLanes) {
     double dot = 0;
     with_pointer(op.a, [&](const auto* all) {
       const auto* a = all + row * op.cols;
@@ -76,7 +77,8 @@ __device__ void run_tile(const RowDotOp& op, std::int64_t tile) {
 }
 
 template <typename Op>
-__global__ void __launch_bounds__(kBlockThreads, 8) tiled_kernel(const TiledOp<Op>* table, int ops) {
+__global__ void __launch_bounds__(kBlockThreads, 8)
+    tiled_kernel(const TiledOp<Op>* table, int ops) {
   const TiledOp<Op> found = find_op(table, ops);
   run_tile(found.op, blockIdx.x - found.first_tile);
 }
