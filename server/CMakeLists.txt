@@ -1,0 +1,28 @@
+find_package(absl CONFIG REQUIRED GLOBAL)
+find_package(CLI11 CONFIG REQUIRED GLOBAL)
+find_package(spdlog CONFIG REQUIRED GLOBAL)
+find_package(SQLiteCpp CONFIG REQUIRED GLOBAL)
+find_package(yaml-cpp CONFIG REQUIRED GLOBAL)
+find_program(MUOND_MPIRUN mpirun REQUIRED DOC "The launcher of the Open MPI that muon-worker links")
+
+add_library(muond_server STATIC
+  daemon.cpp daemon_config.cpp
+  job/deepmd_blocks.cpp job/resolve_job.cpp job/resolve_optimizer.cpp job/written_job.cpp
+  launch/attempt_monitor.cpp launch/children.cpp launch/host_prober.cpp launch/model_helper.cpp
+  launch/mpirun.cpp launch/process_session.cpp
+  rpc/gate.cpp rpc/services.cpp
+  runs/intake.cpp runs/run_checkpoints.cpp runs/run_state.cpp runs/run_store.cpp runs/scheduler.cpp
+  runs/supervisor.cpp runs/supervisor_loop.cpp
+  schema/binder.cpp schema/key_reference.cpp schema/keys.cpp schema/origins.cpp schema/scalars.cpp
+  schema/yaml_tree.cpp)
+target_compile_definitions(muond_server PRIVATE MUOND_MPIRUN="${MUOND_MPIRUN}")
+target_link_libraries(muond_server
+  PUBLIC muond_common spdlog::spdlog
+  PRIVATE absl::strings gRPC::grpc++_reflection SQLiteCpp ${YAML_CPP_LIBRARIES})
+target_precompile_headers(muond_server PRIVATE
+  <filesystem> <fmt/ranges.h> <spdlog/spdlog.h> <google/protobuf/descriptor.pb.h>
+  <google/protobuf/struct.pb.h>)
+
+add_executable(muond main.cpp)
+target_link_libraries(muond PRIVATE muond_server CLI11::CLI11)
+install(TARGETS muond)

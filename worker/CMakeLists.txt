@@ -32,9 +32,10 @@ if(MUOND_CUDA)
   add_library(muond_cuda OBJECT
     comm/nccl_communicator.cpp
     optim/cuda/cublas_product.cpp optim/cuda/cuda_kernels.cpp optim/cuda/launch.cu)
-  set_target_properties(muond_cuda PROPERTIES CUDA_STANDARD 20)
+  # CMake 3.25.1 does not know nvcc's flag for C++20.
+  set_target_properties(muond_cuda PROPERTIES CUDA_STANDARD "")
   target_compile_options(muond_cuda PRIVATE
-    "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr>")
+    "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--fmad=false;--expt-relaxed-constexpr>")
   target_link_libraries(muond_cuda PUBLIC LibTorch::cpu CUDA::cudart CUDA::cublasLt NCCL::nccl)
   target_link_libraries(muond_optim PRIVATE muond_cuda)
   if(TARGET LibTorch::cuda)

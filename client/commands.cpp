@@ -1,0 +1,287 @@
+#include "client/commands.h"
+
+#include <unistd.h>
+
+#include <iostream>
+#include <nlohmann/json.hpp>
+#include <thread>
+
+#include "client/connection.h"
+#include "client/incoming_folder.h"
+#include "client/progress_bar.h"
+#include "client/reports.h"
+#include "client/text.h"
+#include "common/fail.h"
+#include "common/json.h"
+#include "common/secrets.h"
+#include "common/text_file.h"
+
+namespace muond::commands {
+namespace {
+
+using Stub = Connection::Stub;
+
+template <typename Request = v1::RunRequest>
+Request about(const std::string& run) {
+  Request request;
+  request.set_run(as_utf8(run));
+  return request;
+}
+
+template <typename Message>
+int print(const Arguments& arguments, const Message& message) {
+  std::cout << (arguments.json ? to_json(message, 2) + "\n" : report(message));
+  return 0;
+}
+
+const std::string& checked(const std::string& text, std::string_view what) {
+  if (as_utf8(text) != text) fail(ErrorKind::kInvalid, "{} {} is not UTF-8 text", what, text);
+  return text;
+}
+
+v1::Overrides overrides_of(const Arguments& arguments) {
+  v1::Overrides overrides;
+  for (const std::string& assignment : arguments.set) overrides.add_set(checked(assignment, "--set"));
+  if (!arguments.set.empty()) overrides.set_directory(checked(fs::current_path(), "the folder"));
+  return overrides;
+}
+
+v1::JobSource job_of(const Arguments& arguments) {
+  v1::JobSource source;
+  const bool is_piped = arguments.path == "-";
+  source.set_yaml(read_settings_text(is_piped ? "/dev/stdin" : arguments.path));
+  source.set_path(checked(fs::absolute(is_piped ? "stdin" : arguments.path), "the path"));
+  *source.mutable_overrides() = overrides_of(arguments);
+  return source;
+}
+
+// One of our own makes it safe to send the request again when the daemon goes away.
+std::string request_id_of(const Arguments& arguments) {
+  return arguments.request_id.empty() ? random_hex(16) : checked(arguments.request_id, "--request-id");
+}
+
+int exit_status(const v1::Run& run) {
+  return run.state() == v1::Run::succeeded || run.state() == v1::Run::paused ? 0 : 1;
+}
+
+v1::Run follow(Connection& daemon, const std::string& id,
+               const std::function<void(const v1::Run&)>& on_change = [](const v1::Run&) {}) {
+  v1::Run last;
+  daemon.stream(&Stub::WatchRun, about(id), [&](const v1::Run& run) { on_change(last = run); });
+  return last;
+}
+
+v1::Run follow_with_bar(Connection& daemon, const std::string& id) {
+  ProgressBar bar;
+  v1::Run last = follow(daemon, id, [&](const v1::Run& run) { bar.show(run); });
+  bar.finish(last);
+  return last;
+}
+
+// The end of submit, resume and fork.
+int announce(Connection& daemon, const Arguments& arguments, const v1::Run& run) {
+  if (!arguments.json) std::cout << run.id() << "\n" << std::flush;
+  const v1::Run last = arguments.wait ? follow_with_bar(daemon, run.id()) : run;
+  if (arguments.json) print(arguments, last);
+  return arguments.wait ? exit_status(last) : 0;
+}
+
+void warn(const v1::Run& run) {
+  for (const std::string& warning : run.warnings()) std::cerr << "warning: " + printable(warning) + "\n";
+}
+
+int tell_state(const Arguments& arguments, const v1::Run& run) {
+  if (arguments.json) return print(arguments, run);
+  std::cout << v1::Run::State_Name(run.state()) << "\n";
+  if (!run.error().empty()) std::cerr << "muonctl: " + printable(run.error()) + "\n";
+  return 0;
+}
+
+}  // namespace
+
+int submit(const Arguments& arguments) {
+  v1::SubmitRunRequest request;
+  *request.mutable_job() = job_of(arguments);
+  request.set_request_id(request_id_of(arguments));
+  if (arguments.until) request.set_until_step(*arguments.until);
+  Connection daemon;
+  const v1::Run run = daemon.call(&Stub::SubmitRun, request);
+  if (!arguments.wait) warn(run);
+  return announce(daemon, arguments, run);
+}
+
+int resume(const Arguments& arguments) {
+  auto request = about<v1::ResumeRunRequest>(arguments.run);
+  *request.mutable_overrides() = overrides_of(arguments);
+  if (arguments.until) request.set_until_step(*arguments.until);
+  Connection daemon;
+  return announce(daemon, arguments, daemon.call(&Stub::ResumeRun, request));
+}
+
+int fork(const Arguments& arguments) {
+  auto request = about<v1::ForkRunRequest>(arguments.run);
+  *request.mutable_overrides() = overrides_of(arguments);
+  request.set_request_id(request_id_of(arguments));
+  if (arguments.step) request.set_step(*arguments.step);
+  if (arguments.until) request.set_until_step(*arguments.until);
+  Connection daemon;
+  const v1::Run run = daemon.call(&Stub::ForkRun, request);
+  std::cerr << fmt::format("forked {} at step {}\n", run.forked_from().run(), run.forked_from().step());
+  for (const std::string& line : run.forked_from().kept()) std::cerr << "  " + printable(line) + "\n";
+  if (!arguments.wait) warn(run);
+  return announce(daemon, arguments, run);
+}
+
+int pause(const Arguments& arguments) {
+  Connection daemon;
+  const v1::Run run = follow(daemon, daemon.call(&Stub::PauseRun, about(arguments.run)).id());
+  tell_state(arguments, run);
+  return exit_status(run);
+}
+
+int cancel(const Arguments& arguments) {
+  return tell_state(arguments, Connection().call(&Stub::CancelRun, about(arguments.run)));
+}
+
+int remove(const Arguments& arguments) {
+  const v1::Run run = Connection().call(&Stub::DeleteRun, about(arguments.run));
+  if (arguments.json) return print(arguments, run);
+  std::cout << run.id() << "\n";
+  return 0;
+}
+
+int checkpoint(const Arguments& arguments) {
+  return print(arguments, Connection().call(&Stub::CheckpointRun, about(arguments.run)));
+}
+
+int wait(const Arguments& arguments) {
+  Connection daemon;
+  const v1::Run run = follow(daemon, arguments.run);
+  tell_state(arguments, run);
+  return exit_status(run);
+}
+
+int watch(const Arguments& arguments) {
+  Connection daemon;
+  if (!arguments.json) return exit_status(follow_with_bar(daemon, arguments.run));
+  return exit_status(follow(daemon, arguments.run, [](const v1::Run& run) {
+    std::cout << to_json(run) << "\n" << std::flush;
+  }));
+}
+
+int plan(const Arguments& arguments) {
+  const v1::JobSource source = job_of(arguments);
+  return print(arguments, Connection().call(&Stub::PlanJob, source));
+}
+
+int list(const Arguments& arguments) {
+  v1::ListRunsRequest request;
+  v1::Run::State state = v1::Run::unspecified;
+  if (!arguments.state.empty() && !v1::Run::State_Parse(arguments.state, &state)) {
+    fail(ErrorKind::kInvalid, "--state takes queued, starting, running, pausing, paused, succeeded, failed or cancelled");
+  }
+  request.set_state(state);
+  for (const std::string& label : arguments.labels) {
+    const std::size_t equals = checked(label, "--label").find('=');
+    if (equals == std::string::npos) fail(ErrorKind::kInvalid, "--label {}: write NAME=VALUE", label);
+    (*request.mutable_labels())[label.substr(0, equals)] = label.substr(equals + 1);
+  }
+  Connection daemon;
+  v1::ListRunsResponse runs = daemon.call(&Stub::ListRuns, request);
+  while (arguments.all && !runs.next_page_token().empty()) {
+    request.set_page_token(runs.next_page_token());
+    runs.clear_next_page_token();
+    runs.MergeFrom(daemon.call(&Stub::ListRuns, request));
+  }
+  return print(arguments, runs);
+}
+
+int inspect(const Arguments& arguments) {
+  return print(arguments, Connection().call(&Stub::GetRun, about(arguments.run)));
+}
+
+int metrics(const Arguments& arguments) {
+  Connection daemon;
+  auto request = about<v1::ReadMetricsRequest>(daemon.call(&Stub::GetRun, about(arguments.run)).id());
+  request.set_after_step(arguments.after);
+  request.set_limit(arguments.limit);
+  request.set_follow(arguments.follow);
+  const bool csv = arguments.format == "csv";
+  if (csv) std::cout << metrics_csv_header();
+  daemon.stream(&Stub::ReadMetrics, request, [&](const v1::MetricsPage& page) {
+    for (const v1::StepMetrics& row : page.rows()) {
+      std::cout << (csv ? metrics_csv_row(row) : to_json(row) + "\n");
+      request.set_after_step(row.step());
+      if (request.limit() > 1) request.set_limit(request.limit() - 1);
+    }
+    std::cout << std::flush;
+  });
+  return 0;
+}
+
+int logs(const Arguments& arguments) {
+  auto request = about<v1::ReadLogRequest>(arguments.run);
+  request.set_follow(arguments.follow);
+  std::string pending;
+  const auto print_line = [&](std::size_t length) {
+    const std::string line = as_utf8(pending.substr(0, length));
+    std::cout << (arguments.json ? nlohmann::json{{"line", line}}.dump() : printable(line)) << "\n";
+    pending.erase(0, length + 1);
+  };
+  Connection().stream(&Stub::ReadLog, request, [&](const v1::FileChunk& chunk) {
+    request.set_offset(request.offset() + std::ssize(chunk.data()));
+    pending += chunk.data();
+    while (pending.find('\n') != std::string::npos) print_line(pending.find('\n'));
+    std::cout << std::flush;
+  });
+  if (!pending.empty()) print_line(pending.size());
+  return 0;
+}
+
+int verify(const Arguments& arguments) {
+  const v1::VerifyRunResponse verified = Connection().call(&Stub::VerifyRun, about(arguments.run));
+  print(arguments, verified);
+  const auto is_good = [](const v1::Checkpoint& saved) { return saved.problem().empty(); };
+  return std::ranges::all_of(verified.checkpoints(), is_good) ? 0 : 1;
+}
+
+int export_model(const Arguments& arguments) {
+  auto request = about<v1::ExportRunRequest>(arguments.run);
+  if (arguments.step) request.set_step(*arguments.step);
+  std::optional<IncomingFolder> folder;
+  std::string notes;
+  Connection().stream(
+      &Stub::ExportRun, request,
+      [&](const v1::FileChunk& chunk) {
+        if (!folder) folder.emplace(arguments.path);
+        if (!chunk.name().empty()) folder->append(chunk.name(), chunk.data());
+        for (const std::string& note : chunk.notes()) notes += printable(note) + "\n";
+      },
+      [&] { folder.reset(); });
+  if (folder) folder->commit();
+  std::cerr << notes;
+  std::cout << fs::absolute(arguments.path).string() << "\n";
+  return 0;
+}
+
+int status(const Arguments& arguments) {
+  return print(arguments, Connection().call(&Stub::GetStatus, v1::GetStatusRequest()));
+}
+
+int shutdown(const Arguments& /*arguments*/) {
+  Connection daemon;
+  if (daemon.home() != nullptr && !daemon.home()->is_served()) {
+    std::cerr << "no daemon is running\n";
+    return 0;
+  }
+  const v1::DaemonStatus last = daemon.call(&Stub::Shutdown, v1::ShutdownRequest());
+  for (const Stopwatch waited; daemon.home() != nullptr && daemon.home()->is_served() && waited.seconds() < 5;) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+  for (const v1::Run& run : last.live_runs()) {
+    std::cerr << fmt::format("run {} trains on, and the next daemon will adopt it\n", run.id());
+  }
+  return 0;
+}
+
+}  // namespace muond::commands

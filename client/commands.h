@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace muond {
+
+// Every command's arguments. main.cpp says which command takes which.
+struct Arguments {
+  std::string run;
+  std::string path;
+  std::vector<std::string> set;
+  std::vector<std::string> labels;
+  std::optional<std::int64_t> until;
+  std::optional<std::int64_t> step;
+  std::int64_t after = 0;
+  std::int64_t limit = 0;
+  std::string request_id;
+  std::string state;
+  std::string format = "jsonl";
+  bool wait = false;
+  bool follow = false;
+  bool all = false;
+  bool json = false;
+};
+
+// Each returns the exit status, or throws an Error.
+namespace commands {
+
+int submit(const Arguments& arguments);
+int resume(const Arguments& arguments);
+int fork(const Arguments& arguments);
+int pause(const Arguments& arguments);
+int cancel(const Arguments& arguments);
+int remove(const Arguments& arguments);
+int checkpoint(const Arguments& arguments);
+int wait(const Arguments& arguments);
+int watch(const Arguments& arguments);
+int plan(const Arguments& arguments);
+int list(const Arguments& arguments);
+int inspect(const Arguments& arguments);
+int metrics(const Arguments& arguments);
+int logs(const Arguments& arguments);
+int verify(const Arguments& arguments);
+int export_model(const Arguments& arguments);
+int status(const Arguments& arguments);
+int shutdown(const Arguments& arguments);
+
+}  // namespace commands
+}  // namespace muond

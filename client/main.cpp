@@ -1,0 +1,142 @@
+// muonctl: the command line.
+
+#include <CLI/CLI.hpp>
+#include <iostream>
+
+#include "client/commands.h"
+#include "client/text.h"
+#include "common/error.h"
+
+namespace muond {
+namespace {
+
+constexpr const char* kFooter = R"(Start with:
+  muonctl submit configs/shakespeare.yaml --set data.train=my.txt --wait
+
+A RUN is a run's id, or the start of one. Exit status: 0 done, 1 the run or request
+failed, 2 bad usage or a bad job.
+
+Environment:
+  MUOND_HOME      The state folder, where a daemon is started on demand
+  MUOND_ADDRESS   HOST:PORT of another daemon, with MUOND_TOKEN or MUOND_TOKEN_FILE,
+                  and MUOND_TLS_CA for a certificate that the system does not trust)";
+
+// Declares one command's arguments.
+class CommandLine {
+ public:
+  CommandLine(CLI::App& command, Arguments& arguments) : command_(command), arguments_(arguments) {}
+
+  template <typename Value>
+  CommandLine& option(const std::string& name, Value& value, const std::string& help) {
+    command_.add_option(name, value, help)->required(!name.starts_with('-'))->allow_extra_args(false);
+    return *this;
+  }
+  CommandLine& flag(const std::string& name, bool& value, const std::string& help) {
+    command_.add_flag(name, value, help);
+    return *this;
+  }
+
+  CommandLine& run() { return option("RUN", arguments_.run, "The run's id, or the start of it"); }
+  CommandLine& job() { return option("JOB", arguments_.path, "A job file, or - for standard input"); }
+  CommandLine& set() { return option("--set", arguments_.set, "KEY=VALUE on top of the job; repeatable"); }
+  CommandLine& step() { return option("--step", arguments_.step, "Default: the newest good checkpoint"); }
+  CommandLine& json() { return flag("--json", arguments_.json, "Print JSON"); }
+  CommandLine& follow() { return flag("-f,--follow", arguments_.follow, "Go on until the run stops"); }
+  CommandLine& request_id() {
+    return option("--request-id", arguments_.request_id, "A repeat with this id gives the same run");
+  }
+  CommandLine& launch() {
+    return set()
+        .option("--until", arguments_.until, "Pause at this step")
+        .flag("--wait", arguments_.wait, "Show progress until the run ends or pauses")
+        .json();
+  }
+
+ private:
+  CLI::App& command_;
+  Arguments& arguments_;
+};
+
+int run(int argc, char** argv) {
+  CLI::App app("Trains with Muon + AdamW through the muond daemon.", "muonctl");
+  app.set_version_flag("--version", "muonctl " MUOND_VERSION);
+  app.require_subcommand(0, 1);
+  Arguments a;
+  int (*chosen)(const Arguments&) = nullptr;
+  const auto add = [&](const char* name, int (*action)(const Arguments&), const char* help,
+                       const std::string& example) {
+    CLI::App& command = *app.add_subcommand(name, help);
+    command.footer(std::string("Example: muonctl ") + name + " " + example);
+    command.callback([&chosen, action] { chosen = action; });
+    return CommandLine(command, a);
+  };
+
+  add("submit", commands::submit, "Queue a job, and print the run's id",
+      "job.yaml --set training.muon.lr=0.01 --wait").job().launch().request_id();
+  add("resume", commands::resume, "Go on with the same experiment from its newest good checkpoint",
+      "3fa9 --set resources.ranks=4").run().launch();
+  add("fork", commands::fork, "Start a new run from a checkpoint, with other settings",
+      "3fa9 --step 200 --set training.steps=1000").run().step().launch().request_id();
+  add("plan", commands::plan, "Show routes, and state, work and traffic per rank, without training",
+      "job.yaml --set resources.ranks=64").job().set().json();
+  add("list", commands::list, "List the newest runs", "--state running --label team=vision")
+      .option("--state", a.state, "Only runs in this state")
+      .option("--label", a.labels, "Only runs with this NAME=VALUE; repeatable")
+      .flag("--all", a.all, "Not only the newest 100")
+      .json();
+  add("inspect", commands::inspect, "Show a run, with its resolved job", "3fa9 --json").run().json();
+  add("watch", commands::watch, "Show progress until the run ends or pauses; Ctrl-C only detaches", "3fa9")
+      .run().json();
+  add("wait", commands::wait, "Wait until the run ends or pauses, and print its state", "3fa9").run().json();
+  add("metrics", commands::metrics, "Print a row per step", "3fa9 --format csv > steps.csv")
+      .run()
+      .option("--after", a.after, "Only the steps after this one")
+      .option("--limit", a.limit, "At most this many rows")
+      .follow()
+      .json();
+  CLI::App& metrics = *app.get_subcommand("metrics");
+  metrics.add_option("--format", a.format, "Default: jsonl")
+      ->transform(CLI::IsMember({"jsonl", "csv"}, CLI::ignore_case))
+      ->excludes("--json");
+  add("logs", commands::logs, "Print what the workers printed", "3fa9 --follow").run().follow().json();
+  add("pause", commands::pause, "Save and stop, to be resumed later", "3fa9").run().json();
+  add("cancel", commands::cancel, "Stop at once, without saving", "3fa9").run().json();
+  add("checkpoint", commands::checkpoint, "Save now, and go on training", "3fa9").run().json();
+  add("verify", commands::verify, "Read every checkpoint against its checksums", "3fa9").run().json();
+  add("export", commands::export_model, "Write the weights as a folder that transformers loads", "3fa9 my-model")
+      .run().option("FOLDER", a.path, "Made if it is missing").step();
+  add("delete", commands::remove, "Remove a run that is not live, with its checkpoints", "3fa9").run().json();
+  add("status", commands::status, "Show the daemon, its hosts and its slots", "--json").json();
+  add("shutdown", commands::shutdown, "Stop the daemon; live runs train on", "");
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::CallForHelp& help) {
+    app.exit(help);
+    if (app.get_subcommands().empty()) std::cout << "\n" << kFooter << "\n";
+    return 0;
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  }
+  if (chosen != nullptr) return chosen(a);
+  std::cerr << app.help() << "\n" << kFooter << "\n";
+  return 2;
+}
+
+}  // namespace
+}  // namespace muond
+
+int main(int argc, char** argv) {
+  try {
+    // gRPC would print its own account of an error beside ours.
+    ::setenv("GRPC_VERBOSITY", "NONE", /*replace=*/0);
+    const int status = muond::run(argc, argv);
+    if (std::cout.flush()) return status;
+    std::cerr << "muonctl: cannot write to standard output\n";
+  } catch (const std::exception& error) {
+    std::cerr << "muonctl: " << muond::printable(error.what()) << "\n";
+    const auto* own = dynamic_cast<const muond::Error*>(&error);
+    if (own != nullptr && own->kind() == muond::ErrorKind::kInvalid) return 2;
+  }
+  return 1;
+}

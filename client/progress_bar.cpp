@@ -1,0 +1,86 @@
+#include "client/progress_bar.h"
+
+#include <fmt/format.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <iostream>
+
+#include "client/text.h"
+#include "common/daemon_home.h"
+
+namespace muond {
+namespace {
+
+constexpr double kSecondsBetweenLines = 5;
+constexpr int kWidestBar = 30;
+constexpr std::string_view kClearLine = "\r\x1b[K";
+
+int terminal_width() {
+  winsize size{};
+  return ::ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 100;
+}
+
+std::string figures(const v1::Run& run) {
+  std::string text = fmt::format("{}/{}", run.step(), run.steps());
+  if (run.state() != v1::Run::running) text += " " + v1::Run::State_Name(run.state());
+  if (!run.waiting_reason().empty()) return text + ": " + printable(run.waiting_reason());
+  if (run.has_loss()) text += fmt::format(" loss {:.4f}", run.loss());
+  if (run.has_lr_muon()) text += fmt::format(" lr_muon {:.2g}", run.lr_muon());
+  if (run.has_lr_adamw()) text += fmt::format(" lr_adamw {:.2g}", run.lr_adamw());
+  if (run.has_tokens_per_second()) text += " " + with_prefix(run.tokens_per_second()) + " tokens/s";
+  if (run.has_seconds_left()) text += " " + duration_text(run.seconds_left()) + " left";
+  return text;
+}
+
+std::string bar(const v1::Run& run, int width) {
+  if (width < 5) return {};
+  const auto done = static_cast<int>(width * run.step() / std::max<std::int64_t>(1, run.steps()));
+  return fmt::format("[{:-<{}}] ", std::string(done, '#'), width);
+}
+
+}  // namespace
+
+ProgressBar::ProgressBar()
+    : on_terminal_(::isatty(STDERR_FILENO) != 0 && environment_variable("TERM") != "dumb") {}
+
+void ProgressBar::show(const v1::Run& run) { draw(run, false); }
+
+void ProgressBar::draw(const v1::Run& run, bool is_last) {
+  for (const std::string& warning : run.warnings()) {
+    if (!warnings_shown_.insert(warning).second) continue;
+    std::cerr << fmt::format("{}warning: {}\n", on_terminal_ ? kClearLine : "", printable(warning));
+  }
+  const std::string text = figures(run);
+  if (on_terminal_) {
+    const int width = terminal_width() - 1;
+    const int room = std::min(kWidestBar, (width - static_cast<int>(text.size()) - 3) / 5 * 5);
+    std::cerr << fmt::format("{}{:.{}}{}", kClearLine, bar(run, room) + text, width, is_last ? "\n" : "");
+    return;
+  }
+  const std::string phase = fmt::format("{} {} {}", v1::Run::State_Name(run.state()),
+                                        run.waiting_reason(), run.has_loss());
+  const bool is_due = phase != last_phase_ || since_line_.seconds() >= kSecondsBetweenLines;
+  if (!is_due || text == last_line_) return;
+  std::cerr << bar(run, kWidestBar) + text + "\n";
+  last_phase_ = phase;
+  last_line_ = text;
+  since_line_ = {};
+}
+
+void ProgressBar::finish(const v1::Run& run) {
+  draw(run, true);
+  std::string text = fmt::format("run {} {} at step {}", run.id(), v1::Run::State_Name(run.state()), run.step());
+  if (run.state() == v1::Run::failed) {
+    text += fmt::format(": {}\nsee `muonctl logs {}`", printable(run.error()), run.id());
+  } else if (run.state() == v1::Run::succeeded) {
+    if (run.has_val_loss()) text += fmt::format(", val_loss {:.4f}", run.val_loss());
+    text += ", fingerprint " + run.fingerprint();
+  } else if (run.state() == v1::Run::paused) {
+    text += fmt::format("; `muonctl resume {}` goes on", run.id());
+  }
+  std::cerr << text + "\n";
+}
+
+}  // namespace muond

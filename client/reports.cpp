@@ -1,0 +1,196 @@
+#include "client/reports.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <google/protobuf/util/time_util.h>
+
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "client/text.h"
+#include "common/json.h"
+#include "common/wording.h"
+
+namespace muond {
+namespace {
+
+using Json = nlohmann::ordered_json;
+using Rows = std::vector<std::vector<std::string>>;
+
+std::string number(bool is_set, double value) { return is_set ? fmt::format("{:.5g}", value) : "-"; }
+
+std::string time_text(google::protobuf::Timestamp time) {
+  time.clear_nanos();
+  return google::protobuf::util::TimeUtil::ToString(time);
+}
+
+std::string section(std::string_view title, const Rows& rows) {
+  return rows.empty() ? "" : fmt::format("\n{}:\n{}", title, table(rows, "  "));
+}
+
+// As the keys of `--set`.
+void flatten(const Json& value, const std::string& key, Rows& rows) {
+  if (!value.is_object()) {
+    rows.push_back({key, value.is_string() ? value.get<std::string>() : value.dump()});
+    return;
+  }
+  for (const auto& entry : value.items()) {
+    flatten(entry.value(), key.empty() ? entry.key() : key + "." + entry.key(), rows);
+  }
+}
+
+Rows summary(const v1::Run& run) {
+  Rows rows;
+  const auto add = [&](const char* name, const std::string& value) {
+    if (!value.empty() && value != "-") rows.push_back({name, value});
+  };
+  add("id", run.id());
+  add("name", run.name());
+  add("state", v1::Run::State_Name(run.state()));
+  add("waiting_reason", run.waiting_reason());
+  add("error", run.error());
+  add("step", fmt::format("{} of {}", run.step(), run.steps()));
+  add("loss", number(run.has_loss(), run.loss()));
+  add("val_loss", number(run.has_val_loss(), run.val_loss()));
+  add("lr_muon", number(run.has_lr_muon(), run.lr_muon()));
+  add("lr_adamw", number(run.has_lr_adamw(), run.lr_adamw()));
+  add("tokens_per_second", number(run.has_tokens_per_second(), run.tokens_per_second()));
+  add("time left", run.has_seconds_left() ? duration_text(run.seconds_left()) : "");
+  add("skipped_steps", run.skipped_steps() > 0 ? std::to_string(run.skipped_steps()) : "");
+  add("fingerprint", run.fingerprint());
+  add("restarts", std::to_string(run.restarts()));
+  add("run_dir", run.run_dir());
+  add("created_at", time_text(run.created_at()));
+  add("ended_at", run.has_ended_at() ? time_text(run.ended_at()) : "");
+  if (const v1::Environment& where = run.environment(); run.has_environment()) {
+    add("environment", fmt::format("{} ({}), {} per rank, {}; ns_precision auto is {}",
+                                   where.device(), where.processor(),
+                                   counted(where.threads_per_rank(), "thread"), where.build(),
+                                   where.auto_ns_precision()));
+  }
+  if (run.has_forked_from()) {
+    add("forked_from", fmt::format("{} at step {}", run.forked_from().run(), run.forked_from().step()));
+    for (const std::string& line : run.forked_from().kept()) add("", line);
+  }
+  return rows;
+}
+
+std::vector<std::string> cells(const v1::Checkpoint& checkpoint) {
+  return {fmt::format("step {}", checkpoint.step()), checkpoint.fingerprint(),
+          checkpoint.problem().empty() ? checkpoint.path() : "damaged: " + checkpoint.problem()};
+}
+
+std::string matrices_text(const v1::ParameterPlan& parameter) {
+  std::vector<std::string> parts;
+  for (const v1::MatrixPlan& matrix : parameter.matrices()) {
+    parts.push_back(fmt::format("{}{}x{} scale {:.4g} ({})",
+                                matrix.count() > 1 ? fmt::format("{} of ", matrix.count()) : "",
+                                matrix.rows(), matrix.cols(), matrix.scale(), matrix.method()));
+  }
+  return fmt::format("{}", fmt::join(parts, "; "));
+}
+
+std::string slots_text(const v1::Slots& slots) {
+  return fmt::format("{} of {} CPU slots and {} of {} GPUs in use", slots.cpus_in_use(), slots.cpus(),
+                     slots.gpus_in_use(), slots.gpus());
+}
+
+}  // namespace
+
+std::string report(const v1::Run& run) {
+  Rows warnings;
+  for (const std::string& warning : run.warnings()) warnings.push_back({warning});
+  Rows workers;
+  for (const v1::Worker& worker : run.workers()) {
+    workers.push_back({fmt::format("rank {}", worker.rank()), worker.host(),
+                       fmt::format("pid {}", worker.pid()), counted(worker.threads(), "thread"),
+                       with_prefix(static_cast<double>(worker.state_bytes())) + "B of state"});
+  }
+  Rows checkpoints;
+  for (const v1::Checkpoint& checkpoint : run.checkpoints()) checkpoints.push_back(cells(checkpoint));
+  Rows job;
+  flatten(Json::parse(to_json(run.job())), "", job);
+  return table(summary(run)) + section("warnings", warnings) + section("workers", workers) +
+         section("checkpoints", checkpoints) + section("job", job);
+}
+
+std::string report(const v1::ListRunsResponse& list) {
+  Rows rows{{"ID", "NAME", "STATE", "STEP", "LOSS", "LR_MUON", "LR_ADAMW", "CREATED", "NOTE"}};
+  for (const v1::Run& run : list.runs()) {
+    rows.push_back({run.id(), fmt::format("{:.40}", run.name()), v1::Run::State_Name(run.state()),
+                    fmt::format("{}/{}", run.step(), run.steps()), number(run.has_loss(), run.loss()),
+                    number(run.has_lr_muon(), run.lr_muon()), number(run.has_lr_adamw(), run.lr_adamw()),
+                    time_text(run.created_at()),
+                    fmt::format("{:.100}", run.waiting_reason() + run.error())});
+  }
+  return table(rows) + (list.next_page_token().empty() ? "" : "... `--all` shows the older runs\n");
+}
+
+std::string report(const v1::Plan& plan) {
+  Rows parameters{{"PARAMETER", "SHAPE", "ROUTE", "REASON", "MATRICES"}};
+  for (const v1::ParameterPlan& parameter : plan.parameters()) {
+    const std::string aliases = fmt::format(" (also {})", fmt::join(parameter.aliases(), ", "));
+    parameters.push_back({parameter.name() + (parameter.aliases().empty() ? "" : aliases),
+                          fmt::format("[{}]", fmt::join(parameter.shape(), ", ")), parameter.route(),
+                          parameter.reason(), matrices_text(parameter)});
+  }
+  Rows ranks{{"RANK", "STATE", "LANES", "MATRICES", "NEWTON-SCHULZ/STEP", "SENT/STEP"}};
+  for (const v1::RankPlan& rank : plan.ranks()) {
+    ranks.push_back({std::to_string(rank.rank()),
+                     with_prefix(static_cast<double>(rank.state_bytes())) + "B",
+                     std::to_string(rank.lanes()), std::to_string(rank.matrices()),
+                     with_prefix(rank.newton_schulz_flops()) + "FLOP",
+                     with_prefix(static_cast<double>(rank.sent_bytes())) + "B"});
+  }
+  std::string text = fmt::format("{}\n{}\n{} on device {}\n", table(parameters), table(ranks),
+                                 counted(plan.parameter_count(), "parameter"),
+                                 plan.job().resources().device());
+  for (const std::string& note : plan.notes()) text += fmt::format("note: {}\n", printable(note));
+  return text;
+}
+
+std::string report(const v1::DaemonStatus& status) {
+  Rows rows{{"pid", std::to_string(status.pid())},
+            {"version", status.version()},
+            {"home", status.home()},
+            {"slots", slots_text(status.slots())}};
+  if (!status.tcp_address().empty()) rows.push_back({"tcp_address", status.tcp_address()});
+  Rows hosts;
+  for (const v1::HostStatus& host : status.hosts()) {
+    hosts.push_back({host.name(), host.reachable() ? "answers" : "does not answer", slots_text(host.slots())});
+  }
+  Rows runs;
+  for (const v1::Run& run : status.live_runs()) {
+    runs.push_back({run.id(), run.name(), v1::Run::State_Name(run.state()),
+                    fmt::format("{} of {}", counted(run.workers_size(), "rank"),
+                                counted(run.environment().threads_per_rank(), "thread"))});
+  }
+  return table(rows) + section("hosts", hosts) + section("live runs", runs);
+}
+
+std::string report(const v1::Checkpoint& checkpoint) { return table({cells(checkpoint)}); }
+
+std::string report(const v1::VerifyRunResponse& verified) {
+  Rows rows;
+  for (const v1::Checkpoint& checkpoint : verified.checkpoints()) {
+    rows.push_back(cells(checkpoint));
+    if (checkpoint.problem().empty()) rows.back().back() = "good";
+  }
+  return rows.empty() ? "there is no checkpoint\n" : table(rows);
+}
+
+std::string metrics_csv_header() {
+  const Json row = Json::parse(to_json(v1::StepMetrics()));
+  std::vector<std::string> names;
+  for (const auto& entry : row.items()) names.push_back(entry.key());
+  return fmt::format("{}\n", fmt::join(names, ","));
+}
+
+// Every cell is a number or empty, so none needs quoting.
+std::string metrics_csv_row(const v1::StepMetrics& row) {
+  std::vector<std::string> values;
+  for (const Json& value : Json::parse(to_json(row))) values.push_back(value.is_null() ? "" : value.dump());
+  return fmt::format("{}\n", fmt::join(values, ","));
+}
+
+}  // namespace muond

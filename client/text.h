@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+// Pieces of muonctl's output for people.
+namespace muond {
+
+// Without the control characters by which a name or a log could steer a terminal.
+[[nodiscard]] std::string printable(std::string_view text);
+
+// "1.25M".
+[[nodiscard]] std::string with_prefix(double amount);
+
+// "42s", "3m05s", "2h10m".
+[[nodiscard]] std::string duration_text(double seconds);
+
+// Left-aligned columns, two spaces apart.
+[[nodiscard]] std::string table(const std::vector<std::vector<std::string>>& rows,
+                                std::string_view indent = "");
+
+}  // namespace muond

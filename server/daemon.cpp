@@ -1,0 +1,122 @@
+#include "server/daemon.h"
+
+#include <fcntl.h>
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+#include <spdlog/spdlog.h>
+#include <sys/stat.h>
+
+#include <csignal>
+
+#include "common/channel.h"
+#include "common/stopwatch.h"
+#include "server/daemon_config.h"
+#include "server/rpc/services.h"
+
+namespace muond {
+namespace {
+
+using namespace std::chrono_literals;
+
+// A second server would silently take over the first one's socket, so the lock comes before it.
+File take_lock(const DaemonHome& home) {
+  File lock(home.lock(), O_RDWR | O_CREAT, 0600);
+  // Clients hold it for a moment, to see whether a daemon does.
+  for (const Stopwatch waited; !lock.try_lock(); std::this_thread::sleep_for(10ms)) {
+    if (waited.seconds() < 1) continue;
+    fail(ErrorKind::kRefused, "another muond already serves {}; `muonctl shutdown` stops it",
+         home.root().string());
+  }
+  return lock;
+}
+
+sigset_t block_signals() {
+  std::ignore = std::signal(SIGPIPE, SIG_IGN);
+  // Ignored by a parent, it would make the kernel drop our children's statuses.
+  std::ignore = std::signal(SIGCHLD, SIG_DFL);
+  sigset_t signals;
+  sigemptyset(&signals);
+  for (const int signal : {SIGTERM, SIGINT, SIGHUP, SIGUSR1}) sigaddset(&signals, signal);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  return signals;
+}
+
+std::shared_ptr<grpc::ServerCredentials> credentials_of(const v1::Listener& tcp) {
+  if (!tcp.has_tls_cert()) return grpc::InsecureServerCredentials();
+  grpc::SslServerCredentialsOptions options;
+  options.pem_key_cert_pairs.push_back({read_file(tcp.tls_key()), read_file(tcp.tls_cert())});
+  return grpc::SslServerCredentials(options);
+}
+
+std::unique_ptr<grpc::Server> listen(const DaemonHome& home, const SocketAddress& socket,
+                                     const v1::DaemonConfig& config,
+                                     std::initializer_list<grpc::Service*> services) {
+  grpc::EnableDefaultHealthCheckService(true);
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  grpc::ServerBuilder builder;
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  // Frees the thread of a stream whose client's host has vanished.
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 600'000);
+  builder.AddListeningPort(socket.uri(), grpc::InsecureServerCredentials());
+  if (config.has_tcp()) builder.AddListeningPort(config.tcp().address(), credentials_of(config.tcp()));
+  for (grpc::Service* service : services) builder.RegisterService(service);
+
+  // The socket takes its mode from the umask.
+  const mode_t mask = ::umask(0177);
+  std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
+  ::umask(mask);
+  if (server) return server;
+  fail(ErrorKind::kRefused, "cannot listen on {}{}", home.socket().string(),
+       config.has_tcp() ? fmt::format(" and {}; is the port in use, or the certificate not the key's?",
+                                      config.tcp().address())
+                        : "");
+}
+
+}  // namespace
+
+void run_daemon(const DaemonHome& home, const DaemonOptions& options) {
+  const sigset_t signals = block_signals();
+  home.create();
+  const File lock = take_lock(home);
+  RunStore store(home.database());
+  fs::remove_all(home.scratch());
+  make_directories(home.scratch());
+  make_directories(home.runs());
+
+  Children children;
+  const ModelHelper helper(home, children);
+  const bool has_own_config = !options.config && fs::exists(home.config());
+  const v1::DaemonConfig config = load_daemon_config(
+      has_own_config ? home.config() : options.config, [&] { return helper.count_gpus(); });
+  Gate gate(config.has_tcp() ? read_token(config.tcp().token_file()) : "");
+  Supervisor supervisor(home, config, store, children);
+  Intake intake(home, config, store, supervisor, helper);
+
+  const auto coordinator = make_coordinator_service({home, gate, supervisor, intake, helper});
+  const auto worker_link = make_worker_link_service(supervisor);
+  const SocketAddress socket(home);
+  const auto server = listen(home, socket, config, {coordinator.get(), worker_link.get()});
+  // Only now, so that a daemon that cannot listen starts nothing.
+  supervisor.start();
+  spdlog::info("muond {} serves {}{}", MUOND_VERSION, home.socket().string(),
+               config.has_tcp() ? " and " + config.tcp().address() : "");
+
+  while (!gate.is_closing()) {
+    const timespec patience{0, 100'000'000};
+    const int signal = sigtimedwait(&signals, nullptr, &patience);
+    const bool is_idle = options.idle_exit_seconds && supervisor.is_idle() &&
+                         gate.unused_for().count() > *options.idle_exit_seconds;
+    if (signal == SIGUSR1) {
+      supervisor.save_all();
+    } else if (signal > 0 || is_idle) {
+      gate.close();
+    }
+  }
+  spdlog::info("shutting down");
+  server->Shutdown(std::chrono::system_clock::now() + 1s);
+}
+
+}  // namespace muond

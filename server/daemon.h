@@ -1,0 +1,19 @@
+#pragma once
+
+#include <optional>
+
+#include "common/daemon_home.h"
+
+namespace muond {
+
+struct DaemonOptions {
+  // Default: the state folder's muond.yaml, if there is one.
+  std::optional<fs::path> config;
+  // Leave after this long without a live run or a request.
+  std::optional<double> idle_exit_seconds;
+};
+
+// Serves until a signal, a request or idleness ends it. Call it before any thread is started.
+void run_daemon(const DaemonHome& home, const DaemonOptions& options);
+
+}  // namespace muond

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "common/file.h"
+#include "muond/v1/config.pb.h"
+
+namespace muond {
+
+// Reads the file, if there is one, and fills in every default. Throws kInvalid, also for a listener
+// that would let strangers in.
+[[nodiscard]] v1::DaemonConfig load_daemon_config(const std::optional<fs::path>& file,
+                                                  const std::function<int()>& count_gpus);
+
+[[nodiscard]] bool is_this_host(const std::string& name);
+
+}  // namespace muond

@@ -1,0 +1,119 @@
+#include "server/job/deepmd_blocks.h"
+
+#include <algorithm>
+
+#include "server/schema/binder.h"
+
+namespace muond {
+namespace {
+
+// Hands the native key the pasted key's place, so that later checks point at what the user wrote.
+void claim(Origins& origins, const std::string& pasted, const std::string& native, bool is_taken) {
+  if (is_taken) {
+    origins.refuse(pasted, "is the same setting as {} ({}); keep one", native,
+                   origins.place_of(native));
+  }
+  origins.record(native, origins.place_of(pasted));
+}
+
+void translate_optimizer(const v1::DeepmdOptimizer& from, v1::Training& training,
+                         Origins& origins) {
+  v1::Muon& muon = *training.mutable_muon();
+  claim(origins, "optimizer.type", "training.optimizer", training.has_optimizer());
+  claim(origins, "optimizer.type", "training.muon.preset", muon.has_preset());
+  training.set_optimizer("muon");
+  muon.set_preset("deepmd");
+
+  const auto moves = [&](bool is_given, const std::string& pasted, bool is_taken,
+                         const std::string& native = {}) {
+    if (is_given) {
+      claim(origins, "optimizer." + pasted, "training.muon." + (native.empty() ? pasted : native),
+            is_taken);
+    }
+    return is_given;
+  };
+  if (moves(from.has_lr(), "lr", muon.has_lr())) muon.set_lr(from.lr());
+  if (moves(from.has_momentum(), "momentum", muon.has_momentum())) {
+    muon.set_momentum(from.momentum());
+  }
+  if (moves(from.has_weight_decay(), "weight_decay", muon.has_weight_decay())) {
+    muon.set_weight_decay(std::max(0.0, from.weight_decay()));
+  }
+  if (moves(from.has_lr_adjust(), "lr_adjust", muon.has_lr_adjust())) {
+    muon.set_lr_adjust(from.lr_adjust());
+  }
+  if (moves(from.has_lr_adjust_coeff(), "lr_adjust_coeff", muon.has_lr_adjust_coeff())) {
+    muon.set_lr_adjust_coeff(from.lr_adjust_coeff());
+  }
+  if (moves(from.has_muon_mode(), "muon_mode", muon.has_muon_mode())) {
+    muon.set_muon_mode(from.muon_mode());
+  }
+  if (moves(from.has_enable_gram(), "enable_gram", muon.has_enable_gram())) {
+    muon.set_enable_gram(from.enable_gram());
+  }
+  if (moves(from.has_magma_muon(), "magma_muon", muon.has_magma(), "magma")) {
+    muon.set_magma(from.magma_muon());
+  }
+
+  if (!from.has_adam_beta1() && !from.has_adam_beta2()) return;
+  claim(origins, from.has_adam_beta1() ? "optimizer.adam_beta1" : "optimizer.adam_beta2",
+        "training.adamw.betas", !training.adamw().betas().empty());
+  v1::AdamW defaults;
+  fill_defaults(defaults, "training.adamw", muon.preset(), origins);
+  training.mutable_adamw()->add_betas(from.has_adam_beta1() ? from.adam_beta1() : defaults.betas(0));
+  training.mutable_adamw()->add_betas(from.has_adam_beta2() ? from.adam_beta2() : defaults.betas(1));
+}
+
+v1::Schedule to_schedule(const v1::DeepmdLearningRate& from, const Origins& origins) {
+  if (from.has_stop_lr() == from.has_stop_lr_ratio()) {
+    origins.refuse("learning_rate", "give exactly one of stop_lr and stop_lr_ratio");
+  }
+  v1::Schedule to;
+  to.set_type(from.has_type() ? from.type() : "exp");
+  to.set_count_from(0);
+  to.set_final_lr(from.has_stop_lr() ? from.stop_lr() : from.stop_lr_ratio() * from.start_lr());
+  if (from.has_warmup_steps()) to.set_warmup_steps(from.warmup_steps());
+  if (from.has_warmup_ratio()) to.set_warmup_ratio(from.warmup_ratio());
+  if (from.has_warmup_start_factor()) to.set_warmup_start_factor(from.warmup_start_factor());
+  if (from.has_decay_steps()) to.set_decay_steps(from.decay_steps());
+  if (from.has_decay_rate()) to.set_decay_rate(from.decay_rate());
+  if (from.has_smooth()) to.set_smooth(from.smooth());
+  if (from.has_decay_phase_ratio()) to.set_decay_phase_ratio(from.decay_phase_ratio());
+  if (from.has_decay_type()) to.set_decay_type(from.decay_type());
+  return to;
+}
+
+// The block sets the rate and the schedule of both groups.
+void translate_learning_rate(const v1::DeepmdLearningRate& from, v1::Training& training,
+                             Origins& origins) {
+  const v1::Schedule schedule = to_schedule(from, origins);
+  const auto set = [&](auto& group, const std::string& key) {
+    claim(origins, "learning_rate.start_lr", key + ".lr", group.has_lr());
+    claim(origins, "learning_rate", key + ".schedule", group.has_schedule());
+    group.set_lr(from.start_lr());
+    *group.mutable_schedule() = schedule;
+  };
+  if (training.optimizer() == "muon") set(*training.mutable_muon(), "training.muon");
+  set(*training.mutable_adamw(), "training.adamw");
+}
+
+}  // namespace
+
+void translate_deepmd_blocks(WrittenJob& written) {
+  auto& [job, origins] = written;
+  if (job.has_optimizer()) {
+    fill_defaults(*job.mutable_optimizer(), "optimizer", "", origins);
+    translate_optimizer(job.optimizer(), *job.mutable_training(), origins);
+  }
+  if (job.has_learning_rate()) {
+    fill_defaults(*job.mutable_learning_rate(), "learning_rate", "", origins);
+    if (job.optimizer().has_lr()) {
+      origins.refuse("optimizer.lr", "is the same setting as learning_rate.start_lr; keep one");
+    }
+    translate_learning_rate(job.learning_rate(), *job.mutable_training(), origins);
+  }
+  job.clear_optimizer();
+  job.clear_learning_rate();
+}
+
+}  // namespace muond

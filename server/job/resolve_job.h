@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "server/job/written_job.h"
+
+namespace muond {
+
+struct ResolvedJob {
+  v1::Job job;
+  Origins origins;
+  // Of keys that were given and have no effect.
+  std::vector<std::string> notes;
+};
+
+// Fills in every default and checks the keys against each other, without reading any file. A
+// resolved job resolves to itself. Throws kInvalid.
+[[nodiscard]] ResolvedJob resolve_job(WrittenJob written, bool has_gpus);
+
+// Whether two jobs are one experiment, given that their files hold the same data.
+[[nodiscard]] bool same_experiment(const v1::Job& a, const v1::Job& b);
+
+}  // namespace muond

@@ -1,0 +1,132 @@
+#include "server/job/resolve_optimizer.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "server/schema/binder.h"
+
+namespace muond {
+namespace {
+
+using google::protobuf::Value;
+
+constexpr int kUsualNsSteps = 5;
+constexpr int kMostNsSteps = 99;
+
+bool is_triple(const Value& value) {
+  return value.list_value().values_size() == 3 &&
+         std::ranges::all_of(value.list_value().values(), &Value::has_number_value);
+}
+
+// Nothing for a schedule that repeats one triple as often as `ns_steps` says.
+std::optional<int> schedule_length(const Value& coefficients, const Origins& origins) {
+  static const std::map<std::string, int> named{{"you", 5}, {"polar_express", 5}, {"two_stage", 10}};
+  if (coefficients.string_value() == "jordan" || is_triple(coefficients)) return std::nullopt;
+  if (named.contains(coefficients.string_value())) return named.at(coefficients.string_value());
+  const auto& steps = coefficients.list_value().values();
+  if (steps.empty() || steps.size() > kMostNsSteps || !std::ranges::all_of(steps, is_triple)) {
+    origins.refuse("training.muon.ns_coefficients",
+                   "takes jordan, you, polar_express, two_stage, three numbers [a, b, c], or a "
+                   "list of up to {} such triples",
+                   kMostNsSteps);
+  }
+  return steps.size();
+}
+
+void resolve_schedule(v1::Schedule& schedule, double lr, std::int64_t steps, const std::string& key,
+                      const Origins& origins) {
+  if (schedule.has_warmup_ratio()) {
+    if (schedule.warmup_steps() > 0) {
+      origins.refuse(key + ".warmup_ratio", "stands beside warmup_steps; keep one");
+    }
+    schedule.set_warmup_steps(
+        static_cast<std::int64_t>(schedule.warmup_ratio() * static_cast<double>(steps)));
+    schedule.clear_warmup_ratio();
+  }
+  if (schedule.count_from() == 0 && schedule.warmup_steps() >= steps) {
+    origins.refuse(key + ".warmup_steps", "{} must be below training.steps ({})",
+                   schedule.warmup_steps(), steps);
+  }
+  if (schedule.type() == "constant" && schedule.final_lr() > 0) {
+    origins.refuse(key + ".final_lr", "a constant schedule never decays; add `type: cosine`");
+  }
+  if (schedule.final_lr() > lr && lr > 0) {
+    origins.refuse(key + ".final_lr", "{} is above the peak rate, {}", schedule.final_lr(), lr);
+  }
+  if (schedule.type() != "wsd") return;
+  if (!schedule.has_decay_type()) {
+    schedule.set_decay_type(schedule.final_lr() > 0 ? "inverse_linear" : "linear");
+  }
+  if (schedule.decay_type() == "inverse_linear" && schedule.final_lr() == 0) {
+    origins.refuse(key + ".decay_type", "inverse_linear cannot reach 0; give final_lr a value");
+  }
+}
+
+void resolve_muon(v1::Muon& muon, std::int64_t steps, const Origins& origins) {
+  if (muon.lr_adjust() > 0 && !muon.has_adjust_lr_fn()) muon.set_adjust_lr_fn("original");
+  // Else the preset's Gram schedule would silently replace the user's on most matrices.
+  if (muon.has_ns_coefficients() && muon.ns_coefficients().string_value() != "two_stage" &&
+      !muon.has_enable_gram()) {
+    muon.set_enable_gram(false);
+  }
+  fill_defaults(muon, "training.muon", std::string(muon.preset()), origins);
+
+  const std::optional<int> length = schedule_length(muon.ns_coefficients(), origins);
+  if (length && muon.has_ns_steps() && muon.ns_steps() != *length) {
+    origins.refuse("training.muon.ns_steps",
+                   "is {}, but these ns_coefficients have {} steps; remove it, or use "
+                   "`ns_coefficients: jordan`",
+                   muon.ns_steps(), *length);
+  }
+  if (!muon.has_ns_steps()) muon.set_ns_steps(length.value_or(kUsualNsSteps));
+  resolve_schedule(*muon.mutable_schedule(), muon.lr(), steps, "training.muon.schedule", origins);
+}
+
+void follow_muon(const v1::Muon& muon, v1::AdamW& adamw) {
+  if (!adamw.has_lr()) adamw.set_lr(muon.lr());
+  if (!adamw.has_weight_decay()) adamw.set_weight_decay(muon.weight_decay());
+  if (adamw.has_schedule()) return;
+  *adamw.mutable_schedule() = muon.schedule();
+  if (muon.lr() > 0) {
+    adamw.mutable_schedule()->set_final_lr(muon.schedule().final_lr() * (adamw.lr() / muon.lr()));
+  }
+}
+
+void check_routes(const v1::Training& training, const Origins& origins) {
+  for (int index = 0; const v1::Route& route : training.routes()) {
+    const std::string key = fmt::format("training.routes[{}]", index++);
+    const int views = std::ranges::count(
+        std::array{!route.split().empty(), route.has_heads(), route.has_view()}, true);
+    if (views > 1) origins.refuse(key, "takes only one of split, heads and view");
+    if (views > 0 && route.to() != "muon") {
+      origins.refuse(key, "split, heads and view go with `to: muon`, not with {}", route.to());
+    }
+    if (route.to() == "muon" && !training.has_muon()) {
+      origins.refuse(key, "`to: muon` needs `training.optimizer: muon`");
+    }
+  }
+}
+
+}  // namespace
+
+void resolve_optimizer(v1::Training& training, const Origins& origins) {
+  if (training.has_muon() && !training.has_optimizer()) {
+    origins.refuse("training.muon",
+                   "is given, but training.optimizer is not, and its default is adamw; add "
+                   "`optimizer: muon` under `training`");
+  }
+  if (training.optimizer() == "muon") {
+    resolve_muon(*training.mutable_muon(), training.steps(), origins);
+  } else {
+    training.clear_muon();
+  }
+  const std::string preset = training.muon().preset();
+  if (preset == "deepmd" || preset == "dion") follow_muon(training.muon(), *training.mutable_adamw());
+  fill_defaults(training, "training", preset, origins);
+  resolve_schedule(*training.mutable_adamw()->mutable_schedule(), training.adamw().lr(),
+                   training.steps(), "training.adamw.schedule", origins);
+  check_routes(training, origins);
+}
+
+}  // namespace muond

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <vector>
+
+#include "muond/v1/config.pb.h"
+#include "server/launch/children.h"
+#include "server/runs/scheduler.h"
+
+namespace muond {
+
+// Knows which hosts answer, by running `AGENT HOST true` as Open MPI would. Not thread-safe.
+class HostProber {
+ public:
+  HostProber(const v1::DaemonConfig& config, Children& children);
+  HostProber(const HostProber&) = delete;
+  HostProber& operator=(const HostProber&) = delete;
+  ~HostProber();
+
+  [[nodiscard]] const std::vector<HostSlots>& hosts() const { return hosts_; }
+
+  // Holds a remote host back from new runs until it has answered again.
+  void doubt(const std::string& name);
+
+  // Call at short intervals, with the time since the last call.
+  void poll(double seconds);
+
+ private:
+  struct Probe {
+    pid_t pid = 0;
+    double seconds_left = 0;  // To the deadline, or without a `pid` to the next probe.
+  };
+
+  void start(const HostSlots& host, Probe& probe);
+  void stop(Probe& probe);
+
+  std::vector<std::string> agent_;
+  Children& children_;
+  std::vector<HostSlots> hosts_;
+  std::vector<Probe> probes_;
+};
+
+}  // namespace muond

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+
+#include "common/daemon_home.h"
+#include "muond/v1/plan.pb.h"
+#include "server/job/resolve_job.h"
+#include "server/launch/children.h"
+#include "server/launch/scratch_folder.h"
+
+namespace muond {
+
+// Asks a short-lived muon-worker whatever needs the model, so that no model code runs in the
+// daemon. Calls block, and are thread-safe.
+class ModelHelper {
+ public:
+  ModelHelper(DaemonHome home, Children& children) : home_(std::move(home)), children_(children) {}
+
+  // Also checks the job's files. Throws kInvalid, with the key's place in the job file.
+  [[nodiscard]] v1::Plan plan(const ResolvedJob& resolved,
+                              const std::optional<fs::path>& fork_from = {}) const;
+
+  void export_model(const fs::path& checkpoint, const fs::path& folder) const;
+
+  [[nodiscard]] int count_gpus() const;
+
+ private:
+  void run(std::vector<std::string> arguments, const ScratchFolder& scratch) const;
+
+  DaemonHome home_;
+  Children& children_;
+};
+
+}  // namespace muond

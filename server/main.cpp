@@ -1,0 +1,51 @@
+// muond: the coordinator.
+
+#include <spdlog/sinks/stdout_color_sinks.h>
+#include <spdlog/spdlog.h>
+
+#include <CLI/CLI.hpp>
+#include <iostream>
+
+#include "common/error.h"
+#include "server/daemon.h"
+#include "server/schema/key_reference.h"
+
+namespace {
+
+int run(int argc, char** argv) {
+  CLI::App app("The coordinator of muond. muonctl starts one on demand; run it yourself for a service.");
+  app.set_version_flag("--version", "muond " MUOND_VERSION);
+  std::optional<std::string> home;
+  std::optional<std::string> config;
+  std::optional<double> idle_exit;
+  app.add_option("--home", home, "The state folder (default: $MUOND_HOME, or ~/.local/state/muond)");
+  app.add_option("--config", config, "The config file (default: muond.yaml in the state folder)");
+  app.add_option("--idle-exit", idle_exit, "Leave after this many seconds without a run or a request");
+  const CLI::Option* keys = app.add_flag("--keys", "Print every key of a job and of the config");
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  }
+
+  if (*keys) {
+    std::cout << muond::key_reference();
+    return 0;
+  }
+  spdlog::set_default_logger(spdlog::stderr_color_mt("muond"));
+  muond::run_daemon(home ? muond::DaemonHome(*home) : muond::DaemonHome::from_environment(),
+                    {config, idle_exit});
+  return 0;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    return run(argc, argv);
+  } catch (const std::exception& error) {
+    std::cerr << "muond: " << error.what() << "\n";
+    const auto* own = dynamic_cast<const muond::Error*>(&error);
+    return own != nullptr && own->kind() == muond::ErrorKind::kInvalid ? 2 : 1;
+  }
+}

@@ -1,0 +1,83 @@
+#include "server/rpc/gate.h"
+
+#include <spdlog/spdlog.h>
+
+#include <thread>
+
+#include "common/error.h"
+#include "common/secrets.h"
+#include "common/text_file.h"
+
+namespace muond {
+namespace {
+
+struct Interrupted : std::exception {};
+
+grpc::StatusCode code_of(ErrorKind kind) {
+  switch (kind) {
+    case ErrorKind::kInvalid:
+      return grpc::INVALID_ARGUMENT;
+    case ErrorKind::kNotFound:
+      return grpc::NOT_FOUND;
+    case ErrorKind::kRefused:
+      return grpc::FAILED_PRECONDITION;
+    case ErrorKind::kDamaged:
+      return grpc::DATA_LOSS;
+    case ErrorKind::kStorage:
+    case ErrorKind::kTransient:
+      break;
+  }
+  return grpc::INTERNAL;
+}
+
+// A status travels in a header, which a client cuts off at 8 KiB after escaping.
+grpc::Status status_of(grpc::StatusCode code, std::string_view message) {
+  if (code == grpc::INTERNAL) spdlog::error("a request failed: {}", message);
+  return {code, as_utf8(message.substr(0, 2000))};
+}
+
+grpc::Status run(const std::function<void()>& handler) {
+  try {
+    handler();
+    return grpc::Status::OK;
+  } catch (const Interrupted&) {
+    return {grpc::ABORTED, "the daemon is shutting down; live runs go on without it"};
+  } catch (const Error& error) {
+    return status_of(code_of(error.kind()), error.what());
+  } catch (const std::exception& error) {
+    return status_of(grpc::INTERNAL, error.what());
+  }
+}
+
+}  // namespace
+
+std::string bearer_token(const grpc::ServerContext& context) {
+  constexpr std::string_view kScheme = "Bearer ";
+  const auto header = context.client_metadata().find("authorization");
+  if (header == context.client_metadata().end()) return {};
+  const std::string_view value(header->second.data(), header->second.size());
+  return std::string(value.starts_with(kScheme) ? value.substr(kScheme.size()) : "");
+}
+
+grpc::Status Gate::serve(const grpc::ServerContext& context, const std::function<void()>& handler) {
+  // The socket's mode has already checked a local caller.
+  if (!context.peer().starts_with("unix") && !is_same_secret(bearer_token(context), token_)) {
+    return {grpc::UNAUTHENTICATED, "the token is missing or wrong; set MUOND_TOKEN or MUOND_TOKEN_FILE"};
+  }
+  ++calls_;
+  grpc::Status status = run(handler);
+  last_call_ = Clock::now();
+  --calls_;
+  return status;
+}
+
+void Gate::sleep(const grpc::ServerContext& context, std::chrono::milliseconds time) const {
+  if (closing_ || context.IsCancelled()) throw Interrupted();
+  std::this_thread::sleep_for(time);
+}
+
+std::chrono::duration<double> Gate::unused_for() const {
+  return calls_ > 0 ? Clock::duration() : Clock::now() - last_call_.load();
+}
+
+}  // namespace muond

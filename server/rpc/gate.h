@@ -1,0 +1,42 @@
+#pragma once
+
+#include <grpcpp/server_context.h>
+
+#include <atomic>
+#include <chrono>
+#include <functional>
+#include <string>
+
+namespace muond {
+
+// Every public call passes here: it checks the caller, turns errors into statuses, and knows whether
+// the daemon is in use or on its way out. Thread-safe.
+class Gate {
+ public:
+  // `token` is what a caller over TCP must present.
+  explicit Gate(std::string token) : token_(std::move(token)) {}
+
+  [[nodiscard]] grpc::Status serve(const grpc::ServerContext& context,
+                                   const std::function<void()>& handler);
+
+  // For a handler that waits on something. Throws once its caller has left or the daemon is closing.
+  void sleep(const grpc::ServerContext& context, std::chrono::milliseconds time) const;
+
+  void close() { closing_ = true; }
+  [[nodiscard]] bool is_closing() const { return closing_; }
+  // Zero while a call is in progress.
+  [[nodiscard]] std::chrono::duration<double> unused_for() const;
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  std::string token_;
+  std::atomic<bool> closing_ = false;
+  std::atomic<int> calls_ = 0;
+  std::atomic<Clock::time_point> last_call_ = Clock::now();
+};
+
+// From `authorization: Bearer TOKEN`; empty if there is none.
+[[nodiscard]] std::string bearer_token(const grpc::ServerContext& context);
+
+}  // namespace muond

@@ -1,0 +1,246 @@
+#include "server/rpc/services.h"
+
+#include <fcntl.h>
+#include <google/protobuf/util/message_differencer.h>
+
+#include "common/metrics_file.h"
+#include "muond/v1/coordinator.grpc.pb.h"
+#include "muond/v1/worker_link.grpc.pb.h"
+#include "server/runs/run_checkpoints.h"
+#include "server/runs/run_state.h"
+
+namespace muond {
+namespace {
+
+using namespace std::chrono_literals;
+using Context = grpc::ServerContext;
+using grpc::ServerWriter;
+using grpc::Status;
+
+constexpr std::int64_t kRowsPerPage = 1000;
+constexpr std::int64_t kChunkBytes = 1 << 20;
+
+// Sends the file from `offset` to its present end, which it returns.
+std::int64_t send_file(const fs::path& path, std::int64_t offset, ServerWriter<v1::FileChunk>& out) {
+  if (!fs::exists(path)) return offset;
+  const File file(path, O_RDONLY);
+  v1::FileChunk chunk;
+  chunk.set_name(path.filename());
+  for (;; offset += std::ssize(chunk.data())) {
+    chunk.set_data(file.read_at(offset, kChunkBytes));
+    if (chunk.data().empty() || !out.Write(chunk)) return offset;
+  }
+}
+
+v1::Run with_checkpoints(v1::Run run) {
+  for (const v1::Checkpoint& checkpoint : list_checkpoints(RunFolder(run.run_dir()), false)) {
+    *run.add_checkpoints() = checkpoint;
+  }
+  return run;
+}
+
+// A stream holds no lock while it writes, so a stalled client stalls only its own thread.
+class CoordinatorService final : public v1::Coordinator::Service {
+ public:
+  explicit CoordinatorService(const Backend& backend)
+      : home_(backend.home),
+        gate_(backend.gate),
+        supervisor_(backend.supervisor),
+        intake_(backend.intake),
+        helper_(backend.helper) {}
+
+  Status SubmitRun(Context* context, const v1::SubmitRunRequest* request, v1::Run* run) override {
+    return gate_.serve(*context, [&] { *run = intake_.submit(*request); });
+  }
+
+  Status PlanJob(Context* context, const v1::JobSource* source, v1::Plan* plan) override {
+    return gate_.serve(*context, [&] { *plan = intake_.plan(*source); });
+  }
+
+  Status ResumeRun(Context* context, const v1::ResumeRunRequest* request, v1::Run* run) override {
+    return gate_.serve(*context, [&] { *run = intake_.resume(*request); });
+  }
+
+  Status ForkRun(Context* context, const v1::ForkRunRequest* request, v1::Run* run) override {
+    return gate_.serve(*context, [&] { *run = intake_.fork(*request); });
+  }
+
+  Status PauseRun(Context* context, const v1::RunRequest* request, v1::Run* run) override {
+    return gate_.serve(*context, [&] { *run = supervisor_.pause(request->run()); });
+  }
+
+  Status CancelRun(Context* context, const v1::RunRequest* request, v1::Run* run) override {
+    return gate_.serve(*context, [&] {
+      v1::StoredRun record = supervisor_.get(supervisor_.cancel(request->run()).id());
+      while (record.launch().stop() == v1::Launch::STOP_CANCEL) {
+        gate_.sleep(*context, 20ms);
+        record = supervisor_.get(record.run().id());
+      }
+      *run = record.run();
+    });
+  }
+
+  Status DeleteRun(Context* context, const v1::RunRequest* request, v1::Run* run) override {
+    return gate_.serve(*context, [&] {
+      *run = supervisor_.remove(request->run(), ScratchFolder(home_) / "run");
+    });
+  }
+
+  Status GetRun(Context* context, const v1::RunRequest* request, v1::Run* run) override {
+    return gate_.serve(*context, [&] { *run = with_checkpoints(get(request->run())); });
+  }
+
+  Status ListRuns(Context* context, const v1::ListRunsRequest* request,
+                  v1::ListRunsResponse* page) override {
+    return gate_.serve(*context, [&] { *page = supervisor_.list(*request); });
+  }
+
+  Status WatchRun(Context* context, const v1::RunRequest* request,
+                  ServerWriter<v1::Run>* out) override {
+    return gate_.serve(*context, [&] {
+      v1::Run run = get(request->run());
+      for (v1::Run sent; is_live(run.state()); run = get(run.id())) {
+        run.clear_job();
+        if (!google::protobuf::util::MessageDifferencer::Equals(run, sent)) out->Write(sent = run);
+        gate_.sleep(*context, 100ms);
+      }
+      out->Write(with_checkpoints(run));
+    });
+  }
+
+  Status ReadMetrics(Context* context, const v1::ReadMetricsRequest* request,
+                     ServerWriter<v1::MetricsPage>* out) override {
+    return gate_.serve(*context, [&] {
+      std::int64_t after = request->after_step();
+      std::int64_t left = request->limit() > 0 ? request->limit() : INT64_MAX;
+      follow(*context, request->run(), request->follow(), [&](const RunFolder& folder) {
+        while (left > 0) {
+          v1::MetricsPage page;
+          for (auto& row : read_metrics(folder.metrics(), after, std::min(left, kRowsPerPage))) {
+            after = row.step();
+            *page.add_rows() = std::move(row);
+          }
+          if (page.rows().empty() || !out->Write(page)) break;
+          left -= page.rows_size();
+        }
+        return left > 0;
+      });
+    });
+  }
+
+  Status ReadLog(Context* context, const v1::ReadLogRequest* request,
+                 ServerWriter<v1::FileChunk>* out) override {
+    return gate_.serve(*context, [&] {
+      std::int64_t offset = std::max<std::int64_t>(0, request->offset());
+      follow(*context, request->run(), request->follow(), [&](const RunFolder& folder) {
+        offset = send_file(folder.log(), offset, *out);
+        return true;
+      });
+    });
+  }
+
+  Status CheckpointRun(Context* context, const v1::RunRequest* request,
+                       v1::Checkpoint* checkpoint) override {
+    return gate_.serve(*context, [&] { *checkpoint = save(*context, request->run()); });
+  }
+
+  Status VerifyRun(Context* context, const v1::RunRequest* request,
+                   v1::VerifyRunResponse* response) override {
+    return gate_.serve(*context, [&] {
+      for (const auto& checkpoint : list_checkpoints(RunFolder(get(request->run()).run_dir()), true)) {
+        *response->add_checkpoints() = checkpoint;
+      }
+    });
+  }
+
+  Status ExportRun(Context* context, const v1::ExportRunRequest* request,
+                   ServerWriter<v1::FileChunk>* out) override {
+    return gate_.serve(*context, [&] {
+      const ScratchFolder scratch(home_);
+      std::vector<std::string> notes;
+      const v1::Manifest manifest = borrow_checkpoint(
+          RunFolder(get(request->run()).run_dir()),
+          request->has_step() ? std::optional(request->step()) : std::nullopt,
+          scratch / "checkpoint", notes);
+      helper_.export_model(scratch / "checkpoint", scratch / "model");
+      for (const auto& entry : fs::directory_iterator(scratch / "model")) send_file(entry, 0, *out);
+      notes.push_back(fmt::format("exported step {}", manifest.step()));
+      v1::FileChunk last;
+      last.mutable_notes()->Assign(notes.begin(), notes.end());
+      out->Write(last);
+    });
+  }
+
+  Status GetStatus(Context* context, const v1::GetStatusRequest* /*request*/,
+                   v1::DaemonStatus* status) override {
+    return gate_.serve(*context, [&] { *status = supervisor_.status(); });
+  }
+
+  Status Shutdown(Context* context, const v1::ShutdownRequest* /*request*/,
+                  v1::DaemonStatus* status) override {
+    return gate_.serve(*context, [&] {
+      *status = supervisor_.status();
+      gate_.close();
+    });
+  }
+
+ private:
+  [[nodiscard]] v1::Run get(const std::string& run) const { return supervisor_.get(run).run(); }
+
+  // Calls `send` once, or with `to_the_end` until the run has stopped or `send` returns false.
+  void follow(const Context& context, const std::string& prefix, bool to_the_end,
+              const std::function<bool(const RunFolder&)>& send) const {
+    // The state is read before the files, so that the last call sees all of them.
+    for (v1::Run run = get(prefix);
+         send(RunFolder(run.run_dir())) && to_the_end && is_live(run.state()); run = get(run.id())) {
+      gate_.sleep(context, 200ms);
+    }
+  }
+
+  v1::Checkpoint save(const Context& context, const std::string& prefix) {
+    v1::StoredRun record = supervisor_.get(prefix);
+    const std::string id = record.run().id();
+    for (Supervisor::SaveTicket ticket; record.has_launch(); record = supervisor_.get(id)) {
+      if (std::optional<v1::Checkpoint> saved = supervisor_.save(id, ticket)) return *saved;
+      gate_.sleep(context, 20ms);
+    }
+    const v1::Run run = with_checkpoints(record.run());
+    const auto saved = std::ranges::find(run.checkpoints(), run.step(), &v1::Checkpoint::step);
+    if (saved != run.checkpoints().end() && saved->problem().empty()) return *saved;
+    fail(ErrorKind::kRefused, "run {} is {}, so it has no worker that could save{}", id,
+         v1::Run::State_Name(run.state()), run.error().empty() ? "" : ": " + run.error());
+  }
+
+  const DaemonHome& home_;
+  Gate& gate_;
+  Supervisor& supervisor_;
+  Intake& intake_;
+  const ModelHelper& helper_;
+};
+
+class WorkerLinkService final : public v1::WorkerLink::Service {
+ public:
+  explicit WorkerLinkService(Supervisor& supervisor) : supervisor_(supervisor) {}
+
+  Status Report(Context* context, const v1::RankReport* report, v1::Orders* orders) override {
+    const std::optional<v1::Orders> answer = supervisor_.hear(*report, bearer_token(*context));
+    if (!answer) return {grpc::UNAUTHENTICATED, "the token is not that of the run's present attempt"};
+    *orders = *answer;
+    return Status::OK;
+  }
+
+ private:
+  Supervisor& supervisor_;
+};
+
+}  // namespace
+
+std::unique_ptr<grpc::Service> make_coordinator_service(const Backend& backend) {
+  return std::make_unique<CoordinatorService>(backend);
+}
+
+std::unique_ptr<grpc::Service> make_worker_link_service(Supervisor& supervisor) {
+  return std::make_unique<WorkerLinkService>(supervisor);
+}
+
+}  // namespace muond

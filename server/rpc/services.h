@@ -1,0 +1,24 @@
+#pragma once
+
+#include <grpcpp/impl/service_type.h>
+
+#include <memory>
+
+#include "server/rpc/gate.h"
+#include "server/runs/intake.h"
+
+namespace muond {
+
+// What the handlers delegate to. All of it outlives the services.
+struct Backend {
+  const DaemonHome& home;
+  Gate& gate;
+  Supervisor& supervisor;
+  Intake& intake;
+  const ModelHelper& helper;
+};
+
+[[nodiscard]] std::unique_ptr<grpc::Service> make_coordinator_service(const Backend& backend);
+[[nodiscard]] std::unique_ptr<grpc::Service> make_worker_link_service(Supervisor& supervisor);
+
+}  // namespace muond

@@ -1,0 +1,37 @@
+#pragma once
+
+#include "server/launch/model_helper.h"
+#include "server/runs/supervisor.h"
+
+namespace muond {
+
+// Checks the requests that put work in the queue, so that whatever can be known to fail is refused
+// before it waits. Calls block while a helper reads the job's files, and are thread-safe.
+class Intake {
+ public:
+  Intake(DaemonHome home, v1::DaemonConfig config, RunStore& store, Supervisor& supervisor,
+         const ModelHelper& helper);
+
+  [[nodiscard]] v1::Plan plan(const v1::JobSource& source) const;
+  v1::Run submit(const v1::SubmitRunRequest& request);
+  v1::Run resume(const v1::ResumeRunRequest& request);
+  v1::Run fork(const v1::ForkRunRequest& request);
+
+ private:
+  // A plan of a job that this daemon can run.
+  [[nodiscard]] v1::Plan admit(const ResolvedJob& resolved,
+                               const std::optional<fs::path>& fork_from = {}) const;
+  // The run of an earlier request with this id.
+  [[nodiscard]] std::optional<v1::Run> repeated(const v1::StoredRun& record) const;
+  // Gives `record` its id, and `folder` its place among the runs.
+  v1::Run create(v1::StoredRun record, const v1::Plan& plan, const fs::path& folder);
+
+  DaemonHome home_;
+  v1::DaemonConfig config_;
+  int gpus_ = 0;
+  RunStore& store_;
+  Supervisor& supervisor_;
+  const ModelHelper& helper_;
+};
+
+}  // namespace muond

@@ -1,0 +1,94 @@
+#include "server/runs/run_checkpoints.h"
+
+#include <fcntl.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <ranges>
+
+#include "common/checkpoint_folder.h"
+#include "common/fail.h"
+#include "common/text_file.h"
+
+namespace muond {
+namespace {
+
+void link_files(const fs::path& from, const fs::path& to) {
+  fs::remove_all(to);
+  make_directories(to);
+  for (const fs::directory_entry& entry : fs::directory_iterator(from)) {
+    const fs::path copy = to / entry.path().filename();
+    std::error_code cannot_link;
+    fs::create_hard_link(entry.path(), copy, cannot_link);
+    if (cannot_link) fs::copy_file(entry.path(), copy);
+    File(copy, O_RDONLY).sync();
+  }
+  sync_directory(to);
+}
+
+}  // namespace
+
+std::vector<v1::Checkpoint> list_checkpoints(const RunFolder& folder, bool read_shards) {
+  std::vector<v1::Checkpoint> list;
+  const std::vector<std::int64_t> steps = checkpoint_steps(folder.checkpoints());
+  for (const std::int64_t step : std::views::reverse(steps)) {
+    const fs::path path = checkpoint_path(folder.checkpoints(), step);
+    v1::Checkpoint checkpoint;
+    checkpoint.set_step(step);
+    checkpoint.set_path(path);
+    try {
+      checkpoint.set_fingerprint(
+          (read_shards ? verify_checkpoint(path) : read_manifest(path)).fingerprint());
+    } catch (const Error& error) {
+      if (!fs::exists(path)) continue;
+      checkpoint.set_problem(as_utf8(error.what()));
+    }
+    list.push_back(std::move(checkpoint));
+  }
+  return list;
+}
+
+void check_checkpoint_formats(const RunFolder& folder) {
+  for (const std::int64_t step : checkpoint_steps(folder.checkpoints())) {
+    try {
+      std::ignore = read_manifest(checkpoint_path(folder.checkpoints(), step));
+    } catch (const Error& error) {
+      if (error.kind() == ErrorKind::kRefused) throw;
+    }
+  }
+}
+
+v1::Manifest borrow_checkpoint(const RunFolder& folder, std::optional<std::int64_t> step,
+                               const fs::path& destination, std::vector<std::string>& passed_over) {
+  const std::string run = folder.root().filename();
+  const std::vector<std::int64_t> steps = checkpoint_steps(folder.checkpoints());
+  if (steps.empty()) {
+    fail(ErrorKind::kNotFound, "run {0} has no checkpoint yet; `muonctl checkpoint {0}` saves a live run", run);
+  }
+  if (step && std::ranges::count(steps, *step) == 0) {
+    fail(ErrorKind::kNotFound, "run {} has no checkpoint of step {}; it has {}", run, *step,
+         fmt::join(std::views::reverse(steps), ", "));
+  }
+  for (const std::int64_t candidate : step ? std::vector{*step} : steps) {
+    const fs::path path = checkpoint_path(folder.checkpoints(), candidate);
+    try {
+      link_files(path, destination);
+      return verify_checkpoint(destination);
+    } catch (const fs::filesystem_error&) {
+      if (fs::exists(path)) throw;
+      // Retention was first, so there is a newer one now.
+      return borrow_checkpoint(folder, step, destination, passed_over);
+    } catch (const Error& error) {
+      // The user knows the files by their first home.
+      std::string problem = error.what();
+      if (const std::size_t at = problem.find(destination); at != std::string::npos) {
+        problem.replace(at, destination.native().size(), path);
+      }
+      if (step || error.kind() != ErrorKind::kDamaged) throw Error(error.kind(), problem);
+      passed_over.push_back(fmt::format("passed over the checkpoint of step {}: {}", candidate, problem));
+    }
+  }
+  fail(ErrorKind::kDamaged, "run {} has no good checkpoint: {}", run, fmt::join(passed_over, "; "));
+}
+
+}  // namespace muond

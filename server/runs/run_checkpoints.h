@@ -1,0 +1,25 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "common/run_folder.h"
+#include "muond/v1/checkpoint.pb.h"
+
+// The daemon's view of a run's checkpoints. All of it is safe beside a worker that saves and prunes.
+namespace muond {
+
+// Oldest first. Without `read_shards`, `problem` tells only of a bad manifest.
+[[nodiscard]] std::vector<v1::Checkpoint> list_checkpoints(const RunFolder& folder, bool read_shards);
+
+// Throws kRefused if any is of a later format.
+void check_checkpoint_formats(const RunFolder& folder);
+
+// Gives the checkpoint of `step`, or else the newest good one, a second and verified home at
+// `destination`, out of retention's reach. `passed_over` gets a line for each damaged newer one.
+// Throws kNotFound or kDamaged.
+v1::Manifest borrow_checkpoint(const RunFolder& folder, std::optional<std::int64_t> step,
+                               const std::filesystem::path& destination,
+                               std::vector<std::string>& passed_over);
+
+}  // namespace muond

@@ -1,0 +1,126 @@
+#include "server/runs/run_state.h"
+
+#include <fmt/format.h>
+#include <google/protobuf/util/time_util.h>
+
+#include <algorithm>
+
+#include "common/wording.h"
+
+namespace muond {
+namespace {
+
+constexpr int kMostWarnings = 100;
+
+void apply_progress(v1::Run& run, const v1::Progress& progress) {
+  const v1::StepMetrics& row = progress.metrics();
+  run.set_step(progress.step());
+  row.has_loss() ? run.set_loss(row.loss()) : run.clear_loss();
+  if (row.has_lr_muon()) run.set_lr_muon(row.lr_muon());
+  if (row.has_lr_adamw()) run.set_lr_adamw(row.lr_adamw());
+  if (row.has_tokens_per_second()) run.set_tokens_per_second(row.tokens_per_second());
+  run.set_skipped_steps(row.skipped_steps());
+  if (progress.has_val_loss()) run.set_val_loss(progress.val_loss());
+  if (progress.has_seconds_left()) run.set_seconds_left(progress.seconds_left());
+  run.set_fingerprint(progress.checkpoint().fingerprint());
+  *run.mutable_environment() = progress.environment();
+  for (const std::string& warning : progress.warnings()) add_warning(run, warning);
+}
+
+}  // namespace
+
+void add_warning(v1::Run& run, const std::string& warning) {
+  if (std::ranges::count(run.warnings(), warning) > 0) return;
+  if (run.warnings_size() == kMostWarnings) run.mutable_warnings()->DeleteSubrange(0, 1);
+  run.add_warnings(warning);
+}
+
+void set_job(v1::Run& run, const v1::Job& resolved) {
+  *run.mutable_job() = resolved;
+  run.set_name(resolved.name());
+  run.set_priority(resolved.priority());
+  *run.mutable_labels() = resolved.labels();
+  run.set_steps(resolved.training().steps());
+}
+
+void settle(v1::StoredRun& record, v1::Run::State state) {
+  v1::Run& run = *record.mutable_run();
+  record.clear_launch();
+  run.set_state(state);
+  run.clear_workers();
+  run.clear_waiting_reason();
+  run.clear_seconds_left();
+  run.clear_ended_at();
+  if (state != v1::Run::queued && state != v1::Run::paused) {
+    *run.mutable_ended_at() = google::protobuf::util::TimeUtil::GetCurrentTime();
+  }
+}
+
+bool apply_report(v1::StoredRun& record, const v1::RankReport& report) {
+  v1::Run& run = *record.mutable_run();
+  auto& workers = *run.mutable_workers();
+  const int rank = report.worker().rank();
+  const auto known = std::ranges::find(workers, rank, &v1::Worker::rank);
+  if (known != workers.end()) {
+    *known = report.worker();
+  } else {
+    *workers.Add() = report.worker();
+    std::sort(workers.begin(), workers.end(),
+              [](const v1::Worker& a, const v1::Worker& b) { return a.rank() < b.rank(); });
+  }
+  if (report.has_failure() && !record.launch().has_failure()) {
+    *record.mutable_launch()->mutable_failure() = report.failure();
+    return true;
+  }
+  if (!report.has_progress()) return false;
+
+  const int warnings = run.warnings_size();
+  const bool has_saved = run.fingerprint() != report.progress().checkpoint().fingerprint();
+  const bool has_started = run.state() == v1::Run::starting;
+  apply_progress(run, report.progress());
+  if (has_started) run.set_state(v1::Run::running);
+  return has_started || has_saved || warnings != run.warnings_size();
+}
+
+void apply_outcome(v1::StoredRun& record, const v1::Progress& outcome) {
+  v1::Run& run = *record.mutable_run();
+  apply_progress(run, outcome);
+  const v1::Launch::Stop stop = record.launch().stop();
+  const bool reached_its_pause = run.has_until_step() && run.step() >= run.until_step();
+  if (outcome.outcome() == v1::Run::succeeded) {
+    settle(record, v1::Run::succeeded);
+  } else if (stop == v1::Launch::STOP_CANCEL) {
+    settle(record, v1::Run::cancelled);
+  } else if (stop == v1::Launch::STOP_PAUSE || reached_its_pause) {
+    settle(record, v1::Run::paused);
+  } else {
+    add_warning(run, fmt::format("gave way to a higher priority at step {}", run.step()));
+    settle(record, v1::Run::queued);
+  }
+}
+
+void apply_failure(v1::StoredRun& record, const v1::Failure& failure) {
+  v1::Run& run = *record.mutable_run();
+  const v1::Launch::Stop stop = record.launch().stop();
+  const int most_restarts = run.job().resources().max_restarts();
+  if (stop == v1::Launch::STOP_CANCEL) {
+    settle(record, v1::Run::cancelled);
+  } else if (!failure.retry()) {
+    run.set_error(failure.message());
+    settle(record, v1::Run::failed);
+  } else if (stop == v1::Launch::STOP_PAUSE) {
+    add_warning(run, "paused at its last checkpoint, not at a new one: " + failure.message());
+    settle(record, v1::Run::paused);
+  } else if (record.restarts_used() >= most_restarts) {
+    run.set_error(fmt::format("{}; gave up after {} (resources.max_restarts)", failure.message(),
+                              counted(most_restarts, "restart")));
+    settle(record, v1::Run::failed);
+  } else {
+    record.set_restarts_used(record.restarts_used() + 1);
+    run.set_restarts(run.restarts() + 1);
+    add_warning(run, fmt::format("restart {}: {}", run.restarts(), failure.message()));
+    settle(record, v1::Run::queued);
+  }
+}
+
+}  // namespace muond

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+// Who runs where, as a pure function of the hosts, the live runs and the queue.
+namespace muond {
+
+enum class HostHealth : std::uint8_t { kUp, kUnknown, kDown };
+
+struct HostSlots {
+  std::string name;
+  int cpus = 0;
+  int gpus = 0;
+  bool remote = false;
+  HostHealth health = HostHealth::kUp;
+};
+
+struct Seat {
+  std::string host;
+  std::optional<int> gpu;
+
+  bool operator==(const Seat&) const = default;
+};
+
+// A queued run.
+struct Demand {
+  std::string run;
+  int priority = 0;
+  int ranks = 1;
+  int threads = 1;
+  bool gpu = false;
+  std::optional<int> min_ranks;
+};
+
+// A live run. Each rank takes `threads` CPU slots, though a rank with a GPU does not wait for them.
+struct Holding {
+  std::string run;
+  int priority = 0;
+  int threads = 1;
+  std::vector<Seat> seats;
+  // It has more threads than there are slots, so nothing starts beside it.
+  bool alone = false;
+  // It has been asked to stop.
+  bool leaving = false;
+};
+
+struct Schedule {
+  std::vector<Holding> starts;
+  std::vector<std::string> preempted;
+  // Why each of the other queued runs waits.
+  std::map<std::string, std::string> reasons;
+};
+
+// `holdings` are oldest first, and `queue` is in order of arrival. Higher priorities go first. No run
+// overtakes one that waits for the same kind of slot, so a large run is never starved.
+[[nodiscard]] Schedule schedule(const std::vector<HostSlots>& hosts, std::vector<Holding> holdings,
+                                std::vector<Demand> queue);
+
+}  // namespace muond

@@ -1,0 +1,240 @@
+#include "server/runs/supervisor.h"
+
+#include <spdlog/spdlog.h>
+#include <unistd.h>
+
+#include "common/fail.h"
+#include "common/secrets.h"
+#include "server/runs/run_state.h"
+
+// The supervisor's answers to requests. supervisor_loop.cpp has what it does by itself.
+namespace muond {
+namespace {
+
+[[noreturn]] void refuse_in_state(const v1::Run& run, std::string_view advice) {
+  fail(ErrorKind::kRefused, "run {} is {}; {}", run.id(), v1::Run::State_Name(run.state()), advice);
+}
+
+void add_slots(v1::Slots& total, const v1::Slots& part) {
+  total.set_cpus(total.cpus() + part.cpus());
+  total.set_cpus_in_use(total.cpus_in_use() + part.cpus_in_use());
+  total.set_gpus(total.gpus() + part.gpus());
+  total.set_gpus_in_use(total.gpus_in_use() + part.gpus_in_use());
+}
+
+}  // namespace
+
+Supervisor::Supervisor(DaemonHome home, v1::DaemonConfig config, RunStore& store,
+                       Children& children)
+    : home_(std::move(home)),
+      config_(std::move(config)),
+      store_(store),
+      children_(children),
+      prober_(config_, children) {
+  for (const v1::StoredRun& stored : store_.unfinished()) {
+    Active& active = active_[stored.run().id()];
+    active.record = stored;
+    next_position_ = std::max(next_position_, stored.queue_position() + 1);
+    if (!stored.has_launch()) continue;
+    spdlog::info("run {}: adopting attempt {}", stored.run().id(), stored.attempts());
+    active.monitor = std::make_unique<AttemptMonitor>(
+        stored, RunFolder(home_.runs() / stored.run().id()), children_);
+  }
+}
+
+void Supervisor::start() {
+  thread_ = std::jthread([this](const std::stop_token& stop) { keep_ticking(stop); });
+}
+
+v1::StoredRun Supervisor::find(const std::string& run) const {
+  auto active = active_.find(run);
+  v1::StoredRun record;
+  if (active == active_.end()) {
+    record = store_.get(run);
+    active = active_.find(record.run().id());
+  }
+  if (active != active_.end()) record = active->second.record;
+  // Never from the store, so that a state folder can be moved.
+  record.mutable_run()->set_run_dir(home_.runs() / record.run().id());
+  return record;
+}
+
+v1::StoredRun Supervisor::get(const std::string& run) const {
+  const std::scoped_lock lock(mutex_);
+  return find(run);
+}
+
+v1::ListRunsResponse Supervisor::list(const v1::ListRunsRequest& request) const {
+  v1::ListRunsResponse page = store_.list(request);
+  const std::scoped_lock lock(mutex_);
+  for (v1::Run& run : *page.mutable_runs()) {
+    if (active_.contains(run.id())) run = active_.at(run.id()).record.run();
+    run.set_run_dir(home_.runs() / run.id());
+    run.clear_job();
+  }
+  return page;
+}
+
+v1::DaemonStatus Supervisor::status() const {
+  v1::DaemonStatus status;
+  status.set_pid(::getpid());
+  status.set_version(MUOND_VERSION);
+  status.set_home(home_.root());
+  status.set_tcp_address(config_.tcp().address());
+
+  const std::scoped_lock lock(mutex_);
+  std::map<std::string, v1::Slots> by_host;
+  for (const auto& [id, active] : active_) {
+    if (!active.record.has_launch()) continue;
+    const int threads = active.record.run().job().resources().threads_per_rank();
+    for (const v1::RankPlace& place : active.record.launch().places()) {
+      v1::Slots& slots = by_host[place.host()];
+      slots.set_cpus_in_use(slots.cpus_in_use() + threads);
+      slots.set_gpus_in_use(slots.gpus_in_use() + (place.has_gpu() ? 1 : 0));
+    }
+    v1::Run& run = *status.add_live_runs() = find(id).run();
+    run.clear_job();
+  }
+  for (const HostSlots& host : prober_.hosts()) {
+    v1::HostStatus& row = *status.add_hosts();
+    row.set_name(host.name);
+    row.set_reachable(host.health == HostHealth::kUp);
+    *row.mutable_slots() = by_host[host.name];
+    row.mutable_slots()->set_cpus(host.cpus);
+    row.mutable_slots()->set_gpus(host.gpus);
+    add_slots(*status.mutable_slots(), row.slots());
+  }
+  return status;
+}
+
+bool Supervisor::is_idle() const {
+  const std::scoped_lock lock(mutex_);
+  return active_.empty();
+}
+
+// The store comes first, so that a change which it refuses has not happened.
+v1::Run Supervisor::commit(const v1::StoredRun& record) {
+  store_.put(record);
+  const std::string& id = record.run().id();
+  spdlog::info("run {}: {}", id, v1::Run::State_Name(record.run().state()));
+  active_[id].record = record;
+  active_[id].unsaved = false;
+  if (!is_live(record.run().state())) active_.erase(id);
+  follow_schedule();
+  return find(id).run();
+}
+
+v1::Run Supervisor::enqueue(v1::StoredRun record) {
+  if (std::ranges::count(active_, v1::Run::queued, [](const auto& entry) {
+        return entry.second.record.run().state();
+      }) >= config_.max_queued()) {
+    fail(ErrorKind::kRefused, "{} runs are queued, which is the daemon's max_queued; try later",
+         config_.max_queued());
+  }
+  settle(record, v1::Run::queued);
+  record.set_queue_position(next_position_++);
+  return commit(record);
+}
+
+v1::StoredRun Supervisor::add(v1::StoredRun record) {
+  const std::scoped_lock lock(mutex_);
+  const std::optional<v1::StoredRun> earlier = store_.find_request(record.request_id());
+  return find(earlier ? earlier->run().id() : enqueue(std::move(record)).id());
+}
+
+v1::Run Supervisor::requeue(const std::string& run,
+                            const std::function<void(v1::StoredRun&)>& change) {
+  const std::scoped_lock lock(mutex_);
+  v1::StoredRun record = find(run);
+  if (is_live(record.run().state())) refuse_in_state(record.run(), "pause it first");
+  change(record);
+  record.set_restarts_used(0);
+  record.mutable_run()->clear_error();
+  return enqueue(std::move(record));
+}
+
+v1::Run Supervisor::pause(const std::string& run) {
+  const std::scoped_lock lock(mutex_);
+  v1::StoredRun record = find(run);
+  if (record.run().state() == v1::Run::paused) return record.run();
+  if (!is_live(record.run().state())) refuse_in_state(record.run(), "there is nothing to pause");
+  if (record.has_launch()) {
+    record.mutable_run()->set_state(v1::Run::pausing);
+    record.mutable_launch()->set_stop(std::max(record.launch().stop(), v1::Launch::STOP_PAUSE));
+  } else {
+    settle(record, v1::Run::paused);
+  }
+  return commit(record);
+}
+
+v1::Run Supervisor::cancel(const std::string& run) {
+  const std::scoped_lock lock(mutex_);
+  v1::StoredRun record = find(run);
+  const v1::Run::State state = record.run().state();
+  if (state == v1::Run::cancelled) return record.run();
+  if (state == v1::Run::succeeded || state == v1::Run::failed) {
+    fail(ErrorKind::kRefused, "run {} has already {}", record.run().id(), v1::Run::State_Name(state));
+  }
+  if (record.has_launch()) {
+    record.mutable_launch()->set_stop(v1::Launch::STOP_CANCEL);
+  } else {
+    settle(record, v1::Run::cancelled);
+  }
+  return commit(record);
+}
+
+v1::Run Supervisor::remove(const std::string& run, const fs::path& trash) {
+  const std::scoped_lock lock(mutex_);
+  v1::Run found = find(run).run();
+  if (is_live(found.state())) refuse_in_state(found, "cancel it first");
+  store_.remove(found.id());
+  active_.erase(found.id());
+  if (fs::exists(found.run_dir())) fs::rename(found.run_dir(), trash);
+  spdlog::info("run {}: deleted", found.id());
+  return found;
+}
+
+std::optional<v1::Checkpoint> Supervisor::save(const std::string& id, SaveTicket& ticket) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = active_.find(id);
+  if (found == active_.end() || !found->second.record.has_launch()) return std::nullopt;
+  Active& active = found->second;
+  if (ticket.attempt != active.record.attempts()) {
+    ticket = {active.record.attempts(), active.record.launch().saves_requested() + 1};
+    active.record.mutable_launch()->set_saves_requested(ticket.number);
+    try_to_store(active);
+  }
+  if (active.progress.saves_done() < ticket.number) return std::nullopt;
+  return active.progress.checkpoint();
+}
+
+void Supervisor::save_all() {
+  const v1::DaemonStatus now = status();
+  for (const v1::Run& run : now.live_runs()) {
+    SaveTicket ticket;
+    save(run.id(), ticket);
+  }
+}
+
+std::optional<v1::Orders> Supervisor::hear(const v1::RankReport& report, std::string_view token) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = active_.find(report.run());
+  if (found == active_.end()) return std::nullopt;
+  Active& active = found->second;
+  const v1::Launch& launch = active.record.launch();
+  const int rank = report.worker().rank();
+  if (!is_same_secret(token, launch.token()) || report.attempt() != active.record.attempts() ||
+      rank < 0 || rank >= launch.places_size()) {
+    return std::nullopt;
+  }
+  if (active.monitor->hear(report)) {
+    if (report.has_progress()) active.progress = report.progress();
+    if (apply_report(active.record, report)) try_to_store(active);
+  }
+  v1::Orders orders;
+  orders.set_pause(launch.stop() != v1::Launch::STOP_NONE);
+  orders.set_saves_requested(launch.saves_requested());
+  return orders;
+}
+
+}  // namespace muond

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "common/daemon_home.h"
+#include "server/launch/attempt_monitor.h"
+#include "server/launch/host_prober.h"
+#include "server/runs/run_store.h"
+
+namespace muond {
+
+// Owns every change to a run's record, and keeps the live runs going on a thread of its own: it
+// starts, adopts, preempts and restarts them. Destroying it leaves their processes running.
+//
+// Thread-safe. No call waits for a worker. A `run` is an id or a unique prefix of one.
+class Supervisor {
+ public:
+  Supervisor(DaemonHome home, v1::DaemonConfig config, RunStore& store, Children& children);
+
+  // Starts the thread. Call it once.
+  void start();
+
+  [[nodiscard]] v1::StoredRun get(const std::string& run) const;
+  [[nodiscard]] v1::ListRunsResponse list(const v1::ListRunsRequest& request) const;
+  [[nodiscard]] v1::DaemonStatus status() const;
+  [[nodiscard]] bool is_idle() const;
+
+  // Queues a new run and returns it, unless a run has its request id: then it returns that one.
+  v1::StoredRun add(v1::StoredRun record);
+  // Queues a run that is not live, after `change` has had its say.
+  v1::Run requeue(const std::string& run, const std::function<void(v1::StoredRun&)>& change);
+  v1::Run pause(const std::string& run);
+  v1::Run cancel(const std::string& run);
+  // Of a run that is not live. Moves its folder to `trash`.
+  v1::Run remove(const std::string& run, const fs::path& trash);
+
+  struct SaveTicket {
+    int attempt = -1;
+    std::int64_t number = 0;
+  };
+  // Asks the run's workers to save, unless `ticket` shows that they have been asked, and returns the
+  // checkpoint once there is one. Call it until it does, or the run has no workers.
+  std::optional<v1::Checkpoint> save(const std::string& id, SaveTicket& ticket);
+  void save_all();
+
+  // Nothing if `token` is not that of the run's present attempt.
+  [[nodiscard]] std::optional<v1::Orders> hear(const v1::RankReport& report, std::string_view token);
+
+ private:
+  struct Active {
+    v1::StoredRun record;
+    std::unique_ptr<AttemptMonitor> monitor;
+    v1::Progress progress;
+    // The store lags behind. Such a run stays here, even once it has ended.
+    bool unsaved = false;
+  };
+
+  // All of these run under the lock.
+  [[nodiscard]] v1::StoredRun find(const std::string& run) const;
+  v1::Run commit(const v1::StoredRun& record);
+  v1::Run enqueue(v1::StoredRun record);
+  void try_to_store(Active& active);
+  void tick(double seconds);
+  void conclude(Active& active, const AttemptMonitor::Ending& ending);
+  void follow_schedule();
+  void launch(Active& active, const Holding& holding);
+  [[nodiscard]] v1::Attempt describe_attempt(const v1::StoredRun& record) const;
+
+  void keep_ticking(const std::stop_token& stop);
+
+  DaemonHome home_;
+  v1::DaemonConfig config_;
+  RunStore& store_;
+  Children& children_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable_any wake_;
+  HostProber prober_;
+  std::map<std::string, Active> active_;
+  std::int64_t next_position_ = 0;
+  std::jthread thread_;
+};
+
+}  // namespace muond

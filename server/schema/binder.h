@@ -1,0 +1,27 @@
+#pragma once
+
+#include <google/protobuf/message.h>
+
+#include <filesystem>
+#include <string>
+
+#include "server/schema/origins.h"
+
+// Reads YAML into any message whose fields have the `key` option. Every function throws kInvalid
+// with the place, the key and the likely fix.
+namespace muond {
+
+// Sets the keys that the text gives, and no others. Relative paths start at `folder`.
+void read_yaml(const std::string& text, const std::filesystem::path& folder,
+               google::protobuf::Message& message, Origins& origins);
+
+// Applies one `KEY=VALUE`. A block is merged, a list is replaced, and null unsets the key.
+void apply_override(const std::string& assignment, const std::filesystem::path& folder,
+                    google::protobuf::Message& message, Origins& origins);
+
+// Gives unset keys their defaults under `preset`, and checks that each required key is there and
+// that none belongs to another `type`. `key` is where `message` stands in its document.
+void fill_defaults(google::protobuf::Message& message, const std::string& key,
+                   const std::string& preset, const Origins& origins);
+
+}  // namespace muond

@@ -1,0 +1,188 @@
+#include "server/schema/yaml_tree.h"
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_split.h>
+#include <yaml-cpp/eventhandler.h>
+#include <yaml-cpp/exceptions.h>
+#include <yaml-cpp/parser.h>
+
+#include <map>
+#include <optional>
+#include <sstream>
+
+#include "common/fail.h"
+#include "common/text_file.h"
+
+namespace muond {
+namespace {
+
+using Kind = YamlValue::Kind;
+
+constexpr std::size_t kDeepest = 32;
+constexpr std::size_t kMostTreeBytes = 16 * kMostSettingsBytes;
+
+class TreeBuilder final : public YAML::EventHandler {
+ public:
+  explicit TreeBuilder(const std::string& source) : source_(source) {}
+
+  [[nodiscard]] YamlValue take() { return std::exchange(root_, {}); }
+
+  void OnDocumentStart(const YAML::Mark& /*mark*/) override {}
+  void OnDocumentEnd() override {}
+  void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override {
+    add({Kind::kNull, mark.line + 1}, anchor);
+  }
+  void OnScalar(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
+                const std::string& text) override {
+    add({Kind::kScalar, mark.line + 1, {}, text}, anchor);
+  }
+  void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
+    const auto found = anchors_.find(anchor);
+    if (found == anchors_.end()) refuse(mark.line + 1, "an alias stands inside its own anchor");
+    charge(found->second, open_.size(), mark.line + 1);
+    add(found->second, YAML::NullAnchor);
+  }
+  void OnSequenceStart(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
+                       YAML::EmitterStyle::value /*style*/) override {
+    open(Kind::kList, mark, anchor);
+  }
+  void OnMapStart(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
+                  YAML::EmitterStyle::value /*style*/) override {
+    open(Kind::kMap, mark, anchor);
+  }
+  void OnSequenceEnd() override { close(); }
+  void OnMapEnd() override { close(); }
+
+ private:
+  struct Open {
+    YamlValue value;
+    YAML::anchor_t anchor;
+    std::optional<YamlValue> key;
+    std::map<std::string, int> key_lines;
+    std::vector<YamlValue> merged;
+  };
+
+  [[noreturn]] void refuse(int line, std::string_view problem) const {
+    fail(ErrorKind::kInvalid, "{}:{}: {}", source_, line, problem);
+  }
+
+  void check_depth(std::size_t depth, int line) const {
+    if (depth > kDeepest) refuse(line, fmt::format("nested more than {} deep", kDeepest));
+  }
+
+  // Counts a copy before it is made.
+  void charge(const YamlValue& value, std::size_t depth, int line) {
+    check_depth(depth, line);
+    copied_bytes_ += sizeof value + value.key.size() + value.text.size();
+    if (copied_bytes_ > kMostTreeBytes) refuse(line, "anchors and aliases expand too far");
+    for (const YamlValue& item : value.items) charge(item, depth + 1, line);
+  }
+
+  void open(Kind kind, const YAML::Mark& mark, YAML::anchor_t anchor) {
+    open_.push_back({{kind, mark.line + 1}, anchor});
+    check_depth(open_.size(), mark.line + 1);
+  }
+
+  void close() {
+    Open done = std::move(open_.back());
+    open_.pop_back();
+    for (YamlValue& map : done.merged) {
+      if (map.kind != Kind::kMap) refuse(map.line, "`<<` merges a block of keys, or a list of them");
+      for (YamlValue& entry : map.items) {
+        if (done.key_lines.emplace(entry.key, entry.line).second) {
+          done.value.items.push_back(std::move(entry));
+        }
+      }
+    }
+    add(std::move(done.value), done.anchor);
+  }
+
+  void add(YamlValue value, YAML::anchor_t anchor) {
+    if (anchor != YAML::NullAnchor) {
+      charge(value, open_.size(), value.line);
+      anchors_[anchor] = value;
+    }
+    if (open_.empty()) {
+      root_ = std::move(value);
+    } else if (Open& parent = open_.back(); parent.value.kind == Kind::kList) {
+      parent.value.items.push_back(std::move(value));
+    } else if (parent.key) {
+      value.key = parent.key->text;
+      value.line = parent.key->line;
+      parent.key.reset();
+      add_entry(parent, std::move(value));
+    } else {
+      if (value.kind != Kind::kScalar) refuse(value.line, "a key must be plain text");
+      parent.key = std::move(value);
+    }
+  }
+
+  void add_entry(Open& map, YamlValue entry) const {
+    const auto [first, is_new] = map.key_lines.emplace(entry.key, entry.line);
+    // DeePMD-kit's inputs repeat `_comment`.
+    if (!is_new && !entry.key.starts_with('_')) {
+      refuse(entry.line, fmt::format("{}{} is given twice, on lines {} and {}; keep one", path(),
+                                     entry.key, first->second, entry.line));
+    }
+    if (entry.key != "<<") {
+      map.value.items.push_back(std::move(entry));
+    } else if (entry.kind == Kind::kList) {
+      map.merged = std::move(entry.items);
+    } else {
+      map.merged.push_back(std::move(entry));
+    }
+  }
+
+  [[nodiscard]] std::string path() const {
+    std::string text;
+    for (const Open& level : open_) text += level.key ? level.key->text + "." : "";
+    return text;
+  }
+
+  const std::string& source_;
+  std::vector<Open> open_;
+  std::map<YAML::anchor_t, YamlValue> anchors_;
+  std::size_t copied_bytes_ = 0;
+  YamlValue root_;
+};
+
+// The parser's own words name its state, not the slip that led there.
+std::string explain(const YAML::Exception& error, const std::string& text) {
+  const std::vector<std::string> lines = absl::StrSplit(text, '\n');
+  const std::string& line = lines[std::clamp<int>(error.mark.line, 0, std::ssize(lines) - 1)];
+  if (line.find('\t') < line.find_first_not_of(" \t")) {
+    return "this line is indented with a tab; YAML takes only spaces";
+  }
+  const bool stray_comma = std::string(absl::StripAsciiWhitespace(line)).ends_with("},");
+  return fmt::format("not valid YAML ({}); {}", error.msg,
+                     stray_comma ? "remove the comma after the block"
+                                 : "check the indentation, colons, quotes and brackets up to here");
+}
+
+}  // namespace
+
+YamlValue parse_yaml(const std::string& text, const std::string& source) {
+  check_settings_text(text, source);
+  std::istringstream stream(text);
+  TreeBuilder builder(source);
+  YamlValue document;
+  try {
+    YAML::Parser parser(stream);
+    // Bounded, since the parser reports a stray comma as an endless run of empty documents.
+    for (int count = 0; count < 4 && parser.HandleNextDocument(builder); ++count) {
+      YamlValue next = builder.take();
+      if (next.kind == Kind::kNull) continue;
+      if (document.kind != Kind::kNull) {
+        fail(ErrorKind::kInvalid,
+             "{}:{}: a second YAML document starts here; remove the `---`, or check the indentation",
+             source, next.line);
+      }
+      document = std::move(next);
+    }
+  } catch (const YAML::Exception& error) {
+    fail(ErrorKind::kInvalid, "{}:{}: {}", source, error.mark.line + 1, explain(error, text));
+  }
+  return document;
+}
+
+}  // namespace muond
