@@ -4,11 +4,11 @@ find_package(Protobuf REQUIRED GLOBAL)
 find_package(gRPC CONFIG REQUIRED GLOBAL)
 
 function(muond_generate target)
-  cmake_parse_arguments(ARG "" "" "MESSAGES;SERVICES" ${ARGN})
-  file(GLOB all_protos muond/v1/*.proto)
+  cmake_parse_arguments(ARG "" "FOLDER" "MESSAGES;SERVICES" ${ARGN})
+  file(GLOB all_protos ${ARG_FOLDER}/*.proto)
   set(out "${CMAKE_CURRENT_BINARY_DIR}")
   foreach(name IN LISTS ARG_MESSAGES ARG_SERVICES)
-    set(stem "${out}/muond/v1/${name}")
+    set(stem "${out}/${ARG_FOLDER}/${name}")
     if(ARG_SERVICES)
       set(files "${stem}.grpc.pb.cc" "${stem}.grpc.pb.h")
       set(flags "--grpc_out=${out}" "--plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>")
@@ -17,7 +17,7 @@ function(muond_generate target)
       set(flags "--cpp_out=${out}")
     endif()
     add_custom_command(OUTPUT ${files} DEPENDS ${all_protos} VERBATIM
-      COMMAND protobuf::protoc -I "${CMAKE_CURRENT_SOURCE_DIR}" ${flags} "muond/v1/${name}.proto")
+      COMMAND protobuf::protoc -I "${CMAKE_CURRENT_SOURCE_DIR}" ${flags} "${ARG_FOLDER}/${name}.proto")
     list(APPEND sources ${files})
   endforeach()
   add_library(${target} STATIC ${sources})
@@ -25,9 +25,12 @@ function(muond_generate target)
   target_compile_options(${target} PRIVATE -w)
 endfunction()
 
-muond_generate(muond_messages
+muond_generate(muond_messages FOLDER muond/v1
   MESSAGES key job config plan run coordinator worker_link checkpoint stored_run)
 target_link_libraries(muond_messages PUBLIC protobuf::libprotobuf)
 
-muond_generate(muond_services SERVICES coordinator worker_link)
+muond_generate(muond_services FOLDER muond/v1 SERVICES coordinator worker_link)
 target_link_libraries(muond_services PUBLIC muond_messages gRPC::grpc++)
+
+muond_generate(muond_health FOLDER grpc/health/v1 MESSAGES health)
+target_link_libraries(muond_health PUBLIC protobuf::libprotobuf)

@@ -18,7 +18,7 @@ add_library(muond_server STATIC
 target_compile_definitions(muond_server PRIVATE MUOND_MPIRUN="${MUOND_MPIRUN}")
 target_link_libraries(muond_server
   PUBLIC muond_common spdlog::spdlog
-  PRIVATE absl::strings gRPC::grpc++_reflection SQLiteCpp ${YAML_CPP_LIBRARIES})
+  PRIVATE muond_health absl::strings gRPC::grpc++_reflection SQLiteCpp ${YAML_CPP_LIBRARIES})
 target_precompile_headers(muond_server PRIVATE
   <filesystem> <fmt/ranges.h> <spdlog/spdlog.h> <google/protobuf/descriptor.pb.h>
   <google/protobuf/struct.pb.h>)

@@ -13,6 +13,7 @@
 
 #include "common/channel.h"
 #include "common/stopwatch.h"
+#include "grpc/health/v1/health.pb.h"
 #include "server/daemon_config.h"
 #include "server/rpc/services.h"
 
@@ -55,6 +56,7 @@ std::unique_ptr<grpc::Server> listen(const DaemonHome& home, const SocketAddress
                                      const v1::DaemonConfig& config,
                                      std::initializer_list<grpc::Service*> services) {
   grpc::EnableDefaultHealthCheckService(true);
+  std::ignore = grpc::health::v1::HealthCheckRequest::descriptor();  // Links it in, for reflection.
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);

@@ -1,0 +1,31 @@
+if(MUOND_WORKER)
+  # The optimizer as a Python module, so that its tests can hold it against PyTorch.
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
+  Python_add_library(muond_core MODULE core/binding.cpp core/thread_communicator.cpp)
+  set_target_properties(muond_core PROPERTIES
+    CXX_VISIBILITY_PRESET hidden LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/python")
+  target_compile_options(muond_core PRIVATE -O0)
+  target_link_libraries(muond_core PRIVATE muond_optim LibTorch::python pybind11::headers)
+  if(TARGET muond_mpi)
+    target_compile_definitions(muond_core PRIVATE MUOND_HAVE_MPI)
+    target_link_libraries(muond_core PRIVATE muond_mpi)
+  endif()
+endif()
+
+if(MUOND_SERVICE)
+  find_package(GTest CONFIG REQUIRED)
+  add_executable(server_tests
+    server/job_test.cpp server/metrics_file_test.cpp server/mpirun_test.cpp server/run_store_test.cpp
+    server/scheduler_test.cpp)
+  target_compile_options(server_tests PRIVATE -O0)
+  target_link_libraries(server_tests PRIVATE muond_server GTest::gmock GTest::gtest_main)
+  target_precompile_headers(server_tests PRIVATE
+    <gmock/gmock.h> <filesystem> <google/protobuf/struct.pb.h>)
+endif()
+
+if(MUOND_SERVICE AND MUOND_WORKER)
+  add_executable(worker_tests worker/checkpoint_test.cpp worker/data_test.cpp)
+  target_compile_options(worker_tests PRIVATE -O0)
+  target_link_libraries(worker_tests PRIVATE muond_worker GTest::gmock)
+endif()

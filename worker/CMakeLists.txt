@@ -25,17 +25,13 @@ if(MUOND_MKL_INTERFACE)
 endif()
 
 if(MUOND_CUDA)
-  set(CMAKE_CUDA_ARCHITECTURES 80 90 CACHE STRING "GPU generations to compile for")
-  enable_language(CUDA)
   find_package(CUDAToolkit REQUIRED GLOBAL)
   find_package(NCCL REQUIRED GLOBAL)
   add_library(muond_cuda OBJECT
     comm/nccl_communicator.cpp
     optim/cuda/cublas_product.cpp optim/cuda/cuda_kernels.cpp optim/cuda/launch.cu)
-  # CMake 3.25.1 does not know nvcc's flag for C++20.
-  set_target_properties(muond_cuda PROPERTIES CUDA_STANDARD "")
   target_compile_options(muond_cuda PRIVATE
-    "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--fmad=false;--expt-relaxed-constexpr>")
+    "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr>")
   target_link_libraries(muond_cuda PUBLIC LibTorch::cpu CUDA::cudart CUDA::cublasLt NCCL::nccl)
   target_link_libraries(muond_optim PRIVATE muond_cuda)
   if(TARGET LibTorch::cuda)

@@ -35,7 +35,7 @@ class Turn {
 void ModelHelper::run(std::vector<std::string> arguments, const ScratchFolder& scratch) const {
   const Turn turn;
   arguments.insert(arguments.begin(), sibling_program("muon-worker"));
-  const pid_t pid = children_.start({arguments, {}, scratch / "output"});
+  const pid_t pid = children_.start({arguments, without_network_hooks(), scratch / "output"});
   std::optional<int> status;
   for (const Stopwatch waited; !(status = children_.take_status(pid));
        std::this_thread::sleep_for(std::chrono::milliseconds(5))) {

@@ -75,6 +75,7 @@ Command mpirun_command(const v1::DaemonConfig& config, const v1::Attempt& attemp
     add({"--mca", "plm_rsh_agent", config.launch_agent()});
   } else {
     // As variables, which `mpirun_args` can override. Both versions know "vader".
+    command.environment.merge(without_network_hooks());
     command.environment["OMPI_MCA_pml"] = "ob1";
     command.environment["OMPI_MCA_btl"] = "self,vader";
     if (!scratch.empty()) {

@@ -17,6 +17,12 @@ namespace muond {
 [[nodiscard]] Command mpirun_command(const v1::DaemonConfig& config, const v1::Attempt& attempt,
                                      const RunFolder& folder, const std::filesystem::path& scratch);
 
+// For a worker that talks to no other host. Where Open MPI links UCX, its memory hooks would take
+// longer to install than LibTorch takes to load.
+[[nodiscard]] inline std::map<std::string, std::string> without_network_hooks() {
+  return {{"UCX_MEM_MMAP_HOOK_MODE", "none"}};
+}
+
 // The `mark` of an attempt's ProcessSession.
 [[nodiscard]] std::string attempt_mark(const std::string& run, int attempt);
 

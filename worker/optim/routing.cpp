@@ -202,7 +202,8 @@ std::vector<Parameter> route_parameters(const std::vector<ParameterSpec>& specs,
     for (const std::string& alias : spec.aliases) {
       const Parameter other = apply(choose_for(alias, spec, settings), spec, settings);
       if (other.route != p.route || other.matrix_rows != p.matrix_rows) {
-        refuse(spec.name, " and ", alias,
+        const bool by_own_rule = p.reason.starts_with("training.routes");
+        refuse(by_own_rule ? p.reason : other.reason, ": ", spec.name, " and ", alias,
                " are one tied tensor, but have different routes: ", route_name(p.route), " by ",
                p.reason, " and ", route_name(other.route), " by ", other.reason,
                "; give both names the same one");

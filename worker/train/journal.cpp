@@ -35,7 +35,7 @@ File take_writer_lock(const RunFolder& folder, double patience_seconds) {
 Journal::Journal(RunFolder folder, const v1::Attempt& attempt, DaemonLink& link)
     : folder_(std::move(folder)),
       link_(link),
-      lock_(take_writer_lock(folder_, std::max(10.0, attempt.job().resources().stall_seconds()))),
+      lock_(take_writer_lock(folder_, attempt.job().resources().stall_seconds())),
       metrics_(folder_.metrics()),
       total_steps_(attempt.job().training().steps()) {
   progress_.set_attempt(attempt.number());

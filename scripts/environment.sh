@@ -1,0 +1,114 @@
+# shellcheck shell=bash
+# Sourced by ./dev and its scripts. `set_up` installs what is missing and puts it on PATH; `build`
+# then builds. Both print to standard error only, and nothing when there is nothing to do.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+cache=${MUOND_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/muond}
+
+say() { echo "dev: $*" >&2; }
+die() { say "$@" && exit 1; }
+
+conda_tool() { command -v micromamba || command -v mamba || command -v conda; }
+
+# once STAMP INPUT... -- COMMAND...: runs COMMAND unless it has run with these INPUT files.
+once() {
+  local stamp=$1 inputs=() wanted
+  shift
+  while [[ $1 != -- ]]; do inputs+=("$1") && shift; done
+  shift
+  wanted=$(cat "${inputs[@]}" | cksum)
+  [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && return
+  "$@" >&2 || die "could not install what ${inputs[*]} lists"
+  echo "$wanted" >"$stamp"
+}
+
+# create_conda_environment FOLDER FILE
+create_conda_environment() {
+  say "installing ${2##*/} from conda-forge into $1"
+  rm -rf "$1"
+  "$(conda_tool)" env create --yes --quiet --prefix "$1" --file "$2"
+}
+
+set_up_conda() {
+  local prefix=$cache/env
+  once "$prefix/.complete" "$root/environment.yml" -- \
+    create_conda_environment "$prefix" "$root/environment.yml"
+  export PATH=$prefix/bin:$PATH
+  cmake_options=(-DCMAKE_C_COMPILER="$prefix/bin/gcc" -DCMAKE_CXX_COMPILER="$prefix/bin/g++")
+  prefixes=$prefix
+}
+
+install_debian_packages() {
+  command -v dpkg-query >/dev/null ||
+    die "install micromamba, or the equivalents of the Debian packages in scripts/debian-packages.txt"
+  local missing=() package sudo=()
+  while read -r package; do
+    dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
+  done <"$root/scripts/debian-packages.txt"
+  [[ ${#missing[@]} -gt 0 ]] || return 0
+  if [[ $EUID -ne 0 ]]; then
+    sudo -n true 2>/dev/null || die "run: sudo apt-get install ${missing[*]}"
+    sudo=(sudo)
+  fi
+  say "installing ${missing[*]}"
+  "${sudo[@]}" apt-get update -qq >&2
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "${missing[@]}" >&2
+}
+
+create_virtual_environment() {
+  say "installing PyTorch and the tests' packages into $1"
+  /usr/bin/python3 -m venv --clear "$1" &&
+    "$1/bin/pip" install --quiet --requirement "$root/scripts/requirements.txt"
+}
+
+set_up_system() {
+  local prefix=$cache/venv
+  install_debian_packages
+  once "$prefix/.complete" "$root/scripts/requirements.txt" -- create_virtual_environment "$prefix"
+  export PATH=$prefix/bin:$PATH:/usr/local/cuda/bin
+  cmake_options=()
+  prefixes=
+}
+
+set_up() {
+  mkdir -p "$cache" "$root/build"
+  exec {lock}>"$cache/lock" && flock "$lock"
+  if [[ -f $root/build/use-cuda ]]; then
+    set_up_system
+    command -v nvcc >/dev/null || die "--cuda needs nvcc: install the CUDA toolkit"
+    build_folder=$root/build/cuda
+    cmake_options+=(-DMUOND_CUDA=ON)
+  elif conda_tool >/dev/null; then
+    set_up_conda
+    build_folder=$root/build/conda
+  else
+    set_up_system
+    build_folder=$root/build/system
+  fi
+  exec {lock}>&-
+  export PATH=$build_folder/bin:$PATH
+  export PYTHONPATH=$build_folder/python:$root/tests${PYTHONPATH:+:$PYTHONPATH}
+  export CCACHE_DIR=$cache/ccache CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
+  export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
+}
+
+# configure FOLDER [CMAKE OPTION]...
+configure() {
+  local folder=$1 packages
+  shift
+  [[ -f $folder/build.ninja ]] && return
+  packages=$(python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
+  cmake -S "$root" -B "$folder" -G Ninja -Wno-dev --log-level=WARNING "${cmake_options[@]}" \
+    -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DPython_EXECUTABLE="$(command -v python)" \
+    -DCMAKE_PREFIX_PATH="$prefixes;$packages/torch;$packages/nvidia/nccl;$packages/pybind11" "$@" >&2
+}
+
+# build TARGET
+build() {
+  exec {lock}>"$root/build/lock" && flock "$lock"
+  configure "$build_folder" || die "CMake could not configure $build_folder"
+  if ! ninja -C "$build_folder" -n "$1" | grep -q 'no work to do'; then
+    ninja -C "$build_folder" -j "$(nproc)" "$1" >&2 || die "the build failed"
+  fi
+  exec {lock}>&-
+}

@@ -1,0 +1,122 @@
+import csv
+import io
+import json
+import os
+import pty
+import signal
+import subprocess
+
+import pytest
+
+from support.daemon import ROOT, TINY_JOB, changed, eventually, is_running
+
+HOSTILE = "../../$(touch pwned); `touch pwned` \x1b[2J é"
+
+
+@pytest.fixture(scope="module")
+def run(muond):
+    return muond.train(changed(TINY_JOB, {"name": HOSTILE, "labels": {"team": HOSTILE, "a.b": "c"}}))
+
+
+def test_a_jobs_text_stays_text(muond, run):
+    assert run["name"] == HOSTILE
+    assert run["run_dir"] == str(muond.home / "runs" / run["id"])
+    assert not list(muond.folder.parent.rglob("pwned")) and not os.path.exists("/pwned")
+    for command in (["list"], ["inspect", run["id"]]):
+        assert "\x1b" not in muond.ctl(*command).stdout
+
+
+def test_list_filters_by_label_and_state(muond, run):
+    def ids(*flags):
+        return [found["id"] for found in muond.json("list", *flags)["runs"]]
+
+    assert ids("--label", f"team={HOSTILE}", "--label", "a.b=c", "--state=succeeded") == [run["id"]]
+    assert ids("--label", "a.b=c", "--state=paused") == ids("--label", "a.b=' OR 1=1 --") == []
+
+
+def test_inspect_shows_every_resolved_value(muond, run):
+    assert muond.json("inspect", run["id"][:9])["id"] == run["id"]
+    muon = run["job"]["training"]["muon"]
+    assert (muon["preset"], muon["momentum"], muon["weight_decay"], muon["ns_steps"]) == ("torch", 0.95, 0.1, 5)
+    assert "training.muon.adjust_lr_fn" in muond.ctl("inspect", run["id"]).stdout
+    assert muond.json("plan", f"{run['run_dir']}/job.json")["job"] == run["job"]
+
+
+def test_csv_and_json_lines_agree_to_the_last_digit(muond, run):
+    rows = muond.metrics(run)
+    table = csv.DictReader(io.StringIO(muond.ctl("metrics", run["id"], "--format=csv").stdout))
+    assert [{key: json.loads(cell or "null") for key, cell in row.items()} for row in table] == rows
+    assert [row["val_loss"] for row in rows] == [None] * 19 + [run["val_loss"]]
+    page = muond.ctl("metrics", run["id"], "--after=17", "--limit=2").stdout
+    assert [json.loads(line) for line in page.splitlines()] == rows[17:19]
+
+
+def test_followers_get_each_step_once_though_the_daemon_dies(own_muond, long_job):
+    run_id = own_muond.submit(long_job)
+    follower = subprocess.Popen(["muonctl", "metrics", run_id, "--follow"], env=own_muond.env, stdout=subprocess.PIPE)
+    lines = [follower.stdout.readline()]
+    own_muond.kill()
+    lines += follower.stdout.readlines()
+    assert follower.wait() == 0
+    assert [json.loads(line)["step"] for line in lines] == list(range(1, 401))
+
+
+def test_a_terminal_gets_a_bar_and_ctrl_c_only_detaches(muond):
+    run_id = muond.submit(changed(TINY_JOB, {"training.steps": 10**7}))
+    reader, terminal = pty.openpty()
+    watcher = subprocess.Popen(["muonctl", "watch", run_id], env=muond.env | {"TERM": "xterm"}, stderr=terminal)
+    shown = b""
+    while b" left" not in shown:
+        shown += os.read(reader, 1000)
+    watcher.send_signal(signal.SIGINT)
+    watcher.wait()
+    assert all(word in shown for word in (b"\r", b"loss", b"lr_muon", b"lr_adamw", b"tokens/s"))
+    assert muond.json("inspect", run_id)["state"] == "running"
+    muond.ctl("cancel", run_id)
+    assert muond.ctl("wait", run_id, status=1).stdout == "cancelled\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "message"),
+    [
+        ([], 2, "submit"),
+        (["launch"], 2, "launch"),
+        (["inspect"], 2, "RUN"),
+        (["submit", "nowhere.yaml"], 2, "cannot read nowhere.yaml"),
+        (["submit", "/dev/zero"], 2, "larger than the limit"),
+        (["inspect", "zzz"], 1, "there is no run zzz"),
+        (["list", "--state=done"], 2, "--state takes"),
+    ],
+)
+def test_exit_statuses(muond, words, status, message):
+    assert message in muond.ctl(*words, status=status).stderr
+
+
+@pytest.mark.parametrize(
+    ("keys", "line", "message"),
+    [
+        ({"data.train": "absent.txt"}, "train:", "data.train: there is no file at"),
+        ({"training.batch_size": 4000}, "train:", "one batch takes 64001"),
+        ({"model.vocab_size": 100}, "train:", "outside model.vocab_size (100)"),
+        ({"training.routes": [{"match": "*.qkv", "to": "muon"}]}, "match:", "matches no parameter"),
+        ({"training.routes": [{"match": "lm_head.*", "to": "muon"}]}, "match:", "one tied tensor"),
+        ({"training.muon.momentun": 0.9}, "momentun:", "did you mean momentum?"),
+    ],
+)
+def test_a_bad_job_is_refused_at_its_line_before_it_queues(muond, keys, line, message):
+    path = muond.write(changed(TINY_JOB, keys | {"labels": {"bad": "job"}}))
+    number = next(n for n, text in enumerate(path.read_text().splitlines(), 1) if line in text)
+    refusal = muond.ctl("submit", path, status=2).stderr
+    assert f"{path}:{number}: " in refusal and message in refusal
+    assert muond.json("list", "--label=bad=job")["runs"] == []
+
+
+def test_an_on_demand_daemon_leaves_when_idle(own_muond):
+    daemon = subprocess.Popen(["muond", "--idle-exit", "0.3"], env=own_muond.env, stderr=subprocess.DEVNULL)
+    eventually(lambda: not is_running(daemon.pid))
+    assert daemon.wait() == 0
+
+
+def test_the_key_reference_is_the_schemas():
+    printed = subprocess.run(["muond", "--keys"], capture_output=True, text=True, check=True).stdout
+    assert (ROOT / "docs/keys.md").read_text() == printed, "run `./dev exec muond --keys > docs/keys.md`"

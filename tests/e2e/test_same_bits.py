@@ -1,0 +1,58 @@
+import pytest
+
+from support.daemon import TINY_JOB, changed
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_ranks_layouts_and_resumes_change_nothing(muond, precision):
+    job = changed(TINY_JOB, {"training.precision": precision, "training.eval_every": 5})
+    expected = muond.trajectory(muond.train(job))
+    assert [row[0] for row in expected[1]] == list(range(1, 21))
+    for ranks in (2, 3):
+        for layout in ("owner", "rows"):
+            run = muond.train(changed(job, {"resources.ranks": ranks, "resources.layout": layout}))
+            assert muond.trajectory(run) == expected, (ranks, layout)
+
+    run = muond.train(changed(job, {"resources.ranks": 2}), "--until=2")
+    assert (run["state"], run["step"]) == ("paused", 2)
+    run = muond.resume(run, {"resources.ranks": 3, "resources.layout": "rows"}, "--until=5")
+    assert muond.trajectory(muond.resume(run, {"resources.ranks": 1})) == expected
+
+
+def test_adamw_with_fewer_lanes_than_micro_batches_or_ranks(muond):
+    job = changed(TINY_JOB, {"training.optimizer": None, "training.muon": None, "training.lanes": 2})
+    whole = muond.train(job)
+    paused = muond.train(changed(job, {"resources.ranks": 3}), "--until=6")
+    assert muond.trajectory(muond.resume(paused, {"resources.ranks": 2})) == muond.trajectory(whole)
+    assert whole["lr_muon"] is None
+    assert whole["job"]["training"]["optimizer"] == "adamw"
+
+
+@pytest.mark.parametrize(
+    "muon",
+    [
+        {"preset": "deepmd", "schedule": {"type": "exp", "final_lr": 1e-5, "decay_steps": 3}},
+        {"preset": "burn", "dampening": 0.2, "cautious_weight_decay": True, "weight_decay": 0.1},
+        {"preset": "dion", "normuon_beta2": 0.9, "schedule": {"type": "wsd", "warmup_steps": 3}},
+    ],
+    ids=lambda muon: muon["preset"],
+)
+def test_each_preset_resumes_bit_for_bit(muond, muon):
+    routes = [{"match": "*.q_proj.weight", "to": "muon", "heads": 4}]
+    job = changed(TINY_JOB, {"training.muon": muon, "training.adamw": None, "training.routes": routes})
+    paused = muond.train(changed(job, {"resources.ranks": 3, "resources.layout": "rows"}), "--until=5")
+    resumed = muond.resume(paused, {"resources.ranks": 2, "resources.layout": "owner"})
+    assert muond.trajectory(resumed) == muond.trajectory(muond.train(job))
+
+
+def test_the_fingerprint_tells_experiments_apart(muond):
+    job = changed(TINY_JOB, {"training.steps": 1, "training.muon.lr": 0, "training.adamw.lr": 0})
+    # With no rate, the last two differ from the first in their optimizer state alone.
+    variants = [{}, {"training.seed": 4}, {"training.muon.momentum": 0.9}, {"training.muon.magma": True}]
+    assert len({muond.train(changed(job, keys))["fingerprint"] for keys in variants}) == len(variants)
+
+
+def test_another_thread_count_goes_on_with_a_warning(muond):
+    run = muond.resume(muond.train(TINY_JOB, "--until=2"), {"resources.threads_per_rank": 2})
+    assert run["state"] == "succeeded"
+    assert any("threads_per_rank changed from 1 to 2" in warning for warning in run["warnings"])

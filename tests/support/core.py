@@ -1,0 +1,128 @@
+"""Drives the C++ optimizer through the `muond_core` module, with a job's keys."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from support.reference import with_defaults
+
+import muond_core  # isort: skip  # It needs LibTorch loaded.
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+
+# The C++ enums, in order.
+HARDWARE = ["cpu fp32", "cpu bf16", "gpu"]
+_ENUMS = {
+    "preset": ["torch", "deepmd", "burn", "dion"],
+    "adjust_lr_fn": ["original", "match_rms_adamw", "spectral_unclamped", "none"],
+    "ns_schedule": ["jordan", "you", "polar_express", "two_stage", "custom"],
+    "ns_precision": ["auto", "fp32", "bf16", "fp16", "reference"],
+    "muon_mode": ["slice", "flat", "2d"],
+    "view": ["slice", "flat"],
+    "to": ["muon", "adamw", "adam", "frozen"],
+    "role": ["undeclared", "hidden", "convolution", "embedding", "head", "norm", "bias"],
+    "layout": ["owner", "rows"],
+}
+
+
+def _encoded(keys):
+    return {key: _ENUMS[key].index(v) if key in _ENUMS else v for key, v in keys.items()}
+
+
+def settings(muon, adamw=None):
+    muon, adamw = with_defaults(muon, adamw or {})
+    given = muon["ns_coefficients"]
+    if isinstance(given, list):
+        triples = given if isinstance(given[0], list) else [given] * muon["ns_steps"]
+        muon |= {"ns_schedule": "custom", "ns_triples": triples}
+    else:
+        muon["ns_schedule"] = given
+    beta1, beta2 = adamw["betas"]
+    return muond_core.Settings(_encoded(muon), adamw | {"beta1": beta1, "beta2": beta2})
+
+
+def route(specs, muon, rules=()):
+    muon = {"use_muon": True} | with_defaults(muon, {})[0]
+    return muond_core.route(list(map(_encoded, specs)), _encoded(muon), list(map(_encoded, rules)))
+
+
+class Rank:
+    """One rank's optimizer over `weights`, a dict of tensors that it copies."""
+
+    def __init__(self, comm, weights, muon, adamw=None, routes=(), dtype=torch.float32, **sharding):
+        self.comm, self.names = comm, list(weights)
+        self.weights = [torch.empty_like(w, dtype=dtype) for w in weights.values()]
+        specs = [{"name": name, "shape": list(w.shape)} for name, w in weights.items()]
+        self.optimizer = muond_core.Optimizer(
+            settings(muon, adamw), route(specs, muon, routes), self.weights, comm, _encoded(sharding)
+        )
+        muon, adamw = with_defaults(muon, adamw or {})
+        self.rates = muon["lr"], adamw["lr"] / (muon.get("lr_adjust") or 1)
+        for kind, index, first, values in self.optimizer.rows():
+            if kind == "master":
+                whole = weights[self.names[index]].reshape(-1, values.shape[1])
+                values.copy_(whole[first : first + len(values)])
+        self.optimizer.publish_masters()
+
+    def step(self, lanes):
+        """`lanes` has a dict of gradients for each lane of the step."""
+        rank, world = self.comm.rank, self.comm.world_size
+        for first in range(0, len(lanes), world):
+            lanes_now = lanes[first : first + world]
+            own = [lanes_now[rank].get(n) for n in self.names] if rank < len(lanes_now) else []
+            self.optimizer.add_round(own, len(lanes_now))
+        return self.optimizer.step(*self.rates)
+
+    def published(self):
+        return {name: w.clone() for name, w in zip(self.names, self.weights, strict=True)}
+
+
+@dataclass
+class Result:
+    weights: list  # By step, as every rank has them.
+    reports: list
+    state: dict  # By kind and name, put together from the ranks' rows.
+    shared: dict  # By name: the update count and the Magma scores.
+    state_bytes: list  # By rank.
+
+
+def in_threads(work, comms):
+    with ThreadPoolExecutor(len(comms)) as pool:
+        return list(pool.map(work, comms))
+
+
+def train(weights, steps, muon, ranks=1, **options):
+    """Runs `steps`, each a dict of gradients or a list of them by lane, on ranks in threads."""
+
+    def one_rank(comm):
+        torch.set_num_threads(1)
+        rank = Rank(comm, weights, muon, **options)
+        history = [(rank.step(s if isinstance(s, list) else [s]), rank.published()) for s in steps]
+        return rank, history
+
+    results = in_threads(one_rank, muond_core.thread_world(ranks))
+    first, history = results[0]
+    pieces = {}
+    for rank, own in results:
+        for (_, ours), (_, theirs) in zip(own, history, strict=True):
+            assert_same_bits(ours, theirs)
+        assert rank.optimizer.shared() == first.optimizer.shared()
+        for kind, index, row, values in rank.optimizer.rows():
+            pieces.setdefault((kind, rank.names[index]), {})[row] = values
+    return Result(
+        weights=[published for _, published in history],
+        reports=[report for report, _ in history],
+        state={key: torch.cat([rows[r] for r in sorted(rows)]) for key, rows in pieces.items()},
+        shared=dict(zip(first.names, first.optimizer.shared(), strict=True)),
+        state_bytes=[sum(row[3].nbytes for row in rank.optimizer.rows()) for rank, _ in results],
+    )
+
+
+def assert_same_bits(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    for key, tensor in ours.items():
+        as_bytes = [t.reshape(-1).view(torch.uint8) for t in (tensor, theirs[key])]
+        assert torch.equal(*as_bytes), key

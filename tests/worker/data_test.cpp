@@ -1,0 +1,54 @@
+#include <gmock/gmock.h>
+
+#include <numeric>
+
+#include "tests/support/temporary_folder.h"
+#include "worker/data/safetensors.h"
+#include "worker/data/sample_order.h"
+
+namespace muond {
+namespace {
+
+std::vector<std::int64_t> epoch_of(std::int64_t count, std::int64_t epoch, std::uint64_t seed) {
+  std::vector<std::int64_t> samples(count);
+  for (std::int64_t i = 0; i < count; ++i) samples[i] = sample_at(epoch * count + i, count, seed);
+  return samples;
+}
+
+TEST(SampleOrder, EachEpochTakesEachSampleOnceInAnOrderOfItsOwn) {
+  for (const std::int64_t count : {1, 2, 3, 16, 17, 1000}) {
+    std::vector<std::int64_t> all(count);
+    std::iota(all.begin(), all.end(), 0);
+    for (const std::int64_t epoch : {0, 1, 1000}) {
+      EXPECT_TRUE(std::ranges::is_permutation(epoch_of(count, epoch, 7), all)) << count;
+    }
+  }
+  EXPECT_FALSE(std::ranges::is_sorted(epoch_of(100, 0, 7)));
+  EXPECT_NE(epoch_of(100, 0, 7), epoch_of(100, 1, 7));
+  EXPECT_NE(epoch_of(100, 0, 7), epoch_of(100, 0, 8));
+}
+
+TEST(Safetensors, ABadFileIsRefusedByName) {
+  const TemporaryFolder folder;
+  const auto with_header = [](const std::string& json) {
+    const std::uint64_t size = json.size();
+    return std::string(reinterpret_cast<const char*>(&size), sizeof size) + json + "12345678";
+  };
+  const auto open = [&](const std::string& bytes) {
+    replace_file(folder / "file", bytes);
+    return error_of([&] { std::ignore = SafetensorsFile(folder / "file"); });
+  };
+  EXPECT_EQ(open(with_header(R"({"a":{"dtype":"F32","shape":[2],"data_offsets":[0,8]}})")), "(no error)");
+  for (const std::string& bytes : {
+           std::string(), std::string("short"), std::string(64, '\xFF'), with_header("[]"),
+           with_header(R"({"a":{"dtype":"F32","shape":[4],"data_offsets":[0,16]}})"),
+           with_header(R"({"a":{"dtype":"F32","shape":[3],"data_offsets":[0,8]}})"),
+           with_header(R"({"a":{"dtype":"F32","shape":[-1,-2],"data_offsets":[0,8]}})"),
+           with_header(R"({"a":{"dtype":"F32","shape":[4611686018427387906],"data_offsets":[0,8]}})"),
+           with_header(R"({"a":{"dtype":"X","shape":[2],"data_offsets":[0,8]}})")}) {
+    EXPECT_THAT(open(bytes), testing::HasSubstr((folder / "file").string())) << bytes;
+  }
+}
+
+}  // namespace
+}  // namespace muond
