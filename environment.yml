@@ -13,6 +13,7 @@ dependencies:
   - pkg-config
   # Libraries
   - libtorch=2.14.1=cpu_mkl*
+  - onednn
   - libgrpc=1.83
   - openmpi=5.0
   - yaml-cpp=0.8
@@ -25,6 +26,9 @@ dependencies:
   - prometheus-cpp
   # Tests and benchmarks
   - gtest
+  - grpcurl
+  - prometheus
+  - pybind11
   - python=3.13
   - pytorch=2.14.1=cpu_mkl*
   - transformers=5

@@ -134,9 +134,9 @@ std::string report(const v1::Plan& plan) {
                           fmt::format("[{}]", fmt::join(parameter.shape(), ", ")), parameter.route(),
                           parameter.reason(), matrices_text(parameter)});
   }
-  Rows ranks{{"RANK", "STATE", "LANES", "MATRICES", "NEWTON-SCHULZ/STEP", "SENT/STEP"}};
+  Rows ranks{{"RANK", "MEMORY", "STATE", "LANES", "MATRICES", "NEWTON-SCHULZ/STEP", "SENT/STEP"}};
   for (const v1::RankPlan& rank : plan.ranks()) {
-    ranks.push_back({std::to_string(rank.rank()),
+    ranks.push_back({std::to_string(rank.rank()), with_prefix(static_cast<double>(rank.memory_bytes())) + "B",
                      with_prefix(static_cast<double>(rank.state_bytes())) + "B",
                      std::to_string(rank.lanes()), std::to_string(rank.matrices()),
                      with_prefix(rank.newton_schulz_flops()) + "FLOP",

@@ -92,6 +92,13 @@ MappedFile::~MappedFile() {
   if (!bytes_.empty()) ::munmap(const_cast<char*>(bytes_.data()), bytes_.size());
 }
 
+void MappedFile::release(std::string_view part) {
+  static const auto page = static_cast<std::uintptr_t>(::sysconf(_SC_PAGESIZE));
+  if (part.empty()) return;
+  const std::uintptr_t before = reinterpret_cast<std::uintptr_t>(part.data()) % page;
+  ::madvise(const_cast<char*>(part.data()) - before, part.size() + before, MADV_DONTNEED);
+}
+
 std::string read_file(const fs::path& path) {
   const File file(path, O_RDONLY);
   return file.read_at(0, file.size());

@@ -48,22 +48,31 @@ std::int64_t offset_after(const File& file, std::int64_t step) {
 
 }  // namespace
 
+void scan_lines(const fs::path& path, std::int64_t after_step,
+                const std::function<bool(std::string_view)>& take) {
+  if (!fs::exists(path)) return;
+  const File file(path, O_RDONLY);
+  for (std::int64_t offset = offset_after(file, after_step);;) {
+    const std::string window = file.read_at(offset, 32 * kLongestLine);
+    std::string_view rest = window;
+    for (auto step = step_of(rest); step; step = step_of(rest)) {
+      const std::size_t end = rest.find('\n');
+      // A restart may have rewritten the file between the search and the read.
+      if (*step > after_step && !take(rest.substr(0, end))) return;
+      rest.remove_prefix(end + 1);
+    }
+    if (rest.size() == window.size()) return;
+    offset += static_cast<std::int64_t>(window.size() - rest.size());
+  }
+}
+
 std::vector<v1::StepMetrics> read_metrics(const fs::path& path, std::int64_t after_step,
                                           std::int64_t limit) {
   std::vector<v1::StepMetrics> rows;
-  if (!fs::exists(path)) return rows;
-  const File file(path, O_RDONLY);
-  const std::int64_t offset = offset_after(file, after_step);
-  const std::int64_t available = std::max<std::int64_t>(0, file.size() - offset);
-  const std::string window = file.read_at(offset, std::min(available, limit * kLongestLine));
-  for (std::string_view rest = window; std::ssize(rows) < limit;) {
-    const auto step = step_of(rest);
-    if (!step) break;
-    const std::size_t end = rest.find('\n');
-    // A restart may have rewritten the file between the search and the read.
-    if (*step > after_step) from_json(rest.substr(0, end), path.native(), rows.emplace_back());
-    rest.remove_prefix(end + 1);
-  }
+  scan_rows<v1::StepMetrics>(path, after_step, [&](const v1::StepMetrics& row) {
+    rows.push_back(row);
+    return std::ssize(rows) < limit;
+  });
   return rows;
 }
 
@@ -71,6 +80,6 @@ MetricsWriter::MetricsWriter(const fs::path& path) : file_(path, O_RDWR | O_CREA
 
 void MetricsWriter::rewind_to(std::int64_t step) { file_.truncate(offset_after(file_, step)); }
 
-void MetricsWriter::append(const v1::StepMetrics& row) { file_.write(to_json(row) + "\n"); }
+void MetricsWriter::append(const google::protobuf::Message& row) { file_.write(to_json(row) + "\n"); }
 
 }  // namespace muond

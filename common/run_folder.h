@@ -24,6 +24,9 @@ class RunFolder {
   // Written by the rank 0 that holds `writer_lock`.
   [[nodiscard]] std::filesystem::path writer_lock() const { return root_ / "writer.lock"; }
   [[nodiscard]] std::filesystem::path metrics() const { return root_ / "metrics.jsonl"; }
+  [[nodiscard]] std::filesystem::path parameter_stats() const { return root_ / "parameters.jsonl"; }
+  [[nodiscard]] std::filesystem::path series() const { return root_ / "series.bin"; }
+  [[nodiscard]] std::filesystem::path tensorboard() const { return root_ / "tensorboard"; }
   [[nodiscard]] std::filesystem::path checkpoints() const { return root_ / "checkpoints"; }
   [[nodiscard]] std::filesystem::path outcome() const { return root_ / "outcome.json"; }
 

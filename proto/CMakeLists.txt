@@ -34,3 +34,6 @@ target_link_libraries(muond_services PUBLIC muond_messages gRPC::grpc++)
 
 muond_generate(muond_health FOLDER grpc/health/v1 MESSAGES health)
 target_link_libraries(muond_health PUBLIC protobuf::libprotobuf)
+
+muond_generate(muond_events FOLDER muond/tensorboard MESSAGES event)
+target_link_libraries(muond_events PUBLIC protobuf::libprotobuf)

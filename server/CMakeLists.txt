@@ -7,7 +7,8 @@ find_program(MUOND_MPIRUN mpirun REQUIRED DOC "The launcher of the Open MPI that
 
 add_library(muond_server STATIC
   daemon.cpp daemon_config.cpp
-  job/deepmd_blocks.cpp job/resolve_job.cpp job/resolve_optimizer.cpp job/written_job.cpp
+  job/deepmd_blocks.cpp job/model_folder.cpp job/resolve_decoder.cpp job/resolve_job.cpp
+  job/resolve_optimizer.cpp job/written_job.cpp
   launch/attempt_monitor.cpp launch/children.cpp launch/host_prober.cpp launch/model_helper.cpp
   launch/mpirun.cpp launch/process_session.cpp
   rpc/gate.cpp rpc/services.cpp

@@ -6,7 +6,7 @@ if(MUOND_WORKER)
   set_target_properties(muond_core PROPERTIES
     CXX_VISIBILITY_PRESET hidden LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/python")
   target_compile_options(muond_core PRIVATE -O0)
-  target_link_libraries(muond_core PRIVATE muond_optim LibTorch::python pybind11::headers)
+  target_link_libraries(muond_core PRIVATE muond_ops LibTorch::python pybind11::headers)
   if(TARGET muond_mpi)
     target_compile_definitions(muond_core PRIVATE MUOND_HAVE_MPI)
     target_link_libraries(muond_core PRIVATE muond_mpi)

@@ -4,9 +4,10 @@ find_package(OpenMP REQUIRED GLOBAL COMPONENTS CXX)
 # The optimizer, with its sharding and the communicator's interface. It needs LibTorch alone.
 add_library(muond_optim STATIC
   comm/communicator.cpp
-  optim/cpu_kernels.cpp optim/kernels.cpp optim/lr_schedule.cpp optim/magma.cpp
+  optim/cpu_kernels.cpp optim/cpu_product.cpp optim/kernels.cpp optim/lr_schedule.cpp optim/magma.cpp
   optim/muon_update.cpp optim/newton_schulz.cpp optim/normuon.cpp optim/ns_method.cpp
   optim/optimizer_state.cpp optim/routing.cpp optim/settings.cpp optim/sharded_optimizer.cpp
+  optim/step_probe.cpp
   sharding/gradient_reducer.cpp sharding/shard_plan.cpp sharding/weight_publisher.cpp)
 target_link_libraries(muond_optim PUBLIC LibTorch::cpu PRIVATE OpenMP::OpenMP_CXX)
 target_precompile_headers(muond_optim PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:<ATen/core/Tensor.h$<ANGLE-R>>")
@@ -22,6 +23,11 @@ if(MUOND_MKL_INTERFACE)
   target_compile_definitions(muond_optim PRIVATE MUOND_HAVE_SGEMMT)
   target_link_libraries(muond_optim PRIVATE "${MUOND_MKL_INTERFACE}")
   target_link_options(muond_optim INTERFACE -Wl,--allow-shlib-undefined)
+endif()
+find_library(MUOND_ONEDNN dnnl PATHS "${torch_folder}" NO_DEFAULT_PATH)
+if(MUOND_ONEDNN)
+  target_compile_definitions(muond_optim PRIVATE MUOND_HAVE_ONEDNN)
+  target_link_libraries(muond_optim PRIVATE "${MUOND_ONEDNN}")
 endif()
 
 if(MUOND_CUDA)
@@ -44,6 +50,12 @@ else()
   target_sources(muond_optim PRIVATE comm/no_nccl.cpp optim/no_cuda.cpp)
 endif()
 
+# The decoder's fused operators, which also need LibTorch alone.
+add_library(muond_ops STATIC model/ops/ops.cpp model/ops/row_kernels.cpp)
+target_link_libraries(muond_ops PUBLIC muond_optim PRIVATE OpenMP::OpenMP_CXX)
+set_source_files_properties(model/ops/row_kernels.cpp PROPERTIES
+  COMPILE_OPTIONS "-O3;-fno-math-errno;-fno-trapping-math")
+
 if(MUOND_SERVICE)
   set(mpi_is REQUIRED)
 endif()
@@ -58,12 +70,16 @@ if(MUOND_SERVICE)
   add_library(muond_worker STATIC
     checkpoint/agree.cpp checkpoint/checkpoint_reader.cpp checkpoint/checkpoint_writer.cpp
     checkpoint/export.cpp checkpoint/restore.cpp checkpoint/snapshot.cpp
-    data/corpus.cpp data/safetensors.cpp data/sample_order.cpp data/text_dataset.cpp
+    data/corpus.cpp data/input_file.cpp data/safetensors.cpp data/sample_order.cpp
+    data/tensor_dataset.cpp data/token_dataset.cpp data/token_file.cpp
     job/job_settings.cpp
-    model/language_workload.cpp model/llama.cpp model/replay_workload.cpp
-    train/daemon_link.cpp train/engine.cpp train/environment.cpp train/journal.cpp train/planner.cpp
+    model/decoder.cpp model/decoder_layout.cpp model/decoder_pass.cpp model/exported_workload.cpp
+    model/language_workload.cpp model/pretrained.cpp model/replay_workload.cpp model/workload.cpp
+    train/daemon_link.cpp train/engine.cpp train/environment.cpp train/event_file.cpp
+    train/health_watch.cpp train/journal.cpp train/lane_runner.cpp train/planner.cpp
     train/starting_point.cpp train/training_loop.cpp)
-  target_link_libraries(muond_worker PUBLIC muond_mpi muond_common PRIVATE nlohmann_json::nlohmann_json)
+  target_link_libraries(muond_worker 
+    PUBLIC muond_mpi muond_ops muond_common PRIVATE muond_events nlohmann_json::nlohmann_json)
   target_precompile_headers(muond_worker PRIVATE
     <ATen/core/Tensor.h> <fmt/format.h> <filesystem> <google/protobuf/message.h>
     <google/protobuf/struct.pb.h>)

@@ -2,7 +2,11 @@
 
 #include <google/protobuf/util/message_differencer.h>
 
+#include <algorithm>
+
 #include "server/job/deepmd_blocks.h"
+#include "server/job/model_folder.h"
+#include "server/job/resolve_decoder.h"
 #include "server/job/resolve_optimizer.h"
 #include "server/schema/binder.h"
 
@@ -11,32 +15,6 @@ namespace {
 
 constexpr int kUsualMicroBatch = 8;
 constexpr int kMostLabels = 64;
-
-void resolve_llama(v1::Model& model, int sequence_length, const Origins& origins) {
-  const int heads = model.num_attention_heads();
-  if (!model.has_num_key_value_heads()) model.set_num_key_value_heads(heads);
-  if (heads % model.num_key_value_heads() != 0) {
-    origins.refuse("model.num_key_value_heads", "{} does not divide num_attention_heads ({})",
-                   model.num_key_value_heads(), heads);
-  }
-  if (!model.has_head_dim()) {
-    if (model.hidden_size() % heads != 0) {
-      origins.refuse("model.num_attention_heads",
-                     "{} does not divide hidden_size ({}); change one, or give head_dim", heads,
-                     model.hidden_size());
-    }
-    model.set_head_dim(model.hidden_size() / heads);
-  }
-  if (model.head_dim() % 2 != 0) {
-    origins.refuse("model.head_dim", "is {}, but rotary positions need an even width",
-                   model.head_dim());
-  }
-  if (!model.has_max_position_embeddings()) model.set_max_position_embeddings(sequence_length);
-  if (sequence_length > model.max_position_embeddings()) {
-    origins.refuse("data.sequence_length", "{} is above model.max_position_embeddings ({})",
-                   sequence_length, model.max_position_embeddings());
-  }
-}
 
 void resolve_batches(v1::Training& training, const Origins& origins) {
   if (!training.has_batch_size()) {
@@ -59,17 +37,66 @@ void resolve_batches(v1::Training& training, const Origins& origins) {
   }
 }
 
+void check_data(const v1::Job& job, const Origins& origins) {
+  const v1::Data& data = job.data();
+  const bool exported = job.model().type() == "exported";
+  const auto given = std::array{!data.train().empty(), !data.mixture().empty(), !data.tasks().empty()};
+  if (std::ranges::count(given, true) == 0) origins.refuse("data.train", "is missing. The files to train on.");
+  if (std::ranges::count(given, true) > 1) origins.refuse("data", "takes only one of train, mixture and tasks");
+  if (!data.validation().empty() && data.validation_fraction() > 0) {
+    origins.refuse("data.validation_fraction", "stands beside data.validation; keep one");
+  }
+  if (!exported) {
+    if (!data.tasks().empty()) origins.refuse("data.tasks", "is for an exported model; use data.mixture");
+    if (!data.has_sequence_length()) origins.refuse("data.sequence_length", "is missing. Tokens per sequence.");
+    return;
+  }
+  if (!data.mixture().empty() || data.has_sequence_length() || data.has_format()) {
+    origins.refuse("data", "an exported model takes no mixture, format or sequence_length");
+  }
+  if (data.train_size() > 1 || data.validation_size() > (data.tasks().empty() ? 1 : 0)) {
+    origins.refuse("data", "an exported model takes one train and one validation file per task");
+  }
+}
+
 void resolve_workload(v1::Job& job, const Origins& origins) {
-  if (job.model().type() == "replay") {
+  const std::string& type = job.model().type();
+  const bool is_built_in = type != "replay" && type != "exported";
+  if (!is_built_in && !job.model().has_from()) {
+    origins.refuse("model.from", "is missing, and a model of type {} has nothing else", type);
+  }
+  if (!is_built_in && job.training().muon().has_qk_clip()) {
+    origins.refuse("training.muon.qk_clip", "needs a built-in model, whose attention it can see");
+  }
+  if (type == "replay") {
     if (job.has_data()) origins.refuse("data", "a replay model reads no data; remove this block");
     return;
   }
-  if (!job.has_data()) origins.refuse("data", "is missing. It needs `train` and `sequence_length`.");
-  if (!job.data().validation().empty() && job.data().validation_fraction() > 0) {
-    origins.refuse("data.validation_fraction", "stands beside data.validation; keep one");
+  if (!is_built_in && job.training().precision() != "fp32") {
+    origins.refuse("training.precision", "an exported model computes as it was exported; remove this key");
   }
-  resolve_llama(*job.mutable_model(), job.data().sequence_length(), origins);
+  check_data(job, origins);
+  if (is_built_in) resolve_decoder(job, origins);
   resolve_batches(*job.mutable_training(), origins);
+}
+
+void check_memory_keys(const v1::Job& job, const Origins& origins) {
+  const v1::Training& training = job.training();
+  if (training.optimizer_cpu_offload() && training.has_muon()) {
+    origins.refuse("training.optimizer_cpu_offload", "cannot go with `training.optimizer: muon`, whose state Newton-Schulz needs on the GPU");
+  }
+  if (training.optimizer_cpu_offload() && job.resources().device() != "cuda") {
+    origins.refuse("training.optimizer_cpu_offload", "needs `resources.device: cuda`, and this job's device is cpu");
+  }
+  const bool sharded = job.resources().weights() == "sharded";
+  if (!job.model().has_hidden_size() && (sharded || training.activation_checkpointing())) {
+    origins.refuse(sharded ? "resources.weights" : "training.activation_checkpointing",
+                   "works layer by layer, so it needs a built-in model");
+  }
+  if (sharded && training.lanes() * training.micro_batch_size() != training.batch_size()) {
+    origins.refuse("resources.weights", "sharded needs one micro-batch per lane; remove training.lanes, or set it to {}",
+                   training.batch_size() / training.micro_batch_size());
+  }
 }
 
 void resolve_resources(v1::Resources& resources, bool has_gpus, const Origins& origins) {
@@ -100,10 +127,18 @@ v1::Job experiment_of(v1::Job job) {
   job.clear_checkpoint();
   job.clear_resources();
   job.mutable_training()->clear_eval_every();
+  job.mutable_training()->clear_stats_every();
+  job.mutable_training()->clear_activation_checkpointing();
+  job.mutable_training()->clear_optimizer_cpu_offload();
   // Files may move. Their digest tells whether they are the same.
   job.mutable_model()->clear_from();
   job.mutable_data()->clear_train();
   job.mutable_data()->clear_validation();
+  for (v1::Source& source : *job.mutable_data()->mutable_mixture()) source.clear_train();
+  for (v1::Task& task : *job.mutable_data()->mutable_tasks()) {
+    task.clear_train();
+    task.clear_validation();
+  }
   return job;
 }
 
@@ -118,9 +153,12 @@ ResolvedJob resolve_job(WrittenJob written, bool has_gpus) {
   if (job.labels_size() > kMostLabels) origins.refuse("labels", "takes at most {}", kMostLabels);
   translate_deepmd_blocks(written);
   resolve_optimizer(*job.mutable_training(), origins);
+  read_model_folder(written);
+  if (job.has_model()) fill_defaults(*job.mutable_model(), "model", std::string(job.model().type()), origins);
   fill_defaults(job, "", std::string(job.training().muon().preset()), origins);
   resolve_workload(job, origins);
   resolve_resources(*job.mutable_resources(), has_gpus, origins);
+  check_memory_keys(job, origins);
   return {std::move(job), std::move(origins), std::move(notes)};
 }
 

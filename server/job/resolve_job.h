@@ -14,7 +14,7 @@ struct ResolvedJob {
   std::vector<std::string> notes;
 };
 
-// Fills in every default and checks the keys against each other, without reading any file. A
+// Fills in every default and checks the keys against each other, reading only a model's config. A
 // resolved job resolves to itself. Throws kInvalid.
 [[nodiscard]] ResolvedJob resolve_job(WrittenJob written, bool has_gpus);
 

@@ -6,6 +6,7 @@
 #include "common/metrics_file.h"
 #include "muond/v1/coordinator.grpc.pb.h"
 #include "muond/v1/worker_link.grpc.pb.h"
+#include "server/job/model_folder.h"
 #include "server/runs/run_checkpoints.h"
 #include "server/runs/run_state.h"
 
@@ -128,6 +129,16 @@ class CoordinatorService final : public v1::Coordinator::Service {
     });
   }
 
+  Status ReadParameterStats(Context* context, const v1::ReadMetricsRequest* request,
+                            ServerWriter<v1::ParameterStats>* out) override {
+    return gate_.serve(*context, [&] {
+      std::int64_t left = request->limit() > 0 ? request->limit() : INT64_MAX;
+      scan_rows<v1::ParameterStats>(
+          RunFolder(get(request->run()).run_dir()).parameter_stats(), request->after_step(),
+          [&](const v1::ParameterStats& row) { return out->Write(row) && --left > 0; });
+    });
+  }
+
   Status ReadLog(Context* context, const v1::ReadLogRequest* request,
                  ServerWriter<v1::FileChunk>* out) override {
     return gate_.serve(*context, [&] {
@@ -164,6 +175,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
           scratch / "checkpoint", notes);
       helper_.export_model(scratch / "checkpoint", scratch / "model");
       for (const auto& entry : fs::directory_iterator(scratch / "model")) send_file(entry, 0, *out);
+      for (const fs::path& file : tokenizer_files(manifest.job().model(), notes)) send_file(file, 0, *out);
       notes.push_back(fmt::format("exported step {}", manifest.step()));
       v1::FileChunk last;
       last.mutable_notes()->Assign(notes.begin(), notes.end());

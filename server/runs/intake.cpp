@@ -44,19 +44,17 @@ v1::StoredRun new_record(const Request& request) {
   return record;
 }
 
-// Only what is sure to be needed counts, so a job that passes may still not fit.
 void check_memory(const v1::Plan& plan, const Origins& origins) {
   struct sysinfo system{};
   if (sysinfo(&system) != 0) return;
   const double has = static_cast<double>(system.totalram + system.totalswap) * system.mem_unit;
-  const double weight_bytes = plan.job().training().precision() == "bf16" ? 2 : 4;
   double needs = 0;
   for (const v1::RankPlan& rank : plan.ranks()) {
-    needs += kBytesPerIdleRank + static_cast<double>(rank.state_bytes()) +
-             weight_bytes * static_cast<double>(plan.parameter_count());
+    needs += kBytesPerIdleRank + static_cast<double>(rank.memory_bytes());
   }
-  if (needs <= has) return;
-  origins.refuse("model", "{} parameters on {} need over {:.1f} GB, and this host has {:.1f} GB",
+  // The plan may be too high by a fifth, and only a job that is sure not to fit is refused.
+  if (0.8 * needs <= has) return;
+  origins.refuse("model", "{} parameters on {} need about {:.1f} GB, and this host has {:.1f} GB; `muonctl plan` shows what `resources.weights: sharded` saves",
                  plan.parameter_count(), counted(plan.ranks_size(), "rank"), needs / 1e9, has / 1e9);
 }
 

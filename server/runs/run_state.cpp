@@ -47,6 +47,7 @@ void settle(v1::StoredRun& record, v1::Run::State state) {
   v1::Run& run = *record.mutable_run();
   record.clear_launch();
   run.set_state(state);
+  if (!run.workers().empty()) run.mutable_last_workers()->Swap(run.mutable_workers());
   run.clear_workers();
   run.clear_waiting_reason();
   run.clear_seconds_left();

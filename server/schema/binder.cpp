@@ -261,6 +261,7 @@ const std::string* default_of(const v1::Key& rule, const std::string& preset) {
   if (preset == "deepmd" && rule.has_deepmd()) return &rule.deepmd();
   if (preset == "burn" && rule.has_burn()) return &rule.burn();
   if (preset == "dion" && rule.has_dion()) return &rule.dion();
+  if (preset == "gpt2" && rule.has_gpt2()) return &rule.gpt2();
   return rule.has_default_() ? &rule.default_() : nullptr;
 }
 
@@ -299,6 +300,10 @@ void read_yaml(const std::string& text, const fs::path& folder, Message& message
          document.line, shown(document));
   }
   Binder(*message.GetDescriptor(), folder, origins, false).bind_block(document, message, "", false);
+}
+
+void read_tree(const YamlValue& block, const std::string& key, Message& message, Origins& origins) {
+  Binder(*message.GetDescriptor(), {}, origins, false).bind_block(block, message, key, false);
 }
 
 void apply_override(const std::string& assignment, const fs::path& folder, Message& message,

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "server/schema/origins.h"
+#include "server/schema/yaml_tree.h"
 
 // Reads YAML into any message whose fields have the `key` option. Every function throws kInvalid
 // with the place, the key and the likely fix.
@@ -14,6 +15,10 @@ namespace muond {
 // Sets the keys that the text gives, and no others. Relative paths start at `folder`.
 void read_yaml(const std::string& text, const std::filesystem::path& folder,
                google::protobuf::Message& message, Origins& origins);
+
+// The same for a block that has been parsed, and that stands at `key`.
+void read_tree(const YamlValue& block, const std::string& key, google::protobuf::Message& message,
+               Origins& origins);
 
 // Applies one `KEY=VALUE`. A block is merged, a list is replaced, and null unsets the key.
 void apply_override(const std::string& assignment, const std::filesystem::path& folder,

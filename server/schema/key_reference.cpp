@@ -37,6 +37,7 @@ std::string describe_default(const Field& field) {
   if (key.has_deepmd()) parts.push_back(fmt::format("deepmd: `{}`", key.deepmd()));
   if (key.has_burn()) parts.push_back(fmt::format("burn: `{}`", key.burn()));
   if (key.has_dion()) parts.push_back(fmt::format("dion: `{}`", key.dion()));
+  if (key.has_gpt2()) parts.push_back(fmt::format("gpt2: `{}`", key.gpt2()));
   return fmt::format("{}", fmt::join(parts, "; "));
 }
 
@@ -56,7 +57,7 @@ std::string describe_block(const Block& block, const std::string& path,
         "| `{}`{} | {} | {} | {}{} |\n", name,
         key.alias().empty() ? "" : fmt::format(" or `{}`", key.alias()), describe_value(*field),
         describe_default(*field),
-        key.types().empty() ? "" : fmt::format("For `{}`. ", fmt::join(key.types(), "`, `")),
+        key.types().empty() ? "" : fmt::format("For {}. ", fmt::join(key.types(), ", ")),
         key.doc());
     if (is_block(*field)) {
       inner += describe_block(*field->message_type(), child_key(path, name), written);

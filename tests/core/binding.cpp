@@ -7,6 +7,7 @@
 #include "tests/core/thread_communicator.h"
 #include "worker/comm/mpi_communicator.h"
 #include "worker/comm/nccl_communicator.h"
+#include "worker/model/ops/ops.h"
 #include "worker/optim/newton_schulz.h"
 #include "worker/optim/sharded_optimizer.h"
 
@@ -75,8 +76,10 @@ std::unique_ptr<ShardedOptimizer> make_optimizer(const OptimizerSettings& settin
   const Reader read{sharding};
   read("layout", options.layout)("fixed_rows", options.fixed_rows);
   read("batch_elements", options.batch_elements)("buffer_elements", options.buffer_elements);
+  Residence residence;
+  read("sharded_weights", residence.sharded_weights)("state_on_host", residence.state_on_host);
   return std::make_unique<ShardedOptimizer>(settings, hardware, parameters,
-                                            plan_optimizer(parameters, options), comm, weights);
+                                            plan_optimizer(parameters, options), comm, weights, residence);
 }
 
 void bind_communicators(py::module_& module) {
@@ -135,6 +138,12 @@ void bind_optimizer(py::module_& module) {
       .def_readonly("collapsed", &StepReport::collapsed);
   py::class_<ShardedOptimizer>(module, "Optimizer")
       .def(py::init(&make_optimizer), py::keep_alive<1, 5>())
+      .def(
+          "hold_weights",
+          [](ShardedOptimizer& optimizer, const std::vector<int>& now, const std::vector<int>& next) {
+            optimizer.hold_weights(now, next);
+          },
+          WithoutGil())
       .def("publish_masters", &ShardedOptimizer::publish_masters, WithoutGil())
       .def(
           "add_round",
@@ -165,10 +174,19 @@ void bind_optimizer(py::module_& module) {
       });
 }
 
+void bind_operators(py::module_& module) {
+  module.def("linear", ops::linear).def("plain_linear", ops::plain::linear);
+  module.def("rms_norm", ops::rms_norm).def("plain_rms_norm", ops::plain::rms_norm);
+  module.def("rotate", ops::rotate).def("plain_rotate", ops::plain::rotate);
+  module.def("swiglu", ops::swiglu).def("plain_swiglu", ops::plain::swiglu);
+  module.def("head_loss", ops::head_loss);
+}
+
 }  // namespace
 }  // namespace muond
 
 PYBIND11_MODULE(muond_core, module) {
   muond::bind_communicators(module);
   muond::bind_optimizer(module);
+  muond::bind_operators(module);
 }

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from support import reference
-from support.core import assert_same_bits, train
+from support.core import assert_same_bits, needs_gpu, train
 
 STEPS = 4
 
@@ -114,6 +114,7 @@ def test_topology_never_moves_a_bit(seed, device):
         partitions[index] = [end - start for start, end in pairwise(edges)]
     for sharding in (
         {"layout": "owner"},
+        {"layout": draw.choice(["owner", "rows"]), "sharded_weights": True},
         {"layout": "rows", "buffer_elements": 100},
         {"fixed_rows": partitions, "buffer_elements": 500},
     ):
@@ -135,3 +136,17 @@ def test_each_rank_holds_its_share_of_the_state(ranks, layout):
     floats = [3 if i < 2 or len(shape) == 1 else 2 for i, shape in enumerate(shapes)]
     assert sum(held) == 4 * sum(w.numel() * n for w, n in zip(weights.values(), floats, strict=True))
     assert max(held) <= 1.15 * sum(held) / ranks
+
+
+@needs_gpu
+@pytest.mark.parametrize("seed", range(5))
+def test_adamw_on_cuda_has_the_bits_of_the_cpu_wherever_its_state_lies(seed):
+    def run(device, ranks, **options):
+        _, _, _, weights, steps = random_case(seed, device, lanes=3)
+        routes = [{"match": "*", "to": "adamw"}]
+        return train(weights, steps, {"max_grad_norm": 1.0}, ranks, routes=routes, **options).state
+
+    on_host = run("cuda", 2, state_on_host=True)
+    assert all(values.is_cpu for values in on_host.values())
+    assert_same_bits(on_host, run("cpu", 1))
+    assert_same_bits(on_host, {key: values.cpu() for key, values in run("cuda", 3).items()})

@@ -27,7 +27,7 @@ class ThreadCommunicator final : public Communicator {
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int world_size() const override { return size_; }
 
-  void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) override {
+  void begin_exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) override {
     for (const auto& [peer, data] : sends) post(peer, data.clone());
     for (const auto& [peer, data] : receives) {
       const at::Tensor sent = fetch(peer);
@@ -35,6 +35,8 @@ class ThreadCommunicator final : public Communicator {
       if (data.numel() > 0) as_bytes(data).copy_(as_bytes(sent));
     }
   }
+
+  void finish_exchanges() override {}
 
   at::Tensor sum(const at::Tensor& values) override {
     const at::Tensor own = values.to(at::kCPU, at::kLong, /*non_blocking=*/false, /*copy=*/true);

@@ -23,7 +23,7 @@ _ENUMS = {
     "muon_mode": ["slice", "flat", "2d"],
     "view": ["slice", "flat"],
     "to": ["muon", "adamw", "adam", "frozen"],
-    "role": ["undeclared", "hidden", "convolution", "embedding", "head", "norm", "bias"],
+    "role": ["undeclared", "hidden", "convolution", "embedding", "head", "norm", "bias", "router"],
     "layout": ["owner", "rows"],
 }
 
@@ -77,7 +77,12 @@ class Rank:
         return self.optimizer.step(*self.rates)
 
     def published(self):
-        return {name: w.clone() for name, w in zip(self.names, self.weights, strict=True)}
+        copies = {}
+        for index, name in enumerate(self.names):
+            self.optimizer.hold_weights([index], [(index + 1) % len(self.names)])
+            copies[name] = self.weights[index].clone()
+        self.optimizer.hold_weights([], [])
+        return copies
 
 
 @dataclass

@@ -54,7 +54,7 @@ class MpiCommunicator final : public Communicator {
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int world_size() const override { return world_size_; }
 
-  void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) override {
+  void begin_exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) override {
     for (const Transfer& receive : receives) {
       for_each_chunk(receive.data, [&](char* bytes, int count) {
         check(
@@ -66,8 +66,9 @@ class MpiCommunicator final : public Communicator {
         check(MPI_Isend(bytes, count, MPI_BYTE, send.peer, 0, MPI_COMM_WORLD, add(send.peer)));
       });
     }
-    wait();
   }
+
+  void finish_exchanges() override { wait(); }
 
   at::Tensor sum(const at::Tensor& values) override {
     at::Tensor total = values.clone(at::MemoryFormat::Contiguous);

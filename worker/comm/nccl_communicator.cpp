@@ -47,7 +47,7 @@ class NcclCommunicator final : public Communicator {
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int world_size() const override { return world_size_; }
 
-  void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) override {
+  void begin_exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) override {
     if (sends.empty() && receives.empty()) return;
     // Both ends know a transfer's size, so both leave out an empty one.
     enqueue([&] {
@@ -62,6 +62,10 @@ class NcclCommunicator final : public Communicator {
     });
   }
 
+  void finish_exchanges() override {
+    if (std::exchange(in_flight_, false)) order(stream_, compute_stream());
+  }
+
   at::Tensor sum(const at::Tensor& values) override {
     const at::Tensor total = values.to(stream_.device(), at::kLong, /*non_blocking=*/true,
                                        /*copy=*/true, at::MemoryFormat::Contiguous);
@@ -69,6 +73,7 @@ class NcclCommunicator final : public Communicator {
       void* words = bytes_of(total);
       check(ncclAllReduce(words, words, total.numel(), ncclInt64, ncclSum, comm_, stream_));
     });
+    finish_exchanges();
     // After a network error the stream never finishes, so it is polled, not synchronized.
     poll([&](ncclResult_t) { return stream_.query(); });
     return total.cpu();
@@ -80,17 +85,21 @@ class NcclCommunicator final : public Communicator {
     return tensor.data_ptr();
   }
 
-  // Runs one group on the communicator's stream, between the current stream's earlier and later
-  // work. That order is also what keeps the allocator from reusing a tensor in flight.
+  [[nodiscard]] cudaStream_t compute_stream() const {
+    return c10::cuda::getCurrentCUDAStream(stream_.device_index());
+  }
+
+  // Runs one group on the communicator's stream, after the current stream's earlier work, and
+  // `finish_exchanges` puts it before the later work. That order is also what keeps the allocator
+  // from reusing a tensor in flight.
   template <typename Operations>
   void enqueue(Operations operations) {
-    const cudaStream_t compute = c10::cuda::getCurrentCUDAStream(stream_.device_index());
-    order(compute, stream_);
+    order(compute_stream(), stream_);
     check(ncclGroupStart());
     operations();
     check(ncclGroupEnd());
     wait_until_enqueued();
-    order(stream_, compute);
+    in_flight_ = true;
   }
 
   void order(cudaStream_t first, cudaStream_t second) {
@@ -132,6 +141,7 @@ class NcclCommunicator final : public Communicator {
   c10::cuda::CUDAStream stream_;
   cudaEvent_t event_ = nullptr;
   ncclComm_t comm_ = nullptr;
+  bool in_flight_ = false;
 };
 
 }  // namespace

@@ -1,21 +1,19 @@
 #pragma once
 
-#include <cstdint>
-#include <span>
-#include <string>
+#include <google/protobuf/repeated_ptr_field.h>
+
 #include <vector>
 
-#include "common/file.h"
-#include "common/hash.h"
+#include "muond/v1/job.pb.h"
+#include "worker/data/token_file.h"
 
 namespace muond {
 
-// Text files joined end to end and read as one token per byte. They are mapped, not loaded.
+// Token files joined end to end.
 class Corpus {
  public:
-  // Each source is a file, a folder or a glob. Throws kInvalid, with `key` first, for a source that
-  // names nothing, an empty file, or a byte outside the vocabulary.
-  Corpus(const std::string& key, const std::vector<std::string>& sources, std::int64_t vocab_size);
+  // Each source is a file, a folder, a glob, or a Megatron prefix. Throws kInvalid, with `key` first.
+  Corpus(const std::string& key, const google::protobuf::RepeatedPtrField<std::string>& sources, const v1::Job& job);
 
   [[nodiscard]] std::int64_t size() const { return ends_.empty() ? 0 : ends_.back(); }
 
@@ -25,12 +23,8 @@ class Corpus {
   void add_to_digest(Hasher& digest) const;
 
  private:
-  std::vector<MappedFile> files_;
+  std::vector<TokenFile> files_;
   std::vector<std::int64_t> ends_;
 };
-
-// Covers all of a file up to 256 MiB. Of a larger one it covers the size and 256 evenly spaced MiB,
-// so that starting a run never has to read terabytes.
-void add_file_to_digest(std::string_view bytes, Hasher& digest);
 
 }  // namespace muond

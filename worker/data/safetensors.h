@@ -10,7 +10,7 @@
 
 namespace muond {
 
-// A mapped safetensors file of floating-point tensors.
+// A mapped safetensors file.
 class SafetensorsFile {
  public:
   struct Entry {
@@ -32,6 +32,9 @@ class SafetensorsFile {
   MappedFile file_;
   std::map<std::string, Entry> entries_;
 };
+
+// Of an entry's type.
+[[nodiscard]] std::string_view safetensors_type_name(at::ScalarType type);
 
 struct NamedShape {
   std::string name;

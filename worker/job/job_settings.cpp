@@ -125,6 +125,10 @@ Schedules schedules_of(const v1::Job& job) {
   return schedules;
 }
 
+Residence residence_of(const v1::Job& job) {
+  return {job.resources().weights() == "sharded", job.training().optimizer_cpu_offload()};
+}
+
 Layout layout_of(const v1::Job& job) {
   return parse<Layout>(job.resources().layout(), {"owner", "rows"});
 }

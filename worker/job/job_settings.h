@@ -6,7 +6,7 @@
 #include "worker/optim/lr_schedule.h"
 #include "worker/optim/routing.h"
 #include "worker/optim/settings.h"
-#include "worker/sharding/shard_plan.h"
+#include "worker/optim/sharded_optimizer.h"
 
 // Turns a resolved job into the optimizer's plain structs. No default is decided here.
 namespace muond {
@@ -19,6 +19,7 @@ struct Schedules {
 [[nodiscard]] OptimizerSettings optimizer_settings(const v1::Job& job);
 [[nodiscard]] RoutingSettings routing_settings(const v1::Job& job);
 [[nodiscard]] Schedules schedules_of(const v1::Job& job);
+[[nodiscard]] Residence residence_of(const v1::Job& job);
 [[nodiscard]] Layout layout_of(const v1::Job& job);
 
 }  // namespace muond

@@ -1,29 +1,30 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/cat.h>
-#include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
-#include <c10/core/GradMode.h>
-#include <torch/csrc/autograd/autograd.h>
 
-#include "common/hash.h"
-#include "worker/data/text_dataset.h"
-#include "worker/model/llama.h"
-#include "worker/model/workload.h"
+#include "common/stopwatch.h"
+#include "worker/model/decoder_pass.h"
+#include "worker/model/ops/ops.h"
+#include "worker/model/pretrained.h"
 
 namespace muond {
 namespace {
 
-// Normal numbers come in blocks, each seeded by the parameter's name and its own place, so a rank
+using Start = DecoderLayout::Start;
+
+// Random numbers come in blocks, each seeded by the parameter's name and its own place, so a rank
 // draws only what it owns and gets the same values on any partition.
-at::Tensor normal_values(std::uint64_t seed, const std::string& name, double deviation,
+at::Tensor random_values(std::uint64_t seed, const std::string& name, const Start& start,
                          std::int64_t first, std::int64_t count) {
   constexpr std::int64_t kBlock = 16384;
   std::vector<at::Tensor> blocks;
   for (std::int64_t block = first / kBlock; block * kBlock < first + count; ++block) {
     const at::Generator generator =
         at::detail::createCPUGenerator(hash64(name + "/" + std::to_string(block), seed));
-    blocks.push_back(at::empty({kBlock}, at::kFloat).normal_(0, deviation, generator));
+    const at::Tensor& values = blocks.emplace_back(at::empty({kBlock}, at::kFloat));
+    start.kind == Start::Kind::kNormal ? values.normal_(0, start.size, generator)
+                                       : values.uniform_(-start.size, start.size, generator);
   }
   return at::cat(blocks).narrow(0, first % kBlock, count);
 }
@@ -31,79 +32,98 @@ at::Tensor normal_values(std::uint64_t seed, const std::string& name, double dev
 // Next-token prediction.
 class LanguageWorkload final : public Workload {
  public:
-  explicit LanguageWorkload(const v1::Job& job) : job_(job), model_(job.model()), data_(job) {}
-
-  [[nodiscard]] const std::vector<ParameterSpec>& parameters() const override {
-    return model_.parameters();
+  explicit LanguageWorkload(const v1::Job& job) : job_(job), layout_(job.model()), data_(job) {
+    if (job.model().has_from()) pretrained_.emplace(job.model().from(), layout_);
   }
+
+  [[nodiscard]] const std::vector<ParameterSpec>& parameters() const override { return layout_.parameters; }
+  [[nodiscard]] std::vector<std::vector<int>> stages() const override { return layout_.stages; }
 
   [[nodiscard]] at::Tensor initial_values(int parameter, std::int64_t first,
                                           std::int64_t count) const override {
-    const ParameterSpec& spec = parameters()[parameter];
-    if (spec.role == Role::kNorm || spec.role == Role::kBias) {
-      return at::full({count}, spec.role == Role::kNorm ? 1 : 0, at::kFloat);
+    const Start& start = layout_.starts[parameter];
+    if (pretrained_ && !start.is_adapter) return pretrained_->read(parameter, first, count);
+    if (start.kind == Start::Kind::kConstant) return at::full({count}, start.size, at::kFloat);
+    at::Tensor values = random_values(job_.training().seed(), parameters()[parameter].name, start, first, count);
+    if (parameter == layout_.embedding && layout_.padding_token() >= 0) {
+      const auto place = [&](std::int64_t row) {
+        return std::clamp<std::int64_t>(row * job_.model().hidden_size() - first, 0, count);
+      };
+      values.slice(0, place(layout_.padding_token()), place(layout_.padding_token() + 1)).zero_();
     }
-    return normal_values(job_.training().seed(), spec.name, job_.model().initializer_range(), first,
-                         count);
+    return values;
   }
 
-  [[nodiscard]] std::string data_digest() const override { return data_.digest(); }
-  [[nodiscard]] int lanes() const override { return job_.training().lanes(); }
+  [[nodiscard]] std::string data_digest() const override {
+    Hasher digest;
+    data_.add_to_digest(digest);
+    if (pretrained_) pretrained_->add_to_digest(digest);
+    return digest.hex();
+  }
 
   [[nodiscard]] std::int64_t targets_per_step() const override {
     return std::int64_t{job_.training().batch_size()} * job_.data().sequence_length();
   }
 
-  [[nodiscard]] LaneResult run_lane(std::int64_t step, int lane,
-                                    std::span<const at::Tensor> weights) const override {
-    std::vector<at::Tensor> trainable;
-    std::ranges::copy_if(weights, std::back_inserter(trainable), &at::Tensor::requires_grad);
+  [[nodiscard]] std::unique_ptr<Pass> training_pass(std::int64_t index, std::span<const at::Tensor> weights,
+                                                    bool measure_logits) const override {
+    const Stopwatch reading;
+    const TokenBatch batch = data_.training_batch(index);
+    return make_decoder_pass(job_, layout_, weights, batch, {index, measure_logits, reading.milliseconds()});
+  }
 
-    LaneResult result{std::vector<at::Tensor>(weights.size()), {}};
-    const std::int64_t micro_batches =
-        job_.training().batch_size() / job_.training().micro_batch_size();
-    for (std::int64_t index = lane; index < micro_batches; index += lanes()) {
-      const at::Tensor loss =
-          summed_loss(weights, data_.training_batch((step - 1) * micro_batches + index));
-      result.losses.push_back(loss.detach());
-      const std::vector<at::Tensor> gradients =
-          torch::autograd::grad({loss.div(targets_per_step())}, trainable);
-      auto gradient = gradients.begin();
-      for (std::size_t i = 0; i < weights.size(); ++i) {
-        if (!weights[i].requires_grad()) continue;
-        at::Tensor& total = result.gradients[i];
-        total = total.defined() ? total.add_(*gradient) : gradient->to(at::kFloat);
-        ++gradient;
+  [[nodiscard]] std::int64_t validation_batches() const override { return data_.validation_batches(); }
+  [[nodiscard]] std::int64_t validation_targets() const override { return data_.validation_targets(); }
+
+  [[nodiscard]] std::unique_ptr<Pass> validation_pass(std::int64_t index,
+                                                      std::span<const at::Tensor> weights) const override {
+    return make_decoder_pass(job_, layout_, weights, data_.validation_batch(index), {});
+  }
+
+  // Query and key take half of the factor each. Heads that share a key take their group's.
+  [[nodiscard]] std::map<int, at::Tensor> qk_clip_factors(const at::Tensor& largest_logits,
+                                                          double threshold) const override {
+    std::map<int, at::Tensor> factors;
+    for (std::int64_t index = 0; const DecoderLayout::Layer& layer : layout_.layers) {
+      const at::Tensor by_group = largest_logits[index++].view({layout_.key_heads(), -1}).amax(1);
+      if (!(by_group.max().item<double>() > threshold)) continue;
+      const at::Tensor keys = by_group.div(threshold).clamp_min(1).rsqrt().repeat_interleave(layout_.head_dim());
+      const at::Tensor queries = keys.repeat_interleave(largest_logits.size(1) / layout_.key_heads());
+      const auto scale = [&](const DecoderLayout::Linear& projection, const at::Tensor& rows) {
+        factors[projection.weight] = rows;
+        if (projection.bias) factors[*projection.bias] = rows;
+      };
+      if (layer.qkv.size() == 1) {
+        scale(layer.qkv[0], at::cat({queries, keys, keys.new_ones(keys.sizes())}));
+      } else {
+        scale(layer.qkv[0], queries);
+        scale(layer.qkv[1], keys);
       }
     }
-    return result;
+    return factors;
   }
 
-  [[nodiscard]] std::int64_t validation_batches() const override {
-    return data_.validation_batches();
-  }
-  [[nodiscard]] std::int64_t validation_targets() const override {
-    return data_.validation_targets();
-  }
-
-  [[nodiscard]] double validation_loss(std::int64_t batch,
-                                       std::span<const at::Tensor> weights) const override {
-    const c10::NoGradGuard no_gradients;
-    return summed_loss(weights, data_.validation_batch(batch)).item<double>();
+  // By the tensors that autograd saves per token.
+  [[nodiscard]] std::int64_t activation_bytes() const override {
+    const v1::Model& model = job_.model();
+    const std::int64_t width = model.hidden_size();
+    const std::int64_t heads = (model.num_attention_heads() + layout_.key_heads()) * layout_.head_dim();
+    const std::int64_t inner = model.num_experts() > 0
+                                   ? model.num_experts_per_tok() * (model.moe_intermediate_size() + width)
+                                   : model.intermediate_size();
+    const std::int64_t layer = 4 * width + 2 * heads + (layout_.is_gpt2() ? 2 : 3) * inner;
+    const std::int64_t kept = job_.training().activation_checkpointing() ? width : layer;
+    const std::int64_t tokens = std::int64_t{job_.training().micro_batch_size()} * job_.data().sequence_length();
+    const std::int64_t element = job_.training().precision() == "bf16" ? 2 : 4;
+    const std::int64_t logits = ops::head_chunk_rows(tokens, model.vocab_size(), job_.resources().device() == "cuda") * model.vocab_size();
+    return tokens * (model.num_hidden_layers() * kept + layer) * element + 3 * logits * std::int64_t{sizeof(float)};
   }
 
  private:
-  [[nodiscard]] at::Tensor summed_loss(std::span<const at::Tensor> weights,
-                                       const TokenBatch& batch) const {
-    const at::Device device = weights.front().device();
-    const at::Tensor logits = model_.logits(weights, batch.inputs.to(device)).to(at::kFloat);
-    return at::cross_entropy_loss(logits.flatten(0, 1), batch.targets.to(device).flatten(), {},
-                                  at::Reduction::Sum, kNoTarget);
-  }
-
   v1::Job job_;
-  Llama model_;
-  TextDataset data_;
+  DecoderLayout layout_;
+  TokenDataset data_;
+  std::optional<Pretrained> pretrained_;
 };
 
 }  // namespace

@@ -3,29 +3,18 @@
 #include <regex>
 
 #include "common/fail.h"
-#include "worker/data/corpus.h"
-#include "worker/data/safetensors.h"
-#include "worker/model/workload.h"
+#include "worker/data/input_file.h"
+#include "worker/model/whole_pass.h"
 
 namespace muond {
 namespace {
 
 constexpr std::string_view kWeightPrefix = "param/";
 
-SafetensorsFile open_replay(const std::string& path) {
-  if (!fs::is_regular_file(path))
-    fail(ErrorKind::kInvalid, "model.from: there is no file at {}", path);
-  try {
-    return SafetensorsFile(path);
-  } catch (const Error& error) {
-    fail(ErrorKind::kInvalid, "model.from: {}", error.what());
-  }
-}
-
 // Recorded weights and gradients, as one lane.
 class ReplayWorkload final : public Workload {
  public:
-  explicit ReplayWorkload(const v1::Job& job) : file_(open_replay(job.model().from())) {
+  explicit ReplayWorkload(const v1::Job& job) : file_(open_safetensors("model.from", job.model().from())) {
     std::int64_t elements = 0;
     for (const auto& [key, entry] : file_.entries()) {
       if (!key.starts_with(kWeightPrefix)) continue;
@@ -56,27 +45,17 @@ class ReplayWorkload final : public Workload {
     return digest.hex();
   }
 
-  [[nodiscard]] int lanes() const override { return 1; }
   [[nodiscard]] std::int64_t targets_per_step() const override { return 0; }
 
-  [[nodiscard]] LaneResult run_lane(std::int64_t step, int /*lane*/,
-                                    std::span<const at::Tensor> weights) const override {
-    LaneResult result{std::vector<at::Tensor>(weights.size()), {}};
+  [[nodiscard]] std::unique_ptr<Pass> training_pass(std::int64_t index, std::span<const at::Tensor> weights,
+                                                    bool /*measure_logits*/) const override {
+    std::vector<at::Tensor> gradients(weights.size());
     for (std::size_t i = 0; i < weights.size(); ++i) {
-      const auto* entry = find(fmt::format("grad/{}/{}", step, parameters_[i].name));
+      const auto* entry = find(fmt::format("grad/{}/{}", index + 1, parameters_[i].name));
       if (entry == nullptr || !weights[i].requires_grad()) continue;
-      result.gradients[i] =
-          SafetensorsFile::read(*entry, 0, weights[i].numel()).to(weights[i].device());
+      gradients[i] = SafetensorsFile::read(*entry, 0, weights[i].numel()).to(weights[i].device());
     }
-    return result;
-  }
-
-  [[nodiscard]] std::int64_t validation_batches() const override { return 0; }
-  [[nodiscard]] std::int64_t validation_targets() const override { return 0; }
-
-  [[nodiscard]] double validation_loss(std::int64_t /*batch*/,
-                                       std::span<const at::Tensor> /*weights*/) const override {
-    throw std::logic_error("a replay model has no validation batches");
+    return std::make_unique<WholePass>(std::move(gradients), Pass::Figures());
   }
 
  private:

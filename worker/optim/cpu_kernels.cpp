@@ -1,23 +1,15 @@
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
-#include <ATen/ops/addmm.h>
-#include <ATen/ops/empty.h>
 
 #include <algorithm>
 #include <array>
 #include <atomic>
 
+#include "worker/optim/cpu_product.h"
 #include "worker/optim/exact_sum.h"
 #include "worker/optim/kernels.h"
 #include "worker/optim/ns_method.h"
-
-// One copy of the function per instruction set, chosen when the program starts.
-#if defined(__x86_64__) && !defined(__clang__)
-#define MUOND_VECTORIZED \
-  __attribute__((flatten, target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
-#else
-#define MUOND_VECTORIZED
-#endif
+#include "worker/optim/vectorized.h"
 
 #ifdef MUOND_HAVE_SGEMMT
 // The BLAS's product for one triangle of the result. LibTorch has no operator for it.
@@ -147,14 +139,8 @@ class CpuKernels final : public Kernels {
   void run(std::span<const RowDotOp> ops) const override { run_all(ops); }
 
   void multiply(const Product& p) const override {
-    const at::ScalarType type = p.out.scalar_type();
-    if (type == at::kHalf ||
-        (type == at::kBFloat16 && detect_hardware(at::kCPU) != NsHardware::kCpuBf16)) {
-      multiply_widened(p);
-      return;
-    }
 #ifdef MUOND_HAVE_SGEMMT
-    if (p.symmetric && type == at::kFloat) {
+    if (p.symmetric && p.out.scalar_type() == at::kFloat) {
       multiply_triangle(p);
       return;
     }
@@ -164,21 +150,10 @@ class CpuKernels final : public Kernels {
       multiply_by_panels(p, static_cast<int>(panels));
       return;
     }
+    if (p.addend.defined()) p.out.copy_(p.addend);
     for (std::int64_t i = 0; i < p.out.size(0); ++i) {
-      at::Tensor out = p.out[i];
-      at::addmm_out(out, p.addend.defined() ? p.addend[i] : out, p.a[i], p.b[i],
-                    p.addend.defined() ? p.beta : 0.0, p.alpha);
+      multiply_on_cpu(p.out[i], p.a[i], p.b[i], p.alpha, p.addend.defined() ? p.beta : 0.0);
     }
-  }
-
- private:
-  // 16-bit hardware also sums exact products in FP32 and rounds once. This does the same at FP32's
-  // speed, which is four times that of LibTorch's emulation.
-  void multiply_widened(const Product& p) const {
-    const auto widen = [](const at::Tensor& x) { return x.defined() ? x.to(at::kFloat) : x; };
-    const at::Tensor out = at::empty(p.out.sizes(), at::kFloat);
-    multiply({out, widen(p.a), widen(p.b), p.alpha, widen(p.addend), p.beta, p.symmetric});
-    p.out.copy_(out);
   }
 };
 

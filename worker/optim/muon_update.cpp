@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "common/stopwatch.h"
 #include "worker/optim/magma.h"
 #include "worker/optim/newton_schulz.h"
 #include "worker/optim/normuon.h"
@@ -119,8 +120,9 @@ MuonUpdate::MuonUpdate(const StepContext& context, NsHardware hardware)
   place_in_norms_ = at::tensor(places).to(context.device);
 }
 
-at::Tensor MuonUpdate::run(const std::vector<bool>& active, double lr, double clip) {
+at::Tensor MuonUpdate::run(const std::vector<bool>& active, double lr, double clip, StepProbe* probe) {
   const ShardPlan& plan = context_.plan;
+  newton_schulz_ms_ = 0;
   norms_.zero_();
   for (const Wave& wave : waves_) {
     std::vector<int> matrices = wave.matrices;
@@ -132,7 +134,7 @@ at::Tensor MuonUpdate::run(const std::vector<bool>& active, double lr, double cl
 
     update_momentum(pieces, clip);
     if (context_.settings.muon.magma) update_magma_scores(context_, matrices, pieces, clip);
-    orthogonalize_wave(wave, active);
+    orthogonalize_wave(wave, active, probe);
     apply(matrices, pieces, lr);
   }
   const at::Tensor norms = norms_.index_select(0, place_in_norms_);
@@ -160,7 +162,7 @@ void MuonUpdate::update_momentum(std::span<const MuonPiece> pieces, double clip)
   context_.kernels.run(ops);
 }
 
-void MuonUpdate::orthogonalize_wave(const Wave& wave, const std::vector<bool>& active) const {
+void MuonUpdate::orthogonalize_wave(const Wave& wave, const std::vector<bool>& active, StepProbe* probe) {
   const auto transfers = [&](const std::vector<Trip>& trips) {
     std::vector<Transfer> list;
     for (const Trip& trip : trips) {
@@ -182,7 +184,10 @@ void MuonUpdate::orthogonalize_wave(const Wave& wave, const std::vector<bool>& a
     for (std::int64_t slot = 0; slot < std::ssize(matrices); ++slot) {
       if (!is_active(matrices[slot])) batch.matrices[slot].zero_();
     }
+    const Stopwatch iteration;
     batch.norms.copy_(orthogonalize(batch.method, batch.matrices));
+    newton_schulz_ms_ += iteration.milliseconds();
+    if (probe != nullptr) probe->see_update(matrices, batch.matrices.view(batch.method.output()));
   }
   context_.comm.exchange(others_rows, own_rows);
 }

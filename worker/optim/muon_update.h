@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "worker/optim/ns_method.h"
-#include "worker/optim/step_context.h"
+#include "worker/optim/step_probe.h"
 
 namespace muond {
 
@@ -16,8 +16,11 @@ class MuonUpdate {
 
   // Collective. Updates the parameters marked `active`, whose update counts are already raised.
   // Returns by matrix, as int64 on the device, 1 where this rank found a direction that is not zero
-  // but smaller than the normaliser's epsilon.
-  [[nodiscard]] at::Tensor run(const std::vector<bool>& active, double lr, double clip);
+  // but smaller than the normaliser's epsilon. `probe` may be null.
+  [[nodiscard]] at::Tensor run(const std::vector<bool>& active, double lr, double clip, StepProbe* probe);
+
+  // The host's time in the last run's iterations.
+  [[nodiscard]] double newton_schulz_ms() const { return newton_schulz_ms_; }
 
  private:
   struct OwnBatch {
@@ -42,7 +45,7 @@ class MuonUpdate {
   };
 
   void update_momentum(std::span<const MuonPiece> pieces, double clip) const;
-  void orthogonalize_wave(const Wave& wave, const std::vector<bool>& active) const;
+  void orthogonalize_wave(const Wave& wave, const std::vector<bool>& active, StepProbe* probe);
   void apply(std::span<const int> matrices, std::span<const MuonPiece> pieces, double lr) const;
 
   StepContext context_;
@@ -50,6 +53,7 @@ class MuonUpdate {
   // Each direction's norm, in batch order, and each matrix's place in that order.
   at::Tensor norms_;
   at::Tensor place_in_norms_;
+  double newton_schulz_ms_ = 0;
 };
 
 }  // namespace muond

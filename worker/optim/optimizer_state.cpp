@@ -21,7 +21,7 @@ std::vector<StateRows> OptimizerState::rows(const ShardPlan& plan) const {
 
 OptimizerState allocate_state(const OptimizerSettings& settings,
                               const std::vector<Parameter>& parameters, const ShardPlan& plan,
-                              int rank, at::Device device) {
+                              int rank, at::TensorOptions place) {
   constexpr float kFirstMagmaScore = 0.5F;
   OptimizerState state;
   for (const Parameter& parameter : parameters) {
@@ -34,7 +34,7 @@ OptimizerState allocate_state(const OptimizerSettings& settings,
     if (piece.rank != rank) continue;
     const Parameter& parameter = parameters[piece.tensor];
     const auto zeros = [&] {
-      return at::zeros({piece.rows, parameter.cols}, at::device(device).dtype(at::kFloat));
+      return at::zeros({piece.rows, parameter.cols}, place.dtype(at::kFloat));
     };
     own.master = zeros();
     if (parameter.route == Route::kFrozen) continue;

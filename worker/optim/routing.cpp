@@ -72,6 +72,8 @@ Choice by_role(const ParameterSpec& spec) {
       return choose(Route::kAdamw, "norm weight");
     case Role::kBias:
       return choose(Route::kAdamw, "bias");
+    case Role::kRouter:
+      return choose(Route::kAdamw, "router");
     case Role::kUndeclared:
       break;
   }
@@ -87,9 +89,10 @@ Shape matrix_shape(const ParameterSpec& spec, Dialect dialect) {
 
 Choice by_default(const std::string& name, const ParameterSpec& spec,
                   const RoutingSettings& settings) {
+  if (spec.frozen) return choose(Route::kFrozen, "frozen in the model");
   if (!settings.use_muon) return choose(Route::kAdamw, "training.optimizer is adamw");
   const bool by_name = settings.dialect == Dialect::kDeepmd && spec.role != Role::kEmbedding &&
-                       spec.role != Role::kHead;
+                       spec.role != Role::kHead && spec.role != Role::kRouter;
   Choice choice = by_name ? by_deepmd_rules(name, spec) : by_role(spec);
   if (choice.how.to == Route::kMuon && settings.muon_mode == StackView::kLeaveToAdamw &&
       matrix_shape(spec, settings.dialect).size() > 2) {
@@ -153,7 +156,11 @@ void view_as_matrices(Parameter& p, const RouteRule& how, const RoutingSettings&
   p.rows = elements / p.cols;
   const std::int64_t rows_each = flat ? p.rows : shape[shape.size() - 2];
   p.matrix_rows.assign(p.rows / rows_each, rows_each);
-  if (how.heads || !how.split.empty()) cut_into_blocks(p, how);
+  if (how.heads || !how.split.empty()) {
+    cut_into_blocks(p, how);
+  } else if (!p.spec.blocks.empty()) {
+    p.matrix_rows = p.spec.blocks;
+  }
 }
 
 Parameter apply(const Choice& choice, const ParameterSpec& spec, const RoutingSettings& settings) {

@@ -19,6 +19,7 @@ enum class Role : std::uint8_t {
   kHead,
   kNorm,
   kBias,
+  kRouter,
 };
 
 // A parameter as its model declares it, before anything is sharded.
@@ -28,6 +29,10 @@ struct ParameterSpec {
   Role role = Role::kUndeclared;
   // Other names of the same tensor.
   std::vector<std::string> aliases;
+  // For a fused matrix, the row count of each of its parts.
+  std::vector<std::int64_t> blocks;
+  // The model does not train it, unless a rule says so.
+  bool frozen = false;
 };
 
 enum class Route : std::uint8_t { kMuon, kAdamw, kAdam, kFrozen };

@@ -8,6 +8,16 @@
 #include "worker/optim/exact_sum.h"
 
 namespace muond {
+namespace {
+
+std::vector<at::Tensor> masters_of(const OptimizerState& state) {
+  std::vector<at::Tensor> masters;
+  masters.reserve(state.pieces.size());
+  for (const PieceState& piece : state.pieces) masters.push_back(piece.master);
+  return masters;
+}
+
+}  // namespace
 
 PlanOptions plan_options(const OptimizerSettings& settings, NsHardware hardware, int world_size,
                          Layout layout) {
@@ -39,13 +49,16 @@ ShardPlan plan_optimizer(const std::vector<Parameter>& parameters, const PlanOpt
 
 ShardedOptimizer::ShardedOptimizer(OptimizerSettings settings, NsHardware hardware,
                                    std::vector<Parameter> parameters, ShardPlan plan,
-                                   Communicator& comm, std::span<const at::Tensor> weights)
+                                   Communicator& comm, std::span<const at::Tensor> weights, Residence residence)
     : settings_(std::move(settings)),
       parameters_(std::move(parameters)),
       plan_(std::move(plan)),
-      state_(allocate_state(settings_, parameters_, plan_, comm.rank(), weights.front().device())),
+      gradient_squares_(parameters_.size()),
+      state_(allocate_state(settings_, parameters_, plan_, comm.rank(),
+                            residence.state_on_host ? at::TensorOptions().pinned_memory(true)
+                                                    : at::device(weights.front().device()))),
       gradients_(plan_, comm, weights.front().device()),
-      weights_(plan_, comm, weights),
+      weights_(plan_, comm, weights, residence.sharded_weights, masters_of(state_)),
       context_{settings_,
                parameters_,
                plan_,
@@ -67,16 +80,23 @@ void ShardedOptimizer::publish_masters() {
   weights_.publish(std::vector<bool>(parameters_.size(), true));
 }
 
-StepReport ShardedOptimizer::step(const Rates& rates) {
+StepReport ShardedOptimizer::step(const Rates& rates, const StepExtras& extras) {
   StepReport report;
   const std::vector<bool> active = agree(report);
-  gradients_.reset();
-  if (!report.non_finite.empty()) return report;
+  if (!report.non_finite.empty()) {
+    gradients_.reset();
+    return report;
+  }
 
+  std::optional<StepProbe> probe;
+  if (extras.measure) probe.emplace(context_);
   for (std::size_t index = 0; index < active.size(); ++index)
     state_.shared[index].updates += active[index] ? 1 : 0;
   update_adam(active, rates.adam, report.clip_factor);
-  const at::Tensor own_collapsed = muon_.run(active, rates.muon, report.clip_factor);
+  const at::Tensor own_collapsed = muon_.run(active, rates.muon, report.clip_factor, probe ? &*probe : nullptr);
+  report.newton_schulz_ms = muon_.newton_schulz_ms();
+  gradients_.reset();
+  scale_rows(extras.row_factors, active);
   weights_.publish(active);
 
   const at::Tensor collapsed = context_.comm.sum(own_collapsed);
@@ -86,7 +106,19 @@ StepReport ShardedOptimizer::step(const Rates& rates) {
       report.collapsed.push_back(matrix.tensor);
     }
   }
+  if (probe) report.health = probe->finish(active, gradient_squares_, rates.muon, rates.adam);
   return report;
+}
+
+void ShardedOptimizer::scale_rows(const std::map<int, at::Tensor>& factors, const std::vector<bool>& active) {
+  for (const int index : own_pieces_) {
+    const Piece& piece = plan_.pieces[index];
+    const auto found = factors.find(piece.tensor);
+    if (found == factors.end() || !active[piece.tensor]) continue;
+    const at::Tensor& master = state_.pieces[index].master;
+    master.mul_(found->second.narrow(0, piece.first_row, piece.rows).to(master.device()).unsqueeze(1));
+    weights_.rows(index).copy_(master.view({-1}));
+  }
 }
 
 std::vector<bool> ShardedOptimizer::agree(StepReport& report) {
@@ -114,7 +146,7 @@ std::vector<bool> ShardedOptimizer::agree(StepReport& report) {
   for (int index = 0; index < std::ssize(parameters_); ++index) {
     const auto* words = totals.const_data_ptr<std::int64_t>() + std::int64_t{index} * kWidth;
     active[index] = words[exact_sum::kWords] > 0;
-    const double square = exact_sum::value(words);
+    const double square = gradient_squares_[index] = exact_sum::value(words);
     if (std::isnan(square)) report.non_finite.push_back(index);
     squares += square;
   }

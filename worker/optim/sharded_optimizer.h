@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <span>
 #include <vector>
 
@@ -12,7 +13,21 @@ struct Rates {
   double adam = 0;
 };
 
-// The same on every rank.
+// Where things are kept. Neither changes a result.
+struct Residence {
+  // See WeightPublisher::hold.
+  bool sharded_weights = false;
+  // With weights on a GPU: masters and moments lie in pinned host memory, which its kernels reach.
+  bool state_on_host = false;
+};
+
+struct StepExtras {
+  // By parameter: an FP32 factor for each row, applied after the update and before publishing.
+  std::map<int, at::Tensor> row_factors;
+  bool measure = false;
+};
+
+// The same on every rank, but for the time.
 struct StepReport {
   // Before clipping. NaN for a skipped step.
   double grad_norm = 0;
@@ -21,6 +36,9 @@ struct StepReport {
   std::vector<int> non_finite;
   // Parameters with a direction so small that the normaliser's epsilon shrank their update.
   std::vector<int> collapsed;
+  // If the step was measured.
+  std::vector<ParameterHealth> health;
+  double newton_schulz_ms = 0;
 };
 
 // The options under which `plan_optimizer` suits this hardware.
@@ -40,7 +58,7 @@ class ShardedOptimizer {
   // optimizer writes them. The caller fills `state()`'s masters and then calls `publish_masters`.
   ShardedOptimizer(OptimizerSettings settings, NsHardware hardware,
                    std::vector<Parameter> parameters, ShardPlan plan, Communicator& comm,
-                   std::span<const at::Tensor> weights);
+                   std::span<const at::Tensor> weights, Residence residence = {});
   ShardedOptimizer(const ShardedOptimizer&) = delete;
   ShardedOptimizer& operator=(const ShardedOptimizer&) = delete;
 
@@ -49,11 +67,17 @@ class ShardedOptimizer {
 
   // See GradientReducer::add_round.
   void add_round(std::span<const at::Tensor> gradients, int lanes) {
-    gradients_.add_round(gradients, lanes);
+    add_round(gradients, lanes, std::vector<bool>(parameters_.size(), true));
+  }
+  void add_round(std::span<const at::Tensor> gradients, int lanes, const std::vector<bool>& chosen) {
+    gradients_.add_round(gradients, lanes, chosen);
   }
 
+  // See WeightPublisher::hold.
+  void hold_weights(std::span<const int> now, std::span<const int> next) { weights_.hold(now, next); }
+
   // Clips, updates and publishes. A parameter that had a gradient in no lane is left as it is.
-  StepReport step(const Rates& rates);
+  StepReport step(const Rates& rates, const StepExtras& extras = {});
 
   [[nodiscard]] const OptimizerSettings& settings() const { return settings_; }
   [[nodiscard]] const std::vector<Parameter>& parameters() const { return parameters_; }
@@ -64,12 +88,15 @@ class ShardedOptimizer {
  private:
   // Fills in the norm, the clip factor and `non_finite`; returns which parameters have a gradient.
   std::vector<bool> agree(StepReport& report);
+  void scale_rows(const std::map<int, at::Tensor>& factors, const std::vector<bool>& active);
   void update_adam(const std::vector<bool>& active, double lr, double clip);
 
   OptimizerSettings settings_;
   std::vector<Parameter> parameters_;
   ShardPlan plan_;
   std::vector<int> own_pieces_;
+  // By parameter, of the last step.
+  std::vector<double> gradient_squares_;
   OptimizerState state_;
   GradientReducer gradients_;
   WeightPublisher weights_;

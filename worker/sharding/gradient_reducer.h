@@ -17,9 +17,10 @@ class GradientReducer {
   // Starts a step's sum.
   void reset();
 
-  // Collective. Adds the next `lanes` lanes, which ran on ranks 0 to `lanes` - 1. Those ranks pass
-  // one FP32 gradient per tensor, undefined where the lane has none; the others pass nothing.
-  void add_round(std::span<const at::Tensor> gradients, int lanes);
+  // Collective. Adds the next `lanes` lanes, which ran on ranks 0 to `lanes` - 1, for the `chosen`
+  // tensors. Those ranks pass one FP32 gradient per tensor, undefined where the lane has none, and
+  // leave them unchanged until `reset`; the others pass nothing.
+  void add_round(std::span<const at::Tensor> gradients, int lanes, const std::vector<bool>& chosen);
 
   // The sum so far for one of this rank's trainable pieces, flat.
   [[nodiscard]] const at::Tensor& gradient(int piece) const { return sums_[piece]; }
@@ -34,15 +35,18 @@ class GradientReducer {
     std::vector<at::Tensor> copies;
   };
 
-  void reduce_wave(const std::vector<Slot>& wave, std::span<const at::Tensor> flat, int lanes);
+  [[nodiscard]] at::Tensor rows_of(const Piece& piece, std::span<const at::Tensor> flat) const;
+  void add_alone(std::span<const Slot* const> slots, std::span<const at::Tensor> flat);
+  void reduce(std::span<const Slot* const> slots, std::span<const at::Tensor> flat, int lanes);
 
   const ShardPlan& plan_;
   Communicator& comm_;
-  at::Device device_;
+  at::TensorOptions options_;
   std::vector<at::Tensor> sums_;
   std::vector<std::vector<Slot>> waves_;
   std::vector<std::int64_t> present_;
-  bool empty_ = true;
+  // By tensor, since `reset`.
+  std::vector<int> rounds_;
 };
 
 }  // namespace muond

@@ -1,5 +1,6 @@
 #include "worker/train/daemon_link.h"
 
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -14,6 +15,12 @@
 namespace muond {
 
 using namespace std::chrono_literals;
+
+std::int64_t peak_memory_bytes() {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return std::int64_t{usage.ru_maxrss} * 1024;
+}
 
 struct DaemonLink::Connection {
   std::optional<SocketAddress> socket;
@@ -60,6 +67,7 @@ void DaemonLink::send() {
   grpc::ClientContext context;
   context.set_deadline(std::chrono::system_clock::now() + 1s);
   present_token(context, attempt_.token());
+  update([](v1::RankReport& report) { report.mutable_worker()->set_peak_memory_bytes(peak_memory_bytes()); });
   v1::Orders orders;
   if (!connection_->stub->Report(&context, report(), &orders).ok()) return;
   const std::scoped_lock lock(mutex_);

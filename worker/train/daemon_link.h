@@ -44,4 +44,7 @@ class DaemonLink {
   std::jthread thread_;
 };
 
+// The most that this process has had resident.
+[[nodiscard]] std::int64_t peak_memory_bytes();
+
 }  // namespace muond

@@ -1,6 +1,7 @@
 #include "worker/train/engine.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
 
 #include "common/fail.h"
 #include "common/stopwatch.h"
@@ -25,13 +26,15 @@ Engine::Engine(const v1::Job& job, const Workload& workload, v1::Environment env
   for (const Parameter& parameter : parameters) {
     weights_.push_back(at::empty(parameter.spec.shape, at::device(device).dtype(type)));
     weights_.back().set_requires_grad(parameter.route != Route::kFrozen);
+    if (residence_of(job).sharded_weights) free_storage(weights_.back());
   }
   const OptimizerSettings settings = optimizer_settings(job);
   const NsHardware hardware = hardware_of(environment_);
   ShardPlan plan = plan_optimizer(
       parameters, plan_options(settings, hardware, host.world_size(), layout_of(job)));
   optimizer_ = std::make_unique<ShardedOptimizer>(settings, hardware, std::move(parameters),
-                                                  std::move(plan), device_comm, weights_);
+                                                  std::move(plan), device_comm_, weights_, residence_of(job));
+  lanes_ = std::make_unique<LaneRunner>(job_, workload, weights_, *optimizer_, host);
 }
 
 void Engine::start_from(const StartingPoint& start) {
@@ -71,56 +74,110 @@ std::int64_t Engine::own_state_bytes() const {
 
 Engine::Step Engine::train_step() {
   const Stopwatch whole_step;
+  const double talked_before = device_comm_.milliseconds();
+  const v1::Training& training = job_.training();
   ++step_;
-
-  std::vector<at::Tensor> losses;
-  for (int first = 0; first < workload_.lanes(); first += host_.world_size()) {
-    const int lanes = std::min(host_.world_size(), workload_.lanes() - first);
-    const LaneResult lane = host_.rank() < lanes
-                                ? workload_.run_lane(step_, first + host_.rank(), weights_)
-                                : LaneResult();
-    losses.insert(losses.end(), lane.losses.begin(), lane.losses.end());
-    optimizer_->add_round(lane.gradients, lanes);
-  }
-  // A GPU is still working here. Waiting through the communicator keeps that under a deadline, and
-  // starts the optimizer's clock when the gradients really are reduced.
-  std::ignore = sum(device_comm_, std::vector<std::int64_t>(1));
-
-  const Stopwatch optimizer_step;
-  const Rates rates{schedules_.muon ? schedules_.muon->at(step_) : 0, schedules_.adam.at(step_)};
-  const StepReport report = optimizer_->step(rates);
+  StepExtras extras;
+  extras.measure = training.stats_every() > 0 && (step_ % training.stats_every() == 0 || step_ == training.steps());
+  const bool wants_logits = job_.model().has_hidden_size() && (extras.measure || training.muon().has_qk_clip());
 
   Step result;
   v1::StepMetrics& metrics = result.metrics;
+  const std::vector<Pass::Figures> figures = lanes_->train(step_, wants_logits);
+  const double own_ms = whole_step.milliseconds() - (device_comm_.milliseconds() - talked_before);
+  // A GPU is still working here. Waiting through the communicator keeps that under a deadline, and
+  // starts the optimizer's clock when the gradients really are reduced.
+  std::vector<std::int64_t> own_time(host_.world_size());
+  if (!figures.empty()) own_time[host_.rank()] = std::llround(1000 * own_ms) / std::ssize(figures);
+  result.pass_microseconds = sum(device_comm_, own_time);
+
+  const Stopwatch optimizer_step;
+  if (wants_logits) {
+    const at::Tensor logits = largest_logits(figures);
+    if (const auto largest = logits.max().item<double>(); std::isfinite(largest)) metrics.set_max_attention_logit(largest);
+    if (training.muon().has_qk_clip()) extras.row_factors = workload_.qk_clip_factors(logits, training.muon().qk_clip());
+  }
+  const Rates rates{schedules_.muon ? schedules_.muon->at(step_) : 0, schedules_.adam.at(step_)};
+  const StepReport report = optimizer_->step(rates, extras);
   metrics.set_optimizer_ms(optimizer_step.milliseconds());
-  for (const int index : report.non_finite)
-    result.non_finite.push_back(workload_.parameters()[index].name);
-  for (const int index : report.collapsed)
-    result.collapsed.push_back(workload_.parameters()[index].name);
+
+  metrics.set_step(step_);
+  if (schedules_.muon) metrics.set_lr_muon(rates.muon);
+  metrics.set_lr_adamw(rates.adam);
+  add_report(report, result);
+  add_losses(figures, metrics);
+  for (const Pass::Figures& own : figures) metrics.set_data_ms(metrics.data_ms() + own.data_ms);
+  if (weights_.front().is_cpu()) {
+    metrics.set_forward_backward_ms(own_ms - metrics.data_ms());
+    metrics.set_communication_ms(device_comm_.milliseconds() - talked_before);
+    metrics.set_newton_schulz_ms(report.newton_schulz_ms);
+  }
+  metrics.set_step_ms(whole_step.milliseconds());
+  const auto targets = static_cast<double>(workload_.targets_per_step());
+  if (targets > 0) metrics.set_tokens_per_second(targets / metrics.step_ms() * 1000);
+  return result;
+}
+
+void Engine::add_report(const StepReport& report, Step& step) {
+  const std::vector<Parameter>& parameters = optimizer_->parameters();
+  for (const int index : report.non_finite) step.non_finite.push_back(parameters[index].spec.name);
+  for (const int index : report.collapsed) step.collapsed.push_back(parameters[index].spec.name);
   if (report.non_finite.empty()) {
     skipped_in_a_row_ = 0;
-    metrics.set_grad_norm(report.grad_norm);
-    metrics.set_clip_factor(report.clip_factor);
+    step.metrics.set_grad_norm(report.grad_norm);
+    step.metrics.set_clip_factor(report.clip_factor);
   } else {
     ++skipped_in_a_row_;
     ++skipped_steps_;
   }
-  metrics.set_step(step_);
-  metrics.set_skipped_steps(skipped_steps_);
-  if (schedules_.muon) metrics.set_lr_muon(rates.muon);
-  metrics.set_lr_adamw(rates.adam);
+  step.metrics.set_skipped_steps(skipped_steps_);
 
-  const auto targets = static_cast<double>(workload_.targets_per_step());
-  if (targets > 0) {
-    std::vector<double> terms;
-    terms.reserve(losses.size());
-    for (const at::Tensor& loss : losses) terms.push_back(loss.item<double>());
-    if (const double loss = exact_total(terms) / targets; std::isfinite(loss))
-      metrics.set_loss(loss);
+  for (const ParameterHealth& health : report.health) {
+    constexpr std::size_t kLongestName = 250;
+    v1::ParameterStats& row = step.parameters.emplace_back();
+    row.set_step(step_);
+    row.set_name(parameters[health.parameter].spec.name.substr(0, kLongestName));
+    row.set_route(std::string(route_name(parameters[health.parameter].route)));
+    row.set_gradient_rms(health.gradient_rms);
+    row.set_update_rms(health.update_rms);
+    row.set_weight_rms(health.weight_rms);
+    if (health.weight_rms > 0) row.set_update_ratio(health.update_rms / health.weight_rms);
+    row.set_effective_lr(health.effective_lr);
+    if (health.magma_damping) row.set_magma_damping(*health.magma_damping);
+    if (!health.singular_values) continue;
+    row.set_min_singular_value(health.singular_values->first);
+    row.set_max_singular_value(health.singular_values->second);
   }
-  metrics.set_step_ms(whole_step.milliseconds());
-  if (targets > 0) metrics.set_tokens_per_second(targets / metrics.step_ms() * 1000);
-  return result;
+}
+
+void Engine::add_losses(const std::vector<Pass::Figures>& figures, v1::StepMetrics& metrics) {
+  const auto mean = [&](at::Tensor Pass::Figures::* term, std::int64_t count) {
+    std::vector<double> terms;
+    for (const Pass::Figures& own : figures) {
+      if ((own.*term).defined()) terms.push_back((own.*term).item<double>());
+    }
+    return exact_total(terms) / static_cast<double>(count);
+  };
+  if (workload_.targets_per_step() == 0) return;
+  if (const double loss = mean(&Pass::Figures::loss, workload_.targets_per_step()); std::isfinite(loss)) {
+    metrics.set_loss(loss);
+  }
+  if (job_.model().num_experts() == 0) return;
+  if (const double loss = mean(&Pass::Figures::aux_loss, micro_batches_of(job_.training(), true)); std::isfinite(loss)) {
+    metrics.set_aux_loss(loss);
+  }
+}
+
+at::Tensor Engine::largest_logits(const std::vector<Pass::Figures>& figures) {
+  const v1::Model& model = job_.model();
+  at::Tensor own = at::full({model.num_hidden_layers(), model.num_attention_heads()}, -INFINITY, at::kFloat);
+  for (const Pass::Figures& pass : figures) own = own.maximum(pass.largest_logits.cpu());
+  at::Tensor largest = own.clone();
+  for (const std::string& bytes : all_gather(host_, std::string(bytes_of(own)))) {
+    bytes.copy(static_cast<char*>(own.data_ptr()), own.nbytes());
+    largest = largest.maximum(own);
+  }
+  return largest;
 }
 
 std::optional<double> Engine::evaluate(const std::function<bool()>& interrupted) {
@@ -129,9 +186,7 @@ std::optional<double> Engine::evaluate(const std::function<bool()>& interrupted)
   for (std::int64_t round = 0; round * host_.world_size() < workload_.validation_batches();
        ++round) {
     if (round > 0 && round % kRoundsBetweenChecks == 0 && interrupted()) return std::nullopt;
-    const std::int64_t batch = round * host_.world_size() + host_.rank();
-    if (batch < workload_.validation_batches())
-      terms.push_back(workload_.validation_loss(batch, weights_));
+    terms.push_back(lanes_->validate(round * host_.world_size() + host_.rank()));
   }
   return exact_total(terms) / static_cast<double>(workload_.validation_targets());
 }

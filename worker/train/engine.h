@@ -6,8 +6,9 @@
 
 #include "muond/v1/run.pb.h"
 #include "worker/checkpoint/snapshot.h"
+#include "worker/comm/timed_communicator.h"
 #include "worker/job/job_settings.h"
-#include "worker/model/workload.h"
+#include "worker/train/lane_runner.h"
 #include "worker/train/starting_point.h"
 
 namespace muond {
@@ -21,6 +22,10 @@ class Engine {
     // Names of parameters.
     std::vector<std::string> non_finite;
     std::vector<std::string> collapsed;
+    // If the step was measured.
+    std::vector<v1::ParameterStats> parameters;
+    // By rank: its time in its own micro-batches, per micro-batch; 0 for a rank without any.
+    std::vector<std::int64_t> pass_microseconds;
   };
 
   // `host` moves CPU tensors and `device_comm` those on `device`; they may be one. Both outlive the
@@ -45,6 +50,10 @@ class Engine {
   [[nodiscard]] Snapshot snapshot() const;
 
  private:
+  void add_losses(const std::vector<Pass::Figures>& figures, v1::StepMetrics& metrics);
+  void add_report(const StepReport& report, Step& step);
+  // Over all ranks: [layers, heads], on the CPU.
+  [[nodiscard]] at::Tensor largest_logits(const std::vector<Pass::Figures>& figures);
   [[nodiscard]] double exact_total(const std::vector<double>& own_terms);
 
   v1::Job job_;
@@ -52,10 +61,11 @@ class Engine {
   std::string data_digest_;
   v1::Environment environment_;
   Communicator& host_;
-  Communicator& device_comm_;
+  TimedCommunicator device_comm_;
   Schedules schedules_;
   std::vector<at::Tensor> weights_;
   std::unique_ptr<ShardedOptimizer> optimizer_;
+  std::unique_ptr<LaneRunner> lanes_;
   std::int64_t step_ = 0;
   std::int64_t skipped_steps_ = 0;
   int skipped_in_a_row_ = 0;

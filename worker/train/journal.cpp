@@ -37,6 +37,9 @@ Journal::Journal(RunFolder folder, const v1::Attempt& attempt, DaemonLink& link)
       link_(link),
       lock_(take_writer_lock(folder_, attempt.job().resources().stall_seconds())),
       metrics_(folder_.metrics()),
+      parameters_(folder_.parameter_stats()),
+      series_(folder_.series()),
+      events_(folder_.tensorboard(), attempt.number()),
       total_steps_(attempt.job().training().steps()) {
   progress_.set_attempt(attempt.number());
 }
@@ -44,6 +47,9 @@ Journal::Journal(RunFolder folder, const v1::Attempt& attempt, DaemonLink& link)
 std::optional<v1::StepMetrics> Journal::begin(std::int64_t step,
                                               const v1::Environment& environment) {
   metrics_.rewind_to(step);
+  parameters_.rewind_to(step);
+  series_.follow(folder_.metrics(), step);
+  events_.restart_after(step);
   log(fmt::format("training from step {} on {} ({}; {})", step, environment.device(),
                   environment.processor(), environment.build()));
   progress_.set_step(step);
@@ -57,8 +63,15 @@ std::optional<v1::StepMetrics> Journal::begin(std::int64_t step,
 }
 
 void Journal::record(const v1::StepMetrics& row) {
-  if (row.step() == progress_.step()) metrics_.rewind_to(row.step() - 1);
+  if (row.step() == progress_.step()) {
+    metrics_.rewind_to(row.step() - 1);
+    series_.follow(folder_.metrics(), row.step() - 1);
+    events_.add_scalars(row.step(), {{"val_loss", row.val_loss()}});
+  } else {
+    events_.add_row(row, "");
+  }
   metrics_.append(row);
+  series_.append(row);
 
   const auto window = static_cast<double>(std::min(++rows_, kStepsInTimeEstimate));
   seconds_per_step_ += (std::exchange(since_row_, {}).seconds() - seconds_per_step_) / window;
@@ -73,6 +86,18 @@ void Journal::record(const v1::StepMetrics& row) {
   log(fmt::format("step {}/{}{}{}", row.step(), total_steps_,
                   row.has_loss() ? fmt::format(" loss {:.4f}", row.loss()) : "",
                   row.has_val_loss() ? fmt::format(" val_loss {:.4f}", row.val_loss()) : ""));
+}
+
+void Journal::record(const std::vector<v1::ParameterStats>& parameters) {
+  for (const v1::ParameterStats& row : parameters) {
+    parameters_.append(row);
+    events_.add_row(row, "/" + row.name());
+  }
+}
+
+void Journal::sync_metrics() {
+  metrics_.sync();
+  parameters_.sync();
 }
 
 void Journal::saved(const v1::Checkpoint& checkpoint, std::int64_t saves_done) {
@@ -93,7 +118,7 @@ void Journal::warn(const std::string& topic, const std::string& message) {
 }
 
 void Journal::end(v1::Run::State outcome) {
-  metrics_.sync();
+  sync_metrics();
   progress_.set_outcome(outcome);
   replace_file(folder_.outcome(), to_json(progress_, 1) + "\n");
   log(fmt::format("{} at step {}", v1::Run::State_Name(outcome), progress_.step()));

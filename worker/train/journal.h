@@ -6,12 +6,14 @@
 
 #include "common/metrics_file.h"
 #include "common/run_folder.h"
+#include "common/series_file.h"
 #include "common/stopwatch.h"
 #include "worker/train/daemon_link.h"
+#include "worker/train/event_file.h"
 
 namespace muond {
 
-// Rank 0's record of an attempt: the metrics file, the log, and the progress that the daemon sees.
+// Rank 0's record of an attempt: the metrics in all their forms, the log, and the progress that the daemon sees.
 // It holds the run folder's writer lock for as long as it lives.
 class Journal {
  public:
@@ -23,6 +25,8 @@ class Journal {
 
   // Records a step, in place of its earlier row if it is the last one recorded.
   void record(const v1::StepMetrics& row);
+  // Before their step's row.
+  void record(const std::vector<v1::ParameterStats>& parameters);
   void saved(const v1::Checkpoint& checkpoint, std::int64_t saves_done);
   // Warns once per `topic`.
   void warn(const std::string& topic, const std::string& message);
@@ -30,7 +34,7 @@ class Journal {
   void end(v1::Run::State outcome);
 
   // May be called from any thread.
-  void sync_metrics() { metrics_.sync(); }
+  void sync_metrics();
 
  private:
   void publish();
@@ -39,6 +43,9 @@ class Journal {
   DaemonLink& link_;
   File lock_;
   MetricsWriter metrics_;
+  MetricsWriter parameters_;
+  SeriesWriter series_;
+  EventFile events_;
   std::int64_t total_steps_;
   v1::Progress progress_;
   std::set<std::string> topics_;

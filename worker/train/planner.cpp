@@ -4,7 +4,7 @@
 #include "common/fail.h"
 #include "worker/checkpoint/restore.h"
 #include "worker/job/job_settings.h"
-#include "worker/model/workload.h"
+#include "worker/train/lane_runner.h"
 
 namespace muond {
 namespace {
@@ -33,12 +33,50 @@ v1::ParameterPlan describe(const Parameter& parameter, const OptimizerSettings& 
   return plan;
 }
 
+// What every rank holds of whole tensors at its peak: weights, and with a lane also gradients and
+// activations.
+struct WholeTensors {
+  std::int64_t weights = 0;
+  std::int64_t lane = 0;
+};
+
+WholeTensors whole_tensors(const v1::Job& job, const Workload& workload, const std::vector<Parameter>& parameters) {
+  const std::int64_t weight_bytes = job.training().precision() == "bf16" ? 2 : kFloatBytes;
+  const auto elements = [&](const Parameter& p) { return p.rows * p.cols; };
+  const auto trained = [&](const Parameter& p) { return p.route == Route::kFrozen ? 0 : elements(p); };
+  std::int64_t weights = 0;
+  std::int64_t gradients = 0;
+  std::int64_t stage_gradients = 0;
+  for (std::int64_t before = 0; const std::vector<int>& stage : workload.stages()) {
+    std::int64_t own = 0;
+    std::int64_t own_trained = 0;
+    for (const int index : stage) {
+      own += elements(parameters[index]);
+      own_trained += trained(parameters[index]);
+    }
+    weights = std::max(weights, std::exchange(before, own) + own);
+    stage_gradients = std::max(stage_gradients, own_trained);
+  }
+  const bool sharded = residence_of(job).sharded_weights;
+  if (!sharded) weights = 0;
+  for (const Parameter& parameter : parameters) {
+    if (!sharded) weights += elements(parameter);
+    // A tied tensor's gradient waits from the head to the embedding.
+    if (!sharded || !parameter.spec.aliases.empty()) gradients += trained(parameter);
+  }
+  return {weights * weight_bytes, (gradients + stage_gradients) * kFloatBytes + workload.activation_bytes()};
+}
+
 void add_ranks(v1::Plan& plan, const ShardPlan& shards, const std::vector<Parameter>& parameters,
-               const OptimizerSettings& settings, NsHardware hardware, int lanes) {
+               const OptimizerSettings& settings, NsHardware hardware, const Workload& workload) {
   struct Share {
-    std::int64_t state = 0, gradients = 0, sent = 0, matrices = 0;
+    std::int64_t masters = 0, state = 0, gradients = 0, published = 0, sent = 0, matrices = 0;
+    // The directions that pass through the rank's buffer, and the workspace of its largest batch.
+    std::int64_t directions = 0, workspace = 0;
     double flops = 0;
   };
+  const v1::Job& job = plan.job();
+  const int lanes = lanes_of(job.training(), job.has_data());
   std::vector<Share> shares(shards.world_size);
   std::vector<std::int64_t> direction_bytes;
   for (const Batch& batch : shards.batches) {
@@ -47,6 +85,10 @@ void add_ranks(v1::Plan& plan, const ShardPlan& shards, const std::vector<Parame
     direction_bytes.push_back(static_cast<std::int64_t>(c10::elementSize(method.input)));
     shares[batch.rank].matrices += std::ssize(batch.matrices);
     shares[batch.rank].flops += batch.cost;
+    const std::int64_t each = std::ssize(batch.matrices) * direction_bytes.back();
+    const std::int64_t side = std::min(first.rows, first.cols);
+    shares[batch.rank].directions += each * first.rows * first.cols;
+    shares[batch.rank].workspace = std::max(shares[batch.rank].workspace, each * (first.rows * first.cols + 4 * side * side));
   }
 
   const std::int64_t weight_bytes = plan.job().training().precision() == "bf16" ? 2 : kFloatBytes;
@@ -55,10 +97,11 @@ void add_ranks(v1::Plan& plan, const ShardPlan& shards, const std::vector<Parame
     const std::int64_t elements = shards.elements(piece);
     Share& owner = shares[piece.rank];
     owner.state += elements * shards.tensors[piece.tensor].state_floats * kFloatBytes;
+    owner.masters += elements;
     if (!shards.tensors[piece.tensor].trainable) continue;
     all_gradients += elements * kFloatBytes;
     owner.gradients += elements * kFloatBytes;
-    owner.sent += elements * weight_bytes * (shards.world_size - 1);
+    owner.published += elements;
     if (piece.matrix < 0) continue;
     if (settings.muon.normuon_beta2)
       owner.state += elements / neuron_size(parameters[piece.tensor]) * kFloatBytes;
@@ -68,6 +111,10 @@ void add_ranks(v1::Plan& plan, const ShardPlan& shards, const std::vector<Parame
     shares[shards.orthogonalizer(piece)].sent += trip;
   }
 
+  const Residence residence = residence_of(job);
+  const WholeTensors whole = whole_tensors(job, workload, parameters);
+  const std::int64_t peers = shards.world_size - 1;
+  const std::int64_t rounds = (lanes + peers) / shards.world_size;
   for (int rank = 0; const Share& share : shares) {
     v1::RankPlan& row = *plan.add_ranks();
     row.set_rank(rank);
@@ -75,7 +122,19 @@ void add_ranks(v1::Plan& plan, const ShardPlan& shards, const std::vector<Parame
     row.set_state_bytes(share.state);
     row.set_matrices(share.matrices);
     row.set_newton_schulz_flops(share.flops);
-    row.set_sent_bytes(share.sent + row.lanes() * (all_gradients - share.gradients));
+    // Sharded weights are gathered for each round's forward pass, and again for its backward pass.
+    const std::int64_t weights_sent = residence.sharded_weights ? 2 * rounds * share.masters : share.published;
+    row.set_sent_bytes(share.sent + weights_sent * weight_bytes * peers + row.lanes() * (all_gradients - share.gradients));
+
+    const std::int64_t buffer = shards.buffer_elements;
+    const std::int64_t lasting =
+        (residence.state_on_host ? 0 : share.state) + whole.weights + (peers > 0 || rounds > 1 ? share.gradients : 0) +
+        (residence.sharded_weights && weight_bytes == 2 ? 2 * share.masters : 0) +
+        std::min(buffer * kFloatBytes, share.gradients * peers) +
+        std::min(buffer * (direction_bytes.empty() ? 0 : direction_bytes.front()), share.directions);
+    // A save's snapshot lives beside the next step's pass, and on the host.
+    const std::int64_t snapshot = job.resources().device() == "cuda" ? 0 : share.state;
+    row.set_memory_bytes(lasting + snapshot + std::max(row.lanes() > 0 ? whole.lane : 0, share.workspace));
     ++rank;
   }
 }
@@ -105,16 +164,16 @@ v1::Plan plan_job(const v1::Job& job, const std::optional<fs::path>& fork_from) 
     *plan.add_parameters() = describe(parameter, settings, hardware);
     plan.set_parameter_count(plan.parameter_count() + parameter.rows * parameter.cols);
   }
-  add_ranks(plan, shards, parameters, settings, hardware, workload->lanes());
+  add_ranks(plan, shards, parameters, settings, hardware, *workload);
 
   if (job.training().has_muon() && shards.matrices.empty()) {
     plan.add_notes("training.optimizer is muon, but no parameter takes the Muon route");
   }
-  if (job.has_data() && workload->lanes() < ranks) {
+  if (job.has_data() && job.training().lanes() < ranks) {
     plan.add_notes(
         fmt::format("only {} of the {} ranks run the model, since each needs a lane; a smaller "
                     "training.micro_batch_size gives more lanes",
-                    workload->lanes(), ranks));
+                    job.training().lanes(), ranks));
   }
   if (fork_from) {
     const v1::Manifest manifest = read_manifest(*fork_from);

@@ -12,6 +12,7 @@
 #include "worker/comm/nccl_communicator.h"
 #include "worker/train/engine.h"
 #include "worker/train/environment.h"
+#include "worker/train/health_watch.h"
 #include "worker/train/journal.h"
 
 namespace muond {
@@ -59,6 +60,7 @@ class TrainingLoop {
     begin_save();
     advance_save(/*wait=*/true);
     const bool done = engine_.step() == job_.training().steps() && !evaluation_cut_short_;
+    if (journal_ == nullptr) link_.send();
     if (journal_ != nullptr) journal_->end(done ? v1::Run::succeeded : v1::Run::paused);
   }
 
@@ -88,6 +90,7 @@ class TrainingLoop {
   void train_one_step() {
     Engine::Step step = engine_.train_step();
     step.metrics.set_checkpoint_ms(checkpoint_ms_);
+    if (journal_ != nullptr) journal_->record(step.parameters);
     finish_row(step.metrics);
     if (engine_.skipped_in_a_row() >= kMostSkipsInARow) {
       advance_save(/*wait=*/true);
@@ -97,18 +100,7 @@ class TrainingLoop {
            first_few(step.non_finite, 3), engine_.step(), engine_.skipped_in_a_row());
     }
     if (journal_ == nullptr) return;
-    if (!step.non_finite.empty()) {
-      journal_->warn("skip " + step.non_finite.front(),
-                     fmt::format("skipped step {}: the gradient of {} was not finite",
-                                 engine_.step(), first_few(step.non_finite, 3)));
-    }
-    for (const std::string& name : step.collapsed) {
-      journal_->warn(
-          "collapse " + name,
-          fmt::format("the update of {} collapsed at step {}: the norm of its momentum is below "
-                      "training.muon.eps ({}), so Newton-Schulz cannot bring it to full size",
-                      name, engine_.step(), job_.training().muon().eps()));
-    }
+    for (const Warning& warning : watch_.check(step)) journal_->warn(warning.topic, warning.message);
   }
 
   void finish_row(v1::StepMetrics row) {
@@ -157,6 +149,7 @@ class TrainingLoop {
   DaemonLink& link_;
   Journal* journal_;
   CheckpointWriter writer_;
+  HealthWatch watch_{job_};
 
   // The newest step that is saved or being saved.
   std::optional<std::int64_t> saving_step_;
@@ -190,7 +183,10 @@ void run_attempt(const RunFolder& folder, const v1::Attempt& attempt, DaemonLink
                                 ? at::Device(at::kCUDA, static_cast<c10::DeviceIndex>(place.gpu()))
                                 : at::kCPU;
   prepare_process(job.resources().threads_per_rank(), device);
-  link.update([](v1::RankReport& report) { report.set_joined(true); });
+  link.update([](v1::RankReport& report) {
+    report.set_joined(true);
+    report.mutable_worker()->set_idle_memory_bytes(peak_memory_bytes());
+  });
   const std::unique_ptr<Communicator> gpus =
       device.is_cuda() ? join_nccl_world(*host, device, timeout) : nullptr;
 

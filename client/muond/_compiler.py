@@ -1,0 +1,207 @@
+"""Writes the folder that docs/models.md describes. Apart from `exporting`, since it needs torch."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import json
+import os
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from safetensors.torch import save_file
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from muond.exporting import ExportError
+
+if TYPE_CHECKING:
+    from muond.exporting import Inputs
+
+FORMAT_VERSION = 1
+
+_TYPE_NAMES = {
+    torch.float32: "F32", torch.float64: "F64", torch.float16: "F16", torch.bfloat16: "BF16",
+    torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8",
+    torch.bool: "BOOL",
+}  # fmt: skip
+_ROLES: list[tuple[Any, str]] = [
+    (nn.Embedding | nn.EmbeddingBag, "embedding"),
+    (nn.LayerNorm | nn.RMSNorm | nn.GroupNorm, "norm"),
+    (nn.modules.conv._ConvNd, "convolution"),
+    (nn.Linear, "hidden"),
+]
+# One thread, so that the order of a sum does not depend on the machine that exported.
+_INDUCTOR_OPTIONS = {"cpp.threads": 1}
+
+
+def _is_named(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(name, pattern + ".*")
+
+
+def _role(root: nn.Module, name: str, heads: Sequence[str]) -> str:
+    owner, _, leaf = name.rpartition(".")
+    if any(_is_named(name, pattern) for pattern in heads):
+        return "head"
+    if leaf.endswith("bias"):
+        return "bias"
+    module = root.get_submodule(owner)
+    return next((role for kind, role in _ROLES if isinstance(module, kind) and leaf == "weight"), "undeclared")
+
+
+def _describe_parameters(root: nn.Module, heads: Sequence[str]) -> list[dict[str, Any]]:
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in root.named_parameters(remove_duplicate=False):
+        if parameter.dtype != torch.float32:
+            raise ExportError(f"{name} is {parameter.dtype}; convert the module with .float()")
+        names.setdefault(parameter, []).append(name)
+    for pattern in heads:
+        if not any(_is_named(name, pattern) for own in names.values() for name in own):
+            raise ExportError(f"heads: {pattern} matches no parameter or module")
+
+    described = []
+    for parameter, own in names.items():
+        # A tensor that is an embedding or a head under any of its names stays on AdamW.
+        roles = sorted((_role(root, name, heads) for name in own), key=lambda r: r not in ("embedding", "head"))
+        described.append({"name": own[0], "aliases": own[1:], "shape": list(parameter.shape),
+                          "role": roles[0], "frozen": not parameter.requires_grad})  # fmt: skip
+    return described
+
+
+def _name_inputs(module: nn.Module, example: Inputs) -> dict[str, torch.Tensor]:
+    if isinstance(example, Mapping):
+        inputs = dict(example)
+    else:
+        given = [example] if isinstance(example, torch.Tensor) else example
+        inputs = dict(zip(inspect.signature(module.forward).parameters, given, strict=False))
+    for name, tensor in inputs.items():
+        if not isinstance(tensor, torch.Tensor) or tensor.dim() == 0 or tensor.dtype not in _TYPE_NAMES:
+            raise ExportError(f"the example input {name} must be a real tensor with samples along its first dimension")
+    return {name: tensor.detach().clone(memory_format=torch.contiguous_format) for name, tensor in inputs.items()}
+
+
+class _Task:
+    """One module's loss, as a function of all parameters and then of its inputs."""
+
+    def __init__(self, module: nn.Module, example: Inputs, parameters: list[nn.Parameter]) -> None:
+        self.module, self.parameters = module, parameters
+        self.inputs = _name_inputs(module, example)
+        self.gradients: list[int] = []
+
+    def arguments(self) -> tuple[torch.Tensor, ...]:
+        return tuple(x.detach().contiguous() for x in (*self.parameters, *self.inputs.values()))
+
+    def trace(self, training: bool, with_gradients: bool) -> torch.fx.GraphModule:
+        places = {parameter: index for index, parameter in enumerate(self.parameters)}
+
+        def function(*arguments: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            weights = [x.detach().requires_grad_(p.requires_grad) for x, p in zip(arguments, self.parameters, strict=False)]
+            inputs = {name: x.clone() for name, x in zip(self.inputs, arguments[len(weights) :], strict=True)}
+            own = {name: weights[places[p]] for name, p in self.module.named_parameters()}
+            buffers = {name: buffer.clone() for name, buffer in self.module.named_buffers()}
+            loss = torch.func.functional_call(self.module, own | buffers, kwargs=inputs)
+            if not isinstance(loss, torch.Tensor) or loss.dim() != 0 or not loss.requires_grad:
+                raise ExportError("forward must return the loss: one number that depends on the parameters")
+            used_buffers.update(buffers)
+            if not with_gradients:
+                return (loss.detach().float(),)
+            trained = [index for index, weight in enumerate(weights) if weight.requires_grad]
+            found = torch.autograd.grad(loss, [weights[index] for index in trained], allow_unused=True)
+            self.gradients = [index for index, g in zip(trained, found, strict=True) if g is not None]
+            return loss.detach().float(), *(g.contiguous() for g in found if g is not None)
+
+        used_buffers: dict[str, torch.Tensor] = {}
+        modes = {module: module.training for module in self.module.modules()}
+        if not training:
+            self.module.eval()
+        try:
+            with torch.enable_grad():
+                graph: torch.fx.GraphModule = make_fx(function)(*self.arguments())
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+        for name, buffer in self.module.named_buffers():
+            if not torch.allclose(buffer, used_buffers[name], rtol=0, atol=0, equal_nan=True):
+                raise ExportError(
+                    f"forward changes the buffer {name}, which would differ with the rank count; "
+                    "in place of BatchNorm use GroupNorm or LayerNorm, or call .eval() on it"
+                )
+        graph.graph.eliminate_dead_code()
+        graph.recompile()
+        return graph
+
+    def compile(self, graph: torch.fx.GraphModule, folder: Path) -> Path:
+        """Returns the shared library, which it unpacks into `folder`."""
+        package = f"{folder}.pt2"
+        program = torch.export.export(graph, self.arguments())
+        torch._inductor.aoti_compile_and_package(program, package_path=package, inductor_configs=dict(_INDUCTOR_OPTIONS))
+        with zipfile.ZipFile(package) as archive:
+            archive.extractall(folder, [name for name in archive.namelist() if not name.endswith(".cpp")])
+        os.remove(package)
+        return next(folder.rglob("*.so"))
+
+
+def _write_tasks(tasks: Mapping[str, _Task], folder: Path) -> dict[str, Any]:
+    # All tracing comes first, since it is quick and is where a module is refused.
+    graphs = {
+        name: [task.trace(True, False), task.trace(False, False), task.trace(True, True)]
+        for name, task in tasks.items()
+    }
+    described = {}
+    for number, (name, task) in enumerate(tasks.items()):
+        training_loss, validation_loss, whole = graphs[name]
+        training = validation = task.compile(whole, folder / f"task-{number}")
+        if training_loss.code != validation_loss.code:
+            validation = task.compile(validation_loss, folder / f"task-{number}-validation")
+        described[name] = {
+            "inputs": [{"name": key, "dtype": _TYPE_NAMES[x.dtype], "shape": list(x.shape[1:])} for key, x in task.inputs.items()],
+            "gradients": task.gradients,
+            "training": str(training.relative_to(folder)),
+            "validation": str(validation.relative_to(folder)),
+        }
+    code = "".join(graph.code for own in graphs.values() for graph in own)
+    return {"tasks": described, "code_digest": hashlib.sha256(code.encode()).hexdigest()}
+
+
+def write_folder(root: nn.Module, modules: Mapping[str, tuple[nn.Module, Inputs]],
+                 folder: str | os.PathLike[str], heads: Sequence[str]) -> None:
+    target = Path(folder).absolute()
+    if target.exists() and any(target.iterdir()) and not (target / "muond.json").exists():
+        raise ExportError(f"{target} holds other files; give a new folder, or an earlier export")
+    described = _describe_parameters(root, [heads] if isinstance(heads, str) else heads)
+    parameters = list(root.parameters())
+    tasks = {name: _Task(module, example, parameters) for name, (module, example) in modules.items()}
+    sizes = {len(x) for task in tasks.values() for x in task.inputs.values()}
+    if len(sizes) != 1 or not parameters:
+        raise ExportError(f"the module needs parameters, and all example inputs one number of samples, not {sorted(sizes)}")
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        staging = Path(scratch)
+        try:
+            compiled = _write_tasks(tasks, staging)
+        except ExportError:
+            raise
+        except Exception as error:
+            raise ExportError(f"the module cannot be traced and compiled: {error}") from error
+        weights = {about["name"]: p.detach().cpu().contiguous().clone() for about, p in zip(described, parameters, strict=True)}
+        save_file(weights, staging / "weights.safetensors")
+        about = {
+            "format_version": FORMAT_VERSION,
+            "torch": torch.__version__.split("+")[0],
+            "device": parameters[0].device.type,
+            "cpu_capability": torch.backends.cpu.get_cpu_capability(),
+            "micro_batch_size": sizes.pop(),
+            "parameters": described,
+        }
+        (staging / "muond.json").write_text(json.dumps(about | compiled), encoding="utf-8")
+        target.mkdir(exist_ok=True)
+        for path in sorted(staging.iterdir(), key=lambda path: path.name == "muond.json"):
+            shutil.rmtree(target / path.name, ignore_errors=True)
+            path.replace(target / path.name)
