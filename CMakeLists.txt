@@ -38,6 +38,7 @@ if(MUOND_CUDA)
   add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>")
 endif()
 
+include(Embed)
 find_package(Threads REQUIRED)
 if(MUOND_SERVICE)
   add_subdirectory(proto)

@@ -1,32 +1,20 @@
 #include "client/commands.h"
 
-#include <unistd.h>
-
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <thread>
 
-#include "client/connection.h"
 #include "client/incoming_folder.h"
-#include "client/progress_bar.h"
 #include "client/reports.h"
+#include "client/requests.h"
 #include "client/text.h"
 #include "common/fail.h"
 #include "common/json.h"
-#include "common/secrets.h"
+#include "common/stopwatch.h"
 #include "common/text_file.h"
 
 namespace muond::commands {
 namespace {
-
-using Stub = Connection::Stub;
-
-template <typename Request = v1::RunRequest>
-Request about(const std::string& run) {
-  Request request;
-  request.set_run(as_utf8(run));
-  return request;
-}
 
 template <typename Message>
 int print(const Arguments& arguments, const Message& message) {
@@ -34,48 +22,8 @@ int print(const Arguments& arguments, const Message& message) {
   return 0;
 }
 
-const std::string& checked(const std::string& text, std::string_view what) {
-  if (as_utf8(text) != text) fail(ErrorKind::kInvalid, "{} {} is not UTF-8 text", what, text);
-  return text;
-}
-
-v1::Overrides overrides_of(const Arguments& arguments) {
-  v1::Overrides overrides;
-  for (const std::string& assignment : arguments.set) overrides.add_set(checked(assignment, "--set"));
-  if (!arguments.set.empty()) overrides.set_directory(checked(fs::current_path(), "the folder"));
-  return overrides;
-}
-
-v1::JobSource job_of(const Arguments& arguments) {
-  v1::JobSource source;
-  const bool is_piped = arguments.path == "-";
-  source.set_yaml(read_settings_text(is_piped ? "/dev/stdin" : arguments.path));
-  source.set_path(checked(fs::absolute(is_piped ? "stdin" : arguments.path), "the path"));
-  *source.mutable_overrides() = overrides_of(arguments);
-  return source;
-}
-
-// One of our own makes it safe to send the request again when the daemon goes away.
-std::string request_id_of(const Arguments& arguments) {
-  return arguments.request_id.empty() ? random_hex(16) : checked(arguments.request_id, "--request-id");
-}
-
 int exit_status(const v1::Run& run) {
   return run.state() == v1::Run::succeeded || run.state() == v1::Run::paused ? 0 : 1;
-}
-
-v1::Run follow(Connection& daemon, const std::string& id,
-               const std::function<void(const v1::Run&)>& on_change = [](const v1::Run&) {}) {
-  v1::Run last;
-  daemon.stream(&Stub::WatchRun, about(id), [&](const v1::Run& run) { on_change(last = run); });
-  return last;
-}
-
-v1::Run follow_with_bar(Connection& daemon, const std::string& id) {
-  ProgressBar bar;
-  v1::Run last = follow(daemon, id, [&](const v1::Run& run) { bar.show(run); });
-  bar.finish(last);
-  return last;
 }
 
 // The end of submit, resume and fork.
@@ -87,7 +35,8 @@ int announce(Connection& daemon, const Arguments& arguments, const v1::Run& run)
 }
 
 void warn(const v1::Run& run) {
-  for (const std::string& warning : run.warnings()) std::cerr << "warning: " + printable(warning) + "\n";
+  for (const std::string& warning : run.warnings())
+    std::cerr << "warning: " + printable(warning) + "\n";
 }
 
 int tell_state(const Arguments& arguments, const v1::Run& run) {
@@ -126,8 +75,10 @@ int fork(const Arguments& arguments) {
   if (arguments.until) request.set_until_step(*arguments.until);
   Connection daemon;
   const v1::Run run = daemon.call(&Stub::ForkRun, request);
-  std::cerr << fmt::format("forked {} at step {}\n", run.forked_from().run(), run.forked_from().step());
-  for (const std::string& line : run.forked_from().kept()) std::cerr << "  " + printable(line) + "\n";
+  std::cerr << fmt::format("forked {} at step {}\n", run.forked_from().run(),
+                           run.forked_from().step());
+  for (const std::string& line : run.forked_from().kept())
+    std::cerr << "  " + printable(line) + "\n";
   if (!arguments.wait) warn(run);
   return announce(daemon, arguments, run);
 }
@@ -178,12 +129,15 @@ int list(const Arguments& arguments) {
   v1::ListRunsRequest request;
   v1::Run::State state = v1::Run::unspecified;
   if (!arguments.state.empty() && !v1::Run::State_Parse(arguments.state, &state)) {
-    fail(ErrorKind::kInvalid, "--state takes queued, starting, running, pausing, paused, succeeded, failed or cancelled");
+    fail(
+        ErrorKind::kInvalid,
+        "--state takes queued, starting, running, pausing, paused, succeeded, failed or cancelled");
   }
   request.set_state(state);
   for (const std::string& label : arguments.labels) {
     const std::size_t equals = checked(label, "--label").find('=');
-    if (equals == std::string::npos) fail(ErrorKind::kInvalid, "--label {}: write NAME=VALUE", label);
+    if (equals == std::string::npos)
+      fail(ErrorKind::kInvalid, "--label {}: write NAME=VALUE", label);
     (*request.mutable_labels())[label.substr(0, equals)] = label.substr(equals + 1);
   }
   Connection daemon;
@@ -202,15 +156,24 @@ int inspect(const Arguments& arguments) {
 
 int metrics(const Arguments& arguments) {
   Connection daemon;
-  auto request = about<v1::ReadMetricsRequest>(daemon.call(&Stub::GetRun, about(arguments.run)).id());
+  auto request =
+      about<v1::ReadMetricsRequest>(daemon.call(&Stub::GetRun, about(arguments.run)).id());
   request.set_after_step(arguments.after);
   request.set_limit(arguments.limit);
   request.set_follow(arguments.follow);
   const bool csv = arguments.format == "csv";
-  if (csv) std::cout << metrics_csv_header();
+  if (csv)
+    std::cout << (arguments.parameters ? csv_header(v1::ParameterStats())
+                                       : csv_header(v1::StepMetrics()));
+  if (arguments.parameters) {
+    daemon.stream(&Stub::ReadParameterStats, request, [&](const v1::ParameterStats& row) {
+      std::cout << (csv ? csv_row(row) : to_json(row) + "\n");
+    });
+    return 0;
+  }
   daemon.stream(&Stub::ReadMetrics, request, [&](const v1::MetricsPage& page) {
     for (const v1::StepMetrics& row : page.rows()) {
-      std::cout << (csv ? metrics_csv_row(row) : to_json(row) + "\n");
+      std::cout << (csv ? csv_row(row) : to_json(row) + "\n");
       request.set_after_step(row.step());
       if (request.limit() > 1) request.set_limit(request.limit() - 1);
     }
@@ -268,6 +231,11 @@ int status(const Arguments& arguments) {
   return print(arguments, Connection().call(&Stub::GetStatus, v1::GetStatusRequest()));
 }
 
+int dashboard(const Arguments& /*arguments*/) {
+  std::cout << Connection().call(&Stub::GetStatus, v1::GetStatusRequest()).dashboard_url() << "\n";
+  return 0;
+}
+
 int shutdown(const Arguments& /*arguments*/) {
   Connection daemon;
   if (daemon.home() != nullptr && !daemon.home()->is_served()) {
@@ -275,7 +243,8 @@ int shutdown(const Arguments& /*arguments*/) {
     return 0;
   }
   const v1::DaemonStatus last = daemon.call(&Stub::Shutdown, v1::ShutdownRequest());
-  for (const Stopwatch waited; daemon.home() != nullptr && daemon.home()->is_served() && waited.seconds() < 5;) {
+  for (const Stopwatch waited;
+       daemon.home() != nullptr && daemon.home()->is_served() && waited.seconds() < 5;) {
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
   for (const v1::Run& run : last.live_runs()) {

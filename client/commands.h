@@ -13,6 +13,9 @@ struct Arguments {
   std::string path;
   std::vector<std::string> set;
   std::vector<std::string> labels;
+  std::vector<std::string> runs;
+  std::vector<std::string> grid;
+  std::string seeds;
   std::optional<std::int64_t> until;
   std::optional<std::int64_t> step;
   std::int64_t after = 0;
@@ -23,6 +26,8 @@ struct Arguments {
   bool wait = false;
   bool follow = false;
   bool all = false;
+  bool parameters = false;
+  bool no_wait = false;
   bool json = false;
 };
 
@@ -46,6 +51,9 @@ int logs(const Arguments& arguments);
 int verify(const Arguments& arguments);
 int export_model(const Arguments& arguments);
 int status(const Arguments& arguments);
+int dashboard(const Arguments& arguments);
+int sweep(const Arguments& arguments);
+int compare(const Arguments& arguments);
 int shutdown(const Arguments& arguments);
 
 }  // namespace commands

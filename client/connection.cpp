@@ -24,8 +24,9 @@ constexpr double kReturnSeconds = 30;
 constexpr double kAppearSeconds = 1;
 
 [[noreturn]] void raise(const grpc::Status& status) {
-  throw Error(status.error_code() == grpc::INVALID_ARGUMENT ? ErrorKind::kInvalid : ErrorKind::kRefused,
-              status.error_message());
+  throw Error(
+      status.error_code() == grpc::INVALID_ARGUMENT ? ErrorKind::kInvalid : ErrorKind::kRefused,
+      status.error_message());
 }
 
 // gRPC would back off after a refusal, and so find a new daemon late.
@@ -33,7 +34,8 @@ bool is_listening(const SocketAddress& socket) {
   sockaddr_un address{.sun_family = AF_UNIX};
   socket.uri().copy(address.sun_path, sizeof address.sun_path - 1, socket.uri().find('/'));
   const int probe = ::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  const bool listening = ::connect(probe, reinterpret_cast<sockaddr*>(&address), sizeof address) == 0;
+  const bool listening =
+      ::connect(probe, reinterpret_cast<sockaddr*>(&address), sizeof address) == 0;
   ::close(probe);
   return listening;
 }
@@ -44,7 +46,8 @@ Connection::Connection() {
   if (const auto address = environment_variable("MUOND_ADDRESS")) {
     address_ = *address;
     const auto token_file = environment_variable("MUOND_TOKEN_FILE");
-    token_ = environment_variable("MUOND_TOKEN").value_or(token_file ? read_token(*token_file) : "");
+    token_ =
+        environment_variable("MUOND_TOKEN").value_or(token_file ? read_token(*token_file) : "");
     if (!std::ranges::all_of(token_, [](unsigned char c) { return std::isgraph(c); })) {
       fail(ErrorKind::kInvalid, "the token is not one word of ASCII characters");
     }
@@ -65,7 +68,9 @@ void Connection::start_daemon() const {
     }
     // Whoever holds the lock is either about to listen or about to leave.
     if (pid == 0 && !home_->is_served()) {
-      pid = spawn({{sibling_program("muond"), "--home", home_->root(), "--idle-exit", "60"}, {}, home_->log()});
+      pid = spawn({{sibling_program("muond"), "--home", home_->root(), "--idle-exit", "60"},
+                   {},
+                   home_->log()});
     }
     int status = 0;
     if (pid == 0 || ::waitpid(pid, &status, WNOHANG) == 0) continue;
@@ -81,7 +86,8 @@ void Connection::start_daemon() const {
 void Connection::connect(bool may_start) {
   if (home_ && may_start) start_daemon();
   // The token never crosses a network in the clear.
-  const bool tls = !address_.starts_with("unix:") && (!tls_ca_pem_.empty() || !is_loopback(address_));
+  const bool tls =
+      !address_.starts_with("unix:") && (!tls_ca_pem_.empty() || !is_loopback(address_));
   stub_ = v1::Coordinator::NewStub(open_channel(address_, tls, tls_ca_pem_));
 }
 
@@ -97,7 +103,8 @@ void Connection::persist(const std::function<grpc::Status(Stub&, grpc::ClientCon
     if (status.ok()) return;
 
     const grpc::StatusCode code = status.error_code();
-    if (code != grpc::UNAVAILABLE && code != grpc::ABORTED && code != grpc::CANCELLED) raise(status);
+    if (code != grpc::UNAVAILABLE && code != grpc::ABORTED && code != grpc::CANCELLED)
+      raise(status);
     stub_.reset();
     if (std::exchange(heard_, false) || code == grpc::ABORTED) {
       missing = {};

@@ -38,8 +38,9 @@ class Connection {
 
   // Likewise. `receive` may change `request`, so that a repeat goes on where the stream broke.
   template <typename Request, typename Item, typename Receiver>
-  void stream(StreamMethod<Request, Item> method, const Request& request, Receiver receive,
-              const std::function<void()>& on_start = [] {}) {
+  void stream(
+      StreamMethod<Request, Item> method, const Request& request, Receiver receive,
+      const std::function<void()>& on_start = [] {}) {
     persist([&](Stub& stub, grpc::ClientContext& context) {
       on_start();
       const auto reader = (stub.*method)(&context, request);

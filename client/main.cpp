@@ -28,7 +28,9 @@ class CommandLine {
 
   template <typename Value>
   CommandLine& option(const std::string& name, Value& value, const std::string& help) {
-    command_.add_option(name, value, help)->required(!name.starts_with('-'))->allow_extra_args(false);
+    command_.add_option(name, value, help)
+        ->required(!name.starts_with('-'))
+        ->allow_extra_args(false);
     return *this;
   }
   CommandLine& flag(const std::string& name, bool& value, const std::string& help) {
@@ -37,13 +39,22 @@ class CommandLine {
   }
 
   CommandLine& run() { return option("RUN", arguments_.run, "The run's id, or the start of it"); }
-  CommandLine& job() { return option("JOB", arguments_.path, "A job file, or - for standard input"); }
-  CommandLine& set() { return option("--set", arguments_.set, "KEY=VALUE on top of the job; repeatable"); }
-  CommandLine& step() { return option("--step", arguments_.step, "Default: the newest good checkpoint"); }
+  CommandLine& job() {
+    return option("JOB", arguments_.path, "A job file, or - for standard input");
+  }
+  CommandLine& set() {
+    return option("--set", arguments_.set, "KEY=VALUE on top of the job; repeatable");
+  }
+  CommandLine& step() {
+    return option("--step", arguments_.step, "Default: the newest good checkpoint");
+  }
   CommandLine& json() { return flag("--json", arguments_.json, "Print JSON"); }
-  CommandLine& follow() { return flag("-f,--follow", arguments_.follow, "Go on until the run stops"); }
+  CommandLine& follow() {
+    return flag("-f,--follow", arguments_.follow, "Go on until the run stops");
+  }
   CommandLine& request_id() {
-    return option("--request-id", arguments_.request_id, "A repeat with this id gives the same run");
+    return option("--request-id", arguments_.request_id,
+                  "A repeat with this id gives the same run");
   }
   CommandLine& launch() {
     return set()
@@ -72,41 +83,87 @@ int run(int argc, char** argv) {
   };
 
   add("submit", commands::submit, "Queue a job, and print the run's id",
-      "job.yaml --set training.muon.lr=0.01 --wait").job().launch().request_id();
+      "job.yaml --set training.muon.lr=0.01 --wait")
+      .job()
+      .launch()
+      .request_id();
   add("resume", commands::resume, "Go on with the same experiment from its newest good checkpoint",
-      "3fa9 --set resources.ranks=4").run().launch();
+      "3fa9 --set resources.ranks=4")
+      .run()
+      .launch();
   add("fork", commands::fork, "Start a new run from a checkpoint, with other settings",
-      "3fa9 --step 200 --set training.steps=1000").run().step().launch().request_id();
+      "3fa9 --step 200 --set training.steps=1000")
+      .run()
+      .step()
+      .launch()
+      .request_id();
   add("plan", commands::plan, "Show routes, and state, work and traffic per rank, without training",
-      "job.yaml --set resources.ranks=64").job().set().json();
+      "job.yaml --set resources.ranks=64")
+      .job()
+      .set()
+      .json();
   add("list", commands::list, "List the newest runs", "--state running --label team=vision")
       .option("--state", a.state, "Only runs in this state")
       .option("--label", a.labels, "Only runs with this NAME=VALUE; repeatable")
       .flag("--all", a.all, "Not only the newest 100")
       .json();
-  add("inspect", commands::inspect, "Show a run, with its resolved job", "3fa9 --json").run().json();
-  add("watch", commands::watch, "Show progress until the run ends or pauses; Ctrl-C only detaches", "3fa9")
-      .run().json();
-  add("wait", commands::wait, "Wait until the run ends or pauses, and print its state", "3fa9").run().json();
+  add("inspect", commands::inspect, "Show a run, with its resolved job", "3fa9 --json")
+      .run()
+      .json();
+  add("watch", commands::watch, "Show progress until the run ends or pauses; Ctrl-C only detaches",
+      "3fa9")
+      .run()
+      .json();
+  add("wait", commands::wait, "Wait until the run ends or pauses, and print its state", "3fa9")
+      .run()
+      .json();
   add("metrics", commands::metrics, "Print a row per step", "3fa9 --format csv > steps.csv")
       .run()
       .option("--after", a.after, "Only the steps after this one")
       .option("--limit", a.limit, "At most this many rows")
+      .flag("--parameters", a.parameters, "A row per parameter and measured step instead")
       .follow()
       .json();
   CLI::App& metrics = *app.get_subcommand("metrics");
   metrics.add_option("--format", a.format, "Default: jsonl")
       ->transform(CLI::IsMember({"jsonl", "csv"}, CLI::ignore_case))
       ->excludes("--json");
-  add("logs", commands::logs, "Print what the workers printed", "3fa9 --follow").run().follow().json();
+  add("logs", commands::logs, "Print what the workers printed", "3fa9 --follow")
+      .run()
+      .follow()
+      .json();
   add("pause", commands::pause, "Save and stop, to be resumed later", "3fa9").run().json();
   add("cancel", commands::cancel, "Stop at once, without saving", "3fa9").run().json();
   add("checkpoint", commands::checkpoint, "Save now, and go on training", "3fa9").run().json();
-  add("verify", commands::verify, "Read every checkpoint against its checksums", "3fa9").run().json();
-  add("export", commands::export_model, "Write the weights as a folder that transformers loads", "3fa9 my-model")
-      .run().option("FOLDER", a.path, "Made if it is missing").step();
-  add("delete", commands::remove, "Remove a run that is not live, with its checkpoints", "3fa9").run().json();
+  add("verify", commands::verify, "Read every checkpoint against its checksums", "3fa9")
+      .run()
+      .json();
+  add("export", commands::export_model, "Write the weights as a folder that transformers loads",
+      "3fa9 my-model")
+      .run()
+      .option("FOLDER", a.path, "Made if it is missing")
+      .step();
+  add("delete", commands::remove, "Remove a run that is not live, with its checkpoints", "3fa9")
+      .run()
+      .json();
   add("status", commands::status, "Show the daemon, its hosts and its slots", "--json").json();
+  add("dashboard", commands::dashboard, "Print the dashboard's link", "");
+  add("sweep", commands::sweep, "Train every combination of some settings, and rank them",
+      "job.yaml --grid training.muon.lr=0.01,0.02,0.04 --seeds 1,2")
+      .job()
+      .set()
+      .option("--grid", a.grid, "KEY=A,B,C; repeatable")
+      .option("--seeds", a.seeds, "A,B,C: each combination is ranked by its mean over these")
+      .flag("--wait", a.wait, "Wait for the runs and rank them, which is the default")
+      .flag("--no-wait", a.no_wait, "Only queue the runs, and print their ids")
+      .json();
+  add("compare", commands::compare, "Show how runs differ, and the step at which they part",
+      "3fa9 77c1")
+      .json();
+  app.get_subcommand("compare")
+      ->add_option("RUN", a.runs, "Two or more runs")
+      ->required()
+      ->expected(2, 100);
   add("shutdown", commands::shutdown, "Stop the daemon; live runs train on", "");
 
   try {

@@ -5,6 +5,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <cmath>
 #include <iostream>
 
 #include "client/text.h"
@@ -15,7 +17,8 @@ namespace {
 
 constexpr double kSecondsBetweenLines = 5;
 constexpr int kWidestBar = 30;
-constexpr std::string_view kClearLine = "\r\x1b[K";
+constexpr int kCurveLines = 6;
+constexpr std::size_t kMostLosses = 4096;
 
 int terminal_width() {
   winsize size{};
@@ -40,25 +43,64 @@ std::string bar(const v1::Run& run, int width) {
   return fmt::format("[{:-<{}}] ", std::string(done, '#'), width);
 }
 
+// Eighths of a character high, with the axis's ends on the left.
+std::string curve(const std::map<std::int64_t, double>& losses, int width) {
+  constexpr std::array kEighths{" ", "▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"};
+  if (losses.size() < 2 || width < 10) return {};
+  const std::int64_t first = losses.begin()->first;
+  const std::int64_t span = losses.rbegin()->first - first;
+  std::vector<double> columns(width, -HUGE_VAL);
+  for (const auto& [step, loss] : losses) {
+    double& column = columns[(step - first) * (width - 1) / span];
+    column = std::max(column, loss);
+  }
+  for (int x = 1; x < width; ++x) columns[x] = std::isinf(columns[x]) ? columns[x - 1] : columns[x];
+  const auto [low, high] = std::ranges::minmax(columns);
+  std::string text;
+  for (int line = kCurveLines - 1; line >= 0; --line) {
+    const bool is_end = line == 0 || line == kCurveLines - 1;
+    text += fmt::format("{:>9} ", is_end ? fmt::format("{:.4g}", line == 0 ? low : high) : "");
+    for (const double loss : columns) {
+      const double height =
+          1 + (high > low ? (loss - low) / (high - low) : 0) * (8 * kCurveLines - 1);
+      text += kEighths.at(std::clamp(static_cast<int>(height) - 8 * line, 0, 8));
+    }
+    text += "\n";
+  }
+  return text;
+}
+
 }  // namespace
 
 ProgressBar::ProgressBar()
     : on_terminal_(::isatty(STDERR_FILENO) != 0 && environment_variable("TERM") != "dumb") {}
 
+void ProgressBar::add_loss(std::int64_t step, double loss) {
+  losses_[step] = loss;
+  if (losses_.size() <= kMostLosses) return;
+  std::erase_if(losses_, [drop = true](const auto&) mutable { return drop = !drop; });
+}
+
 void ProgressBar::show(const v1::Run& run) { draw(run, false); }
 
 void ProgressBar::draw(const v1::Run& run, bool is_last) {
+  std::string warnings;
   for (const std::string& warning : run.warnings()) {
-    if (!warnings_shown_.insert(warning).second) continue;
-    std::cerr << fmt::format("{}warning: {}\n", on_terminal_ ? kClearLine : "", printable(warning));
+    if (warnings_shown_.insert(warning).second)
+      warnings += fmt::format("warning: {}\n", printable(warning));
   }
   const std::string text = figures(run);
   if (on_terminal_) {
+    if (run.has_loss()) add_loss(run.step(), run.loss());
     const int width = terminal_width() - 1;
     const int room = std::min(kWidestBar, (width - static_cast<int>(text.size()) - 3) / 5 * 5);
-    std::cerr << fmt::format("{}{:.{}}{}", kClearLine, bar(run, room) + text, width, is_last ? "\n" : "");
+    const std::string chart = curve(losses_, std::min(width - 10, 70));
+    const int up = std::exchange(curve_lines_drawn_, chart.empty() ? 0 : kCurveLines);
+    std::cerr << fmt::format("\r{}\x1b[J{}{}{:.{}}{}", up > 0 ? fmt::format("\x1b[{}A", up) : "",
+                             warnings, chart, bar(run, room) + text, width, is_last ? "\n" : "");
     return;
   }
+  std::cerr << warnings;
   const std::string phase = fmt::format("{} {} {}", v1::Run::State_Name(run.state()),
                                         run.waiting_reason(), run.has_loss());
   const bool is_due = phase != last_phase_ || since_line_.seconds() >= kSecondsBetweenLines;
@@ -71,7 +113,8 @@ void ProgressBar::draw(const v1::Run& run, bool is_last) {
 
 void ProgressBar::finish(const v1::Run& run) {
   draw(run, true);
-  std::string text = fmt::format("run {} {} at step {}", run.id(), v1::Run::State_Name(run.state()), run.step());
+  std::string text =
+      fmt::format("run {} {} at step {}", run.id(), v1::Run::State_Name(run.state()), run.step());
   if (run.state() == v1::Run::failed) {
     text += fmt::format(": {}\nsee `muonctl logs {}`", printable(run.error()), run.id());
   } else if (run.state() == v1::Run::succeeded) {

@@ -17,7 +17,9 @@ namespace {
 using Json = nlohmann::ordered_json;
 using Rows = std::vector<std::vector<std::string>>;
 
-std::string number(bool is_set, double value) { return is_set ? fmt::format("{:.5g}", value) : "-"; }
+std::string number(bool is_set, double value) {
+  return is_set ? fmt::format("{:.5g}", value) : "-";
+}
 
 std::string time_text(google::protobuf::Timestamp time) {
   time.clear_nanos();
@@ -63,13 +65,14 @@ Rows summary(const v1::Run& run) {
   add("created_at", time_text(run.created_at()));
   add("ended_at", run.has_ended_at() ? time_text(run.ended_at()) : "");
   if (const v1::Environment& where = run.environment(); run.has_environment()) {
-    add("environment", fmt::format("{} ({}), {} per rank, {}; ns_precision auto is {}",
-                                   where.device(), where.processor(),
-                                   counted(where.threads_per_rank(), "thread"), where.build(),
-                                   where.auto_ns_precision()));
+    add("environment",
+        fmt::format("{} ({}), {} per rank, {}; ns_precision auto is {}", where.device(),
+                    where.processor(), counted(where.threads_per_rank(), "thread"), where.build(),
+                    where.auto_ns_precision()));
   }
   if (run.has_forked_from()) {
-    add("forked_from", fmt::format("{} at step {}", run.forked_from().run(), run.forked_from().step()));
+    add("forked_from",
+        fmt::format("{} at step {}", run.forked_from().run(), run.forked_from().step()));
     for (const std::string& line : run.forked_from().kept()) add("", line);
   }
   return rows;
@@ -91,8 +94,8 @@ std::string matrices_text(const v1::ParameterPlan& parameter) {
 }
 
 std::string slots_text(const v1::Slots& slots) {
-  return fmt::format("{} of {} CPU slots and {} of {} GPUs in use", slots.cpus_in_use(), slots.cpus(),
-                     slots.gpus_in_use(), slots.gpus());
+  return fmt::format("{} of {} CPU slots and {} of {} GPUs in use", slots.cpus_in_use(),
+                     slots.cpus(), slots.gpus_in_use(), slots.gpus());
 }
 
 }  // namespace
@@ -102,25 +105,26 @@ std::string report(const v1::Run& run) {
   for (const std::string& warning : run.warnings()) warnings.push_back({warning});
   Rows workers;
   for (const v1::Worker& worker : run.workers()) {
-    workers.push_back({fmt::format("rank {}", worker.rank()), worker.host(),
-                       fmt::format("pid {}", worker.pid()), counted(worker.threads(), "thread"),
-                       with_prefix(static_cast<double>(worker.state_bytes())) + "B of state"});
+    workers.push_back(
+        {fmt::format("rank {}", worker.rank()), worker.host(), fmt::format("pid {}", worker.pid()),
+         counted(worker.threads(), "thread"),
+         with_prefix(static_cast<double>(worker.state_bytes())) + "B of state",
+         with_prefix(static_cast<double>(worker.peak_memory_bytes())) + "B at its peak"});
   }
   Rows checkpoints;
-  for (const v1::Checkpoint& checkpoint : run.checkpoints()) checkpoints.push_back(cells(checkpoint));
-  Rows job;
-  flatten(Json::parse(to_json(run.job())), "", job);
+  for (const v1::Checkpoint& checkpoint : run.checkpoints())
+    checkpoints.push_back(cells(checkpoint));
   return table(summary(run)) + section("warnings", warnings) + section("workers", workers) +
-         section("checkpoints", checkpoints) + section("job", job);
+         section("checkpoints", checkpoints) + section("job", settings_of(run.job()));
 }
 
 std::string report(const v1::ListRunsResponse& list) {
   Rows rows{{"ID", "NAME", "STATE", "STEP", "LOSS", "LR_MUON", "LR_ADAMW", "CREATED", "NOTE"}};
   for (const v1::Run& run : list.runs()) {
     rows.push_back({run.id(), fmt::format("{:.40}", run.name()), v1::Run::State_Name(run.state()),
-                    fmt::format("{}/{}", run.step(), run.steps()), number(run.has_loss(), run.loss()),
-                    number(run.has_lr_muon(), run.lr_muon()), number(run.has_lr_adamw(), run.lr_adamw()),
-                    time_text(run.created_at()),
+                    fmt::format("{}/{}", run.step(), run.steps()),
+                    number(run.has_loss(), run.loss()), number(run.has_lr_muon(), run.lr_muon()),
+                    number(run.has_lr_adamw(), run.lr_adamw()), time_text(run.created_at()),
                     fmt::format("{:.100}", run.waiting_reason() + run.error())});
   }
   return table(rows) + (list.next_page_token().empty() ? "" : "... `--all` shows the older runs\n");
@@ -131,20 +135,20 @@ std::string report(const v1::Plan& plan) {
   for (const v1::ParameterPlan& parameter : plan.parameters()) {
     const std::string aliases = fmt::format(" (also {})", fmt::join(parameter.aliases(), ", "));
     parameters.push_back({parameter.name() + (parameter.aliases().empty() ? "" : aliases),
-                          fmt::format("[{}]", fmt::join(parameter.shape(), ", ")), parameter.route(),
-                          parameter.reason(), matrices_text(parameter)});
+                          fmt::format("[{}]", fmt::join(parameter.shape(), ", ")),
+                          parameter.route(), parameter.reason(), matrices_text(parameter)});
   }
   Rows ranks{{"RANK", "MEMORY", "STATE", "LANES", "MATRICES", "NEWTON-SCHULZ/STEP", "SENT/STEP"}};
   for (const v1::RankPlan& rank : plan.ranks()) {
-    ranks.push_back({std::to_string(rank.rank()), with_prefix(static_cast<double>(rank.memory_bytes())) + "B",
-                     with_prefix(static_cast<double>(rank.state_bytes())) + "B",
-                     std::to_string(rank.lanes()), std::to_string(rank.matrices()),
-                     with_prefix(rank.newton_schulz_flops()) + "FLOP",
-                     with_prefix(static_cast<double>(rank.sent_bytes())) + "B"});
+    ranks.push_back(
+        {std::to_string(rank.rank()), with_prefix(static_cast<double>(rank.memory_bytes())) + "B",
+         with_prefix(static_cast<double>(rank.state_bytes())) + "B", std::to_string(rank.lanes()),
+         std::to_string(rank.matrices()), with_prefix(rank.newton_schulz_flops()) + "FLOP",
+         with_prefix(static_cast<double>(rank.sent_bytes())) + "B"});
   }
-  std::string text = fmt::format("{}\n{}\n{} on device {}\n", table(parameters), table(ranks),
-                                 counted(plan.parameter_count(), "parameter"),
-                                 plan.job().resources().device());
+  std::string text =
+      fmt::format("{}\n{}\n{} on device {}\n", table(parameters), table(ranks),
+                  counted(plan.parameter_count(), "parameter"), plan.job().resources().device());
   for (const std::string& note : plan.notes()) text += fmt::format("note: {}\n", printable(note));
   return text;
 }
@@ -153,11 +157,13 @@ std::string report(const v1::DaemonStatus& status) {
   Rows rows{{"pid", std::to_string(status.pid())},
             {"version", status.version()},
             {"home", status.home()},
+            {"dashboard_url", status.dashboard_url()},
             {"slots", slots_text(status.slots())}};
   if (!status.tcp_address().empty()) rows.push_back({"tcp_address", status.tcp_address()});
   Rows hosts;
   for (const v1::HostStatus& host : status.hosts()) {
-    hosts.push_back({host.name(), host.reachable() ? "answers" : "does not answer", slots_text(host.slots())});
+    hosts.push_back(
+        {host.name(), host.reachable() ? "answers" : "does not answer", slots_text(host.slots())});
   }
   Rows runs;
   for (const v1::Run& run : status.live_runs()) {
@@ -179,18 +185,32 @@ std::string report(const v1::VerifyRunResponse& verified) {
   return rows.empty() ? "there is no checkpoint\n" : table(rows);
 }
 
-std::string metrics_csv_header() {
-  const Json row = Json::parse(to_json(v1::StepMetrics()));
+std::string csv_header(const google::protobuf::Message& row) {
+  const Json fields = Json::parse(to_json(row));
   std::vector<std::string> names;
-  for (const auto& entry : row.items()) names.push_back(entry.key());
+  for (const auto& entry : fields.items()) names.push_back(entry.key());
   return fmt::format("{}\n", fmt::join(names, ","));
 }
 
-// Every cell is a number or empty, so none needs quoting.
-std::string metrics_csv_row(const v1::StepMetrics& row) {
-  std::vector<std::string> values;
-  for (const Json& value : Json::parse(to_json(row))) values.push_back(value.is_null() ? "" : value.dump());
-  return fmt::format("{}\n", fmt::join(values, ","));
+std::string csv_row(const google::protobuf::Message& row) {
+  std::vector<std::string> cells;
+  for (const Json& value : Json::parse(to_json(row))) {
+    if (!value.is_string()) {
+      cells.push_back(value.is_null() ? "" : value.dump());
+      continue;
+    }
+    const std::string text = printable(value.get<std::string>());
+    std::string& cell = cells.emplace_back(text.find_first_of("=+-@ ") == 0 ? "\"'" : "\"");
+    for (const char c : text) cell.append(c == '"' ? 2 : 1, c);
+    cell += '"';
+  }
+  return fmt::format("{}\n", fmt::join(cells, ","));
+}
+
+Rows settings_of(const v1::Job& job) {
+  Rows rows;
+  flatten(Json::parse(to_json(job)), "", rows);
+  return rows;
 }
 
 }  // namespace muond

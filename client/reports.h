@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "muond/v1/coordinator.pb.h"
 
@@ -14,7 +15,11 @@ namespace muond {
 [[nodiscard]] std::string report(const v1::Checkpoint& checkpoint);
 [[nodiscard]] std::string report(const v1::VerifyRunResponse& verified);
 
-[[nodiscard]] std::string metrics_csv_header();
-[[nodiscard]] std::string metrics_csv_row(const v1::StepMetrics& row);
+// Text in a cell is quoted, and never starts a spreadsheet's formula.
+[[nodiscard]] std::string csv_header(const google::protobuf::Message& row);
+[[nodiscard]] std::string csv_row(const google::protobuf::Message& row);
+
+// Each key of a job as `--set` would name it, with its value.
+[[nodiscard]] std::vector<std::vector<std::string>> settings_of(const v1::Job& job);
 
 }  // namespace muond

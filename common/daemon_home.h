@@ -22,6 +22,9 @@ class DaemonHome {
   [[nodiscard]] fs::path database() const { return root_ / "muond.db"; }
   [[nodiscard]] fs::path socket() const { return root_ / "muond.sock"; }
   [[nodiscard]] fs::path runs() const { return root_ / "runs"; }
+  // The dashboard's token, and the port that it was last served on.
+  [[nodiscard]] fs::path dashboard_token() const { return root_ / "dashboard.token"; }
+  [[nodiscard]] fs::path dashboard_port() const { return root_ / "dashboard.port"; }
   // Emptied at each start.
   [[nodiscard]] fs::path scratch() const { return root_ / "scratch"; }
 

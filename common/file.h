@@ -65,8 +65,8 @@ class MappedFile {
 
   [[nodiscard]] std::string_view bytes() const { return bytes_; }
 
-  // Lets the pages around a part of some mapped file leave this process's resident memory. They stay
-  // readable, and in the system's cache.
+  // Lets the pages around a part of some mapped file leave this process's resident memory. They
+  // stay readable, and in the system's cache.
   static void release(std::string_view part);
 
  private:

@@ -80,6 +80,8 @@ MetricsWriter::MetricsWriter(const fs::path& path) : file_(path, O_RDWR | O_CREA
 
 void MetricsWriter::rewind_to(std::int64_t step) { file_.truncate(offset_after(file_, step)); }
 
-void MetricsWriter::append(const google::protobuf::Message& row) { file_.write(to_json(row) + "\n"); }
+void MetricsWriter::append(const google::protobuf::Message& row) {
+  file_.write(to_json(row) + "\n");
+}
 
 }  // namespace muond

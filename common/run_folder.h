@@ -14,6 +14,7 @@ class RunFolder {
 
   // Written by the daemon.
   [[nodiscard]] std::filesystem::path job() const { return root_ / "job.json"; }
+  [[nodiscard]] std::filesystem::path plan() const { return root_ / "plan.json"; }
   [[nodiscard]] std::filesystem::path attempt() const { return root_ / "attempt.json"; }
   // The checkpoint that a fork starts from. Retention leaves it alone.
   [[nodiscard]] std::filesystem::path origin() const { return root_ / "origin"; }

@@ -11,8 +11,12 @@ namespace muond {
 namespace {
 
 // Fields of StepMetrics. The layout is part of what a release stores, so it has room to spare.
-constexpr std::array kColumns{"loss", "val_loss", "grad_norm", "lr_muon", "lr_adamw", "tokens_per_second",
-                              "step_ms", "optimizer_ms", "aux_loss", "max_attention_logit", "clip_factor"};
+constexpr std::array kColumns{"loss",       "val_loss",
+                              "grad_norm",  "lr_muon",
+                              "lr_adamw",   "tokens_per_second",
+                              "step_ms",    "optimizer_ms",
+                              "aux_loss",   "max_attention_logit",
+                              "clip_factor"};
 
 struct Row {
   std::int64_t step = 0;
@@ -63,18 +67,20 @@ void SeriesWriter::append(const v1::StepMetrics& row) {
   for (std::size_t column = 0; column < kColumns.size(); ++column) {
     const auto* field = v1::StepMetrics::descriptor()->FindFieldByName(kColumns.at(column));
     const auto* reflection = v1::StepMetrics::GetReflection();
-    if (reflection->HasField(row, field)) packed.values.at(column) = static_cast<float>(reflection->GetDouble(row, field));
+    if (reflection->HasField(row, field))
+      packed.values.at(column) = static_cast<float>(reflection->GetDouble(row, field));
   }
   file_.write({reinterpret_cast<const char*>(&packed), sizeof packed});
 }
 
-std::map<std::string, std::vector<std::pair<std::int64_t, float>>> read_series(const fs::path& path,
-                                                                              std::int64_t buckets) {
+std::map<std::string, std::vector<std::pair<std::int64_t, float>>> read_series(
+    const fs::path& path, std::int64_t buckets) {
   using Point = std::pair<std::int64_t, float>;
   std::map<std::string, std::vector<Point>> series;
   if (!fs::exists(path)) return series;
   const File file(path, O_RDONLY);
-  const std::int64_t rows_each = std::max<std::int64_t>(1, (file.size() / kRowBytes + buckets - 1) / buckets);
+  const std::int64_t rows_each =
+      std::max<std::int64_t>(1, (file.size() / kRowBytes + buckets - 1) / buckets);
 
   std::array<Point, kColumns.size()> least;
   std::array<Point, kColumns.size()> greatest;
@@ -91,8 +97,10 @@ std::map<std::string, std::vector<std::pair<std::int64_t, float>>> read_series(c
     for (std::size_t column = 0; column < kColumns.size(); ++column) {
       const float value = row.values[column];
       if (!std::isfinite(value)) continue;
-      if (least[column].first == 0 || value < least[column].second) least[column] = {row.step, value};
-      if (greatest[column].first == 0 || value >= greatest[column].second) greatest[column] = {row.step, value};
+      if (least[column].first == 0 || value < least[column].second)
+        least[column] = {row.step, value};
+      if (greatest[column].first == 0 || value >= greatest[column].second)
+        greatest[column] = {row.step, value};
     }
     if (++rows % rows_each == 0) close_bucket();
     return true;

@@ -7,8 +7,8 @@
 #include "common/file.h"
 #include "muond/v1/run.pb.h"
 
-// A copy of a run's metrics as rows of fixed size, from which a million steps can be charted at once.
-// It is only a cache: it is never synced, and each attempt mends it from metrics.jsonl.
+// A copy of a run's metrics as rows of fixed size, from which a million steps can be charted at
+// once. It is only a cache: it is never synced, and each attempt mends it from metrics.jsonl.
 namespace muond {
 
 class SeriesWriter {
@@ -23,8 +23,8 @@ class SeriesWriter {
   File file_;
 };
 
-// By metric: (step, value) points. The steps are cut into at most `buckets` runs, and each gives its
-// least and its greatest value, so no spike is lost. Safe beside a writer.
+// By metric: (step, value) points. The steps are cut into at most `buckets` runs, and each gives
+// its least and its greatest value, so no spike is lost. Safe beside a writer.
 [[nodiscard]] std::map<std::string, std::vector<std::pair<std::int64_t, float>>> read_series(
     const fs::path& path, std::int64_t buckets);
 

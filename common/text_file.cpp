@@ -15,8 +15,8 @@ std::string as_utf8(std::string_view text) {
 
 void check_settings_text(std::string_view text, std::string_view source) {
   if (text.size() > kMostSettingsBytes) {
-    fail(ErrorKind::kInvalid, "{} is larger than the limit of {} MiB; is it the right file?", source,
-         kMostSettingsBytes >> 20);
+    fail(ErrorKind::kInvalid, "{} is larger than the limit of {} MiB; is it the right file?",
+         source, kMostSettingsBytes >> 20);
   }
   const std::string clean = as_utf8(text);
   const auto* bad = std::min(std::ranges::mismatch(text, clean).in1, std::ranges::find(text, '\0'));

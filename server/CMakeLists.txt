@@ -3,12 +3,21 @@ find_package(CLI11 CONFIG REQUIRED GLOBAL)
 find_package(spdlog CONFIG REQUIRED GLOBAL)
 find_package(SQLiteCpp CONFIG REQUIRED GLOBAL)
 find_package(yaml-cpp CONFIG REQUIRED GLOBAL)
+find_package(prometheus-cpp CONFIG REQUIRED GLOBAL)
+# Debian's package has no CMake file.
+find_package(httplib CONFIG QUIET GLOBAL)
+if(NOT httplib_FOUND)
+  find_package(PkgConfig REQUIRED)
+  pkg_check_modules(httplib REQUIRED IMPORTED_TARGET GLOBAL cpp-httplib)
+  add_library(httplib::httplib ALIAS PkgConfig::httplib)
+endif()
 find_program(MUOND_MPIRUN mpirun REQUIRED DOC "The launcher of the Open MPI that muon-worker links")
 
 add_library(muond_server STATIC
   daemon.cpp daemon_config.cpp
   job/deepmd_blocks.cpp job/model_folder.cpp job/resolve_decoder.cpp job/resolve_job.cpp
   job/resolve_optimizer.cpp job/written_job.cpp
+  http/api.cpp http/http_server.cpp http/prometheus.cpp
   launch/attempt_monitor.cpp launch/children.cpp launch/host_prober.cpp launch/model_helper.cpp
   launch/mpirun.cpp launch/process_session.cpp
   rpc/gate.cpp rpc/services.cpp
@@ -19,7 +28,12 @@ add_library(muond_server STATIC
 target_compile_definitions(muond_server PRIVATE MUOND_MPIRUN="${MUOND_MPIRUN}")
 target_link_libraries(muond_server
   PUBLIC muond_common spdlog::spdlog
-  PRIVATE muond_health absl::strings gRPC::grpc++_reflection SQLiteCpp ${YAML_CPP_LIBRARIES})
+  PRIVATE muond_health absl::strings gRPC::grpc++_reflection SQLiteCpp ${YAML_CPP_LIBRARIES}
+    httplib::httplib nlohmann_json::nlohmann_json prometheus-cpp::core)
+muond_embed(muond_server dashboard_files
+  dashboard/index.html dashboard/style.css dashboard/app.js dashboard/charts.js dashboard/dom.js
+  dashboard/run.js)
+set_source_files_properties(http/http_server.cpp PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
 target_precompile_headers(muond_server PRIVATE
   <filesystem> <fmt/ranges.h> <spdlog/spdlog.h> <google/protobuf/descriptor.pb.h>
   <google/protobuf/struct.pb.h>)

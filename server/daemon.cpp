@@ -15,6 +15,7 @@
 #include "common/stopwatch.h"
 #include "grpc/health/v1/health.pb.h"
 #include "server/daemon_config.h"
+#include "server/http/http_server.h"
 #include "server/rpc/services.h"
 
 namespace muond {
@@ -63,7 +64,8 @@ std::unique_ptr<grpc::Server> listen(const DaemonHome& home, const SocketAddress
   // Frees the thread of a stream whose client's host has vanished.
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 600'000);
   builder.AddListeningPort(socket.uri(), grpc::InsecureServerCredentials());
-  if (config.has_tcp()) builder.AddListeningPort(config.tcp().address(), credentials_of(config.tcp()));
+  if (config.has_tcp())
+    builder.AddListeningPort(config.tcp().address(), credentials_of(config.tcp()));
   for (grpc::Service* service : services) builder.RegisterService(service);
 
   // The socket takes its mode from the umask.
@@ -72,9 +74,10 @@ std::unique_ptr<grpc::Server> listen(const DaemonHome& home, const SocketAddress
   ::umask(mask);
   if (server) return server;
   fail(ErrorKind::kRefused, "cannot listen on {}{}", home.socket().string(),
-       config.has_tcp() ? fmt::format(" and {}; is the port in use, or the certificate not the key's?",
-                                      config.tcp().address())
-                        : "");
+       config.has_tcp()
+           ? fmt::format(" and {}; is the port in use, or the certificate not the key's?",
+                         config.tcp().address())
+           : "");
 }
 
 }  // namespace
@@ -97,7 +100,9 @@ void run_daemon(const DaemonHome& home, const DaemonOptions& options) {
   Supervisor supervisor(home, config, store, children);
   Intake intake(home, config, store, supervisor, helper);
 
-  const auto coordinator = make_coordinator_service({home, gate, supervisor, intake, helper});
+  const HttpServer http(home, config, gate, supervisor);
+  const auto coordinator =
+      make_coordinator_service({home, gate, supervisor, intake, helper, http.url()});
   const auto worker_link = make_worker_link_service(supervisor);
   const SocketAddress socket(home);
   const auto server = listen(home, socket, config, {coordinator.get(), worker_link.get()});

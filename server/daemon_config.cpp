@@ -29,7 +29,7 @@ void resolve_hosts(v1::DaemonConfig& config, const std::function<int()>& count_g
                    const Origins& origins) {
   if (config.hosts().empty()) config.add_hosts()->set_name("localhost");
   std::set<std::string> names;
-  for (int index = 0; v1::Host & host : *config.mutable_hosts()) {
+  for (int index = 0; v1::Host& host : *config.mutable_hosts()) {
     const std::string key = fmt::format("hosts[{}]", index++);
     const std::string& name = host.name();
     if (name.empty() || name.starts_with('-') || !std::ranges::all_of(name, [](char c) {
@@ -43,14 +43,15 @@ void resolve_hosts(v1::DaemonConfig& config, const std::function<int()>& count_g
     }
     if (local && !host.has_cpus()) host.set_cpus(usable_cpus());
     if (local && !host.has_gpus()) host.set_gpus(count_gpus());
-    if (!host.has_cpus()) origins.refuse(key + ".cpus", "is missing. Give the CPU slots of {}.", name);
+    if (!host.has_cpus())
+      origins.refuse(key + ".cpus", "is missing. Give the CPU slots of {}.", name);
     const std::string& reach = config.tcp().advertise();
     if (!local && !config.has_tcp()) {
       origins.refuse(key, "workers on {} report over TCP; add a `tcp` block", name);
     }
     if (!local && (reach.starts_with("0.0.0.0:") || reach.starts_with("[::]:"))) {
-      origins.refuse("tcp.advertise", "is missing. Give the HOST:PORT at which {} reaches this host.",
-                     name);
+      origins.refuse("tcp.advertise",
+                     "is missing. Give the HOST:PORT at which {} reaches this host.", name);
     }
   }
 }
@@ -60,13 +61,16 @@ void require_readable(const std::string& key, const std::string& path, const Ori
   origins.refuse(key, "cannot read {}: {}", path, std::generic_category().message(errno));
 }
 
-void resolve_listener(v1::Listener& tcp, const Origins& origins) {
-  const std::size_t colon = tcp.address().rfind(':');
-  const std::int64_t port = parse_integer(tcp.address().substr(colon + 1)).value_or(0);
+void check_address(const std::string& key, const std::string& address, const Origins& origins) {
+  const std::size_t colon = address.rfind(':');
+  const std::int64_t port = parse_integer(address.substr(colon + 1)).value_or(0);
   if (colon == std::string::npos || colon == 0 || port < 1 || port > UINT16_MAX) {
-    origins.refuse("tcp.address", "takes HOST:PORT, such as 127.0.0.1:7070, not \"{}\"",
-                   tcp.address());
+    origins.refuse(key, "takes HOST:PORT, such as 127.0.0.1:7070, not \"{}\"", address);
   }
+}
+
+void resolve_listener(v1::Listener& tcp, const Origins& origins) {
+  check_address("tcp.address", tcp.address(), origins);
   if (!tcp.has_advertise()) tcp.set_advertise(tcp.address());
 
   require_readable("tcp.token_file", tcp.token_file(), origins);
@@ -83,10 +87,12 @@ void resolve_listener(v1::Listener& tcp, const Origins& origins) {
                    tcp.token_file(), kShortestToken);
   }
 
-  if (tcp.has_tls_cert() != tcp.has_tls_key()) origins.refuse("tcp", "give both tls_cert and tls_key");
+  if (tcp.has_tls_cert() != tcp.has_tls_key())
+    origins.refuse("tcp", "give both tls_cert and tls_key");
   if (!tcp.has_tls_cert()) {
     if (is_loopback(tcp.address())) return;
-    origins.refuse("tcp.address", "{} is not on loopback, so it needs TLS; give tls_cert and tls_key",
+    origins.refuse("tcp.address",
+                   "{} is not on loopback, so it needs TLS; give tls_cert and tls_key",
                    tcp.address());
   }
   if (!tcp.has_tls_ca()) tcp.set_tls_ca(tcp.tls_cert());
@@ -107,6 +113,14 @@ v1::DaemonConfig load_daemon_config(const std::optional<fs::path>& file,
   fill_defaults(config, "", "", origins);
   if (config.has_tcp()) resolve_listener(*config.mutable_tcp(), origins);
   resolve_hosts(config, count_gpus, origins);
+  if (config.has_http_address()) {
+    check_address("http_address", config.http_address(), origins);
+    if (!is_loopback(config.http_address()) && !config.tcp().has_tls_cert()) {
+      origins.refuse("http_address",
+                     "{} is not on loopback, so it needs TLS; give tcp.tls_cert and tcp.tls_key",
+                     config.http_address());
+    }
+  }
   return config;
 }
 

@@ -13,14 +13,17 @@
 namespace {
 
 int run(int argc, char** argv) {
-  CLI::App app("The coordinator of muond. muonctl starts one on demand; run it yourself for a service.");
+  CLI::App app(
+      "The coordinator of muond. muonctl starts one on demand; run it yourself for a service.");
   app.set_version_flag("--version", "muond " MUOND_VERSION);
   std::optional<std::string> home;
   std::optional<std::string> config;
   std::optional<double> idle_exit;
-  app.add_option("--home", home, "The state folder (default: $MUOND_HOME, or ~/.local/state/muond)");
+  app.add_option("--home", home,
+                 "The state folder (default: $MUOND_HOME, or ~/.local/state/muond)");
   app.add_option("--config", config, "The config file (default: muond.yaml in the state folder)");
-  app.add_option("--idle-exit", idle_exit, "Leave after this many seconds without a run or a request");
+  app.add_option("--idle-exit", idle_exit,
+                 "Leave after this many seconds without a run or a request");
   const CLI::Option* keys = app.add_flag("--keys", "Print every key of a job and of the config");
   try {
     app.parse(argc, argv);

@@ -11,12 +11,24 @@ def main() -> None:
         help="turn text or JSON Lines into token shards",
         epilog="example: python -m muond tokenize books.txt --tokenizer my-model --output tokens",
     )
-    command.add_argument("files", nargs="+", type=Path, help="a text file is one document; a .jsonl has one per line")
-    command.add_argument("--tokenizer", required=True, help="a tokenizer.json, its folder, or a name on the Hub")
-    command.add_argument("--output", "-o", required=True, type=Path, help="a new folder, for a job's data.train")
-    command.add_argument("--field", default="text", help="the key of the text in JSON Lines (default: text)")
-    command.add_argument("--separator", help="the token after each document (default: the end of text)")
-    command.add_argument("--shard-tokens", type=int, default=100_000_000, help="default: 100 million")
+    command.add_argument(
+        "files", nargs="+", type=Path, help="a text file is one document; a .jsonl has one per line"
+    )
+    command.add_argument(
+        "--tokenizer", required=True, help="a tokenizer.json, its folder, or a name on the Hub"
+    )
+    command.add_argument(
+        "--output", "-o", required=True, type=Path, help="a new folder, for a job's data.train"
+    )
+    command.add_argument(
+        "--field", default="text", help="the key of the text in JSON Lines (default: text)"
+    )
+    command.add_argument(
+        "--separator", help="the token after each document (default: the end of text)"
+    )
+    command.add_argument(
+        "--shard-tokens", type=int, default=100_000_000, help="default: 100 million"
+    )
     arguments = parser.parse_args()
     if not 0 < arguments.shard_tokens < 2**31:
         command.error("--shard-tokens must be from 1 to 2^31 - 1")

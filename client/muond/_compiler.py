@@ -52,7 +52,10 @@ def _role(root: nn.Module, name: str, heads: Sequence[str]) -> str:
     if leaf.endswith("bias"):
         return "bias"
     module = root.get_submodule(owner)
-    return next((role for kind, role in _ROLES if isinstance(module, kind) and leaf == "weight"), "undeclared")
+    return next(
+        (role for kind, role in _ROLES if isinstance(module, kind) and leaf == "weight"),
+        "undeclared",
+    )
 
 
 def _describe_parameters(root: nn.Module, heads: Sequence[str]) -> list[dict[str, Any]]:
@@ -68,7 +71,9 @@ def _describe_parameters(root: nn.Module, heads: Sequence[str]) -> list[dict[str
     described = []
     for parameter, own in names.items():
         # A tensor that is an embedding or a head under any of its names stays on AdamW.
-        roles = sorted((_role(root, name, heads) for name in own), key=lambda r: r not in ("embedding", "head"))
+        roles = sorted(
+            (_role(root, name, heads) for name in own), key=lambda r: r not in ("embedding", "head")
+        )
         described.append({"name": own[0], "aliases": own[1:], "shape": list(parameter.shape),
                           "role": roles[0], "frozen": not parameter.requires_grad})  # fmt: skip
     return described
@@ -81,9 +86,18 @@ def _name_inputs(module: nn.Module, example: Inputs) -> dict[str, torch.Tensor]:
         given = [example] if isinstance(example, torch.Tensor) else example
         inputs = dict(zip(inspect.signature(module.forward).parameters, given, strict=False))
     for name, tensor in inputs.items():
-        if not isinstance(tensor, torch.Tensor) or tensor.dim() == 0 or tensor.dtype not in _TYPE_NAMES:
-            raise ExportError(f"the example input {name} must be a real tensor with samples along its first dimension")
-    return {name: tensor.detach().clone(memory_format=torch.contiguous_format) for name, tensor in inputs.items()}
+        if (
+            not isinstance(tensor, torch.Tensor)
+            or tensor.dim() == 0
+            or tensor.dtype not in _TYPE_NAMES
+        ):
+            raise ExportError(
+                f"the example input {name} must be a real tensor with samples along its first dimension"
+            )
+    return {
+        name: tensor.detach().clone(memory_format=torch.contiguous_format)
+        for name, tensor in inputs.items()
+    }
 
 
 class _Task:
@@ -101,19 +115,31 @@ class _Task:
         places = {parameter: index for index, parameter in enumerate(self.parameters)}
 
         def function(*arguments: torch.Tensor) -> tuple[torch.Tensor, ...]:
-            weights = [x.detach().requires_grad_(p.requires_grad) for x, p in zip(arguments, self.parameters, strict=False)]
-            inputs = {name: x.clone() for name, x in zip(self.inputs, arguments[len(weights) :], strict=True)}
+            weights = [
+                x.detach().requires_grad_(p.requires_grad)
+                for x, p in zip(arguments, self.parameters, strict=False)
+            ]
+            inputs = {
+                name: x.clone()
+                for name, x in zip(self.inputs, arguments[len(weights) :], strict=True)
+            }
             own = {name: weights[places[p]] for name, p in self.module.named_parameters()}
             buffers = {name: buffer.clone() for name, buffer in self.module.named_buffers()}
             loss = torch.func.functional_call(self.module, own | buffers, kwargs=inputs)
             if not isinstance(loss, torch.Tensor) or loss.dim() != 0 or not loss.requires_grad:
-                raise ExportError("forward must return the loss: one number that depends on the parameters")
+                raise ExportError(
+                    "forward must return the loss: one number that depends on the parameters"
+                )
             used_buffers.update(buffers)
             if not with_gradients:
                 return (loss.detach().float(),)
             trained = [index for index, weight in enumerate(weights) if weight.requires_grad]
-            found = torch.autograd.grad(loss, [weights[index] for index in trained], allow_unused=True)
-            self.gradients = [index for index, g in zip(trained, found, strict=True) if g is not None]
+            found = torch.autograd.grad(
+                loss, [weights[index] for index in trained], allow_unused=True
+            )
+            self.gradients = [
+                index for index, g in zip(trained, found, strict=True) if g is not None
+            ]
             return loss.detach().float(), *(g.contiguous() for g in found if g is not None)
 
         used_buffers: dict[str, torch.Tensor] = {}
@@ -140,9 +166,13 @@ class _Task:
         """Returns the shared library, which it unpacks into `folder`."""
         package = f"{folder}.pt2"
         program = torch.export.export(graph, self.arguments())
-        torch._inductor.aoti_compile_and_package(program, package_path=package, inductor_configs=dict(_INDUCTOR_OPTIONS))
+        torch._inductor.aoti_compile_and_package(
+            program, package_path=package, inductor_configs=dict(_INDUCTOR_OPTIONS)
+        )
         with zipfile.ZipFile(package) as archive:
-            archive.extractall(folder, [name for name in archive.namelist() if not name.endswith(".cpp")])
+            archive.extractall(
+                folder, [name for name in archive.namelist() if not name.endswith(".cpp")]
+            )
         os.remove(package)
         return next(folder.rglob("*.so"))
 
@@ -160,7 +190,10 @@ def _write_tasks(tasks: Mapping[str, _Task], folder: Path) -> dict[str, Any]:
         if training_loss.code != validation_loss.code:
             validation = task.compile(validation_loss, folder / f"task-{number}-validation")
         described[name] = {
-            "inputs": [{"name": key, "dtype": _TYPE_NAMES[x.dtype], "shape": list(x.shape[1:])} for key, x in task.inputs.items()],
+            "inputs": [
+                {"name": key, "dtype": _TYPE_NAMES[x.dtype], "shape": list(x.shape[1:])}
+                for key, x in task.inputs.items()
+            ],
             "gradients": task.gradients,
             "training": str(training.relative_to(folder)),
             "validation": str(validation.relative_to(folder)),
@@ -169,17 +202,25 @@ def _write_tasks(tasks: Mapping[str, _Task], folder: Path) -> dict[str, Any]:
     return {"tasks": described, "code_digest": hashlib.sha256(code.encode()).hexdigest()}
 
 
-def write_folder(root: nn.Module, modules: Mapping[str, tuple[nn.Module, Inputs]],
-                 folder: str | os.PathLike[str], heads: Sequence[str]) -> None:
+def write_folder(
+    root: nn.Module,
+    modules: Mapping[str, tuple[nn.Module, Inputs]],
+    folder: str | os.PathLike[str],
+    heads: Sequence[str],
+) -> None:
     target = Path(folder).absolute()
     if target.exists() and any(target.iterdir()) and not (target / "muond.json").exists():
         raise ExportError(f"{target} holds other files; give a new folder, or an earlier export")
     described = _describe_parameters(root, [heads] if isinstance(heads, str) else heads)
     parameters = list(root.parameters())
-    tasks = {name: _Task(module, example, parameters) for name, (module, example) in modules.items()}
+    tasks = {
+        name: _Task(module, example, parameters) for name, (module, example) in modules.items()
+    }
     sizes = {len(x) for task in tasks.values() for x in task.inputs.values()}
     if len(sizes) != 1 or not parameters:
-        raise ExportError(f"the module needs parameters, and all example inputs one number of samples, not {sorted(sizes)}")
+        raise ExportError(
+            f"the module needs parameters, and all example inputs one number of samples, not {sorted(sizes)}"
+        )
 
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
@@ -190,7 +231,10 @@ def write_folder(root: nn.Module, modules: Mapping[str, tuple[nn.Module, Inputs]
             raise
         except Exception as error:
             raise ExportError(f"the module cannot be traced and compiled: {error}") from error
-        weights = {about["name"]: p.detach().cpu().contiguous().clone() for about, p in zip(described, parameters, strict=True)}
+        weights = {
+            about["name"]: p.detach().cpu().contiguous().clone()
+            for about, p in zip(described, parameters, strict=True)
+        }
         save_file(weights, staging / "weights.safetensors")
         about = {
             "format_version": FORMAT_VERSION,

@@ -69,7 +69,9 @@ class Client:
     service's own messages, and raises `MuondError`.
     """
 
-    def __init__(self, address: str | None = None, token: str | None = None, tls_ca: str | None = None) -> None:
+    def __init__(
+        self, address: str | None = None, token: str | None = None, tls_ca: str | None = None
+    ) -> None:
         self._address = address or os.environ.get("MUOND_ADDRESS")
         self._tls_ca = tls_ca or os.environ.get("MUOND_TLS_CA")
         token = token or os.environ.get("MUOND_TOKEN")
@@ -77,9 +79,16 @@ class Client:
             token = Path(token_file).read_text().strip()
         self._metadata = [("authorization", f"Bearer {token}")] if token else []
 
-    def submit(self, job: Job, set: Mapping[str, Any] | None = None, until: int | None = None,
-               request_id: str | None = None) -> Run:
-        request = messages.SubmitRunRequest(job=_source(job, set), until_step=until, request_id=request_id or uuid.uuid4().hex)
+    def submit(
+        self,
+        job: Job,
+        set: Mapping[str, Any] | None = None,
+        until: int | None = None,
+        request_id: str | None = None,
+    ) -> Run:
+        request = messages.SubmitRunRequest(
+            job=_source(job, set), until_step=until, request_id=request_id or uuid.uuid4().hex
+        )
         return self._run("SubmitRun", request)
 
     def plan(self, job: Job, set: Mapping[str, Any] | None = None) -> Plan:
@@ -87,11 +96,20 @@ class Client:
             plan: Plan = stub.PlanJob(_source(job, set), metadata=self._metadata)
         return plan
 
-    def resume(self, run: Run | str, set: Mapping[str, Any] | None = None, until: int | None = None) -> Run:
-        return self._run("ResumeRun", messages.ResumeRunRequest(run=_id(run), overrides=_overrides(set), until_step=until))
+    def resume(
+        self, run: Run | str, set: Mapping[str, Any] | None = None, until: int | None = None
+    ) -> Run:
+        return self._run(
+            "ResumeRun",
+            messages.ResumeRunRequest(run=_id(run), overrides=_overrides(set), until_step=until),
+        )
 
-    def fork(self, run: Run | str, set: Mapping[str, Any] | None = None, step: int | None = None) -> Run:
-        return self._run("ForkRun", messages.ForkRunRequest(run=_id(run), overrides=_overrides(set), step=step))
+    def fork(
+        self, run: Run | str, set: Mapping[str, Any] | None = None, step: int | None = None
+    ) -> Run:
+        return self._run(
+            "ForkRun", messages.ForkRunRequest(run=_id(run), overrides=_overrides(set), step=step)
+        )
 
     def get(self, run: Run | str) -> Run:
         return self._run("GetRun", messages.RunRequest(run=_id(run)))
@@ -113,7 +131,9 @@ class Client:
             pass
         return last
 
-    def metrics(self, run: Run | str, after: int = 0, follow: bool = False) -> Iterator[StepMetrics]:
+    def metrics(
+        self, run: Run | str, after: int = 0, follow: bool = False
+    ) -> Iterator[StepMetrics]:
         request = messages.ReadMetricsRequest(run=_id(run), after_step=after, follow=follow)
         with self._connect() as stub:
             for page in stub.ReadMetrics(request, metadata=self._metadata):
@@ -138,7 +158,9 @@ class Client:
                 channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
             else:
                 roots = Path(self._tls_ca).read_bytes() if self._tls_ca else None
-                channel = grpc.secure_channel(address, grpc.ssl_channel_credentials(roots), _CHANNEL_OPTIONS)
+                channel = grpc.secure_channel(
+                    address, grpc.ssl_channel_credentials(roots), _CHANNEL_OPTIONS
+                )
             try:
                 yield CoordinatorStub(stack.enter_context(channel))  # type: ignore[no-untyped-call]
             except grpc.RpcError as error:
@@ -151,4 +173,6 @@ def _start_daemon() -> None:
         if started.returncode != 0:
             raise MuondError("UNAVAILABLE", started.stderr.strip())
     elif not (_home() / "muond.sock").exists():
-        raise MuondError("UNAVAILABLE", f"no daemon serves {_home()}, and muonctl is not on PATH to start one")
+        raise MuondError(
+            "UNAVAILABLE", f"no daemon serves {_home()}, and muonctl is not on PATH to start one"
+        )

@@ -16,8 +16,13 @@ class ExportError(Exception):
     """The module cannot be exported, for the reason given."""
 
 
-def export(module: torch.nn.Module, example_inputs: Inputs, folder: str | os.PathLike[str], *,
-           heads: Sequence[str] = ()) -> None:
+def export(
+    module: torch.nn.Module,
+    example_inputs: Inputs,
+    folder: str | os.PathLike[str],
+    *,
+    heads: Sequence[str] = (),
+) -> None:
     """Compiles `module`'s loss and gradients for `model: {type: exported, from: FOLDER}`.
 
     `forward` returns the mean loss of a batch. `example_inputs` are its arguments, in order or by
@@ -29,8 +34,12 @@ def export(module: torch.nn.Module, example_inputs: Inputs, folder: str | os.Pat
     write_folder(module, {"main": (module, example_inputs)}, folder, heads)
 
 
-def export_tasks(tasks: Mapping[str, tuple[torch.nn.Module, Inputs]], folder: str | os.PathLike[str], *,
-                 heads: Sequence[str] = ()) -> None:
+def export_tasks(
+    tasks: Mapping[str, tuple[torch.nn.Module, Inputs]],
+    folder: str | os.PathLike[str],
+    *,
+    heads: Sequence[str] = (),
+) -> None:
     """Like `export`, for several losses: by name, a module and its example inputs.
 
     A parameter that modules share has one state and one update. Its name is `TASK.NAME` of the
@@ -40,4 +49,6 @@ def export_tasks(tasks: Mapping[str, tuple[torch.nn.Module, Inputs]], folder: st
 
     from muond._compiler import write_folder
 
-    write_folder(torch.nn.ModuleDict({name: task[0] for name, task in tasks.items()}), tasks, folder, heads)
+    write_folder(
+        torch.nn.ModuleDict({name: task[0] for name, task in tasks.items()}), tasks, folder, heads
+    )

@@ -24,7 +24,11 @@ def load_tokenizer(name: str) -> Tokenizer:
     """From a tokenizer.json, a folder that has one, or a model's name on the Hugging Face Hub."""
     path = Path(name) / "tokenizer.json" if Path(name).is_dir() else Path(name)
     try:
-        tokenizer = Tokenizer.from_file(str(path)) if Path(name).exists() else Tokenizer.from_pretrained(name)
+        tokenizer = (
+            Tokenizer.from_file(str(path))
+            if Path(name).exists()
+            else Tokenizer.from_pretrained(name)
+        )
     except Exception as error:
         raise TokenizeError(f"cannot load the tokenizer {path}: {error}") from error
     tokenizer.no_truncation()
@@ -36,7 +40,9 @@ def find_separator(tokenizer: Tokenizer, name: str | None) -> int:
     for candidate in [name] if name else _END_OF_TEXT_NAMES:
         if (token := tokenizer.token_to_id(candidate)) is not None:
             return int(token)
-    raise TokenizeError(f"the tokenizer has no token {name or 'for the end of a text'}; name one with --separator")
+    raise TokenizeError(
+        f"the tokenizer has no token {name or 'for the end of a text'}; name one with --separator"
+    )
 
 
 def _pieces(path: Path, field: str) -> Iterator[tuple[str, bool]]:
@@ -45,7 +51,11 @@ def _pieces(path: Path, field: str) -> Iterator[tuple[str, bool]]:
         if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
             piece = ""
             for line in lines:
-                if len(piece) > _PIECE_CHARACTERS and not line[0].isspace() and not piece[-2].isspace():
+                if (
+                    len(piece) > _PIECE_CHARACTERS
+                    and not line[0].isspace()
+                    and not piece[-2].isspace()
+                ):
                     yield piece, False
                     piece = ""
                 piece += line
@@ -55,28 +65,42 @@ def _pieces(path: Path, field: str) -> Iterator[tuple[str, bool]]:
             try:
                 record = json.loads(line) if line.strip() else {field: ""}
             except ValueError as error:
-                raise TokenizeError(f"{path}:{number}: not one JSON object per line: {error}") from None
+                raise TokenizeError(
+                    f"{path}:{number}: not one JSON object per line: {error}"
+                ) from None
             if not isinstance(record, dict) or not isinstance(record.get(field), str):
-                raise TokenizeError(f"{path}:{number}: there is no text under {field!r}; name its key with --field")
+                raise TokenizeError(
+                    f"{path}:{number}: there is no text under {field!r}; name its key with --field"
+                )
             yield record[field], True
 
 
-def encode(paths: Sequence[Path], tokenizer: Tokenizer, separator: int, field: str) -> Iterator[list[int]]:
+def encode(
+    paths: Sequence[Path], tokenizer: Tokenizer, separator: int, field: str
+) -> Iterator[list[int]]:
     for path in paths:
         pieces = (piece for piece in _pieces(path, field) if piece[0])
         try:
             while batch := list(itertools.islice(pieces, 64)):
-                encodings = tokenizer.encode_batch([text for text, _ in batch], add_special_tokens=False)
+                encodings = tokenizer.encode_batch(
+                    [text for text, _ in batch], add_special_tokens=False
+                )
                 for encoding, (_, is_end) in zip(encodings, batch, strict=True):
                     yield encoding.ids + [separator] * is_end
         except UnicodeDecodeError as error:
-            raise TokenizeError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
+            raise TokenizeError(
+                f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8"
+            ) from None
 
 
-def write_shards(pieces: Iterable[list[int]], folder: Path, vocab_size: int, shard_tokens: int) -> int:
+def write_shards(
+    pieces: Iterable[list[int]], folder: Path, vocab_size: int, shard_tokens: int
+) -> int:
     """Returns the token count. The shards appear only once all are written."""
     if folder.exists() and any(folder.iterdir()):
-        raise TokenizeError(f"{folder} is not empty, and a job would read all that is in it; give a new folder")
+        raise TokenizeError(
+            f"{folder} is not empty, and a job would read all that is in it; give a new folder"
+        )
     magic, version, dtype = (20240520, 1, "<u2") if vocab_size <= 1 << 16 else (20240801, 7, "<u4")
     folder.parent.mkdir(parents=True, exist_ok=True)
     tokens = itertools.chain.from_iterable(pieces)
@@ -86,7 +110,9 @@ def write_shards(pieces: Iterable[list[int]], folder: Path, vocab_size: int, sha
         staging.mkdir()
         while len(shard := np.fromiter(itertools.islice(tokens, shard_tokens), dtype)):
             with (staging / f"shard-{total // shard_tokens:06}.bin").open("wb") as file:
-                file.write(struct.pack("<3i", magic, version, len(shard)).ljust(_HEADER_BYTES, b"\0"))
+                file.write(
+                    struct.pack("<3i", magic, version, len(shard)).ljust(_HEADER_BYTES, b"\0")
+                )
                 shard.tofile(file)
             total += len(shard)
         if total == 0:

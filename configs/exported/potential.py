@@ -43,7 +43,9 @@ class Potential(nn.Module):
         self.descriptor = descriptor
         self.fitting = nn.Linear(2 * WIDTH, 1)
 
-    def forward(self, positions: torch.Tensor, energy: torch.Tensor, force: torch.Tensor) -> torch.Tensor:
+    def forward(
+        self, positions: torch.Tensor, energy: torch.Tensor, force: torch.Tensor
+    ) -> torch.Tensor:
         positions = positions.detach().requires_grad_()
         predicted = self.fitting(self.descriptor(positions)).sum((1, 2))
         (slope,) = torch.autograd.grad(predicted.sum(), positions, create_graph=True)
@@ -62,7 +64,9 @@ def prepare(folder: Path) -> dict[str, Potential]:
     descriptor = Descriptor()
     lengths = {"tight": 1.0, "loose": 1.4}
     models = {task: Potential(descriptor) for task in lengths}
-    muond.export_tasks({task: (models[task], morse_clusters(4, 1)) for task in lengths}, folder / "potential")
+    muond.export_tasks(
+        {task: (models[task], morse_clusters(4, 1)) for task in lengths}, folder / "potential"
+    )
     for task, length in lengths.items():
         save_file(morse_clusters(500, length), folder / f"{task}.safetensors")
     return models

@@ -60,8 +60,10 @@ void translate_optimizer(const v1::DeepmdOptimizer& from, v1::Training& training
         "training.adamw.betas", !training.adamw().betas().empty());
   v1::AdamW defaults;
   fill_defaults(defaults, "training.adamw", muon.preset(), origins);
-  training.mutable_adamw()->add_betas(from.has_adam_beta1() ? from.adam_beta1() : defaults.betas(0));
-  training.mutable_adamw()->add_betas(from.has_adam_beta2() ? from.adam_beta2() : defaults.betas(1));
+  training.mutable_adamw()->add_betas(from.has_adam_beta1() ? from.adam_beta1()
+                                                            : defaults.betas(0));
+  training.mutable_adamw()->add_betas(from.has_adam_beta2() ? from.adam_beta2()
+                                                            : defaults.betas(1));
 }
 
 v1::Schedule to_schedule(const v1::DeepmdLearningRate& from, const Origins& origins) {

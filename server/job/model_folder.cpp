@@ -23,22 +23,20 @@ const YamlValue* entry_of(const YamlValue& block, std::string_view key) {
 // Settings that `transformers` acts on and muond has in one form only.
 void check_implemented(const YamlValue& entry, Origins& origins) {
   static const std::map<std::string, std::string> only{
-      {"add_cross_attention", "false"},
-      {"is_causal", "true"},
-      {"layer_types", "full_attention"},
-      {"partial_rotary_factor", "1"},
-      {"quantization_config", "null"},
-      {"scale_attn_by_inverse_layer_idx", "false"},
-      {"scale_attn_weights", "true"},
-      {"use_sliding_window", "false"},
+      {"add_cross_attention", "false"},  {"is_causal", "true"},
+      {"layer_types", "full_attention"}, {"partial_rotary_factor", "1"},
+      {"quantization_config", "null"},   {"scale_attn_by_inverse_layer_idx", "false"},
+      {"scale_attn_weights", "true"},    {"use_sliding_window", "false"},
   };
   const auto rule = only.find(entry.key);
   if (rule == only.end()) return;
   const auto is_allowed = [&](const YamlValue& value) {
     const std::optional<double> number = parse_number(value.text);
-    return number ? number == parse_number(rule->second) : absl::AsciiStrToLower(value.text) == rule->second;
+    return number ? number == parse_number(rule->second)
+                  : absl::AsciiStrToLower(value.text) == rule->second;
   };
-  if (entry.kind == Kind::kList ? std::ranges::all_of(entry.items, is_allowed) : is_allowed(entry)) return;
+  if (entry.kind == Kind::kList ? std::ranges::all_of(entry.items, is_allowed) : is_allowed(entry))
+    return;
   origins.record(entry.key, fmt::format("{}:{}", origins.source(), entry.line));
   origins.refuse(entry.key, "would change the maths, and only {} is implemented", rule->second);
 }
@@ -59,7 +57,8 @@ void add_rope(const YamlValue& rope, YamlValue& block, Origins& origins) {
   // First, so that a kind that is not implemented is what a refusal names.
   const auto is_type = [](const YamlValue& entry) { return entry.key.ends_with("type"); };
   std::ranges::stable_partition(scaling.items, is_type);
-  if (!scaling.items.empty() && scaling.items.front().text != "default") block.items.push_back(scaling);
+  if (!scaling.items.empty() && scaling.items.front().text != "default")
+    block.items.push_back(scaling);
 }
 
 // Keeps the keys that a model of this type has. `transformers` passes over the others too.
@@ -67,7 +66,8 @@ v1::Model read_hugging_face_config(const fs::path& path) {
   Origins origins(path);
   const YamlValue config = parse_yaml(read_settings_text(path), path);
   const YamlValue* type = entry_of(config, "model_type");
-  if (type == nullptr) origins.refuse("model_type", "is missing, so this is no Hugging Face config");
+  if (type == nullptr)
+    origins.refuse("model_type", "is missing, so this is no Hugging Face config");
 
   YamlValue block{.kind = Kind::kMap, .items = {*type}};
   block.items.front().key = "type";
@@ -77,7 +77,9 @@ v1::Model read_hugging_face_config(const fs::path& path) {
     const Field* field = find_key(*v1::Model::descriptor(), entry.key);
     if (field != nullptr && std::ranges::count(key_of(*field).types(), type->text) > 0) {
       // Some versions write a key under both of its names.
-      std::erase_if(block.items, [&](const YamlValue& own) { return find_key(*field->containing_type(), own.key) == field; });
+      std::erase_if(block.items, [&](const YamlValue& own) {
+        return find_key(*field->containing_type(), own.key) == field;
+      });
       block.items.push_back(entry);
     }
   }
@@ -92,13 +94,16 @@ v1::Model read_hugging_face_config(const fs::path& path) {
 
 void read_exported(const fs::path& folder, v1::Job& job, const Origins& origins) {
   const fs::path path = folder / "muond.json";
-  if (!fs::exists(path)) origins.refuse("model.from", "there is no {}, which `muond.export` writes", path.string());
+  if (!fs::exists(path))
+    origins.refuse("model.from", "there is no {}, which `muond.export` writes", path.string());
   const YamlValue about = parse_yaml(read_settings_text(path), path);
   const YamlValue* size = entry_of(about, "micro_batch_size");
   const std::int64_t exported = size == nullptr ? 0 : parse_integer(size->text).value_or(0);
-  if (exported < 1 || exported > INT32_MAX) origins.refuse("model.from", "{} is damaged; export again", path.string());
+  if (exported < 1 || exported > INT32_MAX)
+    origins.refuse("model.from", "{} is damaged; export again", path.string());
   if (job.training().has_micro_batch_size() && job.training().micro_batch_size() != exported) {
-    origins.refuse("training.micro_batch_size", "is {}, but the model was exported for {} samples at a time",
+    origins.refuse("training.micro_batch_size",
+                   "is {}, but the model was exported for {} samples at a time",
                    job.training().micro_batch_size(), exported);
   }
   job.mutable_training()->set_micro_batch_size(static_cast<int>(exported));
@@ -116,14 +121,16 @@ void read_model_folder(WrittenJob& written) {
     return;
   }
   if (!fs::exists(folder / "config.json")) {
-    origins.refuse("model.from",
-                   "there is no config.json in {}; give a folder that holds a Hugging Face model, as "
-                   "`hf download NAME --local-dir FOLDER` makes, or give model.type",
-                   folder.string());
+    origins.refuse(
+        "model.from",
+        "there is no config.json in {}; give a folder that holds a Hugging Face model, as "
+        "`hf download NAME --local-dir FOLDER` makes, or give model.type",
+        folder.string());
   }
   v1::Model model = read_hugging_face_config(folder / "config.json");
   if (given.has_type() && given.type() != model.type()) {
-    origins.refuse("model.type", "is {}, but {} holds a {}", given.type(), folder.string(), model.type());
+    origins.refuse("model.type", "is {}, but {} holds a {}", given.type(), folder.string(),
+                   model.type());
   }
   if (!given.mlp_only_layers().empty()) model.clear_mlp_only_layers();
   if (!given.eos_token_id().empty()) model.clear_eos_token_id();
@@ -137,10 +144,12 @@ std::vector<fs::path> tokenizer_files(const v1::Model& model, std::vector<std::s
   if (!fs::exists(model.from())) {
     notes.push_back(fmt::format("{} has gone, so the export has no tokenizer", model.from()));
   }
-  for (const char* name : {"added_tokens.json", "chat_template.jinja", "chat_template.json",
-                           "generation_config.json", "merges.txt", "special_tokens_map.json",
-                           "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json"}) {
-    if (const fs::path path = fs::path(model.from()) / name; fs::exists(path)) files.push_back(path);
+  for (const char* name :
+       {"added_tokens.json", "chat_template.jinja", "chat_template.json", "generation_config.json",
+        "merges.txt", "special_tokens_map.json", "tokenizer.json", "tokenizer.model",
+        "tokenizer_config.json", "vocab.json"}) {
+    if (const fs::path path = fs::path(model.from()) / name; fs::exists(path))
+      files.push_back(path);
   }
   return files;
 }

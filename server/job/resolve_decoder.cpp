@@ -17,7 +17,8 @@ void resolve_heads(v1::Model& model, const Origins& origins) {
 
   if (!model.has_head_dim()) model.set_head_dim(model.hidden_size() / heads);
   if (model.head_dim() % 2 != 0) {
-    origins.refuse("model.head_dim", "is {}, but rotary positions need an even width", model.head_dim());
+    origins.refuse("model.head_dim", "is {}, but rotary positions need an even width",
+                   model.head_dim());
   }
   if (!model.has_num_key_value_heads()) model.set_num_key_value_heads(heads);
   if (heads % model.num_key_value_heads() != 0) {
@@ -32,9 +33,11 @@ void resolve_heads(v1::Model& model, const Origins& origins) {
 
 void check_qk_clip(const v1::Model& model, const Origins& origins) {
   if (model.type().starts_with("qwen3")) {
-    origins.refuse("training.muon.qk_clip", "{} normalises its queries and keys, which would undo it", model.type());
+    origins.refuse("training.muon.qk_clip",
+                   "{} normalises its queries and keys, which would undo it", model.type());
   }
-  if (model.has_lora()) origins.refuse("training.muon.qk_clip", "would scale weights that model.lora freezes");
+  if (model.has_lora())
+    origins.refuse("training.muon.qk_clip", "would scale weights that model.lora freezes");
 }
 
 }  // namespace
@@ -42,7 +45,8 @@ void check_qk_clip(const v1::Model& model, const Origins& origins) {
 void resolve_decoder(v1::Job& job, const Origins& origins) {
   v1::Model& model = *job.mutable_model();
   if (!model.has_intermediate_size()) {
-    if (model.type() != "gpt2") origins.refuse("model.intermediate_size", "is missing. Width of the MLP.");
+    if (model.type() != "gpt2")
+      origins.refuse("model.intermediate_size", "is missing. Width of the MLP.");
     model.set_intermediate_size(4 * model.hidden_size());
   }
   resolve_heads(model, origins);
@@ -53,8 +57,10 @@ void resolve_decoder(v1::Job& job, const Origins& origins) {
     origins.refuse("data.sequence_length", "{} is above model.max_position_embeddings ({})", length,
                    model.max_position_embeddings());
   }
-  if (std::abs(std::int64_t{model.pad_token_id()}) >= model.vocab_size() && model.type() != "gpt2") {
-    origins.refuse("model.pad_token_id", "{} is outside vocab_size ({})", model.pad_token_id(), model.vocab_size());
+  if (std::abs(std::int64_t{model.pad_token_id()}) >= model.vocab_size() &&
+      model.type() != "gpt2") {
+    origins.refuse("model.pad_token_id", "{} is outside vocab_size ({})", model.pad_token_id(),
+                   model.vocab_size());
   }
   if (model.num_experts_per_tok() > model.num_experts()) {
     origins.refuse("model.num_experts_per_tok", "{} is above num_experts ({})",
@@ -63,7 +69,8 @@ void resolve_decoder(v1::Job& job, const Origins& origins) {
   if (std::int64_t{model.num_experts()} * model.num_hidden_layers() > kMostExpertsInAll) {
     origins.refuse("model.num_experts", "the limit over all layers is {}", kMostExpertsInAll);
   }
-  if (model.has_lora() && !model.lora().has_alpha()) model.mutable_lora()->set_alpha(model.lora().rank());
+  if (model.has_lora() && !model.lora().has_alpha())
+    model.mutable_lora()->set_alpha(model.lora().rank());
   if (job.training().muon().has_qk_clip()) check_qk_clip(model, origins);
 }
 

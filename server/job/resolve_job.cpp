@@ -40,15 +40,20 @@ void resolve_batches(v1::Training& training, const Origins& origins) {
 void check_data(const v1::Job& job, const Origins& origins) {
   const v1::Data& data = job.data();
   const bool exported = job.model().type() == "exported";
-  const auto given = std::array{!data.train().empty(), !data.mixture().empty(), !data.tasks().empty()};
-  if (std::ranges::count(given, true) == 0) origins.refuse("data.train", "is missing. The files to train on.");
-  if (std::ranges::count(given, true) > 1) origins.refuse("data", "takes only one of train, mixture and tasks");
+  const auto given =
+      std::array{!data.train().empty(), !data.mixture().empty(), !data.tasks().empty()};
+  if (std::ranges::count(given, true) == 0)
+    origins.refuse("data.train", "is missing. The files to train on.");
+  if (std::ranges::count(given, true) > 1)
+    origins.refuse("data", "takes only one of train, mixture and tasks");
   if (!data.validation().empty() && data.validation_fraction() > 0) {
     origins.refuse("data.validation_fraction", "stands beside data.validation; keep one");
   }
   if (!exported) {
-    if (!data.tasks().empty()) origins.refuse("data.tasks", "is for an exported model; use data.mixture");
-    if (!data.has_sequence_length()) origins.refuse("data.sequence_length", "is missing. Tokens per sequence.");
+    if (!data.tasks().empty())
+      origins.refuse("data.tasks", "is for an exported model; use data.mixture");
+    if (!data.has_sequence_length())
+      origins.refuse("data.sequence_length", "is missing. Tokens per sequence.");
     return;
   }
   if (!data.mixture().empty() || data.has_sequence_length() || data.has_format()) {
@@ -73,7 +78,8 @@ void resolve_workload(v1::Job& job, const Origins& origins) {
     return;
   }
   if (!is_built_in && job.training().precision() != "fp32") {
-    origins.refuse("training.precision", "an exported model computes as it was exported; remove this key");
+    origins.refuse("training.precision",
+                   "an exported model computes as it was exported; remove this key");
   }
   check_data(job, origins);
   if (is_built_in) resolve_decoder(job, origins);
@@ -83,10 +89,13 @@ void resolve_workload(v1::Job& job, const Origins& origins) {
 void check_memory_keys(const v1::Job& job, const Origins& origins) {
   const v1::Training& training = job.training();
   if (training.optimizer_cpu_offload() && training.has_muon()) {
-    origins.refuse("training.optimizer_cpu_offload", "cannot go with `training.optimizer: muon`, whose state Newton-Schulz needs on the GPU");
+    origins.refuse(
+        "training.optimizer_cpu_offload",
+        "cannot go with `training.optimizer: muon`, whose state Newton-Schulz needs on the GPU");
   }
   if (training.optimizer_cpu_offload() && job.resources().device() != "cuda") {
-    origins.refuse("training.optimizer_cpu_offload", "needs `resources.device: cuda`, and this job's device is cpu");
+    origins.refuse("training.optimizer_cpu_offload",
+                   "needs `resources.device: cuda`, and this job's device is cpu");
   }
   const bool sharded = job.resources().weights() == "sharded";
   if (!job.model().has_hidden_size() && (sharded || training.activation_checkpointing())) {
@@ -94,7 +103,8 @@ void check_memory_keys(const v1::Job& job, const Origins& origins) {
                    "works layer by layer, so it needs a built-in model");
   }
   if (sharded && training.lanes() * training.micro_batch_size() != training.batch_size()) {
-    origins.refuse("resources.weights", "sharded needs one micro-batch per lane; remove training.lanes, or set it to {}",
+    origins.refuse("resources.weights",
+                   "sharded needs one micro-batch per lane; remove training.lanes, or set it to {}",
                    training.batch_size() / training.micro_batch_size());
   }
 }
@@ -154,7 +164,8 @@ ResolvedJob resolve_job(WrittenJob written, bool has_gpus) {
   translate_deepmd_blocks(written);
   resolve_optimizer(*job.mutable_training(), origins);
   read_model_folder(written);
-  if (job.has_model()) fill_defaults(*job.mutable_model(), "model", std::string(job.model().type()), origins);
+  if (job.has_model())
+    fill_defaults(*job.mutable_model(), "model", std::string(job.model().type()), origins);
   fill_defaults(job, "", std::string(job.training().muon().preset()), origins);
   resolve_workload(job, origins);
   resolve_resources(*job.mutable_resources(), has_gpus, origins);

@@ -21,7 +21,8 @@ bool is_triple(const Value& value) {
 
 // Nothing for a schedule that repeats one triple as often as `ns_steps` says.
 std::optional<int> schedule_length(const Value& coefficients, const Origins& origins) {
-  static const std::map<std::string, int> named{{"you", 5}, {"polar_express", 5}, {"two_stage", 10}};
+  static const std::map<std::string, int> named{
+      {"you", 5}, {"polar_express", 5}, {"two_stage", 10}};
   if (coefficients.string_value() == "jordan" || is_triple(coefficients)) return std::nullopt;
   if (named.contains(coefficients.string_value())) return named.at(coefficients.string_value());
   const auto& steps = coefficients.list_value().values();
@@ -122,7 +123,8 @@ void resolve_optimizer(v1::Training& training, const Origins& origins) {
     training.clear_muon();
   }
   const std::string preset = training.muon().preset();
-  if (preset == "deepmd" || preset == "dion") follow_muon(training.muon(), *training.mutable_adamw());
+  if (preset == "deepmd" || preset == "dion")
+    follow_muon(training.muon(), *training.mutable_adamw());
   fill_defaults(training, "training", preset, origins);
   resolve_schedule(*training.mutable_adamw()->mutable_schedule(), training.adamw().lr(),
                    training.steps(), "training.adamw.schedule", origins);

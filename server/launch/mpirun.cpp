@@ -31,12 +31,12 @@ v1::Failure failure(const std::string& message, bool retry) {
 }
 
 std::string one_line(std::string_view text) {
-  return absl::StrJoin(
-      absl::StrSplit(std::string(text), absl::ByAnyChar(" \t\r\n"),
-                     [](absl::string_view word) {
-                       return word.find_first_not_of('-') != absl::string_view::npos;
-                     }),
-      " ");
+  return absl::StrJoin(absl::StrSplit(std::string(text), absl::ByAnyChar(" \t\r\n"),
+                                      [](absl::string_view word) {
+                                        return word.find_first_not_of('-') !=
+                                               absl::string_view::npos;
+                                      }),
+                       " ");
 }
 
 // "... noticed that process rank 1 with PID 5 on node a exited on signal 9 (Killed).", which Open
@@ -46,7 +46,8 @@ std::optional<std::string> killed_rank(std::string_view output) {
   if (!rest || rest->find("exited on signal") == std::string::npos) return std::nullopt;
   const std::string sentence = rest->substr(0, rest->find(')') + 1);
   const bool by_sigkill = sentence.find(fmt::format("signal {} ", SIGKILL)) != std::string::npos;
-  return sentence + (by_sigkill ? ", which is also how a host ends a process when memory runs out" : "");
+  return sentence +
+         (by_sigkill ? ", which is also how a host ends a process when memory runs out" : "");
 }
 
 }  // namespace

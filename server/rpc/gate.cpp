@@ -62,11 +62,12 @@ std::string bearer_token(const grpc::ServerContext& context) {
 grpc::Status Gate::serve(const grpc::ServerContext& context, const std::function<void()>& handler) {
   // The socket's mode has already checked a local caller.
   if (!context.peer().starts_with("unix") && !is_same_secret(bearer_token(context), token_)) {
-    return {grpc::UNAUTHENTICATED, "the token is missing or wrong; set MUOND_TOKEN or MUOND_TOKEN_FILE"};
+    return {grpc::UNAUTHENTICATED,
+            "the token is missing or wrong; set MUOND_TOKEN or MUOND_TOKEN_FILE"};
   }
   ++calls_;
   grpc::Status status = run(handler);
-  last_call_ = Clock::now();
+  touch();
   --calls_;
   return status;
 }

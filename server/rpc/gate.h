@@ -9,8 +9,8 @@
 
 namespace muond {
 
-// Every public call passes here: it checks the caller, turns errors into statuses, and knows whether
-// the daemon is in use or on its way out. Thread-safe.
+// Every public call passes here: it checks the caller, turns errors into statuses, and knows
+// whether the daemon is in use or on its way out. Thread-safe.
 class Gate {
  public:
   // `token` is what a caller over TCP must present.
@@ -19,9 +19,12 @@ class Gate {
   [[nodiscard]] grpc::Status serve(const grpc::ServerContext& context,
                                    const std::function<void()>& handler);
 
-  // For a handler that waits on something. Throws once its caller has left or the daemon is closing.
+  // For a handler that waits on something. Throws once its caller has left or the daemon is
+  // closing.
   void sleep(const grpc::ServerContext& context, std::chrono::milliseconds time) const;
 
+  // Counts as a call.
+  void touch() { last_call_ = Clock::now(); }
   void close() { closing_ = true; }
   [[nodiscard]] bool is_closing() const { return closing_; }
   // Zero while a call is in progress.

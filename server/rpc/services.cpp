@@ -22,7 +22,8 @@ constexpr std::int64_t kRowsPerPage = 1000;
 constexpr std::int64_t kChunkBytes = 1 << 20;
 
 // Sends the file from `offset` to its present end, which it returns.
-std::int64_t send_file(const fs::path& path, std::int64_t offset, ServerWriter<v1::FileChunk>& out) {
+std::int64_t send_file(const fs::path& path, std::int64_t offset,
+                       ServerWriter<v1::FileChunk>& out) {
   if (!fs::exists(path)) return offset;
   const File file(path, O_RDONLY);
   v1::FileChunk chunk;
@@ -33,13 +34,6 @@ std::int64_t send_file(const fs::path& path, std::int64_t offset, ServerWriter<v
   }
 }
 
-v1::Run with_checkpoints(v1::Run run) {
-  for (const v1::Checkpoint& checkpoint : list_checkpoints(RunFolder(run.run_dir()), false)) {
-    *run.add_checkpoints() = checkpoint;
-  }
-  return run;
-}
-
 // A stream holds no lock while it writes, so a stalled client stalls only its own thread.
 class CoordinatorService final : public v1::Coordinator::Service {
  public:
@@ -48,7 +42,8 @@ class CoordinatorService final : public v1::Coordinator::Service {
         gate_(backend.gate),
         supervisor_(backend.supervisor),
         intake_(backend.intake),
-        helper_(backend.helper) {}
+        helper_(backend.helper),
+        dashboard_url_(backend.dashboard_url) {}
 
   Status SubmitRun(Context* context, const v1::SubmitRunRequest* request, v1::Run* run) override {
     return gate_.serve(*context, [&] { *run = intake_.submit(*request); });
@@ -82,9 +77,8 @@ class CoordinatorService final : public v1::Coordinator::Service {
   }
 
   Status DeleteRun(Context* context, const v1::RunRequest* request, v1::Run* run) override {
-    return gate_.serve(*context, [&] {
-      *run = supervisor_.remove(request->run(), ScratchFolder(home_) / "run");
-    });
+    return gate_.serve(
+        *context, [&] { *run = supervisor_.remove(request->run(), ScratchFolder(home_) / "run"); });
   }
 
   Status GetRun(Context* context, const v1::RunRequest* request, v1::Run* run) override {
@@ -158,7 +152,8 @@ class CoordinatorService final : public v1::Coordinator::Service {
   Status VerifyRun(Context* context, const v1::RunRequest* request,
                    v1::VerifyRunResponse* response) override {
     return gate_.serve(*context, [&] {
-      for (const auto& checkpoint : list_checkpoints(RunFolder(get(request->run()).run_dir()), true)) {
+      for (const auto& checkpoint :
+           list_checkpoints(RunFolder(get(request->run()).run_dir()), true)) {
         *response->add_checkpoints() = checkpoint;
       }
     });
@@ -169,13 +164,14 @@ class CoordinatorService final : public v1::Coordinator::Service {
     return gate_.serve(*context, [&] {
       const ScratchFolder scratch(home_);
       std::vector<std::string> notes;
-      const v1::Manifest manifest = borrow_checkpoint(
-          RunFolder(get(request->run()).run_dir()),
-          request->has_step() ? std::optional(request->step()) : std::nullopt,
-          scratch / "checkpoint", notes);
+      const v1::Manifest manifest =
+          borrow_checkpoint(RunFolder(get(request->run()).run_dir()),
+                            request->has_step() ? std::optional(request->step()) : std::nullopt,
+                            scratch / "checkpoint", notes);
       helper_.export_model(scratch / "checkpoint", scratch / "model");
       for (const auto& entry : fs::directory_iterator(scratch / "model")) send_file(entry, 0, *out);
-      for (const fs::path& file : tokenizer_files(manifest.job().model(), notes)) send_file(file, 0, *out);
+      for (const fs::path& file : tokenizer_files(manifest.job().model(), notes))
+        send_file(file, 0, *out);
       notes.push_back(fmt::format("exported step {}", manifest.step()));
       v1::FileChunk last;
       last.mutable_notes()->Assign(notes.begin(), notes.end());
@@ -185,7 +181,10 @@ class CoordinatorService final : public v1::Coordinator::Service {
 
   Status GetStatus(Context* context, const v1::GetStatusRequest* /*request*/,
                    v1::DaemonStatus* status) override {
-    return gate_.serve(*context, [&] { *status = supervisor_.status(); });
+    return gate_.serve(*context, [&] {
+      *status = supervisor_.status();
+      status->set_dashboard_url(dashboard_url_);
+    });
   }
 
   Status Shutdown(Context* context, const v1::ShutdownRequest* /*request*/,
@@ -204,7 +203,8 @@ class CoordinatorService final : public v1::Coordinator::Service {
               const std::function<bool(const RunFolder&)>& send) const {
     // The state is read before the files, so that the last call sees all of them.
     for (v1::Run run = get(prefix);
-         send(RunFolder(run.run_dir())) && to_the_end && is_live(run.state()); run = get(run.id())) {
+         send(RunFolder(run.run_dir())) && to_the_end && is_live(run.state());
+         run = get(run.id())) {
       gate_.sleep(context, 200ms);
     }
   }
@@ -228,6 +228,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
   Supervisor& supervisor_;
   Intake& intake_;
   const ModelHelper& helper_;
+  std::string dashboard_url_;
 };
 
 class WorkerLinkService final : public v1::WorkerLink::Service {
@@ -236,7 +237,8 @@ class WorkerLinkService final : public v1::WorkerLink::Service {
 
   Status Report(Context* context, const v1::RankReport* report, v1::Orders* orders) override {
     const std::optional<v1::Orders> answer = supervisor_.hear(*report, bearer_token(*context));
-    if (!answer) return {grpc::UNAUTHENTICATED, "the token is not that of the run's present attempt"};
+    if (!answer)
+      return {grpc::UNAUTHENTICATED, "the token is not that of the run's present attempt"};
     *orders = *answer;
     return Status::OK;
   }

@@ -16,6 +16,7 @@ struct Backend {
   Supervisor& supervisor;
   Intake& intake;
   const ModelHelper& helper;
+  std::string dashboard_url;
 };
 
 [[nodiscard]] std::unique_ptr<grpc::Service> make_coordinator_service(const Backend& backend);

@@ -54,12 +54,16 @@ void check_memory(const v1::Plan& plan, const Origins& origins) {
   }
   // The plan may be too high by a fifth, and only a job that is sure not to fit is refused.
   if (0.8 * needs <= has) return;
-  origins.refuse("model", "{} parameters on {} need about {:.1f} GB, and this host has {:.1f} GB; `muonctl plan` shows what `resources.weights: sharded` saves",
-                 plan.parameter_count(), counted(plan.ranks_size(), "rank"), needs / 1e9, has / 1e9);
+  origins.refuse("model",
+                 "{} parameters on {} need about {:.1f} GB, and this host has {:.1f} GB; `muonctl "
+                 "plan` shows what `resources.weights: sharded` saves",
+                 plan.parameter_count(), counted(plan.ranks_size(), "rank"), needs / 1e9,
+                 has / 1e9);
 }
 
-void write_job(const RunFolder& folder, const v1::Job& job) {
-  replace_file(folder.job(), to_json(job, 2) + "\n");
+void write_job(const RunFolder& folder, const v1::Plan& plan) {
+  replace_file(folder.job(), to_json(plan.job(), 2) + "\n");
+  replace_file(folder.plan(), to_json(plan) + "\n");
 }
 
 }  // namespace
@@ -78,13 +82,15 @@ v1::Plan Intake::plan(const v1::JobSource& source) const {
   return helper_.plan(resolve_job(WrittenJob::read(source), gpus_ > 0));
 }
 
-v1::Plan Intake::admit(const ResolvedJob& resolved, const std::optional<fs::path>& fork_from) const {
+v1::Plan Intake::admit(const ResolvedJob& resolved,
+                       const std::optional<fs::path>& fork_from) const {
   const v1::Resources& resources = resolved.job.resources();
   const bool on_gpus = resources.device() == "cuda";
   if (on_gpus && gpus_ == 0) {
-    resolved.origins.refuse("resources.device",
-                            "cuda needs a GPU, and this daemon has none: its hosts have none, or it "
-                            "was built without `--cuda`; use `device: cpu`");
+    resolved.origins.refuse(
+        "resources.device",
+        "cuda needs a GPU, and this daemon has none: its hosts have none, or it "
+        "was built without `--cuda`; use `device: cpu`");
   }
   if (on_gpus && resources.ranks() > gpus_) {
     resolved.origins.refuse("resources.ranks", "each of {} needs a GPU, and this daemon has {}",
@@ -101,7 +107,8 @@ std::optional<v1::Run> Intake::repeated(const v1::StoredRun& record) const {
   const std::optional<v1::StoredRun> earlier = store_.find_request(record.request_id());
   if (!earlier) return std::nullopt;
   if (earlier->request_digest() != record.request_digest()) {
-    fail(ErrorKind::kRefused, "request id {} was used for run {}, with another job; choose a new id",
+    fail(ErrorKind::kRefused,
+         "request id {} was used for run {}, with another job; choose a new id",
          record.request_id(), earlier->run().id());
   }
   return supervisor_.get(earlier->run().id()).run();
@@ -118,7 +125,7 @@ v1::Run Intake::create(v1::StoredRun record, const v1::Plan& plan, const fs::pat
   // The folder comes first: one without a record is only litter, the reverse a lost run.
   const fs::path run_dir = home_.runs() / run.id();
   make_directories(folder);
-  write_job(RunFolder(folder), plan.job());
+  write_job(RunFolder(folder), plan);
   rename_durably(folder, run_dir);
   try {
     v1::Run added = supervisor_.add(record).run();
@@ -167,7 +174,8 @@ v1::Run Intake::resume(const v1::ResumeRunRequest& request) {
       if (!saved.problem().empty()) continue;
       if (is_finished && saved.step() == run.steps()) {
         fail(ErrorKind::kRefused,
-             "run {0} has finished its {1} steps; `muonctl fork {0} --set training.steps=N` trains on",
+             "run {0} has finished its {1} steps; `muonctl fork {0} --set training.steps=N` trains "
+             "on",
              run.id(), run.steps());
       }
       if (request.has_until_step() && saved.step() > request.until_step()) {
@@ -180,7 +188,8 @@ v1::Run Intake::resume(const v1::ResumeRunRequest& request) {
   const v1::Plan plan = admit(resolve_job(changed, gpus_ > 0));
   if (plan.data_digest() != before.data_digest()) {
     fail(ErrorKind::kInvalid,
-         "the data of run {0} has changed since it was submitted; put it back, or go on with the new "
+         "the data of run {0} has changed since it was submitted; put it back, or go on with the "
+         "new "
          "data through `muonctl fork {0}`",
          run.id());
   }
@@ -191,7 +200,7 @@ v1::Run Intake::resume(const v1::ResumeRunRequest& request) {
     set_until(*record.mutable_run(), request);
     set_job(*record.mutable_run(), plan.job());
     *record.mutable_written_job() = written.job;
-    write_job(folder, plan.job());
+    write_job(folder, plan);
   });
 }
 
@@ -207,14 +216,16 @@ v1::Run Intake::fork(const v1::ForkRunRequest& request) {
   const ScratchFolder scratch(home_);
   const RunFolder folder(scratch / "run");
   std::vector<std::string> passed_over;
-  const v1::Manifest manifest = borrow_checkpoint(
-      RunFolder(parent.run().run_dir()),
-      request.has_step() ? std::optional(request.step()) : std::nullopt, folder.origin(), passed_over);
+  const v1::Manifest manifest =
+      borrow_checkpoint(RunFolder(parent.run().run_dir()),
+                        request.has_step() ? std::optional(request.step()) : std::nullopt,
+                        folder.origin(), passed_over);
   if (resolved.job.training().steps() <= manifest.step()) {
-    resolved.origins.refuse("training.steps",
-                            "is {}, and the fork starts after step {}; raise it with --set, or choose "
-                            "an earlier --step",
-                            resolved.job.training().steps(), manifest.step());
+    resolved.origins.refuse(
+        "training.steps",
+        "is {}, and the fork starts after step {}; raise it with --set, or choose "
+        "an earlier --step",
+        resolved.job.training().steps(), manifest.step());
   }
   const v1::Plan plan = admit(resolved, folder.origin());
 

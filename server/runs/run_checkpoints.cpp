@@ -48,6 +48,13 @@ std::vector<v1::Checkpoint> list_checkpoints(const RunFolder& folder, bool read_
   return list;
 }
 
+v1::Run with_checkpoints(v1::Run run) {
+  for (const v1::Checkpoint& checkpoint : list_checkpoints(RunFolder(run.run_dir()), false)) {
+    *run.add_checkpoints() = checkpoint;
+  }
+  return run;
+}
+
 void check_checkpoint_formats(const RunFolder& folder) {
   for (const std::int64_t step : checkpoint_steps(folder.checkpoints())) {
     try {
@@ -63,7 +70,8 @@ v1::Manifest borrow_checkpoint(const RunFolder& folder, std::optional<std::int64
   const std::string run = folder.root().filename();
   const std::vector<std::int64_t> steps = checkpoint_steps(folder.checkpoints());
   if (steps.empty()) {
-    fail(ErrorKind::kNotFound, "run {0} has no checkpoint yet; `muonctl checkpoint {0}` saves a live run", run);
+    fail(ErrorKind::kNotFound,
+         "run {0} has no checkpoint yet; `muonctl checkpoint {0}` saves a live run", run);
   }
   if (step && std::ranges::count(steps, *step) == 0) {
     fail(ErrorKind::kNotFound, "run {} has no checkpoint of step {}; it has {}", run, *step,
@@ -85,7 +93,8 @@ v1::Manifest borrow_checkpoint(const RunFolder& folder, std::optional<std::int64
         problem.replace(at, destination.native().size(), path);
       }
       if (step || error.kind() != ErrorKind::kDamaged) throw Error(error.kind(), problem);
-      passed_over.push_back(fmt::format("passed over the checkpoint of step {}: {}", candidate, problem));
+      passed_over.push_back(
+          fmt::format("passed over the checkpoint of step {}: {}", candidate, problem));
     }
   }
   fail(ErrorKind::kDamaged, "run {} has no good checkpoint: {}", run, fmt::join(passed_over, "; "));

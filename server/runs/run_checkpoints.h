@@ -6,11 +6,15 @@
 #include "common/run_folder.h"
 #include "muond/v1/checkpoint.pb.h"
 
-// The daemon's view of a run's checkpoints. All of it is safe beside a worker that saves and prunes.
+// The daemon's view of a run's checkpoints. All of it is safe beside a worker that saves and
+// prunes.
 namespace muond {
 
 // Oldest first. Without `read_shards`, `problem` tells only of a bad manifest.
-[[nodiscard]] std::vector<v1::Checkpoint> list_checkpoints(const RunFolder& folder, bool read_shards);
+[[nodiscard]] std::vector<v1::Checkpoint> list_checkpoints(const RunFolder& folder,
+                                                           bool read_shards);
+
+[[nodiscard]] v1::Run with_checkpoints(v1::Run run);
 
 // Throws kRefused if any is of a later format.
 void check_checkpoint_formats(const RunFolder& folder);

@@ -71,7 +71,8 @@ RunStore::RunStore(fs::path path) : path_(std::move(path)) {
            path_.string(), version, kStoreFormatVersion);
     }
     // Unlike WAL, this journal works on a network file system, and keeps its space on a full disk.
-    database_->exec("PRAGMA journal_mode = PERSIST; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON");
+    database_->exec(
+        "PRAGMA journal_mode = PERSIST; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON");
     for (int from = version; from < kStoreFormatVersion; ++from) {
       SQLite::Transaction transaction(*database_);
       database_->exec(kMigrations.at(from));
@@ -131,7 +132,8 @@ v1::StoredRun RunStore::get(const std::string& prefix) const {
     std::vector<std::string> ids;
     while (query.executeStep()) ids.push_back((record = record_of(query)).run().id());
     if (ids.empty()) {
-      fail(ErrorKind::kNotFound, "there is no run {:.100}; `muonctl list` shows the runs' ids", prefix);
+      fail(ErrorKind::kNotFound, "there is no run {:.100}; `muonctl list` shows the runs' ids",
+           prefix);
     }
     if (ids.size() > 1) {
       fail(ErrorKind::kInvalid, "several runs start with {}, such as {}; give more of the id",
@@ -161,7 +163,8 @@ std::vector<v1::StoredRun> RunStore::unfinished() const {
 }
 
 v1::ListRunsResponse RunStore::list(const v1::ListRunsRequest& request) const {
-  const int size = request.page_size() > 0 ? std::min(request.page_size(), kLargestPage) : kUsualPage;
+  const int size =
+      request.page_size() > 0 ? std::min(request.page_size(), kLargestPage) : kUsualPage;
   const std::optional<std::int64_t> before = request.page_token().empty()
                                                  ? std::numeric_limits<std::int64_t>::max()
                                                  : parse_integer(request.page_token());
@@ -176,7 +179,8 @@ v1::ListRunsResponse RunStore::list(const v1::ListRunsRequest& request) const {
     SQLite::Statement query(*database_, sql + " ORDER BY position DESC");
     int index = 0;
     query.bind(++index, *before);
-    if (request.state() != v1::Run::unspecified) query.bind(++index, static_cast<int>(request.state()));
+    if (request.state() != v1::Run::unspecified)
+      query.bind(++index, static_cast<int>(request.state()));
     for (const auto& [name, value] : request.labels()) {
       query.bind(++index, name);
       query.bind(++index, value);

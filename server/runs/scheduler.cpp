@@ -49,7 +49,8 @@ std::vector<Seat> crowd(const Hosts& hosts, int ranks) {
   return seats;
 }
 
-// On one host if any has room for all, and else on the hosts in their order. Empty if they do not fit.
+// On one host if any has room for all, and else on the hosts in their order. Empty if they do not
+// fit.
 std::vector<Seat> place(const Hosts& hosts, const Holdings& holdings, const Demand& demand,
                         bool alone) {
   if (std::ranges::any_of(holdings, &Holding::alone)) return {};
@@ -116,9 +117,10 @@ std::string describe_shortage(const Hosts& hosts, const Holdings& holdings, cons
                        first_few(runs, 3));
   }
   const int slots_per_rank = demand.gpu ? 1 : demand.threads;
-  return fmt::format("it needs {}, and {} can be had beside {}",
-                     counted(std::int64_t{demand.ranks} * slots_per_rank, demand.gpu ? "GPU" : "CPU slot"),
-                     room(hosts, holdings, demand) * slots_per_rank, first_few(runs, 3));
+  return fmt::format(
+      "it needs {}, and {} can be had beside {}",
+      counted(std::int64_t{demand.ranks} * slots_per_rank, demand.gpu ? "GPU" : "CPU slot"),
+      room(hosts, holdings, demand) * slots_per_rank, first_few(runs, 3));
 }
 
 }  // namespace

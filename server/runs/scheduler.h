@@ -55,8 +55,8 @@ struct Schedule {
   std::map<std::string, std::string> reasons;
 };
 
-// `holdings` are oldest first, and `queue` is in order of arrival. Higher priorities go first. No run
-// overtakes one that waits for the same kind of slot, so a large run is never starved.
+// `holdings` are oldest first, and `queue` is in order of arrival. Higher priorities go first. No
+// run overtakes one that waits for the same kind of slot, so a large run is never starved.
 [[nodiscard]] Schedule schedule(const std::vector<HostSlots>& hosts, std::vector<Holding> holdings,
                                 std::vector<Demand> queue);
 

@@ -124,10 +124,18 @@ v1::Run Supervisor::commit(const v1::StoredRun& record) {
   return find(id).run();
 }
 
+std::int64_t Supervisor::count_queued() const {
+  return std::ranges::count(active_, v1::Run::queued,
+                            [](const auto& entry) { return entry.second.record.run().state(); });
+}
+
+std::int64_t Supervisor::queue_length() const {
+  const std::scoped_lock lock(mutex_);
+  return count_queued();
+}
+
 v1::Run Supervisor::enqueue(v1::StoredRun record) {
-  if (std::ranges::count(active_, v1::Run::queued, [](const auto& entry) {
-        return entry.second.record.run().state();
-      }) >= config_.max_queued()) {
+  if (count_queued() >= config_.max_queued()) {
     fail(ErrorKind::kRefused, "{} runs are queued, which is the daemon's max_queued; try later",
          config_.max_queued());
   }
@@ -173,7 +181,8 @@ v1::Run Supervisor::cancel(const std::string& run) {
   const v1::Run::State state = record.run().state();
   if (state == v1::Run::cancelled) return record.run();
   if (state == v1::Run::succeeded || state == v1::Run::failed) {
-    fail(ErrorKind::kRefused, "run {} has already {}", record.run().id(), v1::Run::State_Name(state));
+    fail(ErrorKind::kRefused, "run {} has already {}", record.run().id(),
+         v1::Run::State_Name(state));
   }
   if (record.has_launch()) {
     record.mutable_launch()->set_stop(v1::Launch::STOP_CANCEL);

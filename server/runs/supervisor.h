@@ -29,6 +29,7 @@ class Supervisor {
   [[nodiscard]] v1::ListRunsResponse list(const v1::ListRunsRequest& request) const;
   [[nodiscard]] v1::DaemonStatus status() const;
   [[nodiscard]] bool is_idle() const;
+  [[nodiscard]] std::int64_t queue_length() const;
 
   // Queues a new run and returns it, unless a run has its request id: then it returns that one.
   v1::StoredRun add(v1::StoredRun record);
@@ -43,13 +44,14 @@ class Supervisor {
     int attempt = -1;
     std::int64_t number = 0;
   };
-  // Asks the run's workers to save, unless `ticket` shows that they have been asked, and returns the
-  // checkpoint once there is one. Call it until it does, or the run has no workers.
+  // Asks the run's workers to save, unless `ticket` shows that they have been asked, and returns
+  // the checkpoint once there is one. Call it until it does, or the run has no workers.
   std::optional<v1::Checkpoint> save(const std::string& id, SaveTicket& ticket);
   void save_all();
 
   // Nothing if `token` is not that of the run's present attempt.
-  [[nodiscard]] std::optional<v1::Orders> hear(const v1::RankReport& report, std::string_view token);
+  [[nodiscard]] std::optional<v1::Orders> hear(const v1::RankReport& report,
+                                               std::string_view token);
 
  private:
   struct Active {
@@ -62,6 +64,7 @@ class Supervisor {
 
   // All of these run under the lock.
   [[nodiscard]] v1::StoredRun find(const std::string& run) const;
+  [[nodiscard]] std::int64_t count_queued() const;
   v1::Run commit(const v1::StoredRun& record);
   v1::Run enqueue(v1::StoredRun record);
   void try_to_store(Active& active);

@@ -33,7 +33,8 @@ Holding holding_of(const v1::StoredRun& record) {
   const Demand demand = demand_of(record.run());
   Holding holding{demand.run, demand.priority, demand.threads};
   for (const v1::RankPlace& place : record.launch().places()) {
-    holding.seats.push_back({place.host(), place.has_gpu() ? std::optional(place.gpu()) : std::nullopt});
+    holding.seats.push_back(
+        {place.host(), place.has_gpu() ? std::optional(place.gpu()) : std::nullopt});
   }
   holding.alone = record.launch().alone();
   holding.leaving = record.launch().stop() != v1::Launch::STOP_NONE;
@@ -60,13 +61,14 @@ v1::Launch launch_of(const Holding& holding, const std::vector<HostSlots>& hosts
 void warn_of_placement(v1::Run& run, const Holding& holding) {
   const std::int64_t ranks = std::ssize(holding.seats);
   if (holding.alone) {
-    add_warning(run, fmt::format("oversubscribed: no room for {} of {} in the CPU slots, so the run "
-                                 "goes alone and its ranks share cores",
-                                 counted(ranks, "rank"), counted(holding.threads, "thread")));
+    add_warning(run,
+                fmt::format("oversubscribed: no room for {} of {} in the CPU slots, so the run "
+                            "goes alone and its ranks share cores",
+                            counted(ranks, "rank"), counted(holding.threads, "thread")));
   }
   if (ranks < run.job().resources().ranks()) {
-    add_warning(run, fmt::format("a host is lost, so the run goes on with {} of its {} ranks", ranks,
-                                 run.job().resources().ranks()));
+    add_warning(run, fmt::format("a host is lost, so the run goes on with {} of its {} ranks",
+                                 ranks, run.job().resources().ranks()));
   }
 }
 
@@ -93,7 +95,8 @@ void Supervisor::tick(double seconds) {
   for (auto& [id, active] : active_) {
     if (active.unsaved) try_to_store(active);
     if (!active.monitor) continue;
-    if (active.record.launch().stop() == v1::Launch::STOP_CANCEL) active.monitor->terminate("cancelled");
+    if (active.record.launch().stop() == v1::Launch::STOP_CANCEL)
+      active.monitor->terminate("cancelled");
     if (const auto ending = active.monitor->poll(seconds)) conclude(active, *ending);
   }
   follow_schedule();
@@ -102,7 +105,8 @@ void Supervisor::tick(double seconds) {
   });
 }
 
-// What has happened to the processes cannot be refused, so on a full disk the store catches up later.
+// What has happened to the processes cannot be refused, so on a full disk the store catches up
+// later.
 void Supervisor::try_to_store(Active& active) {
   try {
     store_.put(active.record);
@@ -122,7 +126,8 @@ void Supervisor::conclude(Active& active, const AttemptMonitor::Ending& ending) 
     for (const v1::RankPlace& place : record.launch().places()) prober_.doubt(place.host());
     apply_failure(record, ending.failure);
     // One may have been committed since the last report.
-    for (const v1::Checkpoint& saved : list_checkpoints(RunFolder(home_.runs() / run.id()), false)) {
+    for (const v1::Checkpoint& saved :
+         list_checkpoints(RunFolder(home_.runs() / run.id()), false)) {
       if (saved.problem().empty()) run.set_fingerprint(saved.fingerprint());
     }
   }

@@ -93,7 +93,8 @@ class Binder {
 
  private:
   void record(const std::string& key, const YamlValue& value) {
-    origins_.record(key, is_override_ ? "--set" : fmt::format("{}:{}", origins_.source(), value.line));
+    origins_.record(key,
+                    is_override_ ? "--set" : fmt::format("{}:{}", origins_.source(), value.line));
   }
 
   // An empty value could mean "the default" or "off", so it stands only where the two agree.
@@ -227,8 +228,8 @@ class Binder {
   [[nodiscard]] std::string absolute_path(const std::string& text, const std::string& key) const {
     if (text.empty()) origins_.refuse(key, "the path is empty");
     const std::optional<std::string> home = environment_variable("HOME");
-    const fs::path path = home && text.starts_with("~/") ? *home / fs::path(text.substr(2))
-                                                         : folder_ / text;
+    const fs::path path =
+        home && text.starts_with("~/") ? *home / fs::path(text.substr(2)) : folder_ / text;
     if (!path.is_absolute()) {
       origins_.refuse(key, "{} is relative, and the request names no folder to start from", text);
     }
@@ -279,7 +280,8 @@ void fill_field(Message& message, const Field& field, const std::string& key,
     const std::string type = message.GetReflection()->GetString(message, find_key(block, "type"));
     if (std::ranges::count(rule.types(), type) == 0) {
       if (!is_set(message, field)) return;
-      origins.refuse(key, "goes with `type: {}`, not with {}", fmt::join(rule.types(), " or "), type);
+      origins.refuse(key, "goes with `type: {}`, not with {}", fmt::join(rule.types(), " or "),
+                     type);
     }
   }
   if (is_set(message, field)) return;
@@ -318,10 +320,11 @@ void apply_override(const std::string& assignment, const fs::path& folder, Messa
   const std::string text = assignment.substr(equals + 1);
   // Only brackets and quotes call for YAML, so that `name=a: b #1` and `train=*.txt` stay text.
   const bool is_yaml = text == "null" || text.find_first_of("[{\"'") == 0;
-  YamlValue value = is_yaml ? parse_yaml(text, "--set " + key)
-                            : YamlValue{.kind = Kind::kScalar, .text = text};
+  YamlValue value =
+      is_yaml ? parse_yaml(text, "--set " + key) : YamlValue{.kind = Kind::kScalar, .text = text};
   const Block& root = *message.GetDescriptor();
-  Binder(root, folder, origins, true).bind_block(nest(&root, key, std::move(value)), message, "", false);
+  Binder(root, folder, origins, true)
+      .bind_block(nest(&root, key, std::move(value)), message, "", false);
 }
 
 void fill_defaults(Message& message, const std::string& key, const std::string& preset,

@@ -72,7 +72,8 @@ std::string key_reference() {
   std::map<const Block*, std::string> written;
   std::string page =
       "# Keys\n\n"
-      "`muond --keys` prints this page from the schema in `proto/`. [Jobs](jobs.md) says how a file "
+      "`muond --keys` prints this page from the schema in `proto/`. [Jobs](jobs.md) says how a "
+      "file "
       "is read.\n\n## A job\n";
   page += describe_block(*v1::Job::descriptor(), "", written);
   page += "\n## The daemon's config\n";

@@ -88,12 +88,12 @@ std::string suggest_key(const Block& root, const Block& block, std::string_view 
     names.emplace_back(field->name());
     if (is_mistaken_for(*field, name)) return fmt::format("here it is called {}", names.back());
   }
-  std::vector<std::string> elsewhere;
-  find_elsewhere(root, "", name, elsewhere);
-  if (!elsewhere.empty()) return fmt::format("did you mean {}?", fmt::join(elsewhere, " or "));
   if (const std::string word = closest_word(name, names); !word.empty()) {
     return fmt::format("did you mean {}?", word);
   }
+  std::vector<std::string> elsewhere;
+  find_elsewhere(root, "", name, elsewhere);
+  if (!elsewhere.empty()) return fmt::format("did you mean {}?", fmt::join(elsewhere, " or "));
   if (name.find('.') != std::string_view::npos) return "write each part as a block of its own";
   return fmt::format("the keys here are {}", fmt::join(names, ", "));
 }

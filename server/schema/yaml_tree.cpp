@@ -87,7 +87,8 @@ class TreeBuilder final : public YAML::EventHandler {
     Open done = std::move(open_.back());
     open_.pop_back();
     for (YamlValue& map : done.merged) {
-      if (map.kind != Kind::kMap) refuse(map.line, "`<<` merges a block of keys, or a list of them");
+      if (map.kind != Kind::kMap)
+        refuse(map.line, "`<<` merges a block of keys, or a list of them");
       for (YamlValue& entry : map.items) {
         if (done.key_lines.emplace(entry.key, entry.line).second) {
           done.value.items.push_back(std::move(entry));
@@ -173,9 +174,10 @@ YamlValue parse_yaml(const std::string& text, const std::string& source) {
       YamlValue next = builder.take();
       if (next.kind == Kind::kNull) continue;
       if (document.kind != Kind::kNull) {
-        fail(ErrorKind::kInvalid,
-             "{}:{}: a second YAML document starts here; remove the `---`, or check the indentation",
-             source, next.line);
+        fail(
+            ErrorKind::kInvalid,
+            "{}:{}: a second YAML document starts here; remove the `---`, or check the indentation",
+            source, next.line);
       }
       document = std::move(next);
     }

@@ -39,7 +39,9 @@ def torch_step(weights, gradients, with_muon):
         parameter.grad = gradients[name]
     hidden = [p for name, p in parameters.items() if with_muon and "matrix" in name]
     rest = [p for name, p in parameters.items() if not (with_muon and "matrix" in name)]
-    optimizers = [torch.optim.AdamW(rest, fused=True)] + ([torch.optim.Muon(hidden)] if hidden else [])
+    optimizers = [torch.optim.AdamW(rest, fused=True)] + (
+        [torch.optim.Muon(hidden)] if hidden else []
+    )
     return lambda: [optimizer.step() for optimizer in optimizers]
 
 

@@ -59,10 +59,12 @@ std::vector<Parameter> route(const std::vector<py::dict>& parameters, const py::
     Reader{from}("name", to.name)("shape", to.shape)("role", to.role)("aliases", to.aliases);
   }
   RoutingSettings settings;
-  Reader{muon}("use_muon", settings.use_muon)("preset", settings.dialect)("muon_mode", settings.muon_mode);
+  Reader{muon}("use_muon", settings.use_muon)("preset", settings.dialect)("muon_mode",
+                                                                          settings.muon_mode);
   for (const py::dict& from : rules) {
     RouteRule& to = settings.rules.emplace_back();
-    Reader{from}("match", to.match)("to", to.to)("split", to.split)("heads", to.heads)("view", to.view);
+    Reader{from}("match", to.match)("to", to.to)("split", to.split)("heads", to.heads)("view",
+                                                                                       to.view);
   }
   return route_parameters(specs, settings);
 }
@@ -79,7 +81,8 @@ std::unique_ptr<ShardedOptimizer> make_optimizer(const OptimizerSettings& settin
   Residence residence;
   read("sharded_weights", residence.sharded_weights)("state_on_host", residence.state_on_host);
   return std::make_unique<ShardedOptimizer>(settings, hardware, parameters,
-                                            plan_optimizer(parameters, options), comm, weights, residence);
+                                            plan_optimizer(parameters, options), comm, weights,
+                                            residence);
 }
 
 void bind_communicators(py::module_& module) {
@@ -123,13 +126,15 @@ void bind_optimizer(py::module_& module) {
       .def_readonly("matrix_rows", &Parameter::matrix_rows);
   module.def("route", route);
 
-  module.def("orthogonalize", [](const OptimizerSettings& settings, int hardware, const at::Tensor& matrix) {
-    const NsMethod method = choose_ns_method(settings, static_cast<NsHardware>(hardware),
-                                             matrix.size(0), matrix.size(1));
-    const at::Tensor batch = matrix.to(method.input).unsqueeze(0).clone(at::MemoryFormat::Contiguous);
-    orthogonalize(method, batch);
-    return std::pair(batch.view(method.output()).squeeze(0), method.describe());
-  });
+  module.def("orthogonalize",
+             [](const OptimizerSettings& settings, int hardware, const at::Tensor& matrix) {
+               const NsMethod method = choose_ns_method(settings, static_cast<NsHardware>(hardware),
+                                                        matrix.size(0), matrix.size(1));
+               const at::Tensor batch =
+                   matrix.to(method.input).unsqueeze(0).clone(at::MemoryFormat::Contiguous);
+               orthogonalize(method, batch);
+               return std::pair(batch.view(method.output()).squeeze(0), method.describe());
+             });
 
   py::class_<StepReport>(module, "StepReport")
       .def_readonly("grad_norm", &StepReport::grad_norm)
@@ -140,14 +145,14 @@ void bind_optimizer(py::module_& module) {
       .def(py::init(&make_optimizer), py::keep_alive<1, 5>())
       .def(
           "hold_weights",
-          [](ShardedOptimizer& optimizer, const std::vector<int>& now, const std::vector<int>& next) {
-            optimizer.hold_weights(now, next);
-          },
+          [](ShardedOptimizer& optimizer, const std::vector<int>& now,
+             const std::vector<int>& next) { optimizer.hold_weights(now, next); },
           WithoutGil())
       .def("publish_masters", &ShardedOptimizer::publish_masters, WithoutGil())
       .def(
           "add_round",
-          [](ShardedOptimizer& optimizer, const std::vector<std::optional<at::Tensor>>& given, int lanes) {
+          [](ShardedOptimizer& optimizer, const std::vector<std::optional<at::Tensor>>& given,
+             int lanes) {
             std::vector<at::Tensor> gradients;
             gradients.reserve(given.size());
             for (const auto& gradient : given) gradients.push_back(gradient.value_or(at::Tensor()));
@@ -155,7 +160,10 @@ void bind_optimizer(py::module_& module) {
           },
           WithoutGil())
       .def(
-          "step", [](ShardedOptimizer& optimizer, double muon, double adam) { return optimizer.step({muon, adam}); },
+          "step",
+          [](ShardedOptimizer& optimizer, double muon, double adam) {
+            return optimizer.step({muon, adam});
+          },
           WithoutGil())
       .def("shared",
            [](const ShardedOptimizer& optimizer) {

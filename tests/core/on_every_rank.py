@@ -41,7 +41,9 @@ def uneven_shards_follow_torch_optim_muon(comm, device):
     muon = {"lr": 0.02, "ns_precision": "reference"}
     ours = Rank(comm, {"w": start}, muon, fixed_rows={0: rows})
     held = {kind: len(values) for kind, _, _, values in ours.optimizer.rows()}
-    assert held == (dict.fromkeys(["master", "momentum"], rows[comm.rank]) if rows[comm.rank] else {})
+    assert held == (
+        dict.fromkeys(["master", "momentum"], rows[comm.rank]) if rows[comm.rank] else {}
+    )
 
     theirs = torch.nn.Parameter(start.clone())
     optimizer = torch.optim.Muon([theirs], lr=0.02)

@@ -55,7 +55,9 @@ def test_shapes_need_not_divide_the_world(device):
     assert {name for kind, name in alone.state if kind == "variance"} == {"bias"}
     for ranks in range(2, 6):
         for layout in ("owner", "rows"):
-            assert_same_bits(train(weights, steps, {"lr": 0.1}, ranks, layout=layout).state, alone.state)
+            assert_same_bits(
+                train(weights, steps, {"lr": 0.1}, ranks, layout=layout).state, alone.state
+            )
 
 
 def test_a_fused_matrix_equals_its_parts(one_step):

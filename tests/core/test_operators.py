@@ -7,7 +7,9 @@ from torch.nn.functional import cross_entropy
 from support.core import muond_core
 
 ANGLES = torch.rand(37, 5, generator=torch.Generator().manual_seed(0)) * 6
-TARGETS = torch.arange(600) * 31 % 20_000 * (torch.arange(600) % 7 > 0) - 100 * (torch.arange(600) % 7 == 0)
+TARGETS = torch.arange(600) * 31 % 20_000 * (torch.arange(600) % 7 > 0) - 100 * (
+    torch.arange(600) % 7 == 0
+)
 
 # The inputs' shapes, and then the other arguments.
 CASES = {
@@ -38,12 +40,21 @@ def test_value_and_gradients(name, dtype, device):
     inputs = [torch.randn(shape, generator=numbers).to(device, dtype) for shape in shapes]
     others = [x.to(device) if torch.is_tensor(x) else x for x in others]
     plain = getattr(muond_core, f"plain_{name}", plain_head_loss)
-    expected = with_gradients(plain, [x.double() for x in inputs], others)
-    for ours, theirs in zip(with_gradients(getattr(muond_core, name), inputs, others), expected, strict=True):
-        assert (ours - theirs).norm() <= (1e-6 if dtype == torch.float32 else 2e-2) * theirs.norm()
+    for ours, unfused, exact in zip(
+        with_gradients(getattr(muond_core, name), inputs, others),
+        with_gradients(plain, inputs, others),
+        with_gradients(plain, [x.double() for x in inputs], others),
+        strict=True,
+    ):
+        # No further from FP64 than the plain form is in the same type, but for a last rounding.
+        assert (ours - exact).norm() <= 1.5 * (unfused - exact).norm() + torch.finfo(
+            dtype
+        ).eps * exact.norm()
 
 
 def test_the_gate_is_accurate_over_the_whole_range_and_keeps_nan():
     gate = torch.cat([torch.linspace(-60, 60, 10_001), torch.tensor([1e30, -200, torch.nan])])
     ours = muond_core.swiglu(gate, torch.ones_like(gate))
-    torch.testing.assert_close(ours, torch.nn.functional.silu(gate), rtol=5e-7, atol=1e-30, equal_nan=True)
+    torch.testing.assert_close(
+        ours, torch.nn.functional.silu(gate), rtol=5e-7, atol=1e-30, equal_nan=True
+    )

@@ -59,7 +59,9 @@ def random_case(seed, device, lanes):
 
     def tensors(share=1.0):
         shapes = {name: shape for name, (shape, _, _) in model.items() if draw.random() < share}
-        return {name: torch.randn(shape, generator=numbers).to(device) for name, shape in shapes.items()}
+        return {
+            name: torch.randn(shape, generator=numbers).to(device) for name, shape in shapes.items()
+        }
 
     steps = [[tensors(0.8) for _ in range(lanes)] for _ in range(STEPS)]
     routes = [{"match": name, **rule} for name, (_, rule, _) in model.items()]
@@ -77,12 +79,16 @@ def test_equals_the_whole_matrix_reference(seed, device):
 
         def cut(tensor, matrices=matrices):
             parts = tensor.reshape(-1).split([r * c for r, c in matrices]) if matrices else [tensor]
-            return [p.reshape(s) for p, s in zip(parts, matrices, strict=True)] if matrices else parts
+            return (
+                [p.reshape(s) for p, s in zip(parts, matrices, strict=True)] if matrices else parts
+            )
 
         parts = [
             reference.MuonMatrix(part, muon)
             if matrices
-            else reference.AdamTensor(part, adamw, rule["to"] == "adamw", muon["cautious_weight_decay"])
+            else reference.AdamTensor(
+                part, adamw, rule["to"] == "adamw", muon["cautious_weight_decay"]
+            )
             for part in cut(weights[name])
         ]
         for (gradients,) in steps:
@@ -134,7 +140,9 @@ def test_each_rank_holds_its_share_of_the_state(ranks, layout):
     held = train(weights, [], {}, ranks, routes=routes, layout=layout).state_bytes
     # A master and one moment for Muon, and two for AdamW.
     floats = [3 if i < 2 or len(shape) == 1 else 2 for i, shape in enumerate(shapes)]
-    assert sum(held) == 4 * sum(w.numel() * n for w, n in zip(weights.values(), floats, strict=True))
+    assert sum(held) == 4 * sum(
+        w.numel() * n for w, n in zip(weights.values(), floats, strict=True)
+    )
     assert max(held) <= 1.15 * sum(held) / ranks
 
 

@@ -27,7 +27,8 @@ class ThreadCommunicator final : public Communicator {
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int world_size() const override { return size_; }
 
-  void begin_exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) override {
+  void begin_exchange(std::span<const Transfer> sends,
+                      std::span<const Transfer> receives) override {
     for (const auto& [peer, data] : sends) post(peer, data.clone());
     for (const auto& [peer, data] : receives) {
       const at::Tensor sent = fetch(peer);
@@ -56,8 +57,9 @@ class ThreadCommunicator final : public Communicator {
   at::Tensor fetch(int peer) {
     std::unique_lock lock(mail_->mutex);
     std::deque<at::Tensor>& box = mail_->boxes[{peer, rank_}];
-    TORCH_CHECK(mail_->arrived.wait_for(lock, std::chrono::seconds(60), [&] { return !box.empty(); }),
-                "rank ", rank_, " waited in vain for rank ", peer);
+    TORCH_CHECK(
+        mail_->arrived.wait_for(lock, std::chrono::seconds(60), [&] { return !box.empty(); }),
+        "rank ", rank_, " waited in vain for rank ", peer);
     at::Tensor data = std::move(box.front());
     box.pop_front();
     return data;

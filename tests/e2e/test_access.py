@@ -8,19 +8,15 @@ from pathlib import Path
 import pytest
 
 from support.daemon import TINY_JOB, Daemon, changed, processes_of
-from support.network import TOKEN, listener
+from support.network import TOKEN, free_address, listener
 
 needs_grpcurl = pytest.mark.skipif(not shutil.which("grpcurl"), reason="grpcurl is not installed")
 
 
-def free_address():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{probe.getsockname()[1]}"
-
-
 def grpcurl(daemon, method, request=None, token=None):
-    flags = ["-d", json.dumps(request or {})] + (["-H", f"authorization: Bearer {token}"] if token else [])
+    flags = ["-d", json.dumps(request or {})] + (
+        ["-H", f"authorization: Bearer {token}"] if token else []
+    )
     command = ["grpcurl", "-plaintext", *flags, f"unix://{daemon.home}/muond.sock", method]
     return subprocess.run(command, capture_output=True, text=True)
 
@@ -47,15 +43,30 @@ def test_tcp_needs_the_token(own_muond, tls):
     for given in ({}, {"MUOND_TOKEN": TOKEN[:-1]}, {"MUOND_TOKEN": TOKEN.upper()}):
         for command in ("list", "shutdown"):
             assert "token" in own_muond.ctl(command, env=remote | given, status=1).stderr
-    assert "cannot reach" in own_muond.ctl(
-        "list", status=1, env=remote | {"MUOND_TOKEN": TOKEN, "MUOND_TLS_CA": listener(own_muond.home, tcp["address"], True)["tls_cert"]}
-    ).stderr
+    assert (
+        "cannot reach"
+        in own_muond.ctl(
+            "list",
+            status=1,
+            env=remote
+            | {
+                "MUOND_TOKEN": TOKEN,
+                "MUOND_TLS_CA": listener(own_muond.home, tcp["address"], True)["tls_cert"],
+            },
+        ).stderr
+    )
 
     job = own_muond.write(changed(TINY_JOB, {"training.steps": 10**7}))
-    run_id = own_muond.ctl("submit", job, env=remote | {"MUOND_TOKEN_FILE": tcp["token_file"]}).stdout.strip()
+    run_id = own_muond.ctl(
+        "submit", job, env=remote | {"MUOND_TOKEN_FILE": tcp["token_file"]}
+    ).stdout.strip()
     attempt = Path(own_muond.training(run_id)["run_dir"]) / "attempt.json"
     assert stat.S_IMODE(attempt.stat().st_mode) == 0o600
-    public = [Path(f"/proc/{pid}/{part}").read_text() for pid in processes_of(run_id) for part in ("cmdline", "environ")]
+    public = [
+        Path(f"/proc/{pid}/{part}").read_text()
+        for pid in processes_of(run_id)
+        for part in ("cmdline", "environ")
+    ]
     public += [(own_muond.home / "muond.log").read_text()]
     public += [own_muond.ctl(command, run_id, "--json").stdout for command in ("logs", "inspect")]
     for secret in (TOKEN, json.loads(attempt.read_text())["token"]):
@@ -73,7 +84,9 @@ def test_an_unsafe_or_busy_listener_stops_the_start(tmp_path):
     assert "tcp.token_file: is missing" in refusal({"address": tcp["address"]})
     assert "needs TLS" in refusal(tcp | {"address": "0.0.0.0:7070"})
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as other:
-        assert "cannot listen" in refusal(tcp | {"address": f"127.0.0.1:{other.getsockname()[1]}"}, 1)
+        assert "cannot listen" in refusal(
+            tcp | {"address": f"127.0.0.1:{other.getsockname()[1]}"}, 1
+        )
     Path(tcp["token_file"]).write_text("short")
     assert "at least 16" in refusal(tcp)
     Path(tcp["token_file"]).chmod(0o644)
@@ -85,7 +98,9 @@ def test_a_generic_client_finds_health_and_the_service_by_reflection(muond):
     muond.ctl("status")
     assert json.loads(grpcurl(muond, "grpc.health.v1.Health/Check").stdout) == {"status": "SERVING"}
     job = {"yaml": json.dumps(TINY_JOB), "path": str(muond.folder / "job.yaml")}
-    run = json.loads(grpcurl(muond, "muond.v1.Coordinator/SubmitRun", {"job": job, "until_step": 2}).stdout)
+    run = json.loads(
+        grpcurl(muond, "muond.v1.Coordinator/SubmitRun", {"job": job, "until_step": 2}).stdout
+    )
     assert muond.json("wait", run["id"])["step"] == 2
     assert grpcurl(muond, "muond.v1.Coordinator/ResumeRun", {"run": run["id"]}).returncode == 0
     assert muond.json("wait", run["id"])["state"] == "succeeded"
@@ -93,10 +108,23 @@ def test_a_generic_client_finds_health_and_the_service_by_reflection(muond):
 
 @needs_grpcurl
 def test_a_worker_must_prove_its_run(own_muond):
-    runs = [own_muond.training(own_muond.submit(changed(TINY_JOB, {"training.steps": 10**7}))) for _ in range(2)]
-    own, other = (json.loads(Path(run["run_dir"], "attempt.json").read_text())["token"] for run in runs)
-    report = {"run": runs[0]["id"], "attempt": 1, "sequence": 10**9, "failure": {"message": "made up"}}
+    runs = [
+        own_muond.training(own_muond.submit(changed(TINY_JOB, {"training.steps": 10**7})))
+        for _ in range(2)
+    ]
+    own, other = (
+        json.loads(Path(run["run_dir"], "attempt.json").read_text())["token"] for run in runs
+    )
+    report = {
+        "run": runs[0]["id"],
+        "attempt": 1,
+        "sequence": 10**9,
+        "failure": {"message": "made up"},
+    }
     for token in (None, other):
-        assert "Unauthenticated" in grpcurl(own_muond, "muond.v1.WorkerLink/Report", report, token).stderr
+        assert (
+            "Unauthenticated"
+            in grpcurl(own_muond, "muond.v1.WorkerLink/Report", report, token).stderr
+        )
     assert grpcurl(own_muond, "muond.v1.WorkerLink/Report", report, own).returncode == 0
     assert own_muond.json("wait", runs[0]["id"], status=1)["error"] == "made up"

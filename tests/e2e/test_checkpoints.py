@@ -76,7 +76,9 @@ def test_saves_come_on_request_on_sigusr1_and_by_time(muond):
     for pid in (live["workers"][1]["pid"], launcher_of(live), muond.json("status")["pid"]):
         os.kill(pid, signal.SIGUSR1)
         last = saved["step"]
-        saved = muond.when(run_id, lambda run, last=last: steps_of(run)[-1] > last)["checkpoints"][-1]
+        saved = muond.when(run_id, lambda run, last=last: steps_of(run)[-1] > last)["checkpoints"][
+            -1
+        ]
     paused = muond.json("pause", run_id)
     assert (len(paused["checkpoints"]), paused["restarts"]) == (2, 0)
 
@@ -109,9 +111,17 @@ def test_a_fork_without_changes_ends_where_its_parent_did(muond, finished):
 
 def test_a_fork_says_which_state_it_kept_and_outlives_its_parent(muond):
     parent = muond.train(JOB, "--until=10")
-    before = {kind: checkpoints.state(parent["checkpoints"][0], kind) for kind in ("master", "momentum")}
+    before = {
+        kind: checkpoints.state(parent["checkpoints"][0], kind) for kind in ("master", "momentum")
+    }
     moved = "model.layers.0.mlp.up_proj.weight"
-    result = muond.ctl("fork", parent["id"], f"--set=training.routes=[{{match: {moved}, to: adamw}}]", "--until=10", "--wait")
+    result = muond.ctl(
+        "fork",
+        parent["id"],
+        f"--set=training.routes=[{{match: {moved}, to: adamw}}]",
+        "--until=10",
+        "--wait",
+    )
     assert f"reset the Adam moments of {moved}" in result.stderr
     assert "kept the Muon momentum" in result.stderr
 
@@ -121,26 +131,37 @@ def test_a_fork_says_which_state_it_kept_and_outlives_its_parent(muond):
     fork = muond.json("inspect", result.stdout.strip())
     before["momentum"][moved].zero_()
     for kind, expected in before.items():
-        torch.testing.assert_close(checkpoints.state(fork["checkpoints"][0], kind), expected, atol=0, rtol=0)
+        torch.testing.assert_close(
+            checkpoints.state(fork["checkpoints"][0], kind), expected, atol=0, rtol=0
+        )
     assert muond.resume(fork)["state"] == "succeeded"
 
 
 def test_a_load_names_what_differs(muond, finished):
-    refusal = muond.ctl("fork", finished["id"], "--step=10", "--set=model.intermediate_size=96", status=1)
+    refusal = muond.ctl(
+        "fork", finished["id"], "--step=10", "--set=model.intermediate_size=96", status=1
+    )
     assert "mlp.up_proj.weight has shape [80, 32] there and [96, 32] here" in refusal.stderr
 
     routes = [{"match": "*.1.*.o_proj.weight", "to": "adamw"}]
     other = muond.train(changed(JOB, {"training.routes": routes}), "--until=1")
-    shutil.copytree(finished["checkpoints"][0]["path"], Path(other["run_dir"]) / "checkpoints/step-00000010")
+    shutil.copytree(
+        finished["checkpoints"][0]["path"], Path(other["run_dir"]) / "checkpoints/step-00000010"
+    )
     error = muond.resume(other, status=1)["error"]
-    assert error.endswith("model.layers.1.self_attn.o_proj.weight has route muon there and adamw here")
+    assert error.endswith(
+        "model.layers.1.self_attn.o_proj.weight has route muon there and adamw here"
+    )
 
 
 def test_export_writes_the_masters(muond, finished, tmp_path):
     assert "exported step 20" in muond.ctl("export", finished["id"], tmp_path, "--step=20").stderr
     expected = checkpoints.state(finished["checkpoints"][1])
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), expected, atol=0, rtol=0)
-    assert "it has 10, 20, 30" in muond.ctl("export", finished["id"], tmp_path, "--step=7", status=1).stderr
+    assert (
+        "it has 10, 20, 30"
+        in muond.ctl("export", finished["id"], tmp_path, "--step=7", status=1).stderr
+    )
 
 
 def test_a_full_disk_fails_clearly_and_the_run_resumes(tmp_path, muond, finished):
@@ -182,7 +203,9 @@ def test_a_newer_database_is_refused_untouched(tmp_path):
     assert (daemon.home / "muond.db").read_bytes() == before
 
 
-@pytest.mark.parametrize("fixture", sorted((ROOT / "tests/data").glob("state-format-*")), ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "fixture", sorted((ROOT / "tests/data").glob("state-format-*")), ids=lambda p: p.name
+)
 def test_a_state_folder_of_each_released_format_opens_and_resumes(own_muond, fixture):
     shutil.copytree(fixture / "home", own_muond.home, dirs_exist_ok=True)
     expected = json.loads((fixture / "expected.json").read_text())
@@ -191,7 +214,10 @@ def test_a_state_folder_of_each_released_format_opens_and_resumes(own_muond, fix
         run = own_muond.json("inspect", runs[name]["id"])
         assert {key: run[key] for key in was["run"]} == was["run"]
         assert [row["loss"] for row in own_muond.metrics(run)] == was["losses"]
-        assert own_muond.json("verify", run["id"])["checkpoints"][-1]["fingerprint"] == run["fingerprint"]
+        assert (
+            own_muond.json("verify", run["id"])["checkpoints"][-1]["fingerprint"]
+            == run["fingerprint"]
+        )
 
     # Another processor or build gives other bits, so the continuation is compared by its loss.
     resumed = own_muond.resume(runs["paused"], {"data.train": str(fixture / "text.txt")})

@@ -15,7 +15,9 @@ HOSTILE = "../../$(touch pwned); `touch pwned` \x1b[2J é"
 
 @pytest.fixture(scope="module")
 def run(muond):
-    return muond.train(changed(TINY_JOB, {"name": HOSTILE, "labels": {"team": HOSTILE, "a.b": "c"}}))
+    return muond.train(
+        changed(TINY_JOB, {"name": HOSTILE, "labels": {"team": HOSTILE, "a.b": "c"}})
+    )
 
 
 def test_a_jobs_text_stays_text(muond, run):
@@ -37,7 +39,12 @@ def test_list_filters_by_label_and_state(muond, run):
 def test_inspect_shows_every_resolved_value(muond, run):
     assert muond.json("inspect", run["id"][:9])["id"] == run["id"]
     muon = run["job"]["training"]["muon"]
-    assert (muon["preset"], muon["momentum"], muon["weight_decay"], muon["ns_steps"]) == ("torch", 0.95, 0.1, 5)
+    assert (muon["preset"], muon["momentum"], muon["weight_decay"], muon["ns_steps"]) == (
+        "torch",
+        0.95,
+        0.1,
+        5,
+    )
     assert "training.muon.adjust_lr_fn" in muond.ctl("inspect", run["id"]).stdout
     assert muond.json("plan", f"{run['run_dir']}/job.json")["job"] == run["job"]
 
@@ -53,7 +60,9 @@ def test_csv_and_json_lines_agree_to_the_last_digit(muond, run):
 
 def test_followers_get_each_step_once_though_the_daemon_dies(own_muond, long_job):
     run_id = own_muond.submit(long_job)
-    follower = subprocess.Popen(["muonctl", "metrics", run_id, "--follow"], env=own_muond.env, stdout=subprocess.PIPE)
+    follower = subprocess.Popen(
+        ["muonctl", "metrics", run_id, "--follow"], env=own_muond.env, stdout=subprocess.PIPE
+    )
     lines = [follower.stdout.readline()]
     own_muond.kill()
     lines += follower.stdout.readlines()
@@ -64,7 +73,9 @@ def test_followers_get_each_step_once_though_the_daemon_dies(own_muond, long_job
 def test_a_terminal_gets_a_bar_and_ctrl_c_only_detaches(muond):
     run_id = muond.submit(changed(TINY_JOB, {"training.steps": 10**7}))
     reader, terminal = pty.openpty()
-    watcher = subprocess.Popen(["muonctl", "watch", run_id], env=muond.env | {"TERM": "xterm"}, stderr=terminal)
+    watcher = subprocess.Popen(
+        ["muonctl", "watch", run_id], env=muond.env | {"TERM": "xterm"}, stderr=terminal
+    )
     shown = b""
     while b" left" not in shown:
         shown += os.read(reader, 1000)
@@ -112,11 +123,15 @@ def test_a_bad_job_is_refused_at_its_line_before_it_queues(muond, keys, line, me
 
 
 def test_an_on_demand_daemon_leaves_when_idle(own_muond):
-    daemon = subprocess.Popen(["muond", "--idle-exit", "0.3"], env=own_muond.env, stderr=subprocess.DEVNULL)
+    daemon = subprocess.Popen(
+        ["muond", "--idle-exit", "0.3"], env=own_muond.env, stderr=subprocess.DEVNULL
+    )
     eventually(lambda: not is_running(daemon.pid))
     assert daemon.wait() == 0
 
 
 def test_the_key_reference_is_the_schemas():
     printed = subprocess.run(["muond", "--keys"], capture_output=True, text=True, check=True).stdout
-    assert (ROOT / "docs/keys.md").read_text() == printed, "run `./dev exec muond --keys > docs/keys.md`"
+    assert (ROOT / "docs/keys.md").read_text() == printed, (
+        "run `./dev exec muond --keys > docs/keys.md`"
+    )

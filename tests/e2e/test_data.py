@@ -15,13 +15,20 @@ JOB = changed(TINY_JOB, {"model.vocab_size": 300, "training.steps": 2})
 
 
 def shard(tokens, magic=20240520, version=1, dtype="<u2"):
-    return struct.pack("<3i", magic, version, len(tokens)).ljust(1024, b"\0") + tokens.astype(dtype).tobytes()
+    return (
+        struct.pack("<3i", magic, version, len(tokens)).ljust(1024, b"\0")
+        + tokens.astype(dtype).tobytes()
+    )
 
 
 def megatron_index(lengths, code, size):
     offsets = np.cumsum([0, *lengths[:-1]]) * size
     header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(lengths), 2)
-    return header + np.array(lengths, "<i4").tobytes() + np.array([*offsets, 0, len(lengths)], "<i8").tobytes()
+    return (
+        header
+        + np.array(lengths, "<i4").tobytes()
+        + np.array([*offsets, 0, len(lengths)], "<i8").tobytes()
+    )
 
 
 def test_every_format_gives_the_same_run(muond, tmp_path):
@@ -34,10 +41,14 @@ def test_every_format_gives_the_same_run(muond, tmp_path):
     np.save(tmp_path / "e.npy", parts[4].astype("<i2"))
     np.save(tmp_path / "f.npy", parts[5].reshape(2, 100))
     TOKENS.astype("<u4").tofile(tmp_path / ".whole")
-    whole = muond.train(changed(JOB, {"data.train": str(tmp_path / ".whole"), "data.format": "uint32"}))
+    whole = muond.train(
+        changed(JOB, {"data.train": str(tmp_path / ".whole"), "data.format": "uint32"})
+    )
     listed = [f"{tmp_path}/[a-c].bin", f"{tmp_path}/d", f"{tmp_path}/*.npy"]
     for train in (str(tmp_path), listed):
-        assert muond.trajectory(muond.train(changed(JOB, {"data.train": train}))) == muond.trajectory(whole)
+        assert muond.trajectory(
+            muond.train(changed(JOB, {"data.train": train}))
+        ) == muond.trajectory(whole)
 
 
 @pytest.mark.parametrize(
@@ -48,11 +59,23 @@ def test_every_format_gives_the_same_run(muond, tmp_path):
         ({"t.bin": shard(TOKENS)[:500]}, "is cut short within its header"),
         ({"t.bin": shard(TOKENS, version=2)}, "unknown version 2"),
         ({"t.bin": bytes(1001)}, "is cut short"),
-        ({"t.bin": shard(np.append(TOKENS, 300))}, "token 300 at position 1000, outside model.vocab_size (300)"),
+        (
+            {"t.bin": shard(np.append(TOKENS, 300))},
+            "token 300 at position 1000, outside model.vocab_size (300)",
+        ),
         ({"t.bin": shard(TOKENS[:100])}, "but one batch takes 129"),
-        ({"t.bin": bytes(600), "t.idx": megatron_index([200, 200], 8, 2)}, "it should hold 400 tokens"),
+        (
+            {"t.bin": bytes(600), "t.idx": megatron_index([200, 200], 8, 2)},
+            "it should hold 400 tokens",
+        ),
         ({"t.idx": megatron_index([200, 200], 8, 2)[:40], "t.bin": bytes(800)}, "is cut short"),
-        ({"t.npy": b"\x93NUMPY\1\0\x3c\0" + b"{'descr': '|O', 'fortran_order': False, 'shape': (3,), }".ljust(99)}, "integers"),
+        (
+            {
+                "t.npy": b"\x93NUMPY\1\0\x3c\0"
+                + b"{'descr': '|O', 'fortran_order': False, 'shape': (3,), }".ljust(99)
+            },
+            "integers",
+        ),
     ],
 )
 def test_a_bad_file_is_named_with_the_cause(muond, tmp_path, files, cause):
@@ -71,7 +94,9 @@ def test_a_mixture_draws_in_proportion_and_each_sample_once_per_epoch(muond, tmp
     job = changed(JOB, {"data": {"mixture": mixture, "sequence_length": 1}, "model.tie_word_embeddings": False,
                         "training.steps": 8, "training.adamw.betas": [0, 0.9], "checkpoint": {"every": 1, "keep": 8}})  # fmt: skip
     drawn = [
-        torch.nonzero(checkpoints.state(saved, "momentum")["model.embed_tokens.weight"].any(1)).flatten().tolist()
+        torch.nonzero(checkpoints.state(saved, "momentum")["model.embed_tokens.weight"].any(1))
+        .flatten()
+        .tolist()
         for saved in muond.train(changed(job, {"resources.ranks": 2}))["checkpoints"]
     ]
     from_a = [[token for token in step if token < 100] for step in drawn]
@@ -85,7 +110,9 @@ def test_a_mixture_draws_in_proportion_and_each_sample_once_per_epoch(muond, tmp
 def test_tokenize_writes_shards_that_train(muond, tmp_path):
     text = (muond.folder / "text.txt").read_text()
     tokenizer = tokenizers.ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator([text], vocab_size=290, special_tokens=["<|endoftext|>"], show_progress=False)
+    tokenizer.train_from_iterator(
+        [text], vocab_size=290, special_tokens=["<|endoftext|>"], show_progress=False
+    )
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     long_text = (text + "\n") * 15
     (tmp_path / "a.txt").write_text(long_text, encoding="utf-8-sig", newline="\r\n")
@@ -96,9 +123,19 @@ def test_tokenize_writes_shards_that_train(muond, tmp_path):
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
 
     failed = tokenize("a.txt", "b.jsonl", "--field=body")
-    assert failed.returncode == 2 and "b.jsonl:1: " in failed.stderr and not (tmp_path / "out").exists()
+    assert (
+        failed.returncode == 2
+        and "b.jsonl:1: " in failed.stderr
+        and not (tmp_path / "out").exists()
+    )
     assert tokenize("a.txt", "b.jsonl", "--shard-tokens=50000").returncode == 0
-    shards = [np.fromfile(path, "<u2", offset=1024) for path in sorted((tmp_path / "out").iterdir())]
-    expected = [token for document in (long_text, "café", "two") for token in [*tokenizer.encode(document).ids, 0]]
+    shards = [
+        np.fromfile(path, "<u2", offset=1024) for path in sorted((tmp_path / "out").iterdir())
+    ]
+    expected = [
+        token
+        for document in (long_text, "café", "two")
+        for token in [*tokenizer.encode(document).ids, 0]
+    ]
     assert len(shards) > 1 and np.concatenate(shards).tolist() == expected
     assert muond.train(changed(JOB, {"data.train": str(tmp_path / "out")}))["state"] == "succeeded"

@@ -17,12 +17,16 @@ def example(name, folder):
     """The example's module or modules, and its job as a file in `folder` would give it."""
     made = runpy.run_path(ROOT / f"configs/exported/{name}.py")["prepare"](folder)
     text = (ROOT / f"configs/exported/{name}.yaml").read_text()
-    return made, changed(yaml.safe_load(text.replace("made/", f"{folder}/")), {"training.steps": 12})
+    return made, changed(
+        yaml.safe_load(text.replace("made/", f"{folder}/")), {"training.steps": 12}
+    )
 
 
 def check_same_bits(muond, job):
     whole = muond.train(changed(job, {"resources.ranks": 1}))
-    paused = muond.train(changed(job, {"resources.ranks": 3, "resources.layout": "rows"}), "--until=5")
+    paused = muond.train(
+        changed(job, {"resources.ranks": 3, "resources.layout": "rows"}), "--until=5"
+    )
     assert muond.trajectory(muond.resume(paused, {"resources.ranks": 2})) == muond.trajectory(whole)
     return whole
 
@@ -30,7 +34,10 @@ def check_same_bits(muond, job):
 def test_a_convolutional_classifier_with_dropout(muond, tmp_path):
     model, job = example("classifier", tmp_path)
     plan = {p["name"]: p for p in muond.json("plan", muond.write(job))["parameters"]}
-    assert [name for name, p in plan.items() if p["route"] == "muon"] == ["features.0.weight", "features.3.weight"]
+    assert [name for name, p in plan.items() if p["route"] == "muon"] == [
+        "features.0.weight",
+        "features.3.weight",
+    ]
     assert [(m["rows"], m["cols"]) for m in plan["features.3.weight"]["matrices"]] == [(16, 72)]
 
     run = check_same_bits(muond, job)
@@ -38,15 +45,21 @@ def test_a_convolutional_classifier_with_dropout(muond, tmp_path):
     model.load_state_dict(load_file(tmp_path / "trained" / "model.safetensors"))
     data = load_file(tmp_path / "bars.safetensors")
     # 203 samples: 25 batches and three more.
-    assert model.eval()(**{k: v[-203:] for k, v in data.items()}).item() == pytest.approx(run["val_loss"], rel=1e-5)
+    assert model.eval()(**{k: v[-203:] for k, v in data.items()}).item() == pytest.approx(
+        run["val_loss"], rel=1e-5
+    )
 
     save_file(data | {"label": data["label"].int()}, tmp_path / "wrong")
-    assert "is I32 [2030], and should be I64" in muond.refusal(changed(job, {"data.train": str(tmp_path / "wrong")}))
+    assert "is I32 [2030], and should be I64" in muond.refusal(
+        changed(job, {"data.train": str(tmp_path / "wrong")})
+    )
     assert "exported for 8 samples" in muond.refusal(changed(job, {"training.micro_batch_size": 4}))
     for key, value in (("torch", "1.0.0"), ("device", "cuda")):
         other = shutil.copytree(tmp_path / "classifier", tmp_path / key) / "muond.json"
         other.write_text(json.dumps(json.loads(other.read_text()) | {key: value}))
-        assert f"exported for {key} {value}" in muond.refusal(changed(job, {"model.from": str(other.parent)}))
+        assert f"exported for {key} {value}" in muond.refusal(
+            changed(job, {"model.from": str(other.parent)})
+        )
 
 
 def test_two_tasks_with_forces_share_one_descriptor(muond, tmp_path):
@@ -64,9 +77,16 @@ def test_two_tasks_with_forces_share_one_descriptor(muond, tmp_path):
     run = muond.train(changed(job, keys), "--until=1")
     assert run["loss"] == pytest.approx(loss.item(), rel=1e-5)
     expected = {name: p.grad for name, p in nn.ModuleDict(models).named_parameters()}
-    torch.testing.assert_close(checkpoints.state(run["checkpoints"][0], "momentum"), expected, rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(
+        checkpoints.state(run["checkpoints"][0], "momentum"), expected, rtol=1e-4, atol=1e-5
+    )
     saved = checkpoints.manifest(run["checkpoints"][0])["parameters"]
-    assert [(p["route"], p["matrix_rows"]) for p in saved[:4]] == [("adam", []), ("muon", [6] * 2), ("muon", [8] * 4), ("adamw", [])]
+    assert [(p["route"], p["matrix_rows"]) for p in saved[:4]] == [
+        ("adam", []),
+        ("muon", [6] * 2),
+        ("muon", [8] * 4),
+        ("adamw", []),
+    ]
 
 
 class Loss(nn.Module):
@@ -83,7 +103,11 @@ class Loss(nn.Module):
     [
         (Loss(nn.BatchNorm1d(3)), {}, "changes the buffer layer.running_mean"),
         (Loss(nn.Linear(3, 3), lambda y: y), {}, "must return the loss"),
-        (Loss(nn.Linear(3, 3), lambda y: y.sum() if y.sum() > 0 else y.mean()), {}, "cannot be traced"),
+        (
+            Loss(nn.Linear(3, 3), lambda y: y.sum() if y.sum() > 0 else y.mean()),
+            {},
+            "cannot be traced",
+        ),
         (Loss(nn.Linear(3, 3).double()), {}, "torch.float64"),
         (Loss(nn.Linear(3, 3)), {"heads": ["head"]}, "matches no parameter"),
     ],

@@ -57,7 +57,9 @@ def job_for(model, folder, keys=None, **saving):
 
 
 def summed_loss(model, inputs, targets):
-    return torch.nn.functional.cross_entropy(model(inputs).logits.flatten(0, 1), targets.flatten(), reduction="sum")
+    return torch.nn.functional.cross_entropy(
+        model(inputs).logits.flatten(0, 1), targets.flatten(), reduction="sum"
+    )
 
 
 def validation_loss(folder):
@@ -93,7 +95,9 @@ def test_loss_gradients_and_export_match_transformers(muond, tmp_path, family):
     expected = load_file(tmp_path / "gradients" / "model.safetensors")
     # With no momentum, the first step's state is its gradient.
     ours = checkpoints.state(run["checkpoints"][0], "momentum")
-    torch.testing.assert_close({name: as_stored(name, g) for name, g in ours.items()}, expected, rtol=1e-4, atol=2e-6)
+    torch.testing.assert_close(
+        {name: as_stored(name, g) for name, g in ours.items()}, expected, rtol=1e-4, atol=2e-6
+    )
     norm = math.sqrt(sum(g.square().sum() for g in expected.values()))
     assert first["grad_norm"] == pytest.approx(norm, rel=1e-5)
 
@@ -126,7 +130,14 @@ def test_sharded_weights_recomputation_and_ranks_move_no_bit(muond, keys):
     job = changed(TINY_JOB, keys | {"training.steps": 8, "training.eval_every": 2})
     sharded = {"resources.ranks": 3, "resources.weights": "sharded", "training.stats_every": 1}
     paused = muond.train(changed(job, sharded), "--until=4")
-    resumed = muond.resume(paused, {"resources.ranks": 2, "resources.layout": "rows", "training.activation_checkpointing": True})
+    resumed = muond.resume(
+        paused,
+        {
+            "resources.ranks": 2,
+            "resources.layout": "rows",
+            "training.activation_checkpointing": True,
+        },
+    )
     assert muond.trajectory(resumed) == muond.trajectory(muond.train(job))
 
 
@@ -136,11 +147,15 @@ def test_a_fresh_model_starts_as_in_transformers(muond, family):
             "max_position_embeddings": 64} | ({"intermediate_size": 96, "pad_token_id": 7} if family == "llama" else {})  # fmt: skip
     run = muond.train(changed(TINY_JOB, {"model": {"type": family, **keys}}), "--until=0")
     ours = checkpoints.state(run["checkpoints"][0])
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **keys))
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **keys)
+    )
     assert ours.keys() == dict(model.named_parameters()).keys()
     for name, theirs in model.named_parameters():
-        assert ours[name].std() == pytest.approx(theirs.std().item(), rel=0.08), name
-        assert ours[name].mean() == pytest.approx(theirs.mean().item(), abs=0.003), name
+        # GPT-2 divides these by the root of twice its depth, which transformers 5.9 fails to do.
+        deviation = 0.02 / 2 if name.endswith("c_proj.weight") else theirs.std().item()
+        assert ours[name].std().item() == pytest.approx(deviation, rel=0.08), name
+        assert ours[name].mean().item() == pytest.approx(theirs.mean().item(), abs=0.003), name
         assert (ours[name] == 0).sum() == (theirs == 0).sum(), name
 
 
@@ -157,7 +172,9 @@ def test_lora_leaves_the_model_alone_and_export_merges_it(muond, tmp_path, famil
     model = random_model(family).to(dtype)
     run = muond.train(job_for(model, tmp_path, {"model.lora": {"rank": 2, "alpha": 6}}))
     loss = summed_loss(model.float(), INPUTS, TARGETS).item() / TARGETS.numel()
-    assert muond.metrics(run)[0]["loss"] == pytest.approx(loss, rel=1e-5 if family == "gpt2" else 1e-3)
+    assert muond.metrics(run)[0]["loss"] == pytest.approx(
+        loss, rel=1e-5 if family == "gpt2" else 1e-3
+    )
 
     last = run["checkpoints"][-1]
     assert all(".lora_" in name for name in checkpoints.state(last, "momentum"))
@@ -175,7 +192,9 @@ def largest_logits(model):
 
     def spy(module, query, key, value, mask, scaling=None, **_):
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-        logits = query @ key.mT / math.sqrt(query.shape[-1]) + torch.full((LENGTH, LENGTH), -math.inf).triu(1)
+        logits = query @ key.mT / math.sqrt(query.shape[-1]) + torch.full(
+            (LENGTH, LENGTH), -math.inf
+        ).triu(1)
         found.append(logits.amax((0, 2, 3)))
         return (logits.softmax(-1) @ value).transpose(1, 2).contiguous(), None
 
@@ -194,18 +213,28 @@ def test_qk_clip_brings_each_group_of_heads_down_to_the_threshold(muond, tmp_pat
     keys = {"training.muon.lr": 0, "training.adamw.lr": 0, "training.muon.qk_clip": threshold,
             "training.micro_batch_size": 1, "resources.ranks": 3, "resources.layout": "rows"}  # fmt: skip
     run = muond.train(job_for(model, tmp_path, keys))
-    assert [row["max_attention_logit"] for row in muond.metrics(run)] == pytest.approx([before.max(), threshold], rel=1e-5)
+    assert [row["max_attention_logit"] for row in muond.metrics(run)] == pytest.approx(
+        [before.max().item(), threshold], rel=1e-5
+    )
 
     muond.ctl("export", run["id"], tmp_path / "export")
-    after = largest_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export"))[0]
-    torch.testing.assert_close(after, (before.view(len(groups), -1) * (threshold / groups).clamp(max=1)).flatten())
+    after = largest_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export"))[
+        0
+    ]
+    torch.testing.assert_close(
+        after, (before.view(len(groups), -1) * (threshold / groups).clamp(max=1)).flatten()
+    )
 
 
 @pytest.mark.parametrize(
     ("config", "keys", "message"),
     [
         ({"use_sliding_window": True}, {}, "use_sliding_window: would change the maths"),
-        ({"rope_parameters": {"factor": 4, "rope_type": "yarn"}}, {}, 'takes linear or llama3, not "yarn"'),
+        (
+            {"rope_parameters": {"factor": 4, "rope_type": "yarn"}},
+            {},
+            'takes linear or llama3, not "yarn"',
+        ),
         ({"quantization_config": {"bits": 4}}, {}, "quantization_config"),
         ({"model_type": "mamba"}, {}, 'not "mamba"'),
         ({"hidden_act": "mish"}, {}, "hidden_act"),
@@ -213,9 +242,21 @@ def test_qk_clip_brings_each_group_of_heads_down_to_the_threshold(muond, tmp_pat
         ({}, {"model.num_hidden_layers": 1}, "has no place in the model"),
         ({}, {"model.lora.targets": "qproj"}, "qproj is the end of no"),
         ({}, {"training.muon.qk_clip": 100}, "normalises its queries and keys"),
-        ({}, {"resources.weights": "sharded", "training.micro_batch_size": 1, "training.lanes": 2}, "one micro-batch per lane"),
-        ({}, {"training.optimizer_cpu_offload": True}, "optimizer_cpu_offload: cannot go with `training.optimizer: muon`"),
-        ({}, {"training.optimizer_cpu_offload": True, "training.optimizer": "adamw"}, "needs `resources.device: cuda`"),
+        (
+            {},
+            {"resources.weights": "sharded", "training.micro_batch_size": 1, "training.lanes": 2},
+            "one micro-batch per lane",
+        ),
+        (
+            {},
+            {"training.optimizer_cpu_offload": True},
+            "optimizer_cpu_offload: cannot go with `training.optimizer: muon`",
+        ),
+        (
+            {},
+            {"training.optimizer_cpu_offload": True, "training.optimizer": "adamw"},
+            "needs `resources.device: cuda`",
+        ),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(muond, tmp_path, config, keys, message):

@@ -51,11 +51,16 @@ def test_each_group_applies_and_logs_its_own_rate(muond, tmp_path):
     assert rows[1]["lr_adamw"] == pytest.approx(1.5e-4)
     first, second = (checkpoints.state(saved) for saved in run["checkpoints"][:2])
     torch.testing.assert_close(first["w"] - second["w"], 0.01 * NS_OF_D, atol=1e-5, rtol=0)
-    torch.testing.assert_close(first["bias"] - second["bias"], torch.full((2,), 1.5e-4), atol=0, rtol=1e-5)
+    torch.testing.assert_close(
+        first["bias"] - second["bias"], torch.full((2,), 1.5e-4), atol=0, rtol=1e-5
+    )
 
 
 def deepmd_rate(block, t, total):
-    start, warmup = block["start_lr"], block.get("warmup_steps", int(block.get("warmup_ratio", 0) * total))
+    start, warmup = (
+        block["start_lr"],
+        block.get("warmup_steps", int(block.get("warmup_ratio", 0) * total)),
+    )
     stop = block.get("stop_lr", block.get("stop_lr_ratio", 0) * start)
     if t < warmup:
         factor = block.get("warmup_start_factor", 0)
@@ -66,7 +71,11 @@ def deepmd_rate(block, t, total):
     if block.get("type") == "wsd":
         n = max(1, min(int(block.get("decay_phase_ratio", 0.1) * total), span))
         x = min(1, max(0, (u - (span - n)) / n))
-        return start + (stop - start) * x if "decay_type" in block else 1 / (x / stop + (1 - x) / start)
+        return (
+            start + (stop - start) * x
+            if "decay_type" in block
+            else 1 / (x / stop + (1 - x) / start)
+        )
     k = block.get("decay_steps", span // 100 + 1)
     factor = block.get("decay_rate", (stop / start) ** (k / span))
     return max(stop, start * factor ** (u / k if block.get("smooth") else u // k))
@@ -75,7 +84,11 @@ def deepmd_rate(block, t, total):
 @pytest.mark.parametrize(
     "block",
     [
-        {"stop_lr": 1e-6, "_comment": "the default type, with too long a period", "scale_by_worker": "linear"},
+        {
+            "stop_lr": 1e-6,
+            "_comment": "the default type, with too long a period",
+            "scale_by_worker": "linear",
+        },
         {"type": "exp", "stop_lr": 4e-4, "decay_steps": 4, "decay_rate": 0.7, "warmup_ratio": 0.12},
         {"type": "exp", "stop_lr_ratio": 0.01, "decay_steps": 7, "smooth": True},
         {"type": "cosine", "stop_lr": 1e-5, "warmup_steps": 5, "warmup_start_factor": 0.2},
@@ -87,7 +100,11 @@ def deepmd_rate(block, t, total):
 def test_a_pasted_learning_rate_block_counts_from_zero(muond, tmp_path, block):
     block = block | {"start_lr": 1e-3}
     job = checkpoints.record(tmp_path / "replay", {"w": D}, [{"w": D}] * 30)
-    job |= {"optimizer": {"type": "HybridMuon", "lr_adjust": 10}, "learning_rate": block, "checkpoint": {}}
+    job |= {
+        "optimizer": {"type": "HybridMuon", "lr_adjust": 10},
+        "learning_rate": block,
+        "checkpoint": {},
+    }
     rows = muond.metrics(muond.train(job))
     expected = [deepmd_rate(block, t, 30) for t in range(30)]
     assert [row["lr_muon"] for row in rows] == pytest.approx(expected, rel=1e-12)
@@ -96,13 +113,19 @@ def test_a_pasted_learning_rate_block_counts_from_zero(muond, tmp_path, block):
 
 def test_a_bad_gradient_skips_its_step_and_ten_fail_the_run(muond, tmp_path):
     good, bad = {"w": D, "bias": torch.ones(2)}, {"w": D, "bias": torch.tensor([1, math.inf])}
-    job = checkpoints.record(tmp_path / "replay", good, [good, good, bad, good] + [bad] * 11, optimizer="muon")
+    job = checkpoints.record(
+        tmp_path / "replay", good, [good, good, bad, good] + [bad] * 11, optimizer="muon"
+    )
     run = muond.train(changed(job, {"resources.ranks": 2, "resources.layout": "rows"}), status=1)
     second, third, fourth = run["checkpoints"][1:4]
     for kind in ("master", "momentum", "variance"):
-        torch.testing.assert_close(checkpoints.state(second, kind), checkpoints.state(third, kind), atol=0, rtol=0)
+        torch.testing.assert_close(
+            checkpoints.state(second, kind), checkpoints.state(third, kind), atol=0, rtol=0
+        )
         assert all(values.isfinite().all() for values in checkpoints.state(fourth, kind).values())
-    assert [checkpoints.manifest(saved)["parameters"][0]["updates"] for saved in (third, fourth)] == [2, 3]
+    assert [
+        checkpoints.manifest(saved)["parameters"][0]["updates"] for saved in (third, fourth)
+    ] == [2, 3]
     assert [row["skipped_steps"] for row in muond.metrics(run)] == [0, 0, 1, 1, *range(2, 12)]
     assert (run["state"], run["restarts"]) == ("failed", 0)
     assert "bias was not finite at step 14" in run["error"]
@@ -110,21 +133,34 @@ def test_a_bad_gradient_skips_its_step_and_ten_fail_the_run(muond, tmp_path):
 
 def test_a_collapsed_update_is_named(muond, tmp_path):
     gradients = {"fine": D, "faint": 1e-10 * D}
-    run = muond.train(checkpoints.record(tmp_path / "replay", gradients, [gradients] * 2, optimizer="muon"))
+    run = muond.train(
+        checkpoints.record(tmp_path / "replay", gradients, [gradients] * 2, optimizer="muon")
+    )
     assert [w.split(" at step")[0] for w in run["warnings"]] == ["the update of faint collapsed"]
 
 
 def test_a_master_finer_than_bf16_survives_a_resume(muond, tmp_path):
     weights = {"w": torch.full((2, 2), 1 + 2**-12)}
-    job = checkpoints.record(tmp_path / "replay", weights, [{"w": D}] * 2, optimizer="muon", muon={"lr": 0}, precision="bf16")
+    job = checkpoints.record(
+        tmp_path / "replay",
+        weights,
+        [{"w": D}] * 2,
+        optimizer="muon",
+        muon={"lr": 0},
+        precision="bf16",
+    )
     run = muond.resume(muond.train(changed(job, {"resources.ranks": 2}), "--until=1"))
     assert torch.equal(checkpoints.state(run["checkpoints"][-1])["w"], weights["w"])
 
 
 def test_micro_batches_make_one_step(muond):
-    job = changed(TINY_JOB, {"training.steps": 2, "training.muon.schedule": None, "training.muon.ns_precision": "fp32"})
+    job = changed(
+        TINY_JOB,
+        {"training.steps": 2, "training.muon.schedule": None, "training.muon.ns_precision": "fp32"},
+    )
     whole, parts = (
-        muond.train(changed(job, {"training.micro_batch_size": size, "training.lanes": 1})) for size in (8, 2)
+        muond.train(changed(job, {"training.micro_batch_size": size, "training.lanes": 1}))
+        for size in (8, 2)
     )
     for ours, theirs in zip(muond.metrics(whole), muond.metrics(parts), strict=True):
         for key in ("step", "loss", "grad_norm", "lr_muon", "lr_adamw"):
@@ -134,16 +170,27 @@ def test_micro_batches_make_one_step(muond):
 
 
 def test_the_plan_gives_each_route_its_reason_view_and_scale(muond):
-    routes = [{"match": "*.0.mlp.up_proj.weight", "to": "muon", "split": [64, 16]}, {"match": "*.norm.*", "to": "frozen"}]
+    routes = [
+        {"match": "*.0.mlp.up_proj.weight", "to": "muon", "split": [64, 16]},
+        {"match": "*.norm.*", "to": "frozen"},
+    ]
     job = changed(TINY_JOB, {"training.routes": routes, "resources.ranks": 3})
     plan = muond.json("plan", muond.write(job))
     found = {p["name"].removeprefix("model."): p for p in plan["parameters"]}
-    assert {name for name, p in found.items() if p["route"] == "muon"} == {n for n in found if "_proj." in n}
-    assert (found["embed_tokens.weight"]["reason"], found["embed_tokens.weight"]["aliases"]) == ("embedding", ["lm_head.weight"])
+    assert {name for name, p in found.items() if p["route"] == "muon"} == {
+        n for n in found if "_proj." in n
+    }
+    assert (found["embed_tokens.weight"]["reason"], found["embed_tokens.weight"]["aliases"]) == (
+        "embedding",
+        ["lm_head.weight"],
+    )
     assert found["norm.weight"]["route"] == "frozen"
     fused = found["layers.0.mlp.up_proj.weight"]
     assert "training.routes[0]" in fused["reason"]
-    assert [(m["rows"], m["cols"], m["scale"]) for m in fused["matrices"]] == [(64, 32, math.sqrt(2)), (16, 32, 1)]
+    assert [(m["rows"], m["cols"], m["scale"]) for m in fused["matrices"]] == [
+        (64, 32, math.sqrt(2)),
+        (16, 32, 1),
+    ]
 
     run_id = muond.submit(changed(job, {"training.steps": 10**6}))
     live = muond.when(run_id, lambda run: sum(w["state_bytes"] > 0 for w in run["workers"]) == 3)

@@ -7,14 +7,18 @@ ENDLESS = changed(TINY_JOB, {"training.steps": 10**7})
 
 
 def test_runs_share_the_slots_and_a_queued_one_says_why_it_waits(own_muond):
-    wide = own_muond.submit(changed(ENDLESS, {"resources.ranks": 1, "resources.threads_per_rank": 2}))
+    wide = own_muond.submit(
+        changed(ENDLESS, {"resources.ranks": 1, "resources.threads_per_rank": 2})
+    )
     narrow = own_muond.submit(ENDLESS)
     large = own_muond.submit(changed(TINY_JOB, {"resources.ranks": 3}))
     small = own_muond.submit(TINY_JOB)
     assert [w["threads"] for w in own_muond.training(wide)["workers"]] == [2]
     assert [w["threads"] for w in own_muond.training(narrow)["workers"]] == [1]
     assert own_muond.json("status")["slots"]["cpus_in_use"] == 3
-    assert "needs 3 CPU slots, and 1 can be had" in own_muond.json("inspect", large)["waiting_reason"]
+    assert (
+        "needs 3 CPU slots, and 1 can be had" in own_muond.json("inspect", large)["waiting_reason"]
+    )
     assert own_muond.json("inspect", small)["waiting_reason"] == f"run {large} is ahead of it"
     assert "cancel it first" in own_muond.ctl("delete", wide, status=1).stderr
 
@@ -33,7 +37,9 @@ def test_more_ranks_than_slots_run_alone_with_a_warning(own_muond):
 
 def test_a_higher_priority_pauses_a_lower_at_no_cost(own_muond, long_job):
     own_muond.configure({"hosts": [{"name": "localhost", "cpus": 2, "gpus": 0}]})
-    low = own_muond.submit(changed(long_job, {"resources.max_restarts": 0, "training.steps": 10**7}))
+    low = own_muond.submit(
+        changed(long_job, {"resources.max_restarts": 0, "training.steps": 10**7})
+    )
     own_muond.training(low)
     own_muond.train(changed(TINY_JOB, {"priority": 1}))
     run = own_muond.when(low, lambda run: run["warnings"])
@@ -46,7 +52,9 @@ def test_a_higher_priority_pauses_a_lower_at_no_cost(own_muond, long_job):
 
 def test_what_can_never_run_is_refused(own_muond):
     own_muond.configure({"hosts": [{"name": "localhost", "cpus": 1, "gpus": 2}], "max_queued": 1})
-    refusal = own_muond.refusal(changed(TINY_JOB, {"resources.device": "cuda", "resources.ranks": 3}))
+    refusal = own_muond.refusal(
+        changed(TINY_JOB, {"resources.device": "cuda", "resources.ranks": 3})
+    )
     assert "each of 3 ranks needs a GPU, and this daemon has 2" in refusal
     giant = changed(TINY_JOB, {"model.hidden_size": 2**17, "model.num_hidden_layers": 200})
     assert "this host has" in own_muond.refusal(giant)

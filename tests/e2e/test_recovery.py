@@ -39,7 +39,9 @@ def test_a_fault_costs_one_restart_and_no_bit(muond, long_job, undisturbed, vict
 
 
 def test_a_frozen_launcher_is_noticed_and_retries_run_out(muond):
-    run_id = muond.submit(changed(ENDLESS, {"resources.stall_seconds": 2, "resources.max_restarts": 1}))
+    run_id = muond.submit(
+        changed(ENDLESS, {"resources.stall_seconds": 2, "resources.max_restarts": 1})
+    )
     os.kill(launcher_of(muond.training(run_id)), signal.SIGSTOP)
     assert "was frozen for 2 s" in muond.when(run_id, lambda run: run["restarts"])["warnings"][0]
     os.kill(muond.training(run_id)["workers"][0]["pid"], signal.SIGKILL)
@@ -63,7 +65,10 @@ STAGES = {
     "start-up": ({}, lambda run: run["state"] == "starting"),
     "training": ({}, lambda run: run["step"] > 3),
     "saving": ({"checkpoint.every": 1}, lambda run: run["step"] > 3),
-    "evaluation": ({"training.eval_every": 2, "data.validation_fraction": 0.98}, lambda run: run["step"] > 0),
+    "evaluation": (
+        {"training.eval_every": 2, "data.validation_fraction": 0.98},
+        lambda run: run["step"] > 0,
+    ),
 }
 
 

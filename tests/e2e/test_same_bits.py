@@ -20,7 +20,9 @@ def test_ranks_layouts_and_resumes_change_nothing(muond, precision):
 
 
 def test_adamw_with_fewer_lanes_than_micro_batches_or_ranks(muond):
-    job = changed(TINY_JOB, {"training.optimizer": None, "training.muon": None, "training.lanes": 2})
+    job = changed(
+        TINY_JOB, {"training.optimizer": None, "training.muon": None, "training.lanes": 2}
+    )
     whole = muond.train(job)
     paused = muond.train(changed(job, {"resources.ranks": 3}), "--until=6")
     assert muond.trajectory(muond.resume(paused, {"resources.ranks": 2})) == muond.trajectory(whole)
@@ -39,8 +41,12 @@ def test_adamw_with_fewer_lanes_than_micro_batches_or_ranks(muond):
 )
 def test_each_preset_resumes_bit_for_bit(muond, muon):
     routes = [{"match": "*.q_proj.weight", "to": "muon", "heads": 4}]
-    job = changed(TINY_JOB, {"training.muon": muon, "training.adamw": None, "training.routes": routes})
-    paused = muond.train(changed(job, {"resources.ranks": 3, "resources.layout": "rows"}), "--until=5")
+    job = changed(
+        TINY_JOB, {"training.muon": muon, "training.adamw": None, "training.routes": routes}
+    )
+    paused = muond.train(
+        changed(job, {"resources.ranks": 3, "resources.layout": "rows"}), "--until=5"
+    )
     resumed = muond.resume(paused, {"resources.ranks": 2, "resources.layout": "owner"})
     assert muond.trajectory(resumed) == muond.trajectory(muond.train(job))
 
@@ -48,8 +54,15 @@ def test_each_preset_resumes_bit_for_bit(muond, muon):
 def test_the_fingerprint_tells_experiments_apart(muond):
     job = changed(TINY_JOB, {"training.steps": 1, "training.muon.lr": 0, "training.adamw.lr": 0})
     # With no rate, the last two differ from the first in their optimizer state alone.
-    variants = [{}, {"training.seed": 4}, {"training.muon.momentum": 0.9}, {"training.muon.magma": True}]
-    assert len({muond.train(changed(job, keys))["fingerprint"] for keys in variants}) == len(variants)
+    variants = [
+        {},
+        {"training.seed": 4},
+        {"training.muon.momentum": 0.9},
+        {"training.muon.magma": True},
+    ]
+    assert len({muond.train(changed(job, keys))["fingerprint"] for keys in variants}) == len(
+        variants
+    )
 
 
 def test_another_thread_count_goes_on_with_a_warning(muond):

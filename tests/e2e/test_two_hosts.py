@@ -33,7 +33,9 @@ def cluster(hosts, tmp_path):
 
 
 def test_a_run_that_loses_a_host_goes_on_with_fewer_ranks(hosts, cluster, long_job, undisturbed):
-    run_id = cluster.submit(changed(long_job, {"resources.min_ranks": 1, "resources.stall_seconds": 3}))
+    run_id = cluster.submit(
+        changed(long_job, {"resources.min_ranks": 1, "resources.stall_seconds": 3})
+    )
     live = cluster.when(run_id, lambda run: run["step"] > 30 and len(run["workers"]) == 2)
     assert [worker["host"] for worker in live["workers"]] == ["localhost", hosts.FAR]
     hosts.set_link("down")

@@ -23,9 +23,16 @@ def test_a_real_job_matches_upstream(muond, name, ns_precision):
         assert saved[param["name"]]["route"] == param["route"].replace("normuon", "muon")
         if "matrix_view" in param:
             count, rows, cols = param["matrix_view"]
-            assert (saved[param["name"]]["matrix_rows"], saved[param["name"]]["cols"]) == ([rows] * count, cols)
+            assert (saved[param["name"]]["matrix_rows"], saved[param["name"]]["cols"]) == (
+                [rows] * count,
+                cols,
+            )
 
     # Two steps in each layout.
-    sharded = muond.train(changed(job, {"resources.ranks": 3, "resources.layout": "rows"}), "--until=2")
+    sharded = muond.train(
+        changed(job, {"resources.ranks": 3, "resources.layout": "rows"}), "--until=2"
+    )
     sharded = muond.resume(sharded, {"resources.layout": "owner"})
-    assert [c["fingerprint"] for c in sharded["checkpoints"]] == [c["fingerprint"] for c in alone["checkpoints"]]
+    assert [c["fingerprint"] for c in sharded["checkpoints"]] == [
+        c["fingerprint"] for c in alone["checkpoints"]
+    ]

@@ -32,7 +32,9 @@ v1::Job resolve(const std::string& rest, const std::vector<std::string>& overrid
   return resolve_text(kStart + rest, overrides);
 }
 
-std::string with_muon(const std::string& keys) { return "  optimizer: muon\n  muon: {" + keys + "}\n"; }
+std::string with_muon(const std::string& keys) {
+  return "  optimizer: muon\n  muon: {" + keys + "}\n";
+}
 
 TEST(Job, TheSchemaDecidesWhatAScalarMeans) {
   EXPECT_EQ(resolve(with_muon("lr: 1e-4")).training().muon().lr(), 0.0001);
@@ -54,10 +56,11 @@ TEST(Job, AFileAsPeopleSaveItGivesTheCleanFilesJob) {
   const std::string expected = to_json(resolve_text(clean));
   std::string with_crlf;
   for (const char c : clean) with_crlf += c == '\n' ? "\r\n" : std::string(1, c);
-  for (const std::string& text : {
-           "\xEF\xBB\xBF" + clean, with_crlf, "---\n" + clean + "---\n", clean + "checkpoint:\n", expected,
-           kStart + with_muon("schedule: &s {type: Cosine, warmup_steps: 5}") +
-               "  adamw: {schedule: {warmup_steps: 7, <<: *s}}\n"}) {
+  for (const std::string& text :
+       {"\xEF\xBB\xBF" + clean, with_crlf, "---\n" + clean + "---\n", clean + "checkpoint:\n",
+        expected,
+        kStart + with_muon("schedule: &s {type: Cosine, warmup_steps: 5}") +
+            "  adamw: {schedule: {warmup_steps: 7, <<: *s}}\n"}) {
     EXPECT_EQ(to_json(resolve_text(text)), expected) << text;
   }
 }
@@ -78,7 +81,8 @@ TEST(Job, ARefusalGivesThePlaceTheKeyAndTheFix) {
       {"  lanes: 3", "more than the 2 micro-batches"},
       {"  muon: {lr: 0.02}", ":7: training.muon: is given, but training.optimizer is not"},
       {"  adamw: {betas: [0.9]}", "takes a list of 2 values, not 1"},
-      {"  adamw: {betas: [0.9, 1]}", "training.adamw.betas[1]: must be at least 0 and below 1, not 1"},
+      {"  adamw: {betas: [0.9, 1]}",
+       "training.adamw.betas[1]: must be at least 0 and below 1, not 1"},
       {"  adamw: {schedule: cosine}", "takes a block"},
       {"  adamw: {schedule: {smooth: true}}", "goes with `type: exp`, not with constant"},
       {"  routes: [{match: a, to: muon}]", "needs `training.optimizer: muon`"},
@@ -97,14 +101,16 @@ TEST(Job, ARefusalGivesThePlaceTheKeyAndTheFix) {
   };
   for (const auto& test : cases) {
     const std::string message = error_of([&] { resolve(test.first); });
-    EXPECT_THAT(message, testing::AllOf(testing::StartsWith("/jobs/job.yaml"), HasSubstr(test.second)));
+    EXPECT_THAT(message,
+                testing::AllOf(testing::StartsWith("/jobs/job.yaml"), HasSubstr(test.second)));
   }
 }
 
 TEST(Job, AliasesCannotExpandWithoutBound) {
   std::string bomb = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n";
   for (int level = 1; level < 20; ++level) {
-    bomb += fmt::format("a{0}: &a{0} [*a{1}, *a{1}, *a{1}, *a{1}, *a{1}, *a{1}]\n", level, level - 1);
+    bomb +=
+        fmt::format("a{0}: &a{0} [*a{1}, *a{1}, *a{1}, *a{1}, *a{1}, *a{1}]\n", level, level - 1);
   }
   EXPECT_THAT(error_of([&] { resolve_text(bomb); }), HasSubstr("expand too far"));
   EXPECT_THAT(error_of([&] { resolve_text(","); }), HasSubstr("is empty"));
@@ -112,10 +118,10 @@ TEST(Job, AliasesCannotExpandWithoutBound) {
 
 TEST(Job, OverridesMergeBlocksReplaceListsAndStartPathsAtTheirOwnFolder) {
   EXPECT_THAT(resolve("").data().train(), ElementsAre("/jobs/text.txt"));
-  const v1::Job job = resolve(
-      "  seed: 4\nlabels: {a: 1, b: 2}\nresources: {ranks: 3}",
-      {"data.train=*.txt", "training.seed=null", "labels.a=x: y", "labels.c.d=z", "labels.b=null",
-       "resources={layout: rows}", "training.adamw.betas=[0.8, 0.9]"});
+  const v1::Job job =
+      resolve("  seed: 4\nlabels: {a: 1, b: 2}\nresources: {ranks: 3}",
+              {"data.train=*.txt", "training.seed=null", "labels.a=x: y", "labels.c.d=z",
+               "labels.b=null", "resources={layout: rows}", "training.adamw.betas=[0.8, 0.9]"});
   EXPECT_THAT(job.data().train(), ElementsAre("/here/*.txt"));
   EXPECT_EQ(job.training().seed(), 0);
   EXPECT_EQ((std::map<std::string, std::string>(job.labels().begin(), job.labels().end())),
@@ -134,15 +140,19 @@ TEST(Job, APresetSetsBothGroupsAndAnyKeyOverridesIt) {
   EXPECT_EQ(burn.adamw().weight_decay(), 1e-4);
 
   const v1::Training dion =
-      resolve(with_muon("preset: dion, lr: 0.5, nesterov: true, schedule: {type: linear, final_lr: 0.25}") +
-              "  adamw: {lr: 0.125}").training();
+      resolve(
+          with_muon(
+              "preset: dion, lr: 0.5, nesterov: true, schedule: {type: linear, final_lr: 0.25}") +
+          "  adamw: {lr: 0.125}")
+          .training();
   EXPECT_TRUE(dion.muon().nesterov());
   EXPECT_EQ(dion.adamw().weight_decay(), 0.01);
   EXPECT_EQ(dion.adamw().schedule().type(), "linear");
   EXPECT_EQ(dion.adamw().schedule().final_lr(), 0.0625);
 
   EXPECT_EQ(resolve(with_muon("lr: 0.5")).training().adamw().lr(), 1e-3);
-  EXPECT_FALSE(resolve(with_muon("preset: deepmd, ns_coefficients: you")).training().muon().enable_gram());
+  EXPECT_FALSE(
+      resolve(with_muon("preset: deepmd, ns_coefficients: you")).training().muon().enable_gram());
   EXPECT_FALSE(resolve(with_muon("lr: 1"), {"training.optimizer=adamw"}).training().has_muon());
 }
 
@@ -155,16 +165,18 @@ TEST(Job, PastedDeepmdBlocksEqualTheirNativeSpelling) {
 "learning_rate": {"type": "cosine", "start_lr": 0.5, "stop_lr": null, "stop_lr_ratio": 0.25, "warmup_ratio": 0.1}
 )";
   const std::string native =
-      with_muon("preset: deepmd, ns_precision: fp32, lr: 0.5, momentum: 0.9, weight_decay: 0, "
-                "muon_mode: flat, magma: false, "
-                "schedule: {type: cosine, final_lr: 0.125, warmup_steps: 10, count_from: 0}") +
+      with_muon(
+          "preset: deepmd, ns_precision: fp32, lr: 0.5, momentum: 0.9, weight_decay: 0, "
+          "muon_mode: flat, magma: false, "
+          "schedule: {type: cosine, final_lr: 0.125, warmup_steps: 10, count_from: 0}") +
       "  adamw: {betas: [0.9, 0.99]}";
   EXPECT_EQ(to_json(resolve(pasted)), to_json(resolve(native)));
 
   EXPECT_THAT(error_of([&] { resolve(pasted, {"training.muon.momentum=0.8"}); }),
               HasSubstr(":9: optimizer.momentum: is the same setting as training.muon.momentum"));
   EXPECT_THAT(error_of([&] { resolve(pasted, {"training.adamw.lr=0.1"}); }), HasSubstr("keep one"));
-  EXPECT_THAT(error_of([&] { resolve(pasted, {"learning_rate.stop_lr=0"}); }), HasSubstr("exactly one"));
+  EXPECT_THAT(error_of([&] { resolve(pasted, {"learning_rate.stop_lr=0"}); }),
+              HasSubstr("exactly one"));
 }
 
 }  // namespace

@@ -19,7 +19,8 @@ void append(MetricsWriter& writer, std::int64_t first, std::int64_t last) {
   }
 }
 
-std::vector<std::int64_t> steps_after(const fs::path& path, std::int64_t after, std::int64_t limit) {
+std::vector<std::int64_t> steps_after(const fs::path& path, std::int64_t after,
+                                      std::int64_t limit) {
   std::vector<std::int64_t> steps;
   for (const v1::StepMetrics& row : read_metrics(path, after, limit)) {
     EXPECT_EQ(row.loss(), 1.0 / static_cast<double>(row.step()));

@@ -26,7 +26,8 @@ TEST(Diagnose, NamesTheFirstCauseAndNotItsEchoes) {
   EXPECT_EQ(cause_in(echo, reported), "retry: rank 2 on a: out of memory");
   EXPECT_EQ(cause_in(echo + killed, reported),
             "retry: rank 1 with PID 5 on node a exited on signal 11 (Segmentation fault)");
-  EXPECT_THAT(cause_in(echo + "muon-worker: fatal: no data \xFF\n" + killed), StartsWith("final: no data"));
+  EXPECT_THAT(cause_in(echo + "muon-worker: fatal: no data \xFF\n" + killed),
+              StartsWith("final: no data"));
 }
 
 }  // namespace

@@ -53,28 +53,36 @@ TEST(Schedule, NoGpuIsGivenTwice) {
 }
 
 TEST(Schedule, PreemptsAsFewAndAsLowAsWillDo) {
-  std::vector<Holding> live{on_b("old", 0, 1), on_b("new", 0, 1), on_b("low", -1, 1), on_b("peer", 2, 1)};
-  const auto victims = [&](int ranks) { return schedule(two_hosts(), live, {{"x", 2, ranks}}).preempted; };
+  std::vector<Holding> live{on_b("old", 0, 1), on_b("new", 0, 1), on_b("low", -1, 1),
+                            on_b("peer", 2, 1)};
+  const auto victims = [&](int ranks) {
+    return schedule(two_hosts(), live, {{"x", 2, ranks}}).preempted;
+  };
   EXPECT_THAT(victims(2), IsEmpty());
   EXPECT_THAT(victims(3), ElementsAre("low"));
   EXPECT_THAT(victims(4), ElementsAre("new", "low"));
-  EXPECT_THAT(victims(6), IsEmpty()) << "an equal priority stays, so pausing the others gains nothing";
+  EXPECT_THAT(victims(6), IsEmpty())
+      << "an equal priority stays, so pausing the others gains nothing";
   live[0].leaving = true;
   EXPECT_THAT(victims(3), IsEmpty()) << "a run that is leaving makes room already";
 }
 
 TEST(Schedule, AnOversubscribedRunHasTheHostsToItself) {
-  EXPECT_THAT(starts(schedule(two_hosts(), {on_b("live", 0, 1)}, {{"x", 0, 9}, {"y", 0, 1, 1, true}})), IsEmpty());
+  EXPECT_THAT(
+      starts(schedule(two_hosts(), {on_b("live", 0, 1)}, {{"x", 0, 9}, {"y", 0, 1, 1, true}})),
+      IsEmpty());
   EXPECT_THAT(starts(schedule(two_hosts(), {}, {{"x", 0, 9}, {"y", 0, 1}})),
               ElementsAre("x alone: a a a b b b b b b"));
 }
 
 TEST(Schedule, ALostHostShrinksOnlyTheRunsThatAllowIt) {
-  const std::vector<Demand> queue{{"fixed", 0, 5}, {"floor", 0, 5, 1, false, 3}, {"elastic", 0, 5, 1, false, 1}};
+  const std::vector<Demand> queue{
+      {"fixed", 0, 5}, {"floor", 0, 5, 1, false, 3}, {"elastic", 0, 5, 1, false, 1}};
   const Schedule plan = schedule(two_hosts(HostHealth::kDown), {}, queue);
   EXPECT_THAT(starts(plan), ElementsAre("elastic: a a"));
   EXPECT_THAT(plan.reasons.at("floor"), HasSubstr("host b does not answer"));
-  EXPECT_EQ(schedule(two_hosts(HostHealth::kUnknown), {}, queue).reasons.at("elastic"), "checking host b");
+  EXPECT_EQ(schedule(two_hosts(HostHealth::kUnknown), {}, queue).reasons.at("elastic"),
+            "checking host b");
 }
 
 }  // namespace

@@ -24,7 +24,11 @@ def state(checkpoint, kind="master"):
     whole = {name: torch.cat([rows[r] for r in sorted(rows)]) for name, rows in pieces.items()}
     if kind == "neuron_variance":
         return whole
-    return {p["name"]: whole[p["name"]].reshape(p["shape"]) for p in about["parameters"] if p["name"] in whole}
+    return {
+        p["name"]: whole[p["name"]].reshape(p["shape"])
+        for p in about["parameters"]
+        if p["name"] in whole
+    }
 
 
 def replay_job(path, steps, **training):

@@ -57,7 +57,11 @@ class Rank:
         self.weights = [torch.empty_like(w, dtype=dtype) for w in weights.values()]
         specs = [{"name": name, "shape": list(w.shape)} for name, w in weights.items()]
         self.optimizer = muond_core.Optimizer(
-            settings(muon, adamw), route(specs, muon, routes), self.weights, comm, _encoded(sharding)
+            settings(muon, adamw),
+            route(specs, muon, routes),
+            self.weights,
+            comm,
+            _encoded(sharding),
         )
         muon, adamw = with_defaults(muon, adamw or {})
         self.rates = muon["lr"], adamw["lr"] / (muon.get("lr_adjust") or 1)

@@ -7,6 +7,7 @@ import os
 import random
 import signal
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
@@ -152,7 +153,9 @@ class Daemon:
         return self.json("submit", self.write(job), "--wait", *flags, status=status)
 
     def resume(self, run, keys=None, *flags, status=0):
-        return self.json("resume", run["id"], "--wait", *as_flags(keys or {}), *flags, status=status)
+        return self.json(
+            "resume", run["id"], "--wait", *as_flags(keys or {}), *flags, status=status
+        )
 
     def refusal(self, job, *flags):
         result = self.ctl("submit", self.write(job), *flags, status=2)
@@ -171,7 +174,9 @@ class Daemon:
 
     def training(self, run_id, past_step=0):
         def is_training(run):
-            has_all = len(run["workers"]) >= run["job"]["resources"].get("min_ranks", run["job"]["resources"]["ranks"])
+            has_all = len(run["workers"]) >= run["job"]["resources"].get(
+                "min_ranks", run["job"]["resources"]["ranks"]
+            )
             return run["state"] == "running" and run["step"] > past_step and has_all
 
         return self.when(run_id, is_training)
@@ -183,3 +188,9 @@ class Daemon:
         """All that must not depend on ranks, pauses or crashes."""
         keys = ["step", "loss", "grad_norm", "lr_muon", "lr_adamw", "val_loss", "skipped_steps"]
         return run["fingerprint"], [[row[key] for key in keys] for row in self.metrics(run)]
+
+
+@contextlib.contextmanager
+def temporary_daemon():
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Daemon(folder)) as daemon:
+        yield daemon

@@ -1,10 +1,17 @@
 """Listeners, and two hosts as network namespaces."""
 
 import os
+import socket
 import subprocess
 from pathlib import Path
 
 TOKEN = "a-token-for-the-tests-alone"
+
+
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 def listener(folder, address, tls):
@@ -38,7 +45,20 @@ class TwoHosts:
     def create(self):
         for name in (self.near, self.far):
             _ip("netns", "add", name)
-        _ip("-n", self.near, "link", "add", "cable", "type", "veth", "peer", "name", "cable", "netns", self.far)
+        _ip(
+            "-n",
+            self.near,
+            "link",
+            "add",
+            "cable",
+            "type",
+            "veth",
+            "peer",
+            "name",
+            "cable",
+            "netns",
+            self.far,
+        )
         for name, address in ((self.near, self.NEAR), (self.far, self.FAR)):
             _ip("-n", name, "address", "add", f"{address}/24", "dev", "cable")
             _ip("-n", name, "link", "set", "lo", "up")

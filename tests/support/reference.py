@@ -125,7 +125,9 @@ class MuonMatrix:
             self.momentum = term
         else:
             self.momentum = mu * self.momentum + (1 - muon["dampening"]) * term
-        update = newton_schulz(term + mu * self.momentum if muon["nesterov"] else self.momentum, muon)
+        update = newton_schulz(
+            term + mu * self.momentum if muon["nesterov"] else self.momentum, muon
+        )
 
         if "normuon_beta2" in muon:
             mean_square = update.square().mean(1, keepdim=True)
@@ -135,7 +137,8 @@ class MuonMatrix:
         damping = self._magma(gradient) if muon["magma"] else 1
         decays = self.weight * update >= 0 if muon["cautious_weight_decay"] else 1
         self.weight = self.weight - muon["lr"] * (
-            muon["weight_decay"] * self.weight * decays + scale(muon, *update.shape) * damping * update
+            muon["weight_decay"] * self.weight * decays
+            + scale(muon, *update.shape) * damping * update
         )
 
     def _magma(self, gradient):

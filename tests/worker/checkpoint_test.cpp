@@ -59,7 +59,9 @@ void save(const fs::path& folder, std::int64_t step, FileSystem& system = FileSy
   }
 }
 
-bool on_any_rank(bool own) { return sum(*world, std::vector<std::int64_t>{own ? 1 : 0}).front() > 0; }
+bool on_any_rank(bool own) {
+  return sum(*world, std::vector<std::int64_t>{own ? 1 : 0}).front() > 0;
+}
 
 TEST(CheckpointWriter, AFailureAtAnyCallReachesAllRanksLosesNothingAndCanBeRetried) {
   for (int victim = 0; victim < world->world_size(); ++victim) {

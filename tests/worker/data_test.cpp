@@ -38,14 +38,15 @@ TEST(Safetensors, ABadFileIsRefusedByName) {
     replace_file(folder / "file", bytes);
     return error_of([&] { std::ignore = SafetensorsFile(folder / "file"); });
   };
-  EXPECT_EQ(open(with_header(R"({"a":{"dtype":"F32","shape":[2],"data_offsets":[0,8]}})")), "(no error)");
-  for (const std::string& bytes : {
-           std::string(), std::string("short"), std::string(64, '\xFF'), with_header("[]"),
-           with_header(R"({"a":{"dtype":"F32","shape":[4],"data_offsets":[0,16]}})"),
-           with_header(R"({"a":{"dtype":"F32","shape":[3],"data_offsets":[0,8]}})"),
-           with_header(R"({"a":{"dtype":"F32","shape":[-1,-2],"data_offsets":[0,8]}})"),
-           with_header(R"({"a":{"dtype":"F32","shape":[4611686018427387906],"data_offsets":[0,8]}})"),
-           with_header(R"({"a":{"dtype":"X","shape":[2],"data_offsets":[0,8]}})")}) {
+  EXPECT_EQ(open(with_header(R"({"a":{"dtype":"F32","shape":[2],"data_offsets":[0,8]}})")),
+            "(no error)");
+  for (const std::string& bytes :
+       {std::string(), std::string("short"), std::string(64, '\xFF'), with_header("[]"),
+        with_header(R"({"a":{"dtype":"F32","shape":[4],"data_offsets":[0,16]}})"),
+        with_header(R"({"a":{"dtype":"F32","shape":[3],"data_offsets":[0,8]}})"),
+        with_header(R"({"a":{"dtype":"F32","shape":[-1,-2],"data_offsets":[0,8]}})"),
+        with_header(R"({"a":{"dtype":"F32","shape":[4611686018427387906],"data_offsets":[0,8]}})"),
+        with_header(R"({"a":{"dtype":"X","shape":[2],"data_offsets":[0,8]}})")}) {
     EXPECT_THAT(open(bytes), testing::HasSubstr((folder / "file").string())) << bytes;
   }
 }

@@ -16,9 +16,11 @@ namespace {
 constexpr std::int64_t kChunkElements = std::int64_t{1} << 20;
 
 std::string hugging_face_config(const v1::Model& model) {
-  static const std::map<std::string, std::string> classes{
-      {"llama", "LlamaForCausalLM"}, {"qwen2", "Qwen2ForCausalLM"}, {"qwen3", "Qwen3ForCausalLM"},
-      {"qwen3_moe", "Qwen3MoeForCausalLM"}, {"gpt2", "GPT2LMHeadModel"}};
+  static const std::map<std::string, std::string> classes{{"llama", "LlamaForCausalLM"},
+                                                          {"qwen2", "Qwen2ForCausalLM"},
+                                                          {"qwen3", "Qwen3ForCausalLM"},
+                                                          {"qwen3_moe", "Qwen3MoeForCausalLM"},
+                                                          {"gpt2", "GPT2LMHeadModel"}};
   nlohmann::json config = nlohmann::json::parse(to_json(model));
   for (const char* own : {"type", "from", "lora"}) config.erase(own);
   config["model_type"] = model.type();
@@ -45,7 +47,8 @@ std::string hugging_face_config(const v1::Model& model) {
 void copy_master(const CheckpointReader& reader, const NamedShape& tensor, File& to) {
   const std::int64_t elements = c10::multiply_integers(tensor.shape);
   for (std::int64_t first = 0; first < elements; first += kChunkElements) {
-    to.write(bytes_of(reader.read(kMasterKind, tensor.name, first, std::min(kChunkElements, elements - first))));
+    to.write(bytes_of(
+        reader.read(kMasterKind, tensor.name, first, std::min(kChunkElements, elements - first))));
   }
 }
 
@@ -63,7 +66,8 @@ void write_decoder(const CheckpointReader& reader, const DecoderLayout& layout, 
 
   const auto whole = [&](int index) {
     const ParameterSpec& spec = layout.parameters[index];
-    return reader.read(kMasterKind, spec.name, 0, c10::multiply_integers(spec.shape)).view(spec.shape);
+    return reader.read(kMasterKind, spec.name, 0, c10::multiply_integers(spec.shape))
+        .view(spec.shape);
   };
   for (std::size_t place = 0; const int index : indices) {
     const NamedShape& tensor = tensors[place++];
@@ -75,7 +79,8 @@ void write_decoder(const CheckpointReader& reader, const DecoderLayout& layout, 
     }
     const at::Tensor weight = whole(index);
     if (adapted != layout.adapted.end()) {
-      weight.addmm_(whole(adapted->lora_b.value_or(0)), whole(adapted->lora_a.value_or(0)), 1, layout.lora_scale());
+      weight.addmm_(whole(adapted->lora_b.value_or(0)), whole(adapted->lora_a.value_or(0)), 1,
+                    layout.lora_scale());
     }
     to.write(bytes_of(is_transposed ? weight.t().contiguous() : weight));
   }

@@ -36,7 +36,8 @@ class Communicator {
 
   // The same in two halves, between which other work may go on. The tensors must stay alive and
   // untouched until `finish_exchanges`.
-  virtual void begin_exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) = 0;
+  virtual void begin_exchange(std::span<const Transfer> sends,
+                              std::span<const Transfer> receives) = 0;
   virtual void finish_exchanges() = 0;
 
   // Collective. Returns on the CPU the element-wise sum over all ranks of an int64 tensor, which is

@@ -54,7 +54,8 @@ class MpiCommunicator final : public Communicator {
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int world_size() const override { return world_size_; }
 
-  void begin_exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) override {
+  void begin_exchange(std::span<const Transfer> sends,
+                      std::span<const Transfer> receives) override {
     for (const Transfer& receive : receives) {
       for_each_chunk(receive.data, [&](char* bytes, int count) {
         check(

@@ -47,7 +47,8 @@ class NcclCommunicator final : public Communicator {
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int world_size() const override { return world_size_; }
 
-  void begin_exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) override {
+  void begin_exchange(std::span<const Transfer> sends,
+                      std::span<const Transfer> receives) override {
     if (sends.empty() && receives.empty()) return;
     // Both ends know a transfer's size, so both leave out an empty one.
     enqueue([&] {

@@ -17,7 +17,8 @@ class TimedCommunicator final : public Communicator {
   [[nodiscard]] int rank() const override { return inner_.rank(); }
   [[nodiscard]] int world_size() const override { return inner_.world_size(); }
 
-  void begin_exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) override {
+  void begin_exchange(std::span<const Transfer> sends,
+                      std::span<const Transfer> receives) override {
     timed([&] { inner_.begin_exchange(sends, receives); });
   }
   void finish_exchanges() override {

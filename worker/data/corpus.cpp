@@ -36,8 +36,8 @@ void add_files(const fs::path& path, std::vector<fs::path>& files) {
 
 }  // namespace
 
-Corpus::Corpus(const std::string& key, const google::protobuf::RepeatedPtrField<std::string>& sources,
-               const v1::Job& job) {
+Corpus::Corpus(const std::string& key,
+               const google::protobuf::RepeatedPtrField<std::string>& sources, const v1::Job& job) {
   for (const std::string& source : sources) {
     std::vector<fs::path> paths;
     for (const fs::path& match : matches_of(source)) add_files(match, paths);
@@ -55,7 +55,8 @@ Corpus::Corpus(const std::string& key, const google::protobuf::RepeatedPtrField<
 }
 
 void Corpus::read(std::int64_t first, std::span<std::int64_t> tokens) const {
-  for (auto file = std::ranges::upper_bound(ends_, first) - ends_.begin(); !tokens.empty(); ++file) {
+  for (auto file = std::ranges::upper_bound(ends_, first) - ends_.begin(); !tokens.empty();
+       ++file) {
     const std::int64_t left = ends_.at(file) - first;
     const std::int64_t count = std::min<std::int64_t>(left, std::ssize(tokens));
     files_[file].read(files_[file].size() - left, tokens.first(count));

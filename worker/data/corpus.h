@@ -12,8 +12,10 @@ namespace muond {
 // Token files joined end to end.
 class Corpus {
  public:
-  // Each source is a file, a folder, a glob, or a Megatron prefix. Throws kInvalid, with `key` first.
-  Corpus(const std::string& key, const google::protobuf::RepeatedPtrField<std::string>& sources, const v1::Job& job);
+  // Each source is a file, a folder, a glob, or a Megatron prefix. Throws kInvalid, with `key`
+  // first.
+  Corpus(const std::string& key, const google::protobuf::RepeatedPtrField<std::string>& sources,
+         const v1::Job& job);
 
   [[nodiscard]] std::int64_t size() const { return ends_.empty() ? 0 : ends_.back(); }
 

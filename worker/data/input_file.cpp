@@ -6,7 +6,8 @@ namespace muond {
 
 MappedFile map_input(const std::string& key, const fs::path& path) {
   try {
-    if (!fs::is_regular_file(path)) fail(ErrorKind::kInvalid, "there is no file at {}", path.string());
+    if (!fs::is_regular_file(path))
+      fail(ErrorKind::kInvalid, "there is no file at {}", path.string());
     MappedFile file(path);
     if (file.bytes().empty()) fail(ErrorKind::kInvalid, "{} is empty", path.string());
     return file;
@@ -29,8 +30,9 @@ void sample_blocks(std::string_view bytes, const std::function<void(std::string_
   constexpr std::size_t kMostBlocks = 256;
   const bool whole = bytes.size() <= kMostBlocks * kBlockBytes;
   for (std::size_t block = 0; block < kMostBlocks && block * kBlockBytes < bytes.size(); ++block) {
-    const std::size_t start = whole ? block * kBlockBytes
-                                    : (bytes.size() - kBlockBytes) * block / (kMostBlocks - 1) / 8 * 8;
+    const std::size_t start =
+        whole ? block * kBlockBytes
+              : (bytes.size() - kBlockBytes) * block / (kMostBlocks - 1) / 8 * 8;
     const std::string_view part = bytes.substr(start, kBlockBytes);
     visit(part);
     MappedFile::release(part);

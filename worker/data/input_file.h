@@ -10,9 +10,9 @@ namespace muond {
 [[nodiscard]] MappedFile map_input(const std::string& key, const fs::path& path);
 [[nodiscard]] SafetensorsFile open_safetensors(const std::string& key, const fs::path& path);
 
-// Visits all of a mapped file's `bytes` up to 256 MiB. Of more it visits 256 evenly spaced MiB, each
-// starting at a multiple of 8, so that starting a run never has to read terabytes. Each block then
-// leaves the process's resident memory.
+// Visits all of a mapped file's `bytes` up to 256 MiB. Of more it visits 256 evenly spaced MiB,
+// each starting at a multiple of 8, so that starting a run never has to read terabytes. Each block
+// then leaves the process's resident memory.
 void sample_blocks(std::string_view bytes, const std::function<void(std::string_view)>& visit);
 
 // Covers the size, and `sample_blocks`.

@@ -20,14 +20,24 @@ constexpr std::uint64_t kLargestHeader = 100'000'000;
 constexpr std::size_t kLengthBytes = sizeof(std::uint64_t);
 
 constexpr std::array<std::pair<std::string_view, at::ScalarType>, 10> kTypes{
-    {{"F32", at::kFloat}, {"BF16", at::kBFloat16}, {"F16", at::kHalf}, {"F64", at::kDouble}, {"I64", at::kLong},
-     {"I32", at::kInt}, {"I16", at::kShort}, {"I8", at::kChar}, {"U8", at::kByte}, {"BOOL", at::kBool}}};
+    {{"F32", at::kFloat},
+     {"BF16", at::kBFloat16},
+     {"F16", at::kHalf},
+     {"F64", at::kDouble},
+     {"I64", at::kLong},
+     {"I32", at::kInt},
+     {"I16", at::kShort},
+     {"I8", at::kChar},
+     {"U8", at::kByte},
+     {"BOOL", at::kBool}}};
 
 SafetensorsFile::Entry parse_entry(const std::string& name, const nlohmann::json& json,
                                    std::string_view data) {
   const std::string type_name = json.at("dtype");
-  const auto* type = std::ranges::find_if(kTypes, [&](const auto& known) { return known.first == type_name; });
-  if (type == kTypes.end()) fail(ErrorKind::kInvalid, "{} has type {}, which muond does not read", name, type_name);
+  const auto* type =
+      std::ranges::find_if(kTypes, [&](const auto& known) { return known.first == type_name; });
+  if (type == kTypes.end())
+    fail(ErrorKind::kInvalid, "{} has type {}, which muond does not read", name, type_name);
   std::vector<std::int64_t> shape = json.at("shape");
   std::uint64_t size = at::elementSize(type->second);
   for (const std::int64_t extent : shape) {
@@ -83,7 +93,8 @@ at::Tensor SafetensorsFile::read(const Entry& entry, std::int64_t first, std::in
 }
 
 std::string_view safetensors_type_name(at::ScalarType type) {
-  return std::ranges::find_if(kTypes, [&](const auto& known) { return known.second == type; })->first;
+  return std::ranges::find_if(kTypes, [&](const auto& known) { return known.second == type; })
+      ->first;
 }
 
 std::string safetensors_header(const std::vector<NamedShape>& tensors) {

@@ -32,14 +32,19 @@ std::int64_t sample_at(std::int64_t position, std::int64_t count, std::uint64_t 
 
 // The first source takes its share of the positions, evenly spaced, and the rest share what is left
 // in the same way.
-std::pair<std::size_t, std::int64_t> source_at(std::int64_t position, std::span<const double> weights) {
+std::pair<std::size_t, std::int64_t> source_at(std::int64_t position,
+                                               std::span<const double> weights) {
   constexpr int kFractionBits = 62;
   std::size_t source = 0;
   for (; source + 1 < weights.size(); ++source) {
-    const double rest = std::accumulate(weights.begin() + std::ssize(weights.first(source)), weights.end(), 0.0);
+    const double rest =
+        std::accumulate(weights.begin() + std::ssize(weights.first(source)), weights.end(), 0.0);
     const auto share = static_cast<__int128>(std::ldexp(weights[source] / rest, kFractionBits));
-    const auto taken_before = [&](std::int64_t at) { return static_cast<std::int64_t>(at * share >> kFractionBits); };
-    if (taken_before(position + 1) > taken_before(position)) return {source, taken_before(position)};
+    const auto taken_before = [&](std::int64_t at) {
+      return static_cast<std::int64_t>(at * share >> kFractionBits);
+    };
+    if (taken_before(position + 1) > taken_before(position))
+      return {source, taken_before(position)};
     position -= taken_before(position);
   }
   return {source, position};

@@ -12,6 +12,7 @@ namespace muond {
 
 // Which source of a mixture gives a run's `position`th sample, and how many that source has given
 // before. Over any run of positions, each source's share is its weight's to within a few samples.
-[[nodiscard]] std::pair<std::size_t, std::int64_t> source_at(std::int64_t position, std::span<const double> weights);
+[[nodiscard]] std::pair<std::size_t, std::int64_t> source_at(std::int64_t position,
+                                                             std::span<const double> weights);
 
 }  // namespace muond

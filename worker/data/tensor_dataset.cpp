@@ -10,7 +10,8 @@
 
 namespace muond {
 
-TensorDataset::TensorDataset(const v1::Job& job, const v1::Task& task, const std::vector<Input>& inputs)
+TensorDataset::TensorDataset(const v1::Job& job, const v1::Task& task,
+                             const std::vector<Input>& inputs)
     : batch_size_(job.training().micro_batch_size()), seed_(job.training().seed()) {
   const bool is_named = !job.data().tasks().empty();
   const std::string key = is_named ? "data.tasks" : "data.train";
@@ -18,13 +19,14 @@ TensorDataset::TensorDataset(const v1::Job& job, const v1::Task& task, const std
   if (task.has_validation()) {
     validation_ = open(is_named ? key : "data.validation", task.validation(), inputs);
   } else {
-    const auto held = static_cast<std::int64_t>(static_cast<double>(training_.count) * job.data().validation_fraction());
+    const auto held = static_cast<std::int64_t>(static_cast<double>(training_.count) *
+                                                job.data().validation_fraction());
     training_.count -= held;
     validation_ = {training_.tensors, training_.count, held};
   }
   if (training_.count < job.training().batch_size()) {
-    fail(ErrorKind::kInvalid, "{}: {} has {} samples to train on, but one batch takes {}", key, task.train(),
-         training_.count, job.training().batch_size());
+    fail(ErrorKind::kInvalid, "{}: {} has {} samples to train on, but one batch takes {}", key,
+         task.train(), training_.count, job.training().batch_size());
   }
 }
 
@@ -35,7 +37,8 @@ TensorDataset::Samples TensorDataset::open(const std::string& key, const std::st
   for (const Input& input : inputs) {
     const auto found = entries.find(input.name);
     if (found == entries.end()) {
-      fail(ErrorKind::kInvalid, "{}: {} has no tensor named {}, which `forward` takes", key, path, input.name);
+      fail(ErrorKind::kInvalid, "{}: {} has no tensor named {}, which `forward` takes", key, path,
+           input.name);
     }
     const SafetensorsFile::Entry& entry = found->second;
     if (samples.tensors.empty() && !entry.shape.empty()) samples.count = entry.shape.front();
@@ -43,14 +46,16 @@ TensorDataset::Samples TensorDataset::open(const std::string& key, const std::st
     shape.insert(shape.begin(), samples.count);
     if (entry.shape != shape || safetensors_type_name(entry.type) != input.type) {
       fail(ErrorKind::kInvalid, "{}: {} in {} is {} {}, and should be {} {}", key, input.name, path,
-           safetensors_type_name(entry.type), shape_text(entry.shape), input.type, shape_text(shape));
+           safetensors_type_name(entry.type), shape_text(entry.shape), input.type,
+           shape_text(shape));
     }
     samples.tensors.push_back(entry);
   }
   return samples;
 }
 
-std::vector<at::Tensor> TensorDataset::gather(const Samples& samples, const std::vector<std::int64_t>& chosen) {
+std::vector<at::Tensor> TensorDataset::gather(const Samples& samples,
+                                              const std::vector<std::int64_t>& chosen) {
   std::vector<at::Tensor> batch;
   for (const SafetensorsFile::Entry& entry : samples.tensors) {
     std::vector<std::int64_t> shape = entry.shape;
@@ -73,12 +78,13 @@ std::vector<at::Tensor> TensorDataset::training_batch(std::int64_t index) const 
   return gather(training_, chosen);
 }
 
-std::pair<std::vector<at::Tensor>, double> TensorDataset::validation_batch(std::int64_t index) const {
+std::pair<std::vector<at::Tensor>, double> TensorDataset::validation_batch(
+    std::int64_t index) const {
   const std::int64_t full = validation_.count / batch_size_;
   std::vector<std::int64_t> chosen(batch_size_, full * batch_size_ + index - full);
   if (index < full) std::iota(chosen.begin(), chosen.end(), index * batch_size_);
-  return {gather(validation_, chosen),
-          static_cast<double>(index < full ? batch_size_ : 1) / static_cast<double>(validation_.count)};
+  return {gather(validation_, chosen), static_cast<double>(index < full ? batch_size_ : 1) /
+                                           static_cast<double>(validation_.count)};
 }
 
 void TensorDataset::add_to_digest(Hasher& digest) const {

@@ -25,7 +25,8 @@ class TensorDataset {
 
   // A batch, and its share of the validation samples. Since a batch has a fixed size, each sample
   // beyond the last full one is repeated to fill a batch of its own.
-  [[nodiscard]] std::pair<std::vector<at::Tensor>, double> validation_batch(std::int64_t index) const;
+  [[nodiscard]] std::pair<std::vector<at::Tensor>, double> validation_batch(
+      std::int64_t index) const;
   [[nodiscard]] std::int64_t validation_batches() const {
     return validation_.count / batch_size_ + validation_.count % batch_size_;
   }
@@ -40,7 +41,8 @@ class TensorDataset {
   };
 
   Samples open(const std::string& key, const std::string& path, const std::vector<Input>& inputs);
-  [[nodiscard]] static std::vector<at::Tensor> gather(const Samples& samples, const std::vector<std::int64_t>& chosen);
+  [[nodiscard]] static std::vector<at::Tensor> gather(const Samples& samples,
+                                                      const std::vector<std::int64_t>& chosen);
 
   std::int64_t batch_size_;
   std::uint64_t seed_;

@@ -15,7 +15,8 @@ TokenDataset::TokenDataset(const v1::Job& job)
   const v1::Data& data = job.data();
   if (!data.train().empty()) add_source("data.train", data.train(), 1, job);
   for (int index = 0; const v1::Source& source : data.mixture()) {
-    add_source(fmt::format("data.mixture[{}].train", index++), source.train(), source.weight(), job);
+    add_source(fmt::format("data.mixture[{}].train", index++), source.train(), source.weight(),
+               job);
   }
   if (!data.validation().empty()) {
     const Corpus& corpus = corpora_.emplace_back("data.validation", data.validation(), job);
@@ -26,11 +27,13 @@ TokenDataset::TokenDataset(const v1::Job& job)
   }
 }
 
-void TokenDataset::add_source(const std::string& key, const google::protobuf::RepeatedPtrField<std::string>& files,
+void TokenDataset::add_source(const std::string& key,
+                              const google::protobuf::RepeatedPtrField<std::string>& files,
                               double weight, const v1::Job& job) {
   const Corpus& corpus = corpora_.emplace_back(key, files, job);
   const double fraction = job.data().validation_fraction();
-  const std::int64_t end = corpus.size() - static_cast<std::int64_t>(static_cast<double>(corpus.size()) * fraction);
+  const std::int64_t end =
+      corpus.size() - static_cast<std::int64_t>(static_cast<double>(corpus.size()) * fraction);
   const std::int64_t batch_tokens = job.training().batch_size() * length_ + 1;
   if (end < batch_tokens) {
     fail(ErrorKind::kInvalid,
@@ -57,7 +60,9 @@ TokenBatch TokenDataset::training_batch(std::int64_t index) const {
   for (std::int64_t row = 0; row < micro_batch_size_; ++row) {
     const auto [source, position] = source_at(index * micro_batch_size_ + row, weights_);
     Stretch& own = rows.emplace_back(training_[source]);
-    own.first = sample_at(position, own.targets() / length_, seed_ + (std::uint64_t{source} << 40)) * length_;
+    own.first =
+        sample_at(position, own.targets() / length_, seed_ + (std::uint64_t{source} << 40)) *
+        length_;
   }
   return read(rows);
 }
@@ -85,7 +90,8 @@ TokenBatch TokenDataset::validation_batch(std::int64_t index) const {
   Stretch rest = *source;
   rest.first += index * micro_batch_size_ * length_;
   std::vector<Stretch> rows;
-  for (; rest.targets() > 0 && std::ssize(rows) < micro_batch_size_; rest.first += length_) rows.push_back(rest);
+  for (; rest.targets() > 0 && std::ssize(rows) < micro_batch_size_; rest.first += length_)
+    rows.push_back(rest);
   return read(rows);
 }
 

@@ -14,7 +14,8 @@ struct TokenBatch {
   at::Tensor targets;
 };
 
-// A job's tokens, cut into sequences that do not overlap. Every batch is a pure function of the job.
+// A job's tokens, cut into sequences that do not overlap. Every batch is a pure function of the
+// job.
 class TokenDataset {
  public:
   // Throws kInvalid if the data cannot fill a batch.
@@ -40,8 +41,9 @@ class TokenDataset {
     [[nodiscard]] std::int64_t targets() const { return end - first - 1; }
   };
 
-  void add_source(const std::string& key, const google::protobuf::RepeatedPtrField<std::string>& files,
-                  double weight, const v1::Job& job);
+  void add_source(const std::string& key,
+                  const google::protobuf::RepeatedPtrField<std::string>& files, double weight,
+                  const v1::Job& job);
   [[nodiscard]] std::int64_t batches_in(const Stretch& stretch) const;
   // Each row is the sequence at a stretch's start.
   [[nodiscard]] TokenBatch read(const std::vector<Stretch>& rows) const;

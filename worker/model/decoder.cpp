@@ -20,13 +20,15 @@ namespace muond {
 namespace {
 
 at::Tensor rotary_frequencies(const v1::Model& config) {
-  const at::Tensor exponents = at::arange(0, config.head_dim(), 2, at::kFloat).div(config.head_dim());
+  const at::Tensor exponents =
+      at::arange(0, config.head_dim(), 2, at::kFloat).div(config.head_dim());
   at::Tensor frequencies = at::pow(config.rope_theta(), exponents).reciprocal();
   if (!config.has_rope_scaling()) return frequencies;
   const v1::RopeScaling& scaling = config.rope_scaling();
   at::Tensor slowed = frequencies.div(scaling.factor());
   if (scaling.type() == "linear") return slowed;
-  const at::Tensor turns = frequencies.mul(scaling.original_max_position_embeddings() / (2 * std::numbers::pi));
+  const at::Tensor turns =
+      frequencies.mul(scaling.original_max_position_embeddings() / (2 * std::numbers::pi));
   return slowed.lerp(frequencies, turns.sub(scaling.low_freq_factor())
                                       .div(scaling.high_freq_factor() - scaling.low_freq_factor())
                                       .clamp(0, 1));
@@ -43,13 +45,18 @@ at::Tensor largest_causal_logits(const at::Tensor& queries, const at::Tensor& ke
   const c10::NoGradGuard no_gradients;
   constexpr std::int64_t kStrip = 128;
   const std::int64_t length = queries.size(2);
-  const at::Tensor wide_keys = keys.to(at::kFloat).repeat_interleave(queries.size(1) / keys.size(1), 1);
+  const at::Tensor wide_keys =
+      keys.to(at::kFloat).repeat_interleave(queries.size(1) / keys.size(1), 1);
   at::Tensor largest;
   for (std::int64_t top = 0; top < length; top += kStrip) {
     const std::int64_t end = std::min(length, top + kStrip);
-    const at::Tensor future = at::full({end - top, end}, -INFINITY, wide_keys.options()).triu(top + 1);
-    const at::Tensor strip = queries.slice(2, top, end).to(at::kFloat)
-                                 .matmul(wide_keys.slice(2, 0, end).mT()).add_(future).amax({0, 2, 3});
+    const at::Tensor future =
+        at::full({end - top, end}, -INFINITY, wide_keys.options()).triu(top + 1);
+    const at::Tensor strip = queries.slice(2, top, end)
+                                 .to(at::kFloat)
+                                 .matmul(wide_keys.slice(2, 0, end).mT())
+                                 .add_(future)
+                                 .amax({0, 2, 3});
     largest = largest.defined() ? largest.maximum(strip) : strip;
   }
   return largest.div(std::sqrt(static_cast<double>(queries.size(3))));
@@ -62,8 +69,8 @@ Decoder::Decoder(const DecoderLayout& layout, std::span<const at::Tensor> weight
     : layout_(layout), config_(layout.config), weights_(weights), training_(training) {
   if (layout.positions) return;
   const at::Device device = weights.front().device();
-  const at::Tensor angles =
-      at::arange(length, at::device(device).dtype(at::kFloat)).outer(rotary_frequencies(config_).to(device));
+  const at::Tensor angles = at::arange(length, at::device(device).dtype(at::kFloat))
+                                .outer(rotary_frequencies(config_).to(device));
   cos_ = angles.cos();
   sin_ = angles.sin();
 }
@@ -81,25 +88,29 @@ Decoder::LayerOutput Decoder::layer(int index, const at::Tensor& x, bool measure
                                         measure_logits ? &output.largest_logits : nullptr);
   const at::Tensor middle = x.add(dropout(attended, config_.resid_pdrop()));
   const at::Tensor normed = norm(layer.mlp_norm, middle);
-  const at::Tensor mixed = layer.router ? experts(layer, normed, output) : mlp(layer.mlps.front(), normed);
+  const at::Tensor mixed =
+      layer.router ? experts(layer, normed, output) : mlp(layer.mlps.front(), normed);
   output.hidden = middle.add(dropout(mixed, config_.resid_pdrop()));
   return output;
 }
 
 at::Tensor Decoder::loss(const at::Tensor& x, const at::Tensor& targets) const {
-  return ops::head_loss(norm(layout_.final_norm, x).flatten(0, 1), weights_[layout_.head], targets.flatten());
+  return ops::head_loss(norm(layout_.final_norm, x).flatten(0, 1), weights_[layout_.head],
+                        targets.flatten());
 }
 
 at::Tensor Decoder::norm(const Layout::Norm& norm, const at::Tensor& x) const {
   if (!norm.bias) return ops::rms_norm(x, weights_[norm.weight], config_.rms_norm_eps());
-  return at::layer_norm(x, {x.size(-1)}, weights_[norm.weight], weights_[*norm.bias], config_.layer_norm_epsilon());
+  return at::layer_norm(x, {x.size(-1)}, weights_[norm.weight], weights_[*norm.bias],
+                        config_.layer_norm_epsilon());
 }
 
 at::Tensor Decoder::linear(const Layout::Linear& layer, const at::Tensor& x) const {
   at::Tensor y = ops::linear(x, weights_[layer.weight]);
   if (layer.bias) y = y.add(weights_[*layer.bias]);
   if (!layer.lora_a || !layer.lora_b) return y;
-  const at::Tensor narrow = ops::linear(dropout(x, config_.lora().dropout()), weights_[*layer.lora_a]);
+  const at::Tensor narrow =
+      ops::linear(dropout(x, config_.lora().dropout()), weights_[*layer.lora_a]);
   return y.add(ops::linear(narrow.mul(layout_.lora_scale()), weights_[*layer.lora_b]));
 }
 
@@ -116,7 +127,8 @@ at::Tensor Decoder::attention(const Layout::Layer& layer, const at::Tensor& x,
   for (int part = 0; at::Tensor& heads : qkv) {
     heads = heads.unflatten(2, {-1, layout_.head_dim()});
     if (part < 2) {
-      if (const auto& own = part == 0 ? layer.query_norm : layer.key_norm) heads = norm(*own, heads);
+      if (const auto& own = part == 0 ? layer.query_norm : layer.key_norm)
+        heads = norm(*own, heads);
       if (cos_.defined()) heads = ops::rotate(heads, cos_, sin_);
     }
     heads = heads.transpose(1, 2);
@@ -134,14 +146,17 @@ at::Tensor Decoder::mlp(const Layout::Mlp& mlp, const at::Tensor& x) const {
   const at::Tensor up = linear(mlp.up, x);
   if (!mlp.gate) return linear(mlp.down, activate(activation, up));
   const at::Tensor gate = linear(*mlp.gate, x);
-  return linear(mlp.down, activation == "silu" ? ops::swiglu(gate, up) : activate(activation, gate).mul(up));
+  return linear(mlp.down,
+                activation == "silu" ? ops::swiglu(gate, up) : activate(activation, gate).mul(up));
 }
 
 // An expert without tokens still runs, on no rows, so that its gradient is zero and not absent.
-at::Tensor Decoder::experts(const Layout::Layer& layer, const at::Tensor& x, LayerOutput& output) const {
+at::Tensor Decoder::experts(const Layout::Layer& layer, const at::Tensor& x,
+                            LayerOutput& output) const {
   const std::int64_t per_token = config_.num_experts_per_tok();
   const at::Tensor tokens = x.flatten(0, 1);
-  const at::Tensor probabilities = ops::linear(tokens, weights_[layer.router.value_or(0)]).softmax(1, at::kFloat);
+  const at::Tensor probabilities =
+      ops::linear(tokens, weights_[layer.router.value_or(0)]).softmax(1, at::kFloat);
   auto [shares, chosen] = probabilities.topk(per_token, 1);
   if (config_.norm_topk_prob()) shares = shares.div(shares.sum(1, /*keepdim=*/true));
   output.router_probabilities = probabilities.sum(0);
@@ -150,9 +165,12 @@ at::Tensor Decoder::experts(const Layout::Layer& layer, const at::Tensor& x, Lay
   const at::Tensor by_expert = chosen.flatten().argsort(/*stable=*/true, 0);
   std::vector<at::Tensor> parts =
       tokens.index_select(0, by_expert.div(per_token, "floor"))
-          .split_with_sizes({output.router_counts.const_data_ptr<std::int64_t>(), layer.mlps.size()});
-  for (std::size_t expert = 0; expert < parts.size(); ++expert) parts[expert] = mlp(layer.mlps[expert], parts[expert]);
-  const at::Tensor by_token = at::cat(parts).index_select(0, by_expert.argsort()).unflatten(0, {-1, per_token});
+          .split_with_sizes(
+              {output.router_counts.const_data_ptr<std::int64_t>(), layer.mlps.size()});
+  for (std::size_t expert = 0; expert < parts.size(); ++expert)
+    parts[expert] = mlp(layer.mlps[expert], parts[expert]);
+  const at::Tensor by_token =
+      at::cat(parts).index_select(0, by_expert.argsort()).unflatten(0, {-1, per_token});
   return by_token.mul(shares.to(x.scalar_type()).unsqueeze(2)).sum(1).view_as(x);
 }
 

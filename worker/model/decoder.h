@@ -21,7 +21,8 @@ class Decoder {
   };
 
   // `layout` and `weights` outlive it. Dropout is on in `training`.
-  Decoder(const DecoderLayout& layout, std::span<const at::Tensor> weights, std::int64_t length, bool training);
+  Decoder(const DecoderLayout& layout, std::span<const at::Tensor> weights, std::int64_t length,
+          bool training);
 
   [[nodiscard]] at::Tensor embed(const at::Tensor& tokens) const;
   [[nodiscard]] LayerOutput layer(int index, const at::Tensor& x, bool measure_logits) const;
@@ -37,7 +38,8 @@ class Decoder {
   [[nodiscard]] at::Tensor attention(const Layout::Layer& layer, const at::Tensor& x,
                                      at::Tensor* largest_logits) const;
   [[nodiscard]] at::Tensor mlp(const Layout::Mlp& mlp, const at::Tensor& x) const;
-  [[nodiscard]] at::Tensor experts(const Layout::Layer& layer, const at::Tensor& x, LayerOutput& output) const;
+  [[nodiscard]] at::Tensor experts(const Layout::Layer& layer, const at::Tensor& x,
+                                   LayerOutput& output) const;
 
   const Layout& layout_;
   const v1::Model& config_;

@@ -18,7 +18,8 @@ DecoderLayout::DecoderLayout(v1::Model resolved)
   embedding = declare_normal(is_gpt2() ? "transformer.wte.weight" : "model.embed_tokens.weight",
                              {config.vocab_size(), width}, Role::kEmbedding);
   if (is_gpt2()) {
-    positions = declare_normal("transformer.wpe.weight", {config.max_position_embeddings(), width}, Role::kEmbedding);
+    positions = declare_normal("transformer.wpe.weight", {config.max_position_embeddings(), width},
+                               Role::kEmbedding);
   }
   for (int index = 0; index < config.num_hidden_layers(); ++index) {
     stages.emplace_back();
@@ -35,7 +36,8 @@ DecoderLayout::DecoderLayout(v1::Model resolved)
 
   for (int index = 0; index < std::ssize(target_is_used_); ++index) {
     if (target_is_used_[index]) continue;
-    fail(ErrorKind::kInvalid, "model.lora.targets: {} is the end of no hidden linear layer's name, such as {}",
+    fail(ErrorKind::kInvalid,
+         "model.lora.targets: {} is the end of no hidden linear layer's name, such as {}",
          config.lora().targets(index), is_gpt2() ? "c_attn or mlp.c_fc" : "q_proj or mlp.up_proj");
   }
 }
@@ -45,15 +47,19 @@ std::int64_t DecoderLayout::padding_token() const {
   return (config.pad_token_id() + config.vocab_size()) % config.vocab_size();
 }
 
-int DecoderLayout::declare(std::string name, std::vector<std::int64_t> shape, Role role, Start start) {
-  parameters.push_back({.name = std::move(name), .shape = std::move(shape), .role = role,
+int DecoderLayout::declare(std::string name, std::vector<std::int64_t> shape, Role role,
+                           Start start) {
+  parameters.push_back({.name = std::move(name),
+                        .shape = std::move(shape),
+                        .role = role,
                         .frozen = config.has_lora() && !start.is_adapter});
   starts.push_back(start);
   return stages.back().emplace_back(static_cast<int>(parameters.size()) - 1);
 }
 
 int DecoderLayout::declare_normal(std::string name, std::vector<std::int64_t> shape, Role role) {
-  return declare(std::move(name), std::move(shape), role, {Kind::kNormal, config.initializer_range()});
+  return declare(std::move(name), std::move(shape), role,
+                 {Kind::kNormal, config.initializer_range()});
 }
 
 DecoderLayout::Norm DecoderLayout::declare_norm(const std::string& name, std::int64_t width) {
@@ -85,7 +91,8 @@ DecoderLayout::Linear DecoderLayout::declare_linear(const std::string& name, std
   const std::int64_t rank = config.lora().rank();
   linear.lora_a = declare(name + ".lora_A.weight", {rank, inputs}, Role::kHidden,
                           {Kind::kUniform, 1 / std::sqrt(static_cast<double>(inputs)), true});
-  linear.lora_b = declare(name + ".lora_B.weight", {outputs, rank}, Role::kHidden, {.is_adapter = true});
+  linear.lora_b =
+      declare(name + ".lora_B.weight", {outputs, rank}, Role::kHidden, {.is_adapter = true});
   parameters.back().blocks = blocks;
   adapted.push_back(linear);
   return linear;
@@ -122,9 +129,11 @@ DecoderLayout::Layer DecoderLayout::declare_llama_layer(int index) {
     layer.mlps = {declare_gated_mlp(name + "mlp", config.intermediate_size())};
     return layer;
   }
-  layer.router = declare_normal(name + "mlp.gate.weight", {config.num_experts(), width}, Role::kRouter);
+  layer.router =
+      declare_normal(name + "mlp.gate.weight", {config.num_experts(), width}, Role::kRouter);
   for (int expert = 0; expert < config.num_experts(); ++expert) {
-    layer.mlps.push_back(declare_gated_mlp(fmt::format("{}mlp.experts.{}", name, expert), config.moe_intermediate_size()));
+    layer.mlps.push_back(declare_gated_mlp(fmt::format("{}mlp.experts.{}", name, expert),
+                                           config.moe_intermediate_size()));
   }
   return layer;
 }

@@ -80,8 +80,8 @@ class DecoderLayout {
   int declare(std::string name, std::vector<std::int64_t> shape, Role role, Start start);
   int declare_normal(std::string name, std::vector<std::int64_t> shape, Role role);
   Norm declare_norm(const std::string& name, std::int64_t width);
-  Linear declare_linear(const std::string& name, std::int64_t outputs, std::int64_t inputs, bool bias,
-                        const std::vector<std::int64_t>& blocks = {});
+  Linear declare_linear(const std::string& name, std::int64_t outputs, std::int64_t inputs,
+                        bool bias, const std::vector<std::int64_t>& blocks = {});
   Mlp declare_gated_mlp(const std::string& name, std::int64_t inner);
   Layer declare_llama_layer(int index);
   Layer declare_gpt2_layer(int index);

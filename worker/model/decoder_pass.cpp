@@ -29,10 +29,12 @@ class DecoderPass final : public Pass {
     Stage& own = stages_[stage];
     const bool training = options_.training_index.has_value();
     const bool is_last = stage + 1 == std::ssize(stages_);
-    own.is_trained = training && (own.input.requires_grad() || std::ranges::any_of(layout_.stages[stage], [&](int index) {
+    own.is_trained = training && (own.input.requires_grad() ||
+                                  std::ranges::any_of(layout_.stages[stage], [&](int index) {
                                     return weights_[index].requires_grad();
                                   }));
-    const c10::AutoGradMode keep_graph(own.is_trained && (is_last || !job_.training().activation_checkpointing()));
+    const c10::AutoGradMode keep_graph(own.is_trained &&
+                                       (is_last || !job_.training().activation_checkpointing()));
     run(stage, options_.measure_logits);
     if (own.output.largest_logits.defined()) logits_.push_back(own.output.largest_logits);
     if (is_last) {
@@ -52,7 +54,8 @@ class DecoderPass final : public Pass {
 
     std::vector<at::Tensor> outputs{own.output.hidden};
     std::vector<at::Tensor> seeds{std::exchange(upstream_, {})};
-    if (const at::Tensor& sums = own.output.router_probabilities; sums.defined() && sums.requires_grad()) {
+    if (const at::Tensor& sums = own.output.router_probabilities;
+        sums.defined() && sums.requires_grad()) {
       outputs.push_back(sums);
       seeds.push_back(router_seed_);
     }
@@ -101,12 +104,13 @@ class DecoderPass final : public Pass {
     if (!logits_.empty()) figures_.largest_logits = at::stack(logits_);
     if (!options_.training_index) return;
     const v1::Training& training = job_.training();
-    const double micro_batches = static_cast<double>(training.batch_size()) / training.micro_batch_size();
+    const double micro_batches =
+        static_cast<double>(training.batch_size()) / training.micro_batch_size();
     const auto tokens = static_cast<double>(targets_.numel());
     upstream_ = at::full_like(figures_.loss, 1 / (tokens * micro_batches));
 
-    // As in `transformers`, the balancing loss pools all layers: it is the expert count times the dot
-    // product of each expert's share of the choices with its mean probability.
+    // As in `transformers`, the balancing loss pools all layers: it is the expert count times the
+    // dot product of each expert's share of the choices with its mean probability.
     std::vector<at::Tensor> counts;
     std::vector<at::Tensor> probabilities;
     for (const Stage& stage : stages_) {
@@ -116,7 +120,9 @@ class DecoderPass final : public Pass {
     }
     if (counts.empty()) return;
     const double rows = tokens * static_cast<double>(counts.size());
-    const at::Tensor slopes = at::stack(counts).sum(0).to(targets_.device(), at::kFloat)
+    const at::Tensor slopes = at::stack(counts)
+                                  .sum(0)
+                                  .to(targets_.device(), at::kFloat)
                                   .mul(layout_.config.num_experts() / (rows * rows));
     figures_.aux_loss = at::stack(probabilities).sum(0).mul(slopes).sum();
     router_seed_ = slopes.mul(layout_.config.router_aux_loss_coef() / micro_batches);
@@ -139,8 +145,8 @@ class DecoderPass final : public Pass {
 }  // namespace
 
 std::unique_ptr<Pass> make_decoder_pass(const v1::Job& job, const DecoderLayout& layout,
-                                        std::span<const at::Tensor> weights, const TokenBatch& batch,
-                                        DecoderPassOptions options) {
+                                        std::span<const at::Tensor> weights,
+                                        const TokenBatch& batch, DecoderPassOptions options) {
   return std::make_unique<DecoderPass>(job, layout, weights, batch, options);
 }
 

@@ -15,8 +15,10 @@ struct DecoderPassOptions {
 
 // Each stage has an autograd graph of its own, so that its weights may leave memory between its two
 // halves, or its graph be dropped and made again. `job`, `layout` and `weights` outlive the pass.
-[[nodiscard]] std::unique_ptr<Pass> make_decoder_pass(const v1::Job& job, const DecoderLayout& layout,
+[[nodiscard]] std::unique_ptr<Pass> make_decoder_pass(const v1::Job& job,
+                                                      const DecoderLayout& layout,
                                                       std::span<const at::Tensor> weights,
-                                                      const TokenBatch& batch, DecoderPassOptions options);
+                                                      const TokenBatch& batch,
+                                                      DecoderPassOptions options);
 
 }  // namespace muond

@@ -36,7 +36,9 @@ class LanguageWorkload final : public Workload {
     if (job.model().has_from()) pretrained_.emplace(job.model().from(), layout_);
   }
 
-  [[nodiscard]] const std::vector<ParameterSpec>& parameters() const override { return layout_.parameters; }
+  [[nodiscard]] const std::vector<ParameterSpec>& parameters() const override {
+    return layout_.parameters;
+  }
   [[nodiscard]] std::vector<std::vector<int>> stages() const override { return layout_.stages; }
 
   [[nodiscard]] at::Tensor initial_values(int parameter, std::int64_t first,
@@ -44,7 +46,8 @@ class LanguageWorkload final : public Workload {
     const Start& start = layout_.starts[parameter];
     if (pretrained_ && !start.is_adapter) return pretrained_->read(parameter, first, count);
     if (start.kind == Start::Kind::kConstant) return at::full({count}, start.size, at::kFloat);
-    at::Tensor values = random_values(job_.training().seed(), parameters()[parameter].name, start, first, count);
+    at::Tensor values =
+        random_values(job_.training().seed(), parameters()[parameter].name, start, first, count);
     if (parameter == layout_.embedding && layout_.padding_token() >= 0) {
       const auto place = [&](std::int64_t row) {
         return std::clamp<std::int64_t>(row * job_.model().hidden_size() - first, 0, count);
@@ -65,18 +68,24 @@ class LanguageWorkload final : public Workload {
     return std::int64_t{job_.training().batch_size()} * job_.data().sequence_length();
   }
 
-  [[nodiscard]] std::unique_ptr<Pass> training_pass(std::int64_t index, std::span<const at::Tensor> weights,
+  [[nodiscard]] std::unique_ptr<Pass> training_pass(std::int64_t index,
+                                                    std::span<const at::Tensor> weights,
                                                     bool measure_logits) const override {
     const Stopwatch reading;
     const TokenBatch batch = data_.training_batch(index);
-    return make_decoder_pass(job_, layout_, weights, batch, {index, measure_logits, reading.milliseconds()});
+    return make_decoder_pass(job_, layout_, weights, batch,
+                             {index, measure_logits, reading.milliseconds()});
   }
 
-  [[nodiscard]] std::int64_t validation_batches() const override { return data_.validation_batches(); }
-  [[nodiscard]] std::int64_t validation_targets() const override { return data_.validation_targets(); }
+  [[nodiscard]] std::int64_t validation_batches() const override {
+    return data_.validation_batches();
+  }
+  [[nodiscard]] std::int64_t validation_targets() const override {
+    return data_.validation_targets();
+  }
 
-  [[nodiscard]] std::unique_ptr<Pass> validation_pass(std::int64_t index,
-                                                      std::span<const at::Tensor> weights) const override {
+  [[nodiscard]] std::unique_ptr<Pass> validation_pass(
+      std::int64_t index, std::span<const at::Tensor> weights) const override {
     return make_decoder_pass(job_, layout_, weights, data_.validation_batch(index), {});
   }
 
@@ -87,8 +96,10 @@ class LanguageWorkload final : public Workload {
     for (std::int64_t index = 0; const DecoderLayout::Layer& layer : layout_.layers) {
       const at::Tensor by_group = largest_logits[index++].view({layout_.key_heads(), -1}).amax(1);
       if (!(by_group.max().item<double>() > threshold)) continue;
-      const at::Tensor keys = by_group.div(threshold).clamp_min(1).rsqrt().repeat_interleave(layout_.head_dim());
-      const at::Tensor queries = keys.repeat_interleave(largest_logits.size(1) / layout_.key_heads());
+      const at::Tensor keys =
+          by_group.div(threshold).clamp_min(1).rsqrt().repeat_interleave(layout_.head_dim());
+      const at::Tensor queries =
+          keys.repeat_interleave(largest_logits.size(1) / layout_.key_heads());
       const auto scale = [&](const DecoderLayout::Linear& projection, const at::Tensor& rows) {
         factors[projection.weight] = rows;
         if (projection.bias) factors[*projection.bias] = rows;
@@ -107,16 +118,21 @@ class LanguageWorkload final : public Workload {
   [[nodiscard]] std::int64_t activation_bytes() const override {
     const v1::Model& model = job_.model();
     const std::int64_t width = model.hidden_size();
-    const std::int64_t heads = (model.num_attention_heads() + layout_.key_heads()) * layout_.head_dim();
-    const std::int64_t inner = model.num_experts() > 0
-                                   ? model.num_experts_per_tok() * (model.moe_intermediate_size() + width)
-                                   : model.intermediate_size();
+    const std::int64_t heads =
+        (model.num_attention_heads() + layout_.key_heads()) * layout_.head_dim();
+    const std::int64_t inner = model.num_experts() > 0 ? model.num_experts_per_tok() *
+                                                             (model.moe_intermediate_size() + width)
+                                                       : model.intermediate_size();
     const std::int64_t layer = 4 * width + 2 * heads + (layout_.is_gpt2() ? 2 : 3) * inner;
     const std::int64_t kept = job_.training().activation_checkpointing() ? width : layer;
-    const std::int64_t tokens = std::int64_t{job_.training().micro_batch_size()} * job_.data().sequence_length();
+    const std::int64_t tokens =
+        std::int64_t{job_.training().micro_batch_size()} * job_.data().sequence_length();
     const std::int64_t element = job_.training().precision() == "bf16" ? 2 : 4;
-    const std::int64_t logits = ops::head_chunk_rows(tokens, model.vocab_size(), job_.resources().device() == "cuda") * model.vocab_size();
-    return tokens * (model.num_hidden_layers() * kept + layer) * element + 3 * logits * std::int64_t{sizeof(float)};
+    const std::int64_t logits =
+        ops::head_chunk_rows(tokens, model.vocab_size(), job_.resources().device() == "cuda") *
+        model.vocab_size();
+    return tokens * (model.num_hidden_layers() * kept + layer) * element +
+           3 * logits * std::int64_t{sizeof(float)};
   }
 
  private:

@@ -31,7 +31,8 @@ std::set<std::string> weight_files(const fs::path& folder) {
 
 // Buffers that older versions of `transformers` saved.
 bool is_derived(const std::string& name) {
-  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") || name.ends_with(".inv_freq");
+  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
+         name.ends_with(".inv_freq");
 }
 
 }  // namespace
@@ -40,7 +41,8 @@ Pretrained::Pretrained(const fs::path& folder, const DecoderLayout& layout)
     : sources_(layout.parameters.size()) {
   std::map<std::string, const SafetensorsFile::Entry*> unused;
   for (const std::string& name : weight_files(folder)) {
-    for (const auto& [key, entry] : files_.emplace_back(open_safetensors("model.from", folder / name)).entries()) {
+    for (const auto& [key, entry] :
+         files_.emplace_back(open_safetensors("model.from", folder / name)).entries()) {
       if (!is_derived(key)) unused[key] = &entry;
     }
   }
@@ -52,7 +54,8 @@ Pretrained::Pretrained(const fs::path& folder, const DecoderLayout& layout)
     // A model that was saved without its head lacks the first part of each name.
     std::vector<std::string> names = spec.aliases;
     names.push_back(spec.name);
-    if (!spec.name.starts_with("lm_head")) names.push_back(spec.name.substr(spec.name.find('.') + 1));
+    if (!spec.name.starts_with("lm_head"))
+      names.push_back(spec.name.substr(spec.name.find('.') + 1));
     Source& source = sources_[index];
     source.is_transposed = layout.starts[index].is_stored_transposed;
     for (const std::string& name : names) {
@@ -64,15 +67,17 @@ Pretrained::Pretrained(const fs::path& folder, const DecoderLayout& layout)
     if (source.entry == nullptr) {
       differences.push_back(spec.name + " is missing");
     } else if (source.entry->shape != shape) {
-      differences.push_back(fmt::format("{} has shape {}, not {}", spec.name, shape_text(source.entry->shape), shape_text(shape)));
+      differences.push_back(fmt::format("{} has shape {}, not {}", spec.name,
+                                        shape_text(source.entry->shape), shape_text(shape)));
     } else if (!at::isFloatingType(source.entry->type)) {
       differences.push_back(spec.name + " is quantized");
     }
   }
-  for (const auto& [name, entry] : unused) differences.push_back(name + " has no place in the model");
+  for (const auto& [name, entry] : unused)
+    differences.push_back(name + " has no place in the model");
   if (differences.empty()) return;
-  fail(ErrorKind::kInvalid, "model.from: the weights in {} do not fit the model's keys: {}", folder.string(),
-       first_few(differences, 6, "; "));
+  fail(ErrorKind::kInvalid, "model.from: the weights in {} do not fit the model's keys: {}",
+       folder.string(), first_few(differences, 6, "; "));
 }
 
 at::Tensor Pretrained::read(int parameter, std::int64_t first, std::int64_t count) const {

@@ -14,7 +14,8 @@ constexpr std::string_view kWeightPrefix = "param/";
 // Recorded weights and gradients, as one lane.
 class ReplayWorkload final : public Workload {
  public:
-  explicit ReplayWorkload(const v1::Job& job) : file_(open_safetensors("model.from", job.model().from())) {
+  explicit ReplayWorkload(const v1::Job& job)
+      : file_(open_safetensors("model.from", job.model().from())) {
     std::int64_t elements = 0;
     for (const auto& [key, entry] : file_.entries()) {
       if (!key.starts_with(kWeightPrefix)) continue;
@@ -47,7 +48,8 @@ class ReplayWorkload final : public Workload {
 
   [[nodiscard]] std::int64_t targets_per_step() const override { return 0; }
 
-  [[nodiscard]] std::unique_ptr<Pass> training_pass(std::int64_t index, std::span<const at::Tensor> weights,
+  [[nodiscard]] std::unique_ptr<Pass> training_pass(std::int64_t index,
+                                                    std::span<const at::Tensor> weights,
                                                     bool /*measure_logits*/) const override {
     std::vector<at::Tensor> gradients(weights.size());
     for (std::size_t i = 0; i < weights.size(); ++i) {

@@ -27,10 +27,12 @@ std::map<int, at::Tensor> Workload::qk_clip_factors(const at::Tensor& /*largest_
 
 std::unique_ptr<Workload> make_workload(const v1::Job& job) {
   if (job.model().type() == "replay") return make_replay_workload(job);
-  return job.model().type() == "exported" ? make_exported_workload(job) : make_language_workload(job);
+  return job.model().type() == "exported" ? make_exported_workload(job)
+                                          : make_language_workload(job);
 }
 
-void seed_dropout(at::Device device, std::int64_t seed, std::int64_t micro_batch, std::int64_t stage) {
+void seed_dropout(at::Device device, std::int64_t seed, std::int64_t micro_batch,
+                  std::int64_t stage) {
   at::Generator generator = at::globalContext().defaultGenerator(device);
   generator.set_current_seed(hash64(fmt::format("dropout/{}/{}", micro_batch, stage), seed));
 }

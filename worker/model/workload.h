@@ -64,8 +64,8 @@ class Workload {
   [[nodiscard]] virtual std::int64_t validation_batches() const { return 0; }
   // What the sum of the validation passes' losses is divided by.
   [[nodiscard]] virtual std::int64_t validation_targets() const { return 1; }
-  [[nodiscard]] virtual std::unique_ptr<Pass> validation_pass(std::int64_t index,
-                                                              std::span<const at::Tensor> weights) const;
+  [[nodiscard]] virtual std::unique_ptr<Pass> validation_pass(
+      std::int64_t index, std::span<const at::Tensor> weights) const;
 
   // By parameter, the row factors that bring each head's largest logit down to `threshold`.
   [[nodiscard]] virtual std::map<int, at::Tensor> qk_clip_factors(const at::Tensor& largest_logits,
@@ -82,6 +82,7 @@ class Workload {
 [[nodiscard]] std::unique_ptr<Workload> make_replay_workload(const v1::Job& job);
 
 // Makes the random numbers that follow, on `device`, a function of the three arguments alone.
-void seed_dropout(at::Device device, std::int64_t seed, std::int64_t micro_batch, std::int64_t stage);
+void seed_dropout(at::Device device, std::int64_t seed, std::int64_t micro_batch,
+                  std::int64_t stage);
 
 }  // namespace muond

@@ -26,8 +26,8 @@ void multiply_fp32(const at::Tensor& out, const at::Tensor& a, const at::Tensor&
   const Operand left(a);
   const Operand right(b);
   const dnnl_status_t status = dnnl_sgemm(
-      left.transposed ? 'T' : 'N', right.transposed ? 'T' : 'N', out.size(0), out.size(1), a.size(1),
-      static_cast<float>(alpha), left.values.const_data_ptr<float>(), left.leading,
+      left.transposed ? 'T' : 'N', right.transposed ? 'T' : 'N', out.size(0), out.size(1),
+      a.size(1), static_cast<float>(alpha), left.values.const_data_ptr<float>(), left.leading,
       right.values.const_data_ptr<float>(), right.leading, static_cast<float>(beta),
       out.data_ptr<float>(), std::max(out.stride(0), out.size(1)));
   TORCH_CHECK(status == dnnl_success, "oneDNN's product failed with status ", status);
@@ -39,9 +39,10 @@ void multiply_fp32(const at::Tensor& out, const at::Tensor& a, const at::Tensor&
 void multiply_on_cpu(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, double alpha,
                      double beta) {
   const at::ScalarType type = out.scalar_type();
-  if (type == at::kHalf || (type == at::kBFloat16 && detect_hardware(at::kCPU) != NsHardware::kCpuBf16)) {
-    // 16-bit hardware also sums exact products in FP32 and rounds once. This does the same at FP32's
-    // speed, which is several times that of LibTorch's emulation.
+  if (type == at::kHalf ||
+      (type == at::kBFloat16 && detect_hardware(at::kCPU) != NsHardware::kCpuBf16)) {
+    // 16-bit hardware also sums exact products in FP32 and rounds once. This does the same at
+    // FP32's speed, which is several times that of LibTorch's emulation.
     const at::Tensor wide = out.to(at::kFloat);
     multiply_on_cpu(wide, a.to(at::kFloat), b.to(at::kFloat), alpha, beta);
     out.copy_(wide);

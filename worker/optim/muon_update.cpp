@@ -120,7 +120,8 @@ MuonUpdate::MuonUpdate(const StepContext& context, NsHardware hardware)
   place_in_norms_ = at::tensor(places).to(context.device);
 }
 
-at::Tensor MuonUpdate::run(const std::vector<bool>& active, double lr, double clip, StepProbe* probe) {
+at::Tensor MuonUpdate::run(const std::vector<bool>& active, double lr, double clip,
+                           StepProbe* probe) {
   const ShardPlan& plan = context_.plan;
   newton_schulz_ms_ = 0;
   norms_.zero_();
@@ -162,7 +163,8 @@ void MuonUpdate::update_momentum(std::span<const MuonPiece> pieces, double clip)
   context_.kernels.run(ops);
 }
 
-void MuonUpdate::orthogonalize_wave(const Wave& wave, const std::vector<bool>& active, StepProbe* probe) {
+void MuonUpdate::orthogonalize_wave(const Wave& wave, const std::vector<bool>& active,
+                                    StepProbe* probe) {
   const auto transfers = [&](const std::vector<Trip>& trips) {
     std::vector<Transfer> list;
     for (const Trip& trip : trips) {

@@ -17,7 +17,8 @@ class MuonUpdate {
   // Collective. Updates the parameters marked `active`, whose update counts are already raised.
   // Returns by matrix, as int64 on the device, 1 where this rank found a direction that is not zero
   // but smaller than the normaliser's epsilon. `probe` may be null.
-  [[nodiscard]] at::Tensor run(const std::vector<bool>& active, double lr, double clip, StepProbe* probe);
+  [[nodiscard]] at::Tensor run(const std::vector<bool>& active, double lr, double clip,
+                               StepProbe* probe);
 
   // The host's time in the last run's iterations.
   [[nodiscard]] double newton_schulz_ms() const { return newton_schulz_ms_; }

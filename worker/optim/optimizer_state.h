@@ -52,7 +52,8 @@ inline constexpr std::string_view kNeuronVarianceKind = "neuron_variance";
 // starting value, except that the masters are left to the caller.
 [[nodiscard]] OptimizerState allocate_state(const OptimizerSettings& settings,
                                             const std::vector<Parameter>& parameters,
-                                            const ShardPlan& plan, int rank, at::TensorOptions place);
+                                            const ShardPlan& plan, int rank,
+                                            at::TensorOptions place);
 
 // How many elements NorMuon counts as one neuron: the last stored dimension, even in a flat view.
 [[nodiscard]] inline std::int64_t neuron_size(const Parameter& parameter) {

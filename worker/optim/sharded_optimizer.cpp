@@ -49,7 +49,8 @@ ShardPlan plan_optimizer(const std::vector<Parameter>& parameters, const PlanOpt
 
 ShardedOptimizer::ShardedOptimizer(OptimizerSettings settings, NsHardware hardware,
                                    std::vector<Parameter> parameters, ShardPlan plan,
-                                   Communicator& comm, std::span<const at::Tensor> weights, Residence residence)
+                                   Communicator& comm, std::span<const at::Tensor> weights,
+                                   Residence residence)
     : settings_(std::move(settings)),
       parameters_(std::move(parameters)),
       plan_(std::move(plan)),
@@ -93,7 +94,8 @@ StepReport ShardedOptimizer::step(const Rates& rates, const StepExtras& extras) 
   for (std::size_t index = 0; index < active.size(); ++index)
     state_.shared[index].updates += active[index] ? 1 : 0;
   update_adam(active, rates.adam, report.clip_factor);
-  const at::Tensor own_collapsed = muon_.run(active, rates.muon, report.clip_factor, probe ? &*probe : nullptr);
+  const at::Tensor own_collapsed =
+      muon_.run(active, rates.muon, report.clip_factor, probe ? &*probe : nullptr);
   report.newton_schulz_ms = muon_.newton_schulz_ms();
   gradients_.reset();
   scale_rows(extras.row_factors, active);
@@ -110,13 +112,15 @@ StepReport ShardedOptimizer::step(const Rates& rates, const StepExtras& extras) 
   return report;
 }
 
-void ShardedOptimizer::scale_rows(const std::map<int, at::Tensor>& factors, const std::vector<bool>& active) {
+void ShardedOptimizer::scale_rows(const std::map<int, at::Tensor>& factors,
+                                  const std::vector<bool>& active) {
   for (const int index : own_pieces_) {
     const Piece& piece = plan_.pieces[index];
     const auto found = factors.find(piece.tensor);
     if (found == factors.end() || !active[piece.tensor]) continue;
     const at::Tensor& master = state_.pieces[index].master;
-    master.mul_(found->second.narrow(0, piece.first_row, piece.rows).to(master.device()).unsqueeze(1));
+    master.mul_(
+        found->second.narrow(0, piece.first_row, piece.rows).to(master.device()).unsqueeze(1));
     weights_.rows(index).copy_(master.view({-1}));
   }
 }

@@ -69,12 +69,15 @@ class ShardedOptimizer {
   void add_round(std::span<const at::Tensor> gradients, int lanes) {
     add_round(gradients, lanes, std::vector<bool>(parameters_.size(), true));
   }
-  void add_round(std::span<const at::Tensor> gradients, int lanes, const std::vector<bool>& chosen) {
+  void add_round(std::span<const at::Tensor> gradients, int lanes,
+                 const std::vector<bool>& chosen) {
     gradients_.add_round(gradients, lanes, chosen);
   }
 
   // See WeightPublisher::hold.
-  void hold_weights(std::span<const int> now, std::span<const int> next) { weights_.hold(now, next); }
+  void hold_weights(std::span<const int> now, std::span<const int> next) {
+    weights_.hold(now, next);
+  }
 
   // Clips, updates and publishes. A parameter that had a gradient in no lane is left as it is.
   StepReport step(const Rates& rates, const StepExtras& extras = {});

@@ -14,7 +14,8 @@ namespace {
 constexpr double kFixedPoint = 0x1p32;
 
 double mean_square_root(double squares, const Parameter& parameter) {
-  return std::sqrt(squares / static_cast<double>(std::max<std::int64_t>(1, parameter.rows * parameter.cols)));
+  return std::sqrt(squares /
+                   static_cast<double>(std::max<std::int64_t>(1, parameter.rows * parameter.cols)));
 }
 
 }  // namespace
@@ -23,7 +24,8 @@ StepProbe::StepProbe(const StepContext& context)
     : context_(context),
       singular_values_(at::zeros({std::ssize(context.plan.matrices), 2}, at::kLong)) {
   for (std::size_t index = 0; const PieceState& own : context.state.pieces) {
-    const bool is_measured = own.master.defined() && context.plan.tensors[context.plan.pieces[index].tensor].trainable;
+    const bool is_measured =
+        own.master.defined() && context.plan.tensors[context.plan.pieces[index].tensor].trainable;
     before_.push_back(is_measured ? own.master.clone() : at::Tensor());
     ++index;
   }
@@ -53,8 +55,12 @@ std::vector<ParameterHealth> StepProbe::finish(const std::vector<bool>& active,
     const at::Tensor after = context_.state.pieces[index].master.to(context_.device);
     const at::Tensor change = after.sub(before_[index].to(context_.device));
     const auto squares_of = [&](const at::Tensor& x, int column) {
-      return RowDotOp{x.size(0), x.size(1), elements_of(x), x.data_ptr(),
-                      own_squares[plan.pieces[index].tensor][column].data_ptr<std::int64_t>(), nullptr};
+      return RowDotOp{x.size(0),
+                      x.size(1),
+                      elements_of(x),
+                      x.data_ptr(),
+                      own_squares[plan.pieces[index].tensor][column].data_ptr<std::int64_t>(),
+                      nullptr};
     };
     context_.kernels.run(std::array{squares_of(change, 0), squares_of(after, 1)});
   }
@@ -65,11 +71,13 @@ std::vector<ParameterHealth> StepProbe::finish(const std::vector<bool>& active,
   std::int64_t next_matrix = 0;
   for (int index = 0; const Parameter& parameter : context_.parameters) {
     const std::int64_t count = std::ssize(parameter.matrix_rows);
-    const at::Tensor own_singular = singular.narrow(0, std::exchange(next_matrix, next_matrix + count), count);
+    const at::Tensor own_singular =
+        singular.narrow(0, std::exchange(next_matrix, next_matrix + count), count);
     const int tensor = index++;
     if (!active[tensor]) continue;
     const auto rms = [&](int column) {
-      return mean_square_root(exact_sum::value(squares[tensor][column].const_data_ptr<std::int64_t>()), parameter);
+      return mean_square_root(
+          exact_sum::value(squares[tensor][column].const_data_ptr<std::int64_t>()), parameter);
     };
     ParameterHealth& health = all.emplace_back(ParameterHealth{
         tensor, mean_square_root(gradient_squares[tensor], parameter), rms(0), rms(1), adam_lr});
@@ -79,7 +87,8 @@ std::vector<ParameterHealth> StepProbe::finish(const std::vector<bool>& active,
     double dampings = 0;
     double rates = 0;
     for (std::int64_t i = 0; i < count; ++i) {
-      const double damping = muon.magma ? magma_damping(context_.state.shared[tensor].magma_scores[i]) : 1;
+      const double damping =
+          muon.magma ? magma_damping(context_.state.shared[tensor].magma_scores[i]) : 1;
       dampings += damping;
       rates += muon_lr * update_scale(muon, parameter.matrix_rows[i], parameter.cols) * damping;
     }

@@ -40,7 +40,8 @@ GradientReducer::GradientReducer(const ShardPlan& plan, Communicator& comm, at::
   for (const auto& [slot, offset] : offsets) {
     const std::int64_t elements = plan.elements(plan.pieces[slot->piece]);
     sums_[slot->piece] = at::zeros({elements}, options_);
-    slot->copies = inbox.view(offset, elements * peers, at::kFloat).view({peers, elements}).unbind();
+    slot->copies =
+        inbox.view(offset, elements * peers, at::kFloat).view({peers, elements}).unbind();
     slot->copies.emplace(slot->copies.begin() + comm.rank());
   }
 }
@@ -86,7 +87,8 @@ at::Tensor GradientReducer::rows_of(const Piece& piece, std::span<const at::Tens
 }
 
 // A lone rank's first lane is its sum so far, which saves a copy of all gradients.
-void GradientReducer::add_alone(std::span<const Slot* const> slots, std::span<const at::Tensor> flat) {
+void GradientReducer::add_alone(std::span<const Slot* const> slots,
+                                std::span<const at::Tensor> flat) {
   for (const Slot* slot : slots) {
     const Piece& piece = plan_.pieces[slot->piece];
     at::Tensor& sum = sums_[slot->piece];

@@ -38,7 +38,8 @@ at::Tensor WeightPublisher::place_in_weights(const Piece& piece) const {
   return weights_[piece.tensor].variable_data().view({-1}).narrow(0, first, plan_.elements(piece));
 }
 
-void WeightPublisher::add_transfers(int index, const at::Tensor& place, std::vector<Transfer>& sends,
+void WeightPublisher::add_transfers(int index, const at::Tensor& place,
+                                    std::vector<Transfer>& sends,
                                     std::vector<Transfer>& receives) const {
   const int owner = plan_.pieces[index].rank;
   if (owner != comm_.rank()) {

@@ -25,8 +25,8 @@ class WeightPublisher {
   // Collective. Sends the rows of the tensors marked in `changed`, which is the same on all ranks.
   void publish(const std::vector<bool>& changed);
 
-  // Collective. Makes the tensors `now` whole, starts to gather those that are `next`, and frees the
-  // rest. Nothing may be held during an update. Without sharding it does nothing.
+  // Collective. Makes the tensors `now` whole, starts to gather those that are `next`, and frees
+  // the rest. Nothing may be held during an update. Without sharding it does nothing.
   void hold(std::span<const int> now, std::span<const int> next);
 
  private:
@@ -43,8 +43,8 @@ class WeightPublisher {
   std::set<int> held_;
 };
 
-// Gives a tensor's memory back, keeping its shape. Its views, and graphs that saved it, come back to
-// life when the storage is filled again.
+// Gives a tensor's memory back, keeping its shape. Its views, and graphs that saved it, come back
+// to life when the storage is filled again.
 void free_storage(const at::Tensor& tensor);
 
 }  // namespace muond

@@ -67,7 +67,9 @@ void DaemonLink::send() {
   grpc::ClientContext context;
   context.set_deadline(std::chrono::system_clock::now() + 1s);
   present_token(context, attempt_.token());
-  update([](v1::RankReport& report) { report.mutable_worker()->set_peak_memory_bytes(peak_memory_bytes()); });
+  update([](v1::RankReport& report) {
+    report.mutable_worker()->set_peak_memory_bytes(peak_memory_bytes());
+  });
   v1::Orders orders;
   if (!connection_->stub->Report(&context, report(), &orders).ok()) return;
   const std::scoped_lock lock(mutex_);

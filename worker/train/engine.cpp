@@ -32,8 +32,9 @@ Engine::Engine(const v1::Job& job, const Workload& workload, v1::Environment env
   const NsHardware hardware = hardware_of(environment_);
   ShardPlan plan = plan_optimizer(
       parameters, plan_options(settings, hardware, host.world_size(), layout_of(job)));
-  optimizer_ = std::make_unique<ShardedOptimizer>(settings, hardware, std::move(parameters),
-                                                  std::move(plan), device_comm_, weights_, residence_of(job));
+  optimizer_ =
+      std::make_unique<ShardedOptimizer>(settings, hardware, std::move(parameters), std::move(plan),
+                                         device_comm_, weights_, residence_of(job));
   lanes_ = std::make_unique<LaneRunner>(job_, workload, weights_, *optimizer_, host);
 }
 
@@ -78,8 +79,10 @@ Engine::Step Engine::train_step() {
   const v1::Training& training = job_.training();
   ++step_;
   StepExtras extras;
-  extras.measure = training.stats_every() > 0 && (step_ % training.stats_every() == 0 || step_ == training.steps());
-  const bool wants_logits = job_.model().has_hidden_size() && (extras.measure || training.muon().has_qk_clip());
+  extras.measure = training.stats_every() > 0 &&
+                   (step_ % training.stats_every() == 0 || step_ == training.steps());
+  const bool wants_logits =
+      job_.model().has_hidden_size() && (extras.measure || training.muon().has_qk_clip());
 
   Step result;
   v1::StepMetrics& metrics = result.metrics;
@@ -94,8 +97,10 @@ Engine::Step Engine::train_step() {
   const Stopwatch optimizer_step;
   if (wants_logits) {
     const at::Tensor logits = largest_logits(figures);
-    if (const auto largest = logits.max().item<double>(); std::isfinite(largest)) metrics.set_max_attention_logit(largest);
-    if (training.muon().has_qk_clip()) extras.row_factors = workload_.qk_clip_factors(logits, training.muon().qk_clip());
+    if (const auto largest = logits.max().item<double>(); std::isfinite(largest))
+      metrics.set_max_attention_logit(largest);
+    if (training.muon().has_qk_clip())
+      extras.row_factors = workload_.qk_clip_factors(logits, training.muon().qk_clip());
   }
   const Rates rates{schedules_.muon ? schedules_.muon->at(step_) : 0, schedules_.adam.at(step_)};
   const StepReport report = optimizer_->step(rates, extras);
@@ -159,18 +164,21 @@ void Engine::add_losses(const std::vector<Pass::Figures>& figures, v1::StepMetri
     return exact_total(terms) / static_cast<double>(count);
   };
   if (workload_.targets_per_step() == 0) return;
-  if (const double loss = mean(&Pass::Figures::loss, workload_.targets_per_step()); std::isfinite(loss)) {
+  if (const double loss = mean(&Pass::Figures::loss, workload_.targets_per_step());
+      std::isfinite(loss)) {
     metrics.set_loss(loss);
   }
   if (job_.model().num_experts() == 0) return;
-  if (const double loss = mean(&Pass::Figures::aux_loss, micro_batches_of(job_.training(), true)); std::isfinite(loss)) {
+  if (const double loss = mean(&Pass::Figures::aux_loss, micro_batches_of(job_.training(), true));
+      std::isfinite(loss)) {
     metrics.set_aux_loss(loss);
   }
 }
 
 at::Tensor Engine::largest_logits(const std::vector<Pass::Figures>& figures) {
   const v1::Model& model = job_.model();
-  at::Tensor own = at::full({model.num_hidden_layers(), model.num_attention_heads()}, -INFINITY, at::kFloat);
+  at::Tensor own =
+      at::full({model.num_hidden_layers(), model.num_attention_heads()}, -INFINITY, at::kFloat);
   for (const Pass::Figures& pass : figures) own = own.maximum(pass.largest_logits.cpu());
   at::Tensor largest = own.clone();
   for (const std::string& bytes : all_gather(host_, std::string(bytes_of(own)))) {

@@ -27,7 +27,8 @@ std::string checksum(std::string_view bytes) {
 }
 
 void write(File& file, tensorboard::Event event) {
-  event.set_wall_time(std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count());
+  event.set_wall_time(
+      std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count());
   const std::string record = event.SerializeAsString();
   const std::string length = bytes_of(std::uint64_t{record.size()});
   file.write(length + checksum(length) + record + checksum(record));
@@ -54,7 +55,8 @@ void EventFile::restart_after(std::int64_t step) {
   write(file_, event);
 }
 
-void EventFile::add_scalars(std::int64_t step, const std::vector<std::pair<std::string, double>>& scalars) {
+void EventFile::add_scalars(std::int64_t step,
+                            const std::vector<std::pair<std::string, double>>& scalars) {
   tensorboard::Event event;
   event.set_step(step);
   for (const auto& [tag, value] : scalars) {
@@ -71,10 +73,13 @@ void EventFile::add_row(const google::protobuf::Message& row, const std::string&
   std::vector<std::pair<std::string, double>> scalars;
   for (int index = 1; index < row.GetDescriptor()->field_count(); ++index) {
     const Field* field = row.GetDescriptor()->field(index);
-    if (field->cpp_type() == Field::CPPTYPE_STRING || (field->has_presence() && !reflection.HasField(row, field))) continue;
+    if (field->cpp_type() == Field::CPPTYPE_STRING ||
+        (field->has_presence() && !reflection.HasField(row, field)))
+      continue;
     scalars.emplace_back(std::string(field->name()) + suffix,
-                         field->cpp_type() == Field::CPPTYPE_DOUBLE ? reflection.GetDouble(row, field)
-                                                                    : static_cast<double>(reflection.GetInt64(row, field)));
+                         field->cpp_type() == Field::CPPTYPE_DOUBLE
+                             ? reflection.GetDouble(row, field)
+                             : static_cast<double>(reflection.GetInt64(row, field)));
   }
   add_scalars(reflection.GetInt64(row, row.GetDescriptor()->field(0)), scalars);
 }

@@ -27,19 +27,23 @@ std::vector<Warning> HealthWatch::check(const Engine::Step& step) {
   std::vector<Warning> warnings;
   if (!step.non_finite.empty()) {
     warnings.push_back({"skip " + step.non_finite.front(),
-                        fmt::format("skipped step {}: the gradient of {} was not finite", row.step(), first_few(step.non_finite, 3))});
+                        fmt::format("skipped step {}: the gradient of {} was not finite",
+                                    row.step(), first_few(step.non_finite, 3))});
   }
   for (const std::string& name : step.collapsed) {
-    warnings.push_back({"collapse " + name,
-                        fmt::format("the update of {} collapsed at step {}: the norm of its momentum is below "
-                                    "training.muon.eps ({}), so Newton-Schulz cannot bring it to full size",
-                                    name, row.step(), job_.training().muon().eps())});
+    warnings.push_back(
+        {"collapse " + name,
+         fmt::format("the update of {} collapsed at step {}: the norm of its momentum is below "
+                     "training.muon.eps ({}), so Newton-Schulz cannot bring it to full size",
+                     name, row.step(), job_.training().muon().eps())});
   }
   if (row.max_attention_logit() > kLargeLogit && !job_.training().muon().has_qk_clip()) {
-    warnings.push_back({fmt::format("logit {}", std::floor(std::log10(row.max_attention_logit()))),
-                        fmt::format("the largest attention logit has grown to {:.0f} at step {}, which often comes "
-                                    "before a loss spike; weight decay or training.muon.qk_clip holds it down",
-                                    row.max_attention_logit(), row.step())});
+    warnings.push_back(
+        {fmt::format("logit {}", std::floor(std::log10(row.max_attention_logit()))),
+         fmt::format(
+             "the largest attention logit has grown to {:.0f} at step {}, which often comes "
+             "before a loss spike; weight decay or training.muon.qk_clip holds it down",
+             row.max_attention_logit(), row.step())});
   }
   if (row.has_loss()) check_loss(row, warnings);
   check_ranks(step, warnings);
@@ -53,7 +57,8 @@ void HealthWatch::check_loss(const v1::StepMetrics& row, std::vector<Warning>& w
     for (double& loss : deviations) loss = std::abs(loss - usual);
     if (row.loss() - usual > std::max(10 * median(deviations), 0.25 * std::abs(usual))) {
       warnings.push_back({fmt::format("spike {}", row.step()),
-                          fmt::format("the loss spiked to {:.4g} at step {}, from about {:.4g}", row.loss(), row.step(), usual)});
+                          fmt::format("the loss spiked to {:.4g} at step {}, from about {:.4g}",
+                                      row.loss(), row.step(), usual)});
       losses_.clear();
     }
   }
@@ -71,10 +76,12 @@ void HealthWatch::check_ranks(const Engine::Step& step, std::vector<Warning>& wa
   const bool lags = longest - usual > std::max(usual / 2, kLeastLagMicroseconds);
   if (!lags || std::exchange(slowest_rank_, slowest) != slowest) slow_steps_ = 0;
   if (!lags || ++slow_steps_ != kSlowStepsInARow) return;
-  warnings.push_back({fmt::format("slow {}", slowest),
-                      fmt::format("rank {} is slow: for {} steps it has taken about {} ms per micro-batch against the "
-                                  "others' {} ms, and they wait for it",
-                                  slowest, kSlowStepsInARow, longest / 1000, usual / 1000)});
+  warnings.push_back(
+      {fmt::format("slow {}", slowest),
+       fmt::format(
+           "rank {} is slow: for {} steps it has taken about {} ms per micro-batch against the "
+           "others' {} ms, and they wait for it",
+           slowest, kSlowStepsInARow, longest / 1000, usual / 1000)});
 }
 
 }  // namespace muond

@@ -12,7 +12,8 @@ struct Warning {
   std::string message;
 };
 
-// Says in plain words what in a run's steps a person should look at. docs/monitoring.md has the rules.
+// Says in plain words what in a run's steps a person should look at. docs/monitoring.md has the
+// rules.
 class HealthWatch {
  public:
   // `job` outlives it.

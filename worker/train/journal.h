@@ -13,8 +13,8 @@
 
 namespace muond {
 
-// Rank 0's record of an attempt: the metrics in all their forms, the log, and the progress that the daemon sees.
-// It holds the run folder's writer lock for as long as it lives.
+// Rank 0's record of an attempt: the metrics in all their forms, the log, and the progress that the
+// daemon sees. It holds the run folder's writer lock for as long as it lives.
 class Journal {
  public:
   // Waits for an earlier attempt's rank 0 to end.

@@ -2,8 +2,9 @@
 
 namespace muond {
 
-LaneRunner::LaneRunner(const v1::Job& job, const Workload& workload, std::span<const at::Tensor> weights,
-                       ShardedOptimizer& optimizer, const Communicator& comm)
+LaneRunner::LaneRunner(const v1::Job& job, const Workload& workload,
+                       std::span<const at::Tensor> weights, ShardedOptimizer& optimizer,
+                       const Communicator& comm)
     : workload_(workload),
       weights_(weights),
       optimizer_(optimizer),
@@ -27,8 +28,10 @@ std::vector<Pass::Figures> LaneRunner::train(std::int64_t step, bool measure_log
       forward(nullptr, true);
       backward(nullptr, sums, lanes);
     }
-    for (int index = first + comm_.rank(); comm_.rank() < lanes && index < micro_batches_; index += lanes_) {
-      const std::unique_ptr<Pass> pass = workload_.training_pass((step - 1) * micro_batches_ + index, weights_, measure_logits);
+    for (int index = first + comm_.rank(); comm_.rank() < lanes && index < micro_batches_;
+         index += lanes_) {
+      const std::unique_ptr<Pass> pass =
+          workload_.training_pass((step - 1) * micro_batches_ + index, weights_, measure_logits);
       forward(pass.get(), true);
       figures.push_back(pass->figures());
       backward(pass.get(), sums, lanes);
@@ -51,7 +54,8 @@ void LaneRunner::forward(Pass* pass, bool backward_follows) {
   const auto count = static_cast<int>(stages_.size());
   for (int stage = 0; stage < count; ++stage) {
     // From the last stage the way leads back.
-    const int next = stage + 1 < count ? stage + 1 : std::max(0, backward_follows ? stage - 1 : stage);
+    const int next =
+        stage + 1 < count ? stage + 1 : std::max(0, backward_follows ? stage - 1 : stage);
     optimizer_.hold_weights(stages_[stage], stages_[next]);
     if (pass != nullptr) pass->forward(stage);
   }

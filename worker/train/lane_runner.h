@@ -6,14 +6,16 @@
 namespace muond {
 
 // A replay model has one of each.
-[[nodiscard]] inline int lanes_of(const v1::Training& training, bool has_data) { return has_data ? training.lanes() : 1; }
+[[nodiscard]] inline int lanes_of(const v1::Training& training, bool has_data) {
+  return has_data ? training.lanes() : 1;
+}
 [[nodiscard]] inline int micro_batches_of(const v1::Training& training, bool has_data) {
   return has_data ? training.batch_size() / training.micro_batch_size() : 1;
 }
 
-// Takes this rank's micro-batches through the model, stage by stage, and hands their gradients to the
-// optimizer. With sharded weights it gathers one stage ahead and reduces after each stage, so every
-// call is collective, also for a rank that has nothing to run.
+// Takes this rank's micro-batches through the model, stage by stage, and hands their gradients to
+// the optimizer. With sharded weights it gathers one stage ahead and reduces after each stage, so
+// every call is collective, also for a rank that has nothing to run.
 class LaneRunner {
  public:
   // All arguments outlive it.

@@ -40,10 +40,13 @@ struct WholeTensors {
   std::int64_t lane = 0;
 };
 
-WholeTensors whole_tensors(const v1::Job& job, const Workload& workload, const std::vector<Parameter>& parameters) {
+WholeTensors whole_tensors(const v1::Job& job, const Workload& workload,
+                           const std::vector<Parameter>& parameters) {
   const std::int64_t weight_bytes = job.training().precision() == "bf16" ? 2 : kFloatBytes;
   const auto elements = [&](const Parameter& p) { return p.rows * p.cols; };
-  const auto trained = [&](const Parameter& p) { return p.route == Route::kFrozen ? 0 : elements(p); };
+  const auto trained = [&](const Parameter& p) {
+    return p.route == Route::kFrozen ? 0 : elements(p);
+  };
   std::int64_t weights = 0;
   std::int64_t gradients = 0;
   std::int64_t stage_gradients = 0;
@@ -64,7 +67,8 @@ WholeTensors whole_tensors(const v1::Job& job, const Workload& workload, const s
     // A tied tensor's gradient waits from the head to the embedding.
     if (!sharded || !parameter.spec.aliases.empty()) gradients += trained(parameter);
   }
-  return {weights * weight_bytes, (gradients + stage_gradients) * kFloatBytes + workload.activation_bytes()};
+  return {weights * weight_bytes,
+          (gradients + stage_gradients) * kFloatBytes + workload.activation_bytes()};
 }
 
 void add_ranks(v1::Plan& plan, const ShardPlan& shards, const std::vector<Parameter>& parameters,
@@ -88,7 +92,8 @@ void add_ranks(v1::Plan& plan, const ShardPlan& shards, const std::vector<Parame
     const std::int64_t each = std::ssize(batch.matrices) * direction_bytes.back();
     const std::int64_t side = std::min(first.rows, first.cols);
     shares[batch.rank].directions += each * first.rows * first.cols;
-    shares[batch.rank].workspace = std::max(shares[batch.rank].workspace, each * (first.rows * first.cols + 4 * side * side));
+    shares[batch.rank].workspace =
+        std::max(shares[batch.rank].workspace, each * (first.rows * first.cols + 4 * side * side));
   }
 
   const std::int64_t weight_bytes = plan.job().training().precision() == "bf16" ? 2 : kFloatBytes;
@@ -123,18 +128,23 @@ void add_ranks(v1::Plan& plan, const ShardPlan& shards, const std::vector<Parame
     row.set_matrices(share.matrices);
     row.set_newton_schulz_flops(share.flops);
     // Sharded weights are gathered for each round's forward pass, and again for its backward pass.
-    const std::int64_t weights_sent = residence.sharded_weights ? 2 * rounds * share.masters : share.published;
-    row.set_sent_bytes(share.sent + weights_sent * weight_bytes * peers + row.lanes() * (all_gradients - share.gradients));
+    const std::int64_t weights_sent =
+        residence.sharded_weights ? 2 * rounds * share.masters : share.published;
+    row.set_sent_bytes(share.sent + weights_sent * weight_bytes * peers +
+                       row.lanes() * (all_gradients - share.gradients));
 
     const std::int64_t buffer = shards.buffer_elements;
     const std::int64_t lasting =
-        (residence.state_on_host ? 0 : share.state) + whole.weights + (peers > 0 || rounds > 1 ? share.gradients : 0) +
+        (residence.state_on_host ? 0 : share.state) + whole.weights +
+        (peers > 0 || rounds > 1 ? share.gradients : 0) +
         (residence.sharded_weights && weight_bytes == 2 ? 2 * share.masters : 0) +
         std::min(buffer * kFloatBytes, share.gradients * peers) +
-        std::min(buffer * (direction_bytes.empty() ? 0 : direction_bytes.front()), share.directions);
+        std::min(buffer * (direction_bytes.empty() ? 0 : direction_bytes.front()),
+                 share.directions);
     // A save's snapshot lives beside the next step's pass, and on the host.
     const std::int64_t snapshot = job.resources().device() == "cuda" ? 0 : share.state;
-    row.set_memory_bytes(lasting + snapshot + std::max(row.lanes() > 0 ? whole.lane : 0, share.workspace));
+    row.set_memory_bytes(lasting + snapshot +
+                         std::max(row.lanes() > 0 ? whole.lane : 0, share.workspace));
     ++rank;
   }
 }

@@ -100,7 +100,8 @@ class TrainingLoop {
            first_few(step.non_finite, 3), engine_.step(), engine_.skipped_in_a_row());
     }
     if (journal_ == nullptr) return;
-    for (const Warning& warning : watch_.check(step)) journal_->warn(warning.topic, warning.message);
+    for (const Warning& warning : watch_.check(step))
+      journal_->warn(warning.topic, warning.message);
   }
 
   void finish_row(v1::StepMetrics row) {

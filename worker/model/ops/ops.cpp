@@ -43,7 +43,8 @@ at::Tensor product(const at::Tensor& a, const at::Tensor& b) {
 }
 
 struct Linear : Function<Linear> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& weight) {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& x,
+                            const at::Tensor& weight) {
     context->save_for_backward({x, weight});
     return product(x, weight.t());
   }
@@ -56,14 +57,17 @@ struct Linear : Function<Linear> {
 };
 
 struct RmsNorm : Function<RmsNorm> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& weight, double eps) {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& weight,
+                            double eps) {
     const std::int64_t cols = weight.numel();
     at::Tensor y = at::empty_like(x);
     const at::Tensor scales = x.new_empty({x.numel() / cols}, at::kFloat);
-    in_blocks(x.scalar_type(), scales.numel(), kRowsPerTask, [&]<typename T>(T, auto row, auto rows) {
-      RowKernels<T>::rms_norm(rows, cols, x.const_data_ptr<T>() + row * cols, weight.const_data_ptr<T>(),
-                              static_cast<float>(eps), y.data_ptr<T>() + row * cols, scales.data_ptr<float>() + row);
-    });
+    in_blocks(
+        x.scalar_type(), scales.numel(), kRowsPerTask, [&]<typename T>(T, auto row, auto rows) {
+          RowKernels<T>::rms_norm(rows, cols, x.const_data_ptr<T>() + row * cols,
+                                  weight.const_data_ptr<T>(), static_cast<float>(eps),
+                                  y.data_ptr<T>() + row * cols, scales.data_ptr<float>() + row);
+        });
     context->save_for_backward({x, weight, scales});
     return y;
   }
@@ -74,37 +78,45 @@ struct RmsNorm : Function<RmsNorm> {
     const at::Tensor y_gradient = gradients[0].contiguous();
     const std::int64_t cols = saved[1].numel();
     const at::Tensor x_gradient = at::empty_like(x);
-    const at::Tensor by_block = x.new_zeros({saved[2].numel() / kRowsPerTask + 1, cols}, at::kFloat);
-    in_blocks(x.scalar_type(), saved[2].numel(), kRowsPerTask, [&]<typename T>(T, auto row, auto rows) {
-      RowKernels<T>::rms_norm_backward(rows, cols, x.const_data_ptr<T>() + row * cols, saved[1].const_data_ptr<T>(),
-                                       saved[2].const_data_ptr<float>() + row, y_gradient.const_data_ptr<T>() + row * cols,
-                                       x_gradient.data_ptr<T>() + row * cols, by_block.data_ptr<float>() + row / kRowsPerTask * cols);
-    });
+    const at::Tensor by_block =
+        x.new_zeros({saved[2].numel() / kRowsPerTask + 1, cols}, at::kFloat);
+    in_blocks(
+        x.scalar_type(), saved[2].numel(), kRowsPerTask, [&]<typename T>(T, auto row, auto rows) {
+          RowKernels<T>::rms_norm_backward(
+              rows, cols, x.const_data_ptr<T>() + row * cols, saved[1].const_data_ptr<T>(),
+              saved[2].const_data_ptr<float>() + row, y_gradient.const_data_ptr<T>() + row * cols,
+              x_gradient.data_ptr<T>() + row * cols,
+              by_block.data_ptr<float>() + row / kRowsPerTask * cols);
+        });
     return {x_gradient, by_block.sum(0).to(x.scalar_type()), {}};
   }
 };
 
 struct Rotate : Function<Rotate> {
-  static at::Tensor turn(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin, float direction) {
+  static at::Tensor turn(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin,
+                         float direction) {
     at::Tensor y = at::empty_like(x);
     const std::int64_t length = x.size(1);
     const std::int64_t heads = x.size(2);
     const std::int64_t half = cos.size(1);
-    in_blocks(x.scalar_type(), x.size(0) * length, kRowsPerTask, [&]<typename T>(T, auto first, auto count) {
-      const T* from = x.const_data_ptr<T>();
-      T* to = y.data_ptr<T>();
-      const auto* cosines = cos.const_data_ptr<float>();
-      const auto* sines = sin.const_data_ptr<float>();
-      for (std::int64_t token = first; token < first + count; ++token) {
-        const std::int64_t at = token * heads * 2 * half;
-        const std::int64_t angles = token % length * half;
-        RowKernels<T>::rotate(heads, half, from + at, cosines + angles, sines + angles, direction, to + at);
-      }
-    });
+    in_blocks(x.scalar_type(), x.size(0) * length, kRowsPerTask,
+              [&]<typename T>(T, auto first, auto count) {
+                const T* from = x.const_data_ptr<T>();
+                T* to = y.data_ptr<T>();
+                const auto* cosines = cos.const_data_ptr<float>();
+                const auto* sines = sin.const_data_ptr<float>();
+                for (std::int64_t token = first; token < first + count; ++token) {
+                  const std::int64_t at = token * heads * 2 * half;
+                  const std::int64_t angles = token % length * half;
+                  RowKernels<T>::rotate(heads, half, from + at, cosines + angles, sines + angles,
+                                        direction, to + at);
+                }
+              });
     return y;
   }
 
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin) {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& cos,
+                            const at::Tensor& sin) {
     context->save_for_backward({cos, sin});
     return turn(x, cos, sin, 1);
   }
@@ -116,12 +128,15 @@ struct Rotate : Function<Rotate> {
 };
 
 struct Swiglu : Function<Swiglu> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& gate, const at::Tensor& up) {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& gate,
+                            const at::Tensor& up) {
     context->save_for_backward({gate, up});
     at::Tensor y = at::empty_like(gate);
-    in_blocks(y.scalar_type(), y.numel(), kElementsPerTask, [&]<typename T>(T, auto at, auto count) {
-      RowKernels<T>::swiglu(count, gate.const_data_ptr<T>() + at, up.const_data_ptr<T>() + at, y.data_ptr<T>() + at);
-    });
+    in_blocks(y.scalar_type(), y.numel(), kElementsPerTask,
+              [&]<typename T>(T, auto at, auto count) {
+                RowKernels<T>::swiglu(count, gate.const_data_ptr<T>() + at,
+                                      up.const_data_ptr<T>() + at, y.data_ptr<T>() + at);
+              });
     return y;
   }
 
@@ -129,10 +144,13 @@ struct Swiglu : Function<Swiglu> {
     const Tensors saved = context->get_saved_variables();
     const at::Tensor y = gradients[0].contiguous();
     Tensors results{at::empty_like(y), at::empty_like(y)};
-    in_blocks(y.scalar_type(), y.numel(), kElementsPerTask, [&]<typename T>(T, auto at, auto count) {
-      RowKernels<T>::swiglu_backward(count, saved[0].const_data_ptr<T>() + at, saved[1].const_data_ptr<T>() + at,
-                                     y.const_data_ptr<T>() + at, results[0].data_ptr<T>() + at, results[1].data_ptr<T>() + at);
-    });
+    in_blocks(
+        y.scalar_type(), y.numel(), kElementsPerTask, [&]<typename T>(T, auto at, auto count) {
+          RowKernels<T>::swiglu_backward(count, saved[0].const_data_ptr<T>() + at,
+                                         saved[1].const_data_ptr<T>() + at,
+                                         y.const_data_ptr<T>() + at, results[0].data_ptr<T>() + at,
+                                         results[1].data_ptr<T>() + at);
+        });
     return results;
   }
 };
@@ -152,8 +170,11 @@ struct HeadLoss : Function<HeadLoss> {
       const at::Tensor logs = product(part, weight.t()).log_softmax(1, at::kFloat);
       loss.add_(at::nll_loss(logs, wanted, {}, at::Reduction::Sum, kNoTarget));
       if (!training) continue;
-      const at::Tensor slopes = at::_log_softmax_backward_data(
-          at::nll_loss_backward(one, logs, wanted, {}, at::Reduction::Sum, kNoTarget, one), logs, 1, at::kFloat).to(x.scalar_type());
+      const at::Tensor slopes =
+          at::_log_softmax_backward_data(
+              at::nll_loss_backward(one, logs, wanted, {}, at::Reduction::Sum, kNoTarget, one),
+              logs, 1, at::kFloat)
+              .to(x.scalar_type());
       x_gradients.push_back(product(slopes, weight));
       if (!weight.requires_grad()) continue;
       const at::Tensor term = product(slopes.t(), part);
@@ -189,7 +210,8 @@ at::Tensor rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& 
 }
 
 at::Tensor swiglu(const at::Tensor& gate, const at::Tensor& up) {
-  return gate.is_cpu() ? Swiglu::apply(gate.contiguous(), up.contiguous()) : plain::swiglu(gate, up);
+  return gate.is_cpu() ? Swiglu::apply(gate.contiguous(), up.contiguous())
+                       : plain::swiglu(gate, up);
 }
 
 at::Tensor head_loss(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& targets) {

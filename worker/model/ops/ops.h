@@ -14,7 +14,8 @@ namespace muond::ops {
 // Over the last dimension.
 [[nodiscard]] at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& weight, double eps);
 
-// Turns the pairs (i, i + n / 2) of a [batch, length, heads, n] tensor by [length, n / 2] FP32 tables.
+// Turns the pairs (i, i + n / 2) of a [batch, length, heads, n] tensor by [length, n / 2] FP32
+// tables.
 [[nodiscard]] at::Tensor rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin);
 
 // silu(gate) * up.
@@ -22,13 +23,16 @@ namespace muond::ops {
 
 // The FP32 cross-entropy of the logits x W', summed over the targets that are not kNoTarget. On any
 // device it holds only `head_chunk_rows` rows of logits at a time.
-[[nodiscard]] at::Tensor head_loss(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& targets);
+[[nodiscard]] at::Tensor head_loss(const at::Tensor& x, const at::Tensor& weight,
+                                   const at::Tensor& targets);
 
 inline constexpr std::int64_t kNoTarget = -100;
 
-[[nodiscard]] inline std::int64_t head_chunk_rows(std::int64_t rows, std::int64_t vocab_size, bool on_gpu) {
+[[nodiscard]] inline std::int64_t head_chunk_rows(std::int64_t rows, std::int64_t vocab_size,
+                                                  bool on_gpu) {
   constexpr std::int64_t kFewestForAFastProduct = 256;
-  return std::min(rows, std::max(kFewestForAFastProduct, (std::int64_t{1} << (on_gpu ? 27 : 22)) / vocab_size));
+  return std::min(
+      rows, std::max(kFewestForAFastProduct, (std::int64_t{1} << (on_gpu ? 27 : 22)) / vocab_size));
 }
 
 namespace plain {

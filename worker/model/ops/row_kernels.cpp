@@ -42,15 +42,16 @@ void RowKernels<T>::rms_norm(std::int64_t rows, std::int64_t cols, const T* x, c
       for (std::int64_t i = 0; i < cols; ++i) squares += float{x[at + i]} * float{x[at + i]};
       const float scale = scales[row] = 1 / std::sqrt(squares / static_cast<float>(cols) + eps);
 #pragma omp simd
-      for (std::int64_t i = 0; i < cols; ++i) y[at + i] = float{x[at + i]} * scale * float{weight[i]};
+      for (std::int64_t i = 0; i < cols; ++i)
+        y[at + i] = float{x[at + i]} * scale * float{weight[i]};
     }
   });
 }
 
 template <typename T>
-void RowKernels<T>::rms_norm_backward(std::int64_t rows, std::int64_t cols, const T* x, const T* weight,
-                                      const float* scales, const T* y_gradient, T* x_gradient,
-                                      float* weight_gradient) {
+void RowKernels<T>::rms_norm_backward(std::int64_t rows, std::int64_t cols, const T* x,
+                                      const T* weight, const float* scales, const T* y_gradient,
+                                      T* x_gradient, float* weight_gradient) {
   vectorized([=] {
     for (std::int64_t row = 0, at = 0; row < rows; ++row, at += cols) {
       const float scale = scales[row];
@@ -64,7 +65,8 @@ void RowKernels<T>::rms_norm_backward(std::int64_t rows, std::int64_t cols, cons
       const float radial = along * scale / static_cast<float>(cols);
 #pragma omp simd
       for (std::int64_t i = 0; i < cols; ++i) {
-        x_gradient[at + i] = scale * (float{y_gradient[at + i]} * float{weight[i]} - float{x[at + i]} * radial);
+        x_gradient[at + i] =
+            scale * (float{y_gradient[at + i]} * float{weight[i]} - float{x[at + i]} * radial);
       }
     }
   });
@@ -90,13 +92,14 @@ template <typename T>
 void RowKernels<T>::swiglu(std::int64_t count, const T* gate, const T* up, T* y) {
   vectorized([=] {
 #pragma omp simd
-    for (std::int64_t i = 0; i < count; ++i) y[i] = float{gate[i]} * sigmoid(gate[i]) * float{up[i]};
+    for (std::int64_t i = 0; i < count; ++i)
+      y[i] = float{gate[i]} * sigmoid(gate[i]) * float{up[i]};
   });
 }
 
 template <typename T>
-void RowKernels<T>::swiglu_backward(std::int64_t count, const T* gate, const T* up, const T* y_gradient,
-                                    T* gate_gradient, T* up_gradient) {
+void RowKernels<T>::swiglu_backward(std::int64_t count, const T* gate, const T* up,
+                                    const T* y_gradient, T* gate_gradient, T* up_gradient) {
   vectorized([=] {
 #pragma omp simd
     for (std::int64_t i = 0; i < count; ++i) {

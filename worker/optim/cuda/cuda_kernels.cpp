@@ -44,7 +44,7 @@ class CudaKernels final : public Kernels {
   void multiply(const Product& p) const override {
     const int rows = std::atoi(std::getenv("PANEL") ? std::getenv("PANEL") : "100000");  // TUNING
     const auto panels = static_cast<int>(std::min<std::int64_t>(4, p.out.size(1) / rows));
-    p.symmetric && panels > 1 ? multiply_by_panels(p, panels) : cuda::cublas_multiply(p);
+    p.symmetric&& panels > 1 ? multiply_by_panels(p, panels) : cuda::cublas_multiply(p);
   }
 };
 

@@ -1,0 +1,93 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "client/reports.h"
+#include "client/requests.h"
+#include "client/text.h"
+#include "common/json.h"
+
+namespace muond::commands {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+// The first step that both runs have taken, and in which their loss or gradient norm differs.
+std::optional<std::int64_t> first_difference(Connection& daemon, const v1::Run& a,
+                                             const v1::Run& b) {
+  constexpr std::int64_t kRows = 5000;
+  for (std::int64_t after = std::max(a.forked_from().step(), b.forked_from().step());;
+       after += kRows) {
+    const auto ours = rows_after(daemon, a.id(), after, kRows);
+    const auto theirs = rows_after(daemon, b.id(), after, kRows);
+    const auto [one, other] = std::ranges::mismatch(ours, theirs, [](const auto& x, const auto& y) {
+      return x.loss() == y.loss() && x.grad_norm() == y.grad_norm();
+    });
+    if (one != ours.end() && other != theirs.end()) return one->step();
+    if (one - ours.begin() < kRows) return std::nullopt;
+  }
+}
+
+// By key, each run's value.
+std::map<std::string, std::vector<std::string>> differing_settings(
+    const std::vector<v1::Run>& runs) {
+  std::map<std::string, std::vector<std::string>> settings;
+  for (std::size_t index = 0; index < runs.size(); ++index) {
+    for (const std::vector<std::string>& row : settings_of(runs[index].job())) {
+      settings.try_emplace(row[0], runs.size(), "-").first->second[index] = row[1];
+    }
+  }
+  std::erase_if(settings, [](const auto& entry) {
+    return std::ranges::count(entry.second, entry.second.front()) == std::ssize(entry.second);
+  });
+  return settings;
+}
+
+}  // namespace
+
+int compare(const Arguments& arguments) {
+  Connection daemon;
+  std::vector<v1::Run> runs;
+  Json results = Json::array();
+  for (const std::string& id : arguments.runs) {
+    const v1::Run& run = runs.emplace_back(daemon.call(&Stub::GetRun, about(id)));
+    const Json whole = Json::parse(to_json(run));
+    Json& result = results.emplace_back();
+    for (const char* key :
+         {"id", "state", "step", "loss", "val_loss", "tokens_per_second", "fingerprint"})
+      result[key] = whole[key];
+    const auto step = runs.size() > 1 ? first_difference(daemon, runs.front(), run) : std::nullopt;
+    result["parts_at_step"] = step ? Json(*step) : Json();
+  }
+  const auto settings = differing_settings(runs);
+  if (arguments.json) {
+    std::cout << Json{{"runs", results}, {"settings", settings}}.dump(2) << "\n";
+    return 0;
+  }
+
+  std::vector<std::vector<std::string>> rows;
+  for (const auto& entry : results.front().items()) {
+    std::vector<std::string>& row = rows.emplace_back(1, entry.key());
+    for (const Json& result : results) {
+      const Json& value = result[entry.key()];
+      if (value.is_number_float()) {
+        row.push_back(fmt::format("{:.6g}", value.get<double>()));
+      } else {
+        row.push_back(value.is_string() ? value.get<std::string>()
+                      : value.is_null() ? "-"
+                                        : value.dump());
+      }
+    }
+  }
+  rows.emplace_back();
+  for (const auto& [key, values] : settings) {
+    std::vector<std::string>& row = rows.emplace_back(values);
+    row.insert(row.begin(), key);
+  }
+  std::cout << table(rows) << (settings.empty() ? "their settings are the same\n" : "");
+  return 0;
+}
+
+}  // namespace muond::commands

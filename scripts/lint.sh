@@ -1,0 +1,43 @@
+#!/usr/bin/env bash
+# ./dev lint [--fix]: with --fix, the formatters rewrite the files first.
+set -euo pipefail
+# shellcheck source=scripts/environment.sh
+source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
+cd "$root"
+
+install_linters() {
+  python -m venv --clear "$cache/linters" &&
+    "$cache/linters/bin/pip" install --quiet --requirement scripts/lint-requirements.txt
+}
+
+files() { git ls-files --cached --others --exclude-standard -- "$@"; }
+
+set_up
+once "$cache/linters/.complete" scripts/lint-requirements.txt -- install_linters
+python=$(command -v python)
+PATH=$cache/linters/bin:$PATH
+
+if [[ ${1:-} == --fix ]]; then
+  files '*.cpp' '*.h' '*.cu' | xargs clang-format -i
+  ruff check --quiet --fix --exit-zero && ruff format --quiet
+fi
+files '*.cpp' '*.h' '*.cu' | xargs clang-format --dry-run --Werror
+ruff check --quiet
+ruff format --quiet --check
+files dev .ci/run '*.sh' | xargs shellcheck --external-sources
+mypy --python-executable "$python" --cache-dir "$cache/mypy"
+
+build all
+builds=("$build_folder")
+# The CUDA-only files are compiled wherever there is a toolkit, with or without a GPU.
+if PATH=$PATH:/usr/local/cuda/bin command -v nvcc >/dev/null && [[ $build_folder != */cuda ]]; then
+  nccl=$cache/nccl
+  [[ -d $nccl ]] || "$python" -m pip install --quiet --no-deps --target "$nccl" 'nvidia-nccl-cu13>=2.28'
+  PATH=$PATH:/usr/local/cuda/bin configure build/cuda-check -DMUOND_CUDA=ON -DMUOND_SERVICE=OFF \
+    -DMUOND_TESTS=OFF -DCMAKE_CUDA_ARCHITECTURES=90 -DNCCL_ROOT="$nccl/nvidia/nccl"
+  ninja -C build/cuda-check muond_cuda
+  builds+=(build/cuda-check)
+else
+  say "there is no nvcc, or this is the CUDA build: the CUDA-only files get no check of their own"
+fi
+"$python" scripts/tidy.py "$cache/tidy" "${builds[@]}"

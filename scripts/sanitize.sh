@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# ./dev sanitize [address,undefined | thread]: the daemon and the client are instrumented, and drive
+# the ordinary worker.
+set -euo pipefail
+# shellcheck source=scripts/environment.sh
+source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
+cd "$root"
+
+sanitizers=${1:-address,undefined}
+set_up && build programs
+worker=$build_folder/bin/muon-worker
+build_folder=$build_folder-${sanitizers%,*}
+configure "$build_folder" -DMUOND_WORKER=OFF -DMUOND_SANITIZE="$sanitizers"
+build all
+ln -sf "$worker" "$build_folder/bin/"
+
+export PATH=$build_folder/bin:$PATH
+export TSAN_OPTIONS="suppressions=$root/scripts/thread-suppressions.txt ignore_noninstrumented_modules=1"
+exec python -m pytest -n 2 tests/test_cpp.py::test_server \
+  tests/e2e/test_{access,checkpoints,command_line,monitoring,queue,recovery}.py "${@:2}"

@@ -1,0 +1,86 @@
+// The pages of one run.
+
+import { heatMap, lineChart } from "./charts.js";
+import { address, amount, card, get, html, linkWith, number, state, table } from "./dom.js";
+
+export const CHARTS = [
+  ["loss", "Loss", ["loss", "val_loss"]],
+  ["rates", "Learning rates", ["lr_muon", "lr_adamw"]],
+  ["norm", "Gradient norm", ["grad_norm"]],
+  ["speed", "Tokens per second", ["tokens_per_second"]],
+  ["time", "Milliseconds per step", ["step_ms", "optimizer_ms"]],
+  ["logit", "Largest attention logit", ["max_attention_logit"]],
+  ["aux", "Balancing loss", ["aux_loss"]],
+];
+
+const MEASURES = {
+  update_ratio: "Update / weight", gradient_rms: "Gradient RMS", update_rms: "Update RMS", weight_rms: "Weight RMS",
+  effective_lr: "Effective rate", magma_damping: "Magma damping",
+  min_singular_value: "Least singular value", max_singular_value: "Greatest singular value",
+};
+
+export const settingsOf = (block, prefix = "") =>
+  Object.entries(block).flatMap(([key, value]) =>
+    value?.constructor === Object ? settingsOf(value, `${prefix}${key}.`) : [[prefix + key, typeof value === "string" ? value : JSON.stringify(value)]]);
+
+async function charts(run) {
+  const series = await get(`runs/${run.id}/series`);
+  return html("div", { class: "charts" },
+    CHARTS.map(([key, title, names]) => lineChart(key, title, names.map((name) => ({ name, points: series[name] })))));
+}
+
+async function parameters(run) {
+  const rows = await get(`runs/${run.id}/parameters`);
+  const chosen = address().options.get("measure") ?? "update_ratio";
+  const offered = Object.entries(MEASURES).filter(([field]) => rows.some((row) => row[field] != null));
+  return card(null,
+    html("nav", {}, offered.map(([field, title]) => html("a", { href: linkWith("measure", field), "aria-current": field === chosen }, title))),
+    chosen.endsWith("singular_value") && html("p", { class: "faint" }, "Of the orthogonalized update. Its healthy band is about 0.7 to 1.2; a low least value means a gradient of low rank."),
+    heatMap(rows, chosen));
+}
+
+async function plan(run) {
+  const { ranks, parameters } = await get(`runs/${run.id}/plan`);
+  const matrices = (own) => own.matrices.map((m) => `${m.count} × [${m.rows}, ${m.cols}], scale ${number(m.scale)}, ${m.method}`).join("; ");
+  return [
+    card("Shards", table(["Rank", "Predicted memory", "State", "Lanes", "Matrices", "Newton-Schulz per step", "Sent per step"],
+      ranks.map((r) => [r.rank, amount(r.memory_bytes, "B"), amount(r.state_bytes, "B"), r.lanes, r.matrices, amount(r.newton_schulz_flops, "FLOP"), amount(r.sent_bytes, "B")]))),
+    card("Routes", table(["Parameter", "Shape", "Route", "Reason", "Matrices"],
+      parameters.map((p) => [p.name, p.shape.join(" × "), p.route, p.reason, matrices(p)]))),
+  ];
+}
+
+async function history(run) {
+  const workers = run.workers.length > 0 ? run.workers : run.last_workers;
+  return [
+    card("Checkpoints", table(["Step", "Fingerprint", "Problem"], run.checkpoints.map((c) => [c.step, c.fingerprint, c.problem]))),
+    card("Workers", table(["Rank", "Host", "Pid", "State", "Peak memory"],
+      workers.map((w) => [w.rank, w.host, w.pid, amount(w.state_bytes, "B"), amount(w.peak_memory_bytes, "B")]))),
+    card("End of the log", html("pre", {}, await get(`runs/${run.id}/log`))),
+  ];
+}
+
+const PAGES = {
+  charts: ["Charts", charts],
+  parameters: ["Parameters", parameters],
+  plan: ["Routes and shards", plan],
+  history: ["Checkpoints and log", history],
+  job: ["Job", (run) => card(null, table(["Key", "Value"], settingsOf(run.job)))],
+};
+
+export async function runPage(id, page = "charts") {
+  const run = await get(`runs/${encodeURIComponent(id)}`);
+  const figures = {
+    step: `${run.step} / ${run.steps}`, loss: number(run.loss), val_loss: number(run.val_loss),
+    lr_muon: number(run.lr_muon, 3), lr_adamw: number(run.lr_adamw, 3), "tokens/s": number(run.tokens_per_second, 3), restarts: run.restarts,
+  };
+  return [
+    html("h1", {}, run.name),
+    html("div", {}, state(run), html("span", { class: "faint" }, ` · ${run.id} ${run.waiting_reason}`)),
+    html("div", { class: "figures" }, Object.entries(figures).map(([name, value]) => html("div", {}, html("span", { class: "faint" }, name), html("b", {}, value)))),
+    run.error !== "" && html("p", { class: "error" }, run.error),
+    run.warnings.map((warning) => html("p", { class: "warning" }, `⚠ ${warning}`)),
+    html("nav", {}, Object.entries(PAGES).map(([key, [title]]) => html("a", { href: `#/run/${run.id}/${key}`, "aria-current": key === page }, title))),
+    await (PAGES[page] ?? PAGES.charts)[1](run),
+  ];
+}

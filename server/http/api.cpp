@@ -1,0 +1,75 @@
+#include "server/http/api.h"
+
+#include <absl/strings/str_split.h>
+#include <fcntl.h>
+#include <fmt/ranges.h>
+
+#include <nlohmann/json.hpp>
+
+#include "common/fail.h"
+#include "common/metrics_file.h"
+#include "common/series_file.h"
+#include "common/text_file.h"
+#include "server/runs/run_checkpoints.h"
+
+namespace muond {
+namespace {
+
+constexpr std::int64_t kChartBuckets = 600;
+constexpr std::int64_t kMostMeasuredSteps = 80;
+constexpr std::size_t kMostParameterRows = 40'000;
+constexpr std::int64_t kLogTailBytes = 1 << 15;
+
+// The rows of measured steps that are spread evenly over the run, and always of the last.
+std::string parameter_rows(const v1::Run& run) {
+  const fs::path path = RunFolder(run.run_dir()).parameter_stats();
+  std::vector<std::string> lines;
+  std::int64_t last = 0;
+  const auto add_step_after = [&](std::int64_t after) {
+    std::string start;
+    scan_lines(path, std::max(after, last), [&](std::string_view line) {
+      if (start.empty()) start = line.substr(0, line.find(',') + 1);
+      if (line.starts_with(start)) lines.emplace_back(line);
+      return line.starts_with(start);
+    });
+    if (!start.empty()) last = std::stoll(start.substr(start.find(':') + 1));
+  };
+  add_step_after(0);
+  const auto count =
+      std::min<std::int64_t>(kMostMeasuredSteps, kMostParameterRows / (lines.size() + 1));
+  for (std::int64_t index = 1; index < count; ++index) add_step_after(run.step() * index / count);
+  add_step_after(run.step() - run.job().training().stats_every());
+  add_step_after(run.step() - 1);
+  return fmt::format("[{}]", fmt::join(lines, ","));
+}
+
+std::string log_tail(const fs::path& path) {
+  if (!fs::exists(path)) return {};
+  const File log(path, O_RDONLY);
+  return as_utf8(log.read_at(std::max<std::int64_t>(0, log.size() - kLogTailBytes), kLogTailBytes));
+}
+
+}  // namespace
+
+std::string answer_api(const std::string& path, const Supervisor& supervisor) {
+  if (path == "/api/status") return to_json(supervisor.status());
+  if (path == "/api/runs") {
+    v1::ListRunsRequest request;
+    request.set_page_size(500);
+    return to_json(supervisor.list(request));
+  }
+  const std::vector<std::string> parts = absl::StrSplit(path, '/', absl::SkipEmpty());
+  if (path.starts_with("/api/runs/") && (parts.size() == 3 || parts.size() == 4)) {
+    const v1::Run run = supervisor.get(parts[2]).run();
+    const RunFolder folder(run.run_dir());
+    if (parts.size() == 3) return to_json(with_checkpoints(run));
+    if (parts[3] == "series")
+      return nlohmann::json(read_series(folder.series(), kChartBuckets)).dump();
+    if (parts[3] == "parameters") return parameter_rows(run);
+    if (parts[3] == "plan") return read_file(folder.plan());
+    if (parts[3] == "log") return nlohmann::json(log_tail(folder.log())).dump();
+  }
+  fail(ErrorKind::kNotFound, "there is no such page");
+}
+
+}  // namespace muond

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "server/runs/supervisor.h"
+
+namespace muond {
+
+// What /metrics answers. Only runs that have workers have series, so old runs never add up.
+[[nodiscard]] std::string prometheus_text(const Supervisor& supervisor);
+
+}  // namespace muond

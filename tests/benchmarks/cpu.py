@@ -1,0 +1,126 @@
+"""muond against baseline.py and against itself, in turns, at one thread per rank."""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import yaml
+
+from support.daemon import ROOT, changed, temporary_daemon
+
+WHOLE = {
+    "model": {"type": "llama", "hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "num_attention_heads": 4},
+    "data": {"train": "text.txt", "sequence_length": 256},
+    "training": {"steps": 8, "batch_size": 16, "micro_batch_size": 8, "max_grad_norm": 1.0, "optimizer": "muon", "stats_every": 0},
+    "resources": {"ranks": 2, "device": "cpu"},
+}
+OPTIMIZER = changed(WHOLE, {
+    "model.hidden_size": 768, "model.intermediate_size": 3072, "model.num_hidden_layers": 2, "data.sequence_length": 64,
+    "training.batch_size": 2, "training.micro_batch_size": 1, "training.steps": 5,
+})
+AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
+
+
+def in_turns(sides, rounds):
+    """By side, the median of each figure."""
+    results = [{name: side() for name, side in sides.items()} for _ in range(rounds)]
+    return {
+        name: {key: statistics.median(own[name][key] for own in results) for key in results[0][name]}
+        for name in sides
+    }
+
+
+def ours(daemon, job):
+    def measure():
+        rows = daemon.metrics(daemon.train(job))[2:]
+        return {key: statistics.median(row[key] for row in rows) for key in rows[0] if key.endswith("_ms")}
+
+    return measure
+
+
+def theirs(job, mode="eager"):
+    command = [sys.executable, Path(__file__).with_name("baseline.py"), json.dumps(job), mode]
+    return lambda: json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def report(title, baseline, own, key):
+    print(f"{title}: {own[key]:.0f} ms against {baseline[key]:.0f} ms, {baseline[key] / own[key]:.2f} times as fast", flush=True)
+
+
+def optimizer(daemon, rounds):
+    for ranks in (2, 1):
+        job = changed(OPTIMIZER, {"resources.ranks": ranks})
+        found = in_turns({"torch": theirs(job), "muond": ours(daemon, job)}, rounds)
+        report(f"optimizer step, {ranks} ranks", found["torch"], found["muond"], "optimizer_ms")
+    held = [worker["state_bytes"] for worker in daemon.train(OPTIMIZER, "--until=0")["last_workers"]]
+    print(f"the fuller of 2 ranks holds {2 * max(held) / sum(held):.3f} / 2 of the state")
+
+
+def whole_step(daemon, rounds, precision="fp32"):
+    job = changed(WHOLE, {"training.precision": precision})
+    sides = {"eager": theirs(job), "compile": theirs(job, "compile"), "muond": ours(daemon, job)}
+    if precision == "fp32":
+        sides["adamw"] = ours(daemon, changed(job, {"training.optimizer": "adamw"}))
+        sides["alone"] = ours(daemon, changed(job, {"resources.ranks": 1}))
+    found = in_turns(sides, rounds)
+    for mode in ("eager", "compile"):
+        report(f"whole step in {precision}, against {mode}", found[mode], found["muond"], "step_ms")
+    print("  " + ", ".join(f"{key} {value:.0f}" for key, value in found["muond"].items()))
+    if precision == "fp32":
+        report("2 ranks against 1", found["alone"], found["muond"], "step_ms")
+        print(f"Muon adds {found['muond']['step_ms'] / found['adamw']['step_ms'] - 1:.1%} to AdamW's step")
+
+
+def bf16(daemon, rounds):
+    whole_step(daemon, rounds, "bf16")
+
+
+def first_step(daemon, rounds):
+    job = changed(yaml.safe_load((ROOT / "configs/shakespeare.yaml").read_text()), {"data.train": "text.txt"})
+
+    def measure():
+        daemon.ctl("shutdown")
+        start = time.perf_counter()
+        run_id = daemon.submit(job)
+        daemon.when(run_id, lambda run: run["step"] > 0)
+        seconds = time.perf_counter() - start
+        daemon.ctl("cancel", run_id)
+        return {"seconds": seconds}
+
+    print(f"submit to first step, starting the daemon too: {in_turns({'': measure}, rounds)['']['seconds']:.2f} s")
+
+
+def growth(daemon, _):
+    base = changed(WHOLE, {"model.num_hidden_layers": 2, "training.batch_size": 4, "training.micro_batch_size": 2, "training.steps": 5})
+    (daemon.folder / "long.txt").write_bytes(os.urandom(500_000_000))
+    os.truncate(shutil.copy(daemon.folder / "long.txt", daemon.folder / "short.txt"), 50_000_000)
+    cases = {
+        "base": {},
+        "10 times the layers and tensors": {"model.num_hidden_layers": 20},
+        "10 times the parameters, by width": {"model.hidden_size": 816, "model.intermediate_size": 2448},
+        "10 times the data": {"data.train": "long.txt"},
+    }
+    for name, keys in cases.items():
+        run = daemon.train(changed(base, {"data.train": "short.txt"} | keys))
+        step = statistics.median(row["step_ms"] for row in daemon.metrics(run)[2:])
+        memory = max(w["peak_memory_bytes"] - w["idle_memory_bytes"] for w in run["last_workers"])
+        print(f"{name}: {step:.0f} ms per step, {memory / 1e6:.0f} MB beyond an idle worker", flush=True)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (optimizer, whole_step, bf16, first_step, growth)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; default: all")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--avx2", action="store_true", help="hold both sides' libraries to AVX2")
+    arguments = parser.parse_args()
+    os.environ |= AVX2 if arguments.avx2 else {}
+    with temporary_daemon() as daemon:
+        for name in arguments.parts or parts:
+            parts[name](daemon, arguments.rounds)

@@ -1,0 +1,100 @@
+"""Kills and freezes ranks, launcher and daemon at random, and holds the run against a clean one."""
+
+import argparse
+import contextlib
+import os
+import random
+import signal
+import statistics
+import time
+from collections import Counter
+from pathlib import Path
+
+import yaml
+
+from support.daemon import ROOT, TINY_JOB, changed, eventually, processes_of, temporary_daemon
+
+STALL_SECONDS = 1
+BLOWS = [(victim, blow) for victim in ("rank", "launcher", "daemon") for blow in (signal.SIGKILL, signal.SIGSTOP)]
+
+
+def command_of(pid):
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/comm") as file:
+        return file.read().strip()
+
+
+def strike(daemon, run_id, victim, blow, draw):
+    """Returns whether there was anything to hit."""
+    if victim == "daemon":
+        if blow == signal.SIGKILL:
+            daemon.kill()
+            return True
+        pid = daemon.json("status")["pid"]
+        os.kill(pid, blow)
+        time.sleep(draw.uniform(0, 1.5 * STALL_SECONDS))
+        os.kill(pid, signal.SIGCONT)
+        return True
+    targets = [pid for pid in processes_of(run_id) if (command_of(pid) == "muon-worker") == (victim == "rank")]
+    with contextlib.suppress(ProcessLookupError, IndexError):
+        os.kill(draw.choice(targets), blow)
+        return True
+    return False
+
+
+def soak(daemon, faults, seed):
+    draw = random.Random(seed)
+    job = changed(TINY_JOB, {"training.steps": 10**6, "checkpoint.every": 7, "resources.ranks": 2,
+                             "resources.stall_seconds": STALL_SECONDS, "resources.max_restarts": 10 * faults})
+    run_id = daemon.submit(job)
+    dealt = Counter()
+    while dealt.total() < faults:
+        victim, blow = draw.choice(BLOWS)
+        # A freeze during start-up is found only after 30 s, so only kills come then.
+        if blow == signal.SIGSTOP or draw.random() < 0.6:
+            daemon.training(run_id, daemon.json("inspect", run_id)["step"])
+        time.sleep(draw.uniform(0, 0.2))
+        restarts = daemon.json("inspect", run_id)["restarts"]
+        if strike(daemon, run_id, victim, blow, draw):
+            dealt[f"{victim} {blow.name}"] += 1
+            if victim != "daemon":
+                daemon.when(run_id, lambda run, before=restarts: run["restarts"] > before)
+        if draw.random() < 0.1:
+            daemon.ctl("pause", run_id)
+            layout, weights = draw.choice(["owner", "rows"]), draw.choice(["replicated", "sharded"])
+            daemon.ctl("resume", run_id, f"--set=resources={{ranks: {draw.randint(1, 3)}, layout: {layout}, weights: {weights}}}")
+
+    paused = daemon.json("pause", run_id)
+    until = f"--until={paused['step'] + 10}"
+    run = daemon.resume(paused, {}, until)
+    clean = daemon.train(changed(job, {"resources.ranks": 1, "checkpoint.every": 0}), until)
+    assert daemon.trajectory(run) == daemon.trajectory(clean), "the run differs from a clean one"
+    assert not processes_of(run_id), "a process was left"
+    print(f"{dict(dealt)}\n{run['restarts']} restarts; step {run['step']} has the clean run's fingerprint and metrics")
+
+
+def recovery_and_saving(daemon):
+    job = yaml.safe_load((ROOT / "configs/shakespeare.yaml").read_text())
+    run_id = daemon.submit(changed(job, {"data.train": "text.txt", "checkpoint.every": 3, "resources.device": "cpu"}))
+    seconds = []
+    for restarts in range(1, 6):
+        live = daemon.training(run_id, 6 * restarts)
+        start = time.perf_counter()
+        os.kill(live["workers"][restarts % 2]["pid"], signal.SIGKILL)
+        log = f"{live['run_dir']}/worker.log"
+        # An attempt logs its first step.
+        eventually(lambda log=log, restarts=restarts: "loss" in "".join(Path(log).read_text().split("training from")[restarts + 1 :]))
+        seconds.append(time.perf_counter() - start)
+    rows = daemon.metrics(daemon.json("pause", run_id))
+    print(f"demo model: {statistics.median(seconds):.1f} s from a rank's death to the next finished step (at most {max(seconds):.1f} s)")
+    print(f"a save holds training up for at most {max(row['checkpoint_ms'] for row in rows):.0f} ms; a step takes {statistics.median(row['step_ms'] for row in rows):.0f} ms")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=200, help="with 0, only the timings")
+    parser.add_argument("--seed", type=int, default=1)
+    arguments = parser.parse_args()
+    with temporary_daemon() as daemon:
+        if arguments.faults > 0:
+            soak(daemon, arguments.faults, arguments.seed)
+        recovery_and_saving(daemon)
