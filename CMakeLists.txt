@@ -26,7 +26,7 @@ include_directories("${PROJECT_SOURCE_DIR}")
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
 add_link_options(-Wl,--as-needed)
 if(MUOND_SANITIZE)
-  add_compile_options(-fsanitize=${MUOND_SANITIZE} -fno-sanitize-recover=all -g1)
+  add_compile_options(-fsanitize=${MUOND_SANITIZE} -fno-sanitize-recover=all -O0 -g1)
   add_link_options(-fsanitize=${MUOND_SANITIZE})
 endif()
 

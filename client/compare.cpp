@@ -59,6 +59,11 @@ int compare(const Arguments& arguments) {
          {"id", "state", "step", "loss", "val_loss", "tokens_per_second", "fingerprint"})
       result[key] = whole[key];
     const auto step = runs.size() > 1 ? first_difference(daemon, runs.front(), run) : std::nullopt;
+    // A fork has no rows of its own before its start.
+    const std::int64_t first =
+        std::max(runs.front().forked_from().step(), run.forked_from().step());
+    result["steps_in_common"] =
+        std::max<std::int64_t>(0, std::min(runs.front().step(), run.step()) - first);
     result["parts_at_step"] = step ? Json(*step) : Json();
   }
   const auto settings = differing_settings(runs);

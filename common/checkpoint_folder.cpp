@@ -17,8 +17,32 @@ constexpr std::string_view kManifestName = "manifest.json";
 constexpr std::string_view kBlankChecksum = "00000000000000000000000000000000";
 constexpr std::int64_t kReadBytes = std::int64_t{4} << 20;
 
-void require_file(const fs::path& path) {
-  if (!fs::is_regular_file(path)) fail(ErrorKind::kDamaged, "{} is missing", path.string());
+// A file that cannot be read is as little use as one that has been altered.
+template <typename Read>
+auto read_or_condemn(const fs::path& path, Read read) {
+  std::error_code unreadable;
+  if (!fs::is_regular_file(path, unreadable))
+    fail(ErrorKind::kDamaged, "{} is missing", path.string());
+  try {
+    return read();
+  } catch (const Error& error) {
+    throw Error(ErrorKind::kDamaged, error.what());
+  }
+}
+
+void compare_shard(const fs::path& path, const v1::ShardFile& shard) {
+  const File file(path, O_RDONLY);
+  if (file.size() != shard.bytes()) {
+    fail(ErrorKind::kDamaged, "{} has {} bytes, not the {} that were written", path.string(),
+         file.size(), shard.bytes());
+  }
+  Hasher hasher;
+  for (std::int64_t offset = 0; offset < shard.bytes(); offset += kReadBytes) {
+    hasher.add(file.read_at(offset, std::min(kReadBytes, shard.bytes() - offset)));
+  }
+  if (hasher.hex() != shard.checksum()) {
+    fail(ErrorKind::kDamaged, "{} does not match its checksum", path.string());
+  }
 }
 
 }  // namespace
@@ -59,8 +83,7 @@ void write_manifest(const fs::path& checkpoint, v1::Manifest manifest, FileSyste
 
 v1::Manifest read_manifest(const fs::path& checkpoint) {
   const fs::path path = checkpoint / kManifestName;
-  require_file(path);
-  std::string text = read_file(path);
+  std::string text = read_or_condemn(path, [&] { return read_file(path); });
   v1::Manifest manifest;
   from_json(text, path.native(), manifest);
   // Before the checksum, which a later format may compute differently.
@@ -80,19 +103,7 @@ v1::Manifest read_manifest(const fs::path& checkpoint) {
 
 void verify_shard(const fs::path& checkpoint, const v1::ShardFile& shard) {
   const fs::path path = checkpoint / shard.name();
-  require_file(path);
-  const File file(path, O_RDONLY);
-  if (file.size() != shard.bytes()) {
-    fail(ErrorKind::kDamaged, "{} has {} bytes, not the {} that were written", path.string(),
-         file.size(), shard.bytes());
-  }
-  Hasher hasher;
-  for (std::int64_t offset = 0; offset < shard.bytes(); offset += kReadBytes) {
-    hasher.add(file.read_at(offset, std::min(kReadBytes, shard.bytes() - offset)));
-  }
-  if (hasher.hex() != shard.checksum()) {
-    fail(ErrorKind::kDamaged, "{} does not match its checksum", path.string());
-  }
+  read_or_condemn(path, [&] { compare_shard(path, shard); });
 }
 
 v1::Manifest verify_checkpoint(const fs::path& checkpoint) {

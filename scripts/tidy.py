@@ -53,9 +53,19 @@ def check(entry: dict[str, str], passed: Path, version: str) -> str:
     if stamp.exists():
         return ""
     done = subprocess.run(
-        ["clang-tidy", "--quiet", entry["file"], "--", *flags, "-fopenmp-simd", *toolchain_flags(compiler)],
-        cwd=entry["directory"], capture_output=True, text=True,
-    )  # fmt: skip
+        [
+            "clang-tidy",
+            "--quiet",
+            entry["file"],
+            "--",
+            *flags,
+            "-fopenmp-simd",
+            *toolchain_flags(compiler),
+        ],
+        cwd=entry["directory"],
+        capture_output=True,
+        text=True,
+    )
     if done.returncode == 0:
         stamp.touch()
     return "" if done.returncode == 0 else done.stdout or done.stderr

@@ -25,7 +25,8 @@ if(MUOND_SERVICE)
 endif()
 
 if(MUOND_SERVICE AND MUOND_WORKER)
-  add_executable(worker_tests worker/checkpoint_test.cpp worker/data_test.cpp)
+  add_executable(worker_tests worker/checkpoint_test.cpp worker/data_test.cpp
+    worker/health_watch_test.cpp)
   target_compile_options(worker_tests PRIVATE -O0)
   target_link_libraries(worker_tests PRIVATE muond_worker GTest::gmock)
 endif()

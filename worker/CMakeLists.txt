@@ -4,7 +4,8 @@ find_package(OpenMP REQUIRED GLOBAL COMPONENTS CXX)
 # The optimizer, with its sharding and the communicator's interface. It needs LibTorch alone.
 add_library(muond_optim STATIC
   comm/communicator.cpp
-  optim/cpu_kernels.cpp optim/cpu_product.cpp optim/kernels.cpp optim/lr_schedule.cpp optim/magma.cpp
+  optim/bf16_product.cpp optim/cpu_kernels.cpp optim/cpu_product.cpp optim/kernels.cpp
+  optim/lr_schedule.cpp optim/magma.cpp
   optim/muon_update.cpp optim/newton_schulz.cpp optim/normuon.cpp optim/ns_method.cpp
   optim/optimizer_state.cpp optim/routing.cpp optim/settings.cpp optim/sharded_optimizer.cpp
   optim/step_probe.cpp
@@ -13,7 +14,7 @@ target_link_libraries(muond_optim PUBLIC LibTorch::cpu PRIVATE OpenMP::OpenMP_CX
 target_precompile_headers(muond_optim PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:<ATen/core/Tensor.h$<ANGLE-R>>")
 # A fused multiply-add in a loop's body but not in its tail would let a shard's edge move bits.
 target_compile_options(muond_optim PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>")
-set_source_files_properties(optim/cpu_kernels.cpp PROPERTIES
+set_source_files_properties(optim/bf16_product.cpp optim/cpu_kernels.cpp PROPERTIES
   COMPILE_OPTIONS "-O3;-fno-math-errno;-fno-trapping-math" SKIP_PRECOMPILE_HEADERS ON)
 
 # The triangle product must come from the MKL that LibTorch itself uses. The wheel hides its copy.

@@ -44,10 +44,13 @@ void print(const v1::Failure& failure) {
       failure.message());
 }
 
+// Runs before LibTorch's initializers, which take long enough for a request to save to arrive.
+[[gnu::section(".preinit_array"),
+  gnu::used]] void (*const survive_early_sigusr1)() = save_on_sigusr1;
+
 int train(const RunFolder& folder, int number) {
   // Ranks outside an MPI call would otherwise outlive a killed mpirun.
   prctl(PR_SET_PDEATHSIG, SIGKILL);
-  save_on_sigusr1();
   const int rank = std::stoi(environment_variable("OMPI_COMM_WORLD_RANK").value_or("0"));
   if (!fs::exists(folder.attempt())) {
     std::array<char, 256> host{};

@@ -92,7 +92,8 @@ def _name_inputs(module: nn.Module, example: Inputs) -> dict[str, torch.Tensor]:
             or tensor.dtype not in _TYPE_NAMES
         ):
             raise ExportError(
-                f"the example input {name} must be a real tensor with samples along its first dimension"
+                f"the example input {name} must be a real tensor with samples along its first "
+                "dimension"
             )
     return {
         name: tensor.detach().clone(memory_format=torch.contiguous_format)
@@ -166,9 +167,18 @@ class _Task:
         """Returns the shared library, which it unpacks into `folder`."""
         package = f"{folder}.pt2"
         program = torch.export.export(graph, self.arguments())
-        torch._inductor.aoti_compile_and_package(
-            program, package_path=package, inductor_configs=dict(_INDUCTOR_OPTIONS)
-        )
+        options = dict(_INDUCTOR_OPTIONS)
+        # A GPU's kernels are chosen now, so the worker's own setting would come too late.
+        was_deterministic = torch.are_deterministic_algorithms_enabled()
+        if self.parameters[0].is_cuda:
+            options["deterministic"] = True
+            torch.use_deterministic_algorithms(True)
+        try:
+            torch._inductor.aoti_compile_and_package(
+                program, package_path=package, inductor_configs=options
+            )
+        finally:
+            torch.use_deterministic_algorithms(was_deterministic)
         with zipfile.ZipFile(package) as archive:
             archive.extractall(
                 folder, [name for name in archive.namelist() if not name.endswith(".cpp")]
@@ -219,7 +229,8 @@ def write_folder(
     sizes = {len(x) for task in tasks.values() for x in task.inputs.values()}
     if len(sizes) != 1 or not parameters:
         raise ExportError(
-            f"the module needs parameters, and all example inputs one number of samples, not {sorted(sizes)}"
+            "the module needs parameters, and all example inputs one number of samples, not "
+            f"{sorted(sizes)}"
         )
 
     target.parent.mkdir(parents=True, exist_ok=True)

@@ -162,7 +162,7 @@ class Client:
                     address, grpc.ssl_channel_credentials(roots), _CHANNEL_OPTIONS
                 )
             try:
-                yield CoordinatorStub(stack.enter_context(channel))  # type: ignore[no-untyped-call]
+                yield CoordinatorStub(stack.enter_context(channel))
             except grpc.RpcError as error:
                 raise MuondError(error.code().name, error.details() or "") from None
 

@@ -21,7 +21,7 @@ def distances(positions: torch.Tensor) -> torch.Tensor:
 
 
 class Descriptor(nn.Module):
-    """Its names and shapes steer HybridMuon: stacks go to Muon by slice, `adam_` and `adamw_` do not."""
+    """Under HybridMuon its stacks go to Muon by slice, and `adam_` and `adamw_` do not."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -107,6 +107,11 @@ void read_exported(const fs::path& folder, v1::Job& job, const Origins& origins)
                    job.training().micro_batch_size(), exported);
   }
   job.mutable_training()->set_micro_batch_size(static_cast<int>(exported));
+  if (const YamlValue* device = entry_of(about, "device");
+      device != nullptr && (device->text == "cpu" || device->text == "cuda") &&
+      (!job.resources().has_device() || job.resources().device() == "auto")) {
+    job.mutable_resources()->set_device(device->text);
+  }
 }
 
 }  // namespace

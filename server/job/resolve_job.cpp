@@ -127,6 +127,13 @@ std::vector<std::string> notes_on(const v1::Job& job) {
   if (job.training().has_muon() && job.training().optimizer() == "adamw") {
     notes.emplace_back("training.muon has no effect, since training.optimizer is adamw");
   }
+  if (const v1::Muon& muon = job.training().muon();
+      muon.enable_gram() && (muon.has_ns_steps() || muon.has_ns_coefficients()) &&
+      muon.ns_coefficients().string_value() != "two_stage") {
+    notes.emplace_back(
+        "training.muon.enable_gram replaces ns_coefficients and ns_steps with five Polar Express "
+        "steps on every matrix that is not square, and under `dion` on all");
+  }
   return notes;
 }
 

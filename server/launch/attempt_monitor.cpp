@@ -28,6 +28,7 @@ AttemptMonitor::AttemptMonitor(const v1::StoredRun& record, RunFolder folder, Ch
       folder_(std::move(folder)),
       log_offset_(record.launch().log_offset()),
       stall_seconds_(record.run().job().resources().stall_seconds()),
+      transfer_timeout_seconds_(record.run().job().resources().transfer_timeout_seconds()),
       children_(children),
       pid_(record.launch().pid()),
       session_(pid_, attempt_mark(run_, number_)) {
@@ -53,6 +54,7 @@ bool AttemptMonitor::hear(const v1::RankReport& report) {
   Rank& rank = ranks_.at(report.worker().rank());
   rank.silence = 0;
   if (report.sequence() <= rank.sequence) return false;
+  standstill_ = 0;
   rank.sequence = report.sequence();
   rank.joined = report.joined();
   if (report.has_failure() && (!reported_ || (reported_->retry() && !report.failure().retry()))) {
@@ -111,6 +113,7 @@ void AttemptMonitor::check_ranks(double seconds) {
   // Loading LibTorch from a cold disk is slow, and comes before a rank's first report.
   const double start_up_seconds = std::max(kLeastStartUpSeconds, 3 * stall_seconds_);
   for (Rank& rank : ranks_) rank.silence += seconds;
+  standstill_ += seconds;
   const auto name = [&](auto rank) {
     return fmt::format("rank {} on {}", rank - ranks_.begin(), rank->host);
   };
@@ -124,6 +127,10 @@ void AttemptMonitor::check_ranks(double seconds) {
     terminate(fmt::format("{} did not join the other ranks within {} s",
                           name(std::ranges::max_element(ranks_, {}, &Rank::silence)),
                           start_up_seconds));
+  } else if (frozen->joined && standstill_ > transfer_timeout_seconds_ + stall_seconds_) {
+    // Later than a waiting rank gives up, since that one can name its peer.
+    terminate(fmt::format("no rank made headway for {} s (resources.transfer_timeout_seconds)",
+                          transfer_timeout_seconds_));
   }
 }
 

@@ -56,6 +56,7 @@ class AttemptMonitor {
   RunFolder folder_;
   std::int64_t log_offset_;
   double stall_seconds_;
+  double transfer_timeout_seconds_;
   Children& children_;
   pid_t pid_;
   ProcessSession session_;
@@ -63,6 +64,8 @@ class AttemptMonitor {
 
   std::vector<Rank> ranks_;
   double age_ = 0;
+  // Since any rank last had something new to report.
+  double standstill_ = 0;
   double launcher_stopped_for_ = 0;
   bool launcher_is_gone_ = false;
   std::string launcher_fate_ = "ended";

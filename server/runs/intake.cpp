@@ -25,6 +25,14 @@ void set_until(v1::Run& run, const Request& request) {
 }
 
 template <typename Request>
+void check_until(const Request& request, std::int64_t start) {
+  if (!request.has_until_step() || request.until_step() >= start) return;
+  fail(ErrorKind::kInvalid,
+       "--until {} is before the checkpoint's step, {}; `muonctl fork --step N` goes back",
+       request.until_step(), start);
+}
+
+template <typename Request>
 v1::StoredRun new_record(const Request& request) {
   if (request.request_id().size() > kLongestRequestId) {
     fail(ErrorKind::kInvalid, "a request id has at most {} bytes", kLongestRequestId);
@@ -166,25 +174,13 @@ v1::Run Intake::resume(const v1::ResumeRunRequest& request) {
          "{1} --set {0}` starts a new run from this one's checkpoint",
          fmt::join(request.overrides().set(), " --set "), run.id());
   }
-  check_checkpoint_formats(folder);
-  // A finished run has something left to do only if its last checkpoint has since been damaged.
-  const bool is_finished = run.state() == v1::Run::succeeded;
-  if (is_finished || (request.has_until_step() && request.until_step() < run.step())) {
-    for (const v1::Checkpoint& saved : list_checkpoints(folder, true)) {
-      if (!saved.problem().empty()) continue;
-      if (is_finished && saved.step() == run.steps()) {
-        fail(ErrorKind::kRefused,
-             "run {0} has finished its {1} steps; `muonctl fork {0} --set training.steps=N` trains "
-             "on",
-             run.id(), run.steps());
-      }
-      if (request.has_until_step() && saved.step() > request.until_step()) {
-        fail(ErrorKind::kInvalid,
-             "--until {}: run {} is already past it, at step {}; `muonctl fork --step N` goes back",
-             request.until_step(), run.id(), saved.step());
-      }
-    }
+  const std::int64_t start = newest_good_step(folder).value_or(run.forked_from().step());
+  if (run.state() == v1::Run::succeeded && start == run.steps()) {
+    fail(ErrorKind::kRefused,
+         "run {0} has finished its {1} steps; `muonctl fork {0} --set training.steps=N` trains on",
+         run.id(), run.steps());
   }
+  check_until(request, start);
   const v1::Plan plan = admit(resolve_job(changed, gpus_ > 0));
   if (plan.data_digest() != before.data_digest()) {
     fail(ErrorKind::kInvalid,
@@ -200,6 +196,8 @@ v1::Run Intake::resume(const v1::ResumeRunRequest& request) {
     set_until(*record.mutable_run(), request);
     set_job(*record.mutable_run(), plan.job());
     *record.mutable_written_job() = written.job;
+    forget_placement(*record.mutable_run());
+    for (const std::string& note : plan.notes()) add_warning(*record.mutable_run(), note);
     write_job(folder, plan);
   });
 }
@@ -227,6 +225,7 @@ v1::Run Intake::fork(const v1::ForkRunRequest& request) {
         "an earlier --step",
         resolved.job.training().steps(), manifest.step());
   }
+  check_until(request, manifest.step());
   const v1::Plan plan = admit(resolved, folder.origin());
 
   v1::Run& run = *record.mutable_run();

@@ -55,14 +55,20 @@ v1::Run with_checkpoints(v1::Run run) {
   return run;
 }
 
-void check_checkpoint_formats(const RunFolder& folder) {
+std::optional<std::int64_t> newest_good_step(const RunFolder& folder) {
+  std::vector<std::string> problems;
   for (const std::int64_t step : checkpoint_steps(folder.checkpoints())) {
     try {
-      std::ignore = read_manifest(checkpoint_path(folder.checkpoints(), step));
+      return verify_checkpoint(checkpoint_path(folder.checkpoints(), step)).step();
     } catch (const Error& error) {
-      if (error.kind() == ErrorKind::kRefused) throw;
+      if (error.kind() != ErrorKind::kDamaged) throw;
+      problems.emplace_back(error.what());
     }
   }
+  if (problems.empty()) return std::nullopt;
+  fail(ErrorKind::kDamaged,
+       "no checkpoint is good: {}; restore one, or remove {} to train again from the start",
+       fmt::join(problems, "; "), folder.checkpoints().string());
 }
 
 v1::Manifest borrow_checkpoint(const RunFolder& folder, std::optional<std::int64_t> step,

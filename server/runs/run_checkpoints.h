@@ -16,8 +16,9 @@ namespace muond {
 
 [[nodiscard]] v1::Run with_checkpoints(v1::Run run);
 
-// Throws kRefused if any is of a later format.
-void check_checkpoint_formats(const RunFolder& folder);
+// The step from which a resume would go on; none if the run has never saved. Throws kDamaged if no
+// checkpoint is good, and kRefused for one of a later format.
+[[nodiscard]] std::optional<std::int64_t> newest_good_step(const RunFolder& folder);
 
 // Gives the checkpoint of `step`, or else the newest good one, a second and verified home at
 // `destination`, out of retention's reach. `passed_over` gets a line for each damaged newer one.

@@ -14,6 +14,7 @@ constexpr int kMostWarnings = 100;
 
 void apply_progress(v1::Run& run, const v1::Progress& progress) {
   const v1::StepMetrics& row = progress.metrics();
+  if (progress.step() < run.step()) run.clear_val_loss();
   run.set_step(progress.step());
   row.has_loss() ? run.set_loss(row.loss()) : run.clear_loss();
   if (row.has_lr_muon()) run.set_lr_muon(row.lr_muon());
@@ -33,6 +34,16 @@ void add_warning(v1::Run& run, const std::string& warning) {
   if (std::ranges::count(run.warnings(), warning) > 0) return;
   if (run.warnings_size() == kMostWarnings) run.mutable_warnings()->DeleteSubrange(0, 1);
   run.add_warnings(warning);
+}
+
+void forget_placement(v1::Run& run) {
+  auto& warnings = *run.mutable_warnings();
+  warnings.erase(std::remove_if(warnings.begin(), warnings.end(),
+                                [](const std::string& warning) {
+                                  return warning.starts_with("oversubscribed") ||
+                                         warning.find("ranks run the model") != std::string::npos;
+                                }),
+                 warnings.end());
 }
 
 void set_job(v1::Run& run, const v1::Job& resolved) {
@@ -69,18 +80,16 @@ bool apply_report(v1::StoredRun& record, const v1::RankReport& report) {
     std::sort(workers.begin(), workers.end(),
               [](const v1::Worker& a, const v1::Worker& b) { return a.rank() < b.rank(); });
   }
-  if (report.has_failure() && !record.launch().has_failure()) {
-    *record.mutable_launch()->mutable_failure() = report.failure();
-    return true;
-  }
-  if (!report.has_progress()) return false;
+  const bool has_failed = report.has_failure() && !record.launch().has_failure();
+  if (has_failed) *record.mutable_launch()->mutable_failure() = report.failure();
+  if (!report.has_progress()) return has_failed;
 
   const int warnings = run.warnings_size();
   const bool has_saved = run.fingerprint() != report.progress().checkpoint().fingerprint();
   const bool has_started = run.state() == v1::Run::starting;
   apply_progress(run, report.progress());
   if (has_started) run.set_state(v1::Run::running);
-  return has_started || has_saved || warnings != run.warnings_size();
+  return has_failed || has_started || has_saved || warnings != run.warnings_size();
 }
 
 void apply_outcome(v1::StoredRun& record, const v1::Progress& outcome) {

@@ -17,6 +17,9 @@ namespace muond {
 // Adds a warning unless the run has it. The oldest give way to a bound.
 void add_warning(v1::Run& run, const std::string& warning);
 
+// Drops the warnings about a rank count that a resume may have changed.
+void forget_placement(v1::Run& run);
+
 // Takes the job, and the run's copies of its keys.
 void set_job(v1::Run& run, const v1::Job& resolved);
 

@@ -144,10 +144,10 @@ v1::Run Supervisor::enqueue(v1::StoredRun record) {
   return commit(record);
 }
 
-v1::StoredRun Supervisor::add(v1::StoredRun record) {
+v1::StoredRun Supervisor::add(const v1::StoredRun& record) {
   const std::scoped_lock lock(mutex_);
   const std::optional<v1::StoredRun> earlier = store_.find_request(record.request_id());
-  return find(earlier ? earlier->run().id() : enqueue(std::move(record)).id());
+  return find(earlier ? earlier->run().id() : enqueue(record).id());
 }
 
 v1::Run Supervisor::requeue(const std::string& run,
@@ -241,7 +241,8 @@ std::optional<v1::Orders> Supervisor::hear(const v1::RankReport& report, std::st
     if (apply_report(active.record, report)) try_to_store(active);
   }
   v1::Orders orders;
-  orders.set_pause(launch.stop() != v1::Launch::STOP_NONE);
+  orders.set_pause(launch.stop() == v1::Launch::STOP_PAUSE ||
+                   launch.stop() == v1::Launch::STOP_PREEMPT);
   orders.set_saves_requested(launch.saves_requested());
   return orders;
 }

@@ -32,7 +32,7 @@ class Supervisor {
   [[nodiscard]] std::int64_t queue_length() const;
 
   // Queues a new run and returns it, unless a run has its request id: then it returns that one.
-  v1::StoredRun add(v1::StoredRun record);
+  v1::StoredRun add(const v1::StoredRun& record);
   // Queues a run that is not live, after `change` has had its say.
   v1::Run requeue(const std::string& run, const std::function<void(v1::StoredRun&)>& change);
   v1::Run pause(const std::string& run);

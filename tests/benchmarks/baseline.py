@@ -21,10 +21,18 @@ WARM_UP_STEPS = 2
 
 def train(rank, job, mode, meeting_place):
     torch.set_num_threads(1)
-    ranks, training, length = job["resources"]["ranks"], job["training"], job["data"]["sequence_length"]
-    distributed.init_process_group("gloo", f"file://{meeting_place}/store", rank=rank, world_size=ranks)
+    ranks, training, length = (
+        job["resources"]["ranks"],
+        job["training"],
+        job["data"]["sequence_length"],
+    )
+    distributed.init_process_group(
+        "gloo", f"file://{meeting_place}/store", rank=rank, world_size=ranks
+    )
     keys = {key: value for key, value in job["model"].items() if key != "type"}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, use_cache=False, **keys))
+    model = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=256, use_cache=False, **keys)
+    )
     hidden = [p for name, p in model.named_parameters() if "_proj" in name]
     rest = [p for name, p in model.named_parameters() if "_proj" not in name]
     optimizers = [torch.optim.Muon(hidden), torch.optim.AdamW(rest, fused=True)]
@@ -49,7 +57,9 @@ def train(rank, job, mode, meeting_place):
             optimizer.zero_grad()
         times.append((time.perf_counter() - start, time.perf_counter() - reduced))
     if rank == 0:
-        step, optimizer = (1000 * statistics.median(own) for own in zip(*times[WARM_UP_STEPS:], strict=True))
+        step, optimizer = (
+            1000 * statistics.median(own) for own in zip(*times[WARM_UP_STEPS:], strict=True)
+        )
         print(json.dumps({"step_ms": step, "optimizer_ms": optimizer}))
     distributed.destroy_process_group()
 
@@ -57,4 +67,6 @@ def train(rank, job, mode, meeting_place):
 if __name__ == "__main__":
     job = json.loads(sys.argv[1])
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.start_processes(train, (job, sys.argv[2], folder), job["resources"]["ranks"], start_method="fork")
+        torch.multiprocessing.start_processes(
+            train, (job, sys.argv[2], folder), job["resources"]["ranks"], start_method="fork"
+        )

@@ -15,23 +15,50 @@ import yaml
 from support.daemon import ROOT, changed, temporary_daemon
 
 WHOLE = {
-    "model": {"type": "llama", "hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "num_attention_heads": 4},
+    "model": {
+        "type": "llama",
+        "hidden_size": 256,
+        "intermediate_size": 768,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+    },
     "data": {"train": "text.txt", "sequence_length": 256},
-    "training": {"steps": 8, "batch_size": 16, "micro_batch_size": 8, "max_grad_norm": 1.0, "optimizer": "muon", "stats_every": 0},
+    "training": {
+        "steps": 8,
+        "batch_size": 16,
+        "micro_batch_size": 8,
+        "max_grad_norm": 1.0,
+        "optimizer": "muon",
+        "stats_every": 0,
+    },
     "resources": {"ranks": 2, "device": "cpu"},
 }
-OPTIMIZER = changed(WHOLE, {
-    "model.hidden_size": 768, "model.intermediate_size": 3072, "model.num_hidden_layers": 2, "data.sequence_length": 64,
-    "training.batch_size": 2, "training.micro_batch_size": 1, "training.steps": 5,
-})
-AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
+OPTIMIZER = changed(
+    WHOLE,
+    {
+        "model.hidden_size": 768,
+        "model.intermediate_size": 3072,
+        "model.num_hidden_layers": 2,
+        "data.sequence_length": 64,
+        "training.batch_size": 2,
+        "training.micro_batch_size": 1,
+        "training.steps": 5,
+    },
+)
+AVX2 = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
 
 
 def in_turns(sides, rounds):
     """By side, the median of each figure."""
     results = [{name: side() for name, side in sides.items()} for _ in range(rounds)]
     return {
-        name: {key: statistics.median(own[name][key] for own in results) for key in results[0][name]}
+        name: {
+            key: statistics.median(own[name][key] for own in results) for key in results[0][name]
+        }
         for name in sides
     }
 
@@ -39,7 +66,11 @@ def in_turns(sides, rounds):
 def ours(daemon, job):
     def measure():
         rows = daemon.metrics(daemon.train(job))[2:]
-        return {key: statistics.median(row[key] for row in rows) for key in rows[0] if key.endswith("_ms")}
+        return {
+            key: statistics.median(row[key] for row in rows)
+            for key in rows[0]
+            if key.endswith("_ms")
+        }
 
     return measure
 
@@ -50,7 +81,11 @@ def theirs(job, mode="eager"):
 
 
 def report(title, baseline, own, key):
-    print(f"{title}: {own[key]:.0f} ms against {baseline[key]:.0f} ms, {baseline[key] / own[key]:.2f} times as fast", flush=True)
+    print(
+        f"{title}: {own[key]:.0f} ms against {baseline[key]:.0f} ms, "
+        f"{baseline[key] / own[key]:.2f} times as fast",
+        flush=True,
+    )
 
 
 def optimizer(daemon, rounds):
@@ -58,7 +93,9 @@ def optimizer(daemon, rounds):
         job = changed(OPTIMIZER, {"resources.ranks": ranks})
         found = in_turns({"torch": theirs(job), "muond": ours(daemon, job)}, rounds)
         report(f"optimizer step, {ranks} ranks", found["torch"], found["muond"], "optimizer_ms")
-    held = [worker["state_bytes"] for worker in daemon.train(OPTIMIZER, "--until=0")["last_workers"]]
+    held = [
+        worker["state_bytes"] for worker in daemon.train(OPTIMIZER, "--until=0")["last_workers"]
+    ]
     print(f"the fuller of 2 ranks holds {2 * max(held) / sum(held):.3f} / 2 of the state")
 
 
@@ -74,7 +111,10 @@ def whole_step(daemon, rounds, precision="fp32"):
     print("  " + ", ".join(f"{key} {value:.0f}" for key, value in found["muond"].items()))
     if precision == "fp32":
         report("2 ranks against 1", found["alone"], found["muond"], "step_ms")
-        print(f"Muon adds {found['muond']['step_ms'] / found['adamw']['step_ms'] - 1:.1%} to AdamW's step")
+        print(
+            f"Muon adds {found['muond']['step_ms'] / found['adamw']['step_ms'] - 1:.1%} to AdamW's "
+            "step"
+        )
 
 
 def bf16(daemon, rounds):
@@ -82,7 +122,9 @@ def bf16(daemon, rounds):
 
 
 def first_step(daemon, rounds):
-    job = changed(yaml.safe_load((ROOT / "configs/shakespeare.yaml").read_text()), {"data.train": "text.txt"})
+    job = changed(
+        yaml.safe_load((ROOT / "configs/shakespeare.yaml").read_text()), {"data.train": "text.txt"}
+    )
 
     def measure():
         daemon.ctl("shutdown")
@@ -93,24 +135,41 @@ def first_step(daemon, rounds):
         daemon.ctl("cancel", run_id)
         return {"seconds": seconds}
 
-    print(f"submit to first step, starting the daemon too: {in_turns({'': measure}, rounds)['']['seconds']:.2f} s")
+    print(
+        "submit to first step, starting the daemon too: "
+        f"{in_turns({'': measure}, rounds)['']['seconds']:.2f} s"
+    )
 
 
 def growth(daemon, _):
-    base = changed(WHOLE, {"model.num_hidden_layers": 2, "training.batch_size": 4, "training.micro_batch_size": 2, "training.steps": 5})
+    base = changed(
+        WHOLE,
+        {
+            "model.num_hidden_layers": 2,
+            "training.batch_size": 4,
+            "training.micro_batch_size": 2,
+            "training.steps": 5,
+        },
+    )
     (daemon.folder / "long.txt").write_bytes(os.urandom(500_000_000))
     os.truncate(shutil.copy(daemon.folder / "long.txt", daemon.folder / "short.txt"), 50_000_000)
     cases = {
         "base": {},
         "10 times the layers and tensors": {"model.num_hidden_layers": 20},
-        "10 times the parameters, by width": {"model.hidden_size": 816, "model.intermediate_size": 2448},
+        "10 times the parameters, by width": {
+            "model.hidden_size": 816,
+            "model.intermediate_size": 2448,
+        },
         "10 times the data": {"data.train": "long.txt"},
     }
     for name, keys in cases.items():
         run = daemon.train(changed(base, {"data.train": "short.txt"} | keys))
         step = statistics.median(row["step_ms"] for row in daemon.metrics(run)[2:])
         memory = max(w["peak_memory_bytes"] - w["idle_memory_bytes"] for w in run["last_workers"])
-        print(f"{name}: {step:.0f} ms per step, {memory / 1e6:.0f} MB beyond an idle worker", flush=True)
+        print(
+            f"{name}: {step:.0f} ms per step, {memory / 1e6:.0f} MB beyond an idle worker",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

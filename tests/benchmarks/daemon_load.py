@@ -1,4 +1,4 @@
-"""The daemon with 10,000 stored runs, 100 watchers, a stalled client and a run of a million steps."""
+"""The daemon with 10,000 stored runs, 100 watchers, a stalled client and a million steps."""
 
 import json
 import os
@@ -29,10 +29,15 @@ def store_copies(daemon, run):
 def lengthen(daemon, run):
     """Repeats the run's last row, with one spike."""
     line = daemon.ctl("metrics", run["id"]).stdout.splitlines()[-1].partition(",")[2]
-    with open(f"{run['run_dir']}/metrics.jsonl", "w") as rows, open(f"{run['run_dir']}/series.bin", "wb") as series:
+    with (
+        open(f"{run['run_dir']}/metrics.jsonl", "w") as rows,
+        open(f"{run['run_dir']}/series.bin", "wb") as series,
+    ):
         for step in range(1, STEPS + 1):
             rows.write(f'{{"step":{step},{line}\n')
-            series.write(struct.pack("<q14f", step, *[99 if step == 654_321 else 1 + 1 / step] * 14))
+            series.write(
+                struct.pack("<q14f", step, *[99 if step == 654_321 else 1 + 1 / step] * 14)
+            )
 
 
 def timed(work):
@@ -48,31 +53,51 @@ def main(daemon):
     live = daemon.training(daemon.submit(changed(TINY_JOB, {"training.steps": 10**8})))
 
     def client(*words):
-        return subprocess.Popen(["muonctl", *words], env=daemon.env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+        return subprocess.Popen(
+            ["muonctl", *words], env=daemon.env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        )
 
-    clients = [client("watch", live["id"]) for _ in range(WATCHERS)] + [client("metrics", finished["id"])]
+    clients = [client("watch", live["id"]) for _ in range(WATCHERS)] + [
+        client("metrics", finished["id"])
+    ]
     try:
         clients[-1].stdout.readline()
         os.kill(clients[-1].pid, signal.SIGSTOP)
         time.sleep(3)
         for words in (["list"], ["inspect", finished["id"]], ["inspect", live["id"]]):
-            times = [timed(lambda words=words: daemon.ctl(*words, "--json"))[0] for _ in range(CALLS)]
-            print(f"muonctl {words[0]}: median {statistics.median(times):.0f} ms, 99th percentile {statistics.quantiles(times, n=100)[98]:.0f} ms")
+            times = [
+                timed(lambda words=words: daemon.ctl(*words, "--json"))[0] for _ in range(CALLS)
+            ]
+            print(
+                f"muonctl {words[0]}: median {statistics.median(times):.0f} ms, 99th percentile "
+                f"{statistics.quantiles(times, n=100)[98]:.0f} ms"
+            )
     finally:
         for own in clients:
             own.kill()
             own.wait()
     daemon.ctl("cancel", live["id"])
 
-    print(f"1,000 rows from the middle: {timed(lambda: daemon.ctl('metrics', finished['id'], '--after=500000', '--limit=1000'))[0]:.0f} ms")
+    page = ["metrics", finished["id"], "--after=500000", "--limit=1000"]
+    print(f"1,000 rows from the middle: {timed(lambda: daemon.ctl(*page))[0]:.0f} ms")
     status = daemon.json("status")
     url = status["dashboard_url"].replace("/?", f"/api/runs/{finished['id']}/series?")
     milliseconds, series = timed(lambda: json.load(urllib.request.urlopen(url)))
-    print(f"the charts' data: {milliseconds:.0f} ms, with the spike: {[654_321, 99] in series['loss']}")
+    print(
+        f"the charts' data: {milliseconds:.0f} ms, with the spike: "
+        f"{[654_321, 99] in series['loss']}"
+    )
     reader = client("metrics", finished["id"])
     milliseconds, count = timed(lambda: sum(1 for _ in reader.stdout))
-    peak = next(line for line in Path(f"/proc/{status['pid']}/status").read_text().splitlines() if line.startswith("VmHWM"))
-    print(f"streamed {count} rows in {milliseconds / 1000:.0f} s; the daemon's peak memory: {int(peak.split()[1]) / 1000:.0f} MB")
+    peak = next(
+        line
+        for line in Path(f"/proc/{status['pid']}/status").read_text().splitlines()
+        if line.startswith("VmHWM")
+    )
+    print(
+        f"streamed {count} rows in {milliseconds / 1000:.0f} s; the daemon's peak memory: "
+        f"{int(peak.split()[1]) / 1000:.0f} MB"
+    )
     reader.wait()
 
 

@@ -27,10 +27,20 @@ def decoder(layers, width, vocab, matrices):
 MODELS = {
     "GPT-2 small": decoder(12, 768, 50257, [(2304, 768), (768, 768), (3072, 768), (768, 3072)]),
     "Llama 1B": decoder(
-        16, 2048, 128256,
-        [(2048, 2048), (512, 2048), (512, 2048), (2048, 2048), (8192, 2048), (8192, 2048), (2048, 8192)],
+        16,
+        2048,
+        128256,
+        [
+            (2048, 2048),
+            (512, 2048),
+            (512, 2048),
+            (2048, 2048),
+            (8192, 2048),
+            (8192, 2048),
+            (2048, 8192),
+        ],
     ),
-}  # fmt: skip
+}
 
 
 def torch_step(weights, gradients, with_muon):
@@ -90,7 +100,8 @@ def compare(shapes, with_muon):
         print(profile.key_averages().table("self_device_time_total", row_limit=16))
     return (
         f"PyTorch {theirs:.1f} ms, muond {ours:.1f} ms: {theirs / ours:.2f} times as fast; "
-        f"weights, state and workspace {peaks[torch_step]:.2f} GB against {peaks[muond_step]:.2f} GB"
+        f"weights, state and workspace {peaks[torch_step]:.2f} GB against {peaks[muond_step]:.2f} "
+        "GB"
     )
 
 

@@ -15,7 +15,11 @@ import yaml
 from support.daemon import ROOT, TINY_JOB, changed, eventually, processes_of, temporary_daemon
 
 STALL_SECONDS = 1
-BLOWS = [(victim, blow) for victim in ("rank", "launcher", "daemon") for blow in (signal.SIGKILL, signal.SIGSTOP)]
+BLOWS = [
+    (victim, blow)
+    for victim in ("rank", "launcher", "daemon")
+    for blow in (signal.SIGKILL, signal.SIGSTOP)
+]
 
 
 def command_of(pid):
@@ -34,7 +38,11 @@ def strike(daemon, run_id, victim, blow, draw):
         time.sleep(draw.uniform(0, 1.5 * STALL_SECONDS))
         os.kill(pid, signal.SIGCONT)
         return True
-    targets = [pid for pid in processes_of(run_id) if (command_of(pid) == "muon-worker") == (victim == "rank")]
+    targets = [
+        pid
+        for pid in processes_of(run_id)
+        if (command_of(pid) == "muon-worker") == (victim == "rank")
+    ]
     with contextlib.suppress(ProcessLookupError, IndexError):
         os.kill(draw.choice(targets), blow)
         return True
@@ -43,8 +51,16 @@ def strike(daemon, run_id, victim, blow, draw):
 
 def soak(daemon, faults, seed):
     draw = random.Random(seed)
-    job = changed(TINY_JOB, {"training.steps": 10**6, "checkpoint.every": 7, "resources.ranks": 2,
-                             "resources.stall_seconds": STALL_SECONDS, "resources.max_restarts": 10 * faults})
+    job = changed(
+        TINY_JOB,
+        {
+            "training.steps": 10**6,
+            "checkpoint.every": 7,
+            "resources.ranks": 2,
+            "resources.stall_seconds": STALL_SECONDS,
+            "resources.max_restarts": 10 * faults,
+        },
+    )
     run_id = daemon.submit(job)
     dealt = Counter()
     while dealt.total() < faults:
@@ -61,7 +77,12 @@ def soak(daemon, faults, seed):
         if draw.random() < 0.1:
             daemon.ctl("pause", run_id)
             layout, weights = draw.choice(["owner", "rows"]), draw.choice(["replicated", "sharded"])
-            daemon.ctl("resume", run_id, f"--set=resources={{ranks: {draw.randint(1, 3)}, layout: {layout}, weights: {weights}}}")
+            daemon.ctl(
+                "resume",
+                run_id,
+                f"--set=resources.ranks={draw.randint(1, 3)}",
+                f"--set=resources={{layout: {layout}, weights: {weights}}}",
+            )
 
     paused = daemon.json("pause", run_id)
     until = f"--until={paused['step'] + 10}"
@@ -69,12 +90,17 @@ def soak(daemon, faults, seed):
     clean = daemon.train(changed(job, {"resources.ranks": 1, "checkpoint.every": 0}), until)
     assert daemon.trajectory(run) == daemon.trajectory(clean), "the run differs from a clean one"
     assert not processes_of(run_id), "a process was left"
-    print(f"{dict(dealt)}\n{run['restarts']} restarts; step {run['step']} has the clean run's fingerprint and metrics")
+    print(
+        f"{dict(dealt)}\n{run['restarts']} restarts; step {run['step']} has the clean run's "
+        "fingerprint and metrics"
+    )
 
 
 def recovery_and_saving(daemon):
     job = yaml.safe_load((ROOT / "configs/shakespeare.yaml").read_text())
-    run_id = daemon.submit(changed(job, {"data.train": "text.txt", "checkpoint.every": 3, "resources.device": "cpu"}))
+    run_id = daemon.submit(
+        changed(job, {"data.train": "text.txt", "checkpoint.every": 3, "resources.device": "cpu"})
+    )
     seconds = []
     for restarts in range(1, 6):
         live = daemon.training(run_id, 6 * restarts)
@@ -82,11 +108,21 @@ def recovery_and_saving(daemon):
         os.kill(live["workers"][restarts % 2]["pid"], signal.SIGKILL)
         log = f"{live['run_dir']}/worker.log"
         # An attempt logs its first step.
-        eventually(lambda log=log, restarts=restarts: "loss" in "".join(Path(log).read_text().split("training from")[restarts + 1 :]))
+        eventually(
+            lambda log=log, restarts=restarts: (
+                "loss" in "".join(Path(log).read_text().split("training from")[restarts + 1 :])
+            )
+        )
         seconds.append(time.perf_counter() - start)
     rows = daemon.metrics(daemon.json("pause", run_id))
-    print(f"demo model: {statistics.median(seconds):.1f} s from a rank's death to the next finished step (at most {max(seconds):.1f} s)")
-    print(f"a save holds training up for at most {max(row['checkpoint_ms'] for row in rows):.0f} ms; a step takes {statistics.median(row['step_ms'] for row in rows):.0f} ms")
+    print(
+        f"demo model: {statistics.median(seconds):.1f} s from a rank's death to the next finished "
+        f"step (at most {max(seconds):.1f} s)"
+    )
+    print(
+        f"a save holds training up for at most {max(row['checkpoint_ms'] for row in rows):.0f} ms; "
+        f"a step takes {statistics.median(row['step_ms'] for row in rows):.0f} ms"
+    )
 
 
 if __name__ == "__main__":

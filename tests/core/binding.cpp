@@ -136,6 +136,13 @@ void bind_optimizer(py::module_& module) {
                return std::pair(batch.view(method.output()).squeeze(0), method.describe());
              });
 
+  module.def("multiply",
+             [](const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, double alpha,
+                const std::optional<at::Tensor>& addend, double beta, bool symmetric) {
+               kernels_for(out.device())
+                   .multiply({out, a, b, alpha, addend.value_or(at::Tensor()), beta, symmetric});
+             });
+
   py::class_<StepReport>(module, "StepReport")
       .def_readonly("grad_norm", &StepReport::grad_norm)
       .def_readonly("clip_factor", &StepReport::clip_factor)

@@ -23,13 +23,19 @@ def random_options(draw):
         "nesterov": [True, False],
         "dampening": [0.25],
         "adjust_lr_fn": ["original", "match_rms_adamw", "spectral_unclamped", "none"],
-        "ns_coefficients": ["jordan", "you", "polar_express", "two_stage", [1.5, -0.5, 0.0],
-                            [[3.0, -3.2, 1.2], [2.0, -1.5, 0.5]]],
+        "ns_coefficients": [
+            "jordan",
+            "you",
+            "polar_express",
+            "two_stage",
+            [1.5, -0.5, 0.0],
+            [[3.0, -3.2, 1.2], [2.0, -1.5, 0.5]],
+        ],
         "enable_gram": [True, False],
         "magma": [True, False],
         "normuon_beta2": [0.8],
         "cautious_weight_decay": [True],
-    }  # fmt: skip
+    }
     return muon | {key: draw.choice(v) for key, v in choices.items() if draw.random() < 0.4}
 
 
@@ -38,18 +44,24 @@ def random_model(draw):
     model = {}
     for index in range(draw.randint(3, 7)):
         rows, cols, count = draw.randint(2, 19), draw.randint(2, 70), draw.randint(2, 4)
-        model[f"p{index}"] = draw.choice([
-            ((rows, cols), {"to": "muon"}, [(rows, cols)]),
-            ((cols, rows), {"to": "muon"}, [(cols, rows)]),
-            ((1, cols), {"to": "muon"}, [(1, cols)]),
-            ((count, rows, cols), {"to": "muon", "view": "slice"}, [(rows, cols)] * count),
-            ((count * rows, cols), {"to": "muon", "heads": count}, [(rows, cols)] * count),
-            ((rows + 5, cols), {"to": "muon", "split": [3, rows, 2]}, [(3, cols), (rows, cols), (2, cols)]),
-            ((rows, cols), {"to": "adamw"}, None),
-            ((cols,), {"to": "adam"}, None),
-            ((), {"to": "adamw"}, None),
-            ((rows, cols), {"to": "frozen"}, None),
-        ])  # fmt: skip
+        model[f"p{index}"] = draw.choice(
+            [
+                ((rows, cols), {"to": "muon"}, [(rows, cols)]),
+                ((cols, rows), {"to": "muon"}, [(cols, rows)]),
+                ((1, cols), {"to": "muon"}, [(1, cols)]),
+                ((count, rows, cols), {"to": "muon", "view": "slice"}, [(rows, cols)] * count),
+                ((count * rows, cols), {"to": "muon", "heads": count}, [(rows, cols)] * count),
+                (
+                    (rows + 5, cols),
+                    {"to": "muon", "split": [3, rows, 2]},
+                    [(3, cols), (rows, cols), (2, cols)],
+                ),
+                ((rows, cols), {"to": "adamw"}, None),
+                ((cols,), {"to": "adam"}, None),
+                ((), {"to": "adamw"}, None),
+                ((rows, cols), {"to": "frozen"}, None),
+            ]
+        )
     return model
 
 

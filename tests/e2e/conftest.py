@@ -21,8 +21,16 @@ def own_muond(tmp_path):
 @pytest.fixture(scope="session")
 def long_job():
     """Long enough to be hit while it trains."""
-    return changed(TINY_JOB, {"training.steps": 400, "training.batch_size": 4, "model.num_hidden_layers": 1,
-                              "checkpoint.every": 25, "resources.ranks": 2})  # fmt: skip
+    return changed(
+        TINY_JOB,
+        {
+            "training.steps": 400,
+            "training.batch_size": 4,
+            "model.num_hidden_layers": 1,
+            "checkpoint.every": 25,
+            "resources.ranks": 2,
+        },
+    )
 
 
 @pytest.fixture(scope="session")

@@ -224,3 +224,38 @@ def test_a_state_folder_of_each_released_format_opens_and_resumes(own_muond, fix
     losses = [row["loss"] for row in own_muond.metrics(resumed)]
     assert losses == pytest.approx(expected["finished"]["losses"], rel=1e-4)
     assert not any("passed over" in warning for warning in resumed["warnings"])
+
+
+def test_weights_that_are_not_finite_are_never_saved(muond):
+    keys = {"training.muon.ns_coefficients": [3.4445, 4.775, 2.0315], "training.steps": 4}
+    run = muond.train(changed(JOB, keys), status=1)
+    assert "_proj.weight are not finite" in run["error"]
+    assert (run["checkpoints"], run["restarts"]) == ([], 0)
+
+
+def test_data_that_is_edited_during_a_run_reaches_no_checkpoint(own_muond):
+    run_id = own_muond.submit(changed(JOB, {"training.steps": 10**7, "checkpoint.every": 0}))
+    own_muond.training(run_id)
+    with (own_muond.folder / "text.txt").open("r+") as text:
+        text.write("EDITED")
+    run = own_muond.json("pause", run_id, status=1)
+    assert "text.txt was written to" in run["error"] and run["checkpoints"] == []
+
+
+def test_resume_without_a_good_checkpoint_is_refused_and_loses_nothing(muond):
+    run = muond.train(JOB, "--until=5")
+    flip_a_byte(Path(run["checkpoints"][0]["path"]) / SHARD)
+    assert "no checkpoint is good" in muond.ctl("resume", run["id"], status=1).stderr
+    assert len(muond.metrics(run)) == 5
+
+
+def test_a_fork_with_another_batch_size_goes_on_in_the_data(muond):
+    """With no rates, a loss depends on its samples alone."""
+    parent = muond.train(
+        changed(JOB, {"training.muon.lr": 0, "training.adamw.lr": 0}), "--until=11"
+    )
+    fork = muond.json(
+        "fork", parent["id"], "--step=10", "--set=training.batch_size=4", "--until=12", "--wait"
+    )
+    halves = [row["loss"] for row in muond.metrics(fork)]
+    assert sum(halves) / 2 == pytest.approx(parent["loss"], rel=1e-7)

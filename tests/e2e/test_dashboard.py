@@ -15,17 +15,24 @@ HOSTILE = "<img src=x onerror=alert(1)>"
 
 def test_charts_advance_runs_compare_and_names_stay_text(own_muond):
     finished = own_muond.train(changed(TINY_JOB, {"training.optimizer": "adamw"}))
-    live = own_muond.submit(changed(TINY_JOB, {"name": HOSTILE, "training.steps": 10**7, "training.stats_every": 10}))
+    live = own_muond.submit(
+        changed(TINY_JOB, {"name": HOSTILE, "training.steps": 10**7, "training.stats_every": 10})
+    )
     own_muond.training(live, past_step=10)
     url = own_muond.json("status")["dashboard_url"]
 
     with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=shutil.which("chromium"), chromium_sandbox=os.geteuid() != 0)
+        browser = driver.chromium.launch(
+            executable_path=shutil.which("chromium"), chromium_sandbox=os.geteuid() != 0
+        )
         page = browser.new_page(viewport={"width": 400, "height": 800})
         troubles = []
         page.on("dialog", troubles.append)
         page.on("pageerror", troubles.append)
-        page.on("request", lambda request: request.url.startswith(url.split("?")[0]) or troubles.append(request))
+        page.on(
+            "request",
+            lambda request: request.url.startswith(url.split("?")[0]) or troubles.append(request),
+        )
         expect = playwright.expect
         expect.set_options(timeout=60_000)
 
@@ -40,8 +47,12 @@ def test_charts_advance_runs_compare_and_names_stay_text(own_muond):
         page.reload()
         expect(page.locator("[data-chart=loss]")).to_contain_text("linear scale")
 
-        for tab, text in [("Parameters", "layers.1.mlp.up_proj"), ("Routes and shards", "hidden weight"),
-                          ("Checkpoints and log", "training from step 0"), ("Job", HOSTILE)]:
+        for tab, text in [
+            ("Parameters", "layers.1.mlp.up_proj"),
+            ("Routes and shards", "hidden weight"),
+            ("Checkpoints and log", "training from step 0"),
+            ("Job", HOSTILE),
+        ]:
             page.get_by_role("link", name=tab).click()
             expect(page.locator(".card").last).to_contain_text(text)
             assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")

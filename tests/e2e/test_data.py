@@ -91,8 +91,16 @@ def test_a_mixture_draws_in_proportion_and_each_sample_once_per_epoch(muond, tmp
     np.save(tmp_path / "a.npy", np.arange(0, 25))
     np.save(tmp_path / "b.npy", np.arange(100, 200))
     mixture = [{"train": str(tmp_path / "a.npy"), "weight": 3}, {"train": str(tmp_path / "b.npy")}]
-    job = changed(JOB, {"data": {"mixture": mixture, "sequence_length": 1}, "model.tie_word_embeddings": False,
-                        "training.steps": 8, "training.adamw.betas": [0, 0.9], "checkpoint": {"every": 1, "keep": 8}})  # fmt: skip
+    job = changed(
+        JOB,
+        {
+            "data": {"mixture": mixture, "sequence_length": 1},
+            "model.tie_word_embeddings": False,
+            "training.steps": 8,
+            "training.adamw.betas": [0, 0.9],
+            "checkpoint": {"every": 1, "keep": 8},
+        },
+    )
     drawn = [
         torch.nonzero(checkpoints.state(saved, "momentum")["model.embed_tokens.weight"].any(1))
         .flatten()
@@ -139,3 +147,12 @@ def test_tokenize_writes_shards_that_train(muond, tmp_path):
     ]
     assert len(shards) > 1 and np.concatenate(shards).tolist() == expected
     assert muond.train(changed(JOB, {"data.train": str(tmp_path / "out")}))["state"] == "succeeded"
+
+
+def test_a_folder_that_holds_more_than_training_tokens_is_questioned(muond, tmp_path):
+    for name in ("train.bin", "val.bin"):
+        TOKENS.astype("<u2").tofile(tmp_path / name)
+    job = changed(JOB, {"data.train": str(tmp_path)})
+    assert "val.bin is trained on" in muond.json("plan", muond.write(job))["notes"][0]
+    (tmp_path / "prepare.py").write_text("pass")
+    assert "one is text and the other tokens" in muond.refusal(job)

@@ -13,19 +13,45 @@ from support import checkpoints
 from support.daemon import TINY_JOB, changed
 
 VOCAB, LENGTH, BATCH = 61, 12, 4
-SIZES = {"vocab_size": VOCAB, "hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4,
-         "initializer_range": 0.2, "bos_token_id": 1, "eos_token_id": 2}  # fmt: skip
+SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "initializer_range": 0.2,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
 GATED = SIZES | {"intermediate_size": 40, "num_key_value_heads": 2}
-LLAMA3 = {"rope_type": "llama3", "rope_theta": 50.0, "factor": 4.0, "low_freq_factor": 1.0,
-          "high_freq_factor": 4.0, "original_max_position_embeddings": 32}  # fmt: skip
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 50.0,
+    "factor": 4.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
 FAMILIES = {
-    "llama": GATED | {"attention_bias": True, "mlp_bias": True, "pad_token_id": 5, "rope_parameters": LLAMA3},
+    "llama": GATED
+    | {"attention_bias": True, "mlp_bias": True, "pad_token_id": 5, "rope_parameters": LLAMA3},
     "qwen2": GATED | {"tie_word_embeddings": True, "hidden_act": "gelu"},
-    "qwen3": GATED | {"head_dim": 10, "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
-    "qwen3_moe": GATED | {"num_hidden_layers": 3, "mlp_only_layers": [1], "num_experts": 40, "num_experts_per_tok": 2,
-                          "moe_intermediate_size": 8, "norm_topk_prob": True, "router_aux_loss_coef": 0.5},
+    "qwen3": GATED
+    | {
+        "head_dim": 10,
+        "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4},
+    },
+    "qwen3_moe": GATED
+    | {
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [1],
+        "num_experts": 40,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 8,
+        "norm_topk_prob": True,
+        "router_aux_loss_coef": 0.5,
+    },
     "gpt2": SIZES | {"n_positions": 16, "attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0},
-}  # fmt: skip
+}
 TOKENS = torch.randint(VOCAB, (BATCH * LENGTH + 1,), generator=torch.Generator().manual_seed(0))
 INPUTS, TARGETS = TOKENS[:-1].view(BATCH, LENGTH), TOKENS[1:].view(BATCH, LENGTH)
 
@@ -48,11 +74,21 @@ def job_for(model, folder, keys=None, **saving):
     np.save(folder / "validation.npy", TOKENS[:18].numpy())
     job = {
         "model": {"from": str(folder / "model")},
-        "data": {"train": str(folder / "train.npy"), "validation": str(folder / "validation.npy"), "sequence_length": LENGTH},
-        "training": {"steps": 2, "batch_size": BATCH, "optimizer": "muon", "muon": {"lr": 0.05, "momentum": 0}, "adamw": {"betas": [0, 0.9]}},
+        "data": {
+            "train": str(folder / "train.npy"),
+            "validation": str(folder / "validation.npy"),
+            "sequence_length": LENGTH,
+        },
+        "training": {
+            "steps": 2,
+            "batch_size": BATCH,
+            "optimizer": "muon",
+            "muon": {"lr": 0.05, "momentum": 0},
+            "adamw": {"betas": [0, 0.9]},
+        },
         "checkpoint": {"every": 1},
         "resources": {"device": "cpu"},
-    }  # fmt: skip
+    }
     return changed(job, keys or {})
 
 
@@ -119,13 +155,25 @@ def test_loss_gradients_and_export_match_transformers(muond, tmp_path, family):
 @pytest.mark.parametrize(
     "keys",
     [
-        {"model": {"type": "gpt2", "n_embd": 24, "n_layer": 2, "n_head": 4}, "training.muon.qk_clip": 0.02},
-        {"model.type": "qwen3_moe", "model.num_experts": 40, "model.num_experts_per_tok": 1,
-         "model.moe_intermediate_size": 8, "model.attention_dropout": 0.1, "training.precision": "bf16"},
-        {"model.type": "qwen2", "model.lora": {"rank": 3, "dropout": 0.1, "targets": ["1.self_attn.q_proj", "up_proj"]}},
+        {
+            "model": {"type": "gpt2", "n_embd": 24, "n_layer": 2, "n_head": 4},
+            "training.muon.qk_clip": 0.02,
+        },
+        {
+            "model.type": "qwen3_moe",
+            "model.num_experts": 40,
+            "model.num_experts_per_tok": 1,
+            "model.moe_intermediate_size": 8,
+            "model.attention_dropout": 0.1,
+            "training.precision": "bf16",
+        },
+        {
+            "model.type": "qwen2",
+            "model.lora": {"rank": 3, "dropout": 0.1, "targets": ["1.self_attn.q_proj", "up_proj"]},
+        },
     ],
     ids=["gpt2 with dropout and qk_clip", "idle experts in bf16", "lora"],
-)  # fmt: skip
+)
 def test_sharded_weights_recomputation_and_ranks_move_no_bit(muond, keys):
     job = changed(TINY_JOB, keys | {"training.steps": 8, "training.eval_every": 2})
     sharded = {"resources.ranks": 3, "resources.weights": "sharded", "training.stats_every": 1}
@@ -143,8 +191,13 @@ def test_sharded_weights_recomputation_and_ranks_move_no_bit(muond, keys):
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_a_fresh_model_starts_as_in_transformers(muond, family):
-    keys = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 256,
-            "max_position_embeddings": 64} | ({"intermediate_size": 96, "pad_token_id": 7} if family == "llama" else {})  # fmt: skip
+    keys = {
+        "hidden_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "vocab_size": 256,
+        "max_position_embeddings": 64,
+    } | ({"intermediate_size": 96, "pad_token_id": 7} if family == "llama" else {})
     run = muond.train(changed(TINY_JOB, {"model": {"type": family, **keys}}), "--until=0")
     ours = checkpoints.state(run["checkpoints"][0])
     model = transformers.AutoModelForCausalLM.from_config(
@@ -210,8 +263,14 @@ def test_qk_clip_brings_each_group_of_heads_down_to_the_threshold(muond, tmp_pat
     before = largest_logits(model)[0]
     groups = before.view(2 if family == "qwen2" else 4, -1).amax(1, keepdim=True)
     threshold = groups.mean().item()
-    keys = {"training.muon.lr": 0, "training.adamw.lr": 0, "training.muon.qk_clip": threshold,
-            "training.micro_batch_size": 1, "resources.ranks": 3, "resources.layout": "rows"}  # fmt: skip
+    keys = {
+        "training.muon.lr": 0,
+        "training.adamw.lr": 0,
+        "training.muon.qk_clip": threshold,
+        "training.micro_batch_size": 1,
+        "resources.ranks": 3,
+        "resources.layout": "rows",
+    }
     run = muond.train(job_for(model, tmp_path, keys))
     assert [row["max_attention_logit"] for row in muond.metrics(run)] == pytest.approx(
         [before.max().item(), threshold], rel=1e-5

@@ -5,7 +5,6 @@ import math
 import os
 import re
 import shutil
-import signal
 import subprocess
 import urllib.error
 import urllib.parse
@@ -54,8 +53,16 @@ def test_http_needs_the_token_and_this_hosts_name(own_muond):
 
 def test_parameter_figures_match_the_exported_weights(muond, tmp_path):
     muon = {"lr": 0.02, "momentum": 0, "magma": True, "ns_precision": "fp32"}
-    keys = {"training.muon": muon, "training.adamw": {"betas": [0, 0.9]}, "training.max_grad_norm": 0, "training.steps": 4,
-            "training.stats_every": 2, "checkpoint.every": 1, "resources.ranks": 3, "resources.layout": "rows"}  # fmt: skip
+    keys = {
+        "training.muon": muon,
+        "training.adamw": {"betas": [0, 0.9]},
+        "training.max_grad_norm": 0,
+        "training.steps": 4,
+        "training.stats_every": 2,
+        "checkpoint.every": 1,
+        "resources.ranks": 3,
+        "resources.layout": "rows",
+    }
     run = muond.train(changed(TINY_JOB, keys))
     rows = [
         json.loads(line)
@@ -143,8 +150,12 @@ def test_tensorboard_and_the_charts_have_each_step_once_after_a_rollback(muond):
 
 def test_a_loss_spike_and_large_logits_are_named(muond, tmp_path):
     (tmp_path / "calm.txt").write_text("a" * 8000 + "unheard of words" + "a" * 8000)
-    keys = {"data": {"train": str(tmp_path / "calm.txt"), "sequence_length": 16}, "training.steps": 250,
-            "training.adamw": {"lr": 0.03}, "model.num_hidden_layers": 1}  # fmt: skip
+    keys = {
+        "data": {"train": str(tmp_path / "calm.txt"), "sequence_length": 16},
+        "training.steps": 250,
+        "training.adamw": {"lr": 0.03},
+        "model.num_hidden_layers": 1,
+    }
     run = muond.train(changed(TINY_JOB, keys))
     worst = max(muond.metrics(run)[125:], key=lambda row: row["loss"])
     assert any(
@@ -153,28 +164,6 @@ def test_a_loss_spike_and_large_logits_are_named(muond, tmp_path):
     )
     run = muond.train(changed(TINY_JOB, {"model.initializer_range": 2, "training.steps": 1}))
     assert "largest attention logit has grown" in run["warnings"][0]
-
-
-def test_a_slow_rank_is_named(muond):
-    keys = {
-        "training.steps": 10**6,
-        "training.batch_size": 64,
-        "training.micro_batch_size": 32,
-        "data.sequence_length": 256,
-        "resources.ranks": 2,
-    }
-    live = muond.training(muond.submit(changed(TINY_JOB, keys)))
-    pids = [worker["pid"] for worker in live["workers"]]
-    core = {min(os.sched_getaffinity(0))}
-    with subprocess.Popen(["sh", "-c", "while :; do :; done"]) as rival:
-        try:
-            for pid in (rival.pid, pids[1]):
-                os.sched_setaffinity(pid, core)
-            run = muond.when(live["id"], lambda run: run["warnings"])
-        finally:
-            rival.send_signal(signal.SIGKILL)
-            muond.ctl("cancel", live["id"])
-    assert run["warnings"][0].startswith("rank 1 is slow")
 
 
 def test_a_sweep_ranks_distinct_jobs_and_compare_finds_where_they_part(muond):

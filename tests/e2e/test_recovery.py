@@ -153,3 +153,12 @@ def test_two_writers_never_share_a_run_folder(muond):
         assert "earlier attempt still holds" in muond.resume(paused, status=1)["error"]
     assert len(muond.metrics(paused)) == 5
     assert muond.resume(paused)["state"] == "succeeded"
+
+
+def test_a_lone_rank_that_hangs_while_it_still_reports_is_noticed(muond):
+    paused = muond.train(TINY_JOB, "--until=2")
+    # Opening a pipe for writing waits for a reader, as a read from a lost file server waits.
+    os.mkfifo(Path(paused["run_dir"]) / "tensorboard" / "events.out.tfevents.000002")
+    keys = {"resources.stall_seconds": 3, "resources.transfer_timeout_seconds": 1}
+    run = muond.resume(paused, keys)
+    assert "no rank made headway for 1 s" in run["warnings"][0] and run["state"] == "succeeded"

@@ -91,7 +91,7 @@ def processes_of(run_id):
 
 
 class Daemon:
-    """A state folder and a working folder of its own. muonctl starts the daemon unless `start` has."""
+    """Has its own state and working folders. muonctl starts the daemon unless `start` has."""
 
     def __init__(self, folder, config=None):
         self.folder, self.home = Path(folder), Path(folder) / "home"

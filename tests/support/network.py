@@ -22,11 +22,27 @@ def listener(folder, address, tls):
     if tls:
         tcp |= {"tls_cert": f"{folder}/cert.pem", "tls_key": f"{folder}/key.pem"}
         subprocess.run(
-            ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes",
-             "-subj", "/CN=muond", "-addext", f"subjectAltName=IP:{address.split(':')[0]}",
-             "-out", tcp["tls_cert"], "-keyout", tcp["tls_key"]],
-            check=True, capture_output=True,
-        )  # fmt: skip
+            [
+                "openssl",
+                "req",
+                "-x509",
+                "-newkey",
+                "ec",
+                "-pkeyopt",
+                "ec_paramgen_curve:P-256",
+                "-nodes",
+                "-subj",
+                "/CN=muond",
+                "-addext",
+                f"subjectAltName=IP:{address.split(':')[0]}",
+                "-out",
+                tcp["tls_cert"],
+                "-keyout",
+                tcp["tls_key"],
+            ],
+            check=True,
+            capture_output=True,
+        )
     return tcp
 
 
@@ -77,7 +93,8 @@ class TwoHosts:
         path.write_text(f"""#!/bin/sh
 ip -n {self.far} link show cable | grep -q 'state UP' || exit 255
 shift
-exec env -i PATH="$PATH" HOME="$HOME" ip netns exec {self.far} unshare --uts sh -c "hostname far; {before}; $*"
+exec env -i PATH="$PATH" HOME="$HOME" ip netns exec {self.far} \\
+  unshare --uts sh -c "hostname far; {before}; $*"
 """)
         path.chmod(0o755)
         return str(path)

@@ -39,9 +39,9 @@ MUON_DEFAULTS = {
     "torch": _TORCH_MUON,
     "burn": _TORCH_MUON | {"weight_decay": 0.0},
     "deepmd": _TORCH_MUON | {
-        "lr": 5e-4, "weight_decay": 0.001, "adjust_lr_fn": "match_rms_adamw", "lr_adjust_coeff": 0.18,
-        "ns_coefficients": "two_stage", "ns_steps": 10, "enable_gram": True, "magma": True,
-        "muon_mode": "slice",
+        "lr": 5e-4, "weight_decay": 0.001, "adjust_lr_fn": "match_rms_adamw",
+        "lr_adjust_coeff": 0.18, "ns_coefficients": "two_stage", "ns_steps": 10,
+        "enable_gram": True, "magma": True, "muon_mode": "slice",
     },
     "dion": _TORCH_MUON | {
         "lr": 0.01, "weight_decay": 0.01, "nesterov": False, "adjust_lr_fn": "spectral_unclamped",

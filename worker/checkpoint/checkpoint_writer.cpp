@@ -77,6 +77,13 @@ std::string CheckpointWriter::write_shard() {
   std::vector<NamedShape> tensors;
   tensors.reserve(all_rows.size());
   for (const StateRows& rows : all_rows) {
+    // Else such checkpoints would push out the ones that are worth going back to.
+    if (rows.kind == kMasterKind && !rows.values.isfinite().all().item<bool>()) {
+      fail(ErrorKind::kInvalid,
+           "the weights of {} are not finite; `muonctl fork` can go on from an earlier checkpoint "
+           "with other settings",
+           snapshot_.manifest.parameters(rows.parameter).name());
+    }
     tensors.push_back(
         {fmt::format("{}/{}/{}:{}", rows.kind, snapshot_.manifest.parameters(rows.parameter).name(),
                      rows.first_row, rows.first_row + rows.values.size(0)),

@@ -50,6 +50,11 @@ Corpus::Corpus(const std::string& key,
     for (const fs::path& path : std::set(paths.begin(), paths.end())) {
       files_.emplace_back(key, path, job.data().format(), job.model().vocab_size());
       ends_.push_back(size() + files_.back().size());
+      if (files_.back().is_text() == files_.front().is_text()) continue;
+      fail(ErrorKind::kInvalid,
+           "{}: of {} and {}, one is text and the other tokens; name the files that you mean, as "
+           "in train*.bin",
+           key, files_.front().path().string(), path.string());
     }
   }
 }

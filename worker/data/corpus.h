@@ -19,6 +19,8 @@ class Corpus {
 
   [[nodiscard]] std::int64_t size() const { return ends_.empty() ? 0 : ends_.back(); }
 
+  [[nodiscard]] const std::vector<TokenFile>& files() const { return files_; }
+
   void read(std::int64_t first, std::span<std::int64_t> tokens) const;
 
   // Of the contents, not of the names.

@@ -1,13 +1,52 @@
 #include "worker/data/input_file.h"
 
+#include <sys/stat.h>
+
+#include <mutex>
+
 #include "common/fail.h"
 
 namespace muond {
+namespace {
+
+struct Input {
+  std::string key;
+  fs::path path;
+  struct stat when_opened;
+};
+
+std::mutex inputs_mutex;
+std::vector<Input> inputs;
+
+void remember(const std::string& key, const fs::path& path) {
+  Input input{key, path, {}};
+  if (::stat(path.c_str(), &input.when_opened) != 0) fail_system("read", path);
+  const std::scoped_lock lock(inputs_mutex);
+  inputs.push_back(std::move(input));
+}
+
+}  // namespace
+
+void check_inputs_unchanged() {
+  const std::scoped_lock lock(inputs_mutex);
+  for (const auto& [key, path, before] : inputs) {
+    struct stat now{};
+    // A file that was removed or replaced stays mapped as it was.
+    if (::stat(path.c_str(), &now) != 0 || now.st_ino != before.st_ino) continue;
+    if (now.st_mtim.tv_sec == before.st_mtim.tv_sec &&
+        now.st_mtim.tv_nsec == before.st_mtim.tv_nsec)
+      continue;
+    fail(ErrorKind::kInvalid,
+         "{}: {} was written to while the run read it; put it back, and resume", key,
+         path.string());
+  }
+}
 
 MappedFile map_input(const std::string& key, const fs::path& path) {
   try {
     if (!fs::is_regular_file(path))
       fail(ErrorKind::kInvalid, "there is no file at {}", path.string());
+    remember(key, path);
     MappedFile file(path);
     if (file.bytes().empty()) fail(ErrorKind::kInvalid, "{} is empty", path.string());
     return file;

@@ -10,6 +10,10 @@ namespace muond {
 [[nodiscard]] MappedFile map_input(const std::string& key, const fs::path& path);
 [[nodiscard]] SafetensorsFile open_safetensors(const std::string& key, const fs::path& path);
 
+// Throws if a file that this process has opened as above has since been written to in place, which
+// its mapping would follow. Thread-safe.
+void check_inputs_unchanged();
+
 // Visits all of a mapped file's `bytes` up to 256 MiB. Of more it visits 256 evenly spaced MiB,
 // each starting at a multiple of 8, so that starting a run never has to read terabytes. Each block
 // then leaves the process's resident memory.

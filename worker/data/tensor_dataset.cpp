@@ -24,6 +24,10 @@ TensorDataset::TensorDataset(const v1::Job& job, const v1::Task& task,
     training_.count -= held;
     validation_ = {training_.tensors, training_.count, held};
   }
+  if (validation_.count == 0 && (task.has_validation() || job.data().validation_fraction() > 0)) {
+    fail(ErrorKind::kInvalid, "data: there is not one sample to validate on beside {}",
+         task.train());
+  }
   if (training_.count < job.training().batch_size()) {
     fail(ErrorKind::kInvalid, "{}: {} has {} samples to train on, but one batch takes {}", key,
          task.train(), training_.count, job.training().batch_size());

@@ -2,6 +2,8 @@
 
 #include <ATen/ops/full.h>
 
+#include <regex>
+
 #include "common/fail.h"
 #include "worker/data/sample_order.h"
 #include "worker/model/ops/ops.h"
@@ -93,6 +95,30 @@ TokenBatch TokenDataset::validation_batch(std::int64_t index) const {
   for (; rest.targets() > 0 && std::ssize(rows) < micro_batch_size_; rest.first += length_)
     rows.push_back(rest);
   return read(rows);
+}
+
+std::vector<std::string> TokenDataset::doubts(const v1::Job& job) const {
+  static const std::regex held_out("(^|[^a-z])(val|valid|validation|test)([^a-z]|$)");
+  std::vector<std::string> doubts;
+  for (const Stretch& source : training_) {
+    const std::vector<TokenFile>& files = source.corpus->files();
+    if (files.front().is_text() && job.model().has_from() && job.model().vocab_size() > 256 &&
+        !job.data().has_format()) {
+      doubts.push_back(fmt::format(
+          "{} is read as one token per byte, not through the model's tokenizer; `python -m muond "
+          "tokenize` makes its tokens, and `data.format: text` says that bytes are meant",
+          files.front().path().string()));
+    }
+    const auto suspect = std::ranges::find_if(files, [](const TokenFile& file) {
+      return std::regex_search(file.path().stem().string(), held_out);
+    });
+    if (files.size() > 1 && suspect != files.end()) {
+      doubts.push_back(
+          fmt::format("{} is trained on, though its name suggests that it is for validation",
+                      suspect->path().string()));
+    }
+  }
+  return doubts;
 }
 
 void TokenDataset::add_to_digest(Hasher& digest) const {

@@ -29,6 +29,7 @@ class TokenDataset {
   [[nodiscard]] std::int64_t validation_batches() const;
   [[nodiscard]] TokenBatch validation_batch(std::int64_t index) const;
 
+  [[nodiscard]] std::vector<std::string> doubts(const v1::Job& job) const;
   void add_to_digest(Hasher& digest) const;
 
  private:

@@ -17,6 +17,10 @@ class TokenFile {
   TokenFile(std::string key, fs::path path, const std::string& format, std::int64_t vocab_size);
 
   [[nodiscard]] std::int64_t size() const { return std::ssize(tokens_) / type_.bytes; }
+  [[nodiscard]] const fs::path& path() const { return path_; }
+  [[nodiscard]] bool is_text() const {
+    return type_.bytes == 1 && std::ssize(file_.bytes()) == size() && path_.extension() != ".bin";
+  }
   // Checks each token.
   void read(std::int64_t first, std::span<std::int64_t> tokens) const;
   void add_to_digest(Hasher& digest) const;

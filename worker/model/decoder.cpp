@@ -135,6 +135,12 @@ at::Tensor Decoder::attention(const Layout::Layer& layer, const at::Tensor& x,
     ++part;
   }
   if (largest_logits != nullptr) *largest_logits = largest_causal_logits(qkv[0], qkv[1]);
+  if (const std::int64_t group = qkv[0].size(1) / qkv[1].size(1);
+      group > 1 && x.is_cuda() && x.scalar_type() == at::kFloat) {
+    // CUDA's only fused kernel for FP32 takes no grouped heads.
+    for (at::Tensor& heads : std::span(qkv).last(2))
+      heads = heads.unsqueeze(2).expand({-1, -1, group, -1, -1}).flatten(1, 2);
+  }
   const at::Tensor mixed = at::scaled_dot_product_attention(
       qkv[0], qkv[1], qkv[2], /*attn_mask=*/{}, training_ ? config_.attention_dropout() : 0,
       /*is_causal=*/true, /*scale=*/{}, /*enable_gqa=*/qkv[0].size(1) != qkv[1].size(1));

@@ -28,13 +28,21 @@ class Program {
       fail(ErrorKind::kInvalid, "model.from: {} is missing", library_.string());
   }
 
-  [[nodiscard]] std::vector<at::Tensor> run(const std::vector<at::Tensor>& inputs) const {
+  [[nodiscard]] std::vector<at::Tensor> run(const std::vector<at::Tensor>& inputs,
+                                            const std::string& data) const {
     if (!runner_) {
       runner_ = torch::inductor::getAOTIModelRunnerRegistry().at(device_)(
           library_, 1, inputs.front().device().str(), library_.parent_path(),
           /*run_single_threaded=*/false);
     }
-    return runner_->run(inputs);
+    try {
+      return runner_->run(inputs);
+    } catch (const std::exception& error) {
+      const std::string_view message = error.what();
+      fail(ErrorKind::kInvalid,
+           "the exported model failed on a batch from {}; is an index or a label out of range? {}",
+           data, message.substr(0, message.find('\n')));
+    }
   }
 
  private:
@@ -44,7 +52,7 @@ class Program {
 };
 
 struct Task {
-  double weight;
+  v1::Task given;
   TensorDataset data;
   // Returns the mean loss, and then the gradients of the parameters that `gradients` lists.
   Program training;
@@ -57,7 +65,8 @@ void check_compatible(const Json& about, const v1::Job& job) {
   const auto require = [&](const char* key, const std::string& here) {
     if (about.at(key) == here) return;
     fail(ErrorKind::kInvalid,
-         "model.from: {} was exported for {} {}, and here it is {}; export it again here",
+         "model.from: {} was exported for {} {}, and here it is {}; export it again on this host, "
+         "with the module on the job's device",
          job.model().from(), key, about.at(key).get<std::string>(), here);
   };
   if (about.at("format_version") > kExportFormatVersion) {
@@ -129,7 +138,7 @@ class ExportedWorkload final : public Workload {
       const auto program = [&](const char* key) {
         return Program(folder_ / own.at(key).get<std::string>(), job.resources().device());
       };
-      tasks_.push_back({task.weight(), TensorDataset(job, task, inputs), program("training"),
+      tasks_.push_back({task, TensorDataset(job, task, inputs), program("training"),
                         own.at("gradients"), program("validation")});
     }
     code_digest_ = about.at("code_digest");
@@ -168,9 +177,9 @@ class ExportedWorkload final : public Workload {
       const std::vector<at::Tensor> inputs = arguments(weights, task.data.training_batch(index));
       figures.data_ms += reading.milliseconds();
       seed_dropout(weights.front().device(), job_.training().seed(), index, number++);
-      const std::vector<at::Tensor> outputs = task.training.run(inputs);
+      const std::vector<at::Tensor> outputs = task.training.run(inputs, task.given.train());
 
-      const double samples = task.weight * job_.training().micro_batch_size();
+      const double samples = task.given.weight() * job_.training().micro_batch_size();
       add(figures.loss, outputs.front().mul(samples));
       for (std::size_t output = 1; const int parameter : task.gradients) {
         const at::Tensor& gradient = outputs.at(output++);
@@ -195,10 +204,13 @@ class ExportedWorkload final : public Workload {
     seed_dropout(weights.front().device(), job_.training().seed(), -1 - index,
                  task - tasks_.begin());
     const auto [batch, share] = task->data.validation_batch(index);
-    const at::Tensor loss = task->validation.run(arguments(weights, batch))
-                                .front()
-                                .to(at::kDouble)
-                                .mul(task->weight * share);
+    const at::Tensor loss =
+        task->validation
+            .run(arguments(weights, batch),
+                 task->given.has_validation() ? task->given.validation() : task->given.train())
+            .front()
+            .to(at::kDouble)
+            .mul(task->given.weight() * share);
     return std::make_unique<WholePass>(std::vector<at::Tensor>(), Pass::Figures{loss});
   }
 

@@ -114,6 +114,8 @@ class LanguageWorkload final : public Workload {
     return factors;
   }
 
+  [[nodiscard]] std::vector<std::string> doubts() const override { return data_.doubts(job_); }
+
   // By the tensors that autograd saves per token.
   [[nodiscard]] std::int64_t activation_bytes() const override {
     const v1::Model& model = job_.model();

@@ -70,6 +70,8 @@ class Workload {
   // By parameter, the row factors that bring each head's largest logit down to `threshold`.
   [[nodiscard]] virtual std::map<int, at::Tensor> qk_clip_factors(const at::Tensor& largest_logits,
                                                                   double threshold) const;
+  // What looks like a mistake in the job, but may be meant.
+  [[nodiscard]] virtual std::vector<std::string> doubts() const { return {}; }
   // What a training pass holds at its peak, beside weights and their gradients.
   [[nodiscard]] virtual std::int64_t activation_bytes() const { return 0; }
 };

@@ -5,6 +5,7 @@
 #include <array>
 #include <atomic>
 
+#include "worker/optim/bf16_product.h"
 #include "worker/optim/cpu_product.h"
 #include "worker/optim/exact_sum.h"
 #include "worker/optim/kernels.h"
@@ -83,9 +84,9 @@ void run_all(std::span<const Op> ops) {
   });
 }
 
-#ifdef MUOND_HAVE_SGEMMT
 // In tiles that stay in the first-level cache.
-void mirror_lower_triangle(float* matrix, std::int64_t side, std::int64_t stride) {
+template <typename Element>
+void mirror_lower_triangle(Element* matrix, std::int64_t side, std::int64_t stride) {
   constexpr std::int64_t kTile = 8;
   for (std::int64_t top = 0; top < side; top += kTile) {
     for (std::int64_t col = top; col < side; ++col) {
@@ -96,6 +97,24 @@ void mirror_lower_triangle(float* matrix, std::int64_t side, std::int64_t stride
   }
 }
 
+void multiply_bf16(const Product& p) {
+  const auto bits = [](const at::Tensor& x) { return static_cast<std::uint16_t*>(x.data_ptr()); };
+  for (std::int64_t i = 0; i < p.out.size(0); ++i) {
+    bf16::multiply({p.out.size(1),
+                    p.out.size(2),
+                    p.a.size(2),
+                    {bits(p.a[i]), p.a.stride(1), p.a.stride(2)},
+                    {bits(p.b[i]), p.b.stride(2), p.b.stride(1)},
+                    static_cast<float>(p.alpha),
+                    p.addend.defined() ? bits(p.addend[i]) : nullptr,
+                    static_cast<float>(p.beta),
+                    bits(p.out[i]),
+                    p.symmetric});
+    if (p.symmetric) mirror_lower_triangle(bits(p.out[i]), p.out.size(1), p.out.size(2));
+  }
+}
+
+#ifdef MUOND_HAVE_SGEMMT
 // The BLAS is column-major, so it is asked for the upper triangle of b' a'.
 void multiply_triangle(const Product& p) {
   const auto transposed = [](const at::Tensor& x) {
@@ -139,6 +158,12 @@ class CpuKernels final : public Kernels {
   void run(std::span<const RowDotOp> ops) const override { run_all(ops); }
 
   void multiply(const Product& p) const override {
+    if (p.out.scalar_type() == at::kBFloat16 && detect_hardware(at::kCPU) == NsHardware::kCpuBf16 &&
+        bf16::is_the_fastest_here() && p.out.is_contiguous() &&
+        (!p.addend.defined() || p.addend.is_contiguous())) {
+      multiply_bf16(p);
+      return;
+    }
 #ifdef MUOND_HAVE_SGEMMT
     if (p.symmetric && p.out.scalar_type() == at::kFloat) {
       multiply_triangle(p);

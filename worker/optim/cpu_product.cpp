@@ -49,7 +49,9 @@ void multiply_on_cpu(const at::Tensor& out, const at::Tensor& a, const at::Tenso
     return;
   }
 #ifdef MUOND_HAVE_ONEDNN
-  if (type == at::kFloat && a.numel() > 0 && b.numel() > 0) {
+  // oneDNN sums along the depth in one chain, whose error would grow with a vocabulary's size.
+  constexpr std::int64_t kDeepest = 4096;
+  if (type == at::kFloat && a.numel() > 0 && b.numel() > 0 && a.size(1) <= kDeepest) {
     multiply_fp32(out, a, b, alpha, beta);
     return;
   }

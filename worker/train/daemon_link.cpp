@@ -67,9 +67,9 @@ void DaemonLink::send() {
   grpc::ClientContext context;
   context.set_deadline(std::chrono::system_clock::now() + 1s);
   present_token(context, attempt_.token());
-  update([](v1::RankReport& report) {
-    report.mutable_worker()->set_peak_memory_bytes(peak_memory_bytes());
-  });
+  if (const std::int64_t peak = peak_memory_bytes(); peak > report().worker().peak_memory_bytes()) {
+    update([&](v1::RankReport& own) { own.mutable_worker()->set_peak_memory_bytes(peak); });
+  }
   v1::Orders orders;
   if (!connection_->stub->Report(&context, report(), &orders).ok()) return;
   const std::scoped_lock lock(mutex_);

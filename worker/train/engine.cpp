@@ -39,6 +39,12 @@ Engine::Engine(const v1::Job& job, const Workload& workload, v1::Environment env
 }
 
 void Engine::start_from(const StartingPoint& start) {
+  if (start.checkpoint) {
+    const v1::Manifest& manifest = start.checkpoint->manifest();
+    const std::int64_t size = job_.training().micro_batch_size();
+    micro_batches_taken_ =
+        job_.has_data() ? (manifest.data().samples_taken() + size - 1) / size : manifest.step();
+  }
   if (!start.checkpoint) {
     for (const StateRows& rows : optimizer_->state().rows(optimizer_->plan())) {
       if (rows.kind != kMasterKind) continue;
@@ -86,7 +92,8 @@ Engine::Step Engine::train_step() {
 
   Step result;
   v1::StepMetrics& metrics = result.metrics;
-  const std::vector<Pass::Figures> figures = lanes_->train(step_, wants_logits);
+  const std::vector<Pass::Figures> figures = lanes_->train(micro_batches_taken_, wants_logits);
+  micro_batches_taken_ += micro_batches_of(training, job_.has_data());
   const double own_ms = whole_step.milliseconds() - (device_comm_.milliseconds() - talked_before);
   // A GPU is still working here. Waiting through the communicator keeps that under a deadline, and
   // starts the optimizer's clock when the gradients really are reduced.
@@ -204,7 +211,8 @@ Snapshot Engine::snapshot() const {
   position.set_step(step_);
   position.set_skipped_steps(skipped_steps_);
   position.set_skipped_in_a_row(skipped_in_a_row_);
-  position.mutable_data()->set_samples_taken(step_ * job_.training().batch_size());
+  position.mutable_data()->set_samples_taken(micro_batches_taken_ *
+                                             job_.training().micro_batch_size());
   position.mutable_data()->set_digest(data_digest_);
   *position.mutable_environment() = environment_;
   *position.mutable_job() = job_;

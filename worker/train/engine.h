@@ -67,6 +67,8 @@ class Engine {
   std::unique_ptr<ShardedOptimizer> optimizer_;
   std::unique_ptr<LaneRunner> lanes_;
   std::int64_t step_ = 0;
+  // Not a multiple of the step in a fork that changed the batch size.
+  std::int64_t micro_batches_taken_ = 0;
   std::int64_t skipped_steps_ = 0;
   int skipped_in_a_row_ = 0;
 };

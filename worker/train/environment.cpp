@@ -29,6 +29,7 @@ void prepare_process(int threads, c10::Device device) {
   mallopt(M_TRIM_THRESHOLD, std::numeric_limits<int>::max());
   if (!device.is_cuda()) return;
   at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
+  at::globalContext().setAllowTF32CuDNN(false);
   at::globalContext().setDeterministicFillUninitializedMemory(false);
 }
 

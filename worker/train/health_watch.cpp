@@ -30,12 +30,15 @@ std::vector<Warning> HealthWatch::check(const Engine::Step& step) {
                         fmt::format("skipped step {}: the gradient of {} was not finite",
                                     row.step(), first_few(step.non_finite, 3))});
   }
-  for (const std::string& name : step.collapsed) {
+  std::vector<std::string> collapsed = step.collapsed;
+  std::erase_if(collapsed,
+                [&](const std::string& name) { return !collapsed_.insert(name).second; });
+  if (!collapsed.empty()) {
     warnings.push_back(
-        {"collapse " + name,
+        {"collapse " + collapsed.front(),
          fmt::format("the update of {} collapsed at step {}: the norm of its momentum is below "
                      "training.muon.eps ({}), so Newton-Schulz cannot bring it to full size",
-                     name, row.step(), job_.training().muon().eps())});
+                     first_few(collapsed, 8), row.step(), job_.training().muon().eps())});
   }
   if (row.max_attention_logit() > kLargeLogit && !job_.training().muon().has_qk_clip()) {
     warnings.push_back(

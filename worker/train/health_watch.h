@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <set>
 
 #include "worker/train/engine.h"
 
@@ -26,6 +27,7 @@ class HealthWatch {
   void check_ranks(const Engine::Step& step, std::vector<Warning>& warnings);
 
   const v1::Job& job_;
+  std::set<std::string> collapsed_;
   std::deque<double> losses_;
   std::size_t slowest_rank_ = 0;
   int slow_steps_ = 0;

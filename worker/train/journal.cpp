@@ -113,7 +113,9 @@ void Journal::saved(const v1::Checkpoint& checkpoint, std::int64_t saves_done) {
 void Journal::warn(const std::string& topic, const std::string& message) {
   if (!topics_.insert(topic).second) return;
   log("warning: " + message);
-  if (progress_.warnings_size() < kMostWarnings) progress_.add_warnings(message);
+  if (progress_.warnings_size() == kMostWarnings)
+    progress_.mutable_warnings()->DeleteSubrange(0, 1);
+  progress_.add_warnings(message);
   publish();
 }
 

@@ -19,7 +19,7 @@ LaneRunner::LaneRunner(const v1::Job& job, const Workload& workload,
   }
 }
 
-std::vector<Pass::Figures> LaneRunner::train(std::int64_t step, bool measure_logits) {
+std::vector<Pass::Figures> LaneRunner::train(std::int64_t first_micro_batch, bool measure_logits) {
   std::vector<Pass::Figures> figures;
   for (int first = 0; first < lanes_; first += comm_.world_size()) {
     const int lanes = std::min(comm_.world_size(), lanes_ - first);
@@ -31,7 +31,7 @@ std::vector<Pass::Figures> LaneRunner::train(std::int64_t step, bool measure_log
     for (int index = first + comm_.rank(); comm_.rank() < lanes && index < micro_batches_;
          index += lanes_) {
       const std::unique_ptr<Pass> pass =
-          workload_.training_pass((step - 1) * micro_batches_ + index, weights_, measure_logits);
+          workload_.training_pass(first_micro_batch + index, weights_, measure_logits);
       forward(pass.get(), true);
       figures.push_back(pass->figures());
       backward(pass.get(), sums, lanes);

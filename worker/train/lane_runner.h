@@ -22,8 +22,10 @@ class LaneRunner {
   LaneRunner(const v1::Job& job, const Workload& workload, std::span<const at::Tensor> weights,
              ShardedOptimizer& optimizer, const Communicator& comm);
 
-  // All rounds of a step. Returns the figures of this rank's micro-batches.
-  [[nodiscard]] std::vector<Pass::Figures> train(std::int64_t step, bool measure_logits);
+  // All rounds of the step that starts at the run's `first_micro_batch`. Returns the figures of
+  // this rank's micro-batches.
+  [[nodiscard]] std::vector<Pass::Figures> train(std::int64_t first_micro_batch,
+                                                 bool measure_logits);
 
   // Returns the batch's summed loss, or 0 for an `index` past the last batch.
   [[nodiscard]] double validate(std::int64_t index);

@@ -143,8 +143,11 @@ void add_ranks(v1::Plan& plan, const ShardPlan& shards, const std::vector<Parame
                  share.directions);
     // A save's snapshot lives beside the next step's pass, and on the host.
     const std::int64_t snapshot = job.resources().device() == "cuda" ? 0 : share.state;
+    // A measured step copies the masters.
+    const std::int64_t measured =
+        job.training().stats_every() > 0 && !residence.state_on_host ? share.gradients : 0;
     row.set_memory_bytes(lasting + snapshot +
-                         std::max(row.lanes() > 0 ? whole.lane : 0, share.workspace));
+                         std::max(row.lanes() > 0 ? whole.lane : 0, share.workspace + measured));
     ++rank;
   }
 }
@@ -185,6 +188,7 @@ v1::Plan plan_job(const v1::Job& job, const std::optional<fs::path>& fork_from) 
                     "training.micro_batch_size gives more lanes",
                     job.training().lanes(), ranks));
   }
+  for (const std::string& doubt : workload->doubts()) plan.add_notes(doubt);
   if (fork_from) {
     const v1::Manifest manifest = read_manifest(*fork_from);
     for (const std::string& line :

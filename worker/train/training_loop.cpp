@@ -10,6 +10,7 @@
 #include "worker/checkpoint/checkpoint_writer.h"
 #include "worker/comm/mpi_communicator.h"
 #include "worker/comm/nccl_communicator.h"
+#include "worker/data/input_file.h"
 #include "worker/train/engine.h"
 #include "worker/train/environment.h"
 #include "worker/train/health_watch.h"
@@ -36,7 +37,10 @@ class TrainingLoop {
         link_(link),
         journal_(journal),
         writer_({folder.checkpoints(), attempt.number(), job_.checkpoint().keep(),
-                 [journal] { journal->sync_metrics(); }},
+                 [journal] {
+                   check_inputs_unchanged();
+                   journal->sync_metrics();
+                 }},
                 comm) {}
 
   // `loaded` is the checkpoint that the engine started from, if it is this run's own, and
@@ -108,6 +112,7 @@ class TrainingLoop {
     if (evaluation_due()) {
       // A save in flight is not held back by a long evaluation.
       const std::optional<double> loss = engine_.evaluate([&] {
+        link_.update([](v1::RankReport&) {});  // The daemon takes any update for headway.
         advance_save(/*wait=*/false);
         return pause_ordered();
       });

@@ -1,0 +1,152 @@
+#include "worker/optim/bf16_product.h"
+
+#include <stdexcept>
+
+#ifdef __x86_64__
+#include <ATen/Parallel.h>
+#include <c10/core/CPUAllocator.h>
+#include <immintrin.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#define MUOND_AVX512_BF16 __attribute__((target("avx512f,avx512bw,avx512vl,avx512bf16")))
+
+namespace muond::bf16 {
+namespace {
+
+// A tile of 8 x 48 sums fills 24 of the 32 registers.
+constexpr std::int64_t kLanes = 16;
+constexpr int kTileRows = 8;
+constexpr int kTileVectors = 3;
+
+// An operand in panels of 16 rows. A panel has one vector for each two steps along the depth, in
+// which each lane holds its row's two elements, as the dot-product instruction takes them. Edges
+// are zero.
+class Panels {
+ public:
+  MUOND_AVX512_BF16 Panels(const Operand& from, std::int64_t rows, std::int64_t depth)
+      : pairs_((depth + 1) / 2),
+        memory_(c10::GetCPUAllocator()->allocate((rows + kLanes - 1) / kLanes * kLanes * pairs_ *
+                                                 sizeof(std::uint32_t))) {
+    const auto [bits, row_stride, depth_stride] = from;
+    const auto pair_of = [](std::uint32_t first, std::uint32_t second) {
+      return first | second << 16;
+    };
+    for (std::int64_t top = 0; top < rows; top += kLanes) {
+      const std::int64_t height = std::min(kLanes, rows - top);
+      std::uint32_t* to = at_row(top);
+      for (std::int64_t k = 0; k < depth; k += 2, to += kLanes) {
+        const std::uint16_t* first = bits + top * row_stride + k * depth_stride;
+        const bool is_whole = height == kLanes && k + 1 < depth;
+        if (is_whole && depth_stride == 1) {
+#pragma GCC unroll 16
+          for (std::int64_t i = 0; i < kLanes; ++i)
+            std::memcpy(to + i, first + i * row_stride, sizeof *to);
+        } else if (is_whole && row_stride == 1) {
+#pragma omp simd
+          for (std::int64_t i = 0; i < kLanes; ++i)
+            to[i] = pair_of(first[i], first[depth_stride + i]);
+        } else {
+          std::fill_n(to, kLanes, 0);
+          for (std::int64_t i = 0; i < height; ++i) {
+            to[i] = pair_of(first[i * row_stride],
+                            k + 1 < depth ? first[i * row_stride + depth_stride] : 0);
+          }
+        }
+      }
+    }
+  }
+
+  [[nodiscard]] std::int64_t pairs() const { return pairs_; }
+  [[nodiscard]] std::uint32_t* at_row(std::int64_t row) const {
+    return static_cast<std::uint32_t*>(memory_.get()) + row / kLanes * kLanes * pairs_ +
+           row % kLanes;
+  }
+
+ private:
+  std::int64_t pairs_;
+  c10::DataPtr memory_;
+};
+
+MUOND_AVX512_BF16 void store(const Product& p, std::int64_t row, std::int64_t col, __m512 sums) {
+  const auto inside = static_cast<__mmask16>((1U << std::min(kLanes, p.cols - col)) - 1);
+  const std::int64_t at = row * p.cols + col;
+  __m512 values = _mm512_mul_ps(sums, _mm512_set1_ps(p.alpha));
+  if (p.addend != nullptr) {
+    const __m512i wide =
+        _mm512_maskz_cvtepu16_epi32(inside, _mm256_maskz_loadu_epi16(inside, p.addend + at));
+    values = _mm512_fmadd_ps(_mm512_castsi512_ps(_mm512_maskz_slli_epi32(inside, wide, 16)),
+                             _mm512_set1_ps(p.beta), values);
+  }
+  _mm256_mask_storeu_epi16(p.out + at, inside,
+                           reinterpret_cast<__m256i>(_mm512_maskz_cvtneps_pbh(inside, values)));
+}
+
+template <int Vectors>
+MUOND_AVX512_BF16 void multiply_tile(const Product& p, const Panels& left, const Panels& right,
+                                     std::int64_t top, std::int64_t first_col) {
+  const std::int64_t panel = left.pairs() * kLanes;
+  const std::uint32_t* a = left.at_row(top);
+  const std::uint32_t* b = right.at_row(first_col);
+  __m512 sums[kTileRows][Vectors] = {};
+  for (std::int64_t k = 0; k < panel; k += kLanes) {
+    __m512bh columns[Vectors];
+#pragma GCC unroll 3
+    for (int v = 0; v < Vectors; ++v)
+      columns[v] = reinterpret_cast<__m512bh>(_mm512_load_si512(b + v * panel + k));
+#pragma GCC unroll 8
+    for (int i = 0; i < kTileRows; ++i) {
+      const auto pair = reinterpret_cast<__m512bh>(_mm512_set1_epi32(static_cast<int>(a[k + i])));
+#pragma GCC unroll 3
+      for (int v = 0; v < Vectors; ++v) sums[i][v] = _mm512_dpbf16_ps(sums[i][v], pair, columns[v]);
+    }
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < kTileRows; ++i) {
+#pragma GCC unroll 3
+    for (int v = 0; v < Vectors; ++v) {
+      if (top + i < p.rows) store(p, top + i, first_col + v * kLanes, sums[i][v]);
+    }
+  }
+}
+
+// One strip of columns stays in the second-level cache while the rows stream past it.
+void multiply_panels(const Product& p, const Panels& left, const Panels& right) {
+  constexpr std::int64_t kStrip = kTileVectors * kLanes;
+  constexpr std::array kTiles{multiply_tile<1>, multiply_tile<2>, multiply_tile<3>};
+  at::parallel_for(0, (p.cols + kStrip - 1) / kStrip, 1, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t col = begin * kStrip; col < end * kStrip; col += kStrip) {
+      for (std::int64_t top = p.lower_triangle ? col : 0; top < p.rows; top += kTileRows) {
+        const std::int64_t last =
+            std::min({p.cols, col + kStrip, p.lower_triangle ? top + kTileRows : p.cols}) - 1;
+        kTiles.at((last - col) / kLanes)(p, left, right, top, col);
+      }
+    }
+  });
+}
+
+}  // namespace
+
+bool is_the_fastest_here() {
+  return __builtin_cpu_supports("avx512bf16") && !__builtin_cpu_supports("amx-bf16");
+}
+
+void multiply(const Product& product) {
+  const Panels left(product.left, product.rows, product.depth);
+  if (product.right == product.left && product.cols == product.rows) {
+    multiply_panels(product, left, left);
+  } else {
+    multiply_panels(product, left, Panels(product.right, product.cols, product.depth));
+  }
+}
+
+}  // namespace muond::bf16
+
+#else
+
+bool muond::bf16::is_the_fastest_here() { return false; }
+void muond::bf16::multiply(const Product&) { throw std::logic_error("this is no x86-64 build"); }
+
+#endif

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+
+// A BF16 product for AVX-512 that can stop at the diagonal, which no library's does.
+namespace muond::bf16 {
+
+// Element (i, k) is at `bits[i * row_stride + k * depth_stride]`.
+struct Operand {
+  const std::uint16_t* bits = nullptr;
+  std::int64_t row_stride = 0;
+  std::int64_t depth_stride = 0;
+
+  bool operator==(const Operand&) const = default;
+};
+
+// out = alpha * left right' + beta * addend, summed in FP32 and rounded once. `out` and `addend`,
+// which may be null, are contiguous [rows, cols].
+struct Product {
+  std::int64_t rows;
+  std::int64_t cols;
+  std::int64_t depth;
+  Operand left;
+  Operand right;
+  float alpha;
+  const std::uint16_t* addend;
+  float beta;
+  std::uint16_t* out;
+  // Leaves out most of what lies above the diagonal.
+  bool lower_triangle;
+};
+
+// False also where the CPU has AMX, which the library uses and this does not.
+[[nodiscard]] bool is_the_fastest_here();
+
+void multiply(const Product& product);
+
+}  // namespace muond::bf16
