@@ -13,7 +13,6 @@ dependencies:
   - pkg-config
   # Libraries
   - libtorch=2.14.1=cpu_mkl*
-  - onednn
   - libgrpc=1.83
   - openmpi=5.0
   - yaml-cpp=0.8

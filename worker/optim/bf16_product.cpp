@@ -20,6 +20,7 @@ namespace {
 constexpr std::int64_t kLanes = 16;
 constexpr int kTileRows = 8;
 constexpr int kTileVectors = 3;
+constexpr std::int64_t kPrefetchPairs = 32;
 
 // An operand in panels of 16 rows. A panel has one vector for each two steps along the depth, in
 // which each lane holds its row's two elements, as the dot-product instruction takes them. Edges
@@ -92,6 +93,7 @@ MUOND_AVX512_BF16 void multiply_tile(const Product& p, const Panels& left, const
   const std::uint32_t* b = right.at_row(first_col);
   __m512 sums[kTileRows][Vectors] = {};
   for (std::int64_t k = 0; k < panel; k += kLanes) {
+    __builtin_prefetch(a + k + kPrefetchPairs * kLanes);
     __m512bh columns[Vectors];
 #pragma GCC unroll 3
     for (int v = 0; v < Vectors; ++v)

@@ -89,11 +89,12 @@ template <typename Element>
 void mirror_lower_triangle(Element* matrix, std::int64_t side, std::int64_t stride) {
   constexpr std::int64_t kTile = 8;
   for (std::int64_t top = 0; top < side; top += kTile) {
-    for (std::int64_t col = top; col < side; ++col) {
-      for (std::int64_t row = top; row < std::min(top + kTile, col); ++row) {
+    const auto copy = [=](std::int64_t col, std::int64_t rows) {
+      for (std::int64_t row = top; row < top + rows; ++row)
         matrix[row * stride + col] = matrix[col * stride + row];
-      }
-    }
+    };
+    for (std::int64_t col = top; col < std::min(side, top + kTile); ++col) copy(col, col - top);
+    for (std::int64_t col = top + kTile; col < side; ++col) copy(col, kTile);
   }
 }
 

@@ -1,38 +1,34 @@
 #include "worker/optim/cpu_product.h"
 
+#include <ATen/Context.h>
+
 #include "worker/optim/ns_method.h"
 
-#ifdef MUOND_HAVE_ONEDNN
-#include <dnnl.h>
-#endif
+// LibTorch exports this, but does not install its header. A oneDNN of our own is no way round: its
+// symbols clash with those of LibTorch's copy, and it falls back on code six times slower.
+namespace at::native {
+void mkldnn_matmul(const Tensor& a, const Tensor& b, const Tensor& out, float beta, float alpha);
+}
 
 namespace muond {
 namespace {
 
-#ifdef MUOND_HAVE_ONEDNN
-// LibTorch takes FP32 products from MKL, which leaves AVX-512 unused on AMD's processors.
-void multiply_fp32(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, double alpha,
-                   double beta) {
-  struct Operand {
-    explicit Operand(const at::Tensor& x)
-        : transposed(x.stride(0) == 1 && x.stride(1) >= x.size(0)),
-          values(transposed || (x.stride(1) == 1 && x.stride(0) >= x.size(1)) ? x : x.contiguous()),
-          leading(transposed ? x.stride(1) : std::max(values.stride(0), x.size(1))) {}
-
-    bool transposed;
-    at::Tensor values;
-    std::int64_t leading;
-  };
-  const Operand left(a);
-  const Operand right(b);
-  const dnnl_status_t status = dnnl_sgemm(
-      left.transposed ? 'T' : 'N', right.transposed ? 'T' : 'N', out.size(0), out.size(1),
-      a.size(1), static_cast<float>(alpha), left.values.const_data_ptr<float>(), left.leading,
-      right.values.const_data_ptr<float>(), right.leading, static_cast<float>(beta),
-      out.data_ptr<float>(), std::max(out.stride(0), out.size(1)));
-  TORCH_CHECK(status == dnnl_success, "oneDNN's product failed with status ", status);
-}
+// LibTorch takes FP32 products from MKL, which leaves AVX-512 unused on AMD's processors. Its
+// oneDNN does not, but compiles a kernel for each shape, which an expert's ever-changing row count
+// would not repay; and it sums along the depth in one chain, whose error would grow with a
+// vocabulary's size.
+bool suits_onednn(const at::Tensor& out, const at::Tensor& a) {
+#ifdef __x86_64__
+  constexpr std::int64_t kMultiple = 64;
+  constexpr std::int64_t kDeepest = 4096;
+  static const bool gains = __builtin_cpu_is("amd") && at::hasMKLDNN();
+  return gains && out.scalar_type() == at::kFloat && out.is_contiguous() && out.numel() > 0 &&
+         a.numel() > 0 && (out.size(0) | out.size(1) | a.size(1)) % kMultiple == 0 &&
+         a.size(1) <= kDeepest;
+#else
+  return false;
 #endif
+}
 
 }  // namespace
 
@@ -48,14 +44,10 @@ void multiply_on_cpu(const at::Tensor& out, const at::Tensor& a, const at::Tenso
     out.copy_(wide);
     return;
   }
-#ifdef MUOND_HAVE_ONEDNN
-  // oneDNN sums along the depth in one chain, whose error would grow with a vocabulary's size.
-  constexpr std::int64_t kDeepest = 4096;
-  if (type == at::kFloat && a.numel() > 0 && b.numel() > 0 && a.size(1) <= kDeepest) {
-    multiply_fp32(out, a, b, alpha, beta);
+  if (alpha == 1 && beta == 0 && suits_onednn(out, a)) {
+    at::native::mkldnn_matmul(a, b, out, 0, 1);
     return;
   }
-#endif
   out.addmm_(a, b, beta, alpha);
 }
 
