@@ -12,9 +12,13 @@ import urllib.request
 from contextlib import closing
 from pathlib import Path
 
+import grpc
+
+from muond.v1.coordinator_pb2 import ListRunsRequest, RunRequest
+from muond.v1.coordinator_pb2_grpc import CoordinatorStub
 from support.daemon import TINY_JOB, changed, temporary_daemon
 
-RUNS, WATCHERS, STEPS, CALLS = 10_000, 100, 1_000_000, 300
+RUNS, WATCHERS, STEPS, CALLS = 10_000, 100, 1_000_000, 200
 
 
 def store_copies(daemon, run):
@@ -64,14 +68,18 @@ def main(daemon):
         clients[-1].stdout.readline()
         os.kill(clients[-1].pid, signal.SIGSTOP)
         time.sleep(3)
-        for words in (["list"], ["inspect", finished["id"]], ["inspect", live["id"]]):
-            times = [
-                timed(lambda words=words: daemon.ctl(*words, "--json"))[0] for _ in range(CALLS)
-            ]
-            print(
-                f"muonctl {words[0]}: median {statistics.median(times):.0f} ms, 99th percentile "
-                f"{statistics.quantiles(times, n=100)[98]:.0f} ms"
-            )
+        stub = CoordinatorStub(grpc.insecure_channel(f"unix:{daemon.home}/muond.sock"))
+        calls = {
+            "ListRuns": lambda: stub.ListRuns(ListRunsRequest()),
+            "GetRun": lambda: stub.GetRun(RunRequest(run=finished["id"])),
+            "muonctl list": lambda: daemon.ctl("list"),
+            "muonctl inspect": lambda: daemon.ctl("inspect", live["id"]),
+            "muonctl --version": lambda: daemon.ctl("--version"),
+        }
+        for name, call in calls.items():
+            times = [timed(call)[0] for _ in range(CALLS)]
+            median, worst = statistics.median(times), statistics.quantiles(times, n=100)[98]
+            print(f"{name}: median {median:.0f} ms, 99th percentile {worst:.0f} ms", flush=True)
     finally:
         for own in clients:
             own.kill()

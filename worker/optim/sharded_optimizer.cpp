@@ -32,6 +32,8 @@ PlanOptions plan_options(const OptimizerSettings& settings, NsHardware hardware,
   if (hardware == NsHardware::kGpu) {
     options.batch_elements = std::int64_t{1} << 25;
     options.buffer_elements = std::int64_t{1} << 26;
+  } else {
+    options.buffer_elements = std::int64_t{1} << 23;
   }
   return options;
 }

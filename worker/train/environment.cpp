@@ -21,12 +21,17 @@ constexpr std::array<std::string_view, 3> kAutoPrecisions{"fp32", "bf16", "fp16"
 
 }  // namespace
 
-void prepare_process(int threads, c10::Device device) {
+void prepare_process(int threads, c10::Device device, bool memory_is_tight) {
   at::set_num_threads(threads);
-  // Every step allocates the same activations again. Handing them back to the system in between
-  // would cost a page fault per 4 KiB.
-  mallopt(M_MMAP_MAX, 0);
-  mallopt(M_TRIM_THRESHOLD, std::numeric_limits<int>::max());
+  if (memory_is_tight) {
+    // Layers that come and go would leave the heap full of holes.
+    mallopt(M_MMAP_THRESHOLD, 1 << 20);
+  } else {
+    // Every step allocates the same activations again. Handing them back to the system in between
+    // would cost a page fault per 4 KiB.
+    mallopt(M_MMAP_MAX, 0);
+    mallopt(M_TRIM_THRESHOLD, std::numeric_limits<int>::max());
+  }
   if (!device.is_cuda()) return;
   at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
   at::globalContext().setAllowTF32CuDNN(false);

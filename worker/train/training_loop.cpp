@@ -188,7 +188,7 @@ void run_attempt(const RunFolder& folder, const v1::Attempt& attempt, DaemonLink
   const at::Device device = place.has_gpu()
                                 ? at::Device(at::kCUDA, static_cast<c10::DeviceIndex>(place.gpu()))
                                 : at::kCPU;
-  prepare_process(job.resources().threads_per_rank(), device);
+  prepare_process(job.resources().threads_per_rank(), device, residence_of(job).sharded_weights);
   link.update([](v1::RankReport& report) {
     report.set_joined(true);
     report.mutable_worker()->set_idle_memory_bytes(peak_memory_bytes());

@@ -10,6 +10,20 @@
 namespace muond::ops {
 namespace {
 
+// BF16's own conversions go through a struct and a branch, either of which keeps a loop scalar.
+inline float get(const float* place) { return *place; }
+inline float get(const c10::BFloat16* place) {
+  return std::bit_cast<float>(std::uint32_t{*reinterpret_cast<const std::uint16_t*>(place)} << 16);
+}
+
+inline void put(float* place, float value) { *place = value; }
+inline void put(c10::BFloat16* place, float value) {
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const std::uint32_t nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  const std::uint32_t is_nan = (bits & 0x7fffffff) > 0x7f800000 ? 0x7fff : 0;
+  *reinterpret_cast<std::uint16_t*>(place) = static_cast<std::uint16_t>(nearest_even | is_nan);
+}
+
 // To about one unit in the last place. A call to the library's exp would keep a loop scalar.
 inline float sigmoid(float x) {
   constexpr float kLimit = 80;
@@ -39,11 +53,11 @@ void RowKernels<T>::rms_norm(std::int64_t rows, std::int64_t cols, const T* x, c
     for (std::int64_t row = 0, at = 0; row < rows; ++row, at += cols) {
       float squares = 0;
 #pragma omp simd reduction(+ : squares)
-      for (std::int64_t i = 0; i < cols; ++i) squares += float{x[at + i]} * float{x[at + i]};
+      for (std::int64_t i = 0; i < cols; ++i) squares += get(x + at + i) * get(x + at + i);
       const float scale = scales[row] = 1 / std::sqrt(squares / static_cast<float>(cols) + eps);
 #pragma omp simd
       for (std::int64_t i = 0; i < cols; ++i)
-        y[at + i] = float{x[at + i]} * scale * float{weight[i]};
+        put(y + at + i, get(x + at + i) * scale * get(weight + i));
     }
   });
 }
@@ -58,15 +72,15 @@ void RowKernels<T>::rms_norm_backward(std::int64_t rows, std::int64_t cols, cons
       float along = 0;
 #pragma omp simd reduction(+ : along)
       for (std::int64_t i = 0; i < cols; ++i) {
-        const float term = float{y_gradient[at + i]} * (float{x[at + i]} * scale);
+        const float term = get(y_gradient + at + i) * (get(x + at + i) * scale);
         weight_gradient[i] += term;
-        along += term * float{weight[i]};
+        along += term * get(weight + i);
       }
       const float radial = along * scale / static_cast<float>(cols);
 #pragma omp simd
       for (std::int64_t i = 0; i < cols; ++i) {
-        x_gradient[at + i] =
-            scale * (float{y_gradient[at + i]} * float{weight[i]} - float{x[at + i]} * radial);
+        put(x_gradient + at + i,
+            scale * (get(y_gradient + at + i) * get(weight + i) - get(x + at + i) * radial));
       }
     }
   });
@@ -79,10 +93,10 @@ void RowKernels<T>::rotate(std::int64_t heads, std::int64_t half, const T* x, co
     for (std::int64_t at = 0; at < heads * 2 * half; at += 2 * half) {
 #pragma omp simd
       for (std::int64_t i = 0; i < half; ++i) {
-        const float first = x[at + i];
-        const float second = x[at + half + i];
-        y[at + i] = first * cos[i] - second * (direction * sin[i]);
-        y[at + half + i] = second * cos[i] + first * (direction * sin[i]);
+        const float first = get(x + at + i);
+        const float second = get(x + at + half + i);
+        put(y + at + i, first * cos[i] - second * (direction * sin[i]));
+        put(y + at + half + i, second * cos[i] + first * (direction * sin[i]));
       }
     }
   });
@@ -93,7 +107,7 @@ void RowKernels<T>::swiglu(std::int64_t count, const T* gate, const T* up, T* y)
   vectorized([=] {
 #pragma omp simd
     for (std::int64_t i = 0; i < count; ++i)
-      y[i] = float{gate[i]} * sigmoid(gate[i]) * float{up[i]};
+      put(y + i, get(gate + i) * sigmoid(get(gate + i)) * get(up + i));
   });
 }
 
@@ -103,11 +117,11 @@ void RowKernels<T>::swiglu_backward(std::int64_t count, const T* gate, const T* 
   vectorized([=] {
 #pragma omp simd
     for (std::int64_t i = 0; i < count; ++i) {
-      const float g = gate[i];
+      const float g = get(gate + i);
       const float open = sigmoid(g);
-      const float passed = float{y_gradient[i]} * open;
-      gate_gradient[i] = passed * float{up[i]} * (1 + g * (1 - open));
-      up_gradient[i] = passed * g;
+      const float passed = get(y_gradient + i) * open;
+      put(gate_gradient + i, passed * get(up + i) * (1 + g * (1 - open)));
+      put(up_gradient + i, passed * g);
     }
   });
 }

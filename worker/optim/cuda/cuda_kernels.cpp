@@ -41,11 +41,7 @@ class CudaKernels final : public Kernels {
   void run(std::span<const AdamOp> ops) const override { run_all(ops); }
   void run(std::span<const RowDotOp> ops) const override { run_all(ops); }
 
-  void multiply(const Product& p) const override {
-    const int rows = std::atoi(std::getenv("PANEL") ? std::getenv("PANEL") : "100000");  // TUNING
-    const auto panels = static_cast<int>(std::min<std::int64_t>(4, p.out.size(1) / rows));
-    p.symmetric&& panels > 1 ? multiply_by_panels(p, panels) : cuda::cublas_multiply(p);
-  }
+  void multiply(const Product& p) const override { cuda::cublas_multiply(p); }
 };
 
 }  // namespace
