@@ -16,6 +16,8 @@ struct Arguments {
   std::vector<std::string> runs;
   std::vector<std::string> grid;
   std::string seeds;
+  std::string data;
+  std::string shell;
   std::optional<std::int64_t> until;
   std::optional<std::int64_t> step;
   std::int64_t after = 0;
@@ -34,6 +36,8 @@ struct Arguments {
 // Each returns the exit status, or throws an Error.
 namespace commands {
 
+int init(const Arguments& arguments);
+int completion(const Arguments& arguments);
 int submit(const Arguments& arguments);
 int resume(const Arguments& arguments);
 int fork(const Arguments& arguments);

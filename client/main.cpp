@@ -4,6 +4,7 @@
 #include <iostream>
 
 #include "client/commands.h"
+#include "client/completion.h"
 #include "client/text.h"
 #include "common/error.h"
 
@@ -11,7 +12,8 @@ namespace muond {
 namespace {
 
 constexpr const char* kFooter = R"(Start with:
-  muonctl submit configs/shakespeare.yaml --set data.train=my.txt --wait
+  muonctl init --data my.txt
+  muonctl submit job.yaml --wait
 
 A RUN is a run's id, or the start of one. Exit status: 0 done, 1 the run or request
 failed, 2 bad usage or a bad job.
@@ -82,6 +84,9 @@ int run(int argc, char** argv) {
     return CommandLine(command, a);
   };
 
+  add("init", commands::init, "Write a commented starter job", "first.yaml --data my.txt")
+      .option("--data", a.data, "The text to train on");
+  app.get_subcommand("init")->add_option("JOB", a.path, "Default: job.yaml. It must not exist");
   add("submit", commands::submit, "Queue a job, and print the run's id",
       "job.yaml --set training.muon.lr=0.01 --wait")
       .job()
@@ -165,6 +170,15 @@ int run(int argc, char** argv) {
       ->required()
       ->expected(2, 100);
   add("shutdown", commands::shutdown, "Stop the daemon; live runs train on", "");
+  add("completion", commands::completion, "Print the script that makes a shell complete muonctl",
+      "bash >> ~/.bashrc")
+      .option("SHELL", a.shell, "bash, zsh or fish");
+
+  if (argc > 2 && std::string_view(argv[1]) == "__complete") {
+    for (const std::string& word : complete(app, {argv + 2, argv + argc}))
+      std::cout << word << "\n";
+    return 0;
+  }
 
   try {
     app.parse(argc, argv);

@@ -61,6 +61,7 @@ Rows summary(const v1::Run& run) {
   add("skipped_steps", run.skipped_steps() > 0 ? std::to_string(run.skipped_steps()) : "");
   add("fingerprint", run.fingerprint());
   add("restarts", std::to_string(run.restarts()));
+  add("slurm_job", run.has_slurm_job() ? std::to_string(run.slurm_job()) : "");
   add("run_dir", run.run_dir());
   add("created_at", time_text(run.created_at()));
   add("ended_at", run.has_ended_at() ? time_text(run.ended_at()) : "");
@@ -158,7 +159,7 @@ std::string report(const v1::DaemonStatus& status) {
             {"version", status.version()},
             {"home", status.home()},
             {"dashboard_url", status.dashboard_url()},
-            {"slots", slots_text(status.slots())}};
+            {"slots", status.launcher() == "slurm" ? "Slurm's" : slots_text(status.slots())}};
   if (!status.tcp_address().empty()) rows.push_back({"tcp_address", status.tcp_address()});
   Rows hosts;
   for (const v1::HostStatus& host : status.hosts()) {

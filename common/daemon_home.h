@@ -55,6 +55,7 @@ class SocketAddress {
 [[nodiscard]] std::optional<std::string> environment_variable(const char* name);
 
 // One of muond's programs, which are built and installed side by side.
+// An absolute `name` stands as it is.
 [[nodiscard]] fs::path sibling_program(std::string_view name);
 
 }  // namespace muond

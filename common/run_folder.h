@@ -16,6 +16,7 @@ class RunFolder {
   [[nodiscard]] std::filesystem::path job() const { return root_ / "job.json"; }
   [[nodiscard]] std::filesystem::path plan() const { return root_ / "plan.json"; }
   [[nodiscard]] std::filesystem::path attempt() const { return root_ / "attempt.json"; }
+  [[nodiscard]] std::filesystem::path batch_script() const { return root_ / "batch.sh"; }
   // The checkpoint that a fork starts from. Retention leaves it alone.
   [[nodiscard]] std::filesystem::path origin() const { return root_ / "origin"; }
 

@@ -68,4 +68,12 @@ pid_t spawn(const Command& command) {
   return pid;
 }
 
+void become(const Command& command) {
+  std::vector<std::string> arguments = command.arguments;
+  std::vector<std::string> environment = environment_for(command);
+  ::execvpe(arguments.front().c_str(), null_terminated(arguments).data(),
+            null_terminated(environment).data());
+  fail_system("start", arguments.front());
+}
+
 }  // namespace muond

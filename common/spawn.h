@@ -22,4 +22,7 @@ struct Command {
 // and none of this process's descriptors. The caller reaps it.
 [[nodiscard]] pid_t spawn(const Command& command);
 
+// Replaces this process with the command, which keeps its descriptors in place of `output`.
+[[noreturn]] void become(const Command& command);
+
 }  // namespace muond

@@ -11,24 +11,33 @@ if(NOT httplib_FOUND)
   pkg_check_modules(httplib REQUIRED IMPORTED_TARGET GLOBAL cpp-httplib)
   add_library(httplib::httplib ALIAS PkgConfig::httplib)
 endif()
+# A package sets this to a bare name, which is then looked for beside muond.
 find_program(MUOND_MPIRUN mpirun REQUIRED DOC "The launcher of the Open MPI that muon-worker links")
+
+# From a job's text to the resolved job.
+add_library(muond_job STATIC
+  job/deepmd_blocks.cpp job/model_folder.cpp job/resolve_decoder.cpp job/resolve_job.cpp
+  job/resolve_optimizer.cpp job/written_job.cpp
+  schema/binder.cpp schema/key_reference.cpp schema/keys.cpp schema/origins.cpp schema/scalars.cpp
+  schema/yaml_tree.cpp)
+target_link_libraries(muond_job PUBLIC muond_common PRIVATE absl::strings ${YAML_CPP_LIBRARIES})
+target_precompile_headers(muond_job PRIVATE
+  <filesystem> <fmt/ranges.h> <google/protobuf/descriptor.pb.h> <google/protobuf/struct.pb.h>)
 
 add_library(muond_server STATIC
   daemon.cpp daemon_config.cpp
-  job/deepmd_blocks.cpp job/model_folder.cpp job/resolve_decoder.cpp job/resolve_job.cpp
-  job/resolve_optimizer.cpp job/written_job.cpp
   http/api.cpp http/http_server.cpp http/prometheus.cpp
-  launch/attempt_monitor.cpp launch/children.cpp launch/host_prober.cpp launch/model_helper.cpp
-  launch/mpirun.cpp launch/process_session.cpp
+  launch/attempt_monitor.cpp launch/children.cpp launch/errand.cpp launch/host_prober.cpp
+  launch/hosts.cpp launch/local_launcher.cpp launch/model_helper.cpp launch/mpirun.cpp
+  launch/process_session.cpp
   rpc/gate.cpp rpc/services.cpp
   runs/intake.cpp runs/run_checkpoints.cpp runs/run_state.cpp runs/run_store.cpp runs/scheduler.cpp
   runs/supervisor.cpp runs/supervisor_loop.cpp
-  schema/binder.cpp schema/key_reference.cpp schema/keys.cpp schema/origins.cpp schema/scalars.cpp
-  schema/yaml_tree.cpp)
+  slurm/batch_job.cpp slurm/slurm_launcher.cpp slurm/slurm_queue.cpp)
 target_compile_definitions(muond_server PRIVATE MUOND_MPIRUN="${MUOND_MPIRUN}")
 target_link_libraries(muond_server
-  PUBLIC muond_common spdlog::spdlog
-  PRIVATE muond_health absl::strings gRPC::grpc++_reflection SQLiteCpp ${YAML_CPP_LIBRARIES}
+  PUBLIC muond_job spdlog::spdlog
+  PRIVATE muond_health absl::strings gRPC::grpc++_reflection SQLiteCpp
     httplib::httplib nlohmann_json::nlohmann_json prometheus-cpp::core)
 muond_embed(muond_server dashboard_files
   dashboard/index.html dashboard/style.css dashboard/app.js dashboard/charts.js dashboard/dom.js

@@ -95,7 +95,8 @@ void run_daemon(const DaemonHome& home, const DaemonOptions& options) {
   const ModelHelper helper(home, children);
   const bool has_own_config = !options.config && fs::exists(home.config());
   const v1::DaemonConfig config = load_daemon_config(
-      has_own_config ? home.config() : options.config, [&] { return helper.count_gpus(); });
+      has_own_config ? home.config() : options.config, [&] { return helper.count_gpus(); },
+      children);
   Gate gate(config.has_tcp() ? read_token(config.tcp().token_file()) : "");
   Supervisor supervisor(home, config, store, children);
   Intake intake(home, config, store, supervisor, helper);

@@ -2,14 +2,15 @@
 
 #include <absl/strings/ascii.h>
 #include <sched.h>
+#include <spdlog/spdlog.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <set>
 
 #include "common/channel.h"
 #include "common/text_file.h"
+#include "server/launch/hosts.h"
 #include "server/schema/binder.h"
 #include "server/schema/scalars.h"
 
@@ -23,6 +24,47 @@ int usable_cpus() {
   return sched_getaffinity(0, sizeof cpus, &cpus) == 0
              ? CPU_COUNT(&cpus)
              : static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN));
+}
+
+void require_advertised(const v1::Listener& tcp, std::string_view who, const Origins& origins) {
+  if (!tcp.advertise().starts_with("0.0.0.0:") && !tcp.advertise().starts_with("[::]:")) return;
+  origins.refuse("tcp.advertise", "is missing. Give the HOST:PORT at which {} reaches this host.",
+                 who);
+}
+
+// Every node is taken to have the GPUs that this one has.
+void take_allocation(v1::DaemonConfig& config, int gpus, Children& children,
+                     const Origins& origins) {
+  for (const NodeShare& node : allocation_nodes("SLURM_JOB_CPUS_PER_NODE", children)) {
+    if (!is_this_host(node.name) && !config.has_tcp()) {
+      spdlog::warn("node {} stays unused: its workers would need the config's `tcp`", node.name);
+      continue;
+    }
+    v1::Host& host = *config.add_hosts();
+    host.set_name(node.name);
+    host.set_cpus(node.count);
+    host.set_gpus(gpus);
+  }
+  if (config.hosts().empty()) {
+    origins.refuse("tcp",
+                   "is missing, and this host is not in its Slurm allocation. Add it, or start "
+                   "muond on a node with srun.");
+  }
+  config.set_launch_agent("srun --overlap --nodes=1 --ntasks=1 --nodelist");
+}
+
+void resolve_slurm(v1::DaemonConfig& config, const Origins& origins) {
+  if (!config.hosts().empty()) {
+    origins.refuse("hosts", "cannot stand beside `launcher: slurm`, where Slurm chooses them");
+  }
+  require_advertised(config.tcp(), "a node", origins);
+  for (int index = 0; const std::string& word : config.slurm().sbatch_args()) {
+    const std::string key = fmt::format("slurm.sbatch_args[{}]", index++);
+    // sbatch would take a stray word for the script.
+    if (!word.starts_with("--") || word.find(' ') < word.find('=')) {
+      origins.refuse(key, "takes one --NAME or --NAME=VALUE, not \"{}\"", word);
+    }
+  }
 }
 
 void resolve_hosts(v1::DaemonConfig& config, const std::function<int()>& count_gpus,
@@ -45,14 +87,10 @@ void resolve_hosts(v1::DaemonConfig& config, const std::function<int()>& count_g
     if (local && !host.has_gpus()) host.set_gpus(count_gpus());
     if (!host.has_cpus())
       origins.refuse(key + ".cpus", "is missing. Give the CPU slots of {}.", name);
-    const std::string& reach = config.tcp().advertise();
     if (!local && !config.has_tcp()) {
       origins.refuse(key, "workers on {} report over TCP; add a `tcp` block", name);
     }
-    if (!local && (reach.starts_with("0.0.0.0:") || reach.starts_with("[::]:"))) {
-      origins.refuse("tcp.advertise",
-                     "is missing. Give the HOST:PORT at which {} reaches this host.", name);
-    }
+    if (!local) require_advertised(config.tcp(), name, origins);
   }
 }
 
@@ -104,15 +142,27 @@ void resolve_listener(v1::Listener& tcp, const Origins& origins) {
 }  // namespace
 
 v1::DaemonConfig load_daemon_config(const std::optional<fs::path>& file,
-                                    const std::function<int()>& count_gpus) {
+                                    const std::function<int()>& count_gpus, Children& children) {
   v1::DaemonConfig config;
   Origins origins(file.value_or("the default config"));
   if (file) {
     read_yaml(read_settings_text(*file), fs::absolute(*file).parent_path(), config, origins);
   }
+  if (config.has_slurm() && config.launcher() != "slurm") {
+    origins.refuse("slurm", "is given, but `launcher: slurm` is not");
+  }
+  // Always, since the jobs of an earlier daemon are followed under any launcher.
+  config.mutable_slurm();
   fill_defaults(config, "", "", origins);
   if (config.has_tcp()) resolve_listener(*config.mutable_tcp(), origins);
-  resolve_hosts(config, count_gpus, origins);
+  if (config.launcher() == "slurm") {
+    resolve_slurm(config, origins);
+  } else {
+    if (config.hosts().empty() && is_in_allocation()) {
+      take_allocation(config, count_gpus(), children, origins);
+    }
+    resolve_hosts(config, count_gpus, origins);
+  }
   if (config.has_http_address()) {
     check_address("http_address", config.http_address(), origins);
     if (!is_loopback(config.http_address()) && !config.tcp().has_tls_cert()) {
@@ -122,14 +172,6 @@ v1::DaemonConfig load_daemon_config(const std::optional<fs::path>& file,
     }
   }
   return config;
-}
-
-bool is_this_host(const std::string& name) {
-  std::array<char, 256> own{};
-  gethostname(own.data(), own.size() - 1);
-  const std::string_view full = own.data();
-  return name == "localhost" || name == "127.0.0.1" || name == full ||
-         name == full.substr(0, full.find('.'));
 }
 
 }  // namespace muond

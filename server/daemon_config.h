@@ -5,14 +5,14 @@
 
 #include "common/file.h"
 #include "muond/v1/config.pb.h"
+#include "server/launch/children.h"
 
 namespace muond {
 
 // Reads the file, if there is one, and fills in every default. Throws kInvalid, also for a listener
 // that would let strangers in.
 [[nodiscard]] v1::DaemonConfig load_daemon_config(const std::optional<fs::path>& file,
-                                                  const std::function<int()>& count_gpus);
-
-[[nodiscard]] bool is_this_host(const std::string& name);
+                                                  const std::function<int()>& count_gpus,
+                                                  Children& children);
 
 }  // namespace muond

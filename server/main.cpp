@@ -9,6 +9,7 @@
 #include "common/error.h"
 #include "server/daemon.h"
 #include "server/schema/key_reference.h"
+#include "server/slurm/batch_job.h"
 
 namespace {
 
@@ -25,6 +26,9 @@ int run(int argc, char** argv) {
   app.add_option("--idle-exit", idle_exit,
                  "Leave after this many seconds without a run or a request");
   const CLI::Option* keys = app.add_flag("--keys", "Print every key of a job and of the config");
+  std::pair<std::string, int> batch_job;
+  const CLI::Option* in_batch_job = app.add_option("--batch-job", batch_job)->group("");
+  app.footer("Example: muond --home /var/lib/muond --config /etc/muond/muond.yaml");
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
@@ -35,7 +39,13 @@ int run(int argc, char** argv) {
     std::cout << muond::key_reference();
     return 0;
   }
-  spdlog::set_default_logger(spdlog::stderr_color_mt("muond"));
+  if (*in_batch_job) {
+    muond::run_batch_job(muond::RunFolder(batch_job.first), batch_job.second);
+    return 1;
+  }
+  spdlog::set_default_logger(spdlog::stderr_color_mt(
+      "muond", muond::environment_variable("NO_COLOR") ? spdlog::color_mode::never
+                                                       : spdlog::color_mode::automatic));
   muond::run_daemon(home ? muond::DaemonHome(*home) : muond::DaemonHome::from_environment(),
                     {config, idle_exit});
   return 0;

@@ -17,7 +17,7 @@ if(MUOND_SERVICE)
   find_package(GTest CONFIG REQUIRED)
   add_executable(server_tests
     server/job_test.cpp server/metrics_file_test.cpp server/mpirun_test.cpp server/run_store_test.cpp
-    server/scheduler_test.cpp)
+    server/scheduler_test.cpp server/slurm_test.cpp)
   target_compile_options(server_tests PRIVATE -O0)
   target_link_libraries(server_tests PRIVATE muond_server GTest::gmock GTest::gtest_main)
   target_precompile_headers(server_tests PRIVATE
@@ -29,4 +29,16 @@ if(MUOND_SERVICE AND MUOND_WORKER)
     worker/health_watch_test.cpp)
   target_compile_options(worker_tests PRIVATE -O0)
   target_link_libraries(worker_tests PRIVATE muond_worker GTest::gmock)
+endif()
+
+if(MUOND_FUZZ)
+  add_executable(fuzz fuzz/targets.cpp
+    ../worker/data/input_file.cpp ../worker/data/safetensors.cpp ../worker/data/token_file.cpp)
+  target_link_options(fuzz PRIVATE -fsanitize=fuzzer -Wl,--allow-shlib-undefined)
+  target_link_libraries(fuzz PRIVATE muond_job LibTorch::cpu nlohmann_json::nlohmann_json)
+elseif(MUOND_SERVICE AND MUOND_WORKER)
+  # Compiled here too, so that they are linted and keep up with the code.
+  add_library(test_programs OBJECT consumer/main.cpp fuzz/targets.cpp)
+  target_compile_options(test_programs PRIVATE -O0)
+  target_link_libraries(test_programs PRIVATE muond_job muond_optimizer)
 endif()

@@ -11,6 +11,7 @@ add_library(muond_optim STATIC
   optim/step_probe.cpp
   sharding/gradient_reducer.cpp sharding/shard_plan.cpp sharding/weight_publisher.cpp)
 target_link_libraries(muond_optim PUBLIC LibTorch::cpu PRIVATE OpenMP::OpenMP_CXX)
+target_include_directories(muond_optim PUBLIC include)
 target_precompile_headers(muond_optim PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:<ATen/core/Tensor.h$<ANGLE-R>>")
 # A fused multiply-add in a loop's body but not in its tail would let a shard's edge move bits.
 target_compile_options(muond_optim PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>")
@@ -32,6 +33,7 @@ if(MUOND_CUDA)
   add_library(muond_cuda OBJECT
     comm/nccl_communicator.cpp
     optim/cuda/cublas_product.cpp optim/cuda/cuda_kernels.cpp optim/cuda/launch.cu)
+  target_include_directories(muond_cuda PRIVATE include)
   target_compile_options(muond_cuda PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr>")
   target_link_libraries(muond_cuda PUBLIC LibTorch::cpu CUDA::cudart CUDA::cublasLt NCCL::nccl)
@@ -45,6 +47,24 @@ if(MUOND_CUDA)
 else()
   target_sources(muond_optim PRIVATE comm/no_nccl.cpp optim/no_cuda.cpp)
 endif()
+
+# What other projects link, as muond::optimizer. It is shared, so they need only find LibTorch.
+add_library(muond_optimizer SHARED optim/optimizer.cpp)
+set_target_properties(muond_optimizer PROPERTIES EXPORT_NAME optimizer SOVERSION 0)
+target_sources(muond_optimizer PUBLIC FILE_SET HEADERS BASE_DIRS include FILES
+  include/muond/communicator.h include/muond/optimizer.h include/muond/settings.h)
+target_compile_features(muond_optimizer PUBLIC cxx_std_20)
+target_link_libraries(muond_optimizer PUBLIC LibTorch::cpu PRIVATE muond_optim)
+target_link_options(muond_optimizer INTERFACE -Wl,--allow-shlib-undefined)
+install(TARGETS muond_optimizer EXPORT muond-targets FILE_SET HEADERS)
+
+include(CMakePackageConfigHelpers)
+set(package_folder "${CMAKE_INSTALL_LIBDIR}/cmake/muond")
+configure_file(../cmake/muond-config.cmake.in muond-config.cmake @ONLY)
+write_basic_package_version_file(muond-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(EXPORT muond-targets NAMESPACE muond:: DESTINATION "${package_folder}")
+install(FILES ../cmake/FindLibTorch.cmake "${CMAKE_CURRENT_BINARY_DIR}/muond-config.cmake"
+  "${CMAKE_CURRENT_BINARY_DIR}/muond-config-version.cmake" DESTINATION "${package_folder}")
 
 # The decoder's fused operators, which also need LibTorch alone.
 add_library(muond_ops STATIC model/ops/ops.cpp model/ops/row_kernels.cpp)
@@ -74,7 +94,7 @@ if(MUOND_SERVICE)
     train/daemon_link.cpp train/engine.cpp train/environment.cpp train/event_file.cpp
     train/health_watch.cpp train/journal.cpp train/lane_runner.cpp train/planner.cpp
     train/starting_point.cpp train/training_loop.cpp)
-  target_link_libraries(muond_worker 
+  target_link_libraries(muond_worker
     PUBLIC muond_mpi muond_ops muond_common PRIVATE muond_events nlohmann_json::nlohmann_json)
   target_precompile_headers(muond_worker PRIVATE
     <ATen/core/Tensor.h> <fmt/format.h> <filesystem> <google/protobuf/message.h>

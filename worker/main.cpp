@@ -46,7 +46,7 @@ void print(const v1::Failure& failure) {
 
 // Runs before LibTorch's initializers, which take long enough for a request to save to arrive.
 [[gnu::section(".preinit_array"),
-  gnu::used]] void (*const survive_early_sigusr1)() = save_on_sigusr1;
+  gnu::used]] void (*const survive_early_signals)() = handle_user_signals;
 
 int train(const RunFolder& folder, int number) {
   // Ranks outside an MPI call would otherwise outlive a killed mpirun.

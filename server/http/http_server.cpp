@@ -8,6 +8,7 @@
 #include "server/daemon_config.h"
 #include "server/http/api.h"
 #include "server/http/prometheus.h"
+#include "server/launch/hosts.h"
 #include "server/schema/scalars.h"
 
 namespace muond {

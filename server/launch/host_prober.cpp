@@ -3,8 +3,8 @@
 #include <absl/strings/str_split.h>
 #include <spdlog/spdlog.h>
 
-#include "common/error.h"
-#include "server/daemon_config.h"
+#include "server/launch/hosts.h"
+#include "server/launch/mpirun.h"
 
 namespace muond {
 namespace {
@@ -26,15 +26,12 @@ HostProber::HostProber(const v1::DaemonConfig& config, Children& children)
   }
 }
 
-HostProber::~HostProber() {
-  for (Probe& probe : probes_) stop(probe);
-}
-
 void HostProber::doubt(const std::string& name) {
   for (std::size_t index = 0; index < hosts_.size(); ++index) {
     if (hosts_[index].name != name || !hosts_[index].remote) continue;
     hosts_[index].health = HostHealth::kUnknown;
-    stop(probes_[index]);
+    probes_[index].errand.reset();
+    probes_[index].seconds_to_next = 0;
   }
 }
 
@@ -43,34 +40,23 @@ void HostProber::poll(double seconds) {
     HostSlots& host = hosts_[index];
     Probe& probe = probes_[index];
     if (!host.remote) continue;
-    probe.seconds_left -= seconds;
-    if (probe.pid == 0 && probe.seconds_left > 0) continue;
-    if (probe.pid == 0) start(host, probe);
-
-    const std::optional<int> status = probe.pid == 0 ? -1 : children_.take_status(probe.pid);
-    if (!status && probe.seconds_left > 0) continue;
-    if (!status) stop(probe);
-    const HostHealth health = status == 0 ? HostHealth::kUp : HostHealth::kDown;
-    if (std::exchange(host.health, health) != health) {
-      spdlog::info("host {} {}", host.name, status == 0 ? "answers" : "does not answer");
+    if (!probe.errand) {
+      probe.seconds_to_next -= seconds;
+      if (probe.seconds_to_next > 0) continue;
+      std::vector<std::string> command = agent_;
+      command.insert(command.end(), {host.name, "true"});
+      probe.errand.emplace(children_, std::move(command), kDeadlineSeconds);
     }
-    probe = {0, status == 0 ? kSecondsBetweenProbes : kSecondsBetweenProbesOfALostHost};
+    const std::optional<Errand::Result> result = probe.errand->poll(seconds);
+    if (!result) continue;
+    probe.errand.reset();
+    probe.seconds_to_next =
+        result->succeeded ? kSecondsBetweenProbes : kSecondsBetweenProbesOfALostHost;
+    const HostHealth health = result->succeeded ? HostHealth::kUp : HostHealth::kDown;
+    if (std::exchange(host.health, health) == health) continue;
+    spdlog::info("host {} {}", host.name,
+                 result->succeeded ? "answers" : "does not answer: " + last_words(result->output));
   }
-}
-
-void HostProber::start(const HostSlots& host, Probe& probe) {
-  Command command{agent_};
-  command.arguments.insert(command.arguments.end(), {host.name, "true"});
-  try {
-    probe = {children_.start(command), kDeadlineSeconds};
-  } catch (const Error& error) {
-    if (host.health != HostHealth::kDown) spdlog::error("launch_agent: {}", error.what());
-  }
-}
-
-void HostProber::stop(Probe& probe) {
-  if (probe.pid != 0) children_.abandon(probe.pid);
-  probe = {};
 }
 
 }  // namespace muond

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "muond/v1/config.pb.h"
-#include "server/launch/children.h"
+#include "server/launch/errand.h"
 #include "server/runs/scheduler.h"
 
 namespace muond {
@@ -12,9 +12,6 @@ namespace muond {
 class HostProber {
  public:
   HostProber(const v1::DaemonConfig& config, Children& children);
-  HostProber(const HostProber&) = delete;
-  HostProber& operator=(const HostProber&) = delete;
-  ~HostProber();
 
   [[nodiscard]] const std::vector<HostSlots>& hosts() const { return hosts_; }
 
@@ -26,12 +23,9 @@ class HostProber {
 
  private:
   struct Probe {
-    pid_t pid = 0;
-    double seconds_left = 0;  // To the deadline, or without a `pid` to the next probe.
+    std::optional<Errand> errand;
+    double seconds_to_next = 0;
   };
-
-  void start(const HostSlots& host, Probe& probe);
-  void stop(Probe& probe);
 
   std::vector<std::string> agent_;
   Children& children_;

@@ -10,6 +10,8 @@
 #include "common/daemon_home.h"
 #include "common/text_file.h"
 #include "common/worker_protocol.h"
+#include "server/launch/hosts.h"
+#include "server/launch/launcher.h"
 #include "server/launch/process_session.h"
 
 namespace muond {
@@ -21,13 +23,6 @@ std::optional<std::string> after(std::string_view output, std::string_view start
   if (at == std::string_view::npos) return std::nullopt;
   output.remove_prefix(at + start.size());
   return as_utf8(output.substr(0, output.find('\n')));
-}
-
-v1::Failure failure(const std::string& message, bool retry) {
-  v1::Failure result;
-  result.set_message(message);
-  result.set_retry(retry);
-  return result;
 }
 
 std::string one_line(std::string_view text) {
@@ -63,7 +58,9 @@ Command mpirun_command(const v1::DaemonConfig& config, const v1::Attempt& attemp
                                                      {"MKL_NUM_THREADS", threads},
                                                      {"OPENBLAS_NUM_THREADS", threads},
                                                      {"CUBLAS_WORKSPACE_CONFIG", ":4096:8"}};
-  Command command{{config.has_mpirun() ? config.mpirun() : MUOND_MPIRUN}, for_ranks, folder.log()};
+  Command command{{config.has_mpirun() ? config.mpirun() : sibling_program(MUOND_MPIRUN).string()},
+                  for_ranks,
+                  folder.log()};
   command.environment[kMarkVariable] = attempt_mark(attempt.run(), attempt.number());
   const auto add = [&](std::initializer_list<std::string> words) {
     command.arguments.insert(command.arguments.end(), words);
@@ -72,9 +69,7 @@ Command mpirun_command(const v1::DaemonConfig& config, const v1::Attempt& attemp
   // The daemon does the counting of slots, and the ranks set their own thread counts.
   add({"--allow-run-as-root", "--oversubscribe", "--bind-to", "none"});
   const auto& places = attempt.places();
-  if (std::ranges::any_of(places, &v1::RankPlace::remote)) {
-    add({"--mca", "plm_rsh_agent", config.launch_agent()});
-  } else {
+  if (std::ranges::all_of(places, is_this_host, &v1::RankPlace::host)) {
     // As variables, which `mpirun_args` can override. Both versions know "vader".
     command.environment.merge(without_network_hooks());
     command.environment["OMPI_MCA_pml"] = "ob1";
@@ -83,6 +78,11 @@ Command mpirun_command(const v1::DaemonConfig& config, const v1::Attempt& attemp
       command.environment["TMPDIR"] = scratch;
       command.environment["OMPI_MCA_btl_vader_backing_directory"] = scratch;
     }
+  } else if (is_in_allocation()) {
+    // Open MPI then reaches the nodes through srun, whose steps would wait for one another.
+    command.environment["SLURM_OVERLAP"] = "1";
+  } else {
+    add({"--mca", "plm_rsh_agent", config.launch_agent()});
   }
   command.arguments.insert(command.arguments.end(), config.mpirun_args().begin(),
                            config.mpirun_args().end());

@@ -12,6 +12,9 @@
 // All that the daemon knows of Open MPI: how to call it, and how to read what it prints.
 namespace muond {
 
+// mpirun ends its ranks, on other hosts too, within about a second of a failure or a SIGTERM.
+inline constexpr double kMpirunGraceSeconds = 2;
+
 // Of a job's text, the command holds nothing; workers read that from the run's folder.
 // `scratch` is an existing folder for Open MPI's files, or empty.
 [[nodiscard]] Command mpirun_command(const v1::DaemonConfig& config, const v1::Attempt& attempt,

@@ -212,7 +212,9 @@ class CoordinatorService final : public v1::Coordinator::Service {
   v1::Checkpoint save(const Context& context, const std::string& prefix) {
     v1::StoredRun record = supervisor_.get(prefix);
     const std::string id = record.run().id();
-    for (Supervisor::SaveTicket ticket; record.has_launch(); record = supervisor_.get(id)) {
+    for (Supervisor::SaveTicket ticket;
+         record.has_launch() && record.run().state() != v1::Run::queued;
+         record = supervisor_.get(id)) {
       if (std::optional<v1::Checkpoint> saved = supervisor_.save(id, ticket)) return *saved;
       gate_.sleep(context, 20ms);
     }

@@ -8,7 +8,7 @@
 #include "common/json.h"
 #include "common/secrets.h"
 #include "common/wording.h"
-#include "server/daemon_config.h"
+#include "server/launch/hosts.h"
 #include "server/runs/run_checkpoints.h"
 #include "server/runs/run_state.h"
 
@@ -84,6 +84,8 @@ Intake::Intake(DaemonHome home, v1::DaemonConfig config, RunStore& store, Superv
       supervisor_(supervisor),
       helper_(helper) {
   for (const v1::Host& host : config_.hosts()) gpus_ += host.gpus();
+  // How many there are is for Slurm to say.
+  if (config_.slurm().gpus_per_node() > 0) gpus_ = std::numeric_limits<int>::max();
 }
 
 v1::Plan Intake::plan(const v1::JobSource& source) const {
@@ -96,9 +98,9 @@ v1::Plan Intake::admit(const ResolvedJob& resolved,
   const bool on_gpus = resources.device() == "cuda";
   if (on_gpus && gpus_ == 0) {
     resolved.origins.refuse(
-        "resources.device",
-        "cuda needs a GPU, and this daemon has none: its hosts have none, or it "
-        "was built without `--cuda`; use `device: cpu`");
+        "resources.device", "cuda needs a GPU, and this daemon has none: {}; use `device: cpu`",
+        config_.launcher() == "slurm" ? "its config gives no slurm.gpus_per_node"
+                                      : "its hosts have none, or it was built without `--cuda`");
   }
   if (on_gpus && resources.ranks() > gpus_) {
     resolved.origins.refuse("resources.ranks", "each of {} needs a GPU, and this daemon has {}",
@@ -185,8 +187,7 @@ v1::Run Intake::resume(const v1::ResumeRunRequest& request) {
   if (plan.data_digest() != before.data_digest()) {
     fail(ErrorKind::kInvalid,
          "the data of run {0} has changed since it was submitted; put it back, or go on with the "
-         "new "
-         "data through `muonctl fork {0}`",
+         "new data through `muonctl fork {0}`",
          run.id());
   }
 

@@ -68,6 +68,13 @@ void settle(v1::StoredRun& record, v1::Run::State state) {
   }
 }
 
+void apply_waiting(v1::StoredRun& record, const std::string& reason) {
+  v1::Run& run = *record.mutable_run();
+  if (record.launch().slurm_job() != 0) run.set_slurm_job(record.launch().slurm_job());
+  if (run.state() == v1::Run::queued && reason.empty()) run.set_state(v1::Run::starting);
+  run.set_waiting_reason(reason);
+}
+
 bool apply_report(v1::StoredRun& record, const v1::RankReport& report) {
   v1::Run& run = *record.mutable_run();
   auto& workers = *run.mutable_workers();
@@ -104,7 +111,12 @@ void apply_outcome(v1::StoredRun& record, const v1::Progress& outcome) {
   } else if (stop == v1::Launch::STOP_PAUSE || reached_its_pause) {
     settle(record, v1::Run::paused);
   } else {
-    add_warning(run, fmt::format("gave way to a higher priority at step {}", run.step()));
+    std::string_view cause = "gave way to a higher priority";
+    if (stop != v1::Launch::STOP_PREEMPT) {
+      cause = record.launch().has_slurm_job() ? "requeued ahead of Slurm's time limit"
+                                              : "requeued on SIGUSR2";
+    }
+    add_warning(run, fmt::format("{} at step {}", cause, run.step()));
     settle(record, v1::Run::queued);
   }
 }
@@ -121,6 +133,9 @@ void apply_failure(v1::StoredRun& record, const v1::Failure& failure) {
   } else if (stop == v1::Launch::STOP_PAUSE) {
     add_warning(run, "paused at its last checkpoint, not at a new one: " + failure.message());
     settle(record, v1::Run::paused);
+  } else if (failure.preempted()) {
+    add_warning(run, failure.message());
+    settle(record, v1::Run::queued);
   } else if (record.restarts_used() >= most_restarts) {
     run.set_error(fmt::format("{}; gave up after {} (resources.max_restarts)", failure.message(),
                               counted(most_restarts, "restart")));

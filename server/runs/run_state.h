@@ -26,6 +26,9 @@ void set_job(v1::Run& run, const v1::Job& resolved);
 // Moves to a state without processes.
 void settle(v1::StoredRun& record, v1::Run::State state);
 
+// A launched run counts as queued while a cluster's scheduler has a `reason` to hold it back.
+void apply_waiting(v1::StoredRun& record, const std::string& reason);
+
 // Returns whether the change should outlast the daemon.
 bool apply_report(v1::StoredRun& record, const v1::RankReport& report);
 

@@ -159,4 +159,29 @@ Schedule schedule(const Hosts& hosts, Holdings holdings, std::vector<Demand> que
   return result;
 }
 
+Schedule schedule_for_slurm(int max_jobs, const Holdings& holdings, std::vector<Demand> queue) {
+  std::ranges::stable_sort(queue, std::greater(), &Demand::priority);
+  Schedule result;
+  std::string reason;
+  const auto ahead = [](const std::string& run) {
+    return fmt::format("run {} is ahead of it", run);
+  };
+  if (const auto first = std::ranges::find_if(holdings, &Holding::unlisted);
+      first != holdings.end()) {
+    reason = ahead(first->run);
+  } else if (std::ssize(holdings) >= max_jobs) {
+    reason = fmt::format("Slurm has {} already (slurm.max_jobs)", counted(max_jobs, "job"));
+  }
+  for (const Demand& demand : queue) {
+    if (!reason.empty()) {
+      result.reasons[demand.run] = reason;
+      continue;
+    }
+    result.starts.push_back(
+        {demand.run, demand.priority, demand.threads, std::vector<Seat>(demand.ranks)});
+    reason = ahead(demand.run);
+  }
+  return result;
+}
+
 }  // namespace muond

@@ -46,6 +46,8 @@ struct Holding {
   bool alone = false;
   // It has been asked to stop.
   bool leaving = false;
+  // It is on its way into Slurm's queue.
+  bool unlisted = false;
 };
 
 struct Schedule {
@@ -59,5 +61,10 @@ struct Schedule {
 // run overtakes one that waits for the same kind of slot, so a large run is never starved.
 [[nodiscard]] Schedule schedule(const std::vector<HostSlots>& hosts, std::vector<Holding> holdings,
                                 std::vector<Demand> queue);
+
+// Slurm chooses the hosts, so the seats are blank. Runs go to it one at a time, which keeps their
+// order.
+[[nodiscard]] Schedule schedule_for_slurm(int max_jobs, const std::vector<Holding>& holdings,
+                                          std::vector<Demand> queue);
 
 }  // namespace muond

@@ -30,15 +30,15 @@ Supervisor::Supervisor(DaemonHome home, v1::DaemonConfig config, RunStore& store
       config_(std::move(config)),
       store_(store),
       children_(children),
-      prober_(config_, children) {
+      prober_(config_, children),
+      slurm_(children, config_.slurm().poll_seconds()) {
   for (const v1::StoredRun& stored : store_.unfinished()) {
     Active& active = active_[stored.run().id()];
     active.record = stored;
     next_position_ = std::max(next_position_, stored.queue_position() + 1);
     if (!stored.has_launch()) continue;
     spdlog::info("run {}: adopting attempt {}", stored.run().id(), stored.attempts());
-    active.monitor = std::make_unique<AttemptMonitor>(
-        stored, RunFolder(home_.runs() / stored.run().id()), children_);
+    active.monitor = make_monitor(stored);
   }
 }
 
@@ -80,12 +80,13 @@ v1::DaemonStatus Supervisor::status() const {
   status.set_pid(::getpid());
   status.set_version(MUOND_VERSION);
   status.set_home(home_.root());
+  status.set_launcher(config_.launcher());
   status.set_tcp_address(config_.tcp().address());
 
   const std::scoped_lock lock(mutex_);
   std::map<std::string, v1::Slots> by_host;
   for (const auto& [id, active] : active_) {
-    if (!active.record.has_launch()) continue;
+    if (active.record.run().state() == v1::Run::queued || !active.record.has_launch()) continue;
     const int threads = active.record.run().job().resources().threads_per_rank();
     for (const v1::RankPlace& place : active.record.launch().places()) {
       v1::Slots& slots = by_host[place.host()];

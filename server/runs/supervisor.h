@@ -11,6 +11,7 @@
 #include "server/launch/attempt_monitor.h"
 #include "server/launch/host_prober.h"
 #include "server/runs/run_store.h"
+#include "server/slurm/slurm_queue.h"
 
 namespace muond {
 
@@ -70,8 +71,10 @@ class Supervisor {
   void try_to_store(Active& active);
   void tick(double seconds);
   void conclude(Active& active, const AttemptMonitor::Ending& ending);
+  void watch(Active& active, double seconds);
   void follow_schedule();
   void launch(Active& active, const Holding& holding);
+  [[nodiscard]] std::unique_ptr<AttemptMonitor> make_monitor(const v1::StoredRun& record);
   [[nodiscard]] v1::Attempt describe_attempt(const v1::StoredRun& record) const;
 
   void keep_ticking(const std::stop_token& stop);
@@ -84,6 +87,7 @@ class Supervisor {
   mutable std::mutex mutex_;
   std::condition_variable_any wake_;
   HostProber prober_;
+  SlurmQueue slurm_;
   std::map<std::string, Active> active_;
   std::int64_t next_position_ = 0;
   std::jthread thread_;

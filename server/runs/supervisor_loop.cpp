@@ -6,9 +6,12 @@
 #include "common/stopwatch.h"
 #include "common/text_file.h"
 #include "common/wording.h"
+#include "server/launch/hosts.h"
+#include "server/launch/local_launcher.h"
 #include "server/runs/run_checkpoints.h"
 #include "server/runs/run_state.h"
 #include "server/runs/supervisor.h"
+#include "server/slurm/slurm_launcher.h"
 
 // What the supervisor does by itself. supervisor.cpp has its answers to requests.
 namespace muond {
@@ -38,6 +41,7 @@ Holding holding_of(const v1::StoredRun& record) {
   }
   holding.alone = record.launch().alone();
   holding.leaving = record.launch().stop() != v1::Launch::STOP_NONE;
+  holding.unlisted = record.launch().has_slurm_job() && record.launch().slurm_job() == 0;
   return holding;
 }
 
@@ -51,6 +55,7 @@ v1::Launch launch_of(const Holding& holding, const std::vector<HostSlots>& hosts
   launch.set_log_offset(missing ? 0 : log_bytes);
   for (const Seat& seat : holding.seats) {
     v1::RankPlace& place = *launch.add_places();
+    if (seat.host.empty()) continue;
     place.set_host(seat.host);
     place.set_remote(std::ranges::find(hosts, seat.host, &HostSlots::name)->remote);
     if (seat.gpu) place.set_gpu(*seat.gpu);
@@ -92,17 +97,36 @@ void Supervisor::keep_ticking(const std::stop_token& stop) {
 void Supervisor::tick(double seconds) {
   children_.reap();
   prober_.poll(seconds);
+  if (std::ranges::any_of(active_, [](const auto& entry) {
+        return entry.second.record.launch().has_slurm_job();
+      })) {
+    slurm_.poll(seconds);
+  }
   for (auto& [id, active] : active_) {
     if (active.unsaved) try_to_store(active);
-    if (!active.monitor) continue;
-    if (active.record.launch().stop() == v1::Launch::STOP_CANCEL)
-      active.monitor->terminate("cancelled");
-    if (const auto ending = active.monitor->poll(seconds)) conclude(active, *ending);
+    if (active.monitor) watch(active, seconds);
   }
   follow_schedule();
   std::erase_if(active_, [](const auto& entry) {
     return !is_live(entry.second.record.run().state()) && !entry.second.unsaved;
   });
+}
+
+void Supervisor::watch(Active& active, double seconds) {
+  AttemptMonitor& monitor = *active.monitor;
+  v1::StoredRun& record = active.record;
+  if (record.launch().stop() == v1::Launch::STOP_CANCEL) monitor.terminate("cancelled");
+  if (record.launch().stop() == v1::Launch::STOP_PAUSE && !monitor.waiting_reason().empty()) {
+    monitor.terminate(monitor.waiting_reason());
+  }
+  const std::optional<AttemptMonitor::Ending> ending = monitor.poll(seconds);
+  const bool is_identified = monitor.launcher().identify(*record.mutable_launch());
+  apply_waiting(record, monitor.waiting_reason());
+  if (ending) {
+    conclude(active, *ending);
+  } else if (is_identified) {
+    try_to_store(active);
+  }
 }
 
 // What has happened to the processes cannot be refused, so on a full disk the store catches up
@@ -146,11 +170,17 @@ void Supervisor::follow_schedule() {
   std::vector<Holding> holdings;
   std::vector<Demand> queue;
   for (const v1::StoredRun* record : records) {
-    if (record->has_launch()) holdings.push_back(holding_of(*record));
-    if (record->run().state() == v1::Run::queued) queue.push_back(demand_of(record->run()));
+    if (record->has_launch()) {
+      holdings.push_back(holding_of(*record));
+    } else if (record->run().state() == v1::Run::queued) {
+      queue.push_back(demand_of(record->run()));
+    }
   }
 
-  const Schedule plan = schedule(prober_.hosts(), std::move(holdings), std::move(queue));
+  const Schedule plan =
+      config_.launcher() == "slurm"
+          ? schedule_for_slurm(config_.slurm().max_jobs(), holdings, std::move(queue))
+          : schedule(prober_.hosts(), std::move(holdings), std::move(queue));
   for (const auto& [id, reason] : plan.reasons) {
     active_.at(id).record.mutable_run()->set_waiting_reason(reason);
   }
@@ -171,23 +201,34 @@ void Supervisor::launch(Active& active, const Holding& holding) {
   const RunFolder folder(home_.runs() / holding.run);
   record.set_attempts(record.attempts() + 1);
   *record.mutable_launch() = launch_of(holding, prober_.hosts(), folder);
-  record.mutable_run()->set_state(v1::Run::starting);
-  record.mutable_run()->clear_waiting_reason();
+  record.mutable_run()->clear_slurm_job();
+  if (config_.launcher() == "slurm") record.mutable_launch()->set_slurm_job(0);
+  apply_waiting(record, record.launch().has_slurm_job() ? "waiting for Slurm" : "");
   warn_of_placement(*record.mutable_run(), holding);
-  active.monitor = std::make_unique<AttemptMonitor>(record, folder, children_);
+  active.monitor = make_monitor(record);
   try {
     // Before there is any process, so that a later daemon never gives out this number again.
     store_.put(record);
-    record.mutable_launch()->set_pid(active.monitor->start(config_, describe_attempt(record)));
+    spdlog::info("run {}: attempt {} on {}", holding.run, record.attempts(),
+                 counted(std::ssize(holding.seats), "rank"));
+    active.monitor->start(describe_attempt(record));
   } catch (const std::exception& error) {
     AttemptMonitor::Ending ending;
     ending.failure.set_message(as_utf8(error.what()));
     conclude(active, ending);
     return;
   }
-  spdlog::info("run {}: attempt {} on {}, under mpirun {}", holding.run, record.attempts(),
-               counted(std::ssize(holding.seats), "rank"), record.launch().pid());
+  active.monitor->launcher().identify(*record.mutable_launch());
   try_to_store(active);
+}
+
+std::unique_ptr<AttemptMonitor> Supervisor::make_monitor(const v1::StoredRun& record) {
+  const RunFolder folder(home_.runs() / record.run().id());
+  return std::make_unique<AttemptMonitor>(
+      record, folder,
+      record.launch().has_slurm_job()
+          ? make_slurm_launcher(config_.slurm(), record, folder, slurm_, children_)
+          : make_local_launcher(config_, record, folder, children_));
 }
 
 v1::Attempt Supervisor::describe_attempt(const v1::StoredRun& record) const {
@@ -202,6 +243,9 @@ v1::Attempt Supervisor::describe_attempt(const v1::StoredRun& record) const {
   attempt.set_forked(run.has_forked_from());
   *attempt.mutable_places() = record.launch().places();
   attempt.set_daemon_home(home_.root());
+  attempt.set_daemon_host(own_host_name());
+  if (config_.has_mpirun()) attempt.mutable_launcher()->set_mpirun(config_.mpirun());
+  *attempt.mutable_launcher()->mutable_mpirun_args() = config_.mpirun_args();
   attempt.set_tcp_address(config_.tcp().advertise());
   if (config_.tcp().has_tls_cert()) attempt.set_tls_ca_pem(read_file(config_.tcp().tls_ca()));
   return attempt;

@@ -1,49 +1,14 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
 #include <cstdint>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "muond/communicator.h"
+
+// Small collectives on top of any communicator. The project's own throw a kTransient Error.
 namespace muond {
-
-// A contiguous tensor on the communicator's device, and the rank at the other end.
-struct Transfer {
-  int peer;
-  at::Tensor data;
-};
-
-// One thread makes all calls. A call that fails or passes its deadline throws a kTransient Error,
-// after which the only valid action is destruction.
-//
-// There is no floating-point reduction on purpose: a library's has no fixed order.
-class Communicator {
- public:
-  virtual ~Communicator() = default;
-
-  [[nodiscard]] virtual int rank() const = 0;
-  [[nodiscard]] virtual int world_size() const = 0;
-
-  // The kth send from rank a to rank b fills b's kth receive from a, which has the same size in
-  // bytes. Any size will do, zero included. Only the ranks named take part. On a GPU the transfers
-  // are ordered with the current stream, and the call may return before they finish.
-  void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) {
-    begin_exchange(sends, receives);
-    finish_exchanges();
-  }
-
-  // The same in two halves, between which other work may go on. The tensors must stay alive and
-  // untouched until `finish_exchanges`.
-  virtual void begin_exchange(std::span<const Transfer> sends,
-                              std::span<const Transfer> receives) = 0;
-  virtual void finish_exchanges() = 0;
-
-  // Collective. Returns on the CPU the element-wise sum over all ranks of an int64 tensor, which is
-  // on the CPU or on the communicator's device. Waits for the device's earlier work.
-  [[nodiscard]] virtual at::Tensor sum(const at::Tensor& values) = 0;
-};
 
 // Collective.
 [[nodiscard]] std::vector<std::int64_t> sum(Communicator& comm,

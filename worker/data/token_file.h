@@ -9,7 +9,7 @@
 
 namespace muond {
 
-// One file of tokens, mapped, in any of the formats of docs/data.md. Every error is kInvalid, and
+// One file of tokens, mapped, in any of the formats of docs/models.md. Every error is kInvalid, and
 // starts with the job's `key`.
 class TokenFile {
  public:

@@ -22,6 +22,7 @@ namespace {
 constexpr int kMostSkipsInARow = 10;
 
 std::atomic<bool> save_signalled = false;
+std::atomic<bool> requeue_signalled = false;
 
 // Decides when to evaluate, save and stop. Each decision is agreed, so the ranks stay in step.
 class TrainingLoop {
@@ -74,7 +75,10 @@ class TrainingLoop {
     return sum(comm_, {&vote, 1}).front() > 0;
   }
 
-  [[nodiscard]] bool pause_ordered() { return anyone(link_.orders().pause()); }
+  // A run that requeued without a step to show for it could do so for ever.
+  [[nodiscard]] bool pause_ordered() {
+    return anyone(link_.orders().pause() || (requeue_signalled && has_trained_));
+  }
 
   [[nodiscard]] bool pausing() {
     return evaluation_cut_short_ ||
@@ -93,6 +97,7 @@ class TrainingLoop {
 
   void train_one_step() {
     Engine::Step step = engine_.train_step();
+    has_trained_ = true;
     step.metrics.set_checkpoint_ms(checkpoint_ms_);
     if (journal_ != nullptr) journal_->record(step.parameters);
     finish_row(step.metrics);
@@ -162,16 +167,20 @@ class TrainingLoop {
   std::int64_t saves_begun_ = 0;
   Stopwatch since_save_;
   double checkpoint_ms_ = 0;
+  bool has_trained_ = false;
   bool evaluation_cut_short_ = false;
 };
 
 }  // namespace
 
-void save_on_sigusr1() {
+void handle_user_signals() {
   struct sigaction action{};
-  action.sa_handler = [](int) { save_signalled = true; };
+  action.sa_handler = [](int signal) {
+    (signal == SIGUSR1 ? save_signalled : requeue_signalled) = true;
+  };
   action.sa_flags = SA_RESTART;
   sigaction(SIGUSR1, &action, nullptr);
+  sigaction(SIGUSR2, &action, nullptr);
 }
 
 void run_attempt(const RunFolder& folder, const v1::Attempt& attempt, DaemonLink& link) {

@@ -5,8 +5,8 @@
 
 namespace muond {
 
-// Makes SIGUSR1, to any rank or to mpirun, ask for a checkpoint.
-void save_on_sigusr1();
+// To any rank or to mpirun, SIGUSR1 asks for a checkpoint, and SIGUSR2 to save and requeue.
+void handle_user_signals();
 
 // Runs this rank's part of an attempt: from the newest good checkpoint until the last step or a
 // pause, and then through a final save. It joins the MPI world, so call it once per process.

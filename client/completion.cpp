@@ -1,0 +1,103 @@
+#include "client/completion.h"
+
+#include <CLI/App.hpp>
+#include <iostream>
+
+#include "client/requests.h"
+#include "common/fail.h"
+
+namespace muond {
+namespace {
+
+using Words = std::vector<std::string>;
+
+constexpr std::pair<std::string_view, std::string_view> kScripts[]{
+#include "completion_scripts.inc"
+};
+
+// The keys of the block that `typed` has reached, each ending in "." or "=".
+Words job_keys(const std::string& typed) {
+  const google::protobuf::Descriptor* block = v1::Job::descriptor();
+  std::size_t start = 0;
+  for (std::size_t dot = 0; (dot = typed.find('.', start)) != std::string::npos; start = dot + 1) {
+    const auto* field = block->FindFieldByName(typed.substr(start, dot - start));
+    if (field == nullptr || field->message_type() == nullptr) return {};
+    block = field->message_type();
+  }
+  Words keys;
+  for (int index = 0; index < block->field_count(); ++index) {
+    const auto& field = *block->field(index);
+    const bool is_block = field.message_type() != nullptr && !field.is_repeated() &&
+                          field.message_type()->file() == block->file();
+    keys.push_back(fmt::format("{}{}{}", typed.substr(0, start), std::string(field.name()),
+                               is_block || field.is_map() ? '.' : '='));
+  }
+  return keys;
+}
+
+Words run_ids() {
+  Words ids;
+  try {
+    const auto listed = Connection().call(&commands::Stub::ListRuns, v1::ListRunsRequest());
+    for (const v1::Run& run : listed.runs()) ids.push_back(run.id());
+  } catch (const Error&) {
+    return {};  // The command itself will say why.
+  }
+  return ids;
+}
+
+Words flags_of(const CLI::App& command) {
+  Words flags;
+  for (const CLI::Option* option : command.get_options()) {
+    for (const std::string& name : option->get_lnames()) flags.push_back("--" + name);
+  }
+  return flags;
+}
+
+Words candidates(const CLI::App& app, const Words& words) {
+  const std::string& typed = words.back();
+  Words names;
+  const CLI::App* command = &app;
+  for (const CLI::App* own : app.get_subcommands({})) {
+    names.push_back(own->get_name());
+    if (words.size() > 1 && own->get_name() == words.front()) command = own;
+  }
+  if (typed.starts_with('-')) return flags_of(*command);
+  if (words.size() == 1) return names;
+
+  const auto takes_value = [&](const std::string& word) {
+    const CLI::Option* option =
+        word.starts_with("--") ? command->get_option_no_throw(word) : nullptr;
+    return option != nullptr && option->get_items_expected_max() > 0;
+  };
+  const std::string& before = words[words.size() - 2];
+  if (before == "--set" || before == "--grid") return job_keys(typed);
+  if (takes_value(before)) return {};
+  if (command->get_name() == "completion") return {"bash", "fish", "zsh"};
+
+  int operands = 0;
+  for (std::size_t i = 1; i + 1 < words.size(); ++i) {
+    operands += !words[i].starts_with('-') && !takes_value(words[i - 1]) ? 1 : 0;
+  }
+  const CLI::Option* run = command->get_option_no_throw("RUN");
+  return run != nullptr && operands < run->get_items_expected_max() ? run_ids() : Words();
+}
+
+}  // namespace
+
+Words complete(const CLI::App& app, const Words& words) {
+  Words found = candidates(app, words);
+  std::erase_if(found, [&](const std::string& word) { return !word.starts_with(words.back()); });
+  return found;
+}
+
+int commands::completion(const Arguments& arguments) {
+  for (const auto& [name, script] : kScripts) {
+    if (name != "muonctl." + arguments.shell) continue;
+    std::cout << script;
+    return 0;
+  }
+  fail(ErrorKind::kInvalid, "SHELL takes bash, zsh or fish, not \"{}\"", arguments.shell);
+}
+
+}  // namespace muond

@@ -1,0 +1,47 @@
+#include <fcntl.h>
+
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "client/requests.h"
+#include "client/text.h"
+#include "common/fail.h"
+
+namespace muond::commands {
+namespace {
+
+constexpr std::pair<std::string_view, std::string_view> kStarter[]{
+#include "starter_job.inc"
+};
+
+// As the job file must name it.
+std::string seen_from(const fs::path& job, const std::string& data) {
+  const fs::path path = data;
+  if (path.is_absolute() || data.starts_with("~/") || !job.has_parent_path()) return data;
+  return fs::absolute(path).lexically_normal();
+}
+
+}  // namespace
+
+int init(const Arguments& arguments) {
+  const fs::path job = arguments.path.empty() ? "job.yaml" : arguments.path;
+  if (fs::exists(job)) {
+    fail(ErrorKind::kRefused, "{} exists; give another name, as in `muonctl init other.yaml`",
+         job.string());
+  }
+  std::string text(kStarter[0].second);
+  if (!arguments.data.empty()) {
+    constexpr std::string_view kPlaceholder = "input.txt";
+    // A JSON string is a YAML string too.
+    const nlohmann::json quoted = checked(seen_from(job, arguments.data), "--data");
+    text.replace(text.find(kPlaceholder), kPlaceholder.size(), quoted.dump());
+  }
+  File(job, O_WRONLY | O_CREAT | O_EXCL).write(text);
+  std::cerr << printable(fmt::format("wrote {0}; {1}`muonctl submit {0} --wait` trains it",
+                                     job.string(),
+                                     arguments.data.empty() ? "set its data.train, and " : ""))
+            << "\n";
+  return 0;
+}
+
+}  // namespace muond::commands

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/file.h"
+#include "server/launch/children.h"
+
+namespace muond {
+
+// A short command whose output the daemon wants, but must not wait for. It is killed at its
+// deadline, or when this is destroyed.
+class Errand {
+ public:
+  struct Result {
+    bool succeeded = false;
+    // Standard output and error, or why it did not start or finish.
+    std::string output;
+  };
+
+  Errand(Children& children, std::vector<std::string> arguments, double deadline_seconds);
+  Errand(const Errand&) = delete;
+  Errand& operator=(const Errand&) = delete;
+  ~Errand();
+
+  // Call at short intervals, with the time since the last call, until it gives the result.
+  [[nodiscard]] std::optional<Result> poll(double seconds);
+
+  [[nodiscard]] Result wait();
+
+ private:
+  Children& children_;
+  std::string program_;
+  double seconds_left_;
+  std::optional<File> output_;
+  pid_t pid_ = 0;
+  std::string start_error_;
+};
+
+}  // namespace muond

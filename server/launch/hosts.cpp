@@ -1,0 +1,56 @@
+#include "server/launch/hosts.h"
+
+#include <absl/strings/str_split.h>
+#include <unistd.h>
+
+#include <array>
+#include <regex>
+
+#include "common/daemon_home.h"
+#include "common/fail.h"
+#include "server/launch/errand.h"
+
+namespace muond {
+
+std::string own_host_name() {
+  std::array<char, 256> own{};
+  gethostname(own.data(), own.size() - 1);
+  return own.data();
+}
+
+bool is_this_host(const std::string& name) {
+  const std::string own = own_host_name();
+  return name == "localhost" || name == "127.0.0.1" || name == own ||
+         name == own.substr(0, own.find('.')) || name == environment_variable("SLURMD_NODENAME");
+}
+
+bool is_in_allocation() { return environment_variable("SLURM_JOB_NODELIST").has_value(); }
+
+std::vector<int> expand_counts(const std::string& text) {
+  static const std::regex group(R"((\d{1,6})(?:\(x(\d{1,6})\))?)");
+  std::vector<int> counts;
+  for (const std::string& part : std::vector<std::string>(absl::StrSplit(text, ','))) {
+    std::smatch match;
+    if (!std::regex_match(part, match, group)) return {};
+    counts.insert(counts.end(), match[2].matched ? std::stoi(match[2]) : 1, std::stoi(match[1]));
+  }
+  return counts;
+}
+
+std::vector<NodeShare> allocation_nodes(const char* variable, Children& children) {
+  const Errand::Result listed = Errand(children, {"scontrol", "show", "hostnames"}, 60).wait();
+  const std::vector<std::string> names = absl::StrSplit(listed.output, '\n', absl::SkipEmpty());
+  const std::string text = environment_variable(variable).value_or("");
+  const std::vector<int> counts = expand_counts(text);
+  if (!listed.succeeded || names.size() != counts.size()) {
+    fail(ErrorKind::kRefused,
+         "cannot read the Slurm allocation: {} is \"{}\", and `scontrol show hostnames` says: {}",
+         variable, text, listed.output);
+  }
+  std::vector<NodeShare> nodes;
+  nodes.reserve(names.size());
+  for (std::size_t i = 0; i < names.size(); ++i) nodes.push_back({names[i], counts[i]});
+  return nodes;
+}
+
+}  // namespace muond

@@ -1,0 +1,176 @@
+#include "server/slurm/slurm_launcher.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <array>
+
+#include "common/daemon_home.h"
+#include "server/launch/mpirun.h"
+
+namespace muond {
+namespace {
+
+// The job's command comes as arguments, so nothing is ever quoted for this shell.
+constexpr std::string_view kBatchScript = "#!/bin/sh\nexec \"$@\"\n";
+constexpr double kSecondsBetweenCancels = 30;
+
+constexpr std::array kFinalStates{"BOOT_FAIL", "CANCELLED",     "COMPLETED", "DEADLINE", "FAILED",
+                                  "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"};
+
+// For the ends that Slurm itself brought about.
+std::optional<v1::Failure> verdict_on(const SlurmQueue::Job& job) {
+  const auto because = [&](std::string_view cause, bool retry) {
+    return failure(fmt::format("Slurm job {} {}", job.id, cause), retry);
+  };
+  if (job.state == "CANCELLED") {
+    return because("was cancelled from outside; `muonctl resume` goes on", false);
+  }
+  if (job.state == "OUT_OF_MEMORY") {
+    return because("ran out of memory; ask for more in slurm.sbatch_args", false);
+  }
+  if (job.state == "TIMEOUT") {
+    return because("reached its time limit before it had saved; raise slurm.save_seconds", true);
+  }
+  if (job.state == "NODE_FAIL" || job.state == "BOOT_FAIL") return because("lost a node", true);
+  if (job.state != "PREEMPTED") return std::nullopt;
+  v1::Failure preempted = because("was preempted", true);
+  preempted.set_preempted(true);
+  return preempted;
+}
+
+// Only a listing says that there is a job, since sbatch may fail or be killed after Slurm has taken
+// it. The job is found by its name, which no other attempt has.
+class SlurmLauncher final : public Launcher {
+ public:
+  SlurmLauncher(const v1::Slurm& config, const v1::StoredRun& record, RunFolder folder,
+                SlurmQueue& queue, Children& children)
+      : folder_(std::move(folder)),
+        queue_(queue),
+        children_(children),
+        name_(fmt::format("muond-{}-{}", record.run().id(), record.attempts())),
+        sbatch_(sbatch_resources(config, record.run().job().resources())),
+        ticket_(queue.refresh()),
+        id_(record.launch().slurm_job()),
+        submitted_(id_ != 0) {
+    sbatch_.insert(sbatch_.begin(), "sbatch");
+    sbatch_.insert(sbatch_.end(), config.sbatch_args().begin(), config.sbatch_args().end());
+    // Last, so that they hold whatever the config says.
+    sbatch_.insert(
+        sbatch_.end(),
+        {"--job-name=" + name_, "--no-requeue", "--export=ALL",
+         fmt::format("--signal=B:USR2@{}", config.save_seconds()),
+         "--chdir=" + folder_.root().string(), "--output=" + folder_.log().filename().string(),
+         "--open-mode=append", folder_.batch_script(), sibling_program("muond"), "--batch-job",
+         folder_.root(), std::to_string(record.attempts())});
+  }
+
+  void start(const v1::Attempt& /*attempt*/) override {
+    replace_file(folder_.batch_script(), kBatchScript);
+  }
+
+  void stop() override { stopping_ = true; }
+
+  Status poll(double seconds) override {
+    next_cancel_in_ -= seconds;
+    if (errand_) finish_errand(seconds);
+    // What sbatch said to a controller that was down is no refusal.
+    if (!queue_.trouble().empty()) refusal_.clear();
+    const SlurmQueue::Jobs* jobs = errand_ ? nullptr : queue_.jobs(ticket_);
+    if (jobs == nullptr) return without_news();
+    const auto job = jobs->find(name_);
+    return job == jobs->end() ? without_job() : follow(job->second);
+  }
+
+  bool identify(v1::Launch& launch) const override {
+    if (launch.slurm_job() == id_) return false;
+    launch.set_slurm_job(id_);
+    return true;
+  }
+
+ private:
+  void finish_errand(double seconds) {
+    const std::optional<Errand::Result> result = errand_->poll(seconds);
+    if (!result) return;
+    errand_.reset();
+    ticket_ = queue_.refresh();
+    if (submitted_) return;
+    submitted_ = result->succeeded;
+    if (!submitted_) refusal_ = "Slurm refused the job: " + last_words(result->output);
+  }
+
+  [[nodiscard]] Status without_news() const {
+    if (stopping_ && (submitted_ || errand_)) return {Phase::kEnding};
+    // Should sbatch have got through after all, the job finds no attempt.json and leaves.
+    if (stopping_) return {Phase::kGone};
+    return {Phase::kQueued, queue_.trouble().empty() ? "waiting for Slurm" : queue_.trouble()};
+  }
+
+  Status without_job() {
+    if (submitted_ || stopping_) return {Phase::kGone, "its Slurm job ended", std::nullopt, true};
+    if (!refusal_.empty()) return {Phase::kGone, "", failure(refusal_, false)};
+    errand_.emplace(children_, sbatch_, kSlurmDeadlineSeconds);
+    return without_news();
+  }
+
+  Status follow(const SlurmQueue::Job& job) {
+    if (std::exchange(id_, job.id) != job.id) spdlog::info("{} is Slurm job {}", name_, id_);
+    submitted_ = true;
+    const std::string text = fmt::format("Slurm job {} is {}", id_, job.state);
+    if (std::ranges::count(kFinalStates, job.state) > 0) {
+      return {Phase::kGone, fmt::format("Slurm job {} ended as {}", id_, job.state),
+              verdict_on(job), true};
+    }
+    if (job.state == "COMPLETING") return {Phase::kEnding};
+    if (stopping_) {
+      if (next_cancel_in_ <= 0) {
+        errand_.emplace(children_, std::vector<std::string>{"scancel", std::to_string(id_)},
+                        kSlurmDeadlineSeconds);
+        next_cancel_in_ = kSecondsBetweenCancels;
+      }
+      return {Phase::kEnding};
+    }
+    if (job.state == "RUNNING") return {};
+    if (job.state == "SUSPENDED" || job.state == "STOPPED") return {Phase::kSuspended, text};
+    return {Phase::kQueued, job.reason == "None" ? text : fmt::format("{} ({})", text, job.reason)};
+  }
+
+  RunFolder folder_;
+  SlurmQueue& queue_;
+  Children& children_;
+  std::string name_;
+  std::vector<std::string> sbatch_;
+
+  // For a listing from after the last sbatch or scancel.
+  std::int64_t ticket_;
+  std::int64_t id_;
+  bool submitted_;
+  bool stopping_ = false;
+  std::optional<Errand> errand_;
+  std::string refusal_;
+  double next_cancel_in_ = 0;
+};
+
+}  // namespace
+
+std::vector<std::string> sbatch_resources(const v1::Slurm& config, const v1::Resources& resources) {
+  std::vector<std::string> words{fmt::format("--ntasks={}", resources.ranks()),
+                                 fmt::format("--cpus-per-task={}", resources.threads_per_rank())};
+  if (resources.device() != "cuda") return words;
+  // By node, since GPUs that are tied to tasks would be hidden from all but one of mpirun's ranks.
+  const int most = std::max(1, config.gpus_per_node());
+  const int nodes = (resources.ranks() + most - 1) / most;
+  const int per_node = (resources.ranks() + nodes - 1) / nodes;
+  words.insert(words.end(),
+               {fmt::format("--nodes={}", nodes), fmt::format("--ntasks-per-node={}", per_node),
+                fmt::format("--gres=gpu:{}", per_node)});
+  return words;
+}
+
+std::unique_ptr<Launcher> make_slurm_launcher(const v1::Slurm& config, const v1::StoredRun& record,
+                                              RunFolder folder, SlurmQueue& queue,
+                                              Children& children) {
+  return std::make_unique<SlurmLauncher>(config, record, std::move(folder), queue, children);
+}
+
+}  // namespace muond

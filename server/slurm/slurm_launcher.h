@@ -1,0 +1,22 @@
+#pragma once
+
+#include <memory>
+
+#include "common/run_folder.h"
+#include "muond/v1/config.pb.h"
+#include "server/launch/launcher.h"
+#include "server/slurm/slurm_queue.h"
+
+namespace muond {
+
+// Runs an attempt as a Slurm job, which batch_job.h carries out. Its references outlive it.
+[[nodiscard]] std::unique_ptr<Launcher> make_slurm_launcher(const v1::Slurm& config,
+                                                            const v1::StoredRun& record,
+                                                            RunFolder folder, SlurmQueue& queue,
+                                                            Children& children);
+
+// What a run asks of sbatch.
+[[nodiscard]] std::vector<std::string> sbatch_resources(const v1::Slurm& config,
+                                                        const v1::Resources& resources);
+
+}  // namespace muond

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "muond/communicator.h"
+#include "muond/settings.h"
+
+namespace muond {
+
+// The defaults of torch.optim.Muon and torch.optim.AdamW.
+[[nodiscard]] OptimizerSettings torch_settings();
+
+// The hybrid Muon + AdamW optimizer, for a LibTorch program's own training loop. With several
+// ranks every call is collective, and each rank keeps only its share of the state. A bad argument
+// throws std::runtime_error.
+class Optimizer {
+ public:
+  using State = std::map<std::string, at::Tensor>;
+
+  struct Step {
+    // Before clipping.
+    double grad_norm = 0;
+    // Parameters whose gradient is not finite. If there is one, the step changed nothing.
+    std::vector<std::string> non_finite;
+  };
+
+  // `weights` has a tensor for each of `specs`: contiguous, on one device, all FP32 or all BF16,
+  // and equal on all ranks. Steps write to them. `comm` outlives this; null is a single rank.
+  Optimizer(const std::vector<ParameterSpec>& specs, const std::vector<at::Tensor>& weights,
+            const OptimizerSettings& settings = torch_settings(),
+            const RoutingSettings& routing = {.use_muon = true}, Communicator* comm = nullptr);
+  Optimizer(Optimizer&&) noexcept;
+  Optimizer& operator=(Optimizer&&) noexcept;
+  ~Optimizer();
+
+  // One gradient per weight, undefined where there is none. The ranks' gradients are added, in rank
+  // order.
+  Step step(const std::vector<at::Tensor>& gradients, double lr_muon, double lr_adamw);
+
+  // A copy of this rank's state, masters included.
+  [[nodiscard]] State state() const;
+  // Takes what `state` gave on this rank of an equal optimizer, and sets the weights from it.
+  void load(const State& state);
+
+ private:
+  struct Parts;
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace muond

@@ -1,0 +1,104 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+// The optimizer's settings as plain data. Their meanings are those of the job's keys. This header
+// is installed: new members go last, and new enumerators too.
+namespace muond {
+
+// Whose conventions apply where the implementations differ and no key says.
+enum class Dialect : std::uint8_t { kTorch, kDeepmd, kBurn, kDion };
+
+enum class ScaleRule : std::uint8_t { kOriginal, kMatchRmsAdamw, kSpectralUnclamped, kNone };
+
+enum class NsSchedule : std::uint8_t { kJordan, kYou, kPolarExpress, kTwoStage, kCustom };
+
+enum class NsPrecision : std::uint8_t { kAuto, kFp32, kBf16, kFp16, kReference };
+
+// (a, b, c) of one Newton-Schulz step: each singular value x becomes a x + b x^3 + c x^5.
+using NsTriple = std::array<double, 3>;
+
+struct MuonSettings {
+  double weight_decay = 0;
+  double momentum = 0;
+  double dampening = 0;
+  bool nesterov = false;
+  ScaleRule scale_rule = ScaleRule::kOriginal;
+  double rms_coefficient = 0;
+
+  NsSchedule ns_schedule = NsSchedule::kJordan;
+  int ns_steps = 0;                  // For kJordan.
+  std::vector<NsTriple> ns_triples;  // For kCustom, one per step.
+  NsPrecision ns_precision = NsPrecision::kAuto;
+  double eps = 0;
+  bool enable_gram = false;
+
+  bool magma = false;
+  std::optional<double> normuon_beta2;
+};
+
+struct AdamSettings {
+  double beta1 = 0;
+  double beta2 = 0;
+  double eps = 0;
+  double weight_decay = 0;
+};
+
+struct OptimizerSettings {
+  Dialect dialect = Dialect::kTorch;
+  MuonSettings muon;
+  AdamSettings adam;
+  bool cautious_weight_decay = false;
+  double max_grad_norm = 0;
+};
+
+// What a parameter does in its model.
+enum class Role : std::uint8_t {
+  kUndeclared,
+  kHidden,
+  kConvolution,
+  kEmbedding,
+  kHead,
+  kNorm,
+  kBias,
+  kRouter,
+};
+
+// A parameter as its model declares it, before anything is sharded.
+struct ParameterSpec {
+  std::string name;
+  std::vector<std::int64_t> shape;
+  Role role = Role::kUndeclared;
+  // Other names of the same tensor.
+  std::vector<std::string> aliases;
+  // For a fused matrix, the row count of each of its parts.
+  std::vector<std::int64_t> blocks;
+  // The model does not train it, unless a rule says so.
+  bool frozen = false;
+};
+
+enum class Route : std::uint8_t { kMuon, kAdamw, kAdam, kFrozen };
+
+// How Muon reads a tensor of three or more dimensions.
+enum class StackView : std::uint8_t { kSlice, kFlat, kLeaveToAdamw };
+
+struct RouteRule {
+  std::string match;  // A glob over whole names.
+  Route to = Route::kMuon;
+  std::vector<std::int64_t> split;
+  std::optional<std::int64_t> heads;
+  std::optional<StackView> view;
+};
+
+struct RoutingSettings {
+  bool use_muon = false;
+  Dialect dialect = Dialect::kTorch;
+  std::optional<StackView> muon_mode;
+  std::vector<RouteRule> rules;
+};
+
+}  // namespace muond
