@@ -24,7 +24,7 @@ fi
 files '*.cpp' '*.h' '*.cu' | xargs clang-format --dry-run --Werror
 ruff check --quiet
 ruff format --quiet --check
-files dev .ci/run '*.sh' | xargs shellcheck --external-sources
+files dev .ci/run '*.sh' '*.bash' | xargs shellcheck --external-sources
 mypy --python-executable "$python" --cache-dir "$cache/mypy"
 
 build all

@@ -17,6 +17,8 @@ import transformers
 from torch import distributed
 
 WARM_UP_STEPS = 2
+# Where BF16 products are emulated, one step is enough to tell.
+LONG_STEP_SECONDS = 60
 
 
 def train(rank, job, mode, meeting_place):
@@ -56,10 +58,13 @@ def train(rank, job, mode, meeting_place):
             optimizer.step()
             optimizer.zero_grad()
         times.append((time.perf_counter() - start, time.perf_counter() - reduced))
+        longest = torch.tensor(times[-1][0])
+        distributed.all_reduce(longest, distributed.ReduceOp.MAX)
+        if longest > LONG_STEP_SECONDS:
+            break
     if rank == 0:
-        step, optimizer = (
-            1000 * statistics.median(own) for own in zip(*times[WARM_UP_STEPS:], strict=True)
-        )
+        timed = times[WARM_UP_STEPS:] or times
+        step, optimizer = (1000 * statistics.median(own) for own in zip(*timed, strict=True))
         print(json.dumps({"step_ms": step, "optimizer_ms": optimizer}))
     distributed.destroy_process_group()
 

@@ -88,6 +88,35 @@ def report(title, baseline, own, key):
     )
 
 
+def peak():
+    """GFLOP/s per core of a large FP32 product in PyTorch, with both cores busy."""
+    command = [sys.executable, Path(__file__).with_name("product_peak.py")]
+    cores = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(2)]
+    return {"gflops": statistics.mean(float(core.communicate()[0]) for core in cores)}
+
+
+def model_flops(job):
+    """One rank's matrix products in a forward and a backward pass, causal attention as half."""
+    model, length = job["model"], job["data"]["sequence_length"]
+    width = model["hidden_size"]
+    per_layer = 4 * width**2 + 3 * width * model["intermediate_size"] + length * width
+    tokens = job["training"]["batch_size"] * length / job["resources"]["ranks"]
+    return 6 * tokens * (model["num_hidden_layers"] * per_layer + 256 * width)
+
+
+def report_against_peak(daemon, job, own, gflops):
+    work = {
+        "forward_backward_ms": model_flops(job),
+        "newton_schulz_ms": daemon.json("plan", daemon.write(job))["ranks"][0][
+            "newton_schulz_flops"
+        ],
+    }
+    print(f"  a large FP32 product runs at {gflops:.0f} GFLOP/s per core")
+    for key, flops in work.items():
+        rate = flops / own[key] / 1e6
+        print(f"  {key} {own[key]:.0f}: {flops / 1e9:.1f} GFLOP, {rate / gflops:.0%} of that rate")
+
+
 def optimizer(daemon, rounds):
     for ranks in (2, 1):
         job = changed(OPTIMIZER, {"resources.ranks": ranks})
@@ -105,11 +134,13 @@ def whole_step(daemon, rounds, precision="fp32"):
     if precision == "fp32":
         sides["adamw"] = ours(daemon, changed(job, {"training.optimizer": "adamw"}))
         sides["alone"] = ours(daemon, changed(job, {"resources.ranks": 1}))
+        sides["peak"] = peak
     found = in_turns(sides, rounds)
     for mode in ("eager", "compile"):
         report(f"whole step in {precision}, against {mode}", found[mode], found["muond"], "step_ms")
     print("  " + ", ".join(f"{key} {value:.0f}" for key, value in found["muond"].items()))
     if precision == "fp32":
+        report_against_peak(daemon, job, found["muond"], found["peak"]["gflops"])
         report("2 ranks against 1", found["alone"], found["muond"], "step_ms")
         print(
             f"Muon adds {found['muond']['step_ms'] / found['adamw']['step_ms'] - 1:.1%} to AdamW's "
@@ -163,11 +194,15 @@ def growth(daemon, _):
         "10 times the data": {"data.train": "long.txt"},
     }
     for name, keys in cases.items():
-        run = daemon.train(changed(base, {"data.train": "short.txt"} | keys))
+        job = changed(base, {"data.train": "short.txt"} | keys)
+        run = daemon.train(job)
+        own = daemon.json("plan", daemon.write(job))["ranks"][0]
+        work = model_flops(job) + own["newton_schulz_flops"]
         step = statistics.median(row["step_ms"] for row in daemon.metrics(run)[2:])
         memory = max(w["peak_memory_bytes"] - w["idle_memory_bytes"] for w in run["last_workers"])
         print(
-            f"{name}: {step:.0f} ms per step, {memory / 1e6:.0f} MB beyond an idle worker",
+            f"{name}: {work / 1e9:.0f} GFLOP and {step:.0f} ms per step, "
+            f"{memory / 1e6:.0f} MB beyond an idle worker",
             flush=True,
         )
 
@@ -181,5 +216,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     os.environ |= AVX2 if arguments.avx2 else {}
     with temporary_daemon() as daemon:
+        # Inductor's shared cache would hand code for one vector width to a run at another.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(daemon.folder / "inductor")
         for name in arguments.parts or parts:
             parts[name](daemon, arguments.rounds)

@@ -97,13 +97,7 @@ def test_an_unsafe_or_busy_listener_stops_the_start(tmp_path):
 def test_a_generic_client_finds_health_and_the_service_by_reflection(muond):
     muond.ctl("status")
     assert json.loads(grpcurl(muond, "grpc.health.v1.Health/Check").stdout) == {"status": "SERVING"}
-    job = {"yaml": json.dumps(TINY_JOB), "path": str(muond.folder / "job.yaml")}
-    run = json.loads(
-        grpcurl(muond, "muond.v1.Coordinator/SubmitRun", {"job": job, "until_step": 2}).stdout
-    )
-    assert muond.json("wait", run["id"])["step"] == 2
-    assert grpcurl(muond, "muond.v1.Coordinator/ResumeRun", {"run": run["id"]}).returncode == 0
-    assert muond.json("wait", run["id"])["state"] == "succeeded"
+    assert "muond.v1.Coordinator" in grpcurl(muond, "list").stdout
 
 
 @needs_grpcurl

@@ -87,6 +87,16 @@ def test_saves_come_on_request_on_sigusr1_and_by_time(muond):
     muond.ctl("cancel", run_id)
 
 
+def test_sigusr2_saves_and_requeues_at_no_cost(muond):
+    keys = {"training.steps": 10**7, "checkpoint": None, "resources.max_restarts": 0}
+    run_id = muond.submit(changed(JOB, keys))
+    os.kill(launcher_of(muond.training(run_id)), signal.SIGUSR2)
+    run = muond.when(run_id, lambda run: run["warnings"])
+    assert run["warnings"] == [f"requeued on SIGUSR2 at step {steps_of(run)[-1]}"]
+    muond.training(run_id, past_step=steps_of(run)[-1])
+    muond.ctl("cancel", run_id)
+
+
 def test_resume_refuses_another_experiment_and_points_to_fork(own_muond):
     run = own_muond.train(JOB, "--until=10")
     for change in ("training.muon.lr=0.01", "training.steps=40", "model.hidden_size=64"):

@@ -3,12 +3,13 @@ import io
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 
 import pytest
 
-from support.daemon import ROOT, TINY_JOB, changed, eventually, is_running
+from support.daemon import TINY_JOB, changed, eventually, is_running
 
 HOSTILE = "../../$(touch pwned); `touch pwned` \x1b[2J é"
 
@@ -130,8 +131,46 @@ def test_an_on_demand_daemon_leaves_when_idle(own_muond):
     assert daemon.wait() == 0
 
 
-def test_the_key_reference_is_the_schemas():
-    printed = subprocess.run(["muond", "--keys"], capture_output=True, text=True, check=True).stdout
-    assert (ROOT / "docs/keys.md").read_text() == printed, (
-        "run `./dev exec muond --keys > docs/keys.md`"
-    )
+def test_no_color_keeps_the_daemons_log_plain(own_muond):
+    def log_on_a_terminal(variables):
+        reader, terminal = pty.openpty()
+        env = own_muond.env | {"TERM": "xterm"} | variables
+        subprocess.run(["muond", "--idle-exit=0"], env=env, stderr=terminal, check=True)
+        return os.read(reader, 10_000)
+
+    assert b"\x1b[" in log_on_a_terminal({"NO_COLOR": ""})
+    assert b"\x1b[" not in log_on_a_terminal({"NO_COLOR": "1"})
+
+
+def test_every_command_has_help_with_an_example(muond):
+    commands = muond.ctl("__complete", "").stdout.split()
+    assert {"init", "submit", "shutdown"} < set(commands)
+    for command in commands:
+        assert f"Example: muonctl {command}" in muond.ctl(command, "--help").stdout
+    assert re.fullmatch(r"muonctl \d+\.\d+\.\d+\n", muond.ctl("--version").stdout)
+
+
+def test_bash_completes_commands_flags_keys_and_runs(muond, run):
+    def completions(*words):
+        script = (
+            'eval "$(muonctl completion bash)"; COMP_WORDS=(muonctl "$@"); COMP_CWORD=$#; '
+            '_muonctl; echo "${COMPREPLY[@]}"'
+        )
+        command = ["bash", "-c", script, "bash", *words]
+        return subprocess.run(command, env=muond.env, capture_output=True, text=True).stdout.split()
+
+    assert completions("res") == ["resume"]
+    assert completions("submit", "job.yaml", "--w") == ["--wait"]
+    assert completions("submit", "--set", "training.muon.mom") == ["training.muon.momentum="]
+    assert completions("resume", "--until", "5", run["id"][:8]) == [run["id"]]
+    assert completions("export", run["id"], "") == completions("submit", "") == []
+
+
+def test_init_names_the_data_from_anywhere_and_overwrites_nothing(muond):
+    data = muond.folder / 'my "thèse": #1.txt'
+    data.write_bytes((muond.folder / "text.txt").read_bytes())
+    (muond.folder / "jobs").mkdir()
+    for job in ("first.yaml", "jobs/first.yaml"):
+        muond.ctl("init", job, "--data", data.name)
+        assert "exists" in muond.ctl("init", job, status=1).stderr
+        assert muond.json("plan", job)["job"]["data"]["train"] == [str(data)]

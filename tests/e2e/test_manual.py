@@ -1,0 +1,87 @@
+"""The example jobs, and the commands of the README and the manual as they are written."""
+
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+import tokenizers
+import transformers
+
+from support.daemon import ROOT
+from support.manual import shell_block
+
+# test_exported.py runs those in configs/exported.
+EXAMPLES = sorted(path.stem for path in ROOT.glob("configs/*.yaml") if path.stem != "finetune")
+
+
+def run_in_shell(daemon, script):
+    done = subprocess.run(
+        ["bash", "-euc", script], cwd=daemon.folder, env=daemon.env, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_job_trains(muond, name):
+    flags = ["--set=data.train=text.txt", "--set=resources.device=cpu", "--until=2", "--wait"]
+    assert muond.json("submit", ROOT / f"configs/{name}.yaml", *flags)["step"] == 2
+
+
+def test_the_fine_tuning_example_works_as_its_comment_says(own_muond):
+    model = own_muond.folder / "distilgpt2"
+    config = transformers.GPT2Config(
+        vocab_size=300, n_positions=128, n_embd=16, n_layer=1, n_head=2
+    )
+    transformers.GPT2LMHeadModel(config).save_pretrained(model)
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    text = shutil.copy(own_muond.folder / "text.txt", own_muond.folder / "input.txt")
+    tokenizer.train([str(text)], 300, special_tokens=["<|endoftext|>"], show_progress=False)
+    tokenizer.save(str(model / "tokenizer.json"))
+    (own_muond.folder / "configs").symlink_to(ROOT / "configs")
+
+    download, *commands = re.findall(
+        r"^#   (.*)", (ROOT / "configs/finetune.yaml").read_text(), re.M
+    )
+    assert download.startswith("hf download")
+    run_id = run_in_shell(own_muond, "\n".join(commands)).split()[-1]
+    assert own_muond.json("inspect", run_id)["state"] == "succeeded"
+
+
+def test_the_readmes_first_run(own_muond):
+    shutil.copy(own_muond.folder / "text.txt", own_muond.folder / "input.txt")
+    assert "http://127.0.0.1:" in run_in_shell(own_muond, shell_block("README.md", "muonctl init"))
+    (run,) = own_muond.json("list")["runs"]
+    assert (run["state"], len(run["last_workers"]), run["warnings"]) == ("succeeded", 3, [])
+    model = transformers.AutoModelForCausalLM.from_pretrained(own_muond.folder / "my-model")
+    assert model.config.hidden_size == 64
+
+
+@pytest.mark.skipif(not shutil.which("grpcurl"), reason="grpcurl is not installed")
+def test_the_manuals_grpcurl_commands_submit_and_resume(own_muond):
+    own_muond.ctl("init", "--data=text.txt")
+    own_muond.ctl("status")
+    run = json.loads(run_in_shell(own_muond, shell_block("docs/jobs.md", "SubmitRun")))
+    assert own_muond.json("wait", run["id"])["step"] == 100
+    run_in_shell(own_muond, shell_block("docs/jobs.md", "ResumeRun").replace("RUN", run["id"]))
+    assert own_muond.json("wait", run["id"])["state"] == "succeeded"
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+                slugs = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert anchor in slugs, (page, anchor)
+
+
+def test_the_key_reference_is_the_schemas():
+    printed = subprocess.run(["muond", "--keys"], capture_output=True, text=True, check=True).stdout
+    assert (ROOT / "docs/keys.md").read_text() == printed, (
+        "run `./dev exec muond --keys > docs/keys.md`"
+    )
