@@ -1,6 +1,7 @@
 #include "server/schema/yaml_tree.h"
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
 #include <absl/strings/str_split.h>
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/exceptions.h>
@@ -8,6 +9,7 @@
 
 #include <map>
 #include <optional>
+#include <regex>
 #include <sstream>
 
 #include "common/fail.h"
@@ -160,11 +162,28 @@ std::string explain(const YAML::Exception& error, const std::string& text) {
                                  : "check the indentation, colons, quotes and brackets up to here");
 }
 
+// JSON escapes a character past U+FFFF as two halves, and YAML only whole.
+std::string join_surrogates(const std::string& text) {
+  if (!absl::StartsWith(absl::StripLeadingAsciiWhitespace(text), "{")) return text;
+  std::string joined;
+  std::size_t rest = 0;
+  static const std::regex pair(R"(\\u(d[89ab][0-9a-f]{2})\\u(d[c-f][0-9a-f]{2}))",
+                               std::regex::icase);
+  for (auto match = std::sregex_iterator(text.begin(), text.end(), pair);
+       match != std::sregex_iterator(); ++match) {
+    const auto bits = [&](int half) { return std::stoi(match->str(half), nullptr, 16) & 0x3ff; };
+    joined +=
+        fmt::format("{}\\U{:08x}", match->prefix().str(), 0x10000 + (bits(1) << 10) + bits(2));
+    rest = match->position() + match->length();
+  }
+  return joined + text.substr(rest);
+}
+
 }  // namespace
 
 YamlValue parse_yaml(const std::string& text, const std::string& source) {
   check_settings_text(text, source);
-  std::istringstream stream(text);
+  std::istringstream stream(join_surrogates(text));
   TreeBuilder builder(source);
   YamlValue document;
   try {

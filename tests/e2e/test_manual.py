@@ -59,7 +59,7 @@ def test_the_readmes_first_run(own_muond):
     assert model.config.hidden_size == 64
 
 
-@pytest.mark.skipif(not shutil.which("grpcurl"), reason="grpcurl is not installed")
+@pytest.mark.skipif(not all(map(shutil.which, ["grpcurl", "jq"])), reason="needs grpcurl and jq")
 def test_the_manuals_grpcurl_commands_submit_and_resume(own_muond):
     own_muond.ctl("init", "--data=text.txt")
     own_muond.ctl("status")

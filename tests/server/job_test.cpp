@@ -2,6 +2,7 @@
 
 #include "common/json.h"
 #include "server/job/resolve_job.h"
+#include "server/schema/yaml_tree.h"
 #include "tests/support/temporary_folder.h"
 
 namespace muond {
@@ -41,6 +42,7 @@ TEST(Job, TheSchemaDecidesWhatAScalarMeans) {
   EXPECT_EQ(resolve(with_muon("lr: '+.5'")).training().muon().lr(), 0.5);
   EXPECT_EQ(resolve("name: no").name(), "no");
   EXPECT_EQ(resolve("name: 007").name(), "007");
+  EXPECT_EQ(parse_yaml(R"({"a": "\ud83e\udd99 \u00e9"})", "j").items.at(0).text, "🦙 é");
   for (const std::string word : {"on", "yes", "True", "'TRUE'"}) {
     EXPECT_TRUE(resolve(with_muon("preset: Dion, nesterov: " + word)).training().muon().nesterov());
   }
