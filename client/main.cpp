@@ -133,6 +133,7 @@ int run(int argc, char** argv) {
   metrics.add_option("--format", a.format, "Default: jsonl")
       ->transform(CLI::IsMember({"jsonl", "csv"}, CLI::ignore_case))
       ->excludes("--json");
+  metrics.get_option("--parameters")->excludes("--follow");
   add("logs", commands::logs, "Print what the workers printed", "3fa9 --follow")
       .run()
       .follow()

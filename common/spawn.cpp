@@ -20,12 +20,18 @@ std::vector<char*> null_terminated(std::vector<std::string>& strings) {
   return pointers;
 }
 
+// The client's token, and a user's filters for Slurm's commands, which would hide the daemon's
+// jobs.
+bool is_withheld(const std::string& name) {
+  return name == "MUOND_TOKEN" || name.starts_with("SQUEUE_") || name.starts_with("SCANCEL_");
+}
+
 std::vector<std::string> environment_for(const Command& command) {
   std::vector<std::string> entries;
   for (char* const* entry = environ; *entry != nullptr; ++entry) {
     const std::string text = *entry;
     const std::string name = text.substr(0, text.find('='));
-    if (name != "MUOND_TOKEN" && !command.environment.contains(name)) entries.push_back(text);
+    if (!is_withheld(name) && !command.environment.contains(name)) entries.push_back(text);
   }
   for (const auto& [name, value] : command.environment) {
     entries.push_back(fmt::format("{}={}", name, value));

@@ -12,7 +12,7 @@ namespace muond {
 struct Command {
   // Passed as they are, never to a shell. The first is looked up on PATH.
   std::vector<std::string> arguments;
-  // On top of this process's own environment, less the client's token.
+  // On top of this process's own environment, less the client's token and Slurm's filters.
   std::map<std::string, std::string> environment;
   // Standard output and error are appended here.
   std::filesystem::path output = "/dev/null";

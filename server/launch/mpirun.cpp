@@ -62,6 +62,8 @@ Command mpirun_command(const v1::DaemonConfig& config, const v1::Attempt& attemp
                   for_ranks,
                   folder.log()};
   command.environment[kMarkVariable] = attempt_mark(attempt.run(), attempt.number());
+  // Open MPI does not start without one.
+  if (!environment_variable("HOME")) command.environment["HOME"] = attempt.daemon_home();
   const auto add = [&](std::initializer_list<std::string> words) {
     command.arguments.insert(command.arguments.end(), words);
   };

@@ -17,6 +17,8 @@ namespace {
 
 constexpr int kUsualPage = 100;
 constexpr int kLargestPage = 1000;
+// Each deepens the query's expression, which SQLite limits to 1,000.
+constexpr int kMostFilters = 100;
 
 // Entry n takes a database from format n to format n + 1. A released entry never changes.
 constexpr std::array<const char*, kStoreFormatVersion> kMigrations{R"sql(
@@ -169,6 +171,9 @@ v1::ListRunsResponse RunStore::list(const v1::ListRunsRequest& request) const {
                                                  ? std::numeric_limits<std::int64_t>::max()
                                                  : parse_integer(request.page_token());
   if (!before) fail(ErrorKind::kInvalid, "page_token is not one that ListRuns returned");
+  if (request.labels_size() > kMostFilters) {
+    fail(ErrorKind::kInvalid, "a listing takes at most {} labels", kMostFilters);
+  }
 
   std::string sql = "SELECT record, position FROM runs WHERE position < ?";
   if (request.state() != v1::Run::unspecified) sql += " AND state = ?";

@@ -82,6 +82,7 @@ v1::DaemonStatus Supervisor::status() const {
   status.set_home(home_.root());
   status.set_launcher(config_.launcher());
   status.set_tcp_address(config_.tcp().address());
+  status.mutable_slots();
 
   const std::scoped_lock lock(mutex_);
   std::map<std::string, v1::Slots> by_host;

@@ -2,7 +2,7 @@
 
     convergence.py TEXT PLOT.png
 
-The job is configs/shakespeare.yaml. The loss to reach is the best AdamW run's last. Needs matplotlib.
+The job is configs/shakespeare.yaml. The goal is the best AdamW run's last loss. Needs matplotlib.
 """
 
 import itertools

@@ -74,14 +74,14 @@ def test_followers_get_each_step_once_though_the_daemon_dies(own_muond, long_job
 def test_a_terminal_gets_a_bar_and_ctrl_c_only_detaches(muond):
     run_id = muond.submit(changed(TINY_JOB, {"training.steps": 10**7}))
     reader, terminal = pty.openpty()
-    watcher = subprocess.Popen(
-        ["muonctl", "watch", run_id], env=muond.env | {"TERM": "xterm"}, stderr=terminal
-    )
+    # A shell's background job ignores SIGINT, and would hand that down.
+    command = ["env", "--default-signal=INT", "TERM=xterm", "muonctl", "watch", run_id]
+    watcher = subprocess.Popen(command, env=muond.env, stderr=terminal)
     shown = b""
     while b" left" not in shown:
         shown += os.read(reader, 1000)
     watcher.send_signal(signal.SIGINT)
-    watcher.wait()
+    watcher.wait(timeout=60)
     assert all(word in shown for word in (b"\r", b"loss", b"lr_muon", b"lr_adamw", b"tokens/s"))
     assert muond.json("inspect", run_id)["state"] == "running"
     muond.ctl("cancel", run_id)

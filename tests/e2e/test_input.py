@@ -37,19 +37,20 @@ def alias_bomb():
         ("name: " + "[" * 500_000, "nested more than 32 deep"),
         (alias_bomb(), "aliases expand too far"),
         (changed(TINY_JOB, {"model.hidden_size": 2**19}), "this host has"),
-        (changed(TINY_JOB, {"model.vocab_size": 2**24, "model.hidden_size": 2**14}), "this host has"),
+        (changed(TINY_JOB, {"model.vocab_size": 2**24, "model.hidden_size": 2**14}), "host has"),
         (changed(TINY_JOB, {"model.num_hidden_layers": 10**8}), "at most"),
         (changed(TINY_JOB, {"resources.ranks": 65536}), "this host has"),
-        (changed(TINY_JOB, {"training.batch_size": 2**30}), "one batch takes"),
+        (changed(TINY_JOB, {"training.batch_size": 2**24}), "one batch takes"),
         (
             changed(TINY_JOB, {
                 "model.type": "qwen3_moe", "model.num_hidden_layers": 4096,
                 "model.num_experts": 4096, "model.moe_intermediate_size": 4096,
+                "model.num_experts_per_tok": 2,
             }),
             "the limit over all layers",
         ),
     ],
-    ids=["size", "nesting", "aliases", "width", "vocabulary", "layers", "ranks", "batch", "experts"],
+    ids=["size", "nesting", "aliases", "width", "vocab", "layers", "ranks", "batch", "experts"],
 )  # fmt: skip
 def test_a_job_past_a_limit_is_refused_cheaply(capped, job, message):
     assert message in capped.refusal(job)

@@ -29,7 +29,8 @@ def configure(daemon, **keys):
 @pytest.fixture
 def daemon(slurm, tmp_path):
     with contextlib.closing(Daemon(tmp_path / "a folder with 100%j; $(spaces)")) as daemon:
-        daemon.env |= slurm.variables
+        # Filters that a user's profile may set.
+        daemon.env |= slurm.variables | {"SQUEUE_NAMES": "other", "SCANCEL_PARTITION": "urgent"}
         configure(daemon)
         yield daemon
 

@@ -45,6 +45,10 @@ TEST(RunStore, PagesNeitherSkipNorRepeatWhileRunsComeAndGo) {
     store.put(record_of("1", v1::Run::failed));
   }
   EXPECT_THAT(seen, ElementsAre("5", "4", "3", "2", "1"));
+
+  for (int label = 0; label < 2000; ++label) (*request.mutable_labels())[std::to_string(label)];
+  EXPECT_THAT([&] { std::ignore = store.list(request); },
+              testing::ThrowsMessage<Error>(testing::HasSubstr("at most 100 labels")));
 }
 
 TEST(RunStore, TakesWritersFromManyThreads) {

@@ -3,6 +3,7 @@
 #include <glob.h>
 
 #include <algorithm>
+#include <regex>
 #include <set>
 
 #include "common/fail.h"
@@ -12,8 +13,14 @@ namespace {
 
 std::vector<fs::path> matches_of(const std::string& pattern) {
   if (fs::exists(pattern)) return {pattern};
+  // A folder that exists is meant as it is, brackets and all.
+  fs::path folder = pattern;
+  while (folder.has_relative_path() && !fs::exists(folder)) folder = folder.parent_path();
+  const std::string escaped =
+      std::regex_replace(folder.string(), std::regex(R"([\\*?[])"), R"(\$&)") +
+      pattern.substr(folder.native().size());
   glob_t found{};
-  ::glob(pattern.c_str(), GLOB_NOSORT, nullptr, &found);
+  ::glob(escaped.c_str(), GLOB_NOSORT, nullptr, &found);
   std::vector<fs::path> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
   ::globfree(&found);
   return paths;
