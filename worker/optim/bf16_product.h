@@ -26,8 +26,8 @@ struct Product {
   const std::uint16_t* addend;
   float beta;
   std::uint16_t* out;
-  // Leaves out most of what lies above the diagonal.
-  bool lower_triangle;
+  // Computes the lower triangle, and mirrors it.
+  bool symmetric;
 };
 
 // False also where the CPU has AMX, which the library uses and this does not.

@@ -84,20 +84,6 @@ void run_all(std::span<const Op> ops) {
   });
 }
 
-// In tiles that stay in the first-level cache.
-template <typename Element>
-void mirror_lower_triangle(Element* matrix, std::int64_t side, std::int64_t stride) {
-  constexpr std::int64_t kTile = 8;
-  for (std::int64_t top = 0; top < side; top += kTile) {
-    const auto copy = [=](std::int64_t col, std::int64_t rows) {
-      for (std::int64_t row = top; row < top + rows; ++row)
-        matrix[row * stride + col] = matrix[col * stride + row];
-    };
-    for (std::int64_t col = top; col < std::min(side, top + kTile); ++col) copy(col, col - top);
-    for (std::int64_t col = top + kTile; col < side; ++col) copy(col, kTile);
-  }
-}
-
 void multiply_bf16(const Product& p) {
   const auto bits = [](const at::Tensor& x) { return static_cast<std::uint16_t*>(x.data_ptr()); };
   for (std::int64_t i = 0; i < p.out.size(0); ++i) {
@@ -111,11 +97,23 @@ void multiply_bf16(const Product& p) {
                     static_cast<float>(p.beta),
                     bits(p.out[i]),
                     p.symmetric});
-    if (p.symmetric) mirror_lower_triangle(bits(p.out[i]), p.out.size(1), p.out.size(2));
   }
 }
 
 #ifdef MUOND_HAVE_SGEMMT
+// In tiles that stay in the first-level cache.
+void mirror_lower_triangle(float* matrix, std::int64_t side, std::int64_t stride) {
+  constexpr std::int64_t kTile = 8;
+  for (std::int64_t top = 0; top < side; top += kTile) {
+    const auto copy = [=](std::int64_t col, std::int64_t rows) {
+      for (std::int64_t row = top; row < top + rows; ++row)
+        matrix[row * stride + col] = matrix[col * stride + row];
+    };
+    for (std::int64_t col = top; col < std::min(side, top + kTile); ++col) copy(col, col - top);
+    for (std::int64_t col = top + kTile; col < side; ++col) copy(col, kTile);
+  }
+}
+
 // The BLAS is column-major, so it is asked for the upper triangle of b' a'.
 void multiply_triangle(const Product& p) {
   const auto transposed = [](const at::Tensor& x) {
