@@ -1,5 +1,6 @@
 #include "server/slurm/slurm_launcher.h"
 
+#include <absl/strings/str_replace.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
@@ -17,6 +18,12 @@ constexpr double kSecondsBetweenCancels = 30;
 
 constexpr std::array kFinalStates{"BOOT_FAIL", "CANCELLED",     "COMPLETED", "DEADLINE", "FAILED",
                                   "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"};
+
+// sbatch expands `%j` and its like, unless there is a backslash, which it then takes for an escape.
+std::string as_file_pattern(const std::string& path) {
+  const std::string special = path.find('\\') == std::string::npos ? "%" : "\\";
+  return absl::StrReplaceAll(path, {{special, special + special}});
+}
 
 // For the ends that Slurm itself brought about.
 std::optional<v1::Failure> verdict_on(const SlurmQueue::Job& job) {
@@ -60,7 +67,7 @@ class SlurmLauncher final : public Launcher {
         sbatch_.end(),
         {"--job-name=" + name_, "--no-requeue", "--export=ALL",
          fmt::format("--signal=B:USR2@{}", config.save_seconds()),
-         "--chdir=" + folder_.root().string(), "--output=" + folder_.log().filename().string(),
+         "--chdir=" + folder_.root().string(), "--output=" + as_file_pattern(folder_.log()),
          "--open-mode=append", folder_.batch_script(), sibling_program("muond"), "--batch-job",
          folder_.root(), std::to_string(record.attempts())});
   }

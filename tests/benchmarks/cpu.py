@@ -88,11 +88,11 @@ def report(title, baseline, own, key):
     )
 
 
-def peak():
-    """GFLOP/s per core of a large FP32 product in PyTorch, with both cores busy."""
-    command = [sys.executable, Path(__file__).with_name("product_peak.py")]
+def peak(precision):
+    """GFLOP/s per core of a large product in PyTorch, with both cores busy."""
+    command = [sys.executable, Path(__file__).with_name("product_peak.py"), precision]
     cores = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(2)]
-    return {"gflops": statistics.mean(float(core.communicate()[0]) for core in cores)}
+    return statistics.mean(float(core.communicate()[0]) for core in cores)
 
 
 def model_flops(job):
@@ -104,17 +104,19 @@ def model_flops(job):
     return 6 * tokens * (model["num_hidden_layers"] * per_layer + 256 * width)
 
 
-def report_against_peak(daemon, job, own, gflops):
+def report_against_peak(daemon, job, own):
+    plan = daemon.json("plan", daemon.write(job))
+    method = next(m["method"] for p in plan["parameters"] for m in p["matrices"])
     work = {
-        "forward_backward_ms": model_flops(job),
-        "newton_schulz_ms": daemon.json("plan", daemon.write(job))["ranks"][0][
-            "newton_schulz_flops"
-        ],
+        "forward_backward_ms": (model_flops(job), "fp32"),
+        "newton_schulz_ms": (plan["ranks"][0]["newton_schulz_flops"], method.split()[0]),
     }
-    print(f"  a large FP32 product runs at {gflops:.0f} GFLOP/s per core")
-    for key, flops in work.items():
-        rate = flops / own[key] / 1e6
-        print(f"  {key} {own[key]:.0f}: {flops / 1e9:.1f} GFLOP, {rate / gflops:.0%} of that rate")
+    for key, (flops, precision) in work.items():
+        rate, most = flops / own[key] / 1e6, peak(precision)
+        print(
+            f"  {key} {own[key]:.0f}: {flops / 1e9:.1f} GFLOP, {rate / most:.0%} of a large "
+            f"{precision} product's {most:.0f} GFLOP/s per core"
+        )
 
 
 def optimizer(daemon, rounds):
@@ -131,21 +133,24 @@ def optimizer(daemon, rounds):
 def whole_step(daemon, rounds, precision="fp32"):
     job = changed(WHOLE, {"training.precision": precision})
     sides = {"eager": theirs(job), "compile": theirs(job, "compile"), "muond": ours(daemon, job)}
-    if precision == "fp32":
-        sides["adamw"] = ours(daemon, changed(job, {"training.optimizer": "adamw"}))
-        sides["alone"] = ours(daemon, changed(job, {"resources.ranks": 1}))
-        sides["peak"] = peak
     found = in_turns(sides, rounds)
     for mode in ("eager", "compile"):
         report(f"whole step in {precision}, against {mode}", found[mode], found["muond"], "step_ms")
-    print("  " + ", ".join(f"{key} {value:.0f}" for key, value in found["muond"].items()))
-    if precision == "fp32":
-        report_against_peak(daemon, job, found["muond"], found["peak"]["gflops"])
-        report("2 ranks against 1", found["alone"], found["muond"], "step_ms")
-        print(
-            f"Muon adds {found['muond']['step_ms'] / found['adamw']['step_ms'] - 1:.1%} to AdamW's "
-            "step"
-        )
+
+
+def itself(daemon, rounds):
+    """These ratios are close to the noise and cheap to take, so they get five times the rounds."""
+    jobs = {
+        "muon": WHOLE,
+        "adamw": changed(WHOLE, {"training.optimizer": "adamw"}),
+        "alone": changed(WHOLE, {"resources.ranks": 1}),
+    }
+    found = in_turns({name: ours(daemon, job) for name, job in jobs.items()}, 5 * rounds)
+    muon, adamw = found["muon"]["step_ms"], found["adamw"]["step_ms"]
+    print(f"Muon adds {muon / adamw - 1:.1%} to AdamW's step of {adamw:.0f} ms")
+    report("2 ranks against 1", found["alone"], found["muon"], "step_ms")
+    print("  " + ", ".join(f"{key} {value:.0f}" for key, value in found["muon"].items()))
+    report_against_peak(daemon, WHOLE, found["muon"])
 
 
 def bf16(daemon, rounds):
@@ -208,7 +213,9 @@ def growth(daemon, _):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (optimizer, whole_step, bf16, first_step, growth)}
+    parts = {
+        part.__name__: part for part in (optimizer, whole_step, itself, bf16, first_step, growth)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; default: all")
     parser.add_argument("--rounds", type=int, default=3)
