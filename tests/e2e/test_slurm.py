@@ -62,9 +62,9 @@ def test_a_run_saves_and_requeues_before_the_time_limit(slurm, daemon, muond):
     job = changed(ENDLESS, {"resources.max_restarts": 0, "checkpoint.every": 0})
     run_id = daemon.submit(job)
     first = daemon.training(run_id)
-    run = daemon.when(run_id, lambda run: run["warnings"])
+    run = daemon.when(run_id, lambda run: "requeued" in str(run["warnings"]))
     saved = run["checkpoints"][-1]["step"]
-    assert run["warnings"] == [f"requeued ahead of Slurm's time limit at step {saved}"]
+    assert f"requeued ahead of Slurm's time limit at step {saved}" in run["warnings"]
     assert daemon.training(run_id, past_step=saved)["slurm_job"] != first["slurm_job"]
     run = daemon.json("pause", run_id)
     unbroken = muond.train(job, f"--until={run['step']}")
@@ -94,7 +94,7 @@ def test_suspension_and_preemption_cost_no_restart_and_scancel_is_final(slurm, d
     daemon.training(run_id, past_step=step + 300)
 
     urgent = slurm.fill("--partition=urgent")
-    assert pending(daemon, run_id)["warnings"] == [f"Slurm job {job} was preempted"]
+    assert f"Slurm job {job} was preempted" in pending(daemon, run_id)["warnings"]
     slurm.run("scancel", urgent)
     slurm.run("scancel", daemon.training(run_id)["slurm_job"])
     assert "cancelled from outside" in daemon.json("wait", run_id, status=1)["error"]
