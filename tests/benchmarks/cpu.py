@@ -12,7 +12,7 @@ from pathlib import Path
 
 import yaml
 
-from support.daemon import ROOT, changed, temporary_daemon
+from support.daemon import AVX2, ROOT, changed, temporary_daemon
 
 WHOLE = {
     "model": {
@@ -45,11 +45,6 @@ OPTIMIZER = changed(
         "training.steps": 5,
     },
 )
-AVX2 = {
-    "ATEN_CPU_CAPABILITY": "avx2",
-    "ONEDNN_MAX_CPU_ISA": "AVX2",
-    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
-}
 
 
 def in_turns(sides, rounds):

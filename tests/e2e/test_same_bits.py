@@ -1,6 +1,6 @@
 import pytest
 
-from support.daemon import TINY_JOB, changed
+from support.daemon import AVX2, TINY_JOB, changed
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -69,3 +69,16 @@ def test_another_thread_count_goes_on_with_a_warning(muond):
     run = muond.resume(muond.train(TINY_JOB, "--until=2"), {"resources.threads_per_rank": 2})
     assert run["state"] == "succeeded"
     assert any("threads_per_rank changed from 1 to 2" in warning for warning in run["warnings"])
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 2e-2)])
+def test_a_processor_with_only_avx2_trains_the_same_model(muond, own_muond, precision, tolerance):
+    own_muond.env |= AVX2
+    # Large enough for each product's fastest kernel.
+    keys = {"model.hidden_size": 256, "model.intermediate_size": 512, "data.sequence_length": 64}
+    keys |= {"training.steps": 3, "training.precision": precision}
+    job = changed(TINY_JOB, keys | {"training.muon.ns_precision": precision})
+    held = own_muond.train(job)
+    assert held["environment"]["processor"].endswith("AVX2")
+    assert held["environment"]["auto_ns_precision"] == "fp32"
+    assert held["loss"] == pytest.approx(muond.train(job)["loss"], rel=tolerance)

@@ -1,6 +1,7 @@
 #include "worker/optim/cpu_product.h"
 
 #include <ATen/Context.h>
+#include <ATen/Version.h>
 
 #include "worker/optim/ns_method.h"
 
@@ -21,7 +22,8 @@ bool suits_onednn(const at::Tensor& out, const at::Tensor& a) {
 #ifdef __x86_64__
   constexpr std::int64_t kMultiple = 64;
   constexpr std::int64_t kDeepest = 4096;
-  static const bool gains = __builtin_cpu_is("amd") && at::hasMKLDNN();
+  static const bool gains =
+      __builtin_cpu_is("amd") && at::hasMKLDNN() && at::get_cpu_capability() == "AVX512";
   return gains && out.scalar_type() == at::kFloat && out.is_contiguous() && out.numel() > 0 &&
          a.numel() > 0 && (out.size(0) | out.size(1) | a.size(1)) % kMultiple == 0 &&
          a.size(1) <= kDeepest;
