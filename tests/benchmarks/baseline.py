@@ -17,8 +17,8 @@ import transformers
 from torch import distributed
 
 WARM_UP_STEPS = 2
-# Where BF16 products are emulated, one step is enough to tell.
-LONG_STEP_SECONDS = 60
+# Where BF16 products are emulated, one step is enough to tell, after that which compiles.
+LONG_STEP_SECONDS = 5
 
 
 def train(rank, job, mode, meeting_place):
@@ -60,10 +60,10 @@ def train(rank, job, mode, meeting_place):
         times.append((time.perf_counter() - start, time.perf_counter() - reduced))
         longest = torch.tensor(times[-1][0])
         distributed.all_reduce(longest, distributed.ReduceOp.MAX)
-        if longest > LONG_STEP_SECONDS:
+        if longest > LONG_STEP_SECONDS and len(times) > (mode == "compile"):
             break
     if rank == 0:
-        timed = times[WARM_UP_STEPS:] or times
+        timed = times[WARM_UP_STEPS:] or times[-1:]
         step, optimizer = (1000 * statistics.median(own) for own in zip(*timed, strict=True))
         print(json.dumps({"step_ms": step, "optimizer_ms": optimizer}))
     distributed.destroy_process_group()
