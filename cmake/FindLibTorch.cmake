@@ -1,5 +1,6 @@
-# Finds LibTorch in a conda environment or inside a PyTorch wheel (put the wheel's `torch` folder on
-# CMAKE_PREFIX_PATH). Defines LibTorch::cpu, and LibTorch::cuda and LibTorch::python where present.
+# Finds LibTorch in a conda environment or inside a PyTorch wheel (give its `torch` folder as
+# LibTorch_ROOT: on CMAKE_PREFIX_PATH, its own protoc would be found). Defines LibTorch::cpu, and
+# LibTorch::cuda and LibTorch::python where present.
 #
 # PyTorch's own TorchConfig.cmake is not used: for a CUDA wheel it demands a CUDA toolkit even in a
 # CPU build, and it puts the wheel's private copies of protobuf and fmt ahead of the system's.

@@ -34,8 +34,8 @@ set_up_conda() {
   once "$prefix/.complete" "$root/environment.yml" -- \
     create_conda_environment "$prefix" "$root/environment.yml"
   export PATH=$prefix/bin:$PATH
-  cmake_options=(-DCMAKE_C_COMPILER="$prefix/bin/gcc" -DCMAKE_CXX_COMPILER="$prefix/bin/g++")
-  prefixes=$prefix
+  cmake_options=(-DCMAKE_C_COMPILER="$prefix/bin/gcc" -DCMAKE_CXX_COMPILER="$prefix/bin/g++"
+    -DCMAKE_PREFIX_PATH="$prefix")
 }
 
 install_debian_packages() {
@@ -66,8 +66,10 @@ set_up_system() {
   install_debian_packages
   once "$prefix/.complete" "$root/scripts/requirements.txt" -- create_virtual_environment "$prefix"
   export PATH=$prefix/bin:$PATH:/usr/local/cuda/bin
-  cmake_options=()
-  prefixes=
+  local packages
+  packages=$(python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
+  cmake_options=(-DLibTorch_ROOT="$packages/torch" -DNCCL_ROOT="$packages/nvidia/nccl"
+    -Dpybind11_ROOT="$packages/pybind11")
 }
 
 set_up() {
@@ -98,13 +100,11 @@ set_up() {
 
 # configure FOLDER [CMAKE OPTION]...
 configure() {
-  local folder=$1 packages
+  local folder=$1
   shift
   [[ -f $folder/build.ninja ]] && return
-  packages=$(python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
-  cmake -S "$root" -B "$folder" -G Ninja -Wno-dev --log-level=WARNING "${cmake_options[@]}" \
-    -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DPython_EXECUTABLE="$(command -v python)" \
-    -DCMAKE_PREFIX_PATH="$prefixes;$packages/torch;$packages/nvidia/nccl;$packages/pybind11" "$@" >&2
+  cmake -S "$root" -B "$folder" -G Ninja -Wno-dev --no-warn-unused-cli --log-level=WARNING \
+    "${cmake_options[@]}" -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DPython_EXECUTABLE="$(command -v python)" "$@" >&2
 }
 
 # build TARGET
