@@ -1,5 +1,7 @@
 #include "client/commands.h"
 
+#include <absl/strings/ascii.h>
+
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <thread>
@@ -128,7 +130,8 @@ int plan(const Arguments& arguments) {
 int list(const Arguments& arguments) {
   v1::ListRunsRequest request;
   v1::Run::State state = v1::Run::unspecified;
-  if (!arguments.state.empty() && !v1::Run::State_Parse(arguments.state, &state)) {
+  if (!arguments.state.empty() &&
+      !v1::Run::State_Parse(absl::AsciiStrToLower(arguments.state), &state)) {
     fail(
         ErrorKind::kInvalid,
         "--state takes queued, starting, running, pausing, paused, succeeded, failed or cancelled");

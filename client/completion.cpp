@@ -15,12 +15,30 @@ constexpr std::pair<std::string_view, std::string_view> kScripts[]{
 #include "completion_scripts.inc"
 };
 
-// The keys of the block that `typed` has reached, each ending in "." or "=".
+// `assignment` is KEY=START.
+Words values_of(const google::protobuf::FieldDescriptor& field, const std::string& assignment) {
+  const v1::Key& key = field.options().GetExtension(v1::key);
+  const std::string start = assignment.substr(0, assignment.find('=') + 1);
+  Words values;
+  for (const std::string& choice : key.choices()) values.push_back(start + choice);
+  if (!key.path()) return values;
+  const fs::path folder = fs::path(assignment.substr(start.size())).parent_path();
+  std::error_code unreadable;
+  for (const auto& entry : fs::directory_iterator(folder.empty() ? "." : folder, unreadable)) {
+    values.push_back(start + (folder / entry.path().filename()).string() +
+                     (entry.is_directory(unreadable) ? "/" : ""));
+  }
+  return values;
+}
+
+// The keys of the block that `typed` has reached, each ending in "." or "=", or a key's values.
 Words job_keys(const std::string& typed) {
   const google::protobuf::Descriptor* block = v1::Job::descriptor();
   std::size_t start = 0;
-  for (std::size_t dot = 0; (dot = typed.find('.', start)) != std::string::npos; start = dot + 1) {
-    const auto* field = block->FindFieldByName(typed.substr(start, dot - start));
+  for (std::size_t end = 0; (end = typed.find_first_of(".=", start)) != std::string::npos;
+       start = end + 1) {
+    const auto* field = block->FindFieldByName(typed.substr(start, end - start));
+    if (field != nullptr && typed[end] == '=') return values_of(*field, typed);
     if (field == nullptr || field->message_type() == nullptr) return {};
     block = field->message_type();
   }
@@ -44,6 +62,14 @@ Words run_ids() {
     return {};  // The command itself will say why.
   }
   return ids;
+}
+
+Words states() {
+  Words names;
+  for (int state = v1::Run::queued; state <= v1::Run::State_MAX; ++state) {
+    names.emplace_back(v1::Run::State_Name(static_cast<v1::Run::State>(state)));
+  }
+  return names;
 }
 
 Words flags_of(const CLI::App& command) {
@@ -72,6 +98,8 @@ Words candidates(const CLI::App& app, const Words& words) {
   };
   const std::string& before = words[words.size() - 2];
   if (before == "--set" || before == "--grid") return job_keys(typed);
+  if (before == "--format") return {"csv", "jsonl"};
+  if (before == "--state") return states();
   if (takes_value(before)) return {};
   if (command->get_name() == "completion") return {"bash", "fish", "zsh"};
 

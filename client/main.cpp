@@ -30,9 +30,14 @@ class CommandLine {
 
   template <typename Value>
   CommandLine& option(const std::string& name, Value& value, const std::string& help) {
-    command_.add_option(name, value, help)
-        ->required(!name.starts_with('-'))
-        ->allow_extra_args(false);
+    CLI::Option* added = command_.add_option(name, value, help);
+    added->required(!name.starts_with('-'))->allow_extra_args(false);
+    if constexpr (std::is_convertible_v<std::int64_t, Value>) {
+      // A step pasted from a checkpoint's name would be read as octal.
+      added->transform([](const std::string& text) {
+        return text.substr(std::min(text.find_first_not_of('0'), text.size() - 1));
+      });
+    }
     return *this;
   }
   CommandLine& flag(const std::string& name, bool& value, const std::string& help) {
@@ -182,6 +187,9 @@ int run(int argc, char** argv) {
   }
 
   try {
+    if (argc > 1 && std::string_view(argv[1]) == "help") {
+      app.parse(std::string(argc > 2 ? argv[2] : "") + " --help");
+    }
     app.parse(argc, argv);
   } catch (const CLI::CallForHelp& help) {
     app.exit(help);

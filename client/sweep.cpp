@@ -117,7 +117,13 @@ int sweep(const Arguments& arguments) {
       v1::SubmitRunRequest request;
       *request.mutable_job() = with(with(job, candidate.settings), seed);
       request.set_request_id(request_id_of(arguments));
-      candidate.runs.push_back(daemon.call(&Stub::SubmitRun, request).id());
+      try {
+        candidate.runs.push_back(daemon.call(&Stub::SubmitRun, request).id());
+      } catch (const Error& error) {
+        fail(error.kind(),
+             "{}; `muonctl list --label sweep={}` shows what the sweep had queued, which goes on",
+             error.what(), name);
+      }
       if (arguments.no_wait && !arguments.json) std::cout << candidate.runs.back() << "\n";
     }
   }

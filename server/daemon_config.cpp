@@ -61,7 +61,8 @@ void resolve_slurm(v1::DaemonConfig& config, const Origins& origins) {
   for (int index = 0; const std::string& word : config.slurm().sbatch_args()) {
     const std::string key = fmt::format("slurm.sbatch_args[{}]", index++);
     // sbatch would take a stray word for the script.
-    if (!word.starts_with("--") || word.find(' ') < word.find('=')) {
+    if (!word.starts_with("--") || word.find(' ') < word.find('=') ||
+        word.find(" --") != std::string::npos) {
       origins.refuse(key, "takes one --NAME or --NAME=VALUE, not \"{}\"", word);
     }
   }
@@ -102,7 +103,8 @@ void require_readable(const std::string& key, const std::string& path, const Ori
 void check_address(const std::string& key, const std::string& address, const Origins& origins) {
   const std::size_t colon = address.rfind(':');
   const std::int64_t port = parse_integer(address.substr(colon + 1)).value_or(0);
-  if (colon == std::string::npos || colon == 0 || port < 1 || port > UINT16_MAX) {
+  if (colon == std::string::npos || colon == 0 || port < 1 || port > UINT16_MAX ||
+      address.find('/') != std::string::npos) {
     origins.refuse(key, "takes HOST:PORT, such as 127.0.0.1:7070, not \"{}\"", address);
   }
 }

@@ -25,7 +25,8 @@ int run(int argc, char** argv) {
   app.add_option("--config", config, "The config file (default: muond.yaml in the state folder)");
   app.add_option("--idle-exit", idle_exit,
                  "Leave after this many seconds without a run or a request");
-  const CLI::Option* keys = app.add_flag("--keys", "Print every key of a job and of the config");
+  bool keys = false;
+  app.add_flag("--keys", keys, "Print every key of a job and of the config");
   std::pair<std::string, int> batch_job;
   const CLI::Option* in_batch_job = app.add_option("--batch-job", batch_job)->group("");
   app.footer("Example: muond --home /var/lib/muond --config /etc/muond/muond.yaml");
@@ -35,7 +36,7 @@ int run(int argc, char** argv) {
     return app.exit(error) == 0 ? 0 : 2;
   }
 
-  if (*keys) {
+  if (keys) {
     std::cout << muond::key_reference();
     return 0;
   }

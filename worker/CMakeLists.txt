@@ -1,4 +1,9 @@
 find_package(LibTorch REQUIRED GLOBAL)
+get_filename_component(torch_folder "${LibTorch_torch_cpu}" DIRECTORY)
+# The wheel brings its own OpenMP runtime, and a process must have only one.
+if(EXISTS "${torch_folder}/libgomp.so.1" AND NOT EXISTS "${torch_folder}/libgomp.so")
+  set(OpenMP_gomp_LIBRARY "${torch_folder}/libgomp.so.1" CACHE FILEPATH "")
+endif()
 find_package(OpenMP REQUIRED GLOBAL COMPONENTS CXX)
 
 # The optimizer, with its sharding and the communicator's interface. It needs LibTorch alone.
@@ -19,7 +24,6 @@ set_source_files_properties(optim/bf16_product.cpp optim/cpu_kernels.cpp PROPERT
   COMPILE_OPTIONS "-O3;-fno-math-errno;-fno-trapping-math" SKIP_PRECOMPILE_HEADERS ON)
 
 # The triangle product must come from the MKL that LibTorch itself uses. The wheel hides its copy.
-get_filename_component(torch_folder "${LibTorch_torch_cpu}" DIRECTORY)
 find_library(MUOND_MKL_INTERFACE mkl_intel_lp64 PATHS "${torch_folder}" NO_DEFAULT_PATH)
 if(MUOND_MKL_INTERFACE)
   target_compile_definitions(muond_optim PRIVATE MUOND_HAVE_SGEMMT)

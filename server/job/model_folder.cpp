@@ -75,7 +75,8 @@ v1::Model read_hugging_face_config(const fs::path& path) {
     if (entry.kind == Kind::kNull || entry.key == "rope_scaling" || entry.key == "lora") continue;
     check_implemented(entry, origins);
     const Field* field = find_key(*v1::Model::descriptor(), entry.key);
-    if (field != nullptr && std::ranges::count(key_of(*field).types(), type->text) > 0) {
+    if (field != nullptr &&
+        std::ranges::count(key_of(*field).types(), absl::AsciiStrToLower(type->text)) > 0) {
       // Some versions write a key under both of its names.
       std::erase_if(block.items, [&](const YamlValue& own) {
         return find_key(*field->containing_type(), own.key) == field;
@@ -83,9 +84,13 @@ v1::Model read_hugging_face_config(const fs::path& path) {
       block.items.push_back(entry);
     }
   }
-  const YamlValue* rope = entry_of(config, "rope_scaling");
-  if (rope == nullptr) rope = entry_of(config, "rope_parameters");
-  if (rope != nullptr) add_rope(*rope, block, origins);
+  for (const char* key : {"rope_scaling", "rope_parameters"}) {
+    const YamlValue* rope = entry_of(config, key);
+    if (rope != nullptr && rope->kind != Kind::kMap) origins.refuse(key, "takes a block of keys");
+    if (rope == nullptr || rope->items.empty()) continue;
+    add_rope(*rope, block, origins);
+    break;
+  }
 
   v1::Model model;
   read_tree(block, "model", model, origins);

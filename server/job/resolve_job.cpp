@@ -14,7 +14,6 @@ namespace muond {
 namespace {
 
 constexpr int kUsualMicroBatch = 8;
-constexpr int kMostLabels = 64;
 
 void resolve_batches(v1::Training& training, const Origins& origins) {
   if (!training.has_batch_size()) {
@@ -167,7 +166,6 @@ ResolvedJob resolve_job(WrittenJob written, bool has_gpus) {
   if (!job.training().has_steps()) {
     origins.refuse("training.steps", "is missing. Optimizer steps in all.");
   }
-  if (job.labels_size() > kMostLabels) origins.refuse("labels", "takes at most {}", kMostLabels);
   translate_deepmd_blocks(written);
   resolve_optimizer(*job.mutable_training(), origins);
   read_model_folder(written);

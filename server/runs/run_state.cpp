@@ -113,7 +113,7 @@ void apply_outcome(v1::StoredRun& record, const v1::Progress& outcome) {
   } else {
     std::string_view cause = "gave way to a higher priority";
     if (stop != v1::Launch::STOP_PREEMPT) {
-      cause = record.launch().has_slurm_job() ? "requeued ahead of Slurm's time limit"
+      cause = record.launch().has_slurm_job() ? "requeued slurm.save_seconds before the time limit"
                                               : "requeued on SIGUSR2";
     }
     add_warning(run, fmt::format("{} at step {}", cause, run.step()));

@@ -23,6 +23,7 @@ using google::protobuf::Reflection;
 using Kind = YamlValue::Kind;
 
 constexpr std::size_t kLongestText = 4096;
+constexpr int kMostLabels = 64;
 
 std::string shown(const YamlValue& value) {
   if (value.kind == Kind::kNull) return "an empty value";
@@ -78,6 +79,10 @@ class Binder {
       bind_item(value, message, field, key);
     } else {
       reflection.ClearField(&message, &field);
+      if (value.kind != Kind::kList && key_of(field).has_length()) {
+        origins_.refuse(key, "takes a list of {} values in square brackets, not {}",
+                        key_of(field).length(), shown(value));
+      }
       if (value.kind != Kind::kList) bind_item(value, message, field, key);
       for (std::size_t i = 0; value.kind == Kind::kList && i < value.items.size(); ++i) {
         const std::string item_key = fmt::format("{}[{}]", key, i);
@@ -123,6 +128,8 @@ class Binder {
         reflection.RemoveLast(&message, &field);
       }
       if (is_override_ && entry.kind == Kind::kNull) continue;
+      if (reflection.FieldSize(message, &field) == kMostLabels)
+        origins_.refuse(key, "takes at most {}", kMostLabels);
       Message& pair = *reflection.AddMessage(&message, &field);
       pair.GetReflection()->SetString(&pair, name, entry.key);
       bind_item(entry, pair, *field.message_type()->map_value(), label);
@@ -210,11 +217,16 @@ class Binder {
   std::string text(const YamlValue& value, const Field& field, const std::string& key) const {
     const v1::Key& rule = key_of(field);
     const std::vector<std::string> choices(rule.choices().begin(), rule.choices().end());
+    if (value.text == "None" && std::ranges::count(choices, "none") > 0) {
+      origins_.refuse(key, "Python's None means one thing in PyTorch and another in Dion; write {}",
+                      fmt::join(choices, " or "));
+    }
     for (const std::string& choice : choices) {
       if (absl::EqualsIgnoreCase(choice, value.text)) return choice;
     }
     if (!choices.empty()) {
-      const std::string close = closest_word(value.text, choices);
+      // One letter makes another word of a short one: "gpu" is no slip for "cpu".
+      const std::string close = value.text.size() > 3 ? closest_word(value.text, choices) : "";
       origins_.refuse(key, "takes {}, not {}{}", fmt::join(choices, " or "), shown(value),
                       close.empty() ? "" : fmt::format("; did you mean {}?", close));
     }
@@ -296,11 +308,13 @@ void fill_field(Message& message, const Field& field, const std::string& key,
 
 void read_yaml(const std::string& text, const fs::path& folder, Message& message,
                Origins& origins) {
-  const YamlValue document = parse_yaml(text, origins.source());
+  YamlValue document = parse_yaml(text, origins.source());
   if (document.kind == Kind::kScalar || document.kind == Kind::kList) {
     fail(ErrorKind::kInvalid, "{}:{}: expected `key: value` lines, not {}", origins.source(),
          document.line, shown(document));
   }
+  // As in Compose, these hold anchors.
+  std::erase_if(document.items, [](const YamlValue& entry) { return entry.key.starts_with("x-"); });
   Binder(*message.GetDescriptor(), folder, origins, false).bind_block(document, message, "", false);
 }
 

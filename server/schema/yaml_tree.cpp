@@ -28,6 +28,8 @@ class TreeBuilder final : public YAML::EventHandler {
   explicit TreeBuilder(const std::string& source) : source_(source) {}
 
   [[nodiscard]] YamlValue take() { return std::exchange(root_, {}); }
+  // Of the last value that was read.
+  [[nodiscard]] int last_line() const { return last_line_; }
 
   void OnDocumentStart(const YAML::Mark& /*mark*/) override {}
   void OnDocumentEnd() override {}
@@ -101,6 +103,7 @@ class TreeBuilder final : public YAML::EventHandler {
   }
 
   void add(YamlValue value, YAML::anchor_t anchor) {
+    last_line_ = std::max(last_line_, value.line);
     if (anchor != YAML::NullAnchor) {
       charge(value, open_.size(), value.line);
       anchors_[anchor] = value;
@@ -146,8 +149,13 @@ class TreeBuilder final : public YAML::EventHandler {
   std::vector<Open> open_;
   std::map<YAML::anchor_t, YamlValue> anchors_;
   std::size_t copied_bytes_ = 0;
+  int last_line_ = 1;
   YamlValue root_;
 };
+
+bool is_json(const std::string& text) {
+  return absl::StartsWith(absl::StripLeadingAsciiWhitespace(text), "{");
+}
 
 // The parser's own words name its state, not the slip that led there.
 std::string explain(const YAML::Exception& error, const std::string& text) {
@@ -156,15 +164,18 @@ std::string explain(const YAML::Exception& error, const std::string& text) {
   if (line.find('\t') < line.find_first_not_of(" \t")) {
     return "this line is indented with a tab; YAML takes only spaces";
   }
+  if (error.msg.starts_with(YAML::ErrorMsg::UNKNOWN_ANCHOR)) {
+    return "`*` starts an alias, and this one has no anchor; put a glob in quotes";
+  }
   const bool stray_comma = std::string(absl::StripAsciiWhitespace(line)).ends_with("},");
-  return fmt::format("not valid YAML ({}); {}", error.msg,
+  return fmt::format("not valid {} ({}); {}", is_json(text) ? "JSON" : "YAML", error.msg,
                      stray_comma ? "remove the comma after the block"
                                  : "check the indentation, colons, quotes and brackets up to here");
 }
 
 // JSON escapes a character past U+FFFF as two halves, and YAML only whole.
 std::string join_surrogates(const std::string& text) {
-  if (!absl::StartsWith(absl::StripLeadingAsciiWhitespace(text), "{")) return text;
+  if (!is_json(text)) return text;
   std::string joined;
   std::size_t rest = 0;
   static const std::regex pair(R"(\\u(d[89ab][0-9a-f]{2})\\u(d[c-f][0-9a-f]{2}))",
@@ -183,7 +194,8 @@ std::string join_surrogates(const std::string& text) {
 
 YamlValue parse_yaml(const std::string& text, const std::string& source) {
   check_settings_text(text, source);
-  std::istringstream stream(join_surrogates(text));
+  // The parser lets a quote run to the end of the text, but not past the end of a document.
+  std::istringstream stream(join_surrogates(text) + (text.ends_with('\n') ? "...\n" : "\n...\n"));
   TreeBuilder builder(source);
   YamlValue document;
   try {
@@ -201,7 +213,14 @@ YamlValue parse_yaml(const std::string& text, const std::string& source) {
       document = std::move(next);
     }
   } catch (const YAML::Exception& error) {
-    fail(ErrorKind::kInvalid, "{}:{}: {}", source, error.mark.line + 1, explain(error, text));
+    if (error.msg == YAML::ErrorMsg::DOC_IN_SCALAR) {
+      fail(ErrorKind::kInvalid, "{}:{}: a quote on this line or a later one is never closed",
+           source, builder.last_line());
+    }
+    const int last =
+        static_cast<int>(std::ranges::count(text, '\n')) + (text.ends_with('\n') ? 0 : 1);
+    fail(ErrorKind::kInvalid, "{}:{}: {}", source, std::min(last, error.mark.line + 1),
+         explain(error, text));
   }
   return document;
 }

@@ -55,6 +55,8 @@ void SlurmQueue::poll(double seconds) {
   } else {
     const bool is_new = trouble_.empty();
     trouble_ = "Slurm does not answer: " + last_words(result->output);
+    if (result->output.starts_with("cannot start"))
+      trouble_ += "; put Slurm's commands (Debian: slurm-client) on the daemon's PATH";
     if (is_new) spdlog::warn("{}", trouble_);
   }
 }

@@ -147,22 +147,29 @@ def test_every_command_has_help_with_an_example(muond):
     assert {"init", "submit", "shutdown"} < set(commands)
     for command in commands:
         assert f"Example: muonctl {command}" in muond.ctl(command, "--help").stdout
+    assert muond.ctl("help", "submit").stdout == muond.ctl("submit", "--help").stdout
     assert re.fullmatch(r"muonctl \d+\.\d+\.\d+\n", muond.ctl("--version").stdout)
 
 
 def test_bash_completes_commands_flags_keys_and_runs(muond, run):
     def completions(*words):
         script = (
-            'eval "$(muonctl completion bash)"; COMP_WORDS=(muonctl "$@"); COMP_CWORD=$#; '
+            'eval "$(muonctl completion bash)"; COMP_LINE="muonctl $*"; COMP_POINT=${#COMP_LINE}; '
             '_muonctl; echo "${COMPREPLY[@]}"'
         )
         command = ["bash", "-c", script, "bash", *words]
-        return subprocess.run(command, env=muond.env, capture_output=True, text=True).stdout.split()
+        done = subprocess.run(
+            command, env=muond.env, cwd=muond.folder, capture_output=True, text=True
+        )
+        return done.stdout.split()
 
     assert completions("res") == ["resume"]
     assert completions("submit", "job.yaml", "--w") == ["--wait"]
     assert completions("submit", "--set", "training.muon.mom") == ["training.muon.momentum="]
-    assert completions("resume", "--until", "5", run["id"][:8]) == [run["id"]]
+    assert completions("submit", "--set", "training.optimizer=m") == ["muon"]
+    assert completions("submit", "--set", "data.train=text.t") == ["text.txt"]
+    assert completions("list", "--state", "pau") == ["pausing", "paused"]
+    assert completions("resume", "--set", "name=a", run["id"][:8]) == [run["id"]]
     assert completions("export", run["id"], "") == completions("submit", "") == []
 
 
@@ -174,3 +181,10 @@ def test_init_names_the_data_from_anywhere_and_overwrites_nothing(muond):
         muond.ctl("init", job, "--data", data.name)
         assert "exists" in muond.ctl("init", job, status=1).stderr
         assert muond.json("plan", job)["job"]["data"]["train"] == [str(data)]
+
+
+def test_a_step_with_leading_zeros_is_decimal(muond):
+    run = muond.train(TINY_JOB, "--until=00000010")
+    assert run["step"] == 10
+    (row,) = muond.ctl("metrics", run["id"], "--after=09").stdout.splitlines()
+    assert json.loads(row)["step"] == 10

@@ -86,11 +86,13 @@ def test_a_models_config_as_people_save_it_gives_the_clean_ones_model(muond, tmp
     expected = model_of(clean)
     for text in (
         "\ufeff" + clean.replace("\n", "\r\n"),
-        json.dumps(CONFIG, indent="\t"),
+        json.dumps(CONFIG | {"model_type": "Llama"}, indent="\t"),
         json.dumps(CONFIG | {"_name_or_path": "C:\\é\\🦙", "max_length": float("inf")}),
         json.dumps(CONFIG | {"hidden_size": "32", "vocab_size": 256.0}, separators=(",", ":")),
     ):
         assert model_of(text) == expected, text
+    ropes = {"rope_scaling": {}, "rope_parameters": {"rope_theta": 5e5, "rope_type": "default"}}
+    assert model_of(json.dumps(CONFIG | ropes))["rope_theta"] == 5e5
 
 
 def test_a_daemons_config_as_people_save_it_gives_the_clean_ones_slots(own_muond):
@@ -105,6 +107,7 @@ def test_a_daemons_config_as_people_save_it_gives_the_clean_ones_slots(own_muond
     ("text", "message"),
     [
         ("hosts:\n\t- name: a", ":2: this line is indented with a tab"),
+        ("http_address: http://127.0.0.1:9465", "takes HOST:PORT"),
         ("max_queued:", ":1: max_queued: has no value"),
         ("slurm: {max_jobs: 5}", ":1: slurm: is given, but `launcher: slurm` is not"),
         ("launcher: slurm\nhosts: [{name: localhost}]", ":2: hosts: cannot stand beside"),

@@ -64,7 +64,7 @@ def test_a_run_saves_and_requeues_before_the_time_limit(slurm, daemon, muond):
     first = daemon.training(run_id)
     run = daemon.when(run_id, lambda run: "requeued" in str(run["warnings"]))
     saved = run["checkpoints"][-1]["step"]
-    assert f"requeued ahead of Slurm's time limit at step {saved}" in run["warnings"]
+    assert f"requeued slurm.save_seconds before the time limit at step {saved}" in run["warnings"]
     assert daemon.training(run_id, past_step=saved)["slurm_job"] != first["slurm_job"]
     run = daemon.json("pause", run_id)
     unbroken = muond.train(job, f"--until={run['step']}")

@@ -60,7 +60,7 @@ TEST(Job, AFileAsPeopleSaveItGivesTheCleanFilesJob) {
   for (const char c : clean) with_crlf += c == '\n' ? "\r\n" : std::string(1, c);
   for (const std::string& text :
        {"\xEF\xBB\xBF" + clean, with_crlf, "---\n" + clean + "---\n", clean + "checkpoint:\n",
-        expected,
+        clean + "...\n", "x-spare: &spare {a: 1}\n" + clean, expected,
         kStart + with_muon("schedule: &s {type: Cosine, warmup_steps: 5}") +
             "  adamw: {schedule: {warmup_steps: 7, <<: *s}}\n"}) {
     EXPECT_EQ(to_json(resolve_text(text)), expected) << text;
@@ -95,6 +95,12 @@ TEST(Job, ARefusalGivesThePlaceTheKeyAndTheFix) {
       {with_muon("ns_coefficients: [1, 2]"), "three numbers"},
       {with_muon("ns_coefficients: you, ns_steps: 6"), "these ns_coefficients have 5 steps"},
       {"resources: {min_ranks: 2}", "2 is above resources.ranks (1)"},
+      {"name: \"a\nresources: {ranks: 2}\n",
+       ":7: a quote on this line or a later one is never closed"},
+      {"name: 'a\npriority: 2", ":7: a quote on this line"},
+      {"name: *.txt", "put a glob in quotes"},
+      {"  adamw:\n    betas: (0.9, 0.95)", "2 values in square brackets"},
+      {with_muon("adjust_lr_fn: None"), "Python's None"},
       {"---\nname: b", ":8: a second YAML document"},
       {"name: caf\xE9", ":7: this is not UTF-8 text"},
       {"labels: &a {b: *a}", "an alias stands inside its own anchor"},
@@ -106,6 +112,14 @@ TEST(Job, ARefusalGivesThePlaceTheKeyAndTheFix) {
     EXPECT_THAT(message,
                 testing::AllOf(testing::StartsWith("/jobs/job.yaml"), HasSubstr(test.second)));
   }
+}
+
+TEST(Job, LabelsAreRefusedAtTheFirstPastTheLimit) {
+  std::string labels = "labels:\n";
+  for (int index = 0; index < 64; ++index) labels += fmt::format("  k{}: v\n", index);
+  EXPECT_EQ(resolve(labels, {"labels.k0=w"}).labels_size(), 64);
+  EXPECT_THAT(error_of([&] { resolve(labels + "  more: v\n  bad: [1]"); }),
+              HasSubstr("takes at most 64"));
 }
 
 TEST(Job, AliasesCannotExpandWithoutBound) {

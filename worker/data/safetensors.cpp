@@ -54,6 +54,8 @@ SafetensorsFile::Entry parse_entry(const std::string& name, const nlohmann::json
 }
 
 std::map<std::string, SafetensorsFile::Entry> parse_entries(std::string_view bytes) {
+  if (bytes.starts_with("version https://git-lfs"))
+    fail(ErrorKind::kInvalid, "it is a Git LFS pointer; run `git lfs pull`");
   if (bytes.size() <= kLengthBytes || bytes[kLengthBytes] != '{')
     fail(ErrorKind::kInvalid, "it has no header");
   std::uint64_t length = 0;
