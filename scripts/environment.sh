@@ -69,7 +69,7 @@ set_up_system() {
   local packages
   packages=$(python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
   cmake_options=(-DLibTorch_ROOT="$packages/torch" -DNCCL_ROOT="$packages/nvidia/nccl"
-    -Dpybind11_ROOT="$packages/pybind11")
+    -Dpybind11_ROOT="$packages/pybind11" --no-warn-unused-cli)
 }
 
 set_up() {
@@ -103,7 +103,7 @@ configure() {
   local folder=$1
   shift
   [[ -f $folder/build.ninja ]] && return
-  cmake -S "$root" -B "$folder" -G Ninja -Wno-dev --no-warn-unused-cli --log-level=WARNING \
+  cmake -S "$root" -B "$folder" -G Ninja --log-level=WARNING \
     "${cmake_options[@]}" -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DPython_EXECUTABLE="$(command -v python)" "$@" >&2
 }
 

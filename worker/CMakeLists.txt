@@ -41,6 +41,14 @@ if(MUOND_CUDA)
   target_compile_options(muond_cuda PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr>")
   target_link_libraries(muond_cuda PUBLIC LibTorch::cpu CUDA::cudart CUDA::cublasLt NCCL::nccl)
+  # cuBLAS and cuBLASLt must be of one version, so the wheel's go ahead of the toolkit's.
+  find_file(MUOND_WHEEL_CUBLASLT libcublasLt.so.${CUDAToolkit_VERSION_MAJOR}
+    PATHS "${torch_folder}/../../nvidia" PATH_SUFFIXES cu${CUDAToolkit_VERSION_MAJOR}/lib cublas/lib
+    NO_DEFAULT_PATH)
+  if(MUOND_WHEEL_CUBLASLT)
+    cmake_path(GET MUOND_WHEEL_CUBLASLT PARENT_PATH wheel_cuda_folder)
+    target_link_options(muond_cuda INTERFACE "LINKER:--disable-new-dtags,-rpath,${wheel_cuda_folder}")
+  endif()
   target_link_libraries(muond_optim PRIVATE muond_cuda)
   if(TARGET LibTorch::cuda)
     target_link_libraries(muond_optim PUBLIC LibTorch::cuda)

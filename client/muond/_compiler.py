@@ -167,18 +167,12 @@ class _Task:
         """Returns the shared library, which it unpacks into `folder`."""
         package = f"{folder}.pt2"
         program = torch.export.export(graph, self.arguments())
-        options = dict(_INDUCTOR_OPTIONS)
-        # A GPU's kernels are chosen now, so the worker's own setting would come too late.
-        was_deterministic = torch.are_deterministic_algorithms_enabled()
-        if self.parameters[0].is_cuda:
-            options["deterministic"] = True
-            torch.use_deterministic_algorithms(True)
-        try:
-            torch._inductor.aoti_compile_and_package(
-                program, package_path=package, inductor_configs=options
-            )
-        finally:
-            torch.use_deterministic_algorithms(was_deterministic)
+        options = _INDUCTOR_OPTIONS | (
+            {"deterministic": True} if self.parameters[0].is_cuda else {}
+        )
+        torch._inductor.aoti_compile_and_package(
+            program, package_path=package, inductor_configs=options
+        )
         with zipfile.ZipFile(package) as archive:
             archive.extractall(
                 folder, [name for name in archive.namelist() if not name.endswith(".cpp")]
@@ -236,12 +230,17 @@ def write_folder(
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         staging = Path(scratch)
+        # A GPU's operators and kernels are chosen now: the worker's own setting comes too late.
+        was_deterministic = torch.are_deterministic_algorithms_enabled()
+        torch.use_deterministic_algorithms(was_deterministic or parameters[0].is_cuda)
         try:
             compiled = _write_tasks(tasks, staging)
         except ExportError:
             raise
         except Exception as error:
             raise ExportError(f"the module cannot be traced and compiled: {error}") from error
+        finally:
+            torch.use_deterministic_algorithms(was_deterministic)
         weights = {
             about["name"]: p.detach().cpu().contiguous().clone()
             for about, p in zip(described, parameters, strict=True)

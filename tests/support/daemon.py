@@ -16,13 +16,13 @@ import yaml
 ROOT = Path(__file__).parents[2]
 PATIENCE_SECONDS = 180
 
-# Grouped-query attention, a tied head, clipping and four lanes; no shape divides by 3.
 # Holds every library, and muond's own choice of kernels, to AVX2.
 AVX2 = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
 }
+# Grouped-query attention, a tied head, clipping and four lanes; no shape divides by 3.
 TINY_JOB = {
     "model": {
         "type": "llama", "hidden_size": 32, "intermediate_size": 80, "num_hidden_layers": 2,

@@ -52,7 +52,10 @@ class Panels {
       : pairs_((depth + 1) / 2),
         memory_(c10::GetCPUAllocator()->allocate((rows + kLanes - 1) / kLanes * kLanes * pairs_ *
                                                  sizeof(std::uint32_t))) {
-    const auto [bits, row_stride, depth_stride] = from;
+    // Not a structured binding, which clang cannot use in an OpenMP loop.
+    const std::uint16_t* bits = from.bits;
+    const std::int64_t row_stride = from.row_stride;
+    const std::int64_t depth_stride = from.depth_stride;
     const auto pair_of = [](std::uint32_t first, std::uint32_t second) {
       return first | second << 16;
     };

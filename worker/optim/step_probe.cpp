@@ -36,7 +36,9 @@ void StepProbe::see_update(std::span<const int> matrices, const at::Tensor& orth
     at::Tensor x = orthogonalized[slot].to(at::kFloat);
     if (x.size(0) > x.size(1)) x = x.t();
     // Coefficients of the user's own may diverge, which must not fail the eigensolver.
-    const at::Tensor gram = x.mm(x.t()).nan_to_num_(1e12, 1e12, -1e12).clamp_(-1e12, 1e12);
+    at::Tensor gram = x.mm(x.t()).nan_to_num_(1e12, 1e12, -1e12).clamp_(-1e12, 1e12);
+    // In FP32, cuSOLVER may not converge on eigenvalues as close together as these.
+    if (gram.is_cuda()) gram = gram.to(at::kDouble);
     const at::Tensor values = at::linalg_eigvalsh(gram).cpu().to(at::kDouble).clamp_min(0).sqrt();
     singular_values_[matrices[slot]][0].copy_(values[0].mul(kFixedPoint));
     singular_values_[matrices[slot]][1].copy_(values[-1].mul(kFixedPoint));

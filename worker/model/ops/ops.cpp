@@ -188,7 +188,8 @@ struct HeadLoss : Function<HeadLoss> {
     Tensors results(4);
     for (int index = 0; const char* name : {"x", "weight"}) {
       const at::Tensor saved = std::move(context->saved_data[name]).toTensor();
-      results[index++] = saved.defined() ? saved.mul_(gradients[0]) : saved;
+      // In FP32, or CUDA would round the factor to BF16 first.
+      results[index++] = saved.defined() ? saved.to(at::kFloat).mul_(gradients[0]) : saved;
     }
     return results;
   }
