@@ -29,6 +29,11 @@ add_link_options(-Wl,--as-needed)
 if(MUOND_SANITIZE)
   add_compile_options(-fsanitize=${MUOND_SANITIZE} -fno-sanitize-recover=all -O0 -g1)
   add_link_options(-fsanitize=${MUOND_SANITIZE})
+  # Keeps Abseil's tables laid out as in the libraries, which are not instrumented.
+  add_compile_definitions(NDEBUG_SANITIZER)
+  # With these, GCC cannot compile Abseil's constant expressions (GCC bug 71962).
+  add_compile_options(
+    "$<$<CXX_COMPILER_ID:GNU>:-fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute>")
 endif()
 if(MUOND_FUZZ)
   add_compile_options(-fsanitize=fuzzer-no-link)

@@ -103,7 +103,7 @@ configure() {
   local folder=$1
   shift
   [[ -f $folder/build.ninja ]] && return
-  cmake -S "$root" -B "$folder" -G Ninja --log-level=WARNING \
+  cmake -S "$root" -B "$folder" -G Ninja -Wno-dev --log-level=WARNING \
     "${cmake_options[@]}" -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DPython_EXECUTABLE="$(command -v python)" "$@" >&2
 }
 

@@ -25,12 +25,15 @@ trap 'rm -rf "$work"' EXIT
 fuzz() {
   local log=$build_folder/$1.log status=0
   mkdir "$work/$1"
+  # Leaks are looked for at exit: the list of open inputs grows, which would start a search each run.
   FUZZ_TARGET=$1 env -C "$work/$1" "$build_folder/bin/fuzz" "$cache/corpus/$1" -timeout=10 \
-    -dict="$cache/corpus/words" -max_total_time="$seconds" -artifact_prefix="$build_folder/$1-" \
-    >"$log" 2>&1 || status=1
+    -detect_leaks=0 -dict="$cache/corpus/words" -max_total_time="$seconds" \
+    -artifact_prefix="$build_folder/$1-" >"$log" 2>&1 || status=1
   say "$1: $(tail -n 1 "$log" | cut -c 1-100); see $log"
   return "$status"
 }
+# The libraries are not instrumented, so protobuf would mark only some of its containers' growth.
+export ASAN_OPTIONS=detect_container_overflow=0
 export -f fuzz say
 export work build_folder cache seconds
 # shellcheck disable=SC2016

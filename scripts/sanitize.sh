@@ -15,6 +15,8 @@ build all
 ln -sf "$worker" "$build_folder/bin/"
 
 export PATH=$build_folder/bin:$PATH
+# The libraries are not instrumented, so the sanitizers see only part of what happens in them.
+export ASAN_OPTIONS=detect_container_overflow=0
 export TSAN_OPTIONS="suppressions=$root/scripts/thread-suppressions.txt ignore_noninstrumented_modules=1"
 exec python -m pytest -n 2 tests/test_cpp.py::test_server \
   tests/e2e/test_{access,checkpoints,command_line,monitoring,queue,recovery}.py "${@:2}"

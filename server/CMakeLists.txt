@@ -20,7 +20,9 @@ add_library(muond_job STATIC
   job/resolve_optimizer.cpp job/written_job.cpp
   schema/binder.cpp schema/key_reference.cpp schema/keys.cpp schema/origins.cpp schema/scalars.cpp
   schema/yaml_tree.cpp)
-target_link_libraries(muond_job PUBLIC muond_common PRIVATE absl::strings ${YAML_CPP_LIBRARIES})
+# yaml-cpp's target has a namespace from 0.8 on.
+target_link_libraries(muond_job PUBLIC muond_common PRIVATE absl::strings
+  $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)
 target_precompile_headers(muond_job PRIVATE
   <filesystem> <fmt/ranges.h> <google/protobuf/descriptor.pb.h> <google/protobuf/struct.pb.h>)
 

@@ -70,6 +70,19 @@ def ours(daemon, job):
     return measure
 
 
+def side_by_side(daemon, job):
+    """Two runs at once that share nothing but the host. At each step the slower one counts."""
+
+    def measure():
+        runs = [daemon.submit(job) for _ in range(2)]
+        ended = [daemon.json("wait", run) for run in runs]
+        steps = zip(*(daemon.metrics(run)[2:] for run in ended), strict=True)
+        key = "forward_backward_ms"
+        return {key: statistics.median(max(row[key] for row in own) for own in steps)}
+
+    return measure
+
+
 def theirs(job, mode="eager"):
     command = [sys.executable, Path(__file__).with_name("baseline.py"), json.dumps(job), mode]
     return lambda: json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
@@ -140,11 +153,20 @@ def itself(daemon, rounds):
         "adamw": changed(WHOLE, {"training.optimizer": "adamw"}),
         "alone": changed(WHOLE, {"resources.ranks": 1}),
     }
-    found = in_turns({name: ours(daemon, job) for name, job in jobs.items()}, 5 * rounds)
+    sides = {name: ours(daemon, job) for name, job in jobs.items()}
+    sides["apart"] = side_by_side(daemon, changed(jobs["alone"], {"training.batch_size": 8}))
+    found = in_turns(sides, 5 * rounds)
     muon, adamw = found["muon"]["step_ms"], found["adamw"]["step_ms"]
     print(f"Muon adds {muon / adamw - 1:.1%} to AdamW's step of {adamw:.0f} ms")
     report("2 ranks against 1", found["alone"], found["muon"], "step_ms")
-    print("  " + ", ".join(f"{key} {value:.0f}" for key, value in found["muon"].items()))
+    report(
+        "  the host's limit, from the passes of two unrelated runs at half the batch",
+        found["alone"],
+        found["apart"],
+        "forward_backward_ms",
+    )
+    for name in ("alone", "muon"):
+        print(f"  {name}: " + ", ".join(f"{key} {ms:.0f}" for key, ms in found[name].items()))
     report_against_peak(daemon, WHOLE, found["muon"])
 
 

@@ -14,6 +14,8 @@ TARGETS = torch.arange(600) * 31 % 20_000 * (torch.arange(600) % 7 > 0) - 100 * 
 # The inputs' shapes, and then the other arguments.
 CASES = {
     "linear": ([(3, 37, 19), (23, 19)], []),
+    # Multiples of 64, which go to oneDNN on AMD.
+    "linear-aligned": ([(2, 64, 256), (192, 256)], []),
     "rms_norm": ([(9, 37, 53), (53,)], [1e-6]),
     "rotate": ([(9, 37, 3, 10)], [ANGLES.cos(), ANGLES.sin()]),
     "swiglu": ([(301, 257), (301, 257)], []),
@@ -33,9 +35,10 @@ def with_gradients(function, inputs, others):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("name", CASES)
-def test_value_and_gradients(name, dtype, device):
-    shapes, others = CASES[name]
+@pytest.mark.parametrize("case", CASES)
+def test_value_and_gradients(case, dtype, device):
+    name = case.partition("-")[0]
+    shapes, others = CASES[case]
     numbers = torch.Generator().manual_seed(2)
     inputs = [torch.randn(shape, generator=numbers).to(device, dtype) for shape in shapes]
     others = [x.to(device) if torch.is_tensor(x) else x for x in others]

@@ -16,7 +16,7 @@ import yaml
 ROOT = Path(__file__).parents[2]
 PATIENCE_SECONDS = 180
 
-# Holds every library, and muond's own choice of kernels, to AVX2.
+# Holds every library, and muond's choice of products, to AVX2. Its own loops follow the processor.
 AVX2 = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
