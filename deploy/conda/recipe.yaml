@@ -24,7 +24,7 @@ requirements:
     - ninja
     - pkg-config
   host:
-    - libtorch 2.14.1 cpu_mkl*
+    - libtorch ==2.14.1 cpu_mkl*
     - libabseil
     - libgrpc 1.83.*
     - libprotobuf
@@ -43,7 +43,7 @@ requirements:
     - prometheus-cpp
   run:
     # It calls this build's MKL, and one function that LibTorch exports without a header.
-    - libtorch 2.14.1 cpu_mkl*
+    - libtorch ==2.14.1 cpu_mkl*
 
 tests:
   - script:
