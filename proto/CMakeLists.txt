@@ -37,3 +37,10 @@ target_link_libraries(muond_health PUBLIC protobuf::libprotobuf)
 
 muond_generate(muond_events FOLDER muond/tensorboard MESSAGES event)
 target_link_libraries(muond_events PUBLIC protobuf::libprotobuf)
+
+# Under the thread sanitizer, Abseil's header calls a function that its release build leaves out.
+if(MUOND_SANITIZE STREQUAL "thread" AND absl_VERSION VERSION_GREATER_EQUAL 20240116)
+  file(CONFIGURE OUTPUT abseil_mutex.cpp CONTENT
+    "#include <absl/synchronization/mutex.h>\nvoid absl::Mutex::Dtor() {}\n")
+  target_sources(muond_messages PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/abseil_mutex.cpp")
+endif()
