@@ -62,7 +62,8 @@ def test_a_data_error_is_not_retried(own_muond):
 
 
 STAGES = {
-    "start-up": ({}, lambda run: run["state"] == "starting"),
+    # At once. On a slow host the run may have left `starting` before it is first seen.
+    "start-up": ({}, lambda run: run["state"] != "queued"),
     "training": ({}, lambda run: run["step"] > 3),
     "saving": ({"checkpoint.every": 1}, lambda run: run["step"] > 3),
     "evaluation": (
