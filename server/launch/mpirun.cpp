@@ -54,7 +54,11 @@ std::string attempt_mark(const std::string& run, int attempt) {
 Command mpirun_command(const v1::DaemonConfig& config, const v1::Attempt& attempt,
                        const RunFolder& folder, const std::filesystem::path& scratch) {
   const std::string threads = std::to_string(attempt.job().resources().threads_per_rank());
-  const std::map<std::string, std::string> for_ranks{{"OMP_NUM_THREADS", threads},
+  // Huge pages for the heap speed up the passes. A user's own tunables come last, and so win.
+  const std::string tunables =
+      "glibc.malloc.hugetlb=1:" + environment_variable("GLIBC_TUNABLES").value_or("");
+  const std::map<std::string, std::string> for_ranks{{"GLIBC_TUNABLES", tunables},
+                                                     {"OMP_NUM_THREADS", threads},
                                                      {"MKL_NUM_THREADS", threads},
                                                      {"OPENBLAS_NUM_THREADS", threads},
                                                      {"CUBLAS_WORKSPACE_CONFIG", ":4096:8"}};
