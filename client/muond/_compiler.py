@@ -231,8 +231,8 @@ def write_folder(
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         staging = Path(scratch)
         # A GPU's operators and kernels are chosen now: the worker's own setting comes too late.
-        was_deterministic = torch.are_deterministic_algorithms_enabled()
-        torch.use_deterministic_algorithms(was_deterministic or parameters[0].is_cuda)
+        callers_mode = torch.get_deterministic_debug_mode()
+        torch.set_deterministic_debug_mode("error" if parameters[0].is_cuda else callers_mode)
         try:
             compiled = _write_tasks(tasks, staging)
         except ExportError:
@@ -240,7 +240,7 @@ def write_folder(
         except Exception as error:
             raise ExportError(f"the module cannot be traced and compiled: {error}") from error
         finally:
-            torch.use_deterministic_algorithms(was_deterministic)
+            torch.set_deterministic_debug_mode(callers_mode)
         weights = {
             about["name"]: p.detach().cpu().contiguous().clone()
             for about, p in zip(described, parameters, strict=True)

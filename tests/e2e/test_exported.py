@@ -118,3 +118,11 @@ def test_what_cannot_be_exported_is_refused_with_the_reason(tmp_path, module, op
         package.export(module, [torch.randn(4, 3)], tmp_path / "out", **options)
     assert not list(tmp_path.iterdir())
     torch.testing.assert_close(module.state_dict(), before)
+
+
+def test_an_export_leaves_the_callers_determinism_setting(tmp_path, request):
+    request.addfinalizer(lambda: torch.set_deterministic_debug_mode("default"))
+    torch.set_deterministic_debug_mode("warn")
+    with pytest.raises(package.ExportError, match="must return the loss"):
+        package.export(nn.Linear(3, 2), [torch.randn(4, 3)], tmp_path / "out")
+    assert torch.is_deterministic_algorithms_warn_only_enabled()
