@@ -10,10 +10,10 @@
 #include "client/reports.h"
 #include "client/requests.h"
 #include "client/text.h"
-#include "common/fail.h"
 #include "common/json.h"
-#include "common/stopwatch.h"
 #include "common/text_file.h"
+#include "core/base/fail.h"
+#include "core/base/stopwatch.h"
 
 namespace muond::commands {
 namespace {

@@ -4,7 +4,7 @@
 #include <iostream>
 
 #include "client/requests.h"
-#include "common/fail.h"
+#include "core/base/fail.h"
 
 namespace muond {
 namespace {

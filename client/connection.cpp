@@ -9,9 +9,9 @@
 #include <thread>
 
 #include "common/channel.h"
-#include "common/fail.h"
 #include "common/spawn.h"
-#include "common/stopwatch.h"
+#include "core/base/fail.h"
+#include "core/base/stopwatch.h"
 
 namespace muond {
 namespace {

@@ -3,7 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include "common/fail.h"
+#include "core/base/fail.h"
 
 namespace muond {
 

@@ -3,7 +3,7 @@
 #include <map>
 #include <string>
 
-#include "common/file.h"
+#include "core/base/file.h"
 
 namespace muond {
 

@@ -5,7 +5,7 @@
 
 #include "client/requests.h"
 #include "client/text.h"
-#include "common/fail.h"
+#include "core/base/fail.h"
 
 namespace muond::commands {
 namespace {

@@ -6,7 +6,7 @@
 #include "client/commands.h"
 #include "client/completion.h"
 #include "client/text.h"
-#include "common/error.h"
+#include "core/base/error.h"
 
 namespace muond {
 namespace {

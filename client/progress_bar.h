@@ -4,7 +4,7 @@
 #include <set>
 #include <string>
 
-#include "common/stopwatch.h"
+#include "core/base/stopwatch.h"
 #include "muond/v1/run.pb.h"
 
 namespace muond {

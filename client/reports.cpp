@@ -9,7 +9,7 @@
 
 #include "client/text.h"
 #include "common/json.h"
-#include "common/wording.h"
+#include "core/base/wording.h"
 
 namespace muond {
 namespace {

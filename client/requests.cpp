@@ -1,8 +1,8 @@
 #include "client/requests.h"
 
 #include "client/progress_bar.h"
-#include "common/fail.h"
 #include "common/secrets.h"
+#include "core/base/fail.h"
 
 namespace muond::commands {
 

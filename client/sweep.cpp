@@ -6,10 +6,10 @@
 
 #include "client/requests.h"
 #include "client/text.h"
-#include "common/fail.h"
 #include "common/json.h"
 #include "common/secrets.h"
-#include "common/wording.h"
+#include "core/base/fail.h"
+#include "core/base/wording.h"
 
 namespace muond::commands {
 namespace {

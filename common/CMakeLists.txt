@@ -5,7 +5,7 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET GLOBAL libxxhash)
 
 add_library(muond_common STATIC
-  channel.cpp checkpoint_folder.cpp daemon_home.cpp file.cpp hash.cpp json.cpp metrics_file.cpp
+  channel.cpp checkpoint_folder.cpp daemon_home.cpp ../core/base/file.cpp ../core/base/hash.cpp json.cpp metrics_file.cpp
   secrets.cpp series_file.cpp spawn.cpp text_file.cpp)
 target_compile_definitions(muond_common PUBLIC MUOND_VERSION="${PROJECT_VERSION}")
 target_link_libraries(muond_common

@@ -5,7 +5,7 @@
 #include <grpcpp/create_channel.h>
 #include <grpcpp/security/credentials.h>
 
-#include "common/file.h"
+#include "core/base/file.h"
 
 namespace muond {
 

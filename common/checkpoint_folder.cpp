@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <charconv>
 
-#include "common/fail.h"
-#include "common/hash.h"
 #include "common/json.h"
+#include "core/base/fail.h"
+#include "core/base/hash.h"
 
 namespace muond {
 namespace {

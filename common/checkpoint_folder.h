@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "common/file.h"
+#include "core/base/file.h"
 #include "muond/v1/checkpoint.pb.h"
 
 // The parts of the checkpoint format that need no tensors: names, manifests and checksums.

@@ -5,7 +5,7 @@
 
 #include <cstdlib>
 
-#include "common/fail.h"
+#include "core/base/fail.h"
 
 namespace muond {
 

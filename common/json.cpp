@@ -5,7 +5,7 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
-#include "common/fail.h"
+#include "core/base/fail.h"
 #include "muond/v1/key.pb.h"
 
 namespace muond {

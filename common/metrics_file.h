@@ -4,8 +4,8 @@
 #include <functional>
 #include <vector>
 
-#include "common/file.h"
 #include "common/json.h"
+#include "core/base/file.h"
 #include "muond/v1/run.pb.h"
 
 // A run's metrics and parameter figures are JSON lines in the order of their steps, so a step is

@@ -6,7 +6,7 @@
 
 #include <vector>
 
-#include "common/fail.h"
+#include "core/base/fail.h"
 
 namespace muond {
 

@@ -4,7 +4,7 @@
 #include <map>
 #include <vector>
 
-#include "common/file.h"
+#include "core/base/file.h"
 #include "muond/v1/run.pb.h"
 
 // A copy of a run's metrics as rows of fixed size, from which a million steps can be charted at

@@ -6,8 +6,8 @@
 
 #include <csignal>
 
-#include "common/fail.h"
-#include "common/file.h"
+#include "core/base/fail.h"
+#include "core/base/file.h"
 
 namespace muond {
 namespace {

@@ -4,7 +4,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
-#include "common/fail.h"
+#include "core/base/fail.h"
 
 namespace muond {
 

@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-#include "common/file.h"
+#include "core/base/file.h"
 
 namespace muond {
 

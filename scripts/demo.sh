@@ -9,7 +9,7 @@ else
   text=$root/build/demo.txt
   # Written once, since a run refuses to resume on data that has changed.
   if [[ ! -s $text ]]; then
-    (cd "$root" && find README.md docs client common server worker -type f \
+    (cd "$root" && find README.md docs client common core models server worker -type f \
       \( -name '*.md' -o -name '*.cpp' -o -name '*.h' \) | sort | xargs cat) >"$text"
   fi
 fi

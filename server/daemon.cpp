@@ -12,7 +12,7 @@
 #include <csignal>
 
 #include "common/channel.h"
-#include "common/stopwatch.h"
+#include "core/base/stopwatch.h"
 #include "grpc/health/v1/health.pb.h"
 #include "server/daemon_config.h"
 #include "server/http/http_server.h"

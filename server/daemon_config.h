@@ -3,7 +3,7 @@
 #include <functional>
 #include <optional>
 
-#include "common/file.h"
+#include "core/base/file.h"
 #include "muond/v1/config.pb.h"
 #include "server/launch/children.h"
 

@@ -6,7 +6,7 @@
 #include <CLI/CLI.hpp>
 #include <iostream>
 
-#include "common/error.h"
+#include "core/base/error.h"
 #include "server/daemon.h"
 #include "server/schema/key_reference.h"
 #include "server/slurm/batch_job.h"

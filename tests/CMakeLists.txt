@@ -33,7 +33,7 @@ endif()
 
 if(MUOND_FUZZ)
   add_executable(fuzz fuzz/targets.cpp
-    ../worker/data/input_file.cpp ../worker/data/safetensors.cpp ../worker/data/token_file.cpp)
+    ../models/data/input_file.cpp ../models/data/safetensors.cpp ../models/data/token_file.cpp)
   target_link_options(fuzz PRIVATE -fsanitize=fuzzer -Wl,--allow-shlib-undefined)
   target_link_libraries(fuzz PRIVATE muond_job LibTorch::cpu nlohmann_json::nlohmann_json)
 elseif(MUOND_SERVICE AND MUOND_WORKER)

@@ -8,19 +8,19 @@ find_package(OpenMP REQUIRED GLOBAL COMPONENTS CXX)
 
 # The optimizer, with its sharding and the communicator's interface. It needs LibTorch alone.
 add_library(muond_optim STATIC
-  comm/communicator.cpp
-  optim/bf16_product.cpp optim/cpu_kernels.cpp optim/cpu_product.cpp optim/kernels.cpp
-  optim/lr_schedule.cpp optim/magma.cpp
-  optim/muon_update.cpp optim/newton_schulz.cpp optim/normuon.cpp optim/ns_method.cpp
-  optim/optimizer_state.cpp optim/routing.cpp optim/settings.cpp optim/sharded_optimizer.cpp
-  optim/step_probe.cpp
-  sharding/gradient_reducer.cpp sharding/shard_plan.cpp sharding/weight_publisher.cpp)
+  ../core/comm/communicator.cpp
+  ../core/kernels/bf16_product.cpp ../core/kernels/cpu_kernels.cpp ../core/kernels/cpu_product.cpp ../core/kernels/kernels.cpp
+  ../core/optim/lr_schedule.cpp ../core/optim/magma.cpp
+  ../core/optim/muon_update.cpp ../core/optim/newton_schulz.cpp ../core/optim/normuon.cpp ../core/optim/ns_method.cpp
+  ../core/optim/optimizer_state.cpp ../core/optim/routing.cpp ../core/optim/settings.cpp ../core/session.cpp
+  ../core/optim/step_probe.cpp
+  ../core/sharding/gradient_reducer.cpp ../core/sharding/shard_plan.cpp ../core/sharding/weight_publisher.cpp)
 target_link_libraries(muond_optim PUBLIC LibTorch::cpu PRIVATE OpenMP::OpenMP_CXX)
-target_include_directories(muond_optim PUBLIC include)
+target_include_directories(muond_optim PUBLIC ../core/include)
 target_precompile_headers(muond_optim PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:<ATen/core/Tensor.h$<ANGLE-R>>")
 # A fused multiply-add in a loop's body but not in its tail would let a shard's edge move bits.
 target_compile_options(muond_optim PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>")
-set_source_files_properties(optim/bf16_product.cpp optim/cpu_kernels.cpp PROPERTIES
+set_source_files_properties(../core/kernels/bf16_product.cpp ../core/kernels/cpu_kernels.cpp PROPERTIES
   COMPILE_OPTIONS "-O3;-fno-math-errno;-fno-trapping-math" SKIP_PRECOMPILE_HEADERS ON)
 
 # The triangle product must come from the MKL that LibTorch itself uses. The wheel hides its copy.
@@ -35,9 +35,9 @@ if(MUOND_CUDA)
   find_package(CUDAToolkit REQUIRED GLOBAL)
   find_package(NCCL REQUIRED GLOBAL)
   add_library(muond_cuda OBJECT
-    comm/nccl_communicator.cpp
-    optim/cuda/cublas_product.cpp optim/cuda/cuda_kernels.cpp optim/cuda/launch.cu)
-  target_include_directories(muond_cuda PRIVATE include)
+    ../core/comm/nccl_communicator.cpp
+    ../core/kernels/cuda/cublas_product.cpp ../core/kernels/cuda/cuda_kernels.cpp ../core/kernels/cuda/launch.cu)
+  target_include_directories(muond_cuda PRIVATE ../core/include)
   target_compile_options(muond_cuda PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr>")
   target_link_libraries(muond_cuda PUBLIC LibTorch::cpu CUDA::cudart CUDA::cublasLt NCCL::nccl)
@@ -57,14 +57,14 @@ if(MUOND_CUDA)
     target_compile_definitions(muond_cuda PRIVATE C10_CUDA_NO_CMAKE_CONFIGURE_FILE)
   endif()
 else()
-  target_sources(muond_optim PRIVATE comm/no_nccl.cpp optim/no_cuda.cpp)
+  target_sources(muond_optim PRIVATE ../core/comm/no_nccl.cpp ../core/kernels/no_cuda.cpp)
 endif()
 
 # What other projects link, as muond::optimizer. It is shared, so they need only find LibTorch.
-add_library(muond_optimizer SHARED optim/optimizer.cpp)
+add_library(muond_optimizer SHARED ../core/optimizer.cpp)
 set_target_properties(muond_optimizer PROPERTIES EXPORT_NAME optimizer SOVERSION 0)
-target_sources(muond_optimizer PUBLIC FILE_SET HEADERS BASE_DIRS include FILES
-  include/muond/communicator.h include/muond/optimizer.h include/muond/settings.h)
+target_sources(muond_optimizer PUBLIC FILE_SET HEADERS BASE_DIRS ../core/include FILES
+  ../core/include/muond/communicator.h ../core/include/muond/optimizer.h ../core/include/muond/settings.h)
 target_compile_features(muond_optimizer PUBLIC cxx_std_20)
 target_link_libraries(muond_optimizer PUBLIC LibTorch::cpu PRIVATE muond_optim)
 target_link_options(muond_optimizer INTERFACE -Wl,--allow-shlib-undefined)
@@ -79,9 +79,9 @@ install(FILES ../cmake/FindLibTorch.cmake "${CMAKE_CURRENT_BINARY_DIR}/muond-con
   "${CMAKE_CURRENT_BINARY_DIR}/muond-config-version.cmake" DESTINATION "${package_folder}")
 
 # The decoder's fused operators, which also need LibTorch alone.
-add_library(muond_ops STATIC model/ops/ops.cpp model/ops/row_kernels.cpp)
+add_library(muond_ops STATIC ../models/decoder/ops.cpp ../core/kernels/row_kernels.cpp)
 target_link_libraries(muond_ops PUBLIC muond_optim PRIVATE OpenMP::OpenMP_CXX)
-set_source_files_properties(model/ops/row_kernels.cpp PROPERTIES
+set_source_files_properties(../core/kernels/row_kernels.cpp PROPERTIES
   COMPILE_OPTIONS "-O3;-fno-math-errno;-fno-trapping-math")
 
 if(MUOND_SERVICE)
@@ -89,22 +89,22 @@ if(MUOND_SERVICE)
 endif()
 find_package(MPI ${mpi_is} GLOBAL COMPONENTS C)
 if(MPI_FOUND)
-  add_library(muond_mpi STATIC comm/mpi_communicator.cpp)
+  add_library(muond_mpi STATIC ../core/comm/mpi_communicator.cpp)
   target_compile_definitions(muond_mpi PRIVATE OMPI_SKIP_MPICXX)
   target_link_libraries(muond_mpi PUBLIC muond_optim PRIVATE MPI::MPI_C)
 endif()
 
 if(MUOND_SERVICE)
   add_library(muond_worker STATIC
-    checkpoint/agree.cpp checkpoint/checkpoint_reader.cpp checkpoint/checkpoint_writer.cpp
+    ../core/comm/agree.cpp checkpoint/checkpoint_reader.cpp checkpoint/checkpoint_writer.cpp
     checkpoint/export.cpp checkpoint/restore.cpp checkpoint/snapshot.cpp
-    data/corpus.cpp data/input_file.cpp data/safetensors.cpp data/sample_order.cpp
-    data/tensor_dataset.cpp data/token_dataset.cpp data/token_file.cpp
+    ../models/data/corpus.cpp ../models/data/input_file.cpp ../models/data/safetensors.cpp ../models/data/sample_order.cpp
+    ../models/data/tensor_dataset.cpp ../models/data/token_dataset.cpp ../models/data/token_file.cpp
     job/job_settings.cpp
-    model/decoder.cpp model/decoder_layout.cpp model/decoder_pass.cpp model/exported_workload.cpp
-    model/language_workload.cpp model/pretrained.cpp model/replay_workload.cpp model/workload.cpp
+    ../models/decoder/decoder.cpp ../models/decoder/decoder_layout.cpp ../models/decoder/decoder_pass.cpp ../models/exported_workload.cpp
+    ../models/decoder/language_workload.cpp ../models/decoder/pretrained.cpp ../models/replay_workload.cpp ../models/workload.cpp
     train/daemon_link.cpp train/engine.cpp train/environment.cpp train/event_file.cpp
-    train/health_watch.cpp train/journal.cpp train/lane_runner.cpp train/planner.cpp
+    train/health_watch.cpp train/journal.cpp ../models/lane_runner.cpp train/planner.cpp
     train/starting_point.cpp train/training_loop.cpp)
   target_link_libraries(muond_worker
     PUBLIC muond_mpi muond_ops muond_common PRIVATE muond_events nlohmann_json::nlohmann_json)

@@ -9,9 +9,9 @@
 #include <iostream>
 
 #include "common/daemon_home.h"
-#include "common/fail.h"
 #include "common/json.h"
 #include "common/worker_protocol.h"
+#include "core/base/fail.h"
 #include "worker/checkpoint/export.h"
 #include "worker/train/planner.h"
 #include "worker/train/training_loop.h"

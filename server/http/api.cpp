@@ -6,10 +6,10 @@
 
 #include <nlohmann/json.hpp>
 
-#include "common/fail.h"
 #include "common/metrics_file.h"
 #include "common/series_file.h"
 #include "common/text_file.h"
+#include "core/base/fail.h"
 #include "server/runs/run_checkpoints.h"
 
 namespace muond {

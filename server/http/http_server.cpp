@@ -3,8 +3,8 @@
 #include <httplib.h>
 
 #include "common/channel.h"
-#include "common/fail.h"
 #include "common/secrets.h"
+#include "core/base/fail.h"
 #include "server/daemon_config.h"
 #include "server/http/api.h"
 #include "server/http/prometheus.h"

@@ -1,6 +1,6 @@
 #include "server/job/written_job.h"
 
-#include "common/fail.h"
+#include "core/base/fail.h"
 #include "server/schema/binder.h"
 
 namespace muond {

@@ -6,7 +6,7 @@
 
 #include <thread>
 
-#include "common/fail.h"
+#include "core/base/fail.h"
 
 namespace muond {
 namespace {

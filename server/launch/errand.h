@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "common/file.h"
+#include "core/base/file.h"
 #include "server/launch/children.h"
 
 namespace muond {

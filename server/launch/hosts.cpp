@@ -7,7 +7,7 @@
 #include <regex>
 
 #include "common/daemon_home.h"
-#include "common/fail.h"
+#include "core/base/fail.h"
 #include "server/launch/errand.h"
 
 namespace muond {

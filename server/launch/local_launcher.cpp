@@ -6,7 +6,7 @@
 
 #include <csignal>
 
-#include "common/file.h"
+#include "core/base/file.h"
 #include "server/launch/mpirun.h"
 #include "server/launch/process_session.h"
 

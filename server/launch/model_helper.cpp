@@ -6,8 +6,8 @@
 #include <thread>
 
 #include "common/json.h"
-#include "common/stopwatch.h"
 #include "common/worker_protocol.h"
+#include "core/base/stopwatch.h"
 #include "server/launch/mpirun.h"
 
 namespace muond {

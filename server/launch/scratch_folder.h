@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "common/daemon_home.h"
-#include "common/fail.h"
+#include "core/base/fail.h"
 
 namespace muond {
 

@@ -4,9 +4,9 @@
 
 #include <thread>
 
-#include "common/error.h"
 #include "common/secrets.h"
 #include "common/text_file.h"
+#include "core/base/error.h"
 
 namespace muond {
 namespace {

@@ -4,10 +4,10 @@
 #include <google/protobuf/util/time_util.h>
 #include <sys/sysinfo.h>
 
-#include "common/hash.h"
 #include "common/json.h"
 #include "common/secrets.h"
-#include "common/wording.h"
+#include "core/base/hash.h"
+#include "core/base/wording.h"
 #include "server/launch/hosts.h"
 #include "server/runs/run_checkpoints.h"
 #include "server/runs/run_state.h"

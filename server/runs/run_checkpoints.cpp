@@ -7,8 +7,8 @@
 #include <ranges>
 
 #include "common/checkpoint_folder.h"
-#include "common/fail.h"
 #include "common/text_file.h"
+#include "core/base/fail.h"
 
 namespace muond {
 namespace {

@@ -8,8 +8,8 @@
 #include <algorithm>
 #include <limits>
 
-#include "common/fail.h"
-#include "common/wording.h"
+#include "core/base/fail.h"
+#include "core/base/wording.h"
 #include "server/schema/scalars.h"
 
 namespace muond {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "common/file.h"
+#include "core/base/file.h"
 #include "muond/v1/coordinator.pb.h"
 #include "muond/v1/stored_run.pb.h"
 

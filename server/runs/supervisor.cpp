@@ -3,8 +3,8 @@
 #include <spdlog/spdlog.h>
 #include <unistd.h>
 
-#include "common/fail.h"
 #include "common/secrets.h"
+#include "core/base/fail.h"
 #include "server/runs/run_state.h"
 
 // The supervisor's answers to requests. supervisor_loop.cpp has what it does by itself.

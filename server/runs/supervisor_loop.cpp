@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "common/secrets.h"
-#include "common/stopwatch.h"
 #include "common/text_file.h"
-#include "common/wording.h"
+#include "core/base/stopwatch.h"
+#include "core/base/wording.h"
 #include "server/launch/hosts.h"
 #include "server/launch/local_launcher.h"
 #include "server/runs/run_checkpoints.h"

@@ -10,7 +10,7 @@
 #include <utility>
 
 #include "common/daemon_home.h"
-#include "common/fail.h"
+#include "core/base/fail.h"
 #include "server/schema/keys.h"
 #include "server/schema/scalars.h"
 #include "server/schema/yaml_tree.h"

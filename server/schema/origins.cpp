@@ -1,6 +1,6 @@
 #include "server/schema/origins.h"
 
-#include "common/fail.h"
+#include "core/base/fail.h"
 
 namespace muond {
 

@@ -12,8 +12,8 @@
 #include <regex>
 #include <sstream>
 
-#include "common/fail.h"
 #include "common/text_file.h"
+#include "core/base/fail.h"
 
 namespace muond {
 namespace {

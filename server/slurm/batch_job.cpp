@@ -2,9 +2,9 @@
 
 #include <iostream>
 
-#include "common/fail.h"
 #include "common/json.h"
 #include "common/worker_protocol.h"
+#include "core/base/fail.h"
 #include "server/launch/hosts.h"
 #include "server/launch/mpirun.h"
 

@@ -4,12 +4,12 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "core/comm/mpi_communicator.h"
+#include "core/comm/nccl_communicator.h"
+#include "core/optim/newton_schulz.h"
+#include "core/session.h"
+#include "models/decoder/ops.h"
 #include "tests/core/thread_communicator.h"
-#include "worker/comm/mpi_communicator.h"
-#include "worker/comm/nccl_communicator.h"
-#include "worker/model/ops/ops.h"
-#include "worker/optim/newton_schulz.h"
-#include "worker/optim/sharded_optimizer.h"
 
 namespace muond {
 namespace {

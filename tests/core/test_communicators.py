@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from core import on_every_rank
 
+from core import on_every_rank
 from support.core import in_threads, muond_core, needs_gpu
 from support.mpirun import mpirun
 

@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "worker/comm/communicator.h"
+#include "core/comm/communicator.h"
 
 namespace muond {
 

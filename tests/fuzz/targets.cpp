@@ -8,12 +8,12 @@
 
 #include "common/checkpoint_folder.h"
 #include "common/daemon_home.h"
-#include "common/error.h"
 #include "common/json.h"
 #include "common/text_file.h"
+#include "core/base/error.h"
+#include "models/data/safetensors.h"
+#include "models/data/token_file.h"
 #include "server/job/resolve_job.h"
-#include "worker/data/safetensors.h"
-#include "worker/data/token_file.h"
 
 namespace muond {
 namespace {

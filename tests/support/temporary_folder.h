@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <string>
 
-#include "common/fail.h"
+#include "core/base/fail.h"
 
 namespace muond {
 

@@ -6,9 +6,9 @@
 #include <atomic>
 
 #include "common/checkpoint_folder.h"
+#include "core/comm/mpi_communicator.h"
 #include "tests/support/temporary_folder.h"
 #include "worker/checkpoint/checkpoint_writer.h"
-#include "worker/comm/mpi_communicator.h"
 
 namespace muond {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <numeric>
 
+#include "models/data/safetensors.h"
+#include "models/data/sample_order.h"
 #include "tests/support/temporary_folder.h"
-#include "worker/data/safetensors.h"
-#include "worker/data/sample_order.h"
 
 namespace muond {
 namespace {

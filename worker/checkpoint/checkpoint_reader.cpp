@@ -3,8 +3,8 @@
 #include <ATen/ops/empty.h>
 
 #include "common/checkpoint_folder.h"
-#include "common/fail.h"
-#include "worker/checkpoint/agree.h"
+#include "core/base/fail.h"
+#include "core/comm/agree.h"
 
 namespace muond {
 

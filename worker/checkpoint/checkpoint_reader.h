@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
+#include "core/comm/communicator.h"
+#include "models/data/safetensors.h"
 #include "muond/v1/checkpoint.pb.h"
-#include "worker/comm/communicator.h"
-#include "worker/data/safetensors.h"
 
 namespace muond {
 

@@ -3,10 +3,10 @@
 #include <fcntl.h>
 
 #include "common/checkpoint_folder.h"
-#include "common/fail.h"
-#include "common/hash.h"
-#include "worker/checkpoint/agree.h"
-#include "worker/data/safetensors.h"
+#include "core/base/fail.h"
+#include "core/base/hash.h"
+#include "core/comm/agree.h"
+#include "models/data/safetensors.h"
 
 namespace muond {
 

@@ -4,9 +4,9 @@
 #include <future>
 #include <optional>
 
-#include "common/file.h"
+#include "core/base/file.h"
+#include "core/comm/communicator.h"
 #include "worker/checkpoint/snapshot.h"
-#include "worker/comm/communicator.h"
 
 namespace muond {
 

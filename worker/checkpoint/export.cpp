@@ -6,9 +6,9 @@
 #include <nlohmann/json.hpp>
 
 #include "common/json.h"
+#include "core/optim/optimizer_state.h"
+#include "models/decoder/decoder_layout.h"
 #include "worker/checkpoint/checkpoint_reader.h"
-#include "worker/model/decoder_layout.h"
-#include "worker/optim/optimizer_state.h"
 
 namespace muond {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/file.h"
+#include "core/base/file.h"
 
 namespace muond {
 

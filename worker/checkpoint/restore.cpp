@@ -1,7 +1,7 @@
 #include "worker/checkpoint/restore.h"
 
-#include "common/fail.h"
-#include "common/wording.h"
+#include "core/base/fail.h"
+#include "core/base/wording.h"
 #include "worker/job/job_settings.h"
 
 namespace muond {

@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
+#include "core/session.h"
 #include "worker/checkpoint/checkpoint_reader.h"
-#include "worker/optim/sharded_optimizer.h"
 
 namespace muond {
 

@@ -2,8 +2,8 @@
 
 #include <map>
 
-#include "common/hash.h"
-#include "worker/data/safetensors.h"
+#include "core/base/hash.h"
+#include "models/data/safetensors.h"
 
 namespace muond {
 namespace {

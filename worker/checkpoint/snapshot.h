@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "core/session.h"
 #include "muond/v1/checkpoint.pb.h"
-#include "worker/optim/sharded_optimizer.h"
 
 namespace muond {
 

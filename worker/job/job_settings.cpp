@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "common/fail.h"
+#include "core/base/fail.h"
 
 namespace muond {
 namespace {

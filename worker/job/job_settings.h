@@ -2,11 +2,11 @@
 
 #include <optional>
 
+#include "core/optim/lr_schedule.h"
+#include "core/optim/routing.h"
+#include "core/optim/settings.h"
+#include "core/session.h"
 #include "muond/v1/job.pb.h"
-#include "worker/optim/lr_schedule.h"
-#include "worker/optim/routing.h"
-#include "worker/optim/settings.h"
-#include "worker/optim/sharded_optimizer.h"
 
 // Turns a resolved job into the optimizer's plain structs. No default is decided here.
 namespace muond {

@@ -8,8 +8,8 @@
 
 #include "common/channel.h"
 #include "common/daemon_home.h"
-#include "common/fail.h"
 #include "common/json.h"
+#include "core/base/fail.h"
 #include "muond/v1/worker_link.grpc.pb.h"
 
 namespace muond {

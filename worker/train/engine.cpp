@@ -3,10 +3,10 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 
-#include "common/fail.h"
-#include "common/stopwatch.h"
+#include "core/base/fail.h"
+#include "core/base/stopwatch.h"
+#include "core/kernels/exact_sum.h"
 #include "worker/checkpoint/restore.h"
-#include "worker/optim/exact_sum.h"
 #include "worker/train/environment.h"
 
 namespace muond {

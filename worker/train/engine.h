@@ -4,11 +4,11 @@
 #include <memory>
 #include <optional>
 
+#include "core/comm/timed_communicator.h"
+#include "models/lane_runner.h"
 #include "muond/v1/run.pb.h"
 #include "worker/checkpoint/snapshot.h"
-#include "worker/comm/timed_communicator.h"
 #include "worker/job/job_settings.h"
-#include "worker/train/lane_runner.h"
 #include "worker/train/starting_point.h"
 
 namespace muond {

@@ -11,7 +11,7 @@
 #include <limits>
 #include <set>
 
-#include "worker/optim/kernels.h"
+#include "core/kernels/kernels.h"
 
 namespace muond {
 namespace {

@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
+#include "core/comm/communicator.h"
+#include "core/optim/ns_method.h"
 #include "muond/v1/run.pb.h"
-#include "worker/comm/communicator.h"
-#include "worker/optim/ns_method.h"
 
 namespace muond {
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "common/file.h"
+#include "core/base/file.h"
 
 namespace muond {
 

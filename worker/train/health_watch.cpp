@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "common/wording.h"
+#include "core/base/wording.h"
 
 namespace muond {
 namespace {

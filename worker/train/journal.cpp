@@ -6,8 +6,8 @@
 #include <iostream>
 #include <thread>
 
-#include "common/fail.h"
 #include "common/json.h"
+#include "core/base/fail.h"
 
 namespace muond {
 namespace {

@@ -7,7 +7,7 @@
 #include "common/metrics_file.h"
 #include "common/run_folder.h"
 #include "common/series_file.h"
-#include "common/stopwatch.h"
+#include "core/base/stopwatch.h"
 #include "worker/train/daemon_link.h"
 #include "worker/train/event_file.h"
 

@@ -1,10 +1,10 @@
 #include "worker/train/planner.h"
 
 #include "common/checkpoint_folder.h"
-#include "common/fail.h"
+#include "core/base/fail.h"
+#include "models/lane_runner.h"
 #include "worker/checkpoint/restore.h"
 #include "worker/job/job_settings.h"
-#include "worker/train/lane_runner.h"
 
 namespace muond {
 namespace {

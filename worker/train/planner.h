@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "common/file.h"
+#include "core/base/file.h"
 #include "muond/v1/plan.pb.h"
 
 namespace muond {

@@ -1,8 +1,8 @@
 #include "worker/train/starting_point.h"
 
 #include "common/checkpoint_folder.h"
-#include "common/fail.h"
-#include "worker/checkpoint/agree.h"
+#include "core/base/fail.h"
+#include "core/comm/agree.h"
 
 namespace muond {
 

@@ -1,0 +1,25 @@
+#include "core/kernels/kernels.h"
+
+#include <algorithm>
+
+namespace muond {
+
+void Kernels::multiply_by_panels(const Product& product, int panels) const {
+  constexpr std::int64_t kRowMultiple = 64;
+  const std::int64_t side = product.out.size(1);
+  const std::int64_t height =
+      ((side + panels - 1) / panels + kRowMultiple - 1) / kRowMultiple * kRowMultiple;
+  for (std::int64_t top = 0; top < side; top += height) {
+    const std::int64_t bottom = std::min(side, top + height);
+    const auto strip = [&](const at::Tensor& whole) {
+      return whole.defined() ? whole.slice(1, top, bottom).slice(2, 0, bottom) : whole;
+    };
+    multiply({strip(product.out), product.a.slice(1, top, bottom), product.b.slice(2, 0, bottom),
+              product.alpha, strip(product.addend), product.beta});
+    if (top == 0) continue;
+    const at::Tensor left = product.out.slice(1, top, bottom).slice(2, 0, top);
+    product.out.slice(1, 0, top).slice(2, top, bottom).copy_(left.mT());
+  }
+}
+
+}  // namespace muond

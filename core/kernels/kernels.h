@@ -1,0 +1,60 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <span>
+#include <string>
+
+#include "core/kernels/element_ops.h"
+
+namespace muond {
+
+// out = alpha * a b + beta * addend, for each matrix of a batch, rounded once. All tensors are
+// [batch, rows, cols] of one type, with unit stride along rows or columns; `out` has it along
+// columns, and overlaps none of the others. `addend` may be undefined.
+struct Product {
+  at::Tensor out;
+  at::Tensor a;
+  at::Tensor b;
+  double alpha = 1;
+  at::Tensor addend;
+  double beta = 0;
+  // The result is known to be symmetric, so one triangle may be computed and mirrored.
+  bool symmetric = false;
+};
+
+// The optimizer's kernels for one kind of device. A call runs all of its ops, which are
+// independent, and on a GPU it makes one launch on the current stream and waits for nothing.
+class Kernels {
+ public:
+  virtual ~Kernels() = default;
+
+  // The GPU's model, or the CPU's maker and instruction set: what libraries choose their code by.
+  [[nodiscard]] virtual std::string processor() const = 0;
+
+  virtual void run(std::span<const MomentumOp> ops) const = 0;
+  virtual void run(std::span<const DivideOp> ops) const = 0;
+  virtual void run(std::span<const MuonOp> ops) const = 0;
+  virtual void run(std::span<const AdamOp> ops) const = 0;
+  virtual void run(std::span<const RowDotOp> ops) const = 0;
+  virtual void multiply(const Product& product) const = 0;
+
+ protected:
+  // Multiplies a symmetric product's lower triangle as `panels` strips of rows, and mirrors it.
+  void multiply_by_panels(const Product& product, int panels) const;
+};
+
+[[nodiscard]] const Kernels& cpu_kernels();
+// Throws kInvalid in a build without CUDA.
+[[nodiscard]] const Kernels& cuda_kernels();
+
+[[nodiscard]] inline const Kernels& kernels_for(at::Device device) {
+  return device.is_cuda() ? cuda_kernels() : cpu_kernels();
+}
+
+// Of a contiguous tensor.
+[[nodiscard]] inline Elements elements_of(const at::Tensor& tensor) {
+  return {tensor.data_ptr(), tensor.scalar_type()};
+}
+
+}  // namespace muond

@@ -1,0 +1,66 @@
+#include "core/optim/lr_schedule.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+namespace muond {
+namespace {
+
+// From the peak at `progress` 0 to the final rate at 1.
+double decayed(const LrSchedule& s, LrSchedule::Decay shape, double progress) {
+  const double x = std::clamp(progress, 0.0, 1.0);
+  if (x == 0) return s.peak_lr;
+  switch (shape) {
+    case LrSchedule::Decay::kInverseLinear:
+      return x == 1 ? s.final_lr : 1 / (x / s.final_lr + (1 - x) / s.peak_lr);
+    case LrSchedule::Decay::kLinear:
+      return std::lerp(s.peak_lr, s.final_lr, x);
+    case LrSchedule::Decay::kCosine:
+      break;
+  }
+  return s.final_lr + (s.peak_lr - s.final_lr) * (1 + std::cos(std::numbers::pi * x)) / 2;
+}
+
+double exponential(const LrSchedule& s, double elapsed, double span) {
+  if (s.peak_lr == 0) return s.final_lr;
+  auto period = static_cast<double>(s.decay_steps);
+  // DeePMD-kit's rule for a period so long that the rate would never drop.
+  if (!s.decay_rate && period >= span) {
+    period = std::floor(span / 10) > 100 ? 100 : std::floor(span / 100) + 1;
+  }
+  const double rate =
+      s.decay_rate.value_or(std::pow(std::max(s.final_lr, 1e-10) / s.peak_lr, period / span));
+  const double drops = s.smooth ? elapsed / period : std::floor(elapsed / period);
+  return std::max(s.final_lr, s.peak_lr * std::pow(rate, drops));
+}
+
+}  // namespace
+
+double LrSchedule::at(std::int64_t step) const {
+  const auto now = static_cast<double>(step - 1 + count_from);
+  const auto warmup = static_cast<double>(warmup_steps);
+  if (now < warmup) {
+    return peak_lr * (warmup_start_factor + (1 - warmup_start_factor) * now / warmup);
+  }
+  const double elapsed = now - warmup;
+  const double span = std::max(1.0, static_cast<double>(total_steps) - warmup);
+  switch (type) {
+    case Type::kCosine:
+      return decayed(*this, Decay::kCosine, elapsed / span);
+    case Type::kLinear:
+      return decayed(*this, Decay::kLinear, elapsed / span);
+    case Type::kExp:
+      return exponential(*this, elapsed, span);
+    case Type::kWsd: {
+      const double phase =
+          std::clamp(std::floor(decay_phase_ratio * static_cast<double>(total_steps)), 1.0, span);
+      return decayed(*this, decay_type, (elapsed - (span - phase)) / phase);
+    }
+    case Type::kConstant:
+      break;
+  }
+  return peak_lr;
+}
+
+}  // namespace muond

@@ -1,0 +1,226 @@
+#include "core/optim/muon_update.h"
+
+#include <ATen/ops/tensor.h>
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+
+#include "core/base/stopwatch.h"
+#include "core/optim/magma.h"
+#include "core/optim/newton_schulz.h"
+#include "core/optim/normuon.h"
+#include "core/sharding/arena.h"
+
+namespace muond {
+namespace {
+
+// Where a wave's rows lie in the buffer that all waves share.
+struct BufferLayout {
+  Arena arena;
+  std::vector<std::vector<int>> wave_batches;
+  std::vector<std::vector<int>> batch_pieces;
+  std::vector<NsMethod> methods;  // By batch.
+  std::vector<std::int64_t> batch_offsets;
+  std::vector<std::int64_t> piece_offsets;  // Of own pieces that are orthogonalized elsewhere.
+};
+
+std::int64_t batch_elements(const ShardPlan& plan, const Batch& batch) {
+  const Matrix& first = plan.matrices[batch.matrices.front()];
+  return std::ssize(batch.matrices) * first.rows * first.cols;
+}
+
+BufferLayout lay_out_buffer(const StepContext& context, NsHardware hardware) {
+  const ShardPlan& plan = context.plan;
+  BufferLayout layout;
+  WaveDealer dealer(plan.world_size, plan.buffer_elements);
+  for (int index = 0; const Batch& batch : plan.batches) {
+    const std::size_t wave = dealer.deal(batch.rank, batch_elements(plan, batch));
+    if (wave == layout.wave_batches.size()) layout.wave_batches.emplace_back();
+    layout.wave_batches[wave].push_back(index++);
+    const Matrix& first = plan.matrices[batch.matrices.front()];
+    layout.methods.push_back(choose_ns_method(context.settings, hardware, first.rows, first.cols));
+  }
+  layout.batch_pieces.resize(plan.batches.size());
+  for (int index = 0; const Piece& piece : plan.pieces) {
+    if (piece.matrix >= 0) layout.batch_pieces[plan.matrices[piece.matrix].batch].push_back(index);
+    ++index;
+  }
+
+  layout.batch_offsets.resize(plan.batches.size());
+  layout.piece_offsets.resize(plan.pieces.size());
+  for (const std::vector<int>& batches : layout.wave_batches) {
+    layout.arena.rewind();
+    for (const int index : batches) {
+      const at::ScalarType type = layout.methods[index].input;
+      if (plan.batches[index].rank == context.comm.rank()) {
+        layout.batch_offsets[index] =
+            layout.arena.reserve(batch_elements(plan, plan.batches[index]), type);
+        continue;
+      }
+      for (const int piece : layout.batch_pieces[index]) {
+        if (plan.pieces[piece].rank != context.comm.rank()) continue;
+        layout.piece_offsets[piece] = layout.arena.reserve(plan.elements(plan.pieces[piece]), type);
+      }
+    }
+  }
+  layout.arena.allocate(context.device);
+  return layout;
+}
+
+}  // namespace
+
+MuonUpdate::MuonUpdate(const StepContext& context, NsHardware hardware)
+    : context_(context),
+      norms_(at::zeros({std::ssize(context.plan.matrices)},
+                       at::device(context.device).dtype(at::kDouble))) {
+  const ShardPlan& plan = context.plan;
+  const int me = context.comm.rank();
+  const BufferLayout layout = lay_out_buffer(context, hardware);
+
+  std::vector<std::int64_t> places(plan.matrices.size());
+  std::int64_t next_place = 0;
+  for (const std::vector<int>& batches : layout.wave_batches) {
+    Wave& wave = waves_.emplace_back();
+    for (const int index : batches) {
+      const Batch& batch = plan.batches[index];
+      const NsMethod& method = layout.methods[index];
+      const std::int64_t first_place = next_place;
+      for (const int matrix : batch.matrices) {
+        wave.matrices.push_back(matrix);
+        places[matrix] = next_place++;
+      }
+
+      at::Tensor stack;
+      if (batch.rank == me) {
+        const Matrix& first = plan.matrices[batch.matrices.front()];
+        stack = layout.arena
+                    .view(layout.batch_offsets[index], batch_elements(plan, batch), method.input)
+                    .view({-1, first.rows, first.cols});
+        wave.batches.push_back({index, method, stack, norms_.slice(0, first_place, next_place)});
+      }
+      for (const int piece_index : layout.batch_pieces[index]) {
+        const Piece& piece = plan.pieces[piece_index];
+        if (piece.rank != me && batch.rank != me) continue;
+        const at::Tensor rows =
+            batch.rank == me
+                ? stack[places[piece.matrix] - first_place]
+                      .narrow(0, piece.first_row - plan.matrices[piece.matrix].first_row,
+                              piece.rows)
+                      .view({-1})
+                : layout.arena.view(layout.piece_offsets[piece_index], plan.elements(piece),
+                                    method.input);
+        if (piece.rank == me)
+          wave.pieces.push_back({piece_index, rows, rows.view(method.output())});
+        if (batch.rank != me) wave.outgoing.push_back({piece.tensor, {batch.rank, rows}});
+        if (piece.rank != me) wave.incoming.push_back({piece.tensor, {piece.rank, rows}});
+      }
+    }
+    std::ranges::sort(wave.matrices);
+  }
+  place_in_norms_ = at::tensor(places).to(context.device);
+}
+
+at::Tensor MuonUpdate::run(const std::vector<bool>& active, double lr, double clip,
+                           StepProbe* probe) {
+  const ShardPlan& plan = context_.plan;
+  newton_schulz_ms_ = 0;
+  norms_.zero_();
+  for (const Wave& wave : waves_) {
+    std::vector<int> matrices = wave.matrices;
+    std::erase_if(matrices, [&](int matrix) { return !active[plan.matrices[matrix].tensor]; });
+    if (matrices.empty()) continue;
+    std::vector<MuonPiece> pieces = wave.pieces;
+    std::erase_if(pieces,
+                  [&](const MuonPiece& own) { return !active[plan.pieces[own.index].tensor]; });
+
+    update_momentum(pieces, clip);
+    if (context_.settings.muon.magma) update_magma_scores(context_, matrices, pieces, clip);
+    orthogonalize_wave(wave, active, probe);
+    apply(matrices, pieces, lr);
+  }
+  const at::Tensor norms = norms_.index_select(0, place_in_norms_);
+  return norms.gt(0).logical_and_(norms.lt(context_.settings.muon.eps)).to(at::kLong);
+}
+
+void MuonUpdate::update_momentum(std::span<const MuonPiece> pieces, double clip) const {
+  const MuonSettings& muon = context_.settings.muon;
+  const double weight = averages_momentum(context_.settings.dialect) ? 1 - muon.momentum : 1;
+  std::vector<MomentumOp> ops;
+  for (const MuonPiece& own : pieces) {
+    const bool first = context_.state.shared[context_.plan.pieces[own.index].tensor].updates == 1;
+    ops.push_back({
+        .count = own.direction.numel(),
+        .gradient = context_.gradients.gradient(own.index).const_data_ptr<float>(),
+        .momentum = context_.state.pieces[own.index].momentum.data_ptr<float>(),
+        .direction = elements_of(own.direction),
+        .clip = static_cast<float>(clip),
+        .keep = static_cast<float>(muon.momentum),
+        .take = static_cast<float>(first ? weight : weight * (1 - muon.dampening)),
+        .from_gradient = static_cast<float>(muon.nesterov ? weight : 0),
+        .from_momentum = static_cast<float>(muon.nesterov ? muon.momentum : 1),
+    });
+  }
+  context_.kernels.run(ops);
+}
+
+void MuonUpdate::orthogonalize_wave(const Wave& wave, const std::vector<bool>& active,
+                                    StepProbe* probe) {
+  const auto transfers = [&](const std::vector<Trip>& trips) {
+    std::vector<Transfer> list;
+    for (const Trip& trip : trips) {
+      if (active[trip.tensor]) list.push_back(trip.transfer);
+    }
+    return list;
+  };
+  const std::vector<Transfer> own_rows = transfers(wave.outgoing);
+  const std::vector<Transfer> others_rows = transfers(wave.incoming);
+
+  context_.comm.exchange(own_rows, others_rows);
+  for (const OwnBatch& batch : wave.batches) {
+    const std::vector<int>& matrices = context_.plan.batches[batch.index].matrices;
+    const auto is_active = [&](int matrix) {
+      return active[context_.plan.matrices[matrix].tensor];
+    };
+    if (std::ranges::none_of(matrices, is_active)) continue;
+    // A matrix without a gradient keeps its place, as zeros, so that the batch keeps its size.
+    for (std::int64_t slot = 0; slot < std::ssize(matrices); ++slot) {
+      if (!is_active(matrices[slot])) batch.matrices[slot].zero_();
+    }
+    const Stopwatch iteration;
+    batch.norms.copy_(orthogonalize(batch.method, batch.matrices));
+    newton_schulz_ms_ += iteration.milliseconds();
+    if (probe != nullptr) probe->see_update(matrices, batch.matrices.view(batch.method.output()));
+  }
+  context_.comm.exchange(others_rows, own_rows);
+}
+
+void MuonUpdate::apply(std::span<const int> matrices, std::span<const MuonPiece> pieces,
+                       double lr) const {
+  const MuonSettings& muon = context_.settings.muon;
+  std::vector<at::Tensor> neuron_scales;
+  if (muon.normuon_beta2)
+    neuron_scales = normuon_scales(context_, *muon.normuon_beta2, matrices, pieces);
+
+  std::vector<MuonOp> ops;
+  for (std::size_t i = 0; i < pieces.size(); ++i) {
+    const int index = pieces[i].index;
+    const Matrix& matrix = context_.plan.matrices[context_.plan.pieces[index].matrix];
+    const std::vector<float>& scores = context_.state.shared[matrix.tensor].magma_scores;
+    const double damping = muon.magma ? magma_damping(scores[matrix.index_in_tensor]) : 1;
+    ops.push_back({
+        .count = pieces[i].update.numel(),
+        .master = context_.state.pieces[index].master.data_ptr<float>(),
+        .weight = elements_of(context_.weights.rows(index)),
+        .update = elements_of(pieces[i].update),
+        .step_size =
+            static_cast<float>(lr * update_scale(muon, matrix.rows, matrix.cols) * damping),
+        .retained = static_cast<float>(1 - lr * muon.weight_decay),
+        .cautious = context_.settings.cautious_weight_decay,
+        .neuron_scale = neuron_scales.empty() ? nullptr : neuron_scales[i].const_data_ptr<float>(),
+        .neuron_size = neuron_size(context_.parameters[matrix.tensor]),
+    });
+  }
+  context_.kernels.run(ops);
+}
+
+}  // namespace muond

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/optim/settings.h"
+
+namespace muond {
+
+[[nodiscard]] std::string_view route_name(Route route);
+
+// A parameter with its route, seen as `rows` rows of `cols` elements in storage order.
+struct Parameter {
+  ParameterSpec spec;
+  Route route = Route::kAdamw;
+  std::string reason;
+  std::int64_t rows = 0;
+  std::int64_t cols = 0;
+  // On the Muon route, the row count of each matrix; they sum to `rows`.
+  std::vector<std::int64_t> matrix_rows;
+  // Whether a row holds all of the stored dimensions after the first.
+  bool flattened = false;
+};
+
+// Gives each parameter exactly one route. It never sees the rank count. Throws kInvalid, with the
+// names, for a rule that matches nothing or cannot apply.
+[[nodiscard]] std::vector<Parameter> route_parameters(const std::vector<ParameterSpec>& specs,
+                                                      const RoutingSettings& settings);
+
+// "[3, 4]".
+[[nodiscard]] std::string shape_text(const std::vector<std::int64_t>& shape);
+
+}  // namespace muond

@@ -1,0 +1,24 @@
+#include "core/optim/settings.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace muond {
+
+double update_scale(const MuonSettings& muon, std::int64_t rows, std::int64_t cols) {
+  const auto r = static_cast<double>(rows);
+  const auto c = static_cast<double>(cols);
+  switch (muon.scale_rule) {
+    case ScaleRule::kOriginal:
+      return std::sqrt(std::max(1.0, r / c));
+    case ScaleRule::kMatchRmsAdamw:
+      return muon.rms_coefficient * std::sqrt(std::max(r, c));
+    case ScaleRule::kSpectralUnclamped:
+      return std::sqrt(r / c);
+    case ScaleRule::kNone:
+      break;
+  }
+  return 1;
+}
+
+}  // namespace muond

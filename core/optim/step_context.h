@@ -1,0 +1,34 @@
+#pragma once
+
+#include <vector>
+
+#include "core/comm/communicator.h"
+#include "core/kernels/kernels.h"
+#include "core/optim/optimizer_state.h"
+#include "core/sharding/gradient_reducer.h"
+#include "core/sharding/weight_publisher.h"
+
+namespace muond {
+
+// What the parts of a ShardedOptimizer work on. The optimizer owns all of it but `comm`.
+struct StepContext {
+  const OptimizerSettings& settings;
+  const std::vector<Parameter>& parameters;
+  const ShardPlan& plan;
+  Communicator& comm;
+  at::Device device;
+  const Kernels& kernels;
+  OptimizerState& state;
+  const GradientReducer& gradients;
+  const WeightPublisher& weights;
+};
+
+// One of this rank's pieces of a Muon matrix, and the flat buffer in which its direction leaves and
+// its orthogonalized update returns.
+struct MuonPiece {
+  int index;
+  at::Tensor direction;
+  at::Tensor update;
+};
+
+}  // namespace muond

@@ -1,0 +1,220 @@
+#include "core/sharding/shard_plan.h"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+#include <stdexcept>
+#include <tuple>
+#include <utility>
+
+namespace muond {
+namespace {
+
+// How far past an even share of the state a rank may go to keep a matrix whole.
+constexpr double kOwnerSlack = 1.08;
+
+// Each rank's load, with the least loaded one at hand. Ties go to the lower rank.
+template <typename Number>
+class Loads {
+ public:
+  explicit Loads(int world_size) : loads_(world_size) {
+    for (int rank = 0; rank < world_size; ++rank) order_.emplace(Number{}, rank);
+  }
+
+  [[nodiscard]] int lightest() const { return order_.begin()->second; }
+  [[nodiscard]] Number of(int rank) const { return loads_[rank]; }
+
+  void add(int rank, Number load) {
+    order_.erase({loads_[rank], rank});
+    order_.emplace(loads_[rank] += load, rank);
+  }
+
+ private:
+  std::vector<Number> loads_;
+  std::set<std::pair<Number, int>> order_;
+};
+
+void form_batches(ShardPlan& plan, const PlanOptions& options) {
+  std::map<std::pair<std::int64_t, std::int64_t>, std::vector<int>> by_shape;
+  for (int tensor = 0; tensor < std::ssize(plan.tensors); ++tensor) {
+    const std::int64_t cols = plan.tensors[tensor].cols;
+    std::int64_t first_row = 0;
+    for (int index = 0; const std::int64_t rows : plan.tensors[tensor].matrix_rows) {
+      by_shape[{rows, cols}].push_back(static_cast<int>(plan.matrices.size()));
+      plan.matrices.push_back({tensor, index++, first_row, rows, cols});
+      first_row += rows;
+    }
+  }
+  for (const auto& [shape, matrices] : by_shape) {
+    const auto [rows, cols] = shape;
+    const std::int64_t most = std::max<std::int64_t>(1, options.batch_elements / (rows * cols));
+    const std::int64_t count = std::ssize(matrices);
+    const std::int64_t batches = (count + most - 1) / most;
+    const double cost = options.cost(rows, cols);
+    for (std::int64_t i = 0; i < batches; ++i) {
+      Batch& batch = plan.batches.emplace_back();
+      batch.matrices.assign(matrices.begin() + i * count / batches,
+                            matrices.begin() + (i + 1) * count / batches);
+      batch.cost = cost * static_cast<double>(batch.matrices.size());
+    }
+  }
+}
+
+// Costliest first, onto the least loaded rank.
+void assign_batches(ShardPlan& plan) {
+  std::ranges::stable_sort(plan.batches, std::greater(), &Batch::cost);
+  Loads<double> work(plan.world_size);
+  for (int index = 0; Batch& batch : plan.batches) {
+    batch.rank = work.lightest();
+    work.add(batch.rank, batch.cost);
+    for (const int matrix : batch.matrices) plan.matrices[matrix].batch = index;
+    ++index;
+  }
+}
+
+// Gives rows to ranks, as the plan's pieces.
+class RowDealer {
+ public:
+  explicit RowDealer(ShardPlan& plan) : plan_(plan), state_(plan.world_size) {
+    for (const TensorRows& tensor : plan.tensors) {
+      even_share_ += tensor.rows * tensor.cols * tensor.state_floats;
+    }
+    even_share_ = (even_share_ + plan.world_size - 1) / plan.world_size;
+    first_matrix_.resize(plan.tensors.size());
+    for (int matrix = static_cast<int>(plan.matrices.size()) - 1; matrix >= 0; --matrix) {
+      first_matrix_[plan.matrices[matrix].tensor] = matrix;
+    }
+  }
+
+  void deal_in_rank_order(int tensor, const std::vector<std::int64_t>& counts) {
+    if (std::ssize(counts) != plan_.world_size || std::ranges::min(counts) < 0 ||
+        std::reduce(counts.begin(), counts.end()) != plan_.tensors[tensor].rows) {
+      throw std::invalid_argument("a row partition needs one count per rank, summing to the rows");
+    }
+    std::int64_t first_row = 0;
+    for (int rank = 0; rank < plan_.world_size; ++rank) {
+      give(tensor, first_row, counts[rank], rank);
+      first_row += counts[rank];
+    }
+  }
+
+  // The odd rows go to the ranks that hold least.
+  void deal_evenly(int tensor) {
+    const std::int64_t rows = plan_.tensors[tensor].rows;
+    std::vector<int> ranks(plan_.world_size);
+    std::iota(ranks.begin(), ranks.end(), 0);
+    std::ranges::stable_sort(ranks, {}, [&](int rank) { return state_.of(rank); });
+    std::vector<std::int64_t> counts(plan_.world_size, rows / plan_.world_size);
+    for (int i = 0; i < rows % plan_.world_size; ++i) ++counts[ranks[i]];
+    deal_in_rank_order(tensor, counts);
+  }
+
+  [[nodiscard]] bool try_whole(const Matrix& matrix, int rank) {
+    const auto load =
+        static_cast<double>(state_.of(rank) + matrix.rows * row_floats(matrix.tensor));
+    if (load > kOwnerSlack * static_cast<double>(even_share_)) return false;
+    give(matrix.tensor, matrix.first_row, matrix.rows, rank);
+    return true;
+  }
+
+  // Fills ranks up to an even share: first `preferred`, if it is not -1, then the lightest.
+  void fill(int tensor, std::int64_t first_row, std::int64_t rows, int preferred) {
+    const auto room = [&](int rank) {
+      return (even_share_ - state_.of(rank)) / row_floats(tensor);
+    };
+    while (rows > 0) {
+      const int rank = preferred >= 0 && room(preferred) > 0 ? preferred : state_.lightest();
+      const std::int64_t count = std::clamp<std::int64_t>(room(rank), 1, rows);
+      give(tensor, first_row, count, rank);
+      first_row += count;
+      rows -= count;
+    }
+  }
+
+ private:
+  [[nodiscard]] std::int64_t row_floats(int tensor) const {
+    return plan_.tensors[tensor].cols * plan_.tensors[tensor].state_floats;
+  }
+
+  // The matrix that holds a row, or -1.
+  [[nodiscard]] int matrix_at(int tensor, std::int64_t row) const {
+    const std::int64_t count = std::ssize(plan_.tensors[tensor].matrix_rows);
+    if (count == 0) return -1;
+    const auto first = plan_.matrices.begin() + first_matrix_[tensor];
+    const auto after = std::ranges::upper_bound(first, first + count, row, {}, &Matrix::first_row);
+    return static_cast<int>(after - plan_.matrices.begin()) - 1;
+  }
+
+  // Cuts at each matrix's edge, and so that one copy of a piece from every rank fits the buffer.
+  void give(int tensor, std::int64_t first_row, std::int64_t rows, int rank) {
+    if (rows == 0) return;
+    state_.add(rank, rows * row_floats(tensor));
+    const std::int64_t most = std::max<std::int64_t>(
+        1, plan_.buffer_elements / plan_.world_size / plan_.tensors[tensor].cols);
+    for (const std::int64_t end = first_row + rows; first_row < end;) {
+      const int matrix = matrix_at(tensor, first_row);
+      const std::int64_t edge =
+          matrix < 0 ? end : plan_.matrices[matrix].first_row + plan_.matrices[matrix].rows;
+      const std::int64_t count = std::min({most, end - first_row, edge - first_row});
+      plan_.pieces.push_back({tensor, matrix, first_row, count, rank});
+      first_row += count;
+    }
+  }
+
+  ShardPlan& plan_;
+  Loads<std::int64_t> state_;
+  std::int64_t even_share_ = 0;
+  std::vector<int> first_matrix_;
+};
+
+void deal_to_owners(ShardPlan& plan, const PlanOptions& options, RowDealer& dealer) {
+  std::vector<Matrix> too_large;
+  for (const Batch& batch : plan.batches) {
+    for (const int index : batch.matrices) {
+      const Matrix& matrix = plan.matrices[index];
+      if (options.fixed_rows.contains(matrix.tensor)) continue;
+      if (!dealer.try_whole(matrix, batch.rank)) too_large.push_back(matrix);
+    }
+  }
+  for (const Matrix& matrix : too_large) {
+    dealer.fill(matrix.tensor, matrix.first_row, matrix.rows, plan.batches[matrix.batch].rank);
+  }
+  for (int tensor = 0; tensor < std::ssize(plan.tensors); ++tensor) {
+    if (plan.tensors[tensor].matrix_rows.empty() && !options.fixed_rows.contains(tensor)) {
+      dealer.fill(tensor, 0, plan.tensors[tensor].rows, -1);
+    }
+  }
+}
+
+}  // namespace
+
+ShardPlan plan_shards(std::vector<TensorRows> tensors, const PlanOptions& options) {
+  ShardPlan plan;
+  plan.world_size = options.world_size;
+  plan.buffer_elements = options.buffer_elements;
+  plan.tensors = std::move(tensors);
+  form_batches(plan, options);
+  assign_batches(plan);
+
+  RowDealer dealer(plan);
+  for (const auto& [tensor, counts] : options.fixed_rows) dealer.deal_in_rank_order(tensor, counts);
+  if (options.layout == Layout::kOwner) {
+    deal_to_owners(plan, options, dealer);
+  } else {
+    for (int tensor = 0; tensor < std::ssize(plan.tensors); ++tensor) {
+      if (!options.fixed_rows.contains(tensor)) dealer.deal_evenly(tensor);
+    }
+  }
+  std::ranges::sort(plan.pieces, {},
+                    [](const Piece& p) { return std::tuple(p.tensor, p.first_row); });
+  return plan;
+}
+
+std::size_t WaveDealer::deal(int rank, std::int64_t size) {
+  Fill& fill = ranks_[rank];
+  if (fill.size > 0 && fill.size + size > limit_) fill = {fill.wave + 1, 0};
+  fill.size += size;
+  return fill.wave;
+}
+
+}  // namespace muond

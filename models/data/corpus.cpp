@@ -1,0 +1,84 @@
+#include "models/data/corpus.h"
+
+#include <glob.h>
+
+#include <algorithm>
+#include <regex>
+#include <set>
+
+#include "core/base/fail.h"
+
+namespace muond {
+namespace {
+
+std::vector<fs::path> matches_of(const std::string& pattern) {
+  if (fs::exists(pattern)) return {pattern};
+  // A folder that exists is meant as it is, brackets and all.
+  fs::path folder = pattern;
+  while (folder.has_relative_path() && !fs::exists(folder)) folder = folder.parent_path();
+  const std::string escaped =
+      std::regex_replace(folder.string(), std::regex(R"([\\*?[])"), R"(\$&)") +
+      pattern.substr(folder.native().size());
+  glob_t found{};
+  ::glob(escaped.c_str(), GLOB_NOSORT, nullptr, &found);
+  std::vector<fs::path> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+  ::globfree(&found);
+  return paths;
+}
+
+// Hidden files, such as an editor's or a version control system's, are no part of a folder's text.
+void add_files(const fs::path& path, std::vector<fs::path>& files) {
+  if (!fs::is_directory(path)) {
+    files.push_back(path);
+    return;
+  }
+  for (auto entry = fs::recursive_directory_iterator(path); entry != end(entry); ++entry) {
+    if (entry->path().filename().native().starts_with('.')) {
+      entry.disable_recursion_pending();
+    } else if (!entry->is_directory()) {
+      files.push_back(entry->path());
+    }
+  }
+}
+
+}  // namespace
+
+Corpus::Corpus(const std::string& key,
+               const google::protobuf::RepeatedPtrField<std::string>& sources, const v1::Job& job) {
+  for (const std::string& source : sources) {
+    std::vector<fs::path> paths;
+    for (const fs::path& match : matches_of(source)) add_files(match, paths);
+    // Either file of a Megatron pair names the pair, and so does the prefix that they share.
+    if (paths.empty() && fs::exists(source + ".idx")) paths.emplace_back(source + ".idx");
+    for (fs::path& path : paths) {
+      if (path.extension() == ".idx") path.replace_extension(".bin");
+    }
+    if (paths.empty()) fail(ErrorKind::kInvalid, "{}: there is no file at {}", key, source);
+    for (const fs::path& path : std::set(paths.begin(), paths.end())) {
+      files_.emplace_back(key, path, job.data().format(), job.model().vocab_size());
+      ends_.push_back(size() + files_.back().size());
+      if (files_.back().is_text() == files_.front().is_text()) continue;
+      fail(ErrorKind::kInvalid,
+           "{}: of {} and {}, one is text and the other tokens; name the files that you mean, as "
+           "in train*.bin",
+           key, files_.front().path().string(), path.string());
+    }
+  }
+}
+
+void Corpus::read(std::int64_t first, std::span<std::int64_t> tokens) const {
+  for (auto file = std::ranges::upper_bound(ends_, first) - ends_.begin(); !tokens.empty();
+       ++file) {
+    const std::int64_t left = ends_.at(file) - first;
+    const std::int64_t count = std::min<std::int64_t>(left, std::ssize(tokens));
+    files_[file].read(files_[file].size() - left, tokens.first(count));
+    tokens = tokens.subspan(count);
+    first += count;
+  }
+}
+
+void Corpus::add_to_digest(Hasher& digest) const {
+  for (const TokenFile& file : files_) file.add_to_digest(digest);
+}
+
+}  // namespace muond

@@ -1,0 +1,98 @@
+#include "models/data/tensor_dataset.h"
+
+#include <ATen/ops/empty.h>
+
+#include <numeric>
+
+#include "core/base/fail.h"
+#include "core/optim/routing.h"
+#include "models/data/sample_order.h"
+
+namespace muond {
+
+TensorDataset::TensorDataset(const v1::Job& job, const v1::Task& task,
+                             const std::vector<Input>& inputs)
+    : batch_size_(job.training().micro_batch_size()), seed_(job.training().seed()) {
+  const bool is_named = !job.data().tasks().empty();
+  const std::string key = is_named ? "data.tasks" : "data.train";
+  training_ = open(key, task.train(), inputs);
+  if (task.has_validation()) {
+    validation_ = open(is_named ? key : "data.validation", task.validation(), inputs);
+  } else {
+    const auto held = static_cast<std::int64_t>(static_cast<double>(training_.count) *
+                                                job.data().validation_fraction());
+    training_.count -= held;
+    validation_ = {training_.tensors, training_.count, held};
+  }
+  if (validation_.count == 0 && (task.has_validation() || job.data().validation_fraction() > 0)) {
+    fail(ErrorKind::kInvalid, "data: there is not one sample to validate on beside {}",
+         task.train());
+  }
+  if (training_.count < job.training().batch_size()) {
+    fail(ErrorKind::kInvalid, "{}: {} has {} samples to train on, but one batch takes {}", key,
+         task.train(), training_.count, job.training().batch_size());
+  }
+}
+
+TensorDataset::Samples TensorDataset::open(const std::string& key, const std::string& path,
+                                           const std::vector<Input>& inputs) {
+  const auto& entries = files_.emplace_back(open_safetensors(key, path)).entries();
+  Samples samples;
+  for (const Input& input : inputs) {
+    const auto found = entries.find(input.name);
+    if (found == entries.end()) {
+      fail(ErrorKind::kInvalid, "{}: {} has no tensor named {}, which `forward` takes", key, path,
+           input.name);
+    }
+    const SafetensorsFile::Entry& entry = found->second;
+    if (samples.tensors.empty() && !entry.shape.empty()) samples.count = entry.shape.front();
+    std::vector<std::int64_t> shape = input.shape;
+    shape.insert(shape.begin(), samples.count);
+    if (entry.shape != shape || safetensors_type_name(entry.type) != input.type) {
+      fail(ErrorKind::kInvalid, "{}: {} in {} is {} {}, and should be {} {}", key, input.name, path,
+           safetensors_type_name(entry.type), shape_text(entry.shape), input.type,
+           shape_text(shape));
+    }
+    samples.tensors.push_back(entry);
+  }
+  return samples;
+}
+
+std::vector<at::Tensor> TensorDataset::gather(const Samples& samples,
+                                              const std::vector<std::int64_t>& chosen) {
+  std::vector<at::Tensor> batch;
+  for (const SafetensorsFile::Entry& entry : samples.tensors) {
+    std::vector<std::int64_t> shape = entry.shape;
+    const std::size_t bytes = entry.bytes.size() / std::exchange(shape.front(), std::ssize(chosen));
+    auto* next = static_cast<char*>(batch.emplace_back(at::empty(shape, entry.type)).data_ptr());
+    for (const std::int64_t sample : chosen) {
+      const std::string_view stored = entry.bytes.substr((samples.first + sample) * bytes, bytes);
+      next += stored.copy(next, bytes);
+      MappedFile::release(stored);
+    }
+  }
+  return batch;
+}
+
+std::vector<at::Tensor> TensorDataset::training_batch(std::int64_t index) const {
+  std::vector<std::int64_t> chosen(batch_size_);
+  for (std::int64_t position = index * batch_size_; std::int64_t& sample : chosen) {
+    sample = sample_at(position++, training_.count, seed_);
+  }
+  return gather(training_, chosen);
+}
+
+std::pair<std::vector<at::Tensor>, double> TensorDataset::validation_batch(
+    std::int64_t index) const {
+  const std::int64_t full = validation_.count / batch_size_;
+  std::vector<std::int64_t> chosen(batch_size_, full * batch_size_ + index - full);
+  if (index < full) std::iota(chosen.begin(), chosen.end(), index * batch_size_);
+  return {gather(validation_, chosen), static_cast<double>(index < full ? batch_size_ : 1) /
+                                           static_cast<double>(validation_.count)};
+}
+
+void TensorDataset::add_to_digest(Hasher& digest) const {
+  for (const SafetensorsFile& file : files_) add_file_to_digest(file.bytes(), digest);
+}
+
+}  // namespace muond

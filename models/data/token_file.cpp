@@ -1,0 +1,167 @@
+#include "models/data/token_file.h"
+
+#include <algorithm>
+#include <cstring>
+#include <regex>
+
+#include "core/base/fail.h"
+#include "models/data/input_file.h"
+
+namespace muond {
+namespace {
+
+constexpr std::int32_t kShardMagic16 = 20240520;
+constexpr std::int32_t kShardMagic32 = 20240801;
+constexpr std::size_t kShardHeaderBytes = 1024;
+constexpr std::size_t kMegatronHeaderBytes = 34;
+
+// Zero past the end.
+template <typename Number>
+Number load(std::string_view bytes, std::size_t offset) {
+  Number number = 0;
+  if (offset + sizeof number <= bytes.size())
+    std::memcpy(&number, bytes.data() + offset, sizeof number);
+  return number;
+}
+
+template <typename Unsigned>
+void widen(std::string_view bytes, bool is_signed, std::span<std::int64_t> tokens) {
+  for (std::size_t i = 0; i < tokens.size(); ++i) {
+    const auto raw = load<Unsigned>(bytes, i * sizeof(Unsigned));
+    tokens[i] =
+        is_signed ? static_cast<std::make_signed_t<Unsigned>>(raw) : static_cast<std::int64_t>(raw);
+  }
+}
+
+}  // namespace
+
+TokenFile::TokenFile(std::string key, fs::path path, const std::string& format,
+                     std::int64_t vocab_size)
+    : key_(std::move(key)),
+      path_(std::move(path)),
+      vocab_size_(vocab_size),
+      file_(map_input(key_, path_)),
+      tokens_(file_.bytes()) {
+  find_tokens(format);
+  if (tokens_.empty()) refuse("holds no tokens");
+  if (tokens_.size() % type_.bytes != 0) {
+    refuse(fmt::format("is cut short: its {} bytes are no whole number of {}-byte tokens",
+                       tokens_.size(), type_.bytes));
+  }
+  if (!type_.is_signed && type_.bytes < 4 && vocab_size >= 1 << (8 * type_.bytes)) return;
+  std::vector<std::int64_t> checked;
+  sample_blocks(tokens_, [&](std::string_view block) {
+    checked.resize(block.size() / type_.bytes);
+    read((block.data() - tokens_.data()) / type_.bytes, checked);
+  });
+}
+
+void TokenFile::refuse(const std::string& problem) const {
+  fail(ErrorKind::kInvalid, "{}: {} {}", key_, path_.string(), problem);
+}
+
+void TokenFile::require_tokens(std::uint64_t count) const {
+  const auto held = static_cast<std::uint64_t>(size());
+  if (held == count) return;
+  refuse(fmt::format("{}: it should hold {} tokens, and holds {}",
+                     held < count ? "is cut short" : "is too long", count, held));
+}
+
+void TokenFile::find_tokens(const std::string& format) {
+  const fs::path extension = path_.extension();
+  const fs::path index = fs::path(path_).replace_extension(".idx");
+  const auto magic = load<std::int32_t>(tokens_, 0);
+  if (!format.empty()) {
+    type_.bytes = format == "text" ? 1 : std::stoi(format.substr(4)) / 8;
+  } else if (extension == ".npy") {
+    find_after_npy_header();
+  } else if (extension == ".bin" && fs::exists(index)) {
+    find_by_megatron_index(index);
+  } else if (magic == kShardMagic16 || magic == kShardMagic32) {
+    find_after_shard_header();
+  } else if (extension == ".bin") {
+    type_.bytes = 2;
+  } else if (std::ranges::count(
+                 std::array{".gz", ".zst", ".parquet", ".arrow", ".safetensors", ".pkl", ".pt"},
+                 extension) > 0) {
+    refuse("is neither text nor tokens, going by its name; name the files that are, with a glob");
+  }
+}
+
+void TokenFile::find_after_shard_header() {
+  const bool wide = load<std::int32_t>(tokens_, 0) == kShardMagic32;
+  const auto version = load<std::int32_t>(tokens_, 4);
+  const auto count = load<std::uint32_t>(tokens_, 8);
+  if (tokens_.size() < kShardHeaderBytes) refuse("is cut short within its header");
+  if (version != (wide ? 7 : 1))
+    refuse(fmt::format("is an llm.c shard of the unknown version {}", version));
+  tokens_.remove_prefix(kShardHeaderBytes);
+  type_.bytes = wide ? 4 : 2;
+  require_tokens(count);
+}
+
+void TokenFile::find_after_npy_header() {
+  constexpr std::size_t kLongestHeader = 4096;
+  if (!tokens_.starts_with("\x93NUMPY")) refuse("is no NumPy array");
+  const bool is_first_version = load<std::uint8_t>(tokens_, 6) == 1;
+  const std::size_t start = is_first_version ? 10 : 12;
+  const std::size_t length =
+      is_first_version ? load<std::uint16_t>(tokens_, 8) : load<std::uint32_t>(tokens_, 8);
+  if (length > kLongestHeader || start + length > tokens_.size())
+    refuse("is cut short within its header");
+  const std::string header(tokens_.substr(start, length));
+  tokens_.remove_prefix(start + length);
+
+  static const std::regex layout(
+      R"('descr': *'[<|]([iu])([1248])', *'fortran_order': *False, *'shape': *\((\d{1,18}), *(\d{0,9})\))");
+  std::smatch match;
+  if (!std::regex_search(header, match, layout)) {
+    refuse("must hold little-endian integers in one or two dimensions, in C order");
+  }
+  type_ = {std::stoi(match[2]), match[1] == "i"};
+  require_tokens(std::stoull(match[3]) * (match[4].length() > 0 ? std::stoull(match[4]) : 1));
+}
+
+// Sequences lie end to end, so the last one's place and length give the size.
+void TokenFile::find_by_megatron_index(const fs::path& index_path) {
+  static const std::map<int, Integer> types{{1, {1, false}}, {2, {1, true}}, {3, {2, true}},
+                                            {4, {4, true}},  {5, {8, true}}, {8, {2, false}}};
+  const MappedFile file = map_input(key_, index_path);
+  const std::string_view index = file.bytes();
+  const auto refuse_index = [&](std::string_view problem) {
+    fail(ErrorKind::kInvalid, "{}: {} {}", key_, index_path.string(), problem);
+  };
+  if (!index.starts_with("MMIDIDX") || load<std::uint64_t>(index, 9) != 1)
+    refuse_index("is no Megatron index of version 1");
+  const auto type = types.find(load<std::uint8_t>(index, 17));
+  if (type == types.end()) refuse_index("does not describe integer tokens");
+  type_ = type->second;
+  const auto sequences = load<std::uint64_t>(index, 18);
+  if (sequences > index.size() || kMegatronHeaderBytes + 12 * sequences > index.size())
+    refuse_index("is cut short");
+  if (sequences == 0) refuse_index("lists no sequences");
+  const auto last_length = load<std::uint32_t>(index, kMegatronHeaderBytes + 4 * (sequences - 1));
+  const auto last_offset = load<std::uint64_t>(index, kMegatronHeaderBytes + 12 * sequences - 8);
+  require_tokens(last_offset / type_.bytes + last_length);
+}
+
+void TokenFile::read(std::int64_t first, std::span<std::int64_t> tokens) const {
+  const std::string_view bytes = tokens_.substr(first * type_.bytes, tokens.size() * type_.bytes);
+  if (type_.bytes == 1) widen<std::uint8_t>(bytes, type_.is_signed, tokens);
+  if (type_.bytes == 2) widen<std::uint16_t>(bytes, type_.is_signed, tokens);
+  if (type_.bytes == 4) widen<std::uint32_t>(bytes, type_.is_signed, tokens);
+  if (type_.bytes == 8) widen<std::uint64_t>(bytes, type_.is_signed, tokens);
+  MappedFile::release(bytes);
+  const auto outside = std::ranges::find_if(
+      tokens, [&](std::int64_t token) { return token < 0 || token >= vocab_size_; });
+  if (outside == tokens.end()) return;
+  refuse(fmt::format("has token {} at position {}, outside model.vocab_size ({}); {}", *outside,
+                     first + (outside - tokens.begin()), vocab_size_,
+                     type_.bytes == 1 ? "text needs 256" : "was it tokenized for another model?"));
+}
+
+void TokenFile::add_to_digest(Hasher& digest) const {
+  add_file_to_digest(tokens_, digest.add(type_.bytes));
+}
+
+}  // namespace muond

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "core/base/file.h"
+#include "core/base/hash.h"
+
+namespace muond {
+
+// One file of tokens, mapped, in any of the formats of docs/models.md. Every error is kInvalid, and
+// starts with the job's `key`.
+class TokenFile {
+ public:
+  // `format` is the job's `data.format`. Checks the header, the size and a sample of the tokens.
+  TokenFile(std::string key, fs::path path, const std::string& format, std::int64_t vocab_size);
+
+  [[nodiscard]] std::int64_t size() const { return std::ssize(tokens_) / type_.bytes; }
+  [[nodiscard]] const fs::path& path() const { return path_; }
+  [[nodiscard]] bool is_text() const {
+    return type_.bytes == 1 && std::ssize(file_.bytes()) == size() && path_.extension() != ".bin";
+  }
+  // Checks each token.
+  void read(std::int64_t first, std::span<std::int64_t> tokens) const;
+  void add_to_digest(Hasher& digest) const;
+
+ private:
+  struct Integer {
+    int bytes = 1;
+    bool is_signed = false;
+  };
+
+  [[noreturn]] void refuse(const std::string& problem) const;
+  void require_tokens(std::uint64_t count) const;
+  void find_tokens(const std::string& format);
+  void find_after_npy_header();
+  void find_after_shard_header();
+  void find_by_megatron_index(const fs::path& index_path);
+
+  std::string key_;
+  fs::path path_;
+  std::int64_t vocab_size_;
+  MappedFile file_;
+  std::string_view tokens_;
+  Integer type_;
+};
+
+}  // namespace muond

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "core/optim/routing.h"
+#include "muond/v1/job.pb.h"
+
+namespace muond {
+
+// The parameters of a built-in model, under Hugging Face's names. Each `int` below is an index into
+// `parameters`. Stage 0 embeds, stage n is layer n - 1, and the last stage is the head.
+class DecoderLayout {
+ public:
+  // Every weight is [outputs, inputs], GPT-2's too, which its files hold transposed.
+  struct Linear {
+    int weight = 0;
+    std::optional<int> bias;
+    std::optional<int> lora_a;
+    std::optional<int> lora_b;
+  };
+  // RMSNorm, or with a bias LayerNorm.
+  struct Norm {
+    int weight = 0;
+    std::optional<int> bias;
+  };
+  struct Mlp {
+    std::optional<Linear> gate;
+    Linear up;
+    Linear down;
+  };
+  struct Layer {
+    Norm attention_norm;
+    // Query, key and value, or one matrix that holds them in that order.
+    std::vector<Linear> qkv;
+    std::optional<Norm> query_norm;
+    std::optional<Norm> key_norm;
+    Linear output;
+    Norm mlp_norm;
+    // With a router, `mlps` are its experts. Otherwise there is one.
+    std::optional<int> router;
+    std::vector<Mlp> mlps;
+  };
+  struct Start {
+    enum class Kind : std::uint8_t { kConstant, kNormal, kUniform };
+    Kind kind = Kind::kConstant;
+    // The constant, the standard deviation, or the bound.
+    double size = 0;
+    bool is_adapter = false;
+    bool is_stored_transposed = false;
+  };
+
+  // Throws kInvalid for a LoRA target that matches nothing.
+  explicit DecoderLayout(v1::Model resolved);
+
+  [[nodiscard]] bool is_gpt2() const { return config.type() == "gpt2"; }
+  [[nodiscard]] std::int64_t head_dim() const {
+    return is_gpt2() ? config.hidden_size() / config.num_attention_heads() : config.head_dim();
+  }
+  [[nodiscard]] std::int64_t key_heads() const {
+    return is_gpt2() ? config.num_attention_heads() : config.num_key_value_heads();
+  }
+  [[nodiscard]] double lora_scale() const { return config.lora().alpha() / config.lora().rank(); }
+  // The row of the embedding that gets no gradient, or -1.
+  [[nodiscard]] std::int64_t padding_token() const;
+
+  v1::Model config;
+  std::vector<ParameterSpec> parameters;
+  std::vector<Start> starts;
+  std::vector<std::vector<int>> stages;
+  std::vector<Linear> adapted;
+
+  int embedding = 0;
+  std::optional<int> positions;
+  std::vector<Layer> layers;
+  Norm final_norm;
+  int head = 0;
+
+ private:
+  int declare(std::string name, std::vector<std::int64_t> shape, Role role, Start start);
+  int declare_normal(std::string name, std::vector<std::int64_t> shape, Role role);
+  Norm declare_norm(const std::string& name, std::int64_t width);
+  Linear declare_linear(const std::string& name, std::int64_t outputs, std::int64_t inputs,
+                        bool bias, const std::vector<std::int64_t>& blocks = {});
+  Mlp declare_gated_mlp(const std::string& name, std::int64_t inner);
+  Layer declare_llama_layer(int index);
+  Layer declare_gpt2_layer(int index);
+  [[nodiscard]] bool is_lora_target(const std::string& module);
+
+  std::vector<bool> target_is_used_;
+};
+
+}  // namespace muond

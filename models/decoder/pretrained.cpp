@@ -1,0 +1,94 @@
+#include "models/decoder/pretrained.h"
+
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "core/base/fail.h"
+#include "core/base/wording.h"
+#include "models/data/input_file.h"
+
+namespace muond {
+namespace {
+
+std::set<std::string> weight_files(const fs::path& folder) {
+  if (fs::exists(folder / "model.safetensors")) return {"model.safetensors"};
+  const fs::path index = folder / "model.safetensors.index.json";
+  if (!fs::exists(index)) {
+    fail(ErrorKind::kInvalid,
+         "model.from: {} has neither model.safetensors nor {}; `save_pretrained` in transformers "
+         "converts a pytorch_model.bin",
+         folder.string(), index.filename().string());
+  }
+  std::set<std::string> names;
+  try {
+    const nlohmann::json map = nlohmann::json::parse(read_file(index)).at("weight_map");
+    for (const nlohmann::json& name : map) names.insert(name.get<std::string>());
+  } catch (const nlohmann::json::exception& error) {
+    fail(ErrorKind::kInvalid, "model.from: {} is damaged: {}", index.string(), error.what());
+  }
+  return names;
+}
+
+// Buffers that older versions of `transformers` saved.
+bool is_derived(const std::string& name) {
+  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
+         name.ends_with(".inv_freq");
+}
+
+}  // namespace
+
+Pretrained::Pretrained(const fs::path& folder, const DecoderLayout& layout)
+    : sources_(layout.parameters.size()) {
+  std::map<std::string, const SafetensorsFile::Entry*> unused;
+  for (const std::string& name : weight_files(folder)) {
+    for (const auto& [key, entry] :
+         files_.emplace_back(open_safetensors("model.from", folder / name)).entries()) {
+      if (!is_derived(key)) unused[key] = &entry;
+    }
+  }
+
+  std::vector<std::string> differences;
+  for (std::size_t index = 0; index < sources_.size(); ++index) {
+    if (layout.starts[index].is_adapter) continue;
+    const ParameterSpec& spec = layout.parameters[index];
+    // A model that was saved without its head lacks the first part of each name.
+    std::vector<std::string> names = spec.aliases;
+    names.push_back(spec.name);
+    if (!spec.name.starts_with("lm_head"))
+      names.push_back(spec.name.substr(spec.name.find('.') + 1));
+    Source& source = sources_[index];
+    source.is_transposed = layout.starts[index].is_stored_transposed;
+    for (const std::string& name : names) {
+      if (const auto node = unused.extract(name)) source.entry = node.mapped();
+    }
+
+    std::vector<std::int64_t> shape = spec.shape;
+    if (source.is_transposed) std::ranges::reverse(shape);
+    if (source.entry == nullptr) {
+      differences.push_back(spec.name + " is missing");
+    } else if (source.entry->shape != shape) {
+      differences.push_back(fmt::format("{} has shape {}, not {}", spec.name,
+                                        shape_text(source.entry->shape), shape_text(shape)));
+    } else if (!at::isFloatingType(source.entry->type)) {
+      differences.push_back(spec.name + " is quantized");
+    }
+  }
+  for (const auto& [name, entry] : unused)
+    differences.push_back(name + " has no place in the model");
+  if (differences.empty()) return;
+  fail(ErrorKind::kInvalid, "model.from: the weights in {} do not fit the model's keys: {}",
+       folder.string(), first_few(differences, 6, "; "));
+}
+
+at::Tensor Pretrained::read(int parameter, std::int64_t first, std::int64_t count) const {
+  const auto& [entry, is_transposed] = sources_[parameter];
+  if (!is_transposed) return SafetensorsFile::read(*entry, first, count);
+  const at::Tensor stored = SafetensorsFile::read(*entry, 0, entry->shape[0] * entry->shape[1]);
+  return stored.view(entry->shape).t().flatten().narrow(0, first, count);
+}
+
+void Pretrained::add_to_digest(Hasher& digest) const {
+  for (const SafetensorsFile& file : files_) add_file_to_digest(file.bytes(), digest);
+}
+
+}  // namespace muond

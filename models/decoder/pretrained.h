@@ -1,0 +1,33 @@
+#pragma once
+
+#include <deque>
+
+#include "core/base/hash.h"
+#include "models/data/safetensors.h"
+#include "models/decoder/decoder_layout.h"
+
+namespace muond {
+
+// The weights in a Hugging Face folder, mapped.
+class Pretrained {
+ public:
+  // Throws kInvalid, naming each weight of `layout` that is missing or has another shape, and each
+  // stored one that it has no place for.
+  Pretrained(const fs::path& folder, const DecoderLayout& layout);
+
+  // Not of an adapter. Reads only what it returns, or of a transposed matrix that one matrix.
+  [[nodiscard]] at::Tensor read(int parameter, std::int64_t first, std::int64_t count) const;
+
+  void add_to_digest(Hasher& digest) const;
+
+ private:
+  struct Source {
+    const SafetensorsFile::Entry* entry = nullptr;
+    bool is_transposed = false;
+  };
+
+  std::deque<SafetensorsFile> files_;
+  std::vector<Source> sources_;
+};
+
+}  // namespace muond

@@ -1,0 +1,103 @@
+#include <c10/util/accumulate.h>
+
+#include <regex>
+
+#include "core/base/fail.h"
+#include "models/data/input_file.h"
+#include "models/whole_pass.h"
+
+namespace muond {
+namespace {
+
+constexpr std::string_view kWeightPrefix = "param/";
+
+// Recorded weights and gradients, as one lane.
+class ReplayWorkload final : public Workload {
+ public:
+  explicit ReplayWorkload(const v1::Job& job)
+      : file_(open_safetensors("model.from", job.model().from())) {
+    std::int64_t elements = 0;
+    for (const auto& [key, entry] : file_.entries()) {
+      if (!key.starts_with(kWeightPrefix)) continue;
+      parameters_.push_back({key.substr(kWeightPrefix.size()), entry.shape, Role::kUndeclared, {}});
+      elements += c10::multiply_integers(entry.shape);
+    }
+    if (elements == 0) {
+      fail(ErrorKind::kInvalid, "model.from: {} has no weights; name them param/NAME",
+           job.model().from());
+    }
+    for (const auto& [key, entry] : file_.entries()) {
+      if (key.starts_with("grad/")) check_gradient(job.model().from(), key, entry);
+    }
+  }
+
+  [[nodiscard]] const std::vector<ParameterSpec>& parameters() const override {
+    return parameters_;
+  }
+
+  [[nodiscard]] at::Tensor initial_values(int parameter, std::int64_t first,
+                                          std::int64_t count) const override {
+    return SafetensorsFile::read(*find_weight(parameters_[parameter].name), first, count);
+  }
+
+  [[nodiscard]] std::string data_digest() const override {
+    Hasher digest;
+    add_file_to_digest(file_.bytes(), digest);
+    return digest.hex();
+  }
+
+  [[nodiscard]] std::int64_t targets_per_step() const override { return 0; }
+
+  [[nodiscard]] std::unique_ptr<Pass> training_pass(std::int64_t index,
+                                                    std::span<const at::Tensor> weights,
+                                                    bool /*measure_logits*/) const override {
+    std::vector<at::Tensor> gradients(weights.size());
+    for (std::size_t i = 0; i < weights.size(); ++i) {
+      const auto* entry = find(fmt::format("grad/{}/{}", index + 1, parameters_[i].name));
+      if (entry == nullptr || !weights[i].requires_grad()) continue;
+      gradients[i] = SafetensorsFile::read(*entry, 0, weights[i].numel()).to(weights[i].device());
+    }
+    return std::make_unique<WholePass>(std::move(gradients), Pass::Figures());
+  }
+
+ private:
+  [[nodiscard]] const SafetensorsFile::Entry* find(const std::string& key) const {
+    const auto found = file_.entries().find(key);
+    return found == file_.entries().end() ? nullptr : &found->second;
+  }
+
+  [[nodiscard]] const SafetensorsFile::Entry* find_weight(const std::string& name) const {
+    return find(std::string(kWeightPrefix) + name);
+  }
+
+  // A gradient that no step would look up would otherwise count as absent, in silence.
+  void check_gradient(const std::string& path, const std::string& key,
+                      const SafetensorsFile::Entry& gradient) const {
+    static const std::regex prefix("^grad/[1-9][0-9]{0,17}/");
+    std::smatch match;
+    if (!std::regex_search(key, match, prefix, std::regex_constants::match_continuous)) {
+      fail(ErrorKind::kInvalid, "model.from: {} in {} is not grad/STEP/NAME, with steps from 1",
+           key, path);
+    }
+    const auto* weight = find_weight(match.suffix());
+    if (weight == nullptr) {
+      fail(ErrorKind::kInvalid, "model.from: {} has {} but no param/{}", path, key,
+           match.suffix().str());
+    }
+    if (weight->shape != gradient.shape) {
+      fail(ErrorKind::kInvalid, "model.from: {} in {} has shape {}, but its parameter has {}", key,
+           path, shape_text(gradient.shape), shape_text(weight->shape));
+    }
+  }
+
+  SafetensorsFile file_;
+  std::vector<ParameterSpec> parameters_;
+};
+
+}  // namespace
+
+std::unique_ptr<Workload> make_replay_workload(const v1::Job& job) {
+  return std::make_unique<ReplayWorkload>(job);
+}
+
+}  // namespace muond
