@@ -28,7 +28,7 @@ int exit_status(const v1::Run& run) {
   return run.state() == v1::Run::succeeded || run.state() == v1::Run::paused ? 0 : 1;
 }
 
-// The end of submit, resume and fork.
+// Prints the run's id and, with --wait, follows the run. Submit, resume and fork all end with this.
 int announce(Connection& daemon, const Arguments& arguments, const v1::Run& run) {
   if (!arguments.json) std::cout << run.id() << "\n" << std::flush;
   const v1::Run last = arguments.wait ? follow_with_bar(daemon, run.id()) : run;

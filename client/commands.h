@@ -55,6 +55,7 @@ int logs(const Arguments& arguments);
 int verify(const Arguments& arguments);
 int export_model(const Arguments& arguments);
 int status(const Arguments& arguments);
+int doctor(const Arguments& arguments);
 int dashboard(const Arguments& arguments);
 int sweep(const Arguments& arguments);
 int compare(const Arguments& arguments);

@@ -4,6 +4,7 @@
 #include <iostream>
 
 #include "client/requests.h"
+#include "common/keys.h"
 #include "core/base/fail.h"
 
 namespace muond {
@@ -17,7 +18,7 @@ constexpr std::pair<std::string_view, std::string_view> kScripts[]{
 
 // `assignment` is KEY=START.
 Words values_of(const google::protobuf::FieldDescriptor& field, const std::string& assignment) {
-  const v1::Key& key = field.options().GetExtension(v1::key);
+  const v1::Key& key = key_of(field);
   const std::string start = assignment.substr(0, assignment.find('=') + 1);
   Words values;
   for (const std::string& choice : key.choices()) values.push_back(start + choice);

@@ -19,7 +19,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr double kStartSeconds = 60;
-// How long a daemon that was there has to come back, and one that was not has to appear.
+// How long to wait for a daemon that has answered before, and for one that never has.
 constexpr double kReturnSeconds = 30;
 constexpr double kAppearSeconds = 1;
 
@@ -29,7 +29,8 @@ constexpr double kAppearSeconds = 1;
       status.error_message());
 }
 
-// gRPC would back off after a refusal, and so find a new daemon late.
+// Asks the socket directly. gRPC would back off after a refused connection, and so find a new
+// daemon late.
 bool is_listening(const SocketAddress& socket) {
   sockaddr_un address{.sun_family = AF_UNIX};
   socket.uri().copy(address.sun_path, sizeof address.sun_path - 1, socket.uri().find('/'));
@@ -66,7 +67,7 @@ void Connection::start_daemon() const {
     if (waited.seconds() > kStartSeconds) {
       fail(ErrorKind::kRefused, "the daemon does not answer; see {}", home_->log().string());
     }
-    // Whoever holds the lock is either about to listen or about to leave.
+    // A daemon that holds the lock is starting or stopping, so wait for it and start no other.
     if (pid == 0 && !home_->is_served()) {
       pid = spawn({{sibling_program("muond"), "--home", home_->root(), "--idle-exit", "60"},
                    {},

@@ -26,7 +26,8 @@ class Connection {
   // Null for a daemon at $MUOND_ADDRESS.
   [[nodiscard]] const DaemonHome* home() const { return home_ ? &*home_ : nullptr; }
 
-  // Made again if the daemon goes away meanwhile, so the request must be safe to repeat.
+  // The call is made again if the daemon goes away meanwhile, so the request must be safe to
+  // repeat.
   template <typename Request, typename Response>
   Response call(Method<Request, Response> method, const Request& request) {
     Response response;
@@ -36,7 +37,8 @@ class Connection {
     return response;
   }
 
-  // Likewise. `receive` may change `request`, so that a repeat goes on where the stream broke.
+  // A streaming call, repeated in the same way. `receive` may change `request`, so that a repeat
+  // goes on where the stream broke.
   template <typename Request, typename Item, typename Receiver>
   void stream(
       StreamMethod<Request, Item> method, const Request& request, Receiver receive,

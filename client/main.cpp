@@ -33,7 +33,7 @@ class CommandLine {
     CLI::Option* added = command_.add_option(name, value, help);
     added->required(!name.starts_with('-'))->allow_extra_args(false);
     if constexpr (std::is_convertible_v<std::int64_t, Value>) {
-      // A step pasted from a checkpoint's name would be read as octal.
+      // Drops leading zeros, or a step pasted from a checkpoint's name would be read as octal.
       added->transform([](const std::string& text) {
         return text.substr(std::min(text.find_first_not_of('0'), text.size() - 1));
       });
@@ -158,6 +158,9 @@ int run(int argc, char** argv) {
       .run()
       .json();
   add("status", commands::status, "Show the daemon, its hosts and its slots", "--json").json();
+  add("doctor", commands::doctor,
+      "Check this installation, and train a tiny job on each kind of device", "")
+      .json();
   add("dashboard", commands::dashboard, "Print the dashboard's link", "");
   add("sweep", commands::sweep, "Train every combination of some settings, and rank them",
       "job.yaml --grid training.muon.lr=0.01,0.02,0.04 --seeds 1,2")

@@ -43,7 +43,7 @@ std::string bar(const v1::Run& run, int width) {
   return fmt::format("[{:-<{}}] ", std::string(done, '#'), width);
 }
 
-// Eighths of a character high, with the axis's ends on the left.
+// Draws the losses in block characters, with the highest and the lowest value on the left.
 std::string curve(const std::map<std::int64_t, double>& losses, int width) {
   constexpr std::array kEighths{" ", "▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"};
   if (losses.size() < 2 || width < 10) return {};

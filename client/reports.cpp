@@ -30,7 +30,7 @@ std::string section(std::string_view title, const Rows& rows) {
   return rows.empty() ? "" : fmt::format("\n{}:\n{}", title, table(rows, "  "));
 }
 
-// As the keys of `--set`.
+// Adds a row for each value, under its dotted key as `--set` takes it.
 void flatten(const Json& value, const std::string& key, Rows& rows) {
   if (!value.is_object()) {
     rows.push_back({key, value.is_string() ? value.get<std::string>() : value.dump()});
@@ -111,6 +111,9 @@ std::string report(const v1::Run& run) {
          counted(worker.threads(), "thread"),
          with_prefix(static_cast<double>(worker.state_bytes())) + "B of state",
          with_prefix(static_cast<double>(worker.peak_memory_bytes())) + "B at its peak"});
+    if (worker.has_peak_gpu_memory_bytes())
+      workers.back().push_back(with_prefix(static_cast<double>(worker.peak_gpu_memory_bytes())) +
+                               "B on its GPU");
   }
   Rows checkpoints;
   for (const v1::Checkpoint& checkpoint : run.checkpoints())

@@ -21,8 +21,8 @@ template <typename Request = v1::RunRequest>
 
 [[nodiscard]] v1::Overrides overrides_of(const Arguments& arguments);
 [[nodiscard]] v1::JobSource job_of(const Arguments& arguments);
-// The user's, or else a new one, which makes it safe to send a request again when the daemon goes
-// away.
+// The user's request id, or else a new one. An id makes it safe to send a request again when the
+// daemon goes away.
 [[nodiscard]] std::string request_id_of(const Arguments& arguments);
 
 // Both return the run once it has ended or paused.

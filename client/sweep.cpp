@@ -61,8 +61,9 @@ v1::JobSource with(v1::JobSource job, const Settings& settings) {
   return job;
 }
 
-// Checks every combination before any is queued. Those that are one job, as Muon's rates are under
-// AdamW, become one candidate with the settings that they share.
+// Checks every combination before any is queued. Combinations that resolve to the same job, such as
+// several Muon rates under `optimizer: adamw`, become one candidate with the settings that they
+// share.
 std::vector<Candidate> distinct_candidates(Connection& daemon, const v1::JobSource& job,
                                            const std::vector<Settings>& all) {
   std::vector<Candidate> candidates;
@@ -79,7 +80,7 @@ std::vector<Candidate> distinct_candidates(Connection& daemon, const v1::JobSour
   return candidates;
 }
 
-// Returns the name of what it scored by.
+// Returns the name of the metric that the scores come from.
 std::string await_scores(Connection& daemon, std::vector<Candidate>& candidates) {
   std::string measure = "loss";
   for (Candidate& candidate : candidates) {

@@ -7,7 +7,7 @@
 // Pieces of muonctl's output for people.
 namespace muond {
 
-// Without the control characters by which a name or a log could steer a terminal.
+// Replaces control characters, through which a name or a log could send commands to a terminal.
 [[nodiscard]] std::string printable(std::string_view text);
 
 // "1.25M".

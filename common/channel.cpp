@@ -15,7 +15,7 @@ std::shared_ptr<grpc::Channel> open_channel(const std::string& address, bool tls
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 250);
-  // A new channel must not inherit the back-off of an earlier one.
+  // Without a pool of its own, a new channel would inherit the back-off of an earlier one.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetMaxReceiveMessageSize(256 << 20);  // The plan of a large model.
   grpc::SslCredentialsOptions options;

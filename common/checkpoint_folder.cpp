@@ -17,7 +17,7 @@ constexpr std::string_view kManifestName = "manifest.json";
 constexpr std::string_view kBlankChecksum = "00000000000000000000000000000000";
 constexpr std::int64_t kReadBytes = std::int64_t{4} << 20;
 
-// A file that cannot be read is as little use as one that has been altered.
+// Reports a file that is missing or cannot be read as damaged.
 template <typename Read>
 auto read_or_condemn(const fs::path& path, Read read) {
   std::error_code unreadable;
@@ -86,7 +86,7 @@ v1::Manifest read_manifest(const fs::path& checkpoint) {
   std::string text = read_or_condemn(path, [&] { return read_file(path); });
   v1::Manifest manifest;
   from_json(text, path.native(), manifest);
-  // Before the checksum, which a later format may compute differently.
+  // This is checked before the checksum, which a later format may compute differently.
   if (manifest.format_version() > kCheckpointFormatVersion) {
     fail(ErrorKind::kRefused,
          "{} has checkpoint format {}, newer than the format {} that this muond knows; upgrade "

@@ -14,7 +14,7 @@ inline constexpr int kCheckpointFormatVersion = 1;
 
 [[nodiscard]] fs::path checkpoint_path(const fs::path& checkpoints, std::int64_t step);
 
-// The steps that have a folder, newest first. A folder's existence says nothing of its health.
+// The steps that have a folder, newest first. Their checkpoints may still be damaged.
 [[nodiscard]] std::vector<std::int64_t> checkpoint_steps(const fs::path& checkpoints);
 
 [[nodiscard]] v1::Checkpoint describe_checkpoint(const fs::path& checkpoints,

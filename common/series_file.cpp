@@ -27,7 +27,7 @@ struct Row {
 constexpr std::int64_t kRowBytes = sizeof(Row);
 constexpr std::int64_t kRowsPerRead = 16384;
 
-// Until `take` returns false.
+// Passes each row to `take`, until that returns false.
 template <typename Take>
 void scan(const File& file, Take take) {
   for (std::int64_t offset = 0;; offset += kRowsPerRead * kRowBytes) {

@@ -20,8 +20,8 @@ std::vector<char*> null_terminated(std::vector<std::string>& strings) {
   return pointers;
 }
 
-// The client's token, and a user's filters for Slurm's commands, which would hide the daemon's
-// jobs.
+// Children get neither the client's token, nor a user's filters for Slurm's commands, which would
+// hide the daemon's jobs.
 bool is_withheld(const std::string& name) {
   return name == "MUOND_TOKEN" || name.starts_with("SQUEUE_") || name.starts_with("SCANCEL_");
 }

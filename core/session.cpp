@@ -1,14 +1,34 @@
 #include "core/session.h"
 
 #include <ATen/ops/tensor.h>
+#include <c10/core/DeviceGuard.h>
 
-#include <algorithm>
 #include <cmath>
+#include <set>
 
+#include "core/base/require.h"
 #include "core/kernels/exact_sum.h"
+#include "core/optim/checks.h"
 
 namespace muond {
 namespace {
+
+at::Device device_of(const std::vector<ParameterSpec>& specs, std::span<const at::Tensor> weights) {
+  require(specs.size() == weights.size(), "there are ", specs.size(), " specs for ", weights.size(),
+          " weights");
+  const at::Tensor& first = weights.front();
+  for (std::size_t i = 0; const at::Tensor& weight : weights) {
+    const ParameterSpec& spec = specs[i++];
+    require(weight.defined() && weight.sizes() == spec.shape && weight.is_contiguous(), spec.name,
+            " must be contiguous, with the shape ", shape_text(spec.shape));
+    require(weight.device() == first.device() && weight.dtype() == first.dtype() &&
+                (weight.dtype() == at::kFloat || weight.dtype() == at::kBFloat16),
+            spec.name, " must be FP32 or BF16, with the type and device of ", specs[0].name);
+  }
+  require(first.is_cpu() || first.is_cuda(),
+          "the weights must be on the CPU or a CUDA device, not on ", first.device());
+  return first.device();
+}
 
 std::vector<at::Tensor> masters_of(const OptimizerState& state) {
   std::vector<at::Tensor> masters;
@@ -19,73 +39,129 @@ std::vector<at::Tensor> masters_of(const OptimizerState& state) {
 
 }  // namespace
 
-PlanOptions plan_options(const OptimizerSettings& settings, NsHardware hardware, int world_size,
-                         Layout layout) {
-  PlanOptions options;
-  options.world_size = world_size;
-  options.layout = layout;
-  options.cost = [settings, hardware](std::int64_t rows, std::int64_t cols) {
-    return choose_ns_method(settings, hardware, rows, cols).flops(rows, cols);
-  };
-  // A GPU needs large batches to fill it. A CPU gains nothing from them, and they coarsen the
-  // balance.
-  if (hardware == NsHardware::kGpu) {
-    options.batch_elements = std::int64_t{1} << 25;
-    options.buffer_elements = std::int64_t{1} << 26;
-  } else {
-    options.buffer_elements = std::int64_t{1} << 23;
-  }
-  return options;
-}
-
-ShardPlan plan_optimizer(const std::vector<Parameter>& parameters, const PlanOptions& options) {
-  std::vector<TensorRows> tensors;
-  tensors.reserve(parameters.size());
-  for (const Parameter& p : parameters) {
-    const bool trainable = p.route != Route::kFrozen;
-    const int moments = p.route == Route::kMuon ? 1 : 2;
-    tensors.push_back({p.rows, p.cols, p.matrix_rows, trainable ? 1 + moments : 1, trainable});
-  }
-  return plan_shards(std::move(tensors), options);
-}
-
-ShardedOptimizer::ShardedOptimizer(OptimizerSettings settings, NsHardware hardware,
-                                   std::vector<Parameter> parameters, ShardPlan plan,
-                                   Communicator& comm, std::span<const at::Tensor> weights,
-                                   Residence residence)
-    : settings_(std::move(settings)),
-      parameters_(std::move(parameters)),
-      plan_(std::move(plan)),
-      gradient_squares_(parameters_.size()),
-      state_(allocate_state(settings_, parameters_, plan_, comm.rank(),
-                            residence.state_on_host ? at::TensorOptions().pinned_memory(true)
-                                                    : at::device(weights.front().device()))),
-      gradients_(plan_, comm, weights.front().device()),
-      weights_(plan_, comm, weights, residence.sharded_weights, masters_of(state_)),
-      context_{settings_,
-               parameters_,
-               plan_,
-               comm,
-               weights.front().device(),
-               kernels_for(weights.front().device()),
-               state_,
-               gradients_,
-               weights_},
-      muon_(context_, hardware) {
-  for (int index = 0; index < std::ssize(plan_.pieces); ++index) {
-    if (plan_.pieces[index].rank == comm.rank()) own_pieces_.push_back(index);
+Session::Session(const std::vector<ParameterSpec>& specs, const SessionSettings& settings,
+                 Communicator& comm, std::span<const at::Tensor> weights)
+    : plan_(specs, settings, comm.world_size()),
+      device_(device_of(specs, weights)),
+      gradient_squares_(specs.size()),
+      state_(allocate_state(settings.optimizer, plan_.parameters, plan_.shards, comm.rank(),
+                            settings.residence.state_on_host
+                                ? at::TensorOptions().pinned_memory(true)
+                                : at::device(device_))),
+      gradients_(plan_.shards, comm, device_),
+      weights_(plan_.shards, comm, weights, settings.residence.sharded_weights, masters_of(state_)),
+      context_{plan_.settings.optimizer, plan_.parameters, plan_.shards, comm,    device_,
+               kernels_for(device_),     state_,           gradients_,   weights_},
+      muon_(context_, settings.hardware) {
+  for (int index = 0; index < std::ssize(plan_.shards.pieces); ++index) {
+    if (plan_.shards.pieces[index].rank == comm.rank()) own_pieces_.push_back(index);
   }
 }
 
-void ShardedOptimizer::publish_masters() {
+void Session::start(const Values& values) {
+  for (const StateRows& own : state_.rows(plan_.shards)) {
+    if (own.kind != kMasterKind) continue;
+    own.values.view({-1}).copy_(
+        values(own.parameter, own.first_row * own.values.size(1), own.values.numel()));
+  }
+  publish_masters();
+}
+
+void Session::load(const std::vector<SavedParameter>& saved, const RowIndex& rows,
+                   const std::optional<OptimizerSettings>& before) {
+  std::vector<Carried> carried;
+  agree(context_.comm, [&] {
+    carried = before ? carry_compatible(saved, *before, parameters(), context_.settings)
+                     : carry_all(saved, parameters());
+    check_fit(carried, rows, before.has_value());
+    return "";
+  });
+  for (const StateRows& own : state_.rows(plan_.shards)) {
+    if (!carried[own.parameter].takes(own.kind)) continue;
+    own.values.view({-1}).copy_(rows.read(own.kind, parameters()[own.parameter].spec.name,
+                                          own.first_row * own.values.size(1), own.values.numel()));
+  }
+  for (std::size_t index = 0; const Carried& own : carried) {
+    SharedState& shared = state_.shared[index++];
+    if (own.moments) shared.updates = own.saved->shared.updates;
+    if (own.magma) shared.magma_scores = own.saved->shared.magma_scores;
+  }
+  publish_masters();
+}
+
+void Session::check_fit(const std::vector<Carried>& carried, const RowIndex& rows,
+                        bool is_fork) const {
+  std::map<int, std::set<std::string_view>> kinds;
+  for (const StateRows& own : state_.rows(plan_.shards)) {
+    kinds[own.parameter].insert(own.kind);
+    if (!carried[own.parameter].takes(own.kind)) continue;
+    const Parameter& parameter = parameters()[own.parameter];
+    const std::int64_t cols = own.values.size(1);
+    const auto [saved_rows, saved_cols] = rows.extent(own.kind, parameter.spec.name);
+    // A fork may see the same elements as other rows.
+    require(is_fork || saved_rows == 0 || (saved_cols == cols && saved_rows <= parameter.rows),
+            "the saved ", own.kind, " of ", parameter.spec.name, " has another shape");
+    require(rows.covers(own.kind, parameter.spec.name, own.first_row * cols, own.values.numel()),
+            "the state lacks rows ", own.first_row, " to ", own.first_row + own.values.size(0),
+            " of the ", own.kind, " of ", parameter.spec.name,
+            "; it must come from the same settings, and on another rank count be the merged states "
+            "of all ranks");
+  }
+  if (is_fork) return;
+  for (const auto& [index, own] : kinds) {
+    const std::string& name = parameters()[index].spec.name;
+    for (const std::string_view kind : {kMomentumKind, kVarianceKind, kNeuronVarianceKind}) {
+      require(own.contains(kind) || rows.extent(kind, name).first == 0, "the state has a ", kind,
+              " for ", name, ", which these settings do not use");
+    }
+    require(carried[index].saved->shared.magma_scores.size() ==
+                state_.shared[index].magma_scores.size(),
+            "the state and these settings differ in Magma for ", name);
+  }
+}
+
+SavedState Session::save(std::optional<at::Device> device) const {
+  SavedState saved{{}, state_.rows(plan_.shards)};
+  for (StateRows& own : saved.rows)
+    own.values = own.values.to(at::device(device.value_or(own.values.device())),
+                               /*non_blocking=*/false, /*copy=*/true);
+  for (std::size_t index = 0; const Parameter& parameter : parameters())
+    saved.parameters.push_back(saved_as(parameter, state_.shared[index++]));
+  return saved;
+}
+
+std::int64_t Session::own_state_bytes() const {
+  std::int64_t bytes = 0;
+  for (const StateRows& own : state_.rows(plan_.shards))
+    bytes += static_cast<std::int64_t>(own.values.nbytes());
+  return bytes;
+}
+
+void Session::publish_masters() {
+  const c10::DeviceGuard on_device(device_);
   for (const int index : own_pieces_)
     weights_.rows(index).copy_(state_.pieces[index].master.view({-1}));
-  weights_.publish(std::vector<bool>(parameters_.size(), true));
+  weights_.publish(std::vector<bool>(parameters().size(), true));
 }
 
-StepReport ShardedOptimizer::step(const Rates& rates, const StepExtras& extras) {
+void Session::add_round(std::span<const at::Tensor> gradients, int lanes,
+                        const std::vector<bool>& chosen) {
+  const c10::DeviceGuard on_device(device_);
+  gradients_.add_round(gradients, lanes,
+                       chosen.empty() ? std::vector<bool>(parameters().size(), true) : chosen);
+}
+
+void Session::hold_weights(std::span<const int> now, std::span<const int> next) {
+  const c10::DeviceGuard on_device(device_);
+  weights_.hold(now, next);
+}
+
+StepReport Session::step(const Rates& rates, const StepExtras& extras) {
+  check_rate("the Muon rate", rates.muon);
+  check_rate("the AdamW rate", rates.adam);
+  const c10::DeviceGuard on_device(device_);
   StepReport report;
-  const std::vector<bool> active = agree(report);
+  const std::vector<bool> active = measure_gradients(extras.gradient_divisor, report);
   if (!report.non_finite.empty()) {
     gradients_.reset();
     return report;
@@ -95,29 +171,30 @@ StepReport ShardedOptimizer::step(const Rates& rates, const StepExtras& extras) 
   if (extras.measure) probe.emplace(context_);
   for (std::size_t index = 0; index < active.size(); ++index)
     state_.shared[index].updates += active[index] ? 1 : 0;
-  update_adam(active, rates.adam, report.clip_factor);
-  const at::Tensor own_collapsed =
-      muon_.run(active, rates.muon, report.clip_factor, probe ? &*probe : nullptr);
-  report.newton_schulz_ms = muon_.newton_schulz_ms();
+  // The kernels take the division and the clipping as one factor on the gradient.
+  const double factor = report.clip_factor / extras.gradient_divisor;
+  update_adam(active, rates.adam, factor);
+  const at::Tensor own_collapsed = muon_.run(active, rates.muon, factor, probe ? &*probe : nullptr);
   gradients_.reset();
   scale_rows(extras.row_factors, active);
   weights_.publish(active);
 
   const at::Tensor collapsed = context_.comm.sum(own_collapsed);
   for (const auto* flag = collapsed.const_data_ptr<std::int64_t>();
-       const Matrix& matrix : plan_.matrices) {
+       const Matrix& matrix : plan_.shards.matrices) {
     if (*flag++ != 0 && (report.collapsed.empty() || report.collapsed.back() != matrix.tensor)) {
       report.collapsed.push_back(matrix.tensor);
     }
   }
+  report.newton_schulz_ms = muon_.newton_schulz_ms();
   if (probe) report.health = probe->finish(active, gradient_squares_, rates.muon, rates.adam);
   return report;
 }
 
-void ShardedOptimizer::scale_rows(const std::map<int, at::Tensor>& factors,
-                                  const std::vector<bool>& active) {
+void Session::scale_rows(const std::map<int, at::Tensor>& factors,
+                         const std::vector<bool>& active) {
   for (const int index : own_pieces_) {
-    const Piece& piece = plan_.pieces[index];
+    const Piece& piece = plan_.shards.pieces[index];
     const auto found = factors.find(piece.tensor);
     if (found == factors.end() || !active[piece.tensor]) continue;
     const at::Tensor& master = state_.pieces[index].master;
@@ -127,48 +204,49 @@ void ShardedOptimizer::scale_rows(const std::map<int, at::Tensor>& factors,
   }
 }
 
-std::vector<bool> ShardedOptimizer::agree(StepReport& report) {
+std::vector<bool> Session::measure_gradients(double divisor, StepReport& report) {
   // Per parameter: the squared norm, and then the number of ranks that saw a gradient.
   constexpr int kWidth = exact_sum::kWords + 1;
-  std::vector<std::int64_t> start(parameters_.size() * kWidth);
-  for (std::size_t index = 0; index < parameters_.size(); ++index) {
+  std::vector<std::int64_t> start(plan_.parameters.size() * kWidth);
+  for (std::size_t index = 0; index < plan_.parameters.size(); ++index) {
     start[index * kWidth + exact_sum::kWords] = gradients_.present()[index];
   }
   const at::Tensor table = at::tensor(start).to(context_.device);
 
   std::vector<RowDotOp> ops;
   for (const int index : own_pieces_) {
-    const Piece& piece = plan_.pieces[index];
-    if (!plan_.tensors[piece.tensor].trainable) continue;
+    const Piece& piece = plan_.shards.pieces[index];
+    if (!plan_.shards.tensors[piece.tensor].trainable) continue;
     const Elements gradient = elements_of(gradients_.gradient(index));
-    ops.push_back({piece.rows, parameters_[piece.tensor].cols, gradient, gradient.data,
+    ops.push_back({piece.rows, plan_.parameters[piece.tensor].cols, gradient, gradient.data,
                    table.data_ptr<std::int64_t>() + std::int64_t{piece.tensor} * kWidth, nullptr});
   }
   context_.kernels.run(ops);
 
   const at::Tensor totals = context_.comm.sum(table);
-  std::vector<bool> active(parameters_.size());
+  std::vector<bool> active(plan_.parameters.size());
   double squares = 0;
-  for (int index = 0; index < std::ssize(parameters_); ++index) {
+  for (int index = 0; index < std::ssize(plan_.parameters); ++index) {
     const auto* words = totals.const_data_ptr<std::int64_t>() + std::int64_t{index} * kWidth;
     active[index] = words[exact_sum::kWords] > 0;
-    const double square = gradient_squares_[index] = exact_sum::value(words);
+    const double square = gradient_squares_[index] = exact_sum::value(words) / (divisor * divisor);
     if (std::isnan(square)) report.non_finite.push_back(index);
     squares += square;
   }
   report.grad_norm = std::sqrt(squares);
-  if (settings_.max_grad_norm > 0 && report.non_finite.empty()) {
-    report.clip_factor = std::min(1.0, settings_.max_grad_norm / (report.grad_norm + 1e-6));
+  if (plan_.settings.optimizer.max_grad_norm > 0 && report.non_finite.empty()) {
+    report.clip_factor =
+        std::min(1.0, plan_.settings.optimizer.max_grad_norm / (report.grad_norm + 1e-6));
   }
   return active;
 }
 
-void ShardedOptimizer::update_adam(const std::vector<bool>& active, double lr, double clip) {
-  const AdamSettings& adam = settings_.adam;
+void Session::update_adam(const std::vector<bool>& active, double lr, double clip) {
+  const AdamSettings& adam = plan_.settings.optimizer.adam;
   std::vector<AdamOp> ops;
   for (const int index : own_pieces_) {
-    const int tensor = plan_.pieces[index].tensor;
-    const Route route = parameters_[tensor].route;
+    const int tensor = plan_.shards.pieces[index].tensor;
+    const Route route = plan_.parameters[tensor].route;
     if (!active[tensor] || route == Route::kMuon) continue;
     const PieceState& own = state_.pieces[index];
     const auto updates = static_cast<double>(state_.shared[tensor].updates);
@@ -188,8 +266,8 @@ void ShardedOptimizer::update_adam(const std::vector<bool>& active, double lr, d
         .root_correction = static_cast<float>(std::sqrt(1 - std::pow(adam.beta2, updates))),
         .eps = static_cast<float>(adam.eps),
         .retained = static_cast<float>(route == Route::kAdamw ? 1 - lr * adam.weight_decay : 1),
-        .cautious = settings_.cautious_weight_decay,
-        .cautious_by_sign = settings_.dialect == Dialect::kBurn,
+        .cautious = plan_.settings.optimizer.cautious_weight_decay,
+        .cautious_by_sign = plan_.settings.optimizer.dialect == Dialect::kBurn,
     });
   }
   context_.kernels.run(ops);

@@ -4,7 +4,8 @@
 #include <span>
 #include <vector>
 
-#include "core/optim/muon_update.h"
+#include "core/session_plan.h"
+#include "core/state/carry.h"
 
 namespace muond {
 
@@ -13,15 +14,9 @@ struct Rates {
   double adam = 0;
 };
 
-// Where things are kept. Neither changes a result.
-struct Residence {
-  // See WeightPublisher::hold.
-  bool sharded_weights = false;
-  // With weights on a GPU: masters and moments lie in pinned host memory, which its kernels reach.
-  bool state_on_host = false;
-};
-
 struct StepExtras {
+  // The sum of the lanes is divided by this, before anything else.
+  double gradient_divisor = 1;
   // By parameter: an FP32 factor for each row, applied after the update and before publishing.
   std::map<int, at::Tensor> row_factors;
   bool measure = false;
@@ -41,62 +36,60 @@ struct StepReport {
   double newton_schulz_ms = 0;
 };
 
-// The options under which `plan_optimizer` suits this hardware.
-[[nodiscard]] PlanOptions plan_options(const OptimizerSettings& settings, NsHardware hardware,
-                                       int world_size, Layout layout);
-
-[[nodiscard]] ShardPlan plan_optimizer(const std::vector<Parameter>& parameters,
-                                       const PlanOptions& options);
-
-// The hybrid Muon + AdamW optimizer, with its FP32 masters and state sharded by rows. Its results
-// do not depend on the plan's rank count, layout or row counts.
+// One rank's part in training some parameters with Muon + AdamW, with the FP32 masters and state
+// sharded by rows. The worker, muond::Optimizer and the tests all train through it. Its results do
+// not depend on the rank count, the layout or who holds which rows.
 //
-// A step is `add_round` once per round of lanes, then `step`. All three calls are collective.
-class ShardedOptimizer {
+// Call `start` or `load` first. A step is then `add_round` once per round of lanes, and `step`. All
+// calls but `save` are collective, and work on the weights' device whichever one is current.
+class Session {
  public:
-  // `weights` are the model's tensors, whole and contiguous on one device, in FP32 or BF16; the
-  // optimizer writes them. The caller fills `state()`'s masters and then calls `publish_masters`.
-  ShardedOptimizer(OptimizerSettings settings, NsHardware hardware,
-                   std::vector<Parameter> parameters, ShardPlan plan, Communicator& comm,
-                   std::span<const at::Tensor> weights, Residence residence = {});
-  ShardedOptimizer(const ShardedOptimizer&) = delete;
-  ShardedOptimizer& operator=(const ShardedOptimizer&) = delete;
+  // Elements `first` to `first + count` of a parameter.
+  using Values = std::function<at::Tensor(int parameter, std::int64_t first, std::int64_t count)>;
 
-  // Sets every rank's weights from the masters.
-  void publish_masters();
+  // `weights` are the model's tensors, whole and contiguous on one device, all FP32 or all BF16.
+  // The session writes them. `comm` outlives it. Throws kInvalid for a bad argument.
+  Session(const std::vector<ParameterSpec>& specs, const SessionSettings& settings,
+          Communicator& comm, std::span<const at::Tensor> weights);
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
 
-  // See GradientReducer::add_round.
-  void add_round(std::span<const at::Tensor> gradients, int lanes) {
-    add_round(gradients, lanes, std::vector<bool>(parameters_.size(), true));
-  }
+  // Sets the masters and the weights. A rank asks only for the values that it owns.
+  void start(const Values& values);
+
+  // Takes a state that any number of ranks saved, and reads only this rank's rows of it. For a
+  // fork, `before` gives the settings that it was saved under. If it does not fit on some rank, all
+  // ranks throw and nothing has changed.
+  void load(const std::vector<SavedParameter>& saved, const RowIndex& rows,
+            const std::optional<OptimizerSettings>& before = {});
+
+  // A copy of this rank's share, on `device` if that is given.
+  [[nodiscard]] SavedState save(std::optional<at::Device> device = {}) const;
+
+  // See GradientReducer::add_round. Without `chosen`, all parameters are.
   void add_round(std::span<const at::Tensor> gradients, int lanes,
-                 const std::vector<bool>& chosen) {
-    gradients_.add_round(gradients, lanes, chosen);
-  }
+                 const std::vector<bool>& chosen = {});
 
   // See WeightPublisher::hold.
-  void hold_weights(std::span<const int> now, std::span<const int> next) {
-    weights_.hold(now, next);
-  }
+  void hold_weights(std::span<const int> now, std::span<const int> next);
 
   // Clips, updates and publishes. A parameter that had a gradient in no lane is left as it is.
   StepReport step(const Rates& rates, const StepExtras& extras = {});
 
-  [[nodiscard]] const OptimizerSettings& settings() const { return settings_; }
-  [[nodiscard]] const std::vector<Parameter>& parameters() const { return parameters_; }
-  [[nodiscard]] const ShardPlan& plan() const { return plan_; }
-  [[nodiscard]] OptimizerState& state() { return state_; }
-  [[nodiscard]] const OptimizerState& state() const { return state_; }
+  [[nodiscard]] const SessionPlan& plan() const { return plan_; }
+  [[nodiscard]] const std::vector<Parameter>& parameters() const { return plan_.parameters; }
+  [[nodiscard]] std::int64_t own_state_bytes() const;
 
  private:
   // Fills in the norm, the clip factor and `non_finite`; returns which parameters have a gradient.
-  std::vector<bool> agree(StepReport& report);
+  std::vector<bool> measure_gradients(double divisor, StepReport& report);
+  void check_fit(const std::vector<Carried>& carried, const RowIndex& rows, bool is_fork) const;
+  void publish_masters();
   void scale_rows(const std::map<int, at::Tensor>& factors, const std::vector<bool>& active);
   void update_adam(const std::vector<bool>& active, double lr, double clip);
 
-  OptimizerSettings settings_;
-  std::vector<Parameter> parameters_;
-  ShardPlan plan_;
+  SessionPlan plan_;
+  at::Device device_;
   std::vector<int> own_pieces_;
   // By parameter, of the last step.
   std::vector<double> gradient_squares_;

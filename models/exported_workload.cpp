@@ -9,8 +9,9 @@
 #include "models/data/input_file.h"
 #include "models/data/tensor_dataset.h"
 #include "models/whole_pass.h"
+#include "models/workloads.h"
 
-// A PyTorch module, as `muond.export` compiled it. docs/models.md describes the folder.
+// docs/models.md describes the folder.
 namespace muond {
 namespace {
 
@@ -25,7 +26,7 @@ class Program {
   Program(fs::path library, std::string device)
       : library_(std::move(library)), device_(std::move(device)) {
     if (!fs::is_regular_file(library_))
-      fail(ErrorKind::kInvalid, "model.from: {} is missing", library_.string());
+      refuse_key("model.from", "{} is missing", library_.string());
   }
 
   [[nodiscard]] std::vector<at::Tensor> run(const std::vector<at::Tensor>& inputs,
@@ -52,7 +53,7 @@ class Program {
 };
 
 struct Task {
-  v1::Task given;
+  TaskSpec given;
   TensorDataset data;
   // Returns the mean loss, and then the gradients of the parameters that `gradients` lists.
   Program training;
@@ -61,84 +62,68 @@ struct Task {
   Program validation;
 };
 
-void check_compatible(const Json& about, const v1::Job& job) {
+void check_compatible(const Json& about, const ExportedSpec& spec) {
   const auto require = [&](const char* key, const std::string& here) {
     if (about.at(key) == here) return;
-    fail(ErrorKind::kInvalid,
-         "model.from: {} was exported for {} {}, and here it is {}; export it again on this host, "
-         "with the module on the job's device",
-         job.model().from(), key, about.at(key).get<std::string>(), here);
+    refuse_key("model.from",
+               "{} was exported for {} {}, and here it is {}; export it again on this host, "
+               "with the module on the job's device",
+               spec.folder.string(), key, about.at(key).get<std::string>(), here);
   };
   if (about.at("format_version") > kExportFormatVersion) {
-    fail(ErrorKind::kInvalid, "model.from: {} has a newer format than this muond knows",
-         job.model().from());
+    refuse_key("model.from", "{} has a newer format than this muond knows", spec.folder.string());
   }
   require("torch", TORCH_VERSION);
-  require("device", job.resources().device());
+  require("device", spec.device);
   require("cpu_capability", at::get_cpu_capability());
 }
 
 ParameterSpec spec_of(const Json& parameter, bool use_roles) {
-  static const std::map<std::string, Role> roles{{"undeclared", Role::kUndeclared},
-                                                 {"hidden", Role::kHidden},
-                                                 {"convolution", Role::kConvolution},
-                                                 {"embedding", Role::kEmbedding},
-                                                 {"head", Role::kHead},
-                                                 {"norm", Role::kNorm},
-                                                 {"bias", Role::kBias}};
   return {.name = parameter.at("name"),
           .shape = parameter.at("shape"),
-          .role = use_roles ? roles.at(parameter.at("role")) : Role::kUndeclared,
+          .role = use_roles ? parse_word<Role>(parameter.at("role").get<std::string>())
+                            : Role::kUndeclared,
           .aliases = parameter.at("aliases"),
           .frozen = parameter.at("frozen")};
 }
 
 // A job with one task may give its files without naming it.
-std::vector<v1::Task> tasks_of(const v1::Data& data, const Json& exported) {
-  if (!data.tasks().empty()) return {data.tasks().begin(), data.tasks().end()};
-  if (exported.size() != 1)
-    fail(ErrorKind::kInvalid, "data: the model has {} tasks; give each its files in data.tasks",
-         exported.size());
-  v1::Task task;
-  task.set_name(exported.begin().key());
-  task.set_train(data.train(0));
-  if (!data.validation().empty()) task.set_validation(data.validation(0));
-  task.set_weight(1);
-  return {task};
+const Json& find_task(const TaskSpec& task, const Json& exported) {
+  if (task.name.empty()) {
+    if (exported.size() == 1) return exported.front();
+    refuse_key("data", "the model has {} tasks; give each its files in data.tasks",
+               exported.size());
+  }
+  if (exported.contains(task.name)) return exported.at(task.name);
+  refuse_key("data.tasks", "the model has no task {}; one that it has is {}", task.name,
+             exported.begin().key());
 }
 
 class ExportedWorkload final : public Workload {
  public:
-  explicit ExportedWorkload(const v1::Job& job)
-      : job_(job),
-        folder_(job.model().from()),
+  explicit ExportedWorkload(const ExportedSpec& spec)
+      : batching_(spec.batching),
+        folder_(spec.folder),
         weights_(open_safetensors("model.from", folder_ / "weights.safetensors")) {
     const Json about = Json::parse(read_file(folder_ / "muond.json"));
-    check_compatible(about, job);
-    // DeePMD-kit's rules know only names and shapes.
-    const bool use_roles = job.training().muon().preset() != "deepmd";
+    check_compatible(about, spec);
     for (const Json& parameter : about.at("parameters")) {
-      const ParameterSpec& spec = parameters_.emplace_back(spec_of(parameter, use_roles));
-      const auto stored = weights_.entries().find(spec.name);
-      if (stored == weights_.entries().end() || stored->second.shape != spec.shape) {
-        fail(ErrorKind::kInvalid, "model.from: weights.safetensors has no {} of shape {}",
-             spec.name, shape_text(spec.shape));
+      const ParameterSpec& own = parameters_.emplace_back(spec_of(parameter, spec.uses_roles));
+      const auto stored = weights_.entries().find(own.name);
+      if (stored == weights_.entries().end() || stored->second.shape != own.shape) {
+        refuse_key("model.from", "weights.safetensors has no {} of shape {}", own.name,
+                   shape_text(own.shape));
       }
     }
-    const Json& exported = about.at("tasks");
-    for (const v1::Task& task : tasks_of(job.data(), exported)) {
-      if (!exported.contains(task.name())) {
-        fail(ErrorKind::kInvalid, "data.tasks: the model has no task {}; one that it has is {}",
-             task.name(), exported.begin().key());
-      }
-      const Json& own = exported.at(task.name());
+    for (const TaskSpec& task : spec.tasks) {
+      const Json& own = find_task(task, about.at("tasks"));
       std::vector<TensorDataset::Input> inputs;
       for (const Json& input : own.at("inputs"))
         inputs.push_back({input.at("name"), input.at("dtype"), input.at("shape")});
       const auto program = [&](const char* key) {
-        return Program(folder_ / own.at(key).get<std::string>(), job.resources().device());
+        return Program(folder_ / own.at(key).get<std::string>(), spec.device);
       };
-      tasks_.push_back({task, TensorDataset(job, task, inputs), program("training"),
+      tasks_.push_back({task, TensorDataset(task, batching_, inputs), program("training"),
                         own.at("gradients"), program("validation")});
     }
     code_digest_ = about.at("code_digest");
@@ -160,15 +145,11 @@ class ExportedWorkload final : public Workload {
     return digest.hex();
   }
 
-  [[nodiscard]] std::int64_t targets_per_step() const override {
-    return job_.training().batch_size();
-  }
-
   [[nodiscard]] std::unique_ptr<Pass> training_pass(std::int64_t index,
                                                     std::span<const at::Tensor> weights,
-                                                    bool /*measure_logits*/) const override {
+                                                    bool /*is_measured*/) const override {
     std::vector<at::Tensor> gradients(weights.size());
-    Pass::Figures figures;
+    Pass::Figures figures{.targets = static_cast<double>(batching_.micro_batch_size)};
     const auto add = [](at::Tensor& sum, const at::Tensor& term) {
       sum = sum.defined() ? sum.add(term) : term;
     };
@@ -176,15 +157,16 @@ class ExportedWorkload final : public Workload {
       const Stopwatch reading;
       const std::vector<at::Tensor> inputs = arguments(weights, task.data.training_batch(index));
       figures.data_ms += reading.milliseconds();
-      seed_dropout(weights.front().device(), job_.training().seed(), index, number++);
-      const std::vector<at::Tensor> outputs = task.training.run(inputs, task.given.train());
+      seed_dropout(weights.front().device(), batching_.seed, index, number++);
+      const std::vector<at::Tensor> outputs = task.training.run(inputs, task.given.train);
 
-      const double samples = task.given.weight() * job_.training().micro_batch_size();
+      const double samples = task.given.weight * static_cast<double>(batching_.micro_batch_size);
       add(figures.loss, outputs.front().mul(samples));
       for (std::size_t output = 1; const int parameter : task.gradients) {
         const at::Tensor& gradient = outputs.at(output++);
         if (weights[parameter].requires_grad())
-          add(gradients[parameter], gradient.mul(samples / job_.training().batch_size()));
+          add(gradients[parameter],
+              gradient.mul(samples / static_cast<double>(batching_.batch_size)));
       }
     }
     return std::make_unique<WholePass>(std::move(gradients), figures);
@@ -201,17 +183,19 @@ class ExportedWorkload final : public Workload {
     auto task = tasks_.begin();
     for (; index >= task->data.validation_batches(); ++task)
       index -= task->data.validation_batches();
-    seed_dropout(weights.front().device(), job_.training().seed(), -1 - index,
-                 task - tasks_.begin());
+    seed_dropout(weights.front().device(), batching_.seed, -1 - index, task - tasks_.begin());
     const auto [batch, share] = task->data.validation_batch(index);
     const at::Tensor loss =
         task->validation
-            .run(arguments(weights, batch),
-                 task->given.has_validation() ? task->given.validation() : task->given.train())
+            .run(arguments(weights, batch), task->given.validation.value_or(task->given.train))
             .front()
             .to(at::kDouble)
-            .mul(task->given.weight() * share);
-    return std::make_unique<WholePass>(std::vector<at::Tensor>(), Pass::Figures{loss});
+            .mul(task->given.weight * share);
+    // The counts add up to 1, so the result is the weighted sum of the tasks' mean losses.
+    const auto validated = std::ranges::count_if(
+        tasks_, [](const Task& own) { return own.data.validation_batches() > 0; });
+    return std::make_unique<WholePass>(std::vector<at::Tensor>(),
+                                       Pass::Figures{loss, share / static_cast<double>(validated)});
   }
 
  private:
@@ -223,7 +207,7 @@ class ExportedWorkload final : public Workload {
     return all;
   }
 
-  v1::Job job_;
+  Batching batching_;
   fs::path folder_;
   SafetensorsFile weights_;
   std::string code_digest_;
@@ -233,12 +217,11 @@ class ExportedWorkload final : public Workload {
 
 }  // namespace
 
-std::unique_ptr<Workload> make_exported_workload(const v1::Job& job) {
+std::unique_ptr<Workload> make_exported_workload(const ExportedSpec& spec) {
   try {
-    return std::make_unique<ExportedWorkload>(job);
+    return std::make_unique<ExportedWorkload>(spec);
   } catch (const Json::exception& error) {
-    fail(ErrorKind::kInvalid, "model.from: muond.json in {} is damaged: {}", job.model().from(),
-         error.what());
+    refuse_key("model.from", "muond.json in {} is damaged: {}", spec.folder.string(), error.what());
   }
 }
 

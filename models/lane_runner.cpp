@@ -2,16 +2,15 @@
 
 namespace muond {
 
-LaneRunner::LaneRunner(const v1::Job& job, const Workload& workload,
-                       std::span<const at::Tensor> weights, ShardedOptimizer& optimizer,
-                       const Communicator& comm)
+LaneRunner::LaneRunner(Lanes lanes, const Workload& workload, std::span<const at::Tensor> weights,
+                       Session& session, const Communicator& comm)
     : workload_(workload),
       weights_(weights),
-      optimizer_(optimizer),
+      session_(session),
       comm_(comm),
-      lanes_(lanes_of(job.training(), job.has_data())),
-      micro_batches_(micro_batches_of(job.training(), job.has_data())),
-      sharded_(job.resources().weights() == "sharded"),
+      lanes_(lanes.count),
+      micro_batches_(lanes.micro_batches),
+      sharded_(session.plan().settings.residence.sharded_weights),
       stages_(workload.stages()),
       first_stage_(weights.size()) {
   for (int stage = static_cast<int>(stages_.size()) - 1; stage >= 0; --stage) {
@@ -19,7 +18,41 @@ LaneRunner::LaneRunner(const v1::Job& job, const Workload& workload,
   }
 }
 
-std::vector<Pass::Figures> LaneRunner::train(std::int64_t first_micro_batch, bool measure_logits) {
+LaneRunner::Bytes LaneRunner::bytes(const Workload& workload, const SessionPlan& plan,
+                                    at::ScalarType weight_type, bool measures) {
+  const std::vector<Parameter>& parameters = plan.parameters;
+  const auto elements = [&](const Parameter& p) { return p.rows * p.cols; };
+  const auto trained = [&](const Parameter& p) {
+    return p.route == Route::kFrozen ? 0 : elements(p);
+  };
+  std::int64_t weights = 0;
+  std::int64_t gradients = 0;
+  std::int64_t stage_gradients = 0;
+  for (std::int64_t before = 0; const std::vector<int>& stage : workload.stages()) {
+    std::int64_t own = 0;
+    std::int64_t own_trained = 0;
+    for (const int index : stage) {
+      own += elements(parameters[index]);
+      own_trained += trained(parameters[index]);
+    }
+    weights = std::max(weights, std::exchange(before, own) + own);
+    stage_gradients = std::max(stage_gradients, own_trained);
+  }
+  const bool sharded = plan.settings.residence.sharded_weights;
+  if (!sharded) weights = 0;
+  for (const Parameter& parameter : parameters) {
+    if (!sharded) weights += elements(parameter);
+    // A tied tensor's gradient waits from the head to the embedding.
+    if (!sharded || !parameter.spec.aliases.empty()) gradients += trained(parameter);
+  }
+  return {weights * static_cast<std::int64_t>(c10::elementSize(weight_type)),
+          gradients * kFloatBytes,
+          stage_gradients * kFloatBytes +
+              workload.activation_bytes(weight_type, plan.settings.hardware == NsHardware::kGpu,
+                                        measures)};
+}
+
+std::vector<Pass::Figures> LaneRunner::train(std::int64_t first_micro_batch, bool is_measured) {
   std::vector<Pass::Figures> figures;
   for (int first = 0; first < lanes_; first += comm_.world_size()) {
     const int lanes = std::min(comm_.world_size(), lanes_ - first);
@@ -31,32 +64,32 @@ std::vector<Pass::Figures> LaneRunner::train(std::int64_t first_micro_batch, boo
     for (int index = first + comm_.rank(); comm_.rank() < lanes && index < micro_batches_;
          index += lanes_) {
       const std::unique_ptr<Pass> pass =
-          workload_.training_pass(first_micro_batch + index, weights_, measure_logits);
+          workload_.training_pass(first_micro_batch + index, weights_, is_measured);
       forward(pass.get(), true);
       figures.push_back(pass->figures());
       backward(pass.get(), sums, lanes);
     }
-    if (!sharded_) optimizer_.add_round(sums, lanes);
+    if (!sharded_) session_.add_round(sums, lanes);
   }
-  optimizer_.hold_weights({}, {});
+  session_.hold_weights({}, {});
   return figures;
 }
 
-double LaneRunner::validate(std::int64_t index) {
+Pass::Figures LaneRunner::validate(std::int64_t index) {
   const std::unique_ptr<Pass> pass =
       index < workload_.validation_batches() ? workload_.validation_pass(index, weights_) : nullptr;
   forward(pass.get(), false);
-  optimizer_.hold_weights({}, {});
-  return pass ? pass->figures().loss.item<double>() : 0;
+  session_.hold_weights({}, {});
+  return pass ? pass->figures() : Pass::Figures();
 }
 
 void LaneRunner::forward(Pass* pass, bool backward_follows) {
   const auto count = static_cast<int>(stages_.size());
   for (int stage = 0; stage < count; ++stage) {
-    // From the last stage the way leads back.
+    // After the last stage comes the backward pass, which needs the stage before it.
     const int next =
         stage + 1 < count ? stage + 1 : std::max(0, backward_follows ? stage - 1 : stage);
-    optimizer_.hold_weights(stages_[stage], stages_[next]);
+    session_.hold_weights(stages_[stage], stages_[next]);
     if (pass != nullptr) pass->forward(stage);
   }
 }
@@ -64,7 +97,7 @@ void LaneRunner::forward(Pass* pass, bool backward_follows) {
 void LaneRunner::backward(Pass* pass, std::vector<at::Tensor>& sums, int lanes) {
   for (int stage = static_cast<int>(stages_.size()) - 1; stage >= 0; --stage) {
     const std::vector<int>& parameters = stages_[stage];
-    optimizer_.hold_weights(parameters, stages_[std::max(0, stage - 1)]);
+    session_.hold_weights(parameters, stages_[std::max(0, stage - 1)]);
     if (pass != nullptr) {
       for (std::size_t i = 0; const at::Tensor& gradient : pass->backward(stage)) {
         at::Tensor& sum = sums[parameters[i++]];
@@ -74,7 +107,7 @@ void LaneRunner::backward(Pass* pass, std::vector<at::Tensor>& sums, int lanes) 
     if (!sharded_) continue;
     std::vector<bool> whole(sums.size());
     for (const int parameter : parameters) whole[parameter] = first_stage_[parameter] == stage;
-    optimizer_.add_round(sums, lanes, whole);
+    session_.add_round(sums, lanes, whole);
     for (const int parameter : parameters) {
       if (whole[parameter]) sums[parameter].reset();
     }

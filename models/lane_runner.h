@@ -5,30 +5,37 @@
 
 namespace muond {
 
-// A replay model has one of each.
-[[nodiscard]] inline int lanes_of(const v1::Training& training, bool has_data) {
-  return has_data ? training.lanes() : 1;
-}
-[[nodiscard]] inline int micro_batches_of(const v1::Training& training, bool has_data) {
-  return has_data ? training.batch_size() / training.micro_batch_size() : 1;
-}
+// A step's micro-batches, and how many lanes they are dealt to.
+struct Lanes {
+  int count = 1;
+  int micro_batches = 1;
+};
 
 // Takes this rank's micro-batches through the model, stage by stage, and hands their gradients to
-// the optimizer. With sharded weights it gathers one stage ahead and reduces after each stage, so
+// the session. With sharded weights it gathers one stage ahead and reduces after each stage, so
 // every call is collective, also for a rank that has nothing to run.
 class LaneRunner {
  public:
   // All arguments outlive it.
-  LaneRunner(const v1::Job& job, const Workload& workload, std::span<const at::Tensor> weights,
-             ShardedOptimizer& optimizer, const Communicator& comm);
+  LaneRunner(Lanes lanes, const Workload& workload, std::span<const at::Tensor> weights,
+             Session& session, const Communicator& comm);
+
+  // What a rank holds of whole tensors at its peak: the weights, and the rest if it runs a lane.
+  struct Bytes {
+    std::int64_t weights = 0;
+    std::int64_t gradients = 0;
+    // Activations, and one stage's gradients on their way into the lane's.
+    std::int64_t pass = 0;
+  };
+  [[nodiscard]] static Bytes bytes(const Workload& workload, const SessionPlan& plan,
+                                   at::ScalarType weight_type, bool measures);
 
   // All rounds of the step that starts at the run's `first_micro_batch`. Returns the figures of
   // this rank's micro-batches.
-  [[nodiscard]] std::vector<Pass::Figures> train(std::int64_t first_micro_batch,
-                                                 bool measure_logits);
+  [[nodiscard]] std::vector<Pass::Figures> train(std::int64_t first_micro_batch, bool is_measured);
 
-  // Returns the batch's summed loss, or 0 for an `index` past the last batch.
-  [[nodiscard]] double validate(std::int64_t index);
+  // Returns the batch's figures, which are empty for an `index` past the last batch.
+  [[nodiscard]] Pass::Figures validate(std::int64_t index);
 
  private:
   // `pass` is null on a rank that has none.
@@ -37,7 +44,7 @@ class LaneRunner {
 
   const Workload& workload_;
   std::span<const at::Tensor> weights_;
-  ShardedOptimizer& optimizer_;
+  Session& session_;
   const Communicator& comm_;
   int lanes_;
   int micro_batches_;

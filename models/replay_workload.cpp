@@ -5,17 +5,16 @@
 #include "core/base/fail.h"
 #include "models/data/input_file.h"
 #include "models/whole_pass.h"
+#include "models/workloads.h"
 
 namespace muond {
 namespace {
 
 constexpr std::string_view kWeightPrefix = "param/";
 
-// Recorded weights and gradients, as one lane.
 class ReplayWorkload final : public Workload {
  public:
-  explicit ReplayWorkload(const v1::Job& job)
-      : file_(open_safetensors("model.from", job.model().from())) {
+  explicit ReplayWorkload(const fs::path& file) : file_(open_safetensors("model.from", file)) {
     std::int64_t elements = 0;
     for (const auto& [key, entry] : file_.entries()) {
       if (!key.starts_with(kWeightPrefix)) continue;
@@ -23,11 +22,10 @@ class ReplayWorkload final : public Workload {
       elements += c10::multiply_integers(entry.shape);
     }
     if (elements == 0) {
-      fail(ErrorKind::kInvalid, "model.from: {} has no weights; name them param/NAME",
-           job.model().from());
+      refuse_key("model.from", "{} has no weights; name them param/NAME", file.string());
     }
     for (const auto& [key, entry] : file_.entries()) {
-      if (key.starts_with("grad/")) check_gradient(job.model().from(), key, entry);
+      if (key.starts_with("grad/")) check_gradient(file.string(), key, entry);
     }
   }
 
@@ -46,11 +44,9 @@ class ReplayWorkload final : public Workload {
     return digest.hex();
   }
 
-  [[nodiscard]] std::int64_t targets_per_step() const override { return 0; }
-
   [[nodiscard]] std::unique_ptr<Pass> training_pass(std::int64_t index,
                                                     std::span<const at::Tensor> weights,
-                                                    bool /*measure_logits*/) const override {
+                                                    bool /*is_measured*/) const override {
     std::vector<at::Tensor> gradients(weights.size());
     for (std::size_t i = 0; i < weights.size(); ++i) {
       const auto* entry = find(fmt::format("grad/{}/{}", index + 1, parameters_[i].name));
@@ -76,17 +72,15 @@ class ReplayWorkload final : public Workload {
     static const std::regex prefix("^grad/[1-9][0-9]{0,17}/");
     std::smatch match;
     if (!std::regex_search(key, match, prefix, std::regex_constants::match_continuous)) {
-      fail(ErrorKind::kInvalid, "model.from: {} in {} is not grad/STEP/NAME, with steps from 1",
-           key, path);
+      refuse_key("model.from", "{} in {} is not grad/STEP/NAME, with steps from 1", key, path);
     }
     const auto* weight = find_weight(match.suffix());
     if (weight == nullptr) {
-      fail(ErrorKind::kInvalid, "model.from: {} has {} but no param/{}", path, key,
-           match.suffix().str());
+      refuse_key("model.from", "{} has {} but no param/{}", path, key, match.suffix().str());
     }
     if (weight->shape != gradient.shape) {
-      fail(ErrorKind::kInvalid, "model.from: {} in {} has shape {}, but its parameter has {}", key,
-           path, shape_text(gradient.shape), shape_text(weight->shape));
+      refuse_key("model.from", "{} in {} has shape {}, but its parameter has {}", key, path,
+                 shape_text(gradient.shape), shape_text(weight->shape));
     }
   }
 
@@ -96,8 +90,8 @@ class ReplayWorkload final : public Workload {
 
 }  // namespace
 
-std::unique_ptr<Workload> make_replay_workload(const v1::Job& job) {
-  return std::make_unique<ReplayWorkload>(job);
+std::unique_ptr<Workload> make_replay_workload(const fs::path& file) {
+  return std::make_unique<ReplayWorkload>(file);
 }
 
 }  // namespace muond

@@ -20,18 +20,7 @@ std::unique_ptr<Pass> Workload::validation_pass(std::int64_t /*index*/,
   throw std::logic_error("this model has no validation batches");
 }
 
-std::map<int, at::Tensor> Workload::qk_clip_factors(const at::Tensor& /*largest_logits*/,
-                                                    double /*threshold*/) const {
-  throw std::logic_error("this model has no attention that muond can see");
-}
-
-std::unique_ptr<Workload> make_workload(const v1::Job& job) {
-  if (job.model().type() == "replay") return make_replay_workload(job);
-  return job.model().type() == "exported" ? make_exported_workload(job)
-                                          : make_language_workload(job);
-}
-
-void seed_dropout(at::Device device, std::int64_t seed, std::int64_t micro_batch,
+void seed_dropout(at::Device device, std::uint64_t seed, std::int64_t micro_batch,
                   std::int64_t stage) {
   at::Generator generator = at::globalContext().defaultGenerator(device);
   generator.set_current_seed(hash64(fmt::format("dropout/{}/{}", micro_batch, stage), seed));

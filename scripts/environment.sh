@@ -72,15 +72,18 @@ set_up_system() {
     -Dpybind11_ROOT="$packages/pybind11" --no-warn-unused-cli)
 }
 
+# set_up [system | cuda]: without a route, it takes the one that `./dev build` chose or the host allows.
 set_up() {
+  local route=${1:-}
+  if [[ -z $route && -f $root/build/use-cuda ]]; then route=cuda; fi
   mkdir -p "$cache" "$root/build"
   exec {lock}>"$cache/lock" && flock "$lock"
-  if [[ -f $root/build/use-cuda ]]; then
+  if [[ $route == cuda ]]; then
     set_up_system
     command -v nvcc >/dev/null || die "--cuda needs nvcc: install the CUDA toolkit"
     build_folder=$root/build/cuda
     cmake_options+=(-DMUOND_CUDA=ON)
-  elif conda_tool >/dev/null; then
+  elif [[ -z $route ]] && conda_tool >/dev/null; then
     set_up_conda
     build_folder=$root/build/conda
   else
@@ -111,8 +114,8 @@ configure() {
 build() {
   exec {lock}>"$root/build/lock" && flock "$lock"
   configure "$build_folder" || die "CMake could not configure $build_folder"
-  if ! ninja -C "$build_folder" -n "$1" | grep -q 'no work to do'; then
-    ninja -C "$build_folder" -j "$(nproc)" "$1" >&2 || die "the build failed"
-  fi
+  ninja -C "$build_folder" -j "$(nproc)" "$1" |
+    sed -u -E '/^ninja: (Entering directory|no work to do)|Re-checking globbed/d' >&2 ||
+    die "the build failed"
   exec {lock}>&-
 }

@@ -11,13 +11,15 @@ if(NOT httplib_FOUND)
   pkg_check_modules(httplib REQUIRED IMPORTED_TARGET GLOBAL cpp-httplib)
   add_library(httplib::httplib ALIAS PkgConfig::httplib)
 endif()
-# A package sets this to a bare name, which is then looked for beside muond.
-find_program(MUOND_MPIRUN mpirun REQUIRED DOC "The launcher of the Open MPI that muon-worker links")
+# A package sets this to a bare name, which is then looked for beside muond. A wheel names none.
+if(NOT MUOND_WHEEL)
+  find_program(MUOND_MPIRUN mpirun REQUIRED DOC "The launcher of the Open MPI that muond::mpi links")
+endif()
 
 # From a job's text to the resolved job.
 add_library(muond_job STATIC
-  job/deepmd_blocks.cpp job/model_folder.cpp job/resolve_decoder.cpp job/resolve_job.cpp
-  job/resolve_optimizer.cpp job/written_job.cpp
+  job/deepmd_blocks.cpp job/hugging_face_config.cpp job/model_folder.cpp job/resolve_decoder.cpp
+  job/resolve_job.cpp job/resolve_optimizer.cpp job/written_job.cpp
   schema/binder.cpp schema/key_reference.cpp schema/keys.cpp schema/origins.cpp schema/scalars.cpp
   schema/yaml_tree.cpp)
 # yaml-cpp's target has a namespace from 0.8 on.
@@ -29,18 +31,20 @@ target_precompile_headers(muond_job PRIVATE
 add_library(muond_server STATIC
   daemon.cpp daemon_config.cpp
   http/api.cpp http/http_server.cpp http/prometheus.cpp
-  launch/attempt_monitor.cpp launch/children.cpp launch/errand.cpp launch/host_prober.cpp
-  launch/hosts.cpp launch/local_launcher.cpp launch/model_helper.cpp launch/mpirun.cpp
-  launch/process_session.cpp
+  launch/attempt_monitor.cpp launch/children.cpp launch/diagnosis.cpp launch/errand.cpp
+  launch/host_prober.cpp launch/hosts.cpp launch/local_launcher.cpp launch/model_helper.cpp
+  launch/mpirun.cpp launch/process_session.cpp
   rpc/gate.cpp rpc/services.cpp
-  runs/intake.cpp runs/run_checkpoints.cpp runs/run_state.cpp runs/run_store.cpp runs/scheduler.cpp
-  runs/supervisor.cpp runs/supervisor_loop.cpp
+  runs/admission.cpp runs/installation.cpp runs/intake.cpp runs/run_checkpoints.cpp
+  runs/run_state.cpp runs/run_store.cpp runs/scheduler.cpp runs/supervisor.cpp
+  runs/supervisor_loop.cpp
   slurm/batch_job.cpp slurm/slurm_launcher.cpp slurm/slurm_queue.cpp)
-target_compile_definitions(muond_server PRIVATE MUOND_MPIRUN="${MUOND_MPIRUN}")
+set_source_files_properties(launch/mpirun.cpp PROPERTIES
+  COMPILE_DEFINITIONS MUOND_MPIRUN="${MUOND_MPIRUN}")
 target_link_libraries(muond_server
   PUBLIC muond_job spdlog::spdlog
   PRIVATE muond_health absl::strings gRPC::grpc++_reflection SQLiteCpp
-    httplib::httplib nlohmann_json::nlohmann_json prometheus-cpp::core)
+    httplib::httplib nlohmann_json::nlohmann_json prometheus-cpp::core ${CMAKE_DL_LIBS})
 muond_embed(muond_server dashboard_files
   dashboard/index.html dashboard/style.css dashboard/app.js dashboard/charts.js dashboard/dom.js
   dashboard/run.js)

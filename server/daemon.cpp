@@ -37,7 +37,7 @@ File take_lock(const DaemonHome& home) {
 
 sigset_t block_signals() {
   std::ignore = std::signal(SIGPIPE, SIG_IGN);
-  // Ignored by a parent, it would make the kernel drop our children's statuses.
+  // If a parent left SIGCHLD ignored, the kernel would drop our children's exit statuses.
   std::ignore = std::signal(SIGCHLD, SIG_DFL);
   sigset_t signals;
   sigemptyset(&signals);
@@ -94,20 +94,22 @@ void run_daemon(const DaemonHome& home, const DaemonOptions& options) {
   Children children;
   const ModelHelper helper(home, children);
   const bool has_own_config = !options.config && fs::exists(home.config());
-  const v1::DaemonConfig config = load_daemon_config(
-      has_own_config ? home.config() : options.config, [&] { return helper.count_gpus(); },
-      children);
+  std::optional<v1::HostReport> gpus;
+  const auto find_gpus = [&] { return gpus ? *gpus : gpus.emplace(helper.find_gpus()); };
+  const v1::DaemonConfig config =
+      load_daemon_config(has_own_config ? home.config() : options.config, find_gpus, children);
+  const Admission admission(config, gpus.value_or(v1::HostReport()), children);
   Gate gate(config.has_tcp() ? read_token(config.tcp().token_file()) : "");
   Supervisor supervisor(home, config, store, children);
-  Intake intake(home, config, store, supervisor, helper);
+  Intake intake(home, admission, store, supervisor, helper);
 
   const HttpServer http(home, config, gate, supervisor);
   const auto coordinator =
-      make_coordinator_service({home, gate, supervisor, intake, helper, http.url()});
+      make_coordinator_service({home, gate, supervisor, intake, admission, helper, http.url()});
   const auto worker_link = make_worker_link_service(supervisor);
   const SocketAddress socket(home);
   const auto server = listen(home, socket, config, {coordinator.get(), worker_link.get()});
-  // Only now, so that a daemon that cannot listen starts nothing.
+  // This comes last, so that a daemon that cannot listen starts no run.
   supervisor.start();
   spdlog::info("muond {} serves {}{}", MUOND_VERSION, home.socket().string(),
                config.has_tcp() ? " and " + config.tcp().address() : "");

@@ -32,8 +32,17 @@ void require_advertised(const v1::Listener& tcp, std::string_view who, const Ori
                  who);
 }
 
+void take_gpus(v1::Host& host, const v1::HostReport& found) {
+  host.set_gpus(found.gpus_size());
+  if (found.gpus().empty() || host.has_gpu_memory_gb()) return;
+  host.set_gpu_memory_gb(
+      static_cast<double>(
+          std::ranges::min(found.gpus(), {}, &v1::HostReport::Gpu::memory_bytes).memory_bytes()) /
+      1e9);
+}
+
 // Every node is taken to have the GPUs that this one has.
-void take_allocation(v1::DaemonConfig& config, int gpus, Children& children,
+void take_allocation(v1::DaemonConfig& config, const v1::HostReport& found, Children& children,
                      const Origins& origins) {
   for (const NodeShare& node : allocation_nodes("SLURM_JOB_CPUS_PER_NODE", children)) {
     if (!is_this_host(node.name) && !config.has_tcp()) {
@@ -43,7 +52,7 @@ void take_allocation(v1::DaemonConfig& config, int gpus, Children& children,
     v1::Host& host = *config.add_hosts();
     host.set_name(node.name);
     host.set_cpus(node.count);
-    host.set_gpus(gpus);
+    take_gpus(host, found);
   }
   if (config.hosts().empty()) {
     origins.refuse("tcp",
@@ -68,7 +77,7 @@ void resolve_slurm(v1::DaemonConfig& config, const Origins& origins) {
   }
 }
 
-void resolve_hosts(v1::DaemonConfig& config, const std::function<int()>& count_gpus,
+void resolve_hosts(v1::DaemonConfig& config, const std::function<v1::HostReport()>& find_gpus,
                    const Origins& origins) {
   if (config.hosts().empty()) config.add_hosts()->set_name("localhost");
   std::set<std::string> names;
@@ -85,7 +94,7 @@ void resolve_hosts(v1::DaemonConfig& config, const std::function<int()>& count_g
       origins.refuse(key + ".name", "{} is listed twice", name);
     }
     if (local && !host.has_cpus()) host.set_cpus(usable_cpus());
-    if (local && !host.has_gpus()) host.set_gpus(count_gpus());
+    if (local && !host.has_gpus()) take_gpus(host, find_gpus());
     if (!host.has_cpus())
       origins.refuse(key + ".cpus", "is missing. Give the CPU slots of {}.", name);
     if (!local && !config.has_tcp()) {
@@ -144,7 +153,8 @@ void resolve_listener(v1::Listener& tcp, const Origins& origins) {
 }  // namespace
 
 v1::DaemonConfig load_daemon_config(const std::optional<fs::path>& file,
-                                    const std::function<int()>& count_gpus, Children& children) {
+                                    const std::function<v1::HostReport()>& find_gpus,
+                                    Children& children) {
   v1::DaemonConfig config;
   Origins origins(file.value_or("the default config"));
   if (file) {
@@ -153,7 +163,8 @@ v1::DaemonConfig load_daemon_config(const std::optional<fs::path>& file,
   if (config.has_slurm() && config.launcher() != "slurm") {
     origins.refuse("slurm", "is given, but `launcher: slurm` is not");
   }
-  // Always, since the jobs of an earlier daemon are followed under any launcher.
+  // The Slurm block always gets its defaults, since an earlier daemon's Slurm jobs are followed
+  // under any launcher.
   config.mutable_slurm();
   fill_defaults(config, "", "", origins);
   if (config.has_tcp()) resolve_listener(*config.mutable_tcp(), origins);
@@ -161,9 +172,9 @@ v1::DaemonConfig load_daemon_config(const std::optional<fs::path>& file,
     resolve_slurm(config, origins);
   } else {
     if (config.hosts().empty() && is_in_allocation()) {
-      take_allocation(config, count_gpus(), children, origins);
+      take_allocation(config, find_gpus(), children, origins);
     }
-    resolve_hosts(config, count_gpus, origins);
+    resolve_hosts(config, find_gpus, origins);
   }
   if (config.has_http_address()) {
     check_address("http_address", config.http_address(), origins);

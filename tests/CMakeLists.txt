@@ -7,17 +7,14 @@ if(MUOND_WORKER)
     CXX_VISIBILITY_PRESET hidden LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/python")
   target_compile_options(muond_core PRIVATE -O0)
   target_link_libraries(muond_core PRIVATE muond_ops LibTorch::python pybind11::headers)
-  if(TARGET muond_mpi)
-    target_compile_definitions(muond_core PRIVATE MUOND_HAVE_MPI)
-    target_link_libraries(muond_core PRIVATE muond_mpi)
-  endif()
+  add_dependencies(muond_core muond_parts)
 endif()
 
 if(MUOND_SERVICE)
   find_package(GTest CONFIG REQUIRED)
   add_executable(server_tests
     server/job_test.cpp server/metrics_file_test.cpp server/mpirun_test.cpp server/run_store_test.cpp
-    server/scheduler_test.cpp server/slurm_test.cpp)
+    server/scheduler_test.cpp server/slurm_test.cpp server/supervisor_test.cpp)
   target_compile_options(server_tests PRIVATE -O0)
   target_link_libraries(server_tests PRIVATE muond_server GTest::gmock GTest::gtest_main)
   target_precompile_headers(server_tests PRIVATE
@@ -26,9 +23,9 @@ endif()
 
 if(MUOND_SERVICE AND MUOND_WORKER)
   add_executable(worker_tests worker/checkpoint_test.cpp worker/data_test.cpp
-    worker/health_watch_test.cpp)
+    worker/gpu_path_test.cpp worker/health_watch_test.cpp)
   target_compile_options(worker_tests PRIVATE -O0)
-  target_link_libraries(worker_tests PRIVATE muond_worker GTest::gmock)
+  target_link_libraries(worker_tests PRIVATE muond_worker muond_mpi GTest::gmock)
 endif()
 
 if(MUOND_FUZZ)
@@ -38,7 +35,7 @@ if(MUOND_FUZZ)
   target_link_libraries(fuzz PRIVATE muond_job LibTorch::cpu nlohmann_json::nlohmann_json)
 elseif(MUOND_SERVICE AND MUOND_WORKER)
   # Compiled here too, so that they are linted and keep up with the code.
-  add_library(test_programs OBJECT consumer/main.cpp fuzz/targets.cpp)
+  add_library(test_programs OBJECT consumer/main.cpp consumer/ranks.cpp fuzz/targets.cpp)
   target_compile_options(test_programs PRIVATE -O0)
   target_link_libraries(test_programs PRIVATE muond_job muond_optimizer)
 endif()

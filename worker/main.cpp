@@ -1,6 +1,5 @@
 // muon-worker: everything that needs the model. Only muond starts it.
 
-#include <ATen/Context.h>
 #include <sys/prctl.h>
 #include <unistd.h>
 
@@ -10,38 +9,47 @@
 
 #include "common/daemon_home.h"
 #include "common/json.h"
-#include "common/worker_protocol.h"
+#include "common/nvidia_driver.h"
 #include "core/base/fail.h"
+#include "core/kernels/cuda_part.h"
 #include "worker/checkpoint/export.h"
+#include "worker/train/build.h"
+#include "worker/train/failures.h"
 #include "worker/train/planner.h"
 #include "worker/train/training_loop.h"
+#include "worker/train/world.h"
 
 namespace muond {
 namespace {
 
 constexpr std::string_view kUsage = R"(muon-worker is started by muond; use muonctl to train.
-  muon-worker train RUN_FOLDER ATTEMPT            one rank, under mpirun
+  muon-worker train RUN_FOLDER ATTEMPT            one rank
   muon-worker plan JOB_JSON PLAN_OUT [CHECKPOINT]
   muon-worker export CHECKPOINT FOLDER
-  muon-worker gpus COUNT_OUT
+  muon-worker probe REPORT_OUT
 )";
 
-// An error of LibTorch or of the allocator may pass, so only the project's own can rule out a
-// retry.
-v1::Failure failure_of(const std::exception& error) {
-  const auto* own = dynamic_cast<const Error*>(&error);
-  const auto* torch = dynamic_cast<const c10::Error*>(&error);
-  v1::Failure failure;
-  failure.set_message(torch != nullptr ? torch->what_without_backtrace() : error.what());
-  failure.set_retry(own != nullptr ? own->kind() == ErrorKind::kTransient
-                                   : dynamic_cast<const fs::filesystem_error*>(&error) == nullptr);
-  return failure;
-}
+constexpr int kExitInvalid = 2;
 
-void print(const v1::Failure& failure) {
-  std::cerr << fmt::format(
-      "{}{}\n", failure.retry() ? worker_protocol::kRetryPrefix : worker_protocol::kFatalPrefix,
-      failure.message());
+v1::HostReport probe() {
+  v1::HostReport report;
+  report.set_has_cuda(is_built_with_cuda());
+  report.set_build(describe_build(/*with_cuda=*/false));
+  // Without NVIDIA's driver, a build or a PyTorch that lacks CUDA is no problem.
+  if (!has_nvidia_driver()) return report;
+  try {
+    const GpuSurvey found = cuda_part().survey();
+    report.set_build(describe_build(/*with_cuda=*/true));
+    report.set_gpu_problem(found.problem);
+    for (const auto& [name, bytes] : found.gpus) {
+      v1::HostReport::Gpu& gpu = *report.add_gpus();
+      gpu.set_name(name);
+      gpu.set_memory_bytes(bytes);
+    }
+  } catch (const Error& error) {
+    report.set_gpu_problem(error.what());
+  }
+  return report;
 }
 
 // Runs before LibTorch's initializers, which take long enough for a request to save to arrive.
@@ -49,9 +57,12 @@ void print(const v1::Failure& failure) {
   gnu::used]] void (*const survive_early_signals)() = handle_user_signals;
 
 int train(const RunFolder& folder, int number) {
-  // Ranks outside an MPI call would otherwise outlive a killed mpirun.
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
-  const int rank = std::stoi(environment_variable("OMPI_COMM_WORLD_RANK").value_or("0"));
+  const std::optional<std::string> rank_under_mpirun = environment_variable("OMPI_COMM_WORLD_RANK");
+  // Ranks outside an MPI call would otherwise outlive a killed mpirun. A rank that the daemon
+  // started itself must outlive the daemon.
+  if (rank_under_mpirun) prctl(PR_SET_PDEATHSIG, SIGKILL);
+  const int rank = std::stoi(rank_under_mpirun.value_or("0"));
+  prepare_to_share_gpu(rank);
   if (!fs::exists(folder.attempt())) {
     std::array<char, 256> host{};
     gethostname(host.data(), host.size() - 1);
@@ -67,20 +78,20 @@ int train(const RunFolder& folder, int number) {
     run_attempt(folder, attempt, link);
     return EXIT_SUCCESS;
   } catch (const std::exception& error) {
-    v1::Failure failure = failure_of(error);
+    v1::Failure failure = describe_exception(error, &attempt.job());
     if (failure.retry()) {
       failure.set_message(
           fmt::format("rank {} on {}: {}", rank, attempt.places(rank).host(), failure.message()));
     }
-    // Both ways, since the daemon may be down or the disk full.
-    print(failure);
+    // It is both printed and sent, since the daemon may be down or the disk full.
+    print_failure(failure);
     link.update([&](v1::RankReport& report) { *report.mutable_failure() = failure; });
     link.send();
     return EXIT_FAILURE;
   }
 }
 
-int run(const std::vector<std::string>& words) {
+int run_command(const std::vector<std::string>& words) {
   const auto is = [&](std::string_view command, std::size_t operands) {
     return words.size() == operands + 1 && words.front() == command;
   };
@@ -91,13 +102,13 @@ int run(const std::vector<std::string>& words) {
                  plan_job(read_json_file<v1::Job>(words[1]), fork_from).SerializeAsString());
   } else if (is("export", 2)) {
     export_model(words[1], words[2]);
-  } else if (is("gpus", 1)) {
-    replace_file(words[1], std::to_string(at::getNumGPUs()));
+  } else if (is("probe", 1)) {
+    replace_file(words[1], to_json(probe()));
   } else if (is("--version", 0)) {
     std::cout << "muon-worker " MUOND_VERSION "\n" << std::flush;
   } else {
     std::cerr << kUsage;
-    return worker_protocol::kExitInvalid;
+    return kExitInvalid;
   }
   return EXIT_SUCCESS;
 }
@@ -108,13 +119,13 @@ int run(const std::vector<std::string>& words) {
 int main(int argc, char** argv) {
   int status = EXIT_FAILURE;
   try {
-    status = muond::run({argv + 1, argv + argc});
+    status = muond::run_command({argv + 1, argv + argc});
   } catch (const std::exception& error) {
-    muond::print(muond::failure_of(error));
-    const auto* own = dynamic_cast<const muond::Error*>(&error);
-    if (own != nullptr && own->kind() == muond::ErrorKind::kInvalid)
-      status = muond::worker_protocol::kExitInvalid;
+    const muond::v1::Failure failure = muond::describe_exception(error);
+    muond::print_failure(failure);
+    if (failure.cause() == muond::v1::Failure::INVALID) status = muond::kExitInvalid;
   }
-  // All that must last is synced, and LibTorch's static destructors take a tenth of a second.
+  // Skips LibTorch's static destructors, which take a tenth of a second. All files are synced by
+  // now.
   std::_Exit(status);
 }

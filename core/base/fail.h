@@ -17,6 +17,14 @@ template <typename... Args>
   throw Error(kind, fmt::format(format, std::forward<Args>(args)...));
 }
 
+// Throws kInvalid as "KEY: problem", for a key of the job.
+template <typename... Args>
+[[noreturn]] void refuse_key(const std::string& key, fmt::format_string<Args...> format,
+                             Args&&... args) {
+  throw Error(ErrorKind::kInvalid, key + ": " + fmt::format(format, std::forward<Args>(args)...),
+              key);
+}
+
 // Reports a failed system call: "cannot write PATH: No space left on device".
 [[noreturn]] inline void fail_system(std::string_view action, const std::filesystem::path& path,
                                      int code = errno) {

@@ -11,7 +11,7 @@ struct XXH3_state_s;
 
 namespace muond {
 
-// XXH3. It finds accidents, not forgeries.
+// XXH3. It detects accidental damage, and is no protection against a forgery.
 [[nodiscard]] std::array<std::uint64_t, 2> hash128(std::string_view bytes, std::uint64_t seed);
 [[nodiscard]] std::uint64_t hash64(std::string_view bytes, std::uint64_t seed);
 

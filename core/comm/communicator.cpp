@@ -3,6 +3,10 @@
 #include <ATen/ops/tensor.h>
 
 #include <cstring>
+#include <filesystem>
+
+#include "core/base/error.h"
+#include "core/kernels/exact_sum.h"
 
 namespace muond {
 
@@ -31,6 +35,32 @@ std::vector<std::string> all_gather(Communicator& comm, const std::string& text)
     texts.emplace_back(reinterpret_cast<const char*>(words.data()) + starts[rank], sizes[rank]);
   }
   return texts;
+}
+
+std::vector<std::string> agree(Communicator& comm, const std::function<std::string()>& work) {
+  // The first byte tells a result from each kind of error.
+  constexpr char kSuccess = '+';
+  std::string own;
+  try {
+    own = kSuccess + work();
+  } catch (const Error& error) {
+    own = static_cast<char>(error.kind()) + std::string(error.what());
+  } catch (const std::filesystem::filesystem_error& error) {
+    own = static_cast<char>(ErrorKind::kStorage) + std::string(error.what());
+  }
+  std::vector<std::string> results = all_gather(comm, own);
+  for (std::string& result : results) {
+    if (result.front() != kSuccess)
+      throw Error(static_cast<ErrorKind>(result.front()), result.substr(1));
+    result.erase(0, 1);
+  }
+  return results;
+}
+
+double exact_total(Communicator& comm, std::span<const double> terms) {
+  std::vector<std::int64_t> words(exact_sum::kWords);
+  for (const double term : terms) exact_sum::add_to(words.data(), term);
+  return exact_sum::value(sum(comm, words).data());
 }
 
 }  // namespace muond

@@ -1,5 +1,3 @@
-#include "core/comm/mpi_communicator.h"
-
 #include <c10/util/StringUtil.h>
 #include <mpi.h>
 
@@ -9,6 +7,7 @@
 #include <thread>
 
 #include "core/base/error.h"
+#include "muond/mpi.h"
 
 namespace muond {
 namespace {
@@ -41,14 +40,17 @@ class MpiCommunicator final : public Communicator {
  public:
   explicit MpiCommunicator(std::chrono::duration<double> timeout) : timeout_(timeout) {
     int provided = 0;
-    check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided));
-    check(MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN));
-    check(MPI_Comm_rank(MPI_COMM_WORLD, &rank_));
-    check(MPI_Comm_size(MPI_COMM_WORLD, &world_size_));
+    check(MPI_Initialized(&was_started_));
+    if (was_started_ == 0) check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided));
+    // A copy, so that these transfers never meet the program's own.
+    check(MPI_Comm_dup(MPI_COMM_WORLD, &world_));
+    check(MPI_Comm_set_errhandler(world_, MPI_ERRORS_RETURN));
+    check(MPI_Comm_rank(world_, &rank_));
+    check(MPI_Comm_size(world_, &world_size_));
   }
 
   ~MpiCommunicator() override {
-    if (std::uncaught_exceptions() == 0 && requests_.empty()) MPI_Finalize();
+    if (was_started_ == 0 && std::uncaught_exceptions() == 0 && requests_.empty()) MPI_Finalize();
   }
 
   [[nodiscard]] int rank() const override { return rank_; }
@@ -58,13 +60,12 @@ class MpiCommunicator final : public Communicator {
                       std::span<const Transfer> receives) override {
     for (const Transfer& receive : receives) {
       for_each_chunk(receive.data, [&](char* bytes, int count) {
-        check(
-            MPI_Irecv(bytes, count, MPI_BYTE, receive.peer, 0, MPI_COMM_WORLD, add(receive.peer)));
+        check(MPI_Irecv(bytes, count, MPI_BYTE, receive.peer, 0, world_, add(receive.peer)));
       });
     }
     for (const Transfer& send : sends) {
       for_each_chunk(send.data, [&](const char* bytes, int count) {
-        check(MPI_Isend(bytes, count, MPI_BYTE, send.peer, 0, MPI_COMM_WORLD, add(send.peer)));
+        check(MPI_Isend(bytes, count, MPI_BYTE, send.peer, 0, world_, add(send.peer)));
       });
     }
   }
@@ -75,7 +76,7 @@ class MpiCommunicator final : public Communicator {
     at::Tensor total = values.clone(at::MemoryFormat::Contiguous);
     for_each_chunk(total, [&](char* bytes, int count) {
       check(MPI_Iallreduce(MPI_IN_PLACE, bytes, count / static_cast<int>(sizeof(std::int64_t)),
-                           MPI_INT64_T, MPI_SUM, MPI_COMM_WORLD, add(kEveryRank)));
+                           MPI_INT64_T, MPI_SUM, world_, add(kEveryRank)));
     });
     wait();
     return total;
@@ -121,6 +122,8 @@ class MpiCommunicator final : public Communicator {
   }
 
   std::chrono::duration<double> timeout_;
+  int was_started_ = 0;
+  MPI_Comm world_ = MPI_COMM_NULL;
   int rank_ = 0;
   int world_size_ = 0;
   std::vector<MPI_Request> requests_;
@@ -132,5 +135,7 @@ class MpiCommunicator final : public Communicator {
 std::unique_ptr<Communicator> join_mpi_world(std::chrono::duration<double> timeout) {
   return std::make_unique<MpiCommunicator>(timeout);
 }
+
+extern "C" decltype(&join_mpi_world) muond_mpi_entry() { return &join_mpi_world; }
 
 }  // namespace muond

@@ -1,66 +1,63 @@
-#include "core/comm/nccl_communicator.h"
-
-#include <c10/cuda/CUDAFunctions.h>
-#include <c10/cuda/CUDAStream.h>
-#include <c10/util/StringUtil.h>
+#include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAGuard.h>
 #include <nccl.h>
 
 #include <cstring>
-#include <exception>
-#include <thread>
 
 #include "core/base/error.h"
+#include "core/comm/communicator.h"
+#include "core/comm/transfer_groups.h"
+#include "core/comm/watchdog.h"
+#include "muond/nccl.h"
 
 namespace muond {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
-// The communicator is nonblocking, the only kind that can be aborted safely.
+// The communicator is nonblocking, the only kind that can be aborted safely. Every use of it goes
+// through the watchdog, which may abort it from another thread.
 class NcclCommunicator final : public Communicator {
  public:
   NcclCommunicator(Communicator& host, at::Device device, std::chrono::duration<double> timeout)
       : rank_(host.rank()),
         world_size_(host.world_size()),
-        timeout_(timeout),
-        stream_(c10::cuda::getStreamFromPool(/*isHighPriority=*/true, device.index())) {
-    c10::cuda::set_device(device.index());
+        stream_(c10::cuda::getStreamFromPool(/*isHighPriority=*/true, device.index())),
+        watchdog_(std::in_place,
+                  Watchdog::Queue{[this] { return is_enqueued() && stream_.query(); },
+                                  [this] { abort(); }},
+                  timeout) {
+    const c10::cuda::CUDAGuard on_device(device);
     C10_CUDA_CHECK(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming));
-
     ncclUniqueId id{};
     if (rank_ == 0) check(ncclGetUniqueId(&id));
     const std::string own(id.internal, rank_ == 0 ? sizeof id.internal : 0);
     std::memcpy(id.internal, all_gather(host, own).front().data(), sizeof id.internal);
-
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
-    check(ncclCommInitRankConfig(&comm_, world_size_, id, rank_, &config));
-    wait_until_enqueued();
+    call([&] { check(ncclCommInitRankConfig(&comm_, world_size_, id, rank_, &config)); });
   }
 
   ~NcclCommunicator() override {
-    if (comm_ != nullptr)
-      std::uncaught_exceptions() > 0 ? ncclCommAbort(comm_) : ncclCommDestroy(comm_);
+    watchdog_.reset();
+    if (std::uncaught_exceptions() > 0) abort();
+    if (comm_ != nullptr) ncclCommDestroy(comm_);
     cudaEventDestroy(event_);
   }
 
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int world_size() const override { return world_size_; }
 
+  // NCCL before 2.29.7 cuts a large group into launches at other places on each rank, and then
+  // deadlocks, so the groups are kept small.
   void begin_exchange(std::span<const Transfer> sends,
                       std::span<const Transfer> receives) override {
-    if (sends.empty() && receives.empty()) return;
-    // Both ends know a transfer's size, so both leave out an empty one.
-    enqueue([&] {
-      for (const auto& [peer, data] : sends) {
-        if (data.numel() == 0) continue;
-        check(ncclSend(bytes_of(data), data.nbytes(), ncclUint8, peer, comm_, stream_));
-      }
-      for (const auto& [peer, data] : receives) {
-        if (data.numel() == 0) continue;
-        check(ncclRecv(bytes_of(data), data.nbytes(), ncclUint8, peer, comm_, stream_));
-      }
-    });
+    for (const TransferGroup& group : in_groups(sends, receives)) {
+      enqueue([&] {
+        for (const auto& [peer, data] : group.sends)
+          check(ncclSend(bytes_of(data), data.nbytes(), ncclUint8, peer, comm_, stream_));
+        for (const auto& [peer, data] : group.receives)
+          check(ncclRecv(bytes_of(data), data.nbytes(), ncclUint8, peer, comm_, stream_));
+      });
+    }
   }
 
   void finish_exchanges() override {
@@ -75,8 +72,8 @@ class NcclCommunicator final : public Communicator {
       check(ncclAllReduce(words, words, total.numel(), ncclInt64, ncclSum, comm_, stream_));
     });
     finish_exchanges();
-    // After a network error the stream never finishes, so it is polled, not synchronized.
-    poll([&](ncclResult_t) { return stream_.query(); });
+    // An abort also lets the stream finish. Waiting here tells that from a result.
+    wait_until([&] { return stream_.query(); });
     return total.cpu();
   }
 
@@ -96,53 +93,59 @@ class NcclCommunicator final : public Communicator {
   template <typename Operations>
   void enqueue(Operations operations) {
     order(compute_stream(), stream_);
-    check(ncclGroupStart());
-    operations();
-    check(ncclGroupEnd());
-    wait_until_enqueued();
+    call([&] {
+      check(ncclGroupStart());
+      operations();
+      check(ncclGroupEnd());
+    });
     in_flight_ = true;
   }
 
+  // The guard matters, since the default stream is that of whichever device is current.
   void order(cudaStream_t first, cudaStream_t second) {
+    const c10::cuda::CUDAGuard on_device(stream_.device());
     C10_CUDA_CHECK(cudaEventRecord(event_, first));
     C10_CUDA_CHECK(cudaStreamWaitEvent(second, event_, 0));
   }
 
-  void wait_until_enqueued() {
-    poll([](ncclResult_t state) { return state == ncclSuccess; });
+  template <typename Calls>
+  void call(Calls calls) {
+    wait_until([&] {
+      calls();
+      return true;
+    });
+    wait_until([&] { return is_enqueued(); });
   }
 
-  template <typename Done>
-  void poll(Done done) {
-    for (const auto start = Clock::now();; std::this_thread::yield()) {
-      ncclResult_t state = ncclSuccess;
-      check(ncclCommGetAsyncError(comm_, &state));
-      check(state);
-      if (done(state)) return;
-      if (Clock::now() - start > timeout_) {
-        abort(c10::str("waited ", timeout_.count(),
-                       " s for the other ranks' GPUs (resources.transfer_timeout_seconds)"));
-      }
-    }
+  void wait_until(const std::function<bool()>& done) {
+    while (!watchdog_->guarded(done)) std::this_thread::yield();
   }
 
-  void check(ncclResult_t result) {
+  [[nodiscard]] bool is_enqueued() const {
+    ncclResult_t state = ncclSuccess;
+    if (comm_ != nullptr) check(ncclCommGetAsyncError(comm_, &state));
+    check(state);
+    return state == ncclSuccess;
+  }
+
+  void check(ncclResult_t result) const {
     if (result == ncclSuccess || result == ncclInProgress) return;
-    abort(c10::str("NCCL failed: ", ncclGetErrorString(result), ": ", ncclGetLastError(comm_)));
+    throw Error(ErrorKind::kTransient, c10::str("NCCL failed: ", ncclGetErrorString(result), ": ",
+                                                ncclGetLastError(comm_)));
   }
 
-  [[noreturn]] void abort(const std::string& message) {
+  void abort() {
     if (comm_ != nullptr) ncclCommAbort(std::exchange(comm_, nullptr));
-    throw Error(ErrorKind::kTransient, message);
   }
 
   int rank_;
   int world_size_;
-  std::chrono::duration<double> timeout_;
   c10::cuda::CUDAStream stream_;
   cudaEvent_t event_ = nullptr;
   ncclComm_t comm_ = nullptr;
   bool in_flight_ = false;
+  // Last, since its thread uses the other members.
+  std::optional<Watchdog> watchdog_;
 };
 
 }  // namespace
@@ -151,5 +154,7 @@ std::unique_ptr<Communicator> join_nccl_world(Communicator& host, at::Device dev
                                               std::chrono::duration<double> timeout) {
   return std::make_unique<NcclCommunicator>(host, device, timeout);
 }
+
+extern "C" decltype(&join_nccl_world) muond_nccl_entry() { return &join_nccl_world; }
 
 }  // namespace muond

@@ -2,44 +2,37 @@
 
 #include <utility>
 
-#include "core/base/stopwatch.h"
 #include "core/comm/communicator.h"
+#include "core/kernels/device_timer.h"
 
 namespace muond {
 
-// Adds up the host's time in another communicator's calls.
+// Times another communicator's calls. On a GPU that is the time for which they hold up the stream.
 class TimedCommunicator final : public Communicator {
  public:
-  explicit TimedCommunicator(Communicator& inner) : inner_(inner) {}
+  TimedCommunicator(Communicator& inner, at::Device device) : inner_(inner), timer_(device) {}
 
-  [[nodiscard]] double milliseconds() const { return milliseconds_; }
+  [[nodiscard]] DeviceTimer& timer() { return timer_; }
 
   [[nodiscard]] int rank() const override { return inner_.rank(); }
   [[nodiscard]] int world_size() const override { return inner_.world_size(); }
 
   void begin_exchange(std::span<const Transfer> sends,
                       std::span<const Transfer> receives) override {
-    timed([&] { inner_.begin_exchange(sends, receives); });
+    timer_.time([&] { inner_.begin_exchange(sends, receives); });
   }
   void finish_exchanges() override {
-    timed([&] { inner_.finish_exchanges(); });
+    timer_.time([&] { inner_.finish_exchanges(); });
   }
   at::Tensor sum(const at::Tensor& values) override {
     at::Tensor total;
-    timed([&] { total = inner_.sum(values); });
+    timer_.time([&] { total = inner_.sum(values); });
     return total;
   }
 
  private:
-  template <typename Call>
-  void timed(Call call) {
-    const Stopwatch waiting;
-    call();
-    milliseconds_ += waiting.milliseconds();
-  }
-
   Communicator& inner_;
-  double milliseconds_ = 0;
+  DeviceTimer timer_;
 };
 
 }  // namespace muond

@@ -30,7 +30,8 @@ struct Product {
   bool symmetric;
 };
 
-// False also where the CPU has AMX, which the library uses and this does not.
+// Whether to use `multiply`. It is false on a CPU with AMX too, where LibTorch's own product is
+// faster.
 [[nodiscard]] bool is_the_fastest_here();
 
 void multiply(const Product& product);

@@ -10,7 +10,6 @@
 #include "core/kernels/exact_sum.h"
 #include "core/kernels/kernels.h"
 #include "core/kernels/vectorized.h"
-#include "core/optim/ns_method.h"
 
 #ifdef MUOND_HAVE_SGEMMT
 // The BLAS's product for one triangle of the result. LibTorch has no operator for it.
@@ -101,7 +100,7 @@ void multiply_bf16(const Product& p) {
 }
 
 #ifdef MUOND_HAVE_SGEMMT
-// In tiles that stay in the first-level cache.
+// It works in tiles that stay in the first-level cache.
 void mirror_lower_triangle(float* matrix, std::int64_t side, std::int64_t stride) {
   constexpr std::int64_t kTile = 8;
   for (std::int64_t top = 0; top < side; top += kTile) {

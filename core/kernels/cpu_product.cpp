@@ -3,7 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/Version.h>
 
-#include "core/optim/ns_method.h"
+#include "core/kernels/kernels.h"
 
 // LibTorch exports this, but does not install its header. A oneDNN of our own is no way round: its
 // symbols clash with those of LibTorch's copy, and it falls back on code six times slower.

@@ -1,8 +1,27 @@
 #include "core/kernels/kernels.h"
 
+#include <ATen/Version.h>
+
 #include <algorithm>
 
+#include "core/kernels/cuda_part.h"
+
 namespace muond {
+
+NsHardware detect_hardware(c10::Device device) {
+  if (device.is_cuda()) return NsHardware::kGpu;
+#if defined(__x86_64__)
+  // LibTorch's own answer comes first, so that ATEN_CPU_CAPABILITY holds this choice back too.
+  static const bool has_bf16 =
+      at::get_cpu_capability() == "AVX512" && __builtin_cpu_supports("avx512bf16");
+  if (has_bf16) return NsHardware::kCpuBf16;
+#endif
+  return NsHardware::kCpuFp32;
+}
+
+const Kernels& kernels_for(at::Device device) {
+  return device.is_cuda() ? cuda_part().kernels() : cpu_kernels();
+}
 
 void Kernels::multiply_by_panels(const Product& product, int panels) const {
   constexpr std::int64_t kRowMultiple = 64;

@@ -9,6 +9,11 @@
 
 namespace muond {
 
+// The kinds of processor that `ns_precision: auto` tells apart.
+enum class NsHardware : std::uint8_t { kCpuFp32, kCpuBf16, kGpu };
+
+[[nodiscard]] NsHardware detect_hardware(c10::Device device);
+
 // out = alpha * a b + beta * addend, for each matrix of a batch, rounded once. All tensors are
 // [batch, rows, cols] of one type, with unit stride along rows or columns; `out` has it along
 // columns, and overlaps none of the others. `addend` may be undefined.
@@ -45,14 +50,10 @@ class Kernels {
 };
 
 [[nodiscard]] const Kernels& cpu_kernels();
-// Throws kInvalid in a build without CUDA.
-[[nodiscard]] const Kernels& cuda_kernels();
+// Throws kRefused for a GPU in a build without CUDA.
+[[nodiscard]] const Kernels& kernels_for(at::Device device);
 
-[[nodiscard]] inline const Kernels& kernels_for(at::Device device) {
-  return device.is_cuda() ? cuda_kernels() : cpu_kernels();
-}
-
-// Of a contiguous tensor.
+// The tensor must be contiguous.
 [[nodiscard]] inline Elements elements_of(const at::Tensor& tensor) {
   return {tensor.data_ptr(), tensor.scalar_type()};
 }

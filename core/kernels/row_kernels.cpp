@@ -24,7 +24,8 @@ inline void put(c10::BFloat16* place, float value) {
   *reinterpret_cast<std::uint16_t*>(place) = static_cast<std::uint16_t>(nearest_even | is_nan);
 }
 
-// To about one unit in the last place. A call to the library's exp would keep a loop scalar.
+// Accurate to about one unit in the last place. A call to the library's exp would keep a loop
+// scalar.
 inline float sigmoid(float x) {
   constexpr float kLimit = 80;
   constexpr float kRounder = 0x1.8p23F;  // Adding it leaves the nearest integer in the low bits.

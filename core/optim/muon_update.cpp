@@ -5,7 +5,6 @@
 
 #include <algorithm>
 
-#include "core/base/stopwatch.h"
 #include "core/optim/magma.h"
 #include "core/optim/newton_schulz.h"
 #include "core/optim/normuon.h"
@@ -72,7 +71,8 @@ BufferLayout lay_out_buffer(const StepContext& context, NsHardware hardware) {
 MuonUpdate::MuonUpdate(const StepContext& context, NsHardware hardware)
     : context_(context),
       norms_(at::zeros({std::ssize(context.plan.matrices)},
-                       at::device(context.device).dtype(at::kDouble))) {
+                       at::device(context.device).dtype(at::kDouble))),
+      timer_(context.device) {
   const ShardPlan& plan = context.plan;
   const int me = context.comm.rank();
   const BufferLayout layout = lay_out_buffer(context, hardware);
@@ -120,10 +120,45 @@ MuonUpdate::MuonUpdate(const StepContext& context, NsHardware hardware)
   place_in_norms_ = at::tensor(places).to(context.device);
 }
 
+std::vector<MuonUpdate::Cost> MuonUpdate::costs(const OptimizerSettings& settings,
+                                                NsHardware hardware, const ShardPlan& plan) {
+  std::vector<Cost> costs(plan.world_size);
+  std::vector<std::int64_t> element_bytes;
+  std::int64_t largest_batch = 0;
+  for (const Batch& batch : plan.batches) {
+    const Matrix& first = plan.matrices[batch.matrices.front()];
+    const NsMethod method = choose_ns_method(settings, hardware, first.rows, first.cols);
+    element_bytes.push_back(static_cast<std::int64_t>(c10::elementSize(method.input)));
+    largest_batch = std::max(largest_batch, batch_elements(plan, batch));
+    Cost& own = costs[batch.rank];
+    own.buffer_bytes += batch_elements(plan, batch) * element_bytes.back();
+    own.workspace_bytes =
+        std::max(own.workspace_bytes,
+                 std::ssize(batch.matrices) * orthogonalize_bytes(method, first.rows, first.cols));
+    own.matrices += std::ssize(batch.matrices);
+    own.flops += batch.cost;
+  }
+  for (const Piece& piece : plan.pieces) {
+    if (piece.matrix < 0 || plan.orthogonalizer(piece) == piece.rank) continue;
+    const std::int64_t trip =
+        plan.elements(piece) * element_bytes[plan.matrices[piece.matrix].batch];
+    costs[piece.rank].buffer_bytes += trip;
+    costs[piece.rank].sent_bytes += trip;
+    costs[plan.orthogonalizer(piece)].sent_bytes += trip;
+  }
+  if (plan.batches.empty()) return costs;
+  // The buffer holds one wave: a rank's own batches, and its rows of the other ranks' batches.
+  const std::int64_t wave =
+      std::max(plan.buffer_elements, largest_batch) * std::ranges::max(element_bytes);
+  for (Cost& own : costs)
+    own.buffer_bytes = std::min(own.buffer_bytes, wave + std::min(wave, own.sent_bytes));
+  return costs;
+}
+
 at::Tensor MuonUpdate::run(const std::vector<bool>& active, double lr, double clip,
                            StepProbe* probe) {
   const ShardPlan& plan = context_.plan;
-  newton_schulz_ms_ = 0;
+  timer_.reset();
   norms_.zero_();
   for (const Wave& wave : waves_) {
     std::vector<int> matrices = wave.matrices;
@@ -186,9 +221,7 @@ void MuonUpdate::orthogonalize_wave(const Wave& wave, const std::vector<bool>& a
     for (std::int64_t slot = 0; slot < std::ssize(matrices); ++slot) {
       if (!is_active(matrices[slot])) batch.matrices[slot].zero_();
     }
-    const Stopwatch iteration;
-    batch.norms.copy_(orthogonalize(batch.method, batch.matrices));
-    newton_schulz_ms_ += iteration.milliseconds();
+    timer_.time([&] { batch.norms.copy_(orthogonalize(batch.method, batch.matrices)); });
     if (probe != nullptr) probe->see_update(matrices, batch.matrices.view(batch.method.output()));
   }
   context_.comm.exchange(others_rows, own_rows);

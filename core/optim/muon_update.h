@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "core/kernels/device_timer.h"
 #include "core/optim/ns_method.h"
 #include "core/optim/step_probe.h"
 
@@ -14,14 +15,26 @@ class MuonUpdate {
  public:
   MuonUpdate(const StepContext& context, NsHardware hardware);
 
+  struct Cost {
+    // The buffer, which lasts, and the workspace of the rank's largest batch.
+    std::int64_t buffer_bytes = 0;
+    std::int64_t workspace_bytes = 0;
+    std::int64_t sent_bytes = 0;
+    std::int64_t matrices = 0;
+    double flops = 0;
+  };
+  // By rank, for a step.
+  [[nodiscard]] static std::vector<Cost> costs(const OptimizerSettings& settings,
+                                               NsHardware hardware, const ShardPlan& plan);
+
   // Collective. Updates the parameters marked `active`, whose update counts are already raised.
   // Returns by matrix, as int64 on the device, 1 where this rank found a direction that is not zero
   // but smaller than the normaliser's epsilon. `probe` may be null.
   [[nodiscard]] at::Tensor run(const std::vector<bool>& active, double lr, double clip,
                                StepProbe* probe);
 
-  // The host's time in the last run's iterations.
-  [[nodiscard]] double newton_schulz_ms() const { return newton_schulz_ms_; }
+  // The time in the last run's iterations. Call it once the device has finished them.
+  [[nodiscard]] double newton_schulz_ms() const { return timer_.milliseconds(); }
 
  private:
   struct OwnBatch {
@@ -54,7 +67,7 @@ class MuonUpdate {
   // Each direction's norm, in batch order, and each matrix's place in that order.
   at::Tensor norms_;
   at::Tensor place_in_norms_;
-  double newton_schulz_ms_ = 0;
+  DeviceTimer timer_;
 };
 
 }  // namespace muond

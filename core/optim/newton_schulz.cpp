@@ -147,4 +147,15 @@ at::Tensor orthogonalize(const NsMethod& method, const at::Tensor& matrices) {
   return norms;
 }
 
+std::int64_t orthogonalize_bytes(const NsMethod& method, std::int64_t rows, std::int64_t cols) {
+  const std::int64_t side = std::min(rows, cols);
+  // The next X, a copy in the working type, and an unfused product's scaled addend.
+  const int copies =
+      1 + static_cast<int>(method.work != method.output()) + static_cast<int>(!method.fused);
+  // The Gram iteration holds R, Z, T, Q and one result.
+  const int squares = method.segments.empty() ? 2 : 5;
+  return (copies * rows * cols + squares * side * side) *
+         static_cast<std::int64_t>(c10::elementSize(method.work));
+}
+
 }  // namespace muond

@@ -1,6 +1,5 @@
 #include "core/optim/ns_method.h"
 
-#include <ATen/Version.h>
 #include <c10/util/StringUtil.h>
 
 #include <algorithm>
@@ -128,17 +127,6 @@ NsMethod as_upstream(NsMethod method, const OptimizerSettings& settings, bool sq
 }
 
 }  // namespace
-
-NsHardware detect_hardware(c10::Device device) {
-  if (device.is_cuda()) return NsHardware::kGpu;
-#if defined(__x86_64__)
-  // LibTorch's own answer comes first, so that ATEN_CPU_CAPABILITY holds this choice back too.
-  static const bool has_bf16 =
-      at::get_cpu_capability() == "AVX512" && __builtin_cpu_supports("avx512bf16");
-  if (has_bf16) return NsHardware::kCpuBf16;
-#endif
-  return NsHardware::kCpuFp32;
-}
 
 double NsMethod::flops(std::int64_t rows, std::int64_t cols) const {
   const auto side = static_cast<double>(std::min(rows, cols));

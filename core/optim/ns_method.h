@@ -7,14 +7,10 @@
 #include <string>
 #include <vector>
 
+#include "core/kernels/kernels.h"
 #include "core/optim/settings.h"
 
 namespace muond {
-
-// The kinds of processor that `ns_precision: auto` tells apart.
-enum class NsHardware : std::uint8_t { kCpuFp32, kCpuBf16, kGpu };
-
-[[nodiscard]] NsHardware detect_hardware(c10::Device device);
 
 // Exactly how one matrix is orthogonalized.
 struct NsMethod {

@@ -12,8 +12,8 @@ std::vector<StateRows> OptimizerState::rows(const ShardPlan& plan) const {
         all.push_back({kind, plan.pieces[index].tensor, plan.pieces[index].first_row, values});
     };
     add(kMasterKind, pieces[index].master);
-    add("momentum", pieces[index].momentum);
-    add("variance", pieces[index].variance);
+    add(kMomentumKind, pieces[index].momentum);
+    add(kVarianceKind, pieces[index].variance);
     add(kNeuronVarianceKind, pieces[index].neuron_variance);
   }
   return all;
@@ -47,6 +47,16 @@ OptimizerState allocate_state(const OptimizerSettings& settings,
     }
   }
   return state;
+}
+
+ByRank state_bytes(const OptimizerSettings& settings, const std::vector<Parameter>& parameters,
+                   const ShardPlan& plan) {
+  return plan.by_rank([&](const Piece& piece) {
+    const bool has_neurons = piece.matrix >= 0 && settings.muon.normuon_beta2;
+    const std::int64_t elements = plan.elements(piece);
+    return kFloatBytes * (elements * plan.tensors[piece.tensor].state_floats +
+                          (has_neurons ? elements / neuron_size(parameters[piece.tensor]) : 0));
+  });
 }
 
 }  // namespace muond

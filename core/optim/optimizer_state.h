@@ -46,6 +46,8 @@ struct OptimizerState {
 };
 
 inline constexpr std::string_view kMasterKind = "master";
+inline constexpr std::string_view kMomentumKind = "momentum";
+inline constexpr std::string_view kVarianceKind = "variance";
 inline constexpr std::string_view kNeuronVarianceKind = "neuron_variance";
 
 // The one place that allocates state, for a fresh start and for a load alike. All of it has its
@@ -54,6 +56,10 @@ inline constexpr std::string_view kNeuronVarianceKind = "neuron_variance";
                                             const std::vector<Parameter>& parameters,
                                             const ShardPlan& plan, int rank,
                                             at::TensorOptions place);
+
+// What `allocate_state` takes.
+[[nodiscard]] ByRank state_bytes(const OptimizerSettings& settings,
+                                 const std::vector<Parameter>& parameters, const ShardPlan& plan);
 
 // How many elements NorMuon counts as one neuron: the last stored dimension, even in a flat view.
 [[nodiscard]] inline std::int64_t neuron_size(const Parameter& parameter) {

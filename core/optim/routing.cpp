@@ -8,7 +8,7 @@
 #include <cctype>
 #include <numeric>
 
-#include "core/base/error.h"
+#include "core/base/require.h"
 
 namespace muond {
 namespace {
@@ -19,11 +19,13 @@ using Shape = std::vector<std::int64_t>;
 struct Choice {
   RouteRule how;
   std::string reason;
+  // Of the rule that chose it, or empty.
+  std::string key;
 };
 
 template <typename... Parts>
-[[noreturn]] void refuse(const Parts&... parts) {
-  throw Error(ErrorKind::kInvalid, c10::str(parts...));
+[[noreturn]] void refuse(const Choice& choice, const Parts&... parts) {
+  throw Error(ErrorKind::kInvalid, c10::str(choice.reason, parts...), choice.key);
 }
 
 Choice choose(Route route, std::string reason) {
@@ -105,43 +107,46 @@ bool matches(const RouteRule& rule, const std::string& name) {
   return fnmatch(rule.match.c_str(), name.c_str(), 0) == 0;
 }
 
-std::string rule_label(const RoutingSettings& settings, const RouteRule& rule) {
-  return c10::str("training.routes[", &rule - settings.rules.data(), "] (\"", rule.match, "\")");
+Choice by_rule(const RoutingSettings& settings, const RouteRule& rule) {
+  const std::string key = c10::str("training.routes[", &rule - settings.rules.data(), "]");
+  return {rule, c10::str(key, " (\"", rule.match, "\")"), key};
 }
 
 Choice choose_for(const std::string& name, const ParameterSpec& spec,
                   const RoutingSettings& settings) {
   for (const RouteRule& rule : settings.rules) {
-    if (matches(rule, name)) return {rule, rule_label(settings, rule)};
+    if (matches(rule, name)) return by_rule(settings, rule);
   }
   return by_default(name, spec, settings);
 }
 
-void cut_into_blocks(Parameter& p, const RouteRule& how) {
+void cut_into_blocks(Parameter& p, const Choice& choice) {
+  const RouteRule& how = choice.how;
   if (p.matrix_rows.size() != 1 || p.flattened) {
-    refuse(p.reason, " splits ", p.spec.name, ", whose shape ", shape_text(p.spec.shape),
+    refuse(choice, " splits ", p.spec.name, ", whose shape ", shape_text(p.spec.shape),
            " is not one matrix");
   }
   if (how.heads) {
     if (p.rows % *how.heads != 0) {
-      refuse(p.reason, ": heads is ", *how.heads, ", which does not divide the ", p.rows,
-             " rows of ", p.spec.name);
+      refuse(choice, ": heads is ", *how.heads, ", which does not divide the ", p.rows, " rows of ",
+             p.spec.name);
     }
     p.matrix_rows.assign(*how.heads, p.rows / *how.heads);
     return;
   }
   const std::int64_t total = std::reduce(how.split.begin(), how.split.end());
   if (total != p.rows) {
-    refuse(p.reason, ": split ", shape_text(how.split), " adds up to ", total, ", but ",
-           p.spec.name, " has ", p.rows, " rows");
+    refuse(choice, ": split ", shape_text(how.split), " adds up to ", total, ", but ", p.spec.name,
+           " has ", p.rows, " rows");
   }
   p.matrix_rows = how.split;
 }
 
-void view_as_matrices(Parameter& p, const RouteRule& how, const RoutingSettings& settings) {
+void view_as_matrices(Parameter& p, const Choice& choice, const RoutingSettings& settings) {
+  const RouteRule& how = choice.how;
   const Shape shape = matrix_shape(p.spec, settings.dialect);
   if (shape.size() < 2) {
-    refuse(p.reason, " sends ", p.spec.name, " to Muon, but its shape ", shape_text(p.spec.shape),
+    refuse(choice, " sends ", p.spec.name, " to Muon, but its shape ", shape_text(p.spec.shape),
            " is not a matrix; send it to adamw with an earlier rule, or narrow this one");
   }
   const std::int64_t elements = c10::multiply_integers(shape);
@@ -157,8 +162,11 @@ void view_as_matrices(Parameter& p, const RouteRule& how, const RoutingSettings&
   const std::int64_t rows_each = flat ? p.rows : shape[shape.size() - 2];
   p.matrix_rows.assign(p.rows / rows_each, rows_each);
   if (how.heads || !how.split.empty()) {
-    cut_into_blocks(p, how);
+    cut_into_blocks(p, choice);
   } else if (!p.spec.blocks.empty()) {
+    require(std::reduce(p.spec.blocks.begin(), p.spec.blocks.end()) == p.rows, "the blocks ",
+            shape_text(p.spec.blocks), " of ", p.spec.name, " do not add up to its ", p.rows,
+            " rows");
     p.matrix_rows = p.spec.blocks;
   }
 }
@@ -171,7 +179,7 @@ Parameter apply(const Choice& choice, const ParameterSpec& spec, const RoutingSe
   const std::int64_t elements = c10::multiply_integers(spec.shape);
   p.cols = elements == 0 || spec.shape.empty() ? 1 : elements / spec.shape.front();
   p.rows = elements / p.cols;
-  if (p.route == Route::kMuon) view_as_matrices(p, choice.how, settings);
+  if (p.route == Route::kMuon) view_as_matrices(p, choice, settings);
   return p;
 }
 
@@ -184,16 +192,11 @@ void check_rule_matches(const RouteRule& rule, const std::vector<ParameterSpec>&
     if (matches_rule(spec.name) || std::ranges::any_of(spec.aliases, matches_rule)) return;
     if (names.size() < kNamesShown) names.push_back(spec.name);
   }
-  refuse(rule_label(settings, rule), " matches no parameter; it must match a whole name, such as ",
+  refuse(by_rule(settings, rule), " matches no parameter; it must match a whole name, such as ",
          c10::Join(", ", names), specs.size() > names.size() ? ", ..." : "");
 }
 
 }  // namespace
-
-std::string_view route_name(Route route) {
-  constexpr std::array<std::string_view, 4> kNames{"muon", "adamw", "adam", "frozen"};
-  return kNames.at(static_cast<std::size_t>(route));
-}
 
 std::string shape_text(const std::vector<std::int64_t>& shape) {
   return c10::str("[", c10::Join(", ", shape), "]");
@@ -205,14 +208,15 @@ std::vector<Parameter> route_parameters(const std::vector<ParameterSpec>& specs,
   std::vector<Parameter> parameters;
   parameters.reserve(specs.size());
   for (const ParameterSpec& spec : specs) {
-    Parameter p = apply(choose_for(spec.name, spec, settings), spec, settings);
+    const Choice own = choose_for(spec.name, spec, settings);
+    Parameter p = apply(own, spec, settings);
     for (const std::string& alias : spec.aliases) {
-      const Parameter other = apply(choose_for(alias, spec, settings), spec, settings);
+      const Choice by_alias = choose_for(alias, spec, settings);
+      const Parameter other = apply(by_alias, spec, settings);
       if (other.route != p.route || other.matrix_rows != p.matrix_rows) {
-        const bool by_own_rule = p.reason.starts_with("training.routes");
-        refuse(by_own_rule ? p.reason : other.reason, ": ", spec.name, " and ", alias,
-               " are one tied tensor, but have different routes: ", route_name(p.route), " by ",
-               p.reason, " and ", route_name(other.route), " by ", other.reason,
+        refuse(own.key.empty() ? by_alias : own, ": ", spec.name, " and ", alias,
+               " are one tied tensor, but have different routes: ", word_of(p.route), " by ",
+               p.reason, " and ", word_of(other.route), " by ", other.reason,
                "; give both names the same one");
       }
     }

@@ -6,10 +6,9 @@
 #include <vector>
 
 #include "core/optim/settings.h"
+#include "core/optim/words.h"
 
 namespace muond {
-
-[[nodiscard]] std::string_view route_name(Route route);
 
 // A parameter with its route, seen as `rows` rows of `cols` elements in storage order.
 struct Parameter {

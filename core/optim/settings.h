@@ -2,7 +2,7 @@
 
 #include "muond/settings.h"
 
-// What follows from the settings.
+// Values that are derived from the settings.
 namespace muond {
 
 // The factor on the orthogonalized update of a `rows` x `cols` matrix.

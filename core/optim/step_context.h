@@ -10,7 +10,7 @@
 
 namespace muond {
 
-// What the parts of a ShardedOptimizer work on. The optimizer owns all of it but `comm`.
+// What the parts of a Session work on. The session owns all of it but `comm`.
 struct StepContext {
   const OptimizerSettings& settings;
   const std::vector<Parameter>& parameters;

@@ -31,6 +31,25 @@ StepProbe::StepProbe(const StepContext& context)
   }
 }
 
+ByRank StepProbe::bytes(const ShardPlan& plan, bool on_gpu, bool masters_on_host) {
+  ByRank scratch(plan.world_size);
+  for (const Matrix& matrix : plan.matrices) {
+    const std::int64_t side = std::min(matrix.rows, matrix.cols);
+    // The Gram matrix and the eigensolver's copy. On a GPU they are FP64, beside a workspace.
+    const std::int64_t floats = matrix.rows * matrix.cols + (on_gpu ? 9 : 2) * side * side;
+    std::int64_t& own = scratch[plan.batches[matrix.batch].rank];
+    own = std::max(own, floats * kFloatBytes);
+  }
+  for (const Piece& piece : plan.pieces) {
+    scratch[piece.rank] =
+        std::max(scratch[piece.rank],
+                 (masters_on_host ? 3 : 1) * plan.trained_elements(piece) * kFloatBytes);
+  }
+  for (const Piece& piece : plan.pieces)
+    scratch[piece.rank] += masters_on_host ? 0 : plan.trained_elements(piece) * kFloatBytes;
+  return scratch;
+}
+
 void StepProbe::see_update(std::span<const int> matrices, const at::Tensor& orthogonalized) {
   for (std::int64_t slot = 0; slot < std::ssize(matrices); ++slot) {
     at::Tensor x = orthogonalized[slot].to(at::kFloat);

@@ -22,8 +22,11 @@ struct ParameterHealth {
 // Measures one step without changing it. While it lives it holds a copy of this rank's masters.
 class StepProbe {
  public:
-  // Before the update.
+  // Make it before the update.
   explicit StepProbe(const StepContext& context);
+
+  // What a probe holds on the weights' device, at its peak.
+  [[nodiscard]] static ByRank bytes(const ShardPlan& plan, bool on_gpu, bool masters_on_host);
 
   // Takes in a batch of the plan's `matrices` that this rank has orthogonalized.
   void see_update(std::span<const int> matrices, const at::Tensor& orthogonalized);

@@ -46,6 +46,15 @@ GradientReducer::GradientReducer(const ShardPlan& plan, Communicator& comm, at::
   }
 }
 
+ByRank GradientReducer::bytes(const ShardPlan& plan, int rounds) {
+  const int peers = plan.world_size - 1;
+  ByRank all = plan.by_rank([&](const Piece& piece) { return plan.trained_elements(piece); });
+  for (std::int64_t& own : all)
+    own = kFloatBytes *
+          ((peers > 0 || rounds > 1 ? own : 0) + std::min(plan.buffer_elements, own * peers));
+  return all;
+}
+
 void GradientReducer::reset() {
   std::ranges::fill(present_, 0);
   std::ranges::fill(rounds_, 0);

@@ -14,6 +14,9 @@ class GradientReducer {
  public:
   GradientReducer(const ShardPlan& plan, Communicator& comm, at::Device device);
 
+  // What a reducer holds in a step of this many rounds: its sums and its inbox.
+  [[nodiscard]] static ByRank bytes(const ShardPlan& plan, int rounds);
+
   // Starts a step's sum.
   void reset();
 

@@ -210,6 +210,12 @@ ShardPlan plan_shards(std::vector<TensorRows> tensors, const PlanOptions& option
   return plan;
 }
 
+ByRank ShardPlan::by_rank(const std::function<std::int64_t(const Piece&)>& amount) const {
+  ByRank totals(world_size);
+  for (const Piece& piece : pieces) totals[piece.rank] += amount(piece);
+  return totals;
+}
+
 std::size_t WaveDealer::deal(int rank, std::int64_t size) {
   Fill& fill = ranks_[rank];
   if (fill.size > 0 && fill.size + size > limit_) fill = {fill.wave + 1, 0};

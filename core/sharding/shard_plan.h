@@ -59,6 +59,10 @@ struct Batch {
   int rank = 0;
 };
 
+using ByRank = std::vector<std::int64_t>;
+
+inline constexpr std::int64_t kFloatBytes = sizeof(float);
+
 struct ShardPlan {
   int world_size = 1;
   std::int64_t buffer_elements = 0;
@@ -71,6 +75,11 @@ struct ShardPlan {
   [[nodiscard]] std::int64_t elements(const Piece& piece) const {
     return piece.rows * tensors[piece.tensor].cols;
   }
+  [[nodiscard]] std::int64_t trained_elements(const Piece& piece) const {
+    return tensors[piece.tensor].trainable ? elements(piece) : 0;
+  }
+  // The sum of `amount` over each rank's pieces.
+  [[nodiscard]] ByRank by_rank(const std::function<std::int64_t(const Piece&)>& amount) const;
   [[nodiscard]] int orthogonalizer(const Piece& piece) const {
     return batches[matrices[piece.matrix].batch].rank;
   }

@@ -32,7 +32,14 @@ WeightPublisher::WeightPublisher(const ShardPlan& plan, Communicator& comm,
   if (sharded) std::ranges::for_each(weights_, free_storage);
 }
 
-// Not through `detach`, whose writes would count as changes to a tensor that a graph has saved.
+ByRank WeightPublisher::bytes(const ShardPlan& plan, std::int64_t element_bytes,
+                              bool masters_on_host) {
+  const bool is_a_copy = element_bytes != kFloatBytes || masters_on_host;
+  return plan.by_rank(
+      [&](const Piece& piece) { return is_a_copy ? plan.elements(piece) * element_bytes : 0; });
+}
+
+// `detach` would not do: writes through it count as changes to a tensor that a graph has saved.
 at::Tensor WeightPublisher::place_in_weights(const Piece& piece) const {
   const std::int64_t first = piece.first_row * plan_.tensors[piece.tensor].cols;
   return weights_[piece.tensor].variable_data().view({-1}).narrow(0, first, plan_.elements(piece));

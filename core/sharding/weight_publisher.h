@@ -19,6 +19,10 @@ class WeightPublisher {
   WeightPublisher(const ShardPlan& plan, Communicator& comm, std::span<const at::Tensor> weights,
                   bool sharded, std::span<const at::Tensor> masters);
 
+  // The rows that a publisher of sharded weights keeps beside the masters.
+  [[nodiscard]] static ByRank bytes(const ShardPlan& plan, std::int64_t element_bytes,
+                                    bool masters_on_host);
+
   // Where the owner of a piece writes its new weights, flat.
   [[nodiscard]] const at::Tensor& rows(int piece) const { return rows_[piece]; }
 
@@ -43,8 +47,8 @@ class WeightPublisher {
   std::set<int> held_;
 };
 
-// Gives a tensor's memory back, keeping its shape. Its views, and graphs that saved it, come back
-// to life when the storage is filled again.
+// Gives a tensor's memory back, keeping its shape. Its views, and graphs that saved it, are valid
+// again when the storage is filled again.
 void free_storage(const at::Tensor& tensor);
 
 }  // namespace muond

@@ -13,7 +13,7 @@ namespace {
 
 std::vector<fs::path> matches_of(const std::string& pattern) {
   if (fs::exists(pattern)) return {pattern};
-  // A folder that exists is meant as it is, brackets and all.
+  // The part of the path that exists is taken literally, even if it has brackets.
   fs::path folder = pattern;
   while (folder.has_relative_path() && !fs::exists(folder)) folder = folder.parent_path();
   const std::string escaped =
@@ -43,9 +43,9 @@ void add_files(const fs::path& path, std::vector<fs::path>& files) {
 
 }  // namespace
 
-Corpus::Corpus(const std::string& key,
-               const google::protobuf::RepeatedPtrField<std::string>& sources, const v1::Job& job) {
-  for (const std::string& source : sources) {
+Corpus::Corpus(const TokenSource& files, const TokenDataSpec& data) {
+  const std::string& key = files.key;
+  for (const std::string& source : files.paths) {
     std::vector<fs::path> paths;
     for (const fs::path& match : matches_of(source)) add_files(match, paths);
     // Either file of a Megatron pair names the pair, and so does the prefix that they share.
@@ -53,15 +53,15 @@ Corpus::Corpus(const std::string& key,
     for (fs::path& path : paths) {
       if (path.extension() == ".idx") path.replace_extension(".bin");
     }
-    if (paths.empty()) fail(ErrorKind::kInvalid, "{}: there is no file at {}", key, source);
+    if (paths.empty()) refuse_key(key, "there is no file at {}", source);
     for (const fs::path& path : std::set(paths.begin(), paths.end())) {
-      files_.emplace_back(key, path, job.data().format(), job.model().vocab_size());
+      files_.emplace_back(key, path, data.format, data.vocab_size);
       ends_.push_back(size() + files_.back().size());
       if (files_.back().is_text() == files_.front().is_text()) continue;
-      fail(ErrorKind::kInvalid,
-           "{}: of {} and {}, one is text and the other tokens; name the files that you mean, as "
-           "in train*.bin",
-           key, files_.front().path().string(), path.string());
+      refuse_key(key,
+                 "of {} and {}, one is text and the other tokens; name the files that you mean, as "
+                 "in train*.bin",
+                 files_.front().path().string(), path.string());
     }
   }
 }

@@ -4,18 +4,16 @@
 
 #include <vector>
 
+#include "models/data/data_spec.h"
 #include "models/data/token_file.h"
-#include "muond/v1/job.pb.h"
 
 namespace muond {
 
 // Token files joined end to end.
 class Corpus {
  public:
-  // Each source is a file, a folder, a glob, or a Megatron prefix. Throws kInvalid, with `key`
-  // first.
-  Corpus(const std::string& key, const google::protobuf::RepeatedPtrField<std::string>& sources,
-         const v1::Job& job);
+  // Throws kInvalid.
+  Corpus(const TokenSource& files, const TokenDataSpec& data);
 
   [[nodiscard]] std::int64_t size() const { return ends_.empty() ? 0 : ends_.back(); }
 
@@ -23,7 +21,7 @@ class Corpus {
 
   void read(std::int64_t first, std::span<std::int64_t> tokens) const;
 
-  // Of the contents, not of the names.
+  // The digest covers the files' contents, and not their names.
   void add_to_digest(Hasher& digest) const;
 
  private:

@@ -36,9 +36,8 @@ void check_inputs_unchanged() {
     if (now.st_mtim.tv_sec == before.st_mtim.tv_sec &&
         now.st_mtim.tv_nsec == before.st_mtim.tv_nsec)
       continue;
-    fail(ErrorKind::kInvalid,
-         "{}: {} was written to while the run read it; put it back, and resume", key,
-         path.string());
+    refuse_key(key, "{} was written to while the run read it; put it back, and resume",
+               path.string());
   }
 }
 
@@ -51,7 +50,7 @@ MappedFile map_input(const std::string& key, const fs::path& path) {
     if (file.bytes().empty()) fail(ErrorKind::kInvalid, "{} is empty", path.string());
     return file;
   } catch (const std::exception& error) {
-    fail(ErrorKind::kInvalid, "{}: {}", key, error.what());
+    refuse_key(key, "{}", error.what());
   }
 }
 
@@ -60,7 +59,7 @@ SafetensorsFile open_safetensors(const std::string& key, const fs::path& path) {
   try {
     return SafetensorsFile(path);
   } catch (const Error& error) {
-    fail(ErrorKind::kInvalid, "{}: {}", key, error.what());
+    refuse_key(key, "{}", error.what());
   }
 }
 

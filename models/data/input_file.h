@@ -3,10 +3,10 @@
 #include "core/base/hash.h"
 #include "models/data/safetensors.h"
 
-// Files that a job names. Each function throws kInvalid with the job's `key` first.
+// Files that a job names. Each function throws kInvalid for the job's `key`.
 namespace muond {
 
-// Of a regular file that is not empty.
+// Refuses anything but a regular file that is not empty.
 [[nodiscard]] MappedFile map_input(const std::string& key, const fs::path& path);
 [[nodiscard]] SafetensorsFile open_safetensors(const std::string& key, const fs::path& path);
 

@@ -33,7 +33,7 @@ class SafetensorsFile {
   std::map<std::string, Entry> entries_;
 };
 
-// Of an entry's type.
+// The name that a file's header gives this type.
 [[nodiscard]] std::string_view safetensors_type_name(at::ScalarType type);
 
 struct NamedShape {
@@ -44,7 +44,7 @@ struct NamedShape {
 // The start of a file whose FP32 tensors follow in this order.
 [[nodiscard]] std::string safetensors_header(const std::vector<NamedShape>& tensors);
 
-// Of a contiguous tensor on the CPU.
+// The tensor must be contiguous, and on the CPU.
 [[nodiscard]] inline std::string_view bytes_of(const at::Tensor& tensor) {
   return {static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()};
 }

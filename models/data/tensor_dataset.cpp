@@ -10,27 +10,26 @@
 
 namespace muond {
 
-TensorDataset::TensorDataset(const v1::Job& job, const v1::Task& task,
+TensorDataset::TensorDataset(const TaskSpec& task, const Batching& batching,
                              const std::vector<Input>& inputs)
-    : batch_size_(job.training().micro_batch_size()), seed_(job.training().seed()) {
-  const bool is_named = !job.data().tasks().empty();
+    : batch_size_(batching.micro_batch_size), seed_(batching.seed) {
+  const bool is_named = !task.name.empty();
   const std::string key = is_named ? "data.tasks" : "data.train";
-  training_ = open(key, task.train(), inputs);
-  if (task.has_validation()) {
-    validation_ = open(is_named ? key : "data.validation", task.validation(), inputs);
+  training_ = open(key, task.train, inputs);
+  if (task.validation) {
+    validation_ = open(is_named ? key : "data.validation", *task.validation, inputs);
   } else {
-    const auto held = static_cast<std::int64_t>(static_cast<double>(training_.count) *
-                                                job.data().validation_fraction());
+    const auto held =
+        static_cast<std::int64_t>(static_cast<double>(training_.count) * task.validation_fraction);
     training_.count -= held;
     validation_ = {training_.tensors, training_.count, held};
   }
-  if (validation_.count == 0 && (task.has_validation() || job.data().validation_fraction() > 0)) {
-    fail(ErrorKind::kInvalid, "data: there is not one sample to validate on beside {}",
-         task.train());
+  if (validation_.count == 0 && (task.validation || task.validation_fraction > 0)) {
+    refuse_key("data", "there is not one sample to validate on beside {}", task.train);
   }
-  if (training_.count < job.training().batch_size()) {
-    fail(ErrorKind::kInvalid, "{}: {} has {} samples to train on, but one batch takes {}", key,
-         task.train(), training_.count, job.training().batch_size());
+  if (training_.count < batching.batch_size) {
+    refuse_key(key, "{} has {} samples to train on, but one batch takes {}", task.train,
+               training_.count, batching.batch_size);
   }
 }
 
@@ -41,17 +40,16 @@ TensorDataset::Samples TensorDataset::open(const std::string& key, const std::st
   for (const Input& input : inputs) {
     const auto found = entries.find(input.name);
     if (found == entries.end()) {
-      fail(ErrorKind::kInvalid, "{}: {} has no tensor named {}, which `forward` takes", key, path,
-           input.name);
+      refuse_key(key, "{} has no tensor named {}, which `forward` takes", path, input.name);
     }
     const SafetensorsFile::Entry& entry = found->second;
     if (samples.tensors.empty() && !entry.shape.empty()) samples.count = entry.shape.front();
     std::vector<std::int64_t> shape = input.shape;
     shape.insert(shape.begin(), samples.count);
     if (entry.shape != shape || safetensors_type_name(entry.type) != input.type) {
-      fail(ErrorKind::kInvalid, "{}: {} in {} is {} {}, and should be {} {}", key, input.name, path,
-           safetensors_type_name(entry.type), shape_text(entry.shape), input.type,
-           shape_text(shape));
+      refuse_key(key, "{} in {} is {} {}, and should be {} {}", input.name, path,
+                 safetensors_type_name(entry.type), shape_text(entry.shape), input.type,
+                 shape_text(shape));
     }
     samples.tensors.push_back(entry);
   }

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "models/data/data_spec.h"
 #include "models/data/input_file.h"
-#include "muond/v1/job.pb.h"
 
 namespace muond {
 
@@ -18,7 +18,7 @@ class TensorDataset {
   };
 
   // Throws kInvalid for a file that does not hold `inputs`, or cannot fill a batch.
-  TensorDataset(const v1::Job& job, const v1::Task& task, const std::vector<Input>& inputs);
+  TensorDataset(const TaskSpec& task, const Batching& batching, const std::vector<Input>& inputs);
 
   // `index` counts micro-batches from the start of the run.
   [[nodiscard]] std::vector<at::Tensor> training_batch(std::int64_t index) const;

@@ -6,50 +6,43 @@
 
 #include "core/base/fail.h"
 #include "models/data/sample_order.h"
-#include "models/decoder/ops.h"
 
 namespace muond {
 
-TokenDataset::TokenDataset(const v1::Job& job)
-    : length_(job.data().sequence_length()),
-      micro_batch_size_(job.training().micro_batch_size()),
-      seed_(job.training().seed()) {
-  const v1::Data& data = job.data();
-  if (!data.train().empty()) add_source("data.train", data.train(), 1, job);
-  for (int index = 0; const v1::Source& source : data.mixture()) {
-    add_source(fmt::format("data.mixture[{}].train", index++), source.train(), source.weight(),
-               job);
-  }
-  if (!data.validation().empty()) {
-    const Corpus& corpus = corpora_.emplace_back("data.validation", data.validation(), job);
+TokenDataset::TokenDataset(const TokenDataSpec& data, const Batching& batching)
+    : length_(data.sequence_length),
+      micro_batch_size_(batching.micro_batch_size),
+      seed_(batching.seed) {
+  for (const TokenSource& source : data.training) add_source(source, data, batching.batch_size);
+  if (data.validation) {
+    const Corpus& corpus = corpora_.emplace_back(*data.validation, data);
     validation_.push_back({&corpus, 0, corpus.size()});
   }
   if (std::ranges::any_of(validation_, [](const Stretch& held) { return held.targets() < 1; })) {
-    fail(ErrorKind::kInvalid, "data: the validation data has fewer than two tokens");
+    refuse_key("data", "the validation data has fewer than two tokens");
   }
 }
 
-void TokenDataset::add_source(const std::string& key,
-                              const google::protobuf::RepeatedPtrField<std::string>& files,
-                              double weight, const v1::Job& job) {
-  const Corpus& corpus = corpora_.emplace_back(key, files, job);
-  const double fraction = job.data().validation_fraction();
+void TokenDataset::add_source(const TokenSource& source, const TokenDataSpec& data,
+                              std::int64_t batch_size) {
+  const Corpus& corpus = corpora_.emplace_back(source, data);
+  const double fraction = data.validation_fraction;
   const std::int64_t end =
       corpus.size() - static_cast<std::int64_t>(static_cast<double>(corpus.size()) * fraction);
-  const std::int64_t batch_tokens = job.training().batch_size() * length_ + 1;
+  const std::int64_t batch_tokens = batch_size * length_ + 1;
   if (end < batch_tokens) {
-    fail(ErrorKind::kInvalid,
-         "{}: {} has {} tokens to train on, but one batch takes {}; give more data, or lower "
-         "training.batch_size or data.sequence_length",
-         key, files[0], end, batch_tokens);
+    refuse_key(source.key,
+               "{} has {} tokens to train on, but one batch takes {}; give more data, or lower "
+               "training.batch_size or data.sequence_length",
+               source.paths[0], end, batch_tokens);
   }
   training_.push_back({&corpus, 0, end});
-  weights_.push_back(weight);
+  weights_.push_back(source.weight);
   if (fraction > 0) validation_.push_back({&corpus, end, corpus.size()});
 }
 
 TokenBatch TokenDataset::read(const std::vector<Stretch>& rows) const {
-  const at::Tensor windows = at::full({std::ssize(rows), length_ + 1}, ops::kNoTarget, at::kLong);
+  const at::Tensor windows = at::full({std::ssize(rows), length_ + 1}, kNoTarget, at::kLong);
   for (auto* window = windows.data_ptr<std::int64_t>(); const Stretch& row : rows) {
     row.corpus->read(row.first, std::span(window, std::min(length_ + 1, row.end - row.first)));
     window += length_ + 1;
@@ -74,12 +67,6 @@ std::int64_t TokenDataset::batches_in(const Stretch& stretch) const {
   return (stretch.targets() + per_batch - 1) / per_batch;
 }
 
-std::int64_t TokenDataset::validation_targets() const {
-  std::int64_t targets = 0;
-  for (const Stretch& stretch : validation_) targets += stretch.targets();
-  return targets;
-}
-
 std::int64_t TokenDataset::validation_batches() const {
   std::int64_t batches = 0;
   for (const Stretch& stretch : validation_) batches += batches_in(stretch);
@@ -97,13 +84,12 @@ TokenBatch TokenDataset::validation_batch(std::int64_t index) const {
   return read(rows);
 }
 
-std::vector<std::string> TokenDataset::doubts(const v1::Job& job) const {
+std::vector<std::string> TokenDataset::doubts(bool expects_tokens) const {
   static const std::regex held_out("(^|[^a-z])(val|valid|validation|test)([^a-z]|$)");
   std::vector<std::string> doubts;
   for (const Stretch& source : training_) {
     const std::vector<TokenFile>& files = source.corpus->files();
-    if (files.front().is_text() && job.model().has_from() && job.model().vocab_size() > 256 &&
-        !job.data().has_format()) {
+    if (files.front().is_text() && expects_tokens) {
       doubts.push_back(fmt::format(
           "{} is read as one token per byte, not through the model's tokenizer; `python -m muond "
           "tokenize` makes its tokens, and `data.format: text` says that bytes are meant",

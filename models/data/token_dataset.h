@@ -8,7 +8,7 @@
 
 namespace muond {
 
-// Two int64 [sequences, length] tensors on the CPU. A target past the data's end is ops::kNoTarget.
+// Two int64 [sequences, length] tensors on the CPU. A target past the data's end is kNoTarget.
 struct TokenBatch {
   at::Tensor inputs;
   at::Tensor targets;
@@ -19,17 +19,17 @@ struct TokenBatch {
 class TokenDataset {
  public:
   // Throws kInvalid if the data cannot fill a batch.
-  explicit TokenDataset(const v1::Job& job);
+  TokenDataset(const TokenDataSpec& data, const Batching& batching);
 
   // `index` counts micro-batches from the start of the run.
   [[nodiscard]] TokenBatch training_batch(std::int64_t index) const;
 
   // The validation batches predict each validation token but a source's first exactly once.
-  [[nodiscard]] std::int64_t validation_targets() const;
   [[nodiscard]] std::int64_t validation_batches() const;
   [[nodiscard]] TokenBatch validation_batch(std::int64_t index) const;
 
-  [[nodiscard]] std::vector<std::string> doubts(const v1::Job& job) const;
+  // What looks like a mistake. `expects_tokens` says that the model has a tokenizer of its own.
+  [[nodiscard]] std::vector<std::string> doubts(bool expects_tokens) const;
   void add_to_digest(Hasher& digest) const;
 
  private:
@@ -42,9 +42,7 @@ class TokenDataset {
     [[nodiscard]] std::int64_t targets() const { return end - first - 1; }
   };
 
-  void add_source(const std::string& key,
-                  const google::protobuf::RepeatedPtrField<std::string>& files, double weight,
-                  const v1::Job& job);
+  void add_source(const TokenSource& source, const TokenDataSpec& data, std::int64_t batch_size);
   [[nodiscard]] std::int64_t batches_in(const Stretch& stretch) const;
   // Each row is the sequence at a stretch's start.
   [[nodiscard]] TokenBatch read(const std::vector<Stretch>& rows) const;

@@ -15,7 +15,7 @@ constexpr std::int32_t kShardMagic32 = 20240801;
 constexpr std::size_t kShardHeaderBytes = 1024;
 constexpr std::size_t kMegatronHeaderBytes = 34;
 
-// Zero past the end.
+// Reads a little-endian number, or 0 past the end.
 template <typename Number>
 Number load(std::string_view bytes, std::size_t offset) {
   Number number = 0;
@@ -57,7 +57,7 @@ TokenFile::TokenFile(std::string key, fs::path path, const std::string& format,
 }
 
 void TokenFile::refuse(const std::string& problem) const {
-  fail(ErrorKind::kInvalid, "{}: {} {}", key_, path_.string(), problem);
+  refuse_key(key_, "{} {}", path_.string(), problem);
 }
 
 void TokenFile::require_tokens(std::uint64_t count) const {
@@ -129,7 +129,7 @@ void TokenFile::find_by_megatron_index(const fs::path& index_path) {
   const MappedFile file = map_input(key_, index_path);
   const std::string_view index = file.bytes();
   const auto refuse_index = [&](std::string_view problem) {
-    fail(ErrorKind::kInvalid, "{}: {} {}", key_, index_path.string(), problem);
+    refuse_key(key_, "{} {}", index_path.string(), problem);
   };
   if (!index.starts_with("MMIDIDX") || load<std::uint64_t>(index, 9) != 1)
     refuse_index("is no Megatron index of version 1");

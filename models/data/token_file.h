@@ -9,8 +9,8 @@
 
 namespace muond {
 
-// One file of tokens, mapped, in any of the formats of docs/models.md. Every error is kInvalid, and
-// starts with the job's `key`.
+// One file of tokens, mapped, in any of the formats of docs/models.md. Every error is kInvalid, for
+// the job's `key`.
 class TokenFile {
  public:
   // `format` is the job's `data.format`. Checks the header, the size and a sample of the tokens.

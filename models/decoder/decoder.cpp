@@ -19,18 +19,19 @@
 namespace muond {
 namespace {
 
-at::Tensor rotary_frequencies(const v1::Model& config) {
-  const at::Tensor exponents =
-      at::arange(0, config.head_dim(), 2, at::kFloat).div(config.head_dim());
-  at::Tensor frequencies = at::pow(config.rope_theta(), exponents).reciprocal();
-  if (!config.has_rope_scaling()) return frequencies;
-  const v1::RopeScaling& scaling = config.rope_scaling();
-  at::Tensor slowed = frequencies.div(scaling.factor());
-  if (scaling.type() == "linear") return slowed;
+constexpr std::int64_t kStrip = 128;
+
+at::Tensor rotary_frequencies(const DecoderSpec& spec) {
+  const at::Tensor exponents = at::arange(0, spec.head_dim, 2, at::kFloat).div(spec.head_dim);
+  at::Tensor frequencies = at::pow(spec.rope_theta, exponents).reciprocal();
+  if (!spec.rope_scaling) return frequencies;
+  const DecoderSpec::RopeScaling& scaling = *spec.rope_scaling;
+  at::Tensor slowed = frequencies.div(scaling.factor);
+  if (!scaling.by_frequency) return slowed;
   const at::Tensor turns =
-      frequencies.mul(scaling.original_max_position_embeddings() / (2 * std::numbers::pi));
-  return slowed.lerp(frequencies, turns.sub(scaling.low_freq_factor())
-                                      .div(scaling.high_freq_factor() - scaling.low_freq_factor())
+      frequencies.mul(static_cast<double>(scaling.original_length) / (2 * std::numbers::pi));
+  return slowed.lerp(frequencies, turns.sub(scaling.low_freq_factor)
+                                      .div(scaling.high_freq_factor - scaling.low_freq_factor)
                                       .clamp(0, 1));
 }
 
@@ -43,7 +44,6 @@ at::Tensor activate(const std::string& name, const at::Tensor& x) {
 // tensors are [batch, heads, length, head_dim].
 at::Tensor largest_causal_logits(const at::Tensor& queries, const at::Tensor& keys) {
   const c10::NoGradGuard no_gradients;
-  constexpr std::int64_t kStrip = 128;
   const std::int64_t length = queries.size(2);
   const at::Tensor wide_keys =
       keys.to(at::kFloat).repeat_interleave(queries.size(1) / keys.size(1), 1);
@@ -66,19 +66,19 @@ at::Tensor largest_causal_logits(const at::Tensor& queries, const at::Tensor& ke
 
 Decoder::Decoder(const DecoderLayout& layout, std::span<const at::Tensor> weights,
                  std::int64_t length, bool training)
-    : layout_(layout), config_(layout.config), weights_(weights), training_(training) {
+    : layout_(layout), spec_(layout.spec), weights_(weights), training_(training) {
   if (layout.positions) return;
   const at::Device device = weights.front().device();
   const at::Tensor angles = at::arange(length, at::device(device).dtype(at::kFloat))
-                                .outer(rotary_frequencies(config_).to(device));
+                                .outer(rotary_frequencies(spec_).to(device));
   cos_ = angles.cos();
   sin_ = angles.sin();
 }
 
 at::Tensor Decoder::embed(const at::Tensor& tokens) const {
-  at::Tensor x = at::embedding(weights_[layout_.embedding], tokens, layout_.padding_token());
+  at::Tensor x = at::embedding(weights_[layout_.embedding], tokens, spec_.padding_token);
   if (layout_.positions) x = x.add(weights_[*layout_.positions].narrow(0, 0, tokens.size(1)));
-  return dropout(x, config_.embd_pdrop());
+  return dropout(x, spec_.embedding_dropout);
 }
 
 Decoder::LayerOutput Decoder::layer(int index, const at::Tensor& x, bool measure_logits) const {
@@ -86,11 +86,11 @@ Decoder::LayerOutput Decoder::layer(int index, const at::Tensor& x, bool measure
   LayerOutput output;
   const at::Tensor attended = attention(layer, norm(layer.attention_norm, x),
                                         measure_logits ? &output.largest_logits : nullptr);
-  const at::Tensor middle = x.add(dropout(attended, config_.resid_pdrop()));
+  const at::Tensor middle = x.add(dropout(attended, spec_.residual_dropout));
   const at::Tensor normed = norm(layer.mlp_norm, middle);
   const at::Tensor mixed =
       layer.router ? experts(layer, normed, output) : mlp(layer.mlps.front(), normed);
-  output.hidden = middle.add(dropout(mixed, config_.resid_pdrop()));
+  output.hidden = middle.add(dropout(mixed, spec_.residual_dropout));
   return output;
 }
 
@@ -100,17 +100,16 @@ at::Tensor Decoder::loss(const at::Tensor& x, const at::Tensor& targets) const {
 }
 
 at::Tensor Decoder::norm(const Layout::Norm& norm, const at::Tensor& x) const {
-  if (!norm.bias) return ops::rms_norm(x, weights_[norm.weight], config_.rms_norm_eps());
+  if (!norm.bias) return ops::rms_norm(x, weights_[norm.weight], spec_.norm_eps);
   return at::layer_norm(x, {x.size(-1)}, weights_[norm.weight], weights_[*norm.bias],
-                        config_.layer_norm_epsilon());
+                        spec_.norm_eps);
 }
 
 at::Tensor Decoder::linear(const Layout::Linear& layer, const at::Tensor& x) const {
   at::Tensor y = ops::linear(x, weights_[layer.weight]);
   if (layer.bias) y = y.add(weights_[*layer.bias]);
   if (!layer.lora_a || !layer.lora_b) return y;
-  const at::Tensor narrow =
-      ops::linear(dropout(x, config_.lora().dropout()), weights_[*layer.lora_a]);
+  const at::Tensor narrow = ops::linear(dropout(x, spec_.lora->dropout), weights_[*layer.lora_a]);
   return y.add(ops::linear(narrow.mul(layout_.lora_scale()), weights_[*layer.lora_b]));
 }
 
@@ -123,9 +122,10 @@ at::Tensor Decoder::attention(const Layout::Layer& layer, const at::Tensor& x,
   std::vector<at::Tensor> qkv;
   qkv.reserve(3);
   for (const Layout::Linear& projection : layer.qkv) qkv.push_back(linear(projection, x));
-  if (qkv.size() == 1) qkv = qkv.front().chunk(3, 2);
+  if (qkv.size() == 1)
+    qkv = qkv.front().split_with_sizes(layout_.parameters[layer.qkv.front().weight].blocks, 2);
   for (int part = 0; at::Tensor& heads : qkv) {
-    heads = heads.unflatten(2, {-1, layout_.head_dim()});
+    heads = heads.unflatten(2, {-1, spec_.head_dim});
     if (part < 2) {
       if (const auto& own = part == 0 ? layer.query_norm : layer.key_norm)
         heads = norm(*own, heads);
@@ -142,13 +142,13 @@ at::Tensor Decoder::attention(const Layout::Layer& layer, const at::Tensor& x,
       heads = heads.unsqueeze(2).expand({-1, -1, group, -1, -1}).flatten(1, 2);
   }
   const at::Tensor mixed = at::scaled_dot_product_attention(
-      qkv[0], qkv[1], qkv[2], /*attn_mask=*/{}, training_ ? config_.attention_dropout() : 0,
+      qkv[0], qkv[1], qkv[2], /*attn_mask=*/{}, training_ ? spec_.attention_dropout : 0,
       /*is_causal=*/true, /*scale=*/{}, /*enable_gqa=*/qkv[0].size(1) != qkv[1].size(1));
   return linear(layer.output, mixed.transpose(1, 2).flatten(2));
 }
 
 at::Tensor Decoder::mlp(const Layout::Mlp& mlp, const at::Tensor& x) const {
-  const std::string& activation = config_.hidden_act();
+  const std::string& activation = spec_.activation;
   const at::Tensor up = linear(mlp.up, x);
   if (!mlp.gate) return linear(mlp.down, activate(activation, up));
   const at::Tensor gate = linear(*mlp.gate, x);
@@ -159,14 +159,14 @@ at::Tensor Decoder::mlp(const Layout::Mlp& mlp, const at::Tensor& x) const {
 // An expert without tokens still runs, on no rows, so that its gradient is zero and not absent.
 at::Tensor Decoder::experts(const Layout::Layer& layer, const at::Tensor& x,
                             LayerOutput& output) const {
-  const std::int64_t per_token = config_.num_experts_per_tok();
+  const std::int64_t per_token = spec_.experts_per_token;
   const at::Tensor tokens = x.flatten(0, 1);
   const at::Tensor probabilities =
       ops::linear(tokens, weights_[layer.router.value_or(0)]).softmax(1, at::kFloat);
   auto [shares, chosen] = probabilities.topk(per_token, 1);
-  if (config_.norm_topk_prob()) shares = shares.div(shares.sum(1, /*keepdim=*/true));
+  if (spec_.normalizes_shares) shares = shares.div(shares.sum(1, /*keepdim=*/true));
   output.router_probabilities = probabilities.sum(0);
-  output.router_counts = chosen.flatten().cpu().bincount({}, config_.num_experts());
+  output.router_counts = chosen.flatten().cpu().bincount({}, spec_.experts);
 
   const at::Tensor by_expert = chosen.flatten().argsort(/*stable=*/true, 0);
   std::vector<at::Tensor> parts =
@@ -178,6 +178,46 @@ at::Tensor Decoder::experts(const Layout::Layer& layer, const at::Tensor& x,
   const at::Tensor by_token =
       at::cat(parts).index_select(0, by_expert.argsort()).unflatten(0, {-1, per_token});
   return by_token.mul(shares.to(x.scalar_type()).unsqueeze(2)).sum(1).view_as(x);
+}
+
+// This counts the tensors that autograd saves in the functions above, so it changes with them.
+std::int64_t Decoder::bytes(const DecoderSpec& spec, const Load& load) {
+  const std::int64_t width = spec.hidden_size;
+  const std::int64_t queries = spec.heads * spec.head_dim;
+  const bool expands_keys = load.on_gpu && load.element_bytes == 4;
+  const std::int64_t keys = expands_keys ? queries : spec.key_heads * spec.head_dim;
+  const std::int64_t tokens = load.sequences * load.length;
+
+  // In elements per token. The two norms keep their inputs, and the next products their outputs.
+  std::int64_t layer = 4 * width + 2 * (queries + keys);
+  if (!spec.names.query_norm.empty()) layer += queries + keys;
+  if (spec.residual_dropout > 0) layer += 2 * width;
+  // The CPU's fused attention has no dropout, so all of the attention weights are kept.
+  if (spec.attention_dropout > 0 && !load.on_gpu) layer += 3 * spec.heads * load.length;
+  // Only the CPU has the fused SwiGLU, which does not keep the activation's output.
+  const std::int64_t per_unit =
+      !spec.is_gated() ? 2 : (!load.on_gpu && spec.activation == "silu" ? 3 : 4);
+  const std::int64_t dense = layer + per_unit * spec.intermediate_size;
+  const std::int64_t sparse =
+      layer + spec.experts_per_token * (per_unit * spec.expert_size + 2 * width) + 2 * spec.experts;
+
+  std::int64_t kept = 0;
+  std::int64_t largest = 0;
+  for (const bool has_experts : spec.has_experts) {
+    kept += load.recomputes ? width : (has_experts ? sparse : dense);
+    largest = std::max(largest, has_experts ? sparse : dense);
+  }
+  // A layer's backward pass makes about as much again as the layer kept.
+  std::int64_t working = tokens * largest * load.element_bytes * (load.recomputes ? 2 : 1);
+  // Deterministic attention on a GPU keeps an FP32 gradient of the queries for each multiprocessor.
+  constexpr std::int64_t kMultiprocessors = 132;
+  if (load.on_gpu)
+    working += (kMultiprocessors + load.sequences * spec.heads) * load.length * spec.head_dim * 4;
+  if (load.measures_logits)
+    working = std::max(working, tokens * (2 * queries + spec.heads * kStrip) * 4);
+  return tokens * (kept + 2 * width) * load.element_bytes +
+         std::max(working, ops::head_loss_bytes(tokens, spec.vocab_size, width, load.element_bytes,
+                                                load.on_gpu));
 }
 
 }  // namespace muond

@@ -29,6 +29,17 @@ class Decoder {
   // Summed over the targets that are not negative.
   [[nodiscard]] at::Tensor loss(const at::Tensor& x, const at::Tensor& targets) const;
 
+  // What a pass over `sequences` holds at its peak. A recomputed layer keeps only its input.
+  struct Load {
+    std::int64_t sequences;
+    std::int64_t length;
+    std::int64_t element_bytes;
+    bool on_gpu;
+    bool recomputes;
+    bool measures_logits;
+  };
+  [[nodiscard]] static std::int64_t bytes(const DecoderSpec& spec, const Load& load);
+
  private:
   using Layout = DecoderLayout;
 
@@ -42,7 +53,7 @@ class Decoder {
                                    LayerOutput& output) const;
 
   const Layout& layout_;
-  const v1::Model& config_;
+  const DecoderSpec& spec_;
   std::span<const at::Tensor> weights_;
   bool training_;
   // [length, head_dim / 2]; undefined for learned positions.

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "core/optim/routing.h"
-#include "muond/v1/job.pb.h"
+#include "models/families/decoder_spec.h"
 
 namespace muond {
 
@@ -12,7 +12,7 @@ namespace muond {
 // `parameters`. Stage 0 embeds, stage n is layer n - 1, and the last stage is the head.
 class DecoderLayout {
  public:
-  // Every weight is [outputs, inputs], GPT-2's too, which its files hold transposed.
+  // Every weight is [outputs, inputs], even where the family's files hold it transposed.
   struct Linear {
     int weight = 0;
     std::optional<int> bias;
@@ -51,20 +51,13 @@ class DecoderLayout {
   };
 
   // Throws kInvalid for a LoRA target that matches nothing.
-  explicit DecoderLayout(v1::Model resolved);
+  explicit DecoderLayout(DecoderSpec given);
 
-  [[nodiscard]] bool is_gpt2() const { return config.type() == "gpt2"; }
-  [[nodiscard]] std::int64_t head_dim() const {
-    return is_gpt2() ? config.hidden_size() / config.num_attention_heads() : config.head_dim();
+  [[nodiscard]] double lora_scale() const {
+    return spec.lora->alpha / static_cast<double>(spec.lora->rank);
   }
-  [[nodiscard]] std::int64_t key_heads() const {
-    return is_gpt2() ? config.num_attention_heads() : config.num_key_value_heads();
-  }
-  [[nodiscard]] double lora_scale() const { return config.lora().alpha() / config.lora().rank(); }
-  // The row of the embedding that gets no gradient, or -1.
-  [[nodiscard]] std::int64_t padding_token() const;
 
-  v1::Model config;
+  DecoderSpec spec;
   std::vector<ParameterSpec> parameters;
   std::vector<Start> starts;
   std::vector<std::vector<int>> stages;
@@ -82,9 +75,8 @@ class DecoderLayout {
   Norm declare_norm(const std::string& name, std::int64_t width);
   Linear declare_linear(const std::string& name, std::int64_t outputs, std::int64_t inputs,
                         bool bias, const std::vector<std::int64_t>& blocks = {});
-  Mlp declare_gated_mlp(const std::string& name, std::int64_t inner);
-  Layer declare_llama_layer(int index);
-  Layer declare_gpt2_layer(int index);
+  Mlp declare_mlp(const std::string& name, std::int64_t inner);
+  Layer declare_layer(int index);
   [[nodiscard]] bool is_lora_target(const std::string& module);
 
   std::vector<bool> target_is_used_;

@@ -12,9 +12,10 @@ namespace {
 
 class DecoderPass final : public Pass {
  public:
-  DecoderPass(const v1::Job& job, const DecoderLayout& layout, std::span<const at::Tensor> weights,
-              const TokenBatch& batch, DecoderPassOptions options)
-      : job_(job),
+  DecoderPass(const LanguageSpec& spec, const DecoderLayout& layout,
+              std::span<const at::Tensor> weights, const TokenBatch& batch,
+              DecoderPassOptions options)
+      : spec_(spec),
         layout_(layout),
         weights_(weights),
         options_(options),
@@ -22,6 +23,7 @@ class DecoderPass final : public Pass {
         targets_(batch.targets.to(weights.front().device())),
         stages_(layout.stages.size()) {
     stages_.front().input = batch.inputs.to(targets_.device());
+    figures_.targets = batch.targets.ne(kNoTarget).sum().item<double>();
     figures_.data_ms = options.data_ms;
   }
 
@@ -34,7 +36,7 @@ class DecoderPass final : public Pass {
                                     return weights_[index].requires_grad();
                                   }));
     const c10::AutoGradMode keep_graph(own.is_trained &&
-                                       (is_last || !job_.training().activation_checkpointing()));
+                                       (is_last || !spec_.activation_checkpointing));
     run(stage, options_.measure_logits);
     if (own.output.largest_logits.defined()) logits_.push_back(own.output.largest_logits);
     if (is_last) {
@@ -88,7 +90,7 @@ class DecoderPass final : public Pass {
   void run(int stage, bool measure_logits) {
     Stage& own = stages_[stage];
     if (options_.training_index) {
-      seed_dropout(targets_.device(), job_.training().seed(), *options_.training_index, stage);
+      seed_dropout(targets_.device(), spec_.batching.seed, *options_.training_index, stage);
     }
     if (stage == 0) {
       own.output.hidden = decoder_.embed(own.input);
@@ -101,11 +103,10 @@ class DecoderPass final : public Pass {
 
   void conclude() {
     figures_.loss = stages_.back().output.hidden.detach();
-    if (!logits_.empty()) figures_.largest_logits = at::stack(logits_);
+    if (!logits_.empty()) figures_.notes[kLargestLogits] = at::stack(logits_);
     if (!options_.training_index) return;
-    const v1::Training& training = job_.training();
-    const double micro_batches =
-        static_cast<double>(training.batch_size()) / training.micro_batch_size();
+    const double micro_batches = static_cast<double>(spec_.batching.batch_size) /
+                                 static_cast<double>(spec_.batching.micro_batch_size);
     const auto tokens = static_cast<double>(targets_.numel());
     upstream_ = at::full_like(figures_.loss, 1 / (tokens * micro_batches));
 
@@ -123,12 +124,12 @@ class DecoderPass final : public Pass {
     const at::Tensor slopes = at::stack(counts)
                                   .sum(0)
                                   .to(targets_.device(), at::kFloat)
-                                  .mul(layout_.config.num_experts() / (rows * rows));
-    figures_.aux_loss = at::stack(probabilities).sum(0).mul(slopes).sum();
-    router_seed_ = slopes.mul(layout_.config.router_aux_loss_coef() / micro_batches);
+                                  .mul(static_cast<double>(layout_.spec.experts) / (rows * rows));
+    figures_.notes[kBalancingLoss] = at::stack(probabilities).sum(0).mul(slopes).sum();
+    router_seed_ = slopes.mul(layout_.spec.balancing_weight / micro_batches);
   }
 
-  const v1::Job& job_;
+  const LanguageSpec& spec_;
   const DecoderLayout& layout_;
   std::span<const at::Tensor> weights_;
   DecoderPassOptions options_;
@@ -144,10 +145,10 @@ class DecoderPass final : public Pass {
 
 }  // namespace
 
-std::unique_ptr<Pass> make_decoder_pass(const v1::Job& job, const DecoderLayout& layout,
+std::unique_ptr<Pass> make_decoder_pass(const LanguageSpec& spec, const DecoderLayout& layout,
                                         std::span<const at::Tensor> weights,
                                         const TokenBatch& batch, DecoderPassOptions options) {
-  return std::make_unique<DecoderPass>(job, layout, weights, batch, options);
+  return std::make_unique<DecoderPass>(spec, layout, weights, batch, options);
 }
 
 }  // namespace muond

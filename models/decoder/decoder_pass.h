@@ -2,9 +2,13 @@
 
 #include "models/data/token_dataset.h"
 #include "models/decoder/decoder_layout.h"
-#include "models/workload.h"
+#include "models/workloads.h"
 
 namespace muond {
+
+// The notes in a pass's figures: [layers, heads] if they were measured, and a number with experts.
+inline constexpr const char* kLargestLogits = "largest_logits";
+inline constexpr const char* kBalancingLoss = "balancing_loss";
 
 struct DecoderPassOptions {
   // The micro-batch's number in the run; none for validation.
@@ -14,8 +18,8 @@ struct DecoderPassOptions {
 };
 
 // Each stage has an autograd graph of its own, so that its weights may leave memory between its two
-// halves, or its graph be dropped and made again. `job`, `layout` and `weights` outlive the pass.
-[[nodiscard]] std::unique_ptr<Pass> make_decoder_pass(const v1::Job& job,
+// halves, or its graph be dropped and made again. `spec`, `layout` and `weights` outlive the pass.
+[[nodiscard]] std::unique_ptr<Pass> make_decoder_pass(const LanguageSpec& spec,
                                                       const DecoderLayout& layout,
                                                       std::span<const at::Tensor> weights,
                                                       const TokenBatch& batch,

@@ -4,8 +4,8 @@
 #include <ATen/ops/full.h>
 
 #include "core/base/stopwatch.h"
+#include "models/decoder/decoder.h"
 #include "models/decoder/decoder_pass.h"
-#include "models/decoder/ops.h"
 #include "models/decoder/pretrained.h"
 
 namespace muond {
@@ -29,11 +29,11 @@ at::Tensor random_values(std::uint64_t seed, const std::string& name, const Star
   return at::cat(blocks).narrow(0, first % kBlock, count);
 }
 
-// Next-token prediction.
 class LanguageWorkload final : public Workload {
  public:
-  explicit LanguageWorkload(const v1::Job& job) : job_(job), layout_(job.model()), data_(job) {
-    if (job.model().has_from()) pretrained_.emplace(job.model().from(), layout_);
+  explicit LanguageWorkload(LanguageSpec spec)
+      : spec_(std::move(spec)), layout_(spec_.decoder), data_(spec_.data, spec_.batching) {
+    if (spec_.from) pretrained_.emplace(*spec_.from, layout_);
   }
 
   [[nodiscard]] const std::vector<ParameterSpec>& parameters() const override {
@@ -47,12 +47,13 @@ class LanguageWorkload final : public Workload {
     if (pretrained_ && !start.is_adapter) return pretrained_->read(parameter, first, count);
     if (start.kind == Start::Kind::kConstant) return at::full({count}, start.size, at::kFloat);
     at::Tensor values =
-        random_values(job_.training().seed(), parameters()[parameter].name, start, first, count);
-    if (parameter == layout_.embedding && layout_.padding_token() >= 0) {
+        random_values(spec_.batching.seed, parameters()[parameter].name, start, first, count);
+    if (parameter == layout_.embedding && spec_.decoder.padding_token >= 0) {
       const auto place = [&](std::int64_t row) {
-        return std::clamp<std::int64_t>(row * job_.model().hidden_size() - first, 0, count);
+        return std::clamp<std::int64_t>(row * spec_.decoder.hidden_size - first, 0, count);
       };
-      values.slice(0, place(layout_.padding_token()), place(layout_.padding_token() + 1)).zero_();
+      values.slice(0, place(spec_.decoder.padding_token), place(spec_.decoder.padding_token + 1))
+          .zero_();
     }
     return values;
   }
@@ -64,42 +65,83 @@ class LanguageWorkload final : public Workload {
     return digest.hex();
   }
 
-  [[nodiscard]] std::int64_t targets_per_step() const override {
-    return std::int64_t{job_.training().batch_size()} * job_.data().sequence_length();
-  }
-
   [[nodiscard]] std::unique_ptr<Pass> training_pass(std::int64_t index,
                                                     std::span<const at::Tensor> weights,
-                                                    bool measure_logits) const override {
+                                                    bool is_measured) const override {
     const Stopwatch reading;
     const TokenBatch batch = data_.training_batch(index);
-    return make_decoder_pass(job_, layout_, weights, batch,
-                             {index, measure_logits, reading.milliseconds()});
+    return make_decoder_pass(spec_, layout_, weights, batch,
+                             {index, is_measured || spec_.qk_clip, reading.milliseconds()});
   }
 
   [[nodiscard]] std::int64_t validation_batches() const override {
     return data_.validation_batches();
   }
-  [[nodiscard]] std::int64_t validation_targets() const override {
-    return data_.validation_targets();
-  }
-
   [[nodiscard]] std::unique_ptr<Pass> validation_pass(
       std::int64_t index, std::span<const at::Tensor> weights) const override {
-    return make_decoder_pass(job_, layout_, weights, data_.validation_batch(index), {});
+    return make_decoder_pass(spec_, layout_, weights, data_.validation_batch(index), {});
   }
 
-  // Query and key take half of the factor each. Heads that share a key take their group's.
+  [[nodiscard]] Conclusion conclude(std::span<const Pass::Figures> own, bool is_measured,
+                                    Communicator& comm) const override {
+    Conclusion conclusion;
+    if (spec_.decoder.experts > 0) {
+      std::vector<double> terms;
+      for (const Pass::Figures& pass : own) {
+        if (pass.notes.contains(kBalancingLoss))
+          terms.push_back(pass.notes.at(kBalancingLoss).item<double>());
+      }
+      const std::int64_t micro_batches =
+          spec_.batching.batch_size / spec_.batching.micro_batch_size;
+      conclusion.scalars["aux_loss"] =
+          exact_total(comm, terms) / static_cast<double>(micro_batches);
+    }
+    if (!is_measured && !spec_.qk_clip) return conclusion;
+    const at::Tensor logits = largest_logits(own, comm);
+    conclusion.scalars["max_attention_logit"] = logits.max().item<double>();
+    if (spec_.qk_clip) conclusion.row_factors = qk_clip_factors(logits, *spec_.qk_clip);
+    return conclusion;
+  }
+
+  [[nodiscard]] std::vector<std::string> doubts() const override {
+    return data_.doubts(spec_.from && spec_.decoder.vocab_size > 256 && spec_.data.format.empty());
+  }
+
+  [[nodiscard]] std::int64_t activation_bytes(at::ScalarType weight_type, bool on_gpu,
+                                              bool is_measured) const override {
+    return Decoder::bytes(spec_.decoder,
+                          {spec_.batching.micro_batch_size, spec_.data.sequence_length,
+                           static_cast<std::int64_t>(c10::elementSize(weight_type)), on_gpu,
+                           spec_.activation_checkpointing, is_measured || spec_.qk_clip});
+  }
+
+ private:
+  // Collective. Over all ranks: [layers, heads], on the CPU.
+  [[nodiscard]] at::Tensor largest_logits(std::span<const Pass::Figures> passes,
+                                          Communicator& comm) const {
+    at::Tensor own = at::full({spec_.decoder.layers, spec_.decoder.heads}, -INFINITY, at::kFloat);
+    for (const Pass::Figures& pass : passes) own = own.maximum(pass.notes.at(kLargestLogits).cpu());
+    at::Tensor largest = own.clone();
+    for (const std::string& bytes : all_gather(comm, std::string(bytes_of(own)))) {
+      bytes.copy(static_cast<char*>(own.data_ptr()), own.nbytes());
+      largest = largest.maximum(own);
+    }
+    return largest;
+  }
+
+  // By parameter, the row factors that bring each head's largest logit down to `threshold`. Query
+  // and key take half of the factor each. Heads that share a key take their group's.
   [[nodiscard]] std::map<int, at::Tensor> qk_clip_factors(const at::Tensor& largest_logits,
-                                                          double threshold) const override {
+                                                          double threshold) const {
     std::map<int, at::Tensor> factors;
     for (std::int64_t index = 0; const DecoderLayout::Layer& layer : layout_.layers) {
-      const at::Tensor by_group = largest_logits[index++].view({layout_.key_heads(), -1}).amax(1);
+      const at::Tensor by_group =
+          largest_logits[index++].view({spec_.decoder.key_heads, -1}).amax(1);
       if (!(by_group.max().item<double>() > threshold)) continue;
       const at::Tensor keys =
-          by_group.div(threshold).clamp_min(1).rsqrt().repeat_interleave(layout_.head_dim());
+          by_group.div(threshold).clamp_min(1).rsqrt().repeat_interleave(spec_.decoder.head_dim);
       const at::Tensor queries =
-          keys.repeat_interleave(largest_logits.size(1) / layout_.key_heads());
+          keys.repeat_interleave(largest_logits.size(1) / spec_.decoder.key_heads);
       const auto scale = [&](const DecoderLayout::Linear& projection, const at::Tensor& rows) {
         factors[projection.weight] = rows;
         if (projection.bias) factors[*projection.bias] = rows;
@@ -114,31 +156,7 @@ class LanguageWorkload final : public Workload {
     return factors;
   }
 
-  [[nodiscard]] std::vector<std::string> doubts() const override { return data_.doubts(job_); }
-
-  // By the tensors that autograd saves per token.
-  [[nodiscard]] std::int64_t activation_bytes() const override {
-    const v1::Model& model = job_.model();
-    const std::int64_t width = model.hidden_size();
-    const std::int64_t heads =
-        (model.num_attention_heads() + layout_.key_heads()) * layout_.head_dim();
-    const std::int64_t inner = model.num_experts() > 0 ? model.num_experts_per_tok() *
-                                                             (model.moe_intermediate_size() + width)
-                                                       : model.intermediate_size();
-    const std::int64_t layer = 4 * width + 2 * heads + (layout_.is_gpt2() ? 2 : 3) * inner;
-    const std::int64_t kept = job_.training().activation_checkpointing() ? width : layer;
-    const std::int64_t tokens =
-        std::int64_t{job_.training().micro_batch_size()} * job_.data().sequence_length();
-    const std::int64_t element = job_.training().precision() == "bf16" ? 2 : 4;
-    const std::int64_t logits =
-        ops::head_chunk_rows(tokens, model.vocab_size(), job_.resources().device() == "cuda") *
-        model.vocab_size();
-    return tokens * (model.num_hidden_layers() * kept + layer) * element +
-           3 * logits * std::int64_t{sizeof(float)};
-  }
-
- private:
-  v1::Job job_;
+  LanguageSpec spec_;
   DecoderLayout layout_;
   TokenDataset data_;
   std::optional<Pretrained> pretrained_;
@@ -146,8 +164,8 @@ class LanguageWorkload final : public Workload {
 
 }  // namespace
 
-std::unique_ptr<Workload> make_language_workload(const v1::Job& job) {
-  return std::make_unique<LanguageWorkload>(job);
+std::unique_ptr<Workload> make_language_workload(LanguageSpec spec) {
+  return std::make_unique<LanguageWorkload>(std::move(spec));
 }
 
 }  // namespace muond

@@ -155,6 +155,12 @@ struct Swiglu : Function<Swiglu> {
   }
 };
 
+std::int64_t head_chunk_rows(std::int64_t rows, std::int64_t vocab_size, bool on_gpu) {
+  constexpr std::int64_t kFewestForAFastProduct = 256;
+  return std::min(
+      rows, std::max(kFewestForAFastProduct, (std::int64_t{1} << (on_gpu ? 27 : 22)) / vocab_size));
+}
+
 // Forms both gradients in the forward pass, while each chunk's logits are at hand.
 struct HeadLoss : Function<HeadLoss> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& weight,
@@ -188,7 +194,7 @@ struct HeadLoss : Function<HeadLoss> {
     Tensors results(4);
     for (int index = 0; const char* name : {"x", "weight"}) {
       const at::Tensor saved = std::move(context->saved_data[name]).toTensor();
-      // In FP32, or CUDA would round the factor to BF16 first.
+      // The product is in FP32, since CUDA would otherwise round the factor to BF16 first.
       results[index++] = saved.defined() ? saved.to(at::kFloat).mul_(gradients[0]) : saved;
     }
     return results;
@@ -217,6 +223,15 @@ at::Tensor swiglu(const at::Tensor& gate, const at::Tensor& up) {
 
 at::Tensor head_loss(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& targets) {
   return HeadLoss::apply(x, weight, targets, at::GradMode::is_enabled());
+}
+
+std::int64_t head_loss_bytes(std::int64_t rows, std::int64_t vocab_size, std::int64_t width,
+                             std::int64_t element_bytes, bool on_gpu) {
+  // A chunk's log-probabilities and their two gradients in FP32, and in BF16 a rounded copy.
+  const std::int64_t per_logit = 3 * 4 + (element_bytes == 2 ? 2 : 0);
+  // Then a chunk's term of the weight's gradient, and the input's gradient in pieces and whole.
+  return head_chunk_rows(rows, vocab_size, on_gpu) * vocab_size * per_logit +
+         (vocab_size + 2 * rows) * width * element_bytes;
 }
 
 namespace plain {

@@ -2,7 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <algorithm>
+#include "models/data/data_spec.h"
 
 // The decoder's operators. On the CPU each is one pass over memory with a backward pass of its own.
 // Elsewhere it is its namesake in `plain`, which tests also hold it against.
@@ -22,18 +22,14 @@ namespace muond::ops {
 [[nodiscard]] at::Tensor swiglu(const at::Tensor& gate, const at::Tensor& up);
 
 // The FP32 cross-entropy of the logits x W', summed over the targets that are not kNoTarget. On any
-// device it holds only `head_chunk_rows` rows of logits at a time.
+// device it holds only one chunk of logits at a time.
 [[nodiscard]] at::Tensor head_loss(const at::Tensor& x, const at::Tensor& weight,
                                    const at::Tensor& targets);
 
-inline constexpr std::int64_t kNoTarget = -100;
-
-[[nodiscard]] inline std::int64_t head_chunk_rows(std::int64_t rows, std::int64_t vocab_size,
-                                                  bool on_gpu) {
-  constexpr std::int64_t kFewestForAFastProduct = 256;
-  return std::min(
-      rows, std::max(kFewestForAFastProduct, (std::int64_t{1} << (on_gpu ? 27 : 22)) / vocab_size));
-}
+// What `head_loss` holds at its peak, beside the weight's FP32 gradient.
+[[nodiscard]] std::int64_t head_loss_bytes(std::int64_t rows, std::int64_t vocab_size,
+                                           std::int64_t width, std::int64_t element_bytes,
+                                           bool on_gpu);
 
 namespace plain {
 

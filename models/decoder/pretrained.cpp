@@ -14,17 +14,17 @@ std::set<std::string> weight_files(const fs::path& folder) {
   if (fs::exists(folder / "model.safetensors")) return {"model.safetensors"};
   const fs::path index = folder / "model.safetensors.index.json";
   if (!fs::exists(index)) {
-    fail(ErrorKind::kInvalid,
-         "model.from: {} has neither model.safetensors nor {}; `save_pretrained` in transformers "
-         "converts a pytorch_model.bin",
-         folder.string(), index.filename().string());
+    refuse_key("model.from",
+               "{} has neither model.safetensors nor {}; `save_pretrained` in transformers "
+               "converts a pytorch_model.bin",
+               folder.string(), index.filename().string());
   }
   std::set<std::string> names;
   try {
     const nlohmann::json map = nlohmann::json::parse(read_file(index)).at("weight_map");
     for (const nlohmann::json& name : map) names.insert(name.get<std::string>());
   } catch (const nlohmann::json::exception& error) {
-    fail(ErrorKind::kInvalid, "model.from: {} is damaged: {}", index.string(), error.what());
+    refuse_key("model.from", "{} is damaged: {}", index.string(), error.what());
   }
   return names;
 }
@@ -54,7 +54,7 @@ Pretrained::Pretrained(const fs::path& folder, const DecoderLayout& layout)
     // A model that was saved without its head lacks the first part of each name.
     std::vector<std::string> names = spec.aliases;
     names.push_back(spec.name);
-    if (!spec.name.starts_with("lm_head"))
+    if (!spec.name.starts_with(layout.spec.names.head))
       names.push_back(spec.name.substr(spec.name.find('.') + 1));
     Source& source = sources_[index];
     source.is_transposed = layout.starts[index].is_stored_transposed;
@@ -76,8 +76,8 @@ Pretrained::Pretrained(const fs::path& folder, const DecoderLayout& layout)
   for (const auto& [name, entry] : unused)
     differences.push_back(name + " has no place in the model");
   if (differences.empty()) return;
-  fail(ErrorKind::kInvalid, "model.from: the weights in {} do not fit the model's keys: {}",
-       folder.string(), first_few(differences, 6, "; "));
+  refuse_key("model.from", "the weights in {} do not fit the model's keys: {}", folder.string(),
+             first_few(differences, 6, "; "));
 }
 
 at::Tensor Pretrained::read(int parameter, std::int64_t first, std::int64_t count) const {

@@ -15,7 +15,8 @@ class Pretrained {
   // stored one that it has no place for.
   Pretrained(const fs::path& folder, const DecoderLayout& layout);
 
-  // Not of an adapter. Reads only what it returns, or of a transposed matrix that one matrix.
+  // `parameter` must be no adapter. It reads only the range, but all of a matrix that is stored
+  // transposed.
   [[nodiscard]] at::Tensor read(int parameter, std::int64_t first, std::int64_t count) const;
 
   void add_to_digest(Hasher& digest) const;

@@ -54,8 +54,8 @@ async function history(run) {
   const workers = run.workers.length > 0 ? run.workers : run.last_workers;
   return [
     card("Checkpoints", table(["Step", "Fingerprint", "Problem"], run.checkpoints.map((c) => [c.step, c.fingerprint, c.problem]))),
-    card("Workers", table(["Rank", "Host", "Pid", "State", "Peak memory"],
-      workers.map((w) => [w.rank, w.host, w.pid, amount(w.state_bytes, "B"), amount(w.peak_memory_bytes, "B")]))),
+    card("Workers", table(["Rank", "Host", "Pid", "State", "Peak memory", "Peak GPU memory"],
+      workers.map((w) => [w.rank, w.host, w.pid, amount(w.state_bytes, "B"), amount(w.peak_memory_bytes, "B"), w.peak_gpu_memory_bytes ? amount(w.peak_gpu_memory_bytes, "B") : "none"]))),
     card("End of the log", html("pre", {}, await get(`runs/${run.id}/log`))),
   ];
 }

@@ -5,7 +5,6 @@
 #include "common/channel.h"
 #include "common/secrets.h"
 #include "core/base/fail.h"
-#include "server/daemon_config.h"
 #include "server/http/api.h"
 #include "server/http/prometheus.h"
 #include "server/launch/hosts.h"
@@ -75,7 +74,8 @@ class Responder {
   }
 
  private:
-  // Else a web page could reach the daemon by pointing a name of its own at this machine.
+  // Without this check, a web page could reach the daemon by pointing a name of its own at this
+  // machine.
   [[nodiscard]] bool is_for_this_host(const httplib::Request& request) const {
     const std::string host = host_of(request.get_header_value("Host"));
     return !host.empty() &&
@@ -102,7 +102,7 @@ int bind_on_loopback(httplib::Server& server, const DaemonHome& home) {
   const auto last =
       static_cast<int>(has_last ? parse_integer(read_file(home.dashboard_port())).value_or(0) : 0);
   if (last > 0 && server.bind_to_port("127.0.0.1", last)) return last;
-  server.stop();  // Else some versions refuse to bind after a failure.
+  server.stop();  // Some versions refuse to bind again without this.
   const int port = server.bind_to_any_port("127.0.0.1");
   if (port < 0) fail(ErrorKind::kRefused, "cannot listen on 127.0.0.1 for the dashboard");
   replace_file(home.dashboard_port(), fmt::format("{}\n", port));
@@ -145,7 +145,7 @@ HttpServer::HttpServer(const DaemonHome& home, const v1::DaemonConfig& config, G
   if (host == "0.0.0.0" || host == "[::]") host = host_of(config.tcp().advertise());
   url_ = fmt::format("{}://{}:{}/?token={}", tls ? "https" : "http", host, port, token);
   thread_ = std::jthread([this] { server_->listen_after_bind(); });
-  // `stop` does nothing before this.
+  // Until the server runs, `stop` does nothing, and the destructor would hang.
   while (!server_->is_running()) std::this_thread::yield();
 }
 

@@ -82,10 +82,15 @@ void add_run(const Series& series, const v1::Run& run) {
 
   std::int64_t state = 0;
   std::int64_t memory = 0;
+  std::int64_t gpu_memory = 0;
   for (const v1::Worker& worker : run.workers()) {
     state = std::max(state, worker.state_bytes());
     memory = std::max(memory, worker.peak_memory_bytes());
+    gpu_memory = std::max(gpu_memory, worker.peak_gpu_memory_bytes());
   }
+  if (gpu_memory > 0)
+    series.gauge("run_rank_peak_gpu_memory_bytes", "Peak GPU memory of the fullest rank.",
+                 static_cast<double>(gpu_memory));
   series.gauge("run_rank_state_bytes", "Masters and optimizer state of the fullest rank.",
                static_cast<double>(state));
   series.gauge("run_rank_peak_memory_bytes", "Peak resident memory of the fullest rank.",

@@ -7,7 +7,8 @@
 namespace muond {
 namespace {
 
-// Hands the native key the pasted key's place, so that later checks point at what the user wrote.
+// Records the pasted key's line for the native key too, so that later errors point at what the user
+// wrote. Refuses a setting that is given under both.
 void claim(Origins& origins, const std::string& pasted, const std::string& native, bool is_taken) {
   if (is_taken) {
     origins.refuse(pasted, "is the same setting as {} ({}); keep one", native,

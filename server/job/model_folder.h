@@ -8,9 +8,8 @@
 // What the daemon reads of the folder that `model.from` names. Weights are the worker's to read.
 namespace muond {
 
-// Fills in the keys that the folder decides and the job leaves unset. Throws kInvalid, naming a
-// setting of a Hugging Face config that would change the maths and is not implemented.
-void read_model_folder(WrittenJob& written);
+// Fills in the keys that the folder decides and the job leaves unset. Throws kInvalid.
+void read_model_folder(WrittenJob& written, std::vector<std::string>& notes);
 
 // The files to carry over into an export. Adds to `notes` if the folder has gone.
 [[nodiscard]] std::vector<std::filesystem::path> tokenizer_files(const v1::Model& model,

@@ -1,19 +1,19 @@
 #include "server/job/resolve_decoder.h"
 
+#include "models/families/family.h"
+
 namespace muond {
 namespace {
 
-constexpr int kQwen3HeadDim = 128;
 constexpr std::int64_t kMostExpertsInAll = 100'000;
 
-void resolve_heads(v1::Model& model, const Origins& origins) {
+void resolve_heads(v1::Model& model, const DecoderSpec& spec, const Origins& origins) {
   const int heads = model.num_attention_heads();
-  if (model.type() == "qwen3" && !model.has_head_dim()) model.set_head_dim(kQwen3HeadDim);
   if (!model.has_head_dim() && model.hidden_size() % heads != 0) {
     origins.refuse("model.num_attention_heads", "{} does not divide hidden_size ({})", heads,
                    model.hidden_size());
   }
-  if (model.type() == "gpt2") return;
+  if (!spec.is_rotary()) return;
 
   if (!model.has_head_dim()) model.set_head_dim(model.hidden_size() / heads);
   if (model.head_dim() % 2 != 0) {
@@ -31,8 +31,8 @@ void resolve_heads(v1::Model& model, const Origins& origins) {
   }
 }
 
-void check_qk_clip(const v1::Model& model, const Origins& origins) {
-  if (model.type().starts_with("qwen3")) {
+void check_qk_clip(const v1::Model& model, const DecoderSpec& spec, const Origins& origins) {
+  if (!spec.names.query_norm.empty()) {
     origins.refuse("training.muon.qk_clip",
                    "{} normalises its queries and keys, which would undo it", model.type());
   }
@@ -44,12 +44,12 @@ void check_qk_clip(const v1::Model& model, const Origins& origins) {
 
 void resolve_decoder(v1::Job& job, const Origins& origins) {
   v1::Model& model = *job.mutable_model();
+  const DecoderSpec& spec = find_family(model.type())->spec;
   if (!model.has_intermediate_size()) {
-    if (model.type() != "gpt2")
-      origins.refuse("model.intermediate_size", "is missing. Width of the MLP.");
+    if (spec.is_gated()) origins.refuse("model.intermediate_size", "is missing. Width of the MLP.");
     model.set_intermediate_size(4 * model.hidden_size());
   }
-  resolve_heads(model, origins);
+  resolve_heads(model, spec, origins);
 
   const int length = job.data().sequence_length();
   if (!model.has_max_position_embeddings()) model.set_max_position_embeddings(length);
@@ -57,8 +57,7 @@ void resolve_decoder(v1::Job& job, const Origins& origins) {
     origins.refuse("data.sequence_length", "{} is above model.max_position_embeddings ({})", length,
                    model.max_position_embeddings());
   }
-  if (std::abs(std::int64_t{model.pad_token_id()}) >= model.vocab_size() &&
-      model.type() != "gpt2") {
+  if (std::abs(std::int64_t{model.pad_token_id()}) >= model.vocab_size() && spec.honours_padding) {
     origins.refuse("model.pad_token_id", "{} is outside vocab_size ({})", model.pad_token_id(),
                    model.vocab_size());
   }
@@ -71,7 +70,7 @@ void resolve_decoder(v1::Job& job, const Origins& origins) {
   }
   if (model.has_lora() && !model.lora().has_alpha())
     model.mutable_lora()->set_alpha(model.lora().rank());
-  if (job.training().muon().has_qk_clip()) check_qk_clip(model, origins);
+  if (job.training().muon().has_qk_clip()) check_qk_clip(model, spec, origins);
 }
 
 }  // namespace muond

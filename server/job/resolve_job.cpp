@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "models/families/family.h"
 #include "server/job/deepmd_blocks.h"
 #include "server/job/model_folder.h"
 #include "server/job/resolve_decoder.h"
@@ -65,7 +66,7 @@ void check_data(const v1::Job& job, const Origins& origins) {
 
 void resolve_workload(v1::Job& job, const Origins& origins) {
   const std::string& type = job.model().type();
-  const bool is_built_in = type != "replay" && type != "exported";
+  const bool is_built_in = find_family(type) != nullptr;
   if (!is_built_in && !job.model().has_from()) {
     origins.refuse("model.from", "is missing, and a model of type {} has nothing else", type);
   }
@@ -108,8 +109,7 @@ void check_memory_keys(const v1::Job& job, const Origins& origins) {
   }
 }
 
-void resolve_resources(v1::Resources& resources, bool has_gpus, const Origins& origins) {
-  if (resources.device() == "auto") resources.set_device(has_gpus ? "cuda" : "cpu");
+void check_ranks(const v1::Resources& resources, const Origins& origins) {
   if (resources.min_ranks() > resources.ranks()) {
     origins.refuse("resources.min_ranks", "{} is above resources.ranks ({})", resources.min_ranks(),
                    resources.ranks());
@@ -168,14 +168,16 @@ ResolvedJob resolve_job(WrittenJob written, bool has_gpus) {
   }
   translate_deepmd_blocks(written);
   resolve_optimizer(*job.mutable_training(), origins);
-  read_model_folder(written);
+  read_model_folder(written, notes);
   if (job.has_model())
     fill_defaults(*job.mutable_model(), "model", std::string(job.model().type()), origins);
   fill_defaults(job, "", std::string(job.training().muon().preset()), origins);
   resolve_workload(job, origins);
-  resolve_resources(*job.mutable_resources(), has_gpus, origins);
+  const bool device_was_auto = job.resources().device() == "auto";
+  if (device_was_auto) job.mutable_resources()->set_device(has_gpus ? "cuda" : "cpu");
+  check_ranks(job.resources(), origins);
   check_memory_keys(job, origins);
-  return {std::move(job), std::move(origins), std::move(notes)};
+  return {std::move(job), std::move(origins), std::move(notes), device_was_auto};
 }
 
 bool same_experiment(const v1::Job& a, const v1::Job& b) {

@@ -10,8 +10,9 @@ namespace muond {
 struct ResolvedJob {
   v1::Job job;
   Origins origins;
-  // Of keys that were given and have no effect.
+  // Warnings about keys that have no effect, or that muond does not know.
   std::vector<std::string> notes;
+  bool device_was_auto = false;
 };
 
 // Fills in every default and checks the keys against each other, reading only a model's config. A

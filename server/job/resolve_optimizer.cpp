@@ -5,6 +5,8 @@
 #include <map>
 #include <optional>
 
+#include "core/optim/words.h"
+#include "muond/presets.h"
 #include "server/schema/binder.h"
 
 namespace muond {
@@ -12,15 +14,16 @@ namespace {
 
 using google::protobuf::Value;
 
-constexpr int kUsualNsSteps = 5;
 constexpr int kMostNsSteps = 99;
+
+Preset preset_of(const v1::Muon& muon) { return preset(parse_word<Dialect>(muon.preset())); }
 
 bool is_triple(const Value& value) {
   return value.list_value().values_size() == 3 &&
          std::ranges::all_of(value.list_value().values(), &Value::has_number_value);
 }
 
-// Nothing for a schedule that repeats one triple as often as `ns_steps` says.
+// The schedule's own number of steps. It has none if it repeats one triple `ns_steps` times.
 std::optional<int> schedule_length(const Value& coefficients, const Origins& origins) {
   static const std::map<std::string, int> named{
       {"you", 5}, {"polar_express", 5}, {"two_stage", 10}};
@@ -67,7 +70,8 @@ void resolve_schedule(v1::Schedule& schedule, double lr, std::int64_t steps, con
 
 void resolve_muon(v1::Muon& muon, std::int64_t steps, const Origins& origins) {
   if (muon.lr_adjust() > 0 && !muon.has_adjust_lr_fn()) muon.set_adjust_lr_fn("original");
-  // Else the preset's Gram schedule would silently replace the user's on most matrices.
+  // The user's own coefficients turn Gram off, or the preset's Gram schedule would silently replace
+  // them on most matrices.
   if (muon.has_ns_coefficients() && muon.ns_coefficients().string_value() != "two_stage" &&
       !muon.has_enable_gram()) {
     muon.set_enable_gram(false);
@@ -81,7 +85,8 @@ void resolve_muon(v1::Muon& muon, std::int64_t steps, const Origins& origins) {
                    "`ns_coefficients: jordan`",
                    muon.ns_steps(), *length);
   }
-  if (!muon.has_ns_steps()) muon.set_ns_steps(length.value_or(kUsualNsSteps));
+  if (!muon.has_ns_steps())
+    muon.set_ns_steps(length.value_or(preset_of(muon).settings.muon.ns_steps));
   resolve_schedule(*muon.mutable_schedule(), muon.lr(), steps, "training.muon.schedule", origins);
 }
 
@@ -123,10 +128,9 @@ void resolve_optimizer(v1::Training& training, const Origins& origins) {
   } else {
     training.clear_muon();
   }
-  const std::string preset = training.muon().preset();
-  if (preset == "deepmd" || preset == "dion")
+  if (preset_of(training.muon()).adamw_follows_muon)
     follow_muon(training.muon(), *training.mutable_adamw());
-  fill_defaults(training, "training", preset, origins);
+  fill_defaults(training, "training", std::string(training.muon().preset()), origins);
   resolve_schedule(*training.mutable_adamw()->mutable_schedule(), training.adamw().lr(),
                    training.steps(), "training.adamw.schedule", origins);
   check_routes(training, origins);

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "common/json.h"
+#include "server/launch/diagnosis.h"
 #include "server/launch/mpirun.h"
 
 namespace muond {
@@ -60,7 +61,7 @@ bool AttemptMonitor::hear(const v1::RankReport& report) {
 
 void AttemptMonitor::terminate(const std::string& cause) {
   if (verdict_ || status_.phase >= Launcher::Phase::kEnding) return;
-  // Now, since from here on the output is about our own signals.
+  // Read now, since later output only tells of the daemon's own signals.
   verdict_ = diagnose(read_output(), reported_).value_or(failure(cause, true));
   launcher_->stop();
 }
@@ -103,7 +104,7 @@ void AttemptMonitor::check_ranks(double seconds) {
                           name(std::ranges::max_element(ranks_, {}, &Rank::silence)),
                           start_up_seconds));
   } else if (frozen->joined && standstill_ > transfer_timeout_seconds_ + stall_seconds_) {
-    // Later than a waiting rank gives up, since that one can name its peer.
+    // This fires after a waiting rank would have given up, since that rank can name its peer.
     terminate(fmt::format("no rank made headway for {} s (resources.transfer_timeout_seconds)",
                           transfer_timeout_seconds_));
   }
@@ -119,14 +120,15 @@ AttemptMonitor::Ending AttemptMonitor::conclude() const {
     spdlog::warn("run {}: {}", run_, error.what());
   }
   const std::string output = read_output();
-  for (const auto& cause : {verdict_, status_.verdict, diagnose(output, reported_)}) {
+  for (const auto& cause :
+       {verdict_, status_.verdict, diagnose(output, reported_, status_.rank_signal)}) {
     if (cause) return {{}, *cause};
   }
-  const bool quote = status_.explains_itself && !output.empty();
-  return {{},
-          failure(fmt::format("{} before the run did{}", status_.text,
-                              quote ? ": " + last_words(output) : ""),
-                  true)};
+  std::string quote = last_notice(output);
+  if (quote.empty() && status_.explains_itself) quote = last_words(output);
+  return {
+      {},
+      failure(status_.text + " before the run did" + (quote.empty() ? "" : ": " + quote), true)};
 }
 
 std::string AttemptMonitor::read_output() const {

@@ -14,7 +14,7 @@ namespace muond {
 class AttemptMonitor {
  public:
   struct Ending {
-    // Rank 0's last word, if it got as far as that. Otherwise `failure` says why not.
+    // The outcome that rank 0 wrote, if it got that far. Otherwise `failure` says why not.
     std::optional<v1::Progress> outcome;
     v1::Failure failure;
   };
@@ -62,7 +62,7 @@ class AttemptMonitor {
   std::vector<Rank> ranks_;
   bool heard_ = false;
   double age_ = 0;
-  // Since any rank last had something new to report.
+  // Seconds since any rank last had something new to report.
   double standstill_ = 0;
   std::optional<v1::Failure> reported_;
   double since_report_ = 0;

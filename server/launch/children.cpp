@@ -28,7 +28,7 @@ std::optional<int> Children::take_status(pid_t pid) {
 
 void Children::abandon(pid_t pid) {
   const std::scoped_lock lock(mutex_);
-  // Until it is reaped, its id cannot be another process's.
+  // The signal is safe: a child's id cannot be reused until the child is reaped.
   if (!statuses_.at(pid)) ::kill(-pid, SIGKILL);
   statuses_.erase(pid);
 }

@@ -13,7 +13,7 @@ namespace {
 
 fs::path path_of(int descriptor) { return fmt::format("/proc/self/fd/{}", descriptor); }
 
-// In memory, so that a full disk does not get in the way.
+// The file is in memory, so that a full disk does not get in the way.
 File nameless_file() {
   const int descriptor = ::memfd_create("output", MFD_CLOEXEC);
   if (descriptor < 0) fail_system("create", "a file in memory");
@@ -39,7 +39,7 @@ Errand::~Errand() {
 }
 
 std::optional<Errand::Result> Errand::poll(double seconds) {
-  if (pid_ == 0) return Result{false, start_error_};
+  if (pid_ == 0) return Result{false, start_error_, /*started=*/false};
   if (const std::optional<int> status = children_.take_status(pid_)) {
     pid_ = 0;
     return Result{*status == 0, output_->read_at(0, output_->size())};

@@ -17,6 +17,7 @@ class Errand {
     bool succeeded = false;
     // Standard output and error, or why it did not start or finish.
     std::string output;
+    bool started = true;
   };
 
   Errand(Children& children, std::vector<std::string> arguments, double deadline_seconds);

@@ -3,8 +3,8 @@
 #include <absl/strings/str_split.h>
 #include <spdlog/spdlog.h>
 
+#include "server/launch/diagnosis.h"
 #include "server/launch/hosts.h"
-#include "server/launch/mpirun.h"
 
 namespace muond {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "muond/v1/config.pb.h"
 #include "server/launch/errand.h"
-#include "server/runs/scheduler.h"
+#include "server/launch/host_slots.h"
 
 namespace muond {
 

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "common/failure.h"
 #include "muond/v1/stored_run.pb.h"
 
 namespace muond {
@@ -24,10 +25,12 @@ class Launcher {
     Phase phase = Phase::kRunning;
     // Why it waits, or how it ended: "mpirun exited with status 1".
     std::string text;
-    // A cause that the ranks' own output cannot show. In kRunning, it asks for `stop`.
+    // A failure that only the launcher can see. In kRunning, the caller should then call `stop`.
     std::optional<v1::Failure> verdict;
     // Whether the launcher's output is likely to explain its end.
     bool explains_itself = false;
+    // The signal that ended a rank, where an exit status shows one.
+    std::optional<int> rank_signal;
   };
 
   virtual ~Launcher() = default;
@@ -40,12 +43,5 @@ class Launcher {
   // Writes what a later daemon needs to take over. Returns whether that is new.
   virtual bool identify(v1::Launch& launch) const = 0;
 };
-
-[[nodiscard]] inline v1::Failure failure(const std::string& message, bool retry) {
-  v1::Failure result;
-  result.set_message(message);
-  result.set_retry(retry);
-  return result;
-}
 
 }  // namespace muond

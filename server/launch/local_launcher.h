@@ -9,7 +9,7 @@
 
 namespace muond {
 
-// Runs mpirun on the daemon's host. `config` and `children` outlive it.
+// Runs mpirun, or a single rank, on the daemon's host. `config` and `children` outlive it.
 [[nodiscard]] std::unique_ptr<Launcher> make_local_launcher(const v1::DaemonConfig& config,
                                                             const v1::StoredRun& record,
                                                             RunFolder folder, Children& children);

@@ -5,17 +5,18 @@
 #include <semaphore>
 #include <thread>
 
+#include "common/failure.h"
 #include "common/json.h"
-#include "common/worker_protocol.h"
+#include "common/nvidia_driver.h"
 #include "core/base/stopwatch.h"
-#include "server/launch/mpirun.h"
+#include "server/launch/diagnosis.h"
 
 namespace muond {
 namespace {
 
 constexpr double kDeadlineSeconds = 3600;
 
-// A burst of submits must not start a process each.
+// Lets only four helpers run at once, so that a burst of submits cannot flood the host.
 class Turn {
  public:
   Turn() { turns().acquire(); }
@@ -35,7 +36,7 @@ class Turn {
 void ModelHelper::run(std::vector<std::string> arguments, const ScratchFolder& scratch) const {
   const Turn turn;
   arguments.insert(arguments.begin(), sibling_program("muon-worker"));
-  const pid_t pid = children_.start({arguments, without_network_hooks(), scratch / "output"});
+  const pid_t pid = children_.start({arguments, {}, scratch / "output"});
   std::optional<int> status;
   for (const Stopwatch waited; !(status = children_.take_status(pid));
        std::this_thread::sleep_for(std::chrono::milliseconds(5))) {
@@ -47,13 +48,13 @@ void ModelHelper::run(std::vector<std::string> arguments, const ScratchFolder& s
   if (*status == 0) return;
 
   const std::string output = read_file(scratch / "output");
-  const std::optional<v1::Failure> failure = diagnose(output, {});
+  const std::optional<v1::Failure> failure = diagnose(output);
   if (!failure) {
     fail(ErrorKind::kTransient, "muon-worker {} {}: {}", arguments[1],
          describe_wait_status(*status), last_words(output));
   }
-  const bool invalid = WIFEXITED(*status) && WEXITSTATUS(*status) == worker_protocol::kExitInvalid;
-  throw Error(invalid ? ErrorKind::kInvalid : ErrorKind::kRefused, failure->message());
+  throw Error(failure->cause() == v1::Failure::INVALID ? ErrorKind::kInvalid : ErrorKind::kRefused,
+              failure->message(), failure->key());
 }
 
 v1::Plan ModelHelper::plan(const ResolvedJob& resolved,
@@ -66,10 +67,7 @@ v1::Plan ModelHelper::plan(const ResolvedJob& resolved,
     run(arguments, scratch);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kInvalid) throw;
-    // The worker's message starts with the key at fault, where there is one.
-    const std::string message = error.what();
-    fail(ErrorKind::kInvalid, "{}: {}",
-         resolved.origins.place_of(message.substr(0, message.find_first_of(" :"))), message);
+    fail(ErrorKind::kInvalid, "{}: {}", resolved.origins.place_of(error.key()), error.what());
   }
   v1::Plan plan;
   if (!plan.ParseFromString(read_file(scratch / "plan"))) {
@@ -83,12 +81,23 @@ void ModelHelper::export_model(const fs::path& checkpoint, const fs::path& folde
   run({"export", checkpoint, folder}, ScratchFolder(home_));
 }
 
-int ModelHelper::count_gpus() const {
-  // Without a driver there is nothing to ask, and the daemon starts sooner.
-  if (!fs::exists("/dev/nvidiactl") && !fs::exists("/dev/dxg")) return 0;
+v1::HostReport ModelHelper::probe() const {
   const ScratchFolder scratch(home_);
-  run({"gpus", scratch / "count"}, scratch);
-  return std::stoi(read_file(scratch / "count"));
+  run({"probe", scratch / "report.json"}, scratch);
+  return read_json_file<v1::HostReport>(scratch / "report.json");
+}
+
+v1::HostReport ModelHelper::find_gpus() const {
+  // Without NVIDIA's driver there is nothing to ask, and the daemon starts sooner.
+  if (!has_nvidia_driver()) return {};
+  try {
+    return probe();
+  } catch (const Error& error) {
+    v1::HostReport report;
+    report.set_has_cuda(true);
+    report.set_gpu_problem(error.what());
+    return report;
+  }
 }
 
 }  // namespace muond

@@ -4,6 +4,7 @@
 
 #include "common/daemon_home.h"
 #include "muond/v1/plan.pb.h"
+#include "muond/v1/worker_link.pb.h"
 #include "server/job/resolve_job.h"
 #include "server/launch/children.h"
 #include "server/launch/scratch_folder.h"
@@ -22,7 +23,10 @@ class ModelHelper {
 
   void export_model(const fs::path& checkpoint, const fs::path& folder) const;
 
-  [[nodiscard]] int count_gpus() const;
+  // Throws if the worker cannot start.
+  [[nodiscard]] v1::HostReport probe() const;
+  // Empty on a host without a driver. A worker that cannot start is reported as the GPUs' problem.
+  [[nodiscard]] v1::HostReport find_gpus() const;
 
  private:
   void run(std::vector<std::string> arguments, const ScratchFolder& scratch) const;

@@ -1,48 +1,77 @@
 #include "server/launch/mpirun.h"
 
-#include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
-#include <fmt/format.h>
+#include <unistd.h>
 
-#include <algorithm>
-#include <csignal>
+#include <regex>
 
 #include "common/daemon_home.h"
-#include "common/text_file.h"
-#include "common/worker_protocol.h"
+#include "core/base/fail.h"
+#include "server/launch/diagnosis.h"
+#include "server/launch/errand.h"
 #include "server/launch/hosts.h"
-#include "server/launch/launcher.h"
 #include "server/launch/process_session.h"
 
 namespace muond {
 namespace {
 
-// The rest of the line in which `start` first occurs.
-std::optional<std::string> after(std::string_view output, std::string_view start) {
-  const std::size_t at = output.find(start);
-  if (at == std::string_view::npos) return std::nullopt;
-  output.remove_prefix(at + start.size());
-  return as_utf8(output.substr(0, output.find('\n')));
+using Environment = std::map<std::string, std::string>;
+
+[[noreturn]] void refuse_mpi(const std::string& problem) {
+  fail(ErrorKind::kRefused,
+       "several ranks or hosts need Open MPI 4.1 or 5, and {}. Install the package openmpi-bin "
+       "(Debian, Ubuntu) or "
+       "openmpi (Fedora, conda-forge); if that adds a folder to PATH, run `muonctl shutdown` so "
+       "that a new daemon sees it",
+       problem);
 }
 
-std::string one_line(std::string_view text) {
-  return absl::StrJoin(absl::StrSplit(std::string(text), absl::ByAnyChar(" \t\r\n"),
-                                      [](absl::string_view word) {
-                                        return word.find_first_not_of('-') !=
-                                               absl::string_view::npos;
-                                      }),
-                       " ");
+// A build for a wheel names no mpirun, and takes the host's.
+fs::path find_mpirun(const v1::DaemonConfig& config) {
+  if (config.has_mpirun()) return config.mpirun();
+  if (!std::string_view(MUOND_MPIRUN).empty()) return sibling_program(MUOND_MPIRUN);
+  const std::vector<std::string> folders =
+      absl::StrSplit(environment_variable("PATH").value_or(""), ':', absl::SkipEmpty());
+  for (const fs::path folder : folders) {
+    if (::access((folder / "mpirun").c_str(), X_OK) == 0) return fs::absolute(folder / "mpirun");
+  }
+  refuse_mpi("there is no mpirun on the daemon's PATH");
 }
 
-// "... noticed that process rank 1 with PID 5 on node a exited on signal 9 (Killed).", which Open
-// MPI may fold anywhere.
-std::optional<std::string> killed_rank(std::string_view output) {
-  const std::optional<std::string> rest = after(one_line(output), "noticed that process ");
-  if (!rest || rest->find("exited on signal") == std::string::npos) return std::nullopt;
-  const std::string sentence = rest->substr(0, rest->find(')') + 1);
-  const bool by_sigkill = sentence.find(fmt::format("signal {} ", SIGKILL)) != std::string::npos;
-  return sentence +
-         (by_sigkill ? ", which is also how a host ends a process when memory runs out" : "");
+// NCCL_HOSTID tells hosts apart, so it must not travel to another.
+bool travels_to_ranks(const std::string& name) {
+  return (name.starts_with("NCCL_") && name != "NCCL_HOSTID") || name.starts_with("PYTORCH_") ||
+         name == "MUOND_PYTHON" || name == "PYTHONPATH";
+}
+
+// What every rank gets, on any host. ssh itself passes on no variables.
+Environment environment_of_ranks(const v1::Job& job) {
+  const std::string threads = std::to_string(job.resources().threads_per_rank());
+  // Huge pages for the heap speed up the passes. A user's own tunables come last, and so win.
+  const std::string tunables =
+      "glibc.malloc.hugetlb=1:" + environment_variable("GLIBC_TUNABLES").value_or("");
+  Environment all{{"GLIBC_TUNABLES", tunables},
+                  {"OMP_NUM_THREADS", threads},
+                  {"MKL_NUM_THREADS", threads},
+                  {"OPENBLAS_NUM_THREADS", threads},
+                  {"CUBLAS_WORKSPACE_CONFIG", ":4096:8"}};
+  for (char* const* entry = environ; *entry != nullptr; ++entry) {
+    const std::pair<std::string, std::string> variable =
+        absl::StrSplit(*entry, absl::MaxSplits('=', 1));
+    if (travels_to_ranks(variable.first)) all.insert(variable);
+  }
+  return all;
+}
+
+// These are variables, so that `mpirun_args` can override them. Both versions know "vader".
+Environment for_one_host(const fs::path& scratch) {
+  // Where Open MPI links UCX, its memory hooks would take longer to install than LibTorch to load.
+  Environment all{
+      {"UCX_MEM_MMAP_HOOK_MODE", "none"}, {"OMPI_MCA_pml", "ob1"}, {"OMPI_MCA_btl", "self,vader"}};
+  // Open MPI would fail on a host without ssh, although it starts nothing through it here.
+  all["OMPI_MCA_plm_rsh_agent"] = all["PRTE_MCA_plm_ssh_agent"] = "false";
+  if (!scratch.empty()) all["TMPDIR"] = all["OMPI_MCA_btl_vader_backing_directory"] = scratch;
+  return all;
 }
 
 }  // namespace
@@ -51,47 +80,42 @@ std::string attempt_mark(const std::string& run, int attempt) {
   return fmt::format("{}/{}", run, attempt);
 }
 
-Command mpirun_command(const v1::DaemonConfig& config, const v1::Attempt& attempt,
-                       const RunFolder& folder, const std::filesystem::path& scratch) {
-  const std::string threads = std::to_string(attempt.job().resources().threads_per_rank());
-  // Huge pages for the heap speed up the passes. A user's own tunables come last, and so win.
-  const std::string tunables =
-      "glibc.malloc.hugetlb=1:" + environment_variable("GLIBC_TUNABLES").value_or("");
-  const std::map<std::string, std::string> for_ranks{{"GLIBC_TUNABLES", tunables},
-                                                     {"OMP_NUM_THREADS", threads},
-                                                     {"MKL_NUM_THREADS", threads},
-                                                     {"OPENBLAS_NUM_THREADS", threads},
-                                                     {"CUBLAS_WORKSPACE_CONFIG", ":4096:8"}};
-  Command command{{config.has_mpirun() ? config.mpirun() : sibling_program(MUOND_MPIRUN).string()},
-                  for_ranks,
-                  folder.log()};
-  command.environment[kMarkVariable] = attempt_mark(attempt.run(), attempt.number());
-  // Open MPI does not start without one.
-  if (!environment_variable("HOME")) command.environment["HOME"] = attempt.daemon_home();
-  const auto add = [&](std::initializer_list<std::string> words) {
-    command.arguments.insert(command.arguments.end(), words);
-  };
+bool needs_mpirun(const v1::DaemonConfig& config, const Places& places) {
+  return places.size() != 1 || !is_this_host(places[0].host()) || config.has_mpirun() ||
+         !config.mpirun_args().empty();
+}
 
+Command ranks_command(const v1::DaemonConfig& config, const v1::Attempt& attempt,
+                      const RunFolder& folder, const fs::path& scratch) {
+  Environment for_ranks = environment_of_ranks(attempt.job());
+  const std::vector<std::string> worker{sibling_program("muon-worker"), "train", folder.root(),
+                                        std::to_string(attempt.number())};
+  const Places& places = attempt.places();
+  Command command{worker, for_ranks, folder.log()};
+  command.environment[kMarkVariable] = attempt_mark(attempt.run(), attempt.number());
+  if (!needs_mpirun(config, places)) return command;
+
+  const fs::path mpirun = find_mpirun(config);
+  // An Open MPI outside the loader's folders, as conda's or a module's is, has its library here.
+  std::error_code absent;
+  const fs::path library = fs::canonical(mpirun.parent_path() / "../lib/libmpi.so.40", absent);
+  if (!absent) command.environment["MUOND_LIBMPI"] = for_ranks["MUOND_LIBMPI"] = library;
+  // Open MPI does not start without a home folder.
+  if (!environment_variable("HOME")) command.environment["HOME"] = attempt.daemon_home();
   // The daemon does the counting of slots, and the ranks set their own thread counts.
-  add({"--allow-run-as-root", "--oversubscribe", "--bind-to", "none"});
-  const auto& places = attempt.places();
+  command.arguments = {mpirun, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"};
+  const auto add = [&](const std::vector<std::string>& words) {
+    command.arguments.insert(command.arguments.end(), words.begin(), words.end());
+  };
   if (std::ranges::all_of(places, is_this_host, &v1::RankPlace::host)) {
-    // As variables, which `mpirun_args` can override. Both versions know "vader".
-    command.environment.merge(without_network_hooks());
-    command.environment["OMPI_MCA_pml"] = "ob1";
-    command.environment["OMPI_MCA_btl"] = "self,vader";
-    if (!scratch.empty()) {
-      command.environment["TMPDIR"] = scratch;
-      command.environment["OMPI_MCA_btl_vader_backing_directory"] = scratch;
-    }
+    command.environment.merge(for_one_host(scratch));
   } else if (is_in_allocation()) {
     // Open MPI then reaches the nodes through srun, whose steps would wait for one another.
     command.environment["SLURM_OVERLAP"] = "1";
   } else {
     add({"--mca", "plm_rsh_agent", config.launch_agent()});
   }
-  command.arguments.insert(command.arguments.end(), config.mpirun_args().begin(),
-                           config.mpirun_args().end());
+  add({config.mpirun_args().begin(), config.mpirun_args().end()});
 
   // One section per host, which fixes each rank's number.
   for (auto first = places.begin(); first != places.end();) {
@@ -102,30 +126,26 @@ Command mpirun_command(const v1::DaemonConfig& config, const v1::Attempt& attemp
     if (first != places.begin()) add({":"});
     add({"-np", count, "--host", fmt::format("{}:{}", first->host(), count)});
     for (const auto& [name, value] : for_ranks) add({"-x", name});
-    add({sibling_program("muon-worker"), "train", folder.root(), std::to_string(attempt.number())});
+    add(worker);
     first = end;
   }
   return command;
 }
 
-std::optional<v1::Failure> diagnose(std::string_view output,
-                                    const std::optional<v1::Failure>& reported) {
-  if (reported && !reported->retry()) return reported;
-  if (const auto message = after(output, worker_protocol::kFatalPrefix)) {
-    return failure(*message, false);
+std::string check_mpirun(const v1::DaemonConfig& config, Children& children) {
+  const fs::path mpirun = find_mpirun(config);
+  const Errand::Result asked = Errand(children, {mpirun, "--version"}, 60).wait();
+  if (!asked.started) refuse_mpi(asked.output);
+  // The config's own command may be a site's wrapper, which answers as it likes.
+  if (config.has_mpirun()) return fmt::format("{}, from the daemon's config", mpirun.string());
+  static const std::regex version(R"(\(Open ?(?:MPI|RTE)\) ((\d{1,3})\.(\d{1,3})\S{0,20}))");
+  std::smatch match;
+  if (!std::regex_search(asked.output, match, version) ||
+      std::pair(std::stoi(match[2]), std::stoi(match[3])) < std::pair(4, 1)) {
+    refuse_mpi(fmt::format("`{} --version` says \"{}\"", mpirun.string(),
+                           last_words(asked.output.substr(0, asked.output.find('\n')))));
   }
-  if (const auto message = killed_rank(output)) return failure(*message, true);
-  if (reported) return reported;
-  if (const auto message = after(output, worker_protocol::kRetryPrefix)) {
-    return failure(*message, true);
-  }
-  return std::nullopt;
-}
-
-std::string last_words(std::string_view output) {
-  constexpr std::size_t kLongest = 600;
-  const std::string line = one_line(output);
-  return as_utf8(line.size() <= kLongest ? line : "..." + line.substr(line.size() - kLongest));
+  return fmt::format("Open MPI {} at {}", match.str(1), mpirun.string());
 }
 
 }  // namespace muond

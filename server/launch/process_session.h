@@ -12,7 +12,8 @@ namespace muond {
 inline constexpr const char* kMarkVariable = "MUOND_ATTEMPT";
 
 // The local processes of one attempt, whichever daemon started them: those in its launcher's
-// session that carry its mark. The mark keeps a reused id from leading a signal astray.
+// session that carry its mark. The mark keeps a signal from reaching an unrelated process that has
+// been given the same id.
 class ProcessSession {
  public:
   enum class Leader : std::uint8_t { kGone, kStopped, kRunning };

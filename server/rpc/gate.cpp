@@ -23,6 +23,8 @@ grpc::StatusCode code_of(ErrorKind kind) {
       return grpc::FAILED_PRECONDITION;
     case ErrorKind::kDamaged:
       return grpc::DATA_LOSS;
+    case ErrorKind::kOutOfMemory:
+      return grpc::RESOURCE_EXHAUSTED;
     case ErrorKind::kStorage:
     case ErrorKind::kTransient:
       break;

@@ -7,6 +7,7 @@
 #include "muond/v1/coordinator.grpc.pb.h"
 #include "muond/v1/worker_link.grpc.pb.h"
 #include "server/job/model_folder.h"
+#include "server/runs/installation.h"
 #include "server/runs/run_checkpoints.h"
 #include "server/runs/run_state.h"
 
@@ -42,6 +43,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
         gate_(backend.gate),
         supervisor_(backend.supervisor),
         intake_(backend.intake),
+        admission_(backend.admission),
         helper_(backend.helper),
         dashboard_url_(backend.dashboard_url) {}
 
@@ -184,6 +186,14 @@ class CoordinatorService final : public v1::Coordinator::Service {
     return gate_.serve(*context, [&] {
       *status = supervisor_.status();
       status->set_dashboard_url(dashboard_url_);
+      status->set_auto_device(admission_.gpus() > 0 ? "cuda" : "cpu");
+    });
+  }
+
+  Status CheckInstallation(Context* context, const v1::CheckInstallationRequest* /*request*/,
+                           v1::Installation* found) override {
+    return gate_.serve(*context, [&] {
+      *found = check_installation(home_, admission_, helper_, supervisor_.status());
     });
   }
 
@@ -229,6 +239,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
   Gate& gate_;
   Supervisor& supervisor_;
   Intake& intake_;
+  const Admission& admission_;
   const ModelHelper& helper_;
   std::string dashboard_url_;
 };

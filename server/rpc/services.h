@@ -15,6 +15,7 @@ struct Backend {
   Gate& gate;
   Supervisor& supervisor;
   Intake& intake;
+  const Admission& admission;
   const ModelHelper& helper;
   std::string dashboard_url;
 };

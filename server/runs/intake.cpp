@@ -2,13 +2,10 @@
 
 #include <fmt/ranges.h>
 #include <google/protobuf/util/time_util.h>
-#include <sys/sysinfo.h>
 
 #include "common/json.h"
 #include "common/secrets.h"
 #include "core/base/hash.h"
-#include "core/base/wording.h"
-#include "server/launch/hosts.h"
 #include "server/runs/run_checkpoints.h"
 #include "server/runs/run_state.h"
 
@@ -16,7 +13,6 @@ namespace muond {
 namespace {
 
 constexpr std::size_t kLongestRequestId = 200;
-constexpr double kBytesPerIdleRank = 100e6;
 
 template <typename Request>
 void set_until(v1::Run& run, const Request& request) {
@@ -39,7 +35,7 @@ v1::StoredRun new_record(const Request& request) {
   }
   v1::StoredRun record;
   record.set_request_id(request.request_id());
-  // Not of the paths, which differ when a script is run again from another folder.
+  // The digest leaves out the paths, which differ when a script is run again from another folder.
   Request essence = request;
   if constexpr (std::is_same_v<Request, v1::SubmitRunRequest>) {
     essence.mutable_job()->clear_path();
@@ -52,23 +48,6 @@ v1::StoredRun new_record(const Request& request) {
   return record;
 }
 
-void check_memory(const v1::Plan& plan, const Origins& origins) {
-  struct sysinfo system{};
-  if (sysinfo(&system) != 0) return;
-  const double has = static_cast<double>(system.totalram + system.totalswap) * system.mem_unit;
-  double needs = 0;
-  for (const v1::RankPlan& rank : plan.ranks()) {
-    needs += kBytesPerIdleRank + static_cast<double>(rank.memory_bytes());
-  }
-  // The plan may be too high by a fifth, and only a job that is sure not to fit is refused.
-  if (0.8 * needs <= has) return;
-  origins.refuse("model",
-                 "{} parameters on {} need about {:.1f} GB, and this host has {:.1f} GB; `muonctl "
-                 "plan` shows what `resources.weights: sharded` saves",
-                 plan.parameter_count(), counted(plan.ranks_size(), "rank"), needs / 1e9,
-                 has / 1e9);
-}
-
 void write_job(const RunFolder& folder, const v1::Plan& plan) {
   replace_file(folder.job(), to_json(plan.job(), 2) + "\n");
   replace_file(folder.plan(), to_json(plan) + "\n");
@@ -76,40 +55,27 @@ void write_job(const RunFolder& folder, const v1::Plan& plan) {
 
 }  // namespace
 
-Intake::Intake(DaemonHome home, v1::DaemonConfig config, RunStore& store, Supervisor& supervisor,
+Intake::Intake(DaemonHome home, const Admission& admission, RunStore& store, Supervisor& supervisor,
                const ModelHelper& helper)
     : home_(std::move(home)),
-      config_(std::move(config)),
+      admission_(admission),
       store_(store),
       supervisor_(supervisor),
-      helper_(helper) {
-  for (const v1::Host& host : config_.hosts()) gpus_ += host.gpus();
-  // How many there are is for Slurm to say.
-  if (config_.slurm().gpus_per_node() > 0) gpus_ = std::numeric_limits<int>::max();
-}
+      helper_(helper) {}
 
 v1::Plan Intake::plan(const v1::JobSource& source) const {
-  return helper_.plan(resolve_job(WrittenJob::read(source), gpus_ > 0));
+  const ResolvedJob resolved = admission_.resolve(WrittenJob::read(source));
+  v1::Plan plan = helper_.plan(resolved);
+  admission_.add_notes(resolved, plan);
+  return plan;
 }
 
 v1::Plan Intake::admit(const ResolvedJob& resolved,
                        const std::optional<fs::path>& fork_from) const {
-  const v1::Resources& resources = resolved.job.resources();
-  const bool on_gpus = resources.device() == "cuda";
-  if (on_gpus && gpus_ == 0) {
-    resolved.origins.refuse(
-        "resources.device", "cuda needs a GPU, and this daemon has none: {}; use `device: cpu`",
-        config_.launcher() == "slurm" ? "its config gives no slurm.gpus_per_node"
-                                      : "its hosts have none, or it was built without `--cuda`");
-  }
-  if (on_gpus && resources.ranks() > gpus_) {
-    resolved.origins.refuse("resources.ranks", "each of {} needs a GPU, and this daemon has {}",
-                            counted(resources.ranks(), "rank"), gpus_);
-  }
+  admission_.check_ranks(resolved);
   v1::Plan plan = helper_.plan(resolved, fork_from);
-  if (!on_gpus && config_.hosts_size() == 1 && is_this_host(config_.hosts(0).name())) {
-    check_memory(plan, resolved.origins);
-  }
+  admission_.check_memory(plan, resolved.origins);
+  admission_.add_notes(resolved, plan);
   return plan;
 }
 
@@ -128,11 +94,11 @@ v1::Run Intake::create(v1::StoredRun record, const v1::Plan& plan, const fs::pat
   v1::Run& run = *record.mutable_run();
   run.set_id(random_hex(6));
   *run.mutable_created_at() = google::protobuf::util::TimeUtil::GetCurrentTime();
-  set_job(run, plan.job());
-  for (const std::string& note : plan.notes()) add_warning(run, note);
+  take_plan(record, plan);
   record.set_data_digest(plan.data_digest());
 
-  // The folder comes first: one without a record is only litter, the reverse a lost run.
+  // The folder comes first. After a crash, a folder without a record only wastes space, while a
+  // record without a folder would be a run that cannot start.
   const fs::path run_dir = home_.runs() / run.id();
   make_directories(folder);
   write_job(RunFolder(folder), plan);
@@ -154,7 +120,7 @@ v1::Run Intake::submit(const v1::SubmitRunRequest& request) {
   if (std::optional<v1::Run> earlier = repeated(record)) return *earlier;
   const WrittenJob written = WrittenJob::read(request.job());
   *record.mutable_written_job() = written.job;
-  const v1::Plan plan = admit(resolve_job(written, gpus_ > 0));
+  const v1::Plan plan = admit(admission_.resolve(written));
   return create(std::move(record), plan, ScratchFolder(home_) / "run");
 }
 
@@ -167,7 +133,8 @@ v1::Run Intake::resume(const v1::ResumeRunRequest& request) {
          run.id(), v1::Run::State_Name(run.state()));
   }
 
-  // On the resolved job, so that a later version's defaults cannot change the experiment.
+  // The overrides go on the resolved job, so that a later version's defaults cannot change the
+  // experiment.
   WrittenJob changed{run.job(), Origins(folder.job())};
   changed.apply(request.overrides());
   if (!same_experiment(changed.job, run.job())) {
@@ -183,7 +150,7 @@ v1::Run Intake::resume(const v1::ResumeRunRequest& request) {
          run.id(), run.steps());
   }
   check_until(request, start);
-  const v1::Plan plan = admit(resolve_job(changed, gpus_ > 0));
+  const v1::Plan plan = admit(admission_.resolve(changed));
   if (plan.data_digest() != before.data_digest()) {
     fail(ErrorKind::kInvalid,
          "the data of run {0} has changed since it was submitted; put it back, or go on with the "
@@ -195,10 +162,8 @@ v1::Run Intake::resume(const v1::ResumeRunRequest& request) {
   written.apply(request.overrides());
   return supervisor_.requeue(run.id(), [&](v1::StoredRun& record) {
     set_until(*record.mutable_run(), request);
-    set_job(*record.mutable_run(), plan.job());
     *record.mutable_written_job() = written.job;
-    forget_placement(*record.mutable_run());
-    for (const std::string& note : plan.notes()) add_warning(*record.mutable_run(), note);
+    take_plan(record, plan);
     write_job(folder, plan);
   });
 }
@@ -210,7 +175,7 @@ v1::Run Intake::fork(const v1::ForkRunRequest& request) {
   WrittenJob written{parent.written_job(), Origins("the job of run " + parent.run().id())};
   written.apply(request.overrides());
   *record.mutable_written_job() = written.job;
-  const ResolvedJob resolved = resolve_job(written, gpus_ > 0);
+  const ResolvedJob resolved = admission_.resolve(written);
 
   const ScratchFolder scratch(home_);
   const RunFolder folder(scratch / "run");

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "server/launch/model_helper.h"
+#include "server/runs/admission.h"
 #include "server/runs/supervisor.h"
 
 namespace muond {
@@ -9,7 +10,7 @@ namespace muond {
 // before it waits. Calls block while a helper reads the job's files, and are thread-safe.
 class Intake {
  public:
-  Intake(DaemonHome home, v1::DaemonConfig config, RunStore& store, Supervisor& supervisor,
+  Intake(DaemonHome home, const Admission& admission, RunStore& store, Supervisor& supervisor,
          const ModelHelper& helper);
 
   [[nodiscard]] v1::Plan plan(const v1::JobSource& source) const;
@@ -23,12 +24,11 @@ class Intake {
                                const std::optional<fs::path>& fork_from = {}) const;
   // The run of an earlier request with this id.
   [[nodiscard]] std::optional<v1::Run> repeated(const v1::StoredRun& record) const;
-  // Gives `record` its id, and `folder` its place among the runs.
+  // Gives `record` an id, moves `folder` in among the runs, and queues the run.
   v1::Run create(v1::StoredRun record, const v1::Plan& plan, const fs::path& folder);
 
   DaemonHome home_;
-  v1::DaemonConfig config_;
-  int gpus_ = 0;
+  const Admission& admission_;
   RunStore& store_;
   Supervisor& supervisor_;
   const ModelHelper& helper_;

@@ -90,10 +90,10 @@ v1::Manifest borrow_checkpoint(const RunFolder& folder, std::optional<std::int64
       return verify_checkpoint(destination);
     } catch (const fs::filesystem_error&) {
       if (fs::exists(path)) throw;
-      // Retention was first, so there is a newer one now.
+      // Retention removed this checkpoint meanwhile, so there is a newer one now.
       return borrow_checkpoint(folder, step, destination, passed_over);
     } catch (const Error& error) {
-      // The user knows the files by their first home.
+      // The message should name the checkpoint's own path, not that of the copy.
       std::string problem = error.what();
       if (const std::size_t at = problem.find(destination); at != std::string::npos) {
         problem.replace(at, destination.native().size(), path);

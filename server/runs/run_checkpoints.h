@@ -20,9 +20,9 @@ namespace muond {
 // checkpoint is good, and kRefused for one of a later format.
 [[nodiscard]] std::optional<std::int64_t> newest_good_step(const RunFolder& folder);
 
-// Gives the checkpoint of `step`, or else the newest good one, a second and verified home at
-// `destination`, out of retention's reach. `passed_over` gets a line for each damaged newer one.
-// Throws kNotFound or kDamaged.
+// Links or copies the checkpoint of `step`, or else the newest good one, to `destination`, where
+// retention cannot remove it, and verifies it there. `passed_over` gets a line for each damaged
+// newer one. Throws kNotFound or kDamaged.
 v1::Manifest borrow_checkpoint(const RunFolder& folder, std::optional<std::int64_t> step,
                                const std::filesystem::path& destination,
                                std::vector<std::string>& passed_over);

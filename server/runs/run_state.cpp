@@ -36,22 +36,26 @@ void add_warning(v1::Run& run, const std::string& warning) {
   run.add_warnings(warning);
 }
 
-void forget_placement(v1::Run& run) {
-  auto& warnings = *run.mutable_warnings();
-  warnings.erase(std::remove_if(warnings.begin(), warnings.end(),
-                                [](const std::string& warning) {
-                                  return warning.starts_with("oversubscribed") ||
-                                         warning.find("ranks run the model") != std::string::npos;
-                                }),
-                 warnings.end());
+void add_placement_warning(v1::StoredRun& record, const std::string& warning) {
+  add_warning(*record.mutable_run(), warning);
+  if (std::ranges::count(record.placement_warnings(), warning) == 0)
+    record.add_placement_warnings(warning);
 }
 
-void set_job(v1::Run& run, const v1::Job& resolved) {
-  *run.mutable_job() = resolved;
-  run.set_name(resolved.name());
-  run.set_priority(resolved.priority());
-  *run.mutable_labels() = resolved.labels();
-  run.set_steps(resolved.training().steps());
+void take_plan(v1::StoredRun& record, const v1::Plan& plan) {
+  v1::Run& run = *record.mutable_run();
+  const v1::Job& job = *run.mutable_job() = plan.job();
+  run.set_name(job.name());
+  run.set_priority(job.priority());
+  *run.mutable_labels() = job.labels();
+  run.set_steps(job.training().steps());
+
+  auto& warnings = *run.mutable_warnings();
+  for (const std::string& outdated : record.placement_warnings()) {
+    warnings.erase(std::remove(warnings.begin(), warnings.end(), outdated), warnings.end());
+  }
+  *record.mutable_placement_warnings() = plan.placement_notes();
+  for (const std::string& note : plan.notes()) add_warning(run, note);
 }
 
 void settle(v1::StoredRun& record, v1::Run::State state) {

@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 
+#include "muond/v1/plan.pb.h"
 #include "muond/v1/stored_run.pb.h"
 
 // How a run's record changes, apart from any process, file or lock. docs/architecture.md draws the
@@ -14,14 +15,14 @@ namespace muond {
   return state >= v1::Run::queued && state <= v1::Run::pausing;
 }
 
-// Adds a warning unless the run has it. The oldest give way to a bound.
+// Adds a warning unless the run has it. Beyond 100 warnings, the oldest is dropped.
 void add_warning(v1::Run& run, const std::string& warning);
 
-// Drops the warnings about a rank count that a resume may have changed.
-void forget_placement(v1::Run& run);
+// Adds a warning that holds only for the run's present device and rank count.
+void add_placement_warning(v1::StoredRun& record, const std::string& warning);
 
-// Takes the job, and the run's copies of its keys.
-void set_job(v1::Run& run, const v1::Job& resolved);
+// Takes the plan's job and notes, and drops the warnings about an earlier placement.
+void take_plan(v1::StoredRun& record, const v1::Plan& plan);
 
 // Moves to a state without processes.
 void settle(v1::StoredRun& record, v1::Run::State state);
@@ -29,13 +30,13 @@ void settle(v1::StoredRun& record, v1::Run::State state);
 // A launched run counts as queued while a cluster's scheduler has a `reason` to hold it back.
 void apply_waiting(v1::StoredRun& record, const std::string& reason);
 
-// Returns whether the change should outlast the daemon.
+// Returns whether the change is worth writing to the database.
 bool apply_report(v1::StoredRun& record, const v1::RankReport& report);
 
 // For an attempt that ended as it should.
 void apply_outcome(v1::StoredRun& record, const v1::Progress& outcome);
 
-// For one that did not.
+// For an attempt that did not.
 void apply_failure(v1::StoredRun& record, const v1::Failure& failure);
 
 }  // namespace muond

@@ -17,7 +17,7 @@ namespace {
 
 constexpr int kUsualPage = 100;
 constexpr int kLargestPage = 1000;
-// Each deepens the query's expression, which SQLite limits to 1,000.
+// Each label filter deepens the query's expression, which SQLite limits to 1,000.
 constexpr int kMostFilters = 100;
 
 // Entry n takes a database from format n to format n + 1. A released entry never changes.
@@ -38,7 +38,7 @@ constexpr std::array<const char*, kStoreFormatVersion> kMigrations{R"sql(
   ) WITHOUT ROWID;
 )sql"};
 
-// Of a query whose first column is `record`.
+// Parses the current row of a query whose first column is `record`.
 v1::StoredRun record_of(SQLite::Statement& query) {
   const SQLite::Column column = query.getColumn(0);
   v1::StoredRun record;

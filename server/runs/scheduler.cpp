@@ -37,7 +37,7 @@ int room(const Hosts& hosts, const Holdings& holdings, const Demand& demand) {
   });
 }
 
-// In proportion to the hosts' slots.
+// Seats more ranks than there are slots, in proportion to each host's slots.
 std::vector<Seat> crowd(const Hosts& hosts, int ranks) {
   std::int64_t total = 0;
   for (const HostSlots& host : hosts) total += host.cpus;
@@ -49,8 +49,8 @@ std::vector<Seat> crowd(const Hosts& hosts, int ranks) {
   return seats;
 }
 
-// On one host if any has room for all, and else on the hosts in their order. Empty if they do not
-// fit.
+// Seats the ranks on one host if any has room for all, and else on the hosts in their order. Empty
+// if they do not fit.
 std::vector<Seat> place(const Hosts& hosts, const Holdings& holdings, const Demand& demand,
                         bool alone) {
   if (std::ranges::any_of(holdings, &Holding::alone)) return {};
@@ -85,7 +85,8 @@ std::vector<std::string> choose_victims(const Hosts& hosts, const Holdings& hold
   return victims;
 }
 
-// Lowers `demand.ranks` where that is allowed. Returns why the hosts that answer will not do.
+// Lowers `demand.ranks` where that is allowed. Returns why the run cannot start on the hosts that
+// answer, or an empty string.
 std::string fit_to_hosts(const Hosts& all, const Hosts& up, Demand& demand, bool alone) {
   const int most = room(up, {}, demand);
   if (alone ? !crowd(up, 1).empty() : most >= demand.ranks) return {};

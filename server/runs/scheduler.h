@@ -6,18 +6,10 @@
 #include <string>
 #include <vector>
 
+#include "server/launch/host_slots.h"
+
 // Who runs where, as a pure function of the hosts, the live runs and the queue.
 namespace muond {
-
-enum class HostHealth : std::uint8_t { kUp, kUnknown, kDown };
-
-struct HostSlots {
-  std::string name;
-  int cpus = 0;
-  int gpus = 0;
-  bool remote = false;
-  HostHealth health = HostHealth::kUp;
-};
 
 struct Seat {
   std::string host;

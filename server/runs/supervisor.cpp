@@ -25,11 +25,12 @@ void add_slots(v1::Slots& total, const v1::Slots& part) {
 }  // namespace
 
 Supervisor::Supervisor(DaemonHome home, v1::DaemonConfig config, RunStore& store,
-                       Children& children)
+                       Children& children, MakeLauncher make_launcher)
     : home_(std::move(home)),
       config_(std::move(config)),
       store_(store),
       children_(children),
+      make_launcher_(std::move(make_launcher)),
       prober_(config_, children),
       slurm_(children, config_.slurm().poll_seconds()) {
   for (const v1::StoredRun& stored : store_.unfinished()) {
@@ -54,7 +55,7 @@ v1::StoredRun Supervisor::find(const std::string& run) const {
     active = active_.find(record.run().id());
   }
   if (active != active_.end()) record = active->second.record;
-  // Never from the store, so that a state folder can be moved.
+  // The stored path is not used, so that a state folder can be moved.
   record.mutable_run()->set_run_dir(home_.runs() / record.run().id());
   return record;
 }

@@ -11,6 +11,7 @@
 #include "server/launch/attempt_monitor.h"
 #include "server/launch/host_prober.h"
 #include "server/runs/run_store.h"
+#include "server/runs/scheduler.h"
 #include "server/slurm/slurm_queue.h"
 
 namespace muond {
@@ -21,10 +22,16 @@ namespace muond {
 // Thread-safe. No call waits for a worker. A `run` is an id or a unique prefix of one.
 class Supervisor {
  public:
-  Supervisor(DaemonHome home, v1::DaemonConfig config, RunStore& store, Children& children);
+  using MakeLauncher = std::function<std::unique_ptr<Launcher>(const v1::StoredRun&)>;
 
-  // Starts the thread. Call it once.
+  // Without `make_launcher`, each attempt gets the launcher that the config names.
+  Supervisor(DaemonHome home, v1::DaemonConfig config, RunStore& store, Children& children,
+             MakeLauncher make_launcher = {});
+
+  // Starts the thread, which keeps calling `advance` with the time that has passed. Call it once.
   void start();
+  // Polls every attempt and follows the schedule. The supervisor has no other clock.
+  void advance(double seconds);
 
   [[nodiscard]] v1::StoredRun get(const std::string& run) const;
   [[nodiscard]] v1::ListRunsResponse list(const v1::ListRunsRequest& request) const;
@@ -34,11 +41,11 @@ class Supervisor {
 
   // Queues a new run and returns it, unless a run has its request id: then it returns that one.
   v1::StoredRun add(const v1::StoredRun& record);
-  // Queues a run that is not live, after `change` has had its say.
+  // Queues a run that is not live, after `change` has edited its record.
   v1::Run requeue(const std::string& run, const std::function<void(v1::StoredRun&)>& change);
   v1::Run pause(const std::string& run);
   v1::Run cancel(const std::string& run);
-  // Of a run that is not live. Moves its folder to `trash`.
+  // Deletes a run that is not live, and moves its folder to `trash`.
   v1::Run remove(const std::string& run, const fs::path& trash);
 
   struct SaveTicket {
@@ -59,7 +66,7 @@ class Supervisor {
     v1::StoredRun record;
     std::unique_ptr<AttemptMonitor> monitor;
     v1::Progress progress;
-    // The store lags behind. Such a run stays here, even once it has ended.
+    // The record has changes that could not be stored. The run stays here until they are.
     bool unsaved = false;
   };
 
@@ -75,6 +82,8 @@ class Supervisor {
   void follow_schedule();
   void launch(Active& active, const Holding& holding);
   [[nodiscard]] std::unique_ptr<AttemptMonitor> make_monitor(const v1::StoredRun& record);
+  [[nodiscard]] std::unique_ptr<Launcher> make_launcher(const v1::StoredRun& record,
+                                                        const RunFolder& folder);
   [[nodiscard]] v1::Attempt describe_attempt(const v1::StoredRun& record) const;
 
   void keep_ticking(const std::stop_token& stop);
@@ -83,6 +92,7 @@ class Supervisor {
   v1::DaemonConfig config_;
   RunStore& store_;
   Children& children_;
+  MakeLauncher make_launcher_;
 
   mutable std::mutex mutex_;
   std::condition_variable_any wake_;

@@ -63,11 +63,12 @@ v1::Launch launch_of(const Holding& holding, const std::vector<HostSlots>& hosts
   return launch;
 }
 
-void warn_of_placement(v1::Run& run, const Holding& holding) {
+void warn_of_placement(v1::StoredRun& record, const Holding& holding) {
+  v1::Run& run = *record.mutable_run();
   const std::int64_t ranks = std::ssize(holding.seats);
   if (holding.alone) {
-    add_warning(run,
-                fmt::format("oversubscribed: no room for {} of {} in the CPU slots, so the run "
+    add_placement_warning(
+        record, fmt::format("oversubscribed: no room for {} of {} in the CPU slots, so the run "
                             "goes alone and its ranks share cores",
                             counted(ranks, "rank"), counted(holding.threads, "thread")));
   }
@@ -79,11 +80,16 @@ void warn_of_placement(v1::Run& run, const Holding& holding) {
 
 }  // namespace
 
+void Supervisor::advance(double seconds) {
+  const std::scoped_lock lock(mutex_);
+  tick(seconds);
+}
+
 void Supervisor::keep_ticking(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
   for (Stopwatch since_tick; !stop.stop_requested();) {
     try {
-      tick(std::min(kLongestTickSeconds, std::exchange(since_tick, {}).seconds()));
+      tick(std::exchange(since_tick, {}).seconds());
     } catch (const std::exception& error) {
       spdlog::error("supervising runs: {}", error.what());
     }
@@ -95,6 +101,7 @@ void Supervisor::keep_ticking(const std::stop_token& stop) {
 }
 
 void Supervisor::tick(double seconds) {
+  seconds = std::min(seconds, kLongestTickSeconds);
   children_.reap();
   prober_.poll(seconds);
   if (std::ranges::any_of(active_, [](const auto& entry) {
@@ -129,8 +136,8 @@ void Supervisor::watch(Active& active, double seconds) {
   }
 }
 
-// What has happened to the processes cannot be refused, so on a full disk the store catches up
-// later.
+// For a change that has already happened to the processes. If the disk is full, each later tick
+// tries to store it again.
 void Supervisor::try_to_store(Active& active) {
   try {
     store_.put(active.record);
@@ -149,7 +156,7 @@ void Supervisor::conclude(Active& active, const AttemptMonitor::Ending& ending) 
   } else {
     for (const v1::RankPlace& place : record.launch().places()) prober_.doubt(place.host());
     apply_failure(record, ending.failure);
-    // One may have been committed since the last report.
+    // A checkpoint may have been committed since the last report.
     for (const v1::Checkpoint& saved :
          list_checkpoints(RunFolder(home_.runs() / run.id()), false)) {
       if (saved.problem().empty()) run.set_fingerprint(saved.fingerprint());
@@ -204,10 +211,10 @@ void Supervisor::launch(Active& active, const Holding& holding) {
   record.mutable_run()->clear_slurm_job();
   if (config_.launcher() == "slurm") record.mutable_launch()->set_slurm_job(0);
   apply_waiting(record, record.launch().has_slurm_job() ? "waiting for Slurm" : "");
-  warn_of_placement(*record.mutable_run(), holding);
+  warn_of_placement(record, holding);
   active.monitor = make_monitor(record);
   try {
-    // Before there is any process, so that a later daemon never gives out this number again.
+    // Stored before any process starts, so that a later daemon never reuses this attempt's number.
     store_.put(record);
     spdlog::info("run {}: attempt {} on {}", holding.run, record.attempts(),
                  counted(std::ssize(holding.seats), "rank"));
@@ -225,10 +232,14 @@ void Supervisor::launch(Active& active, const Holding& holding) {
 std::unique_ptr<AttemptMonitor> Supervisor::make_monitor(const v1::StoredRun& record) {
   const RunFolder folder(home_.runs() / record.run().id());
   return std::make_unique<AttemptMonitor>(
-      record, folder,
-      record.launch().has_slurm_job()
-          ? make_slurm_launcher(config_.slurm(), record, folder, slurm_, children_)
-          : make_local_launcher(config_, record, folder, children_));
+      record, folder, make_launcher_ ? make_launcher_(record) : make_launcher(record, folder));
+}
+
+std::unique_ptr<Launcher> Supervisor::make_launcher(const v1::StoredRun& record,
+                                                    const RunFolder& folder) {
+  return record.launch().has_slurm_job()
+             ? make_slurm_launcher(config_.slurm(), record, folder, slurm_, children_)
+             : make_local_launcher(config_, record, folder, children_);
 }
 
 v1::Attempt Supervisor::describe_attempt(const v1::StoredRun& record) const {

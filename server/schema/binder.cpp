@@ -271,10 +271,7 @@ YamlValue nest(const Block* block, const std::string& key, YamlValue value) {
 }
 
 const std::string* default_of(const v1::Key& rule, const std::string& preset) {
-  if (preset == "deepmd" && rule.has_deepmd()) return &rule.deepmd();
-  if (preset == "burn" && rule.has_burn()) return &rule.burn();
-  if (preset == "dion" && rule.has_dion()) return &rule.dion();
-  if (preset == "gpt2" && rule.has_gpt2()) return &rule.gpt2();
+  if (rule.default_for().count(preset) > 0) return &rule.default_for().at(preset);
   return rule.has_default_() ? &rule.default_() : nullptr;
 }
 

@@ -24,8 +24,9 @@ void read_tree(const YamlValue& block, const std::string& key, google::protobuf:
 void apply_override(const std::string& assignment, const std::filesystem::path& folder,
                     google::protobuf::Message& message, Origins& origins);
 
-// Gives unset keys their defaults under `preset`, and checks that each required key is there and
-// that none belongs to another `type`. `key` is where `message` stands in its document.
+// Gives unset keys their defaults under `preset`, which may also be a model family, and checks that
+// each required key is there and that none belongs to another `type`. `key` is where `message`
+// stands in its document.
 void fill_defaults(google::protobuf::Message& message, const std::string& key,
                    const std::string& preset, const Origins& origins);
 

@@ -34,10 +34,10 @@ std::string describe_default(const Field& field) {
   if (key.required()) return "required";
   std::vector<std::string> parts;
   if (key.has_default_() && !is_block(field)) parts.push_back(fmt::format("`{}`", key.default_()));
-  if (key.has_deepmd()) parts.push_back(fmt::format("deepmd: `{}`", key.deepmd()));
-  if (key.has_burn()) parts.push_back(fmt::format("burn: `{}`", key.burn()));
-  if (key.has_dion()) parts.push_back(fmt::format("dion: `{}`", key.dion()));
-  if (key.has_gpt2()) parts.push_back(fmt::format("gpt2: `{}`", key.gpt2()));
+  for (const auto& [owner, value] :
+       std::map<std::string, std::string>(key.default_for().begin(), key.default_for().end())) {
+    parts.push_back(fmt::format("{}: `{}`", owner, value));
+  }
   return fmt::format("{}", fmt::join(parts, "; "));
 }
 

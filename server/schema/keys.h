@@ -6,17 +6,13 @@
 #include <string_view>
 #include <vector>
 
-#include "muond/v1/key.pb.h"
+#include "common/keys.h"
 
 // The fields of a message, seen as the keys of a YAML file.
 namespace muond {
 
 using Field = google::protobuf::FieldDescriptor;
 using Block = google::protobuf::Descriptor;
-
-[[nodiscard]] inline const v1::Key& key_of(const Field& field) {
-  return field.options().GetExtension(v1::key);
-}
 
 [[nodiscard]] std::vector<const Field*> fields_of(const Block& block);
 

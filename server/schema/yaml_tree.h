@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -18,6 +19,12 @@ struct YamlValue {
   std::string key;
   std::string text;
   std::vector<YamlValue> items;
+
+  // The entry of a map under `name`; null if there is none, or its value is null.
+  [[nodiscard]] const YamlValue* entry(std::string_view name) const {
+    const auto found = std::ranges::find(items, name, &YamlValue::key);
+    return found == items.end() || found->kind == Kind::kNull ? nullptr : &*found;
+  }
 };
 
 // Throws kInvalid as "SOURCE:LINE: problem". Size, depth and the growth by aliases are bounded.

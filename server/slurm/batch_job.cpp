@@ -2,8 +2,8 @@
 
 #include <iostream>
 
+#include "common/failure.h"
 #include "common/json.h"
-#include "common/worker_protocol.h"
 #include "core/base/fail.h"
 #include "server/launch/hosts.h"
 #include "server/launch/mpirun.h"
@@ -51,9 +51,9 @@ void run_batch_job(const RunFolder& folder, int attempt_number) {
     }
     place_ranks(attempt);
     replace_file(folder.attempt(), to_json(attempt, 1) + "\n", 0600);
-    become(mpirun_command(attempt.launcher(), attempt, folder, ""));
+    become(ranks_command(attempt.launcher(), attempt, folder, ""));
   } catch (const std::exception& error) {
-    std::cerr << fmt::format("{}{}\n", worker_protocol::kFatalPrefix, error.what());
+    print_failure(failure(error.what(), /*retry=*/false));
   }
 }
 

@@ -7,7 +7,7 @@
 #include <array>
 
 #include "common/daemon_home.h"
-#include "server/launch/mpirun.h"
+#include "server/launch/diagnosis.h"
 
 namespace muond {
 namespace {
@@ -25,7 +25,7 @@ std::string as_file_pattern(const std::string& path) {
   return absl::StrReplaceAll(path, {{special, special + special}});
 }
 
-// For the ends that Slurm itself brought about.
+// The failure of a job that Slurm itself ended. Nothing for any other end.
 std::optional<v1::Failure> verdict_on(const SlurmQueue::Job& job) {
   const auto because = [&](std::string_view cause, bool retry) {
     return failure(fmt::format("Slurm job {} {}", job.id, cause), retry);
@@ -46,8 +46,8 @@ std::optional<v1::Failure> verdict_on(const SlurmQueue::Job& job) {
   return preempted;
 }
 
-// Only a listing says that there is a job, since sbatch may fail or be killed after Slurm has taken
-// it. The job is found by its name, which no other attempt has.
+// Only squeue's listing proves that there is a job, since sbatch may fail or be killed after Slurm
+// has taken it. The job is found by its name, which no other attempt has.
 class SlurmLauncher final : public Launcher {
  public:
   SlurmLauncher(const v1::Slurm& config, const v1::StoredRun& record, RunFolder folder,
@@ -62,7 +62,7 @@ class SlurmLauncher final : public Launcher {
         submitted_(id_ != 0) {
     sbatch_.insert(sbatch_.begin(), "sbatch");
     sbatch_.insert(sbatch_.end(), config.sbatch_args().begin(), config.sbatch_args().end());
-    // Last, so that they hold whatever the config says.
+    // These come last, so that they override the config's arguments.
     sbatch_.insert(
         sbatch_.end(),
         {"--job-name=" + name_, "--no-requeue", "--export=ALL",
@@ -81,7 +81,7 @@ class SlurmLauncher final : public Launcher {
   Status poll(double seconds) override {
     next_cancel_in_ -= seconds;
     if (errand_) finish_errand(seconds);
-    // What sbatch said to a controller that was down is no refusal.
+    // If the controller is down, sbatch's error was no refusal of the job.
     if (!queue_.trouble().empty()) refusal_.clear();
     const SlurmQueue::Jobs* jobs = errand_ ? nullptr : queue_.jobs(ticket_);
     if (jobs == nullptr) return without_news();
@@ -148,7 +148,7 @@ class SlurmLauncher final : public Launcher {
   std::string name_;
   std::vector<std::string> sbatch_;
 
-  // For a listing from after the last sbatch or scancel.
+  // Asks the queue for a listing that began after the last sbatch or scancel.
   std::int64_t ticket_;
   std::int64_t id_;
   bool submitted_;
@@ -164,7 +164,8 @@ std::vector<std::string> sbatch_resources(const v1::Slurm& config, const v1::Res
   std::vector<std::string> words{fmt::format("--ntasks={}", resources.ranks()),
                                  fmt::format("--cpus-per-task={}", resources.threads_per_rank())};
   if (resources.device() != "cuda") return words;
-  // By node, since GPUs that are tied to tasks would be hidden from all but one of mpirun's ranks.
+  // GPUs are asked for by node, since GPUs that are tied to tasks would be hidden from all but one
+  // of mpirun's ranks.
   const int most = std::max(1, config.gpus_per_node());
   const int nodes = (resources.ranks() + most - 1) / most;
   const int per_node = (resources.ranks() + nodes - 1) / nodes;

@@ -5,7 +5,7 @@
 #include <spdlog/spdlog.h>
 #include <unistd.h>
 
-#include "server/launch/mpirun.h"
+#include "server/launch/diagnosis.h"
 
 namespace muond {
 namespace {
@@ -55,7 +55,7 @@ void SlurmQueue::poll(double seconds) {
   } else {
     const bool is_new = trouble_.empty();
     trouble_ = "Slurm does not answer: " + last_words(result->output);
-    if (result->output.starts_with("cannot start"))
+    if (!result->started)
       trouble_ += "; put Slurm's commands (Debian: slurm-client) on the daemon's PATH";
     if (is_new) spdlog::warn("{}", trouble_);
   }

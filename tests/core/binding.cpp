@@ -4,11 +4,11 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "core/comm/mpi_communicator.h"
-#include "core/comm/nccl_communicator.h"
+#include "core/comm/worlds.h"
 #include "core/optim/newton_schulz.h"
 #include "core/session.h"
 #include "models/decoder/ops.h"
+#include "muond/optimizer.h"
 #include "tests/core/thread_communicator.h"
 
 namespace muond {
@@ -51,13 +51,17 @@ OptimizerSettings settings_of(const py::dict& muon, const py::dict& adamw) {
   return to;
 }
 
-std::vector<Parameter> route(const std::vector<py::dict>& parameters, const py::dict& muon,
-                             const std::vector<py::dict>& rules) {
+std::vector<ParameterSpec> specs_of(const std::vector<py::dict>& parameters) {
   std::vector<ParameterSpec> specs;
   for (const py::dict& from : parameters) {
     ParameterSpec& to = specs.emplace_back();
-    Reader{from}("name", to.name)("shape", to.shape)("role", to.role)("aliases", to.aliases);
+    Reader{from}("name", to.name)("shape", to.shape)("role", to.role)("aliases", to.aliases)(
+        "blocks", to.blocks);
   }
+  return specs;
+}
+
+RoutingSettings routing_of(const py::dict& muon, const std::vector<py::dict>& rules) {
   RoutingSettings settings;
   Reader{muon}("use_muon", settings.use_muon)("preset", settings.dialect)("muon_mode",
                                                                           settings.muon_mode);
@@ -66,23 +70,28 @@ std::vector<Parameter> route(const std::vector<py::dict>& parameters, const py::
     Reader{from}("match", to.match)("to", to.to)("split", to.split)("heads", to.heads)("view",
                                                                                        to.view);
   }
-  return route_parameters(specs, settings);
+  return settings;
 }
 
-std::unique_ptr<ShardedOptimizer> make_optimizer(const OptimizerSettings& settings,
-                                                 const std::vector<Parameter>& parameters,
-                                                 const std::vector<at::Tensor>& weights,
-                                                 Communicator& comm, const py::dict& sharding) {
-  const NsHardware hardware = detect_hardware(weights.front().device());
-  PlanOptions options = plan_options(settings, hardware, comm.world_size(), Layout::kOwner);
+std::unique_ptr<Session> make_session(const std::vector<py::dict>& specs,
+                                      const OptimizerSettings& optimizer,
+                                      const RoutingSettings& routing, Communicator& comm,
+                                      const std::vector<at::Tensor>& weights,
+                                      const py::dict& sharding) {
+  SessionSettings to{optimizer, routing, detect_hardware(weights.front().device())};
   const Reader read{sharding};
-  read("layout", options.layout)("fixed_rows", options.fixed_rows);
-  read("batch_elements", options.batch_elements)("buffer_elements", options.buffer_elements);
-  Residence residence;
-  read("sharded_weights", residence.sharded_weights)("state_on_host", residence.state_on_host);
-  return std::make_unique<ShardedOptimizer>(settings, hardware, parameters,
-                                            plan_optimizer(parameters, options), comm, weights,
-                                            residence);
+  read("layout", to.layout)("fixed_rows", to.fixed_rows);
+  read("batch_elements", to.batch_elements)("buffer_elements", to.buffer_elements);
+  read("sharded_weights", to.residence.sharded_weights)("state_on_host",
+                                                        to.residence.state_on_host);
+  return std::make_unique<Session>(specs_of(specs), to, comm, weights);
+}
+
+std::vector<at::Tensor> or_undefined(const std::vector<std::optional<at::Tensor>>& given) {
+  std::vector<at::Tensor> tensors;
+  tensors.reserve(given.size());
+  for (const auto& tensor : given) tensors.push_back(tensor.value_or(at::Tensor()));
+  return tensors;
 }
 
 void bind_communicators(py::module_& module) {
@@ -107,24 +116,25 @@ void bind_communicators(py::module_& module) {
   module.def(
       "nccl_world",
       [](Communicator& host, at::Device device, std::chrono::duration<double> timeout) -> Shared {
-        return join_nccl_world(host, device, timeout);
+        return load_and_join_nccl(host, device, timeout);
       },
       WithoutGil());
-#ifdef MUOND_HAVE_MPI
   module.def("mpi_world", [](std::chrono::duration<double> timeout) -> Shared {
-    return join_mpi_world(timeout);
+    return load_and_join_mpi(timeout);
   });
-#endif
 }
 
 void bind_optimizer(py::module_& module) {
   py::class_<OptimizerSettings>(module, "Settings").def(py::init(&settings_of));
   py::class_<Parameter>(module, "Parameter")
-      .def_property_readonly("route", [](const Parameter& p) { return route_name(p.route); })
+      .def_property_readonly("route", [](const Parameter& p) { return word_of(p.route); })
       .def_readonly("reason", &Parameter::reason)
       .def_readonly("cols", &Parameter::cols)
       .def_readonly("matrix_rows", &Parameter::matrix_rows);
-  module.def("route", route);
+  py::class_<RoutingSettings>(module, "Routing").def(py::init(&routing_of));
+  module.def("route", [](const std::vector<py::dict>& specs, const RoutingSettings& routing) {
+    return route_parameters(specs_of(specs), routing);
+  });
 
   module.def("orthogonalize",
              [](const OptimizerSettings& settings, int hardware, const at::Tensor& matrix) {
@@ -148,45 +158,76 @@ void bind_optimizer(py::module_& module) {
       .def_readonly("clip_factor", &StepReport::clip_factor)
       .def_readonly("non_finite", &StepReport::non_finite)
       .def_readonly("collapsed", &StepReport::collapsed);
-  py::class_<ShardedOptimizer>(module, "Optimizer")
-      .def(py::init(&make_optimizer), py::keep_alive<1, 5>())
+  py::class_<Session>(module, "Session")
+      .def(py::init(&make_session), py::keep_alive<1, 5>())
+      .def(
+          "start",
+          [](Session& session, const std::vector<at::Tensor>& whole) {
+            session.start([&](int parameter, std::int64_t first, std::int64_t count) {
+              return whole[parameter].reshape(-1).narrow(0, first, count);
+            });
+          },
+          WithoutGil())
       .def(
           "hold_weights",
-          [](ShardedOptimizer& optimizer, const std::vector<int>& now,
-             const std::vector<int>& next) { optimizer.hold_weights(now, next); },
+          [](Session& session, const std::vector<int>& now, const std::vector<int>& next) {
+            session.hold_weights(now, next);
+          },
           WithoutGil())
-      .def("publish_masters", &ShardedOptimizer::publish_masters, WithoutGil())
       .def(
           "add_round",
-          [](ShardedOptimizer& optimizer, const std::vector<std::optional<at::Tensor>>& given,
-             int lanes) {
-            std::vector<at::Tensor> gradients;
-            gradients.reserve(given.size());
-            for (const auto& gradient : given) gradients.push_back(gradient.value_or(at::Tensor()));
-            optimizer.add_round(gradients, lanes);
+          [](Session& session, const std::vector<std::optional<at::Tensor>>& given, int lanes) {
+            session.add_round(or_undefined(given), lanes);
           },
           WithoutGil())
       .def(
           "step",
-          [](ShardedOptimizer& optimizer, double muon, double adam) {
-            return optimizer.step({muon, adam});
-          },
+          [](Session& session, double muon, double adam) { return session.step({muon, adam}); },
           WithoutGil())
       .def("shared",
-           [](const ShardedOptimizer& optimizer) {
+           [](const Session& session) {
              py::list list;
-             for (const SharedState& own : optimizer.state().shared) {
-               list.append(py::make_tuple(own.updates, own.magma_scores));
-             }
+             for (const SavedParameter& own : session.save().parameters)
+               list.append(py::make_tuple(own.shared.updates, own.shared.magma_scores));
              return list;
            })
-      .def("rows", [](const ShardedOptimizer& optimizer) {
+      .def("rows", [](const Session& session) {
         py::list list;
-        for (const StateRows& own : optimizer.state().rows(optimizer.plan())) {
+        for (const StateRows& own : session.save().rows)
           list.append(py::make_tuple(own.kind, own.parameter, own.first_row, own.values));
-        }
         return list;
       });
+}
+
+// The installed interface.
+void bind_library(py::module_& module) {
+  module.def("preset", [](int dialect) {
+    const Preset own = preset(static_cast<Dialect>(dialect));
+    return std::tuple(own.settings, own.routing, own.lr_muon, own.lr_adamw);
+  });
+  module.def("rate_at", [](const py::dict& keys, std::int64_t step) {
+    LrSchedule to;
+    Reader{keys}("type", to.type)("peak_lr", to.peak_lr)("final_lr", to.final_lr)(
+        "total_steps", to.total_steps)("warmup_steps", to.warmup_steps)("decay_steps",
+                                                                        to.decay_steps);
+    return to.at(step);
+  });
+  py::class_<Optimizer>(module, "Optimizer")
+      .def(py::init([](const std::vector<py::dict>& given, const std::vector<at::Tensor>& weights,
+                       const OptimizerSettings& settings, const RoutingSettings& routing,
+                       Communicator* comm) {
+             const std::vector<ParameterSpec> specs = specs_of(given);
+             const py::gil_scoped_release other_ranks_run;
+             return Optimizer(specs, weights, settings, routing, comm);
+           }),
+           py::keep_alive<1, 6>())
+      .def(
+          "step",
+          [](Optimizer& optimizer, const std::vector<std::optional<at::Tensor>>& gradients,
+             double muon, double adam) { optimizer.step(or_undefined(gradients), muon, adam); },
+          WithoutGil())
+      .def("state", &Optimizer::state)
+      .def("load", &Optimizer::load, WithoutGil());
 }
 
 void bind_operators(py::module_& module) {
@@ -203,5 +244,6 @@ void bind_operators(py::module_& module) {
 PYBIND11_MODULE(muond_core, module) {
   muond::bind_communicators(module);
   muond::bind_optimizer(module);
+  muond::bind_library(module);
   muond::bind_operators(module);
 }

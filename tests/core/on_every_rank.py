@@ -1,6 +1,8 @@
 """Checks that every rank of a real world runs together, under MPI and under NCCL alike."""
 
+import os
 import sys
+import time
 
 import torch
 
@@ -16,6 +18,19 @@ def transfers_arrive_in_order_at_every_size(comm, device):
     comm.exchange([(peer, message(comm.rank, peer, size)) for peer, size in pairs], receives)
     for peer, received in receives:
         assert torch.equal(received, message(peer, comm.rank, len(received)))
+
+
+def thousands_of_transfers_make_one_exchange(comm, device):
+    """NCCL 2.28 can deadlock on such a group, as a large model's weights would make it."""
+    peers = [peer for peer in range(comm.world_size) for _ in range(500)]
+    counts = [(p + comm.rank + 1) * 2 for p in peers]
+    sends = [
+        (p, torch.full((n,), i % 500, device=device))
+        for i, (p, n) in enumerate(zip(peers, counts, strict=True))
+    ]
+    receives = [(peer, torch.zeros_like(data)) for peer, data in sends]
+    comm.exchange(sends, receives)
+    assert torch.equal(*(torch.cat([data for _, data in side]) for side in (sends, receives)))
 
 
 def only_the_named_ranks_take_part(comm, device):
@@ -59,6 +74,7 @@ def uneven_shards_follow_torch_optim_muon(comm, device):
 
 def run_all(comm, device):
     transfers_arrive_in_order_at_every_size(comm, device)
+    thousands_of_transfers_make_one_exchange(comm, device)
     only_the_named_ranks_take_part(comm, device)
     sums_are_exact(comm, device)
     uneven_shards_follow_torch_optim_muon(comm, device)
@@ -71,10 +87,42 @@ def wait_for_a_silent_peer(comm):
         sys.exit(str(error))
 
 
+def join_nccl(timeout):
+    """Ranks share the first GPU if there are too few, as under $MUOND_TEST_SHARE_GPU."""
+    host = muond_core.mpi_world(120.0)
+    is_shared = host.world_size > torch.cuda.device_count()
+    if is_shared:
+        os.environ.update(
+            NCCL_HOSTID=f"rank-{host.rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1"
+        )
+    device = torch.device("cuda", 0 if is_shared else host.rank)
+    return host, muond_core.nccl_world(host, device, timeout), device
+
+
+def copy_behind_a_silent_peer():
+    _host, comm, device = join_nccl(15.0)
+    run_all(comm, device)
+    if comm.rank == 1:
+        time.sleep(200)
+    data = torch.zeros(1, device=device)
+    try:
+        comm.exchange([], [(1, data)])
+        data.cpu()
+        comm.sum(torch.zeros(1, dtype=torch.long))
+    except RuntimeError as error:
+        print(error, file=sys.stderr, flush=True)
+    os._exit(1)  # Ending MPI would wait for the peer.
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    if sys.argv[1] == "all":
+    if sys.argv[1] == "mpi":
         run_all(muond_core.mpi_world(60.0), "cpu")
-        print("passed", flush=True)
+    elif sys.argv[1] == "nccl":
+        host, *world = join_nccl(60.0)
+        run_all(*world)
+    elif sys.argv[1] == "silent gpu":
+        copy_behind_a_silent_peer()
     else:
         wait_for_a_silent_peer(muond_core.mpi_world(0.5))
+    print("passed", flush=True)

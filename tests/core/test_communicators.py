@@ -1,4 +1,5 @@
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -6,10 +7,10 @@ import pytest
 import torch
 
 from core import on_every_rank
-from support.core import in_threads, muond_core, needs_gpu
+from support.core import muond_core, needs_gpu
 from support.mpirun import mpirun
 
-needs_mpi = pytest.mark.skipif(not hasattr(muond_core, "mpi_world"), reason="built without MPI")
+needs_mpi = pytest.mark.skipif(not shutil.which("mpirun"), reason="there is no mpirun")
 
 
 def under_mpirun(ranks, argument):
@@ -20,7 +21,7 @@ def under_mpirun(ranks, argument):
 
 @needs_mpi
 def test_mpi():
-    result = under_mpirun(3, "all")
+    result = under_mpirun(3, "mpi")
     assert (result.returncode, result.stdout.count("passed")) == (0, 3), result.stderr
 
 
@@ -30,16 +31,25 @@ def test_mpi_gives_up_on_a_silent_peer():
 
 
 @needs_gpu
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_nccl_alone():
+    device = torch.device("cuda", 0)
+    on_every_rank.run_all(
+        muond_core.nccl_world(muond_core.thread_world(1)[0], device, 60.0), device
+    )
+
+
+@needs_gpu
+@needs_mpi
+@pytest.mark.parametrize("ranks", [2, 3])
 def test_nccl(ranks):
-    if ranks > torch.cuda.device_count():
-        pytest.skip(f"NCCL needs a GPU for each of {ranks} ranks")
+    result = under_mpirun(ranks, "nccl")
+    assert (result.returncode, result.stdout.count("passed")) == (0, ranks), result.stderr
 
-    def one_rank(host):
-        device = torch.device("cuda", host.rank)
-        on_every_rank.run_all(muond_core.nccl_world(host, device, 60.0), device)
 
-    in_threads(one_rank, muond_core.thread_world(ranks))
+@needs_gpu
+@needs_mpi
+def test_nccl_frees_a_copy_that_waits_behind_a_silent_peer():
+    assert "waited 15 s" in under_mpirun(2, "silent gpu").stderr
 
 
 @needs_gpu

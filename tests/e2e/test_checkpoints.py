@@ -234,6 +234,7 @@ def test_a_state_folder_of_each_released_format_opens_and_resumes(own_muond, fix
     losses = [row["loss"] for row in own_muond.metrics(resumed)]
     assert losses == pytest.approx(expected["finished"]["losses"], rel=1e-4)
     assert not any("passed over" in warning for warning in resumed["warnings"])
+    assert any("the build changed from" in warning for warning in resumed["warnings"])
 
 
 def test_weights_that_are_not_finite_are_never_saved(muond):

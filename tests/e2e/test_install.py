@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from support.daemon import ROOT, TINY_JOB, Daemon, changed
+from support.mpirun import mpirun
 from support.network import free_address, listener
 
 BUILD = Path(shutil.which("muon-worker")).parents[1]
@@ -38,12 +39,33 @@ def test_installed_programs_train_with_no_part_of_the_checkout(prefix, tmp_path,
     assert run["fingerprint"] == muond.train(TINY_JOB)["fingerprint"]
 
 
-def test_another_project_links_the_optimizer_and_gets_pytorchs_result(prefix, tmp_path):
+@pytest.fixture(scope="module")
+def consumers(prefix, tmp_path_factory):
+    """The programs in tests/consumer, built as another project."""
+    tmp_path = tmp_path_factory.mktemp("consumers")
     compiler = re.search(r"CMAKE_CXX_COMPILER:\w+=(.*)", (BUILD / "CMakeCache.txt").read_text())[1]
     options = [f"-DCMAKE_PREFIX_PATH={prefix}", f"-DCMAKE_CXX_COMPILER={compiler}", "-GNinja"]
     output_of("cmake", "-S", ROOT / "tests/consumer", "-B", tmp_path, *options)
     output_of("cmake", "--build", tmp_path)
-    ours = torch.tensor([float(word) for word in output_of(tmp_path / "consumer").split()])
+    return tmp_path
+
+
+def test_a_program_on_the_core_alone_trains_on_2_ranks_and_resumes_on_3(consumers, tmp_path):
+    def weights(ranks, *arguments):
+        done = mpirun(ranks, consumers / "ranks", *map(str, arguments))
+        assert done.returncode == 0, done.stderr
+        return done.stdout.split()
+
+    whole = weights(1, tmp_path / "whole", 1, 8)
+    assert len(set(whole)) > 100
+    assert weights(2, tmp_path, 1, 4) != whole
+    assert weights(3, tmp_path, 5, 8) == whole
+    assert not re.search("grpc|sqlite|muond_models", output_of("ldd", consumers / "ranks"))
+    assert "libmpi" not in output_of("ldd", consumers / "consumer")
+
+
+def test_another_project_links_the_optimizer_and_gets_pytorchs_result(consumers):
+    ours = torch.tensor([float(word) for word in output_of(consumers / "consumer").split()])
 
     inputs = torch.arange(128.0).square().sin().view(16, 8)
     targets = torch.arange(64.0).square().cos().view(16, 4)

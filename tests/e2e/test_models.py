@@ -3,7 +3,6 @@
 import json
 import math
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -11,85 +10,7 @@ from safetensors.torch import load_file
 
 from support import checkpoints
 from support.daemon import TINY_JOB, changed
-
-VOCAB, LENGTH, BATCH = 61, 12, 4
-SIZES = {
-    "vocab_size": VOCAB,
-    "hidden_size": 24,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "initializer_range": 0.2,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
-GATED = SIZES | {"intermediate_size": 40, "num_key_value_heads": 2}
-LLAMA3 = {
-    "rope_type": "llama3",
-    "rope_theta": 50.0,
-    "factor": 4.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
-FAMILIES = {
-    "llama": GATED
-    | {"attention_bias": True, "mlp_bias": True, "pad_token_id": 5, "rope_parameters": LLAMA3},
-    "qwen2": GATED | {"tie_word_embeddings": True, "hidden_act": "gelu"},
-    "qwen3": GATED
-    | {
-        "head_dim": 10,
-        "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4},
-    },
-    "qwen3_moe": GATED
-    | {
-        "num_hidden_layers": 3,
-        "mlp_only_layers": [1],
-        "num_experts": 40,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 8,
-        "norm_topk_prob": True,
-        "router_aux_loss_coef": 0.5,
-    },
-    "gpt2": SIZES | {"n_positions": 16, "attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0},
-}
-TOKENS = torch.randint(VOCAB, (BATCH * LENGTH + 1,), generator=torch.Generator().manual_seed(0))
-INPUTS, TARGETS = TOKENS[:-1].view(BATCH, LENGTH), TOKENS[1:].view(BATCH, LENGTH)
-
-
-def random_model(family, **changes):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **(FAMILIES[family] | changes))
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.dim() == 1:
-                parameter += 0.2 * torch.randn_like(parameter)
-    return model
-
-
-def job_for(model, folder, keys=None, **saving):
-    """Every step's batch is all of the data, in one micro-batch. Validation ends in a short row."""
-    model.save_pretrained(folder / "model", **saving)
-    np.save(folder / "train.npy", TOKENS.numpy())
-    np.save(folder / "validation.npy", TOKENS[:18].numpy())
-    job = {
-        "model": {"from": str(folder / "model")},
-        "data": {
-            "train": str(folder / "train.npy"),
-            "validation": str(folder / "validation.npy"),
-            "sequence_length": LENGTH,
-        },
-        "training": {
-            "steps": 2,
-            "batch_size": BATCH,
-            "optimizer": "muon",
-            "muon": {"lr": 0.05, "momentum": 0},
-            "adamw": {"betas": [0, 0.9]},
-        },
-        "checkpoint": {"every": 1},
-        "resources": {"device": "cpu"},
-    }
-    return changed(job, keys or {})
+from support.families import FAMILIES, INPUTS, LENGTH, TARGETS, TOKENS, job_for, random_model
 
 
 def summed_loss(model, inputs, targets):

@@ -163,3 +163,18 @@ def test_a_lone_rank_that_hangs_while_it_still_reports_is_noticed(muond):
     keys = {"resources.stall_seconds": 3, "resources.transfer_timeout_seconds": 1}
     run = muond.resume(paused, keys)
     assert "no rank made headway for 1 s" in run["warnings"][0] and run["state"] == "succeeded"
+
+
+def test_one_rank_runs_without_mpi_and_outlives_its_daemon(own_muond, long_job, undisturbed):
+    run_id = own_muond.submit(changed(long_job, {"resources.ranks": 1}))
+    live = own_muond.training(run_id, past_step=30)
+    pid = live["workers"][0]["pid"]
+    assert launcher_of(live) == pid and "libmpi" not in Path(f"/proc/{pid}/maps").read_text()
+    os.kill(pid, signal.SIGKILL)
+    assert (
+        "killed by signal 9" in own_muond.when(run_id, lambda run: run["restarts"])["warnings"][-1]
+    )
+    own_muond.training(run_id)
+    own_muond.kill()
+    run = own_muond.json("wait", run_id)
+    assert (run["restarts"], own_muond.trajectory(run)) == (1, undisturbed)

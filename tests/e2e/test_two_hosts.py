@@ -1,4 +1,5 @@
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -27,6 +28,7 @@ def cluster(hosts, tmp_path):
         "launch_agent": hosts.agent(tmp_path),
         "tcp": listener(tmp_path, f"{hosts.NEAR}:7070", tls=True),
     })  # fmt: skip
+    daemon.env["NCCL_DEBUG"] = "WARN"
     daemon.start(prefix=["ip", "netns", "exec", hosts.near])
     yield daemon
     daemon.close()
@@ -38,6 +40,7 @@ def test_a_run_that_loses_a_host_goes_on_with_fewer_ranks(hosts, cluster, long_j
     )
     live = cluster.when(run_id, lambda run: run["step"] > 30 and len(run["workers"]) == 2)
     assert [worker["host"] for worker in live["workers"]] == ["localhost", hosts.FAR]
+    assert b"NCCL_DEBUG=WARN" in Path(f"/proc/{live['workers'][1]['pid']}/environ").read_bytes()
     hosts.set_link("down")
 
     run = cluster.json("wait", run_id)

@@ -44,9 +44,17 @@ def settings(muon, adamw=None):
     return muond_core.Settings(_encoded(muon), adamw | {"beta1": beta1, "beta2": beta2})
 
 
-def route(specs, muon, rules=()):
+def routing(muon, rules=()):
     muon = {"use_muon": True} | with_defaults(muon, {})[0]
-    return muond_core.route(list(map(_encoded, specs)), _encoded(muon), list(map(_encoded, rules)))
+    return muond_core.Routing(_encoded(muon), list(map(_encoded, rules)))
+
+
+def route(specs, muon, rules=()):
+    return muond_core.route(list(map(_encoded, specs)), routing(muon, rules))
+
+
+def specs_of(weights):
+    return [{"name": name, "shape": list(weight.shape)} for name, weight in weights.items()]
 
 
 class Rank:
@@ -55,21 +63,17 @@ class Rank:
     def __init__(self, comm, weights, muon, adamw=None, routes=(), dtype=torch.float32, **sharding):
         self.comm, self.names = comm, list(weights)
         self.weights = [torch.empty_like(w, dtype=dtype) for w in weights.values()]
-        specs = [{"name": name, "shape": list(w.shape)} for name, w in weights.items()]
-        self.optimizer = muond_core.Optimizer(
+        self.optimizer = muond_core.Session(
+            specs_of(weights),
             settings(muon, adamw),
-            route(specs, muon, routes),
-            self.weights,
+            routing(muon, routes),
             comm,
+            self.weights,
             _encoded(sharding),
         )
         muon, adamw = with_defaults(muon, adamw or {})
         self.rates = muon["lr"], adamw["lr"] / (muon.get("lr_adjust") or 1)
-        for kind, index, first, values in self.optimizer.rows():
-            if kind == "master":
-                whole = weights[self.names[index]].reshape(-1, values.shape[1])
-                values.copy_(whole[first : first + len(values)])
-        self.optimizer.publish_masters()
+        self.optimizer.start(list(weights.values()))
 
     def step(self, lanes):
         """`lanes` has a dict of gradients for each lane of the step."""

@@ -6,7 +6,7 @@
 #include <atomic>
 
 #include "common/checkpoint_folder.h"
-#include "core/comm/mpi_communicator.h"
+#include "muond/mpi.h"
 #include "tests/support/temporary_folder.h"
 #include "worker/checkpoint/checkpoint_writer.h"
 
@@ -43,13 +43,11 @@ class FullDisk final : public FileSystem {
 };
 
 Snapshot snapshot_at(std::int64_t step) {
-  Snapshot snapshot;
-  snapshot.manifest.set_step(step);
-  v1::SavedParameter& parameter = *snapshot.manifest.add_parameters();
-  parameter.set_name("w");
-  parameter.set_cols(200);
-  snapshot.rows.push_back({kMasterKind, 0, world->rank(), at::full({1, 200}, step, at::kFloat)});
-  return snapshot;
+  v1::Manifest position;
+  position.set_step(step);
+  return {position,
+          {{{.name = "w", .cols = 200}},
+           {{kMasterKind, 0, world->rank(), at::full({1, 200}, step, at::kFloat)}}}};
 }
 
 void save(const fs::path& folder, std::int64_t step, FileSystem& system = FileSystem::real()) {

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <map>
 #include <string>
 #include <vector>
 
 #include "core/comm/communicator.h"
+#include "core/state/row_index.h"
 #include "models/data/safetensors.h"
 #include "muond/v1/checkpoint.pb.h"
 
@@ -21,16 +21,13 @@ class CheckpointReader {
 
   [[nodiscard]] const v1::Manifest& manifest() const { return manifest_; }
 
-  // Elements `first` to `first + count` of one kind of a parameter's state.
-  [[nodiscard]] at::Tensor read(std::string_view kind, const std::string& parameter,
-                                std::int64_t first, std::int64_t count) const;
+  [[nodiscard]] const RowIndex& rows() const { return rows_; }
 
  private:
   fs::path path_;
   v1::Manifest manifest_;
   std::vector<SafetensorsFile> shards_;
-  // By "kind/name", then by first element.
-  std::map<std::string, std::map<std::int64_t, const SafetensorsFile::Entry*>> ranges_;
+  RowIndex rows_;
 };
 
 }  // namespace muond

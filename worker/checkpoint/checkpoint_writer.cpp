@@ -5,7 +5,7 @@
 #include "common/checkpoint_folder.h"
 #include "core/base/fail.h"
 #include "core/base/hash.h"
-#include "core/comm/agree.h"
+#include "core/state/fingerprint.h"
 #include "models/data/safetensors.h"
 
 namespace muond {
@@ -36,7 +36,7 @@ std::optional<v1::Checkpoint> CheckpointWriter::advance(bool wait) {
   if (stage_ == Stage::kWriting && (wait || all_ready())) {
     for (const std::string& shard : collect())
       TORCH_CHECK(manifest.add_shards()->ParseFromString(shard));
-    manifest.set_fingerprint(fingerprint(manifest, sum(comm_, row_hashes_)));
+    manifest.set_fingerprint(snapshot_.fingerprint(sum(comm_, row_hashes_)));
     background_ = std::async(std::launch::async, [this] {
       if (comm_.rank() == 0) commit();
       return std::string();
@@ -72,12 +72,12 @@ fs::path CheckpointWriter::staging() const {
 }
 
 std::string CheckpointWriter::write_shard() {
-  row_hashes_ = hash_rows(snapshot_);
-  const std::vector<StateRows> all_rows = std::move(snapshot_.rows);
+  row_hashes_ = hash_rows(snapshot_.state);
+  const std::vector<StateRows> all_rows = std::move(snapshot_.state.rows);
   std::vector<NamedShape> tensors;
   tensors.reserve(all_rows.size());
   for (const StateRows& rows : all_rows) {
-    // Else such checkpoints would push out the ones that are worth going back to.
+    // Saving such weights would let retention remove the checkpoints that are worth going back to.
     if (rows.kind == kMasterKind && !rows.values.isfinite().all().item<bool>()) {
       fail(ErrorKind::kInvalid,
            "the weights of {} are not finite; `muonctl fork` can go on from an earlier checkpoint "
@@ -85,8 +85,7 @@ std::string CheckpointWriter::write_shard() {
            snapshot_.manifest.parameters(rows.parameter).name());
     }
     tensors.push_back(
-        {fmt::format("{}/{}/{}:{}", rows.kind, snapshot_.manifest.parameters(rows.parameter).name(),
-                     rows.first_row, rows.first_row + rows.values.size(0)),
+        {fmt::format("{}:{}", snapshot_.state.key_of(rows), rows.first_row + rows.values.size(0)),
          rows.values.sizes().vec()});
   }
 
@@ -111,11 +110,11 @@ void CheckpointWriter::commit() const {
   const std::int64_t step = snapshot_.manifest.step();
   options_.before_commit();
   write_manifest(staging(), snapshot_.manifest, *options_.system);
-  // A run only reaches a step that has a folder if that checkpoint was passed over as damaged.
+  // If this step has a folder already, that checkpoint was passed over as damaged.
   if (fs::exists(checkpoint_path(options_.folder, step))) discard(step);
   rename_durably(staging(), checkpoint_path(options_.folder, step), *options_.system);
 
-  // For the same reason, later steps do not count as kept.
+  // Checkpoints of later steps were passed over too, so they do not count toward `keep`.
   int kept = 0;
   for (const std::int64_t other : checkpoint_steps(options_.folder)) {
     if (other <= step && ++kept > options_.keep) discard(other);

@@ -23,7 +23,7 @@ class CheckpointWriter {
     // writing.
     int attempt = 0;
     int keep = 1;
-    // Runs on rank 0, in the background, to make lasting whatever must not lag a checkpoint.
+    // Runs on rank 0, in the background, to sync what must be on disk before the checkpoint is.
     std::function<void()> before_commit = [] {};
     FileSystem* system = &FileSystem::real();
   };
@@ -53,7 +53,7 @@ class CheckpointWriter {
   Options options_;
   Communicator& comm_;
   Stage stage_ = Stage::kIdle;
-  Snapshot snapshot_;
+  Snapshot snapshot_{{}, {}};
   std::vector<std::int64_t> row_hashes_;
   // Last, so that it is joined before what it uses is destroyed.
   std::future<std::string> background_;

@@ -1,71 +1,43 @@
 #include "worker/checkpoint/snapshot.h"
 
-#include <map>
-
-#include "core/base/hash.h"
-#include "models/data/safetensors.h"
+#include "core/state/fingerprint.h"
 
 namespace muond {
-namespace {
 
-// A row's 128-bit hash is added as four 32-bit parts, so that the sums cannot overflow.
-constexpr std::size_t kParts = 4;
-
-}  // namespace
-
-Snapshot take_snapshot(const ShardedOptimizer& optimizer, v1::Manifest position) {
-  Snapshot snapshot{std::move(position), optimizer.state().rows(optimizer.plan())};
-  for (StateRows& rows : snapshot.rows) {
-    rows.values = rows.values.to(at::device(at::kCPU), /*non_blocking=*/false, /*copy=*/true);
+Snapshot::Snapshot(v1::Manifest position, SavedState saved)
+    : manifest(std::move(position)), state(std::move(saved)) {
+  for (const SavedParameter& from : state.parameters) {
+    v1::SavedParameter& to = *manifest.add_parameters();
+    to.set_name(from.name);
+    to.mutable_shape()->Assign(from.shape.begin(), from.shape.end());
+    to.set_route(word_of(from.route));
+    to.set_cols(from.cols);
+    to.mutable_matrix_rows()->Assign(from.matrix_rows.begin(), from.matrix_rows.end());
+    to.set_updates(from.shared.updates);
+    to.mutable_magma_scores()->Assign(from.shared.magma_scores.begin(),
+                                      from.shared.magma_scores.end());
   }
-  for (std::size_t index = 0; const Parameter& parameter : optimizer.parameters()) {
-    const SharedState& shared = optimizer.state().shared[index++];
-    v1::SavedParameter& saved = *snapshot.manifest.add_parameters();
-    saved.set_name(parameter.spec.name);
-    saved.mutable_shape()->Assign(parameter.spec.shape.begin(), parameter.spec.shape.end());
-    saved.set_route(std::string(route_name(parameter.route)));
-    saved.set_cols(parameter.cols);
-    saved.mutable_matrix_rows()->Assign(parameter.matrix_rows.begin(), parameter.matrix_rows.end());
-    saved.set_updates(shared.updates);
-    saved.mutable_magma_scores()->Assign(shared.magma_scores.begin(), shared.magma_scores.end());
-  }
-  return snapshot;
 }
 
-std::vector<std::int64_t> hash_rows(const Snapshot& snapshot) {
-  std::vector<std::int64_t> sums(snapshot.manifest.parameters_size() * kParts);
-  for (const StateRows& rows : snapshot.rows) {
-    const std::string_view bytes = bytes_of(rows.values);
-    const std::size_t row_bytes = rows.values.size(1) * sizeof(float);
-    const std::uint64_t kind_seed = hash64(rows.kind, 0);
-    for (std::int64_t row = 0; row < rows.values.size(0); ++row) {
-      const auto hash =
-          hash128(bytes.substr(row * row_bytes, row_bytes), kind_seed + rows.first_row + row);
-      for (std::size_t part = 0; part < kParts; ++part) {
-        sums[rows.parameter * kParts + part] +=
-            static_cast<std::uint32_t>(hash.at(part / 2) >> (part % 2 * 32));
-      }
-    }
-  }
-  return sums;
+std::string Snapshot::fingerprint(const std::vector<std::int64_t>& row_hashes) const {
+  std::vector<std::pair<std::string, std::int64_t>> schedules;
+  for (const v1::SchedulerState& own : manifest.schedulers())
+    schedules.emplace_back(own.group(), own.steps_taken());
+  return muond::fingerprint(state.parameters, row_hashes, schedules);
 }
 
-std::string fingerprint(const v1::Manifest& manifest, const std::vector<std::int64_t>& row_hashes) {
-  std::map<std::string, int> by_name;
-  for (int index = 0; index < manifest.parameters_size(); ++index)
-    by_name[manifest.parameters(index).name()] = index;
-
-  Hasher hasher;
-  for (const auto& [name, index] : by_name) {
-    const v1::SavedParameter& saved = manifest.parameters(index);
-    hasher.add(std::uint64_t{name.size()}).add(name).add(saved.updates());
-    for (std::size_t part = 0; part < kParts; ++part) hasher.add(row_hashes[index * kParts + part]);
-    for (const float score : saved.magma_scores()) hasher.add(score);
+std::vector<SavedParameter> saved_parameters(const v1::Manifest& manifest) {
+  std::vector<SavedParameter> parameters;
+  for (const v1::SavedParameter& from : manifest.parameters()) {
+    parameters.push_back(
+        {from.name(),
+         {from.shape().begin(), from.shape().end()},
+         parse_word<Route>(from.route()),
+         from.cols(),
+         {from.matrix_rows().begin(), from.matrix_rows().end()},
+         {from.updates(), {from.magma_scores().begin(), from.magma_scores().end()}}});
   }
-  for (const v1::SchedulerState& scheduler : manifest.schedulers()) {
-    hasher.add(scheduler.group()).add(scheduler.steps_taken());
-  }
-  return hasher.hex();
+  return parameters;
 }
 
 }  // namespace muond

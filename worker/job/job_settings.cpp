@@ -2,29 +2,11 @@
 
 #include <algorithm>
 
-#include "core/base/fail.h"
-
 namespace muond {
 namespace {
 
-// `names` are in the order of the enum. An unset key, of a group that is not in use, gives the
-// first.
-template <typename Enum>
-Enum parse(std::string_view word, std::initializer_list<std::string_view> names) {
-  const auto* found = word.empty() ? names.begin() : std::ranges::find(names, word);
-  if (found == names.end()) {
-    fail(ErrorKind::kInvalid, "this muon-worker does not know \"{}\"; is it older than muond?",
-         word);
-  }
-  return static_cast<Enum>(found - names.begin());
-}
-
 Dialect dialect_of(const v1::Job& job) {
-  return parse<Dialect>(job.training().muon().preset(), {"torch", "deepmd", "burn", "dion"});
-}
-
-StackView stack_view(std::string_view word) {
-  return parse<StackView>(word, {"slice", "flat", "2d"});
+  return parse_word<Dialect>(job.training().muon().preset());
 }
 
 NsTriple triple_of(const google::protobuf::ListValue& list) {
@@ -35,8 +17,7 @@ NsTriple triple_of(const google::protobuf::ListValue& list) {
 void read_coefficients(const v1::Muon& from, MuonSettings& to) {
   to.ns_steps = from.ns_steps();
   if (!from.ns_coefficients().has_list_value()) {
-    to.ns_schedule = parse<NsSchedule>(from.ns_coefficients().string_value(),
-                                       {"jordan", "you", "polar_express", "two_stage"});
+    to.ns_schedule = parse_word<NsSchedule>(from.ns_coefficients().string_value());
     return;
   }
   to.ns_schedule = NsSchedule::kCustom;
@@ -51,7 +32,7 @@ void read_coefficients(const v1::Muon& from, MuonSettings& to) {
 
 LrSchedule schedule_of(const v1::Schedule& from, double lr, double divisor, std::int64_t steps) {
   LrSchedule to;
-  to.type = parse<LrSchedule::Type>(from.type(), {"constant", "cosine", "linear", "exp", "wsd"});
+  to.type = parse_word<LrSchedule::Type>(from.type());
   to.peak_lr = lr / divisor;
   to.final_lr = from.final_lr() / divisor;
   to.total_steps = steps;
@@ -62,9 +43,26 @@ LrSchedule schedule_of(const v1::Schedule& from, double lr, double divisor, std:
   if (from.has_decay_rate()) to.decay_rate = from.decay_rate();
   to.smooth = from.smooth();
   to.decay_phase_ratio = from.decay_phase_ratio();
-  to.decay_type =
-      parse<LrSchedule::Decay>(from.decay_type(), {"inverse_linear", "linear", "cosine"});
+  to.decay_type = parse_word<LrSchedule::Decay>(from.decay_type());
   return to;
+}
+
+RoutingSettings routing_settings(const v1::Job& job) {
+  const v1::Training& training = job.training();
+  RoutingSettings settings;
+  settings.use_muon = training.has_muon();
+  settings.dialect = dialect_of(job);
+  if (training.muon().has_muon_mode())
+    settings.muon_mode = parse_word<StackView>(training.muon().muon_mode());
+  for (const v1::Route& route : training.routes()) {
+    RouteRule& rule = settings.rules.emplace_back();
+    rule.match = route.match();
+    rule.to = parse_word<Route>(route.to());
+    rule.split.assign(route.split().begin(), route.split().end());
+    if (route.has_heads()) rule.heads = route.heads();
+    if (route.has_view()) rule.view = parse_word<StackView>(route.view());
+  }
+  return settings;
 }
 
 }  // namespace
@@ -83,33 +81,14 @@ OptimizerSettings optimizer_settings(const v1::Job& job) {
   to.momentum = muon.momentum();
   to.dampening = muon.dampening();
   to.nesterov = muon.nesterov();
-  to.scale_rule = parse<ScaleRule>(muon.adjust_lr_fn(),
-                                   {"original", "match_rms_adamw", "spectral_unclamped", "none"});
+  to.scale_rule = parse_word<ScaleRule>(muon.adjust_lr_fn());
   to.rms_coefficient = muon.lr_adjust_coeff();
   read_coefficients(muon, to);
-  to.ns_precision =
-      parse<NsPrecision>(muon.ns_precision(), {"auto", "fp32", "bf16", "fp16", "reference"});
+  to.ns_precision = parse_word<NsPrecision>(muon.ns_precision());
   to.eps = muon.eps();
   to.enable_gram = muon.enable_gram();
   to.magma = muon.magma();
   if (muon.has_normuon_beta2()) to.normuon_beta2 = muon.normuon_beta2();
-  return settings;
-}
-
-RoutingSettings routing_settings(const v1::Job& job) {
-  const v1::Training& training = job.training();
-  RoutingSettings settings;
-  settings.use_muon = training.has_muon();
-  settings.dialect = dialect_of(job);
-  if (training.muon().has_muon_mode()) settings.muon_mode = stack_view(training.muon().muon_mode());
-  for (const v1::Route& route : training.routes()) {
-    RouteRule& rule = settings.rules.emplace_back();
-    rule.match = route.match();
-    rule.to = parse<Route>(route.to(), {"muon", "adamw", "adam", "frozen"});
-    rule.split.assign(route.split().begin(), route.split().end());
-    if (route.has_heads()) rule.heads = route.heads();
-    if (route.has_view()) rule.view = stack_view(route.view());
-  }
   return settings;
 }
 
@@ -125,12 +104,12 @@ Schedules schedules_of(const v1::Job& job) {
   return schedules;
 }
 
-Residence residence_of(const v1::Job& job) {
-  return {job.resources().weights() == "sharded", job.training().optimizer_cpu_offload()};
-}
-
-Layout layout_of(const v1::Job& job) {
-  return parse<Layout>(job.resources().layout(), {"owner", "rows"});
+SessionSettings session_settings(const v1::Job& job, NsHardware hardware) {
+  return {optimizer_settings(job),
+          routing_settings(job),
+          hardware,
+          job.resources().layout() == "rows" ? Layout::kRows : Layout::kOwner,
+          {job.resources().weights() == "sharded", job.training().optimizer_cpu_offload()}};
 }
 
 }  // namespace muond

@@ -1,12 +1,10 @@
 #include "worker/train/engine.h"
 
 #include <ATen/ops/empty.h>
-#include <ATen/ops/full.h>
 
 #include "core/base/fail.h"
 #include "core/base/stopwatch.h"
-#include "core/kernels/exact_sum.h"
-#include "worker/checkpoint/restore.h"
+#include "core/state/fingerprint.h"
 #include "worker/train/environment.h"
 
 namespace muond {
@@ -18,120 +16,101 @@ Engine::Engine(const v1::Job& job, const Workload& workload, v1::Environment env
       data_digest_(workload.data_digest()),
       environment_(std::move(environment)),
       host_(host),
-      device_comm_(device_comm),
+      device_comm_(device_comm, device),
+      passes_timer_(device),
+      update_timer_(device),
       schedules_(schedules_of(job)) {
-  std::vector<Parameter> parameters =
-      route_parameters(workload.parameters(), routing_settings(job));
-  const at::ScalarType type = job.training().precision() == "bf16" ? at::kBFloat16 : at::kFloat;
-  for (const Parameter& parameter : parameters) {
-    weights_.push_back(at::empty(parameter.spec.shape, at::device(device).dtype(type)));
-    weights_.back().set_requires_grad(parameter.route != Route::kFrozen);
-    if (residence_of(job).sharded_weights) free_storage(weights_.back());
+  const SessionSettings settings = session_settings(job, hardware_of(environment_));
+  for (const ParameterSpec& spec : workload.parameters()) {
+    weights_.push_back(at::empty(spec.shape, at::device(device).dtype(weight_type_of(job))));
+    if (settings.residence.sharded_weights) free_storage(weights_.back());
   }
-  const OptimizerSettings settings = optimizer_settings(job);
-  const NsHardware hardware = hardware_of(environment_);
-  ShardPlan plan = plan_optimizer(
-      parameters, plan_options(settings, hardware, host.world_size(), layout_of(job)));
-  optimizer_ =
-      std::make_unique<ShardedOptimizer>(settings, hardware, std::move(parameters), std::move(plan),
-                                         device_comm_, weights_, residence_of(job));
-  lanes_ = std::make_unique<LaneRunner>(job_, workload, weights_, *optimizer_, host);
+  session_ = std::make_unique<Session>(workload.parameters(), settings, device_comm_, weights_);
+  for (std::size_t index = 0; const Parameter& parameter : session_->parameters()) {
+    weights_[index++].set_requires_grad(parameter.route != Route::kFrozen);
+  }
+  lanes_ = std::make_unique<LaneRunner>(lanes_of(job), workload, weights_, *session_, host);
 }
 
 void Engine::start_from(const StartingPoint& start) {
-  if (start.checkpoint) {
-    const v1::Manifest& manifest = start.checkpoint->manifest();
-    const std::int64_t size = job_.training().micro_batch_size();
-    micro_batches_taken_ =
-        job_.has_data() ? (manifest.data().samples_taken() + size - 1) / size : manifest.step();
-  }
   if (!start.checkpoint) {
-    for (const StateRows& rows : optimizer_->state().rows(optimizer_->plan())) {
-      if (rows.kind != kMasterKind) continue;
-      rows.values.view({-1}).copy_(workload_.initial_values(
-          rows.parameter, rows.first_row * rows.values.size(1), rows.values.numel()));
-    }
-  } else if (const v1::Manifest& manifest = start.checkpoint->manifest(); start.is_origin) {
-    restore_state(*start.checkpoint,
-                  carry_compatible(manifest, optimizer_->parameters(), optimizer_->settings()),
-                  *optimizer_);
-    step_ = manifest.step();
-  } else {
-    restore_state(*start.checkpoint, carry_all(manifest, optimizer_->parameters()), *optimizer_);
-    step_ = manifest.step();
-    skipped_steps_ = manifest.skipped_steps();
-    skipped_in_a_row_ = manifest.skipped_in_a_row();
-    // Checksums cover the files. This covers the way from the files to the live state.
-    const Snapshot loaded = snapshot();
-    if (fingerprint(loaded.manifest, sum(host_, hash_rows(loaded))) != manifest.fingerprint()) {
-      fail(ErrorKind::kDamaged,
-           "the state loaded from step {} does not have that checkpoint's fingerprint", step_);
-    }
+    session_->start(std::bind_front(&Workload::initial_values, &workload_));
+    return;
   }
-  optimizer_->publish_masters();
-}
-
-std::int64_t Engine::own_state_bytes() const {
-  std::int64_t bytes = 0;
-  for (const StateRows& rows : optimizer_->state().rows(optimizer_->plan())) {
-    bytes += static_cast<std::int64_t>(rows.values.nbytes());
+  const v1::Manifest& manifest = start.checkpoint->manifest();
+  const std::int64_t size = job_.training().micro_batch_size();
+  step_ = manifest.step();
+  micro_batches_taken_ =
+      job_.has_data() ? (manifest.data().samples_taken() + size - 1) / size : step_;
+  session_->load(
+      saved_parameters(manifest), start.checkpoint->rows(),
+      start.is_origin ? std::optional(optimizer_settings(manifest.job())) : std::nullopt);
+  if (start.is_origin) return;
+  skipped_steps_ = manifest.skipped_steps();
+  skipped_in_a_row_ = manifest.skipped_in_a_row();
+  // Checksums cover the files. This covers the way from the files to the live state.
+  const Snapshot loaded = snapshot();
+  if (loaded.fingerprint(sum(host_, hash_rows(loaded.state))) != manifest.fingerprint()) {
+    fail(ErrorKind::kDamaged,
+         "the state loaded from step {} does not have that checkpoint's fingerprint", step_);
   }
-  return bytes;
 }
 
 Engine::Step Engine::train_step() {
   const Stopwatch whole_step;
-  const double talked_before = device_comm_.milliseconds();
+  DeviceTimer& talking = device_comm_.timer();
+  for (DeviceTimer* timer : {&talking, &passes_timer_, &update_timer_}) timer->reset();
   const v1::Training& training = job_.training();
   ++step_;
   StepExtras extras;
   extras.measure = training.stats_every() > 0 &&
                    (step_ % training.stats_every() == 0 || step_ == training.steps());
-  const bool wants_logits =
-      job_.model().has_hidden_size() && (extras.measure || training.muon().has_qk_clip());
+
+  std::vector<Pass::Figures> figures;
+  passes_timer_.time([&] { figures = lanes_->train(micro_batches_taken_, extras.measure); });
+  const std::size_t talks_in_passes = talking.count();
+  micro_batches_taken_ += lanes_of(job_).micro_batches;
+  const double targets = total_targets(figures);
+
+  const Rates rates{schedules_.muon ? schedules_.muon->at(step_) : 0, schedules_.adam.at(step_)};
+  Workload::Conclusion conclusion;
+  StepReport report;
+  update_timer_.time([&] {
+    conclusion = workload_.conclude(figures, extras.measure, host_);
+    extras.row_factors = std::move(conclusion.row_factors);
+    report = session_->step(rates, extras);
+  });
 
   Step result;
   v1::StepMetrics& metrics = result.metrics;
-  const std::vector<Pass::Figures> figures = lanes_->train(micro_batches_taken_, wants_logits);
-  micro_batches_taken_ += micro_batches_of(training, job_.has_data());
-  const double own_ms = whole_step.milliseconds() - (device_comm_.milliseconds() - talked_before);
-  // A GPU is still working here. Waiting through the communicator keeps that under a deadline, and
-  // starts the optimizer's clock when the gradients really are reduced.
-  std::vector<std::int64_t> own_time(host_.world_size());
-  if (!figures.empty()) own_time[host_.rank()] = std::llround(1000 * own_ms) / std::ssize(figures);
-  result.pass_microseconds = sum(device_comm_, own_time);
-
-  const Stopwatch optimizer_step;
-  if (wants_logits) {
-    const at::Tensor logits = largest_logits(figures);
-    if (const auto largest = logits.max().item<double>(); std::isfinite(largest))
-      metrics.set_max_attention_logit(largest);
-    if (training.muon().has_qk_clip())
-      extras.row_factors = workload_.qk_clip_factors(logits, training.muon().qk_clip());
-  }
-  const Rates rates{schedules_.muon ? schedules_.muon->at(step_) : 0, schedules_.adam.at(step_)};
-  const StepReport report = optimizer_->step(rates, extras);
-  metrics.set_optimizer_ms(optimizer_step.milliseconds());
-
   metrics.set_step(step_);
   if (schedules_.muon) metrics.set_lr_muon(rates.muon);
   metrics.set_lr_adamw(rates.adam);
   add_report(report, result);
-  add_losses(figures, metrics);
-  for (const Pass::Figures& own : figures) metrics.set_data_ms(metrics.data_ms() + own.data_ms);
-  if (weights_.front().is_cpu()) {
-    metrics.set_forward_backward_ms(own_ms - metrics.data_ms());
-    metrics.set_communication_ms(device_comm_.milliseconds() - talked_before);
-    metrics.set_newton_schulz_ms(report.newton_schulz_ms);
+  conclusion.scalars["loss"] = total_loss(figures) / targets;
+  for (const auto& [name, value] : conclusion.scalars) {
+    if (std::isfinite(value))
+      v1::StepMetrics::GetReflection()->SetDouble(
+          &metrics, v1::StepMetrics::descriptor()->FindFieldByName(name), value);
   }
+
+  for (const Pass::Figures& own : figures) metrics.set_data_ms(metrics.data_ms() + own.data_ms);
+  const double own_ms = passes_timer_.milliseconds() - talking.milliseconds(talks_in_passes);
+  metrics.set_forward_backward_ms(std::max(0.0, own_ms - metrics.data_ms()));
+  metrics.set_optimizer_ms(update_timer_.milliseconds());
+  metrics.set_communication_ms(talking.milliseconds());
+  metrics.set_newton_schulz_ms(report.newton_schulz_ms);
+  result.pass_microseconds.resize(host_.world_size());
+  if (!figures.empty())
+    result.pass_microseconds[host_.rank()] = std::llround(1000 * own_ms) / std::ssize(figures);
+  result.pass_microseconds = sum(host_, result.pass_microseconds);
   metrics.set_step_ms(whole_step.milliseconds());
-  const auto targets = static_cast<double>(workload_.targets_per_step());
   if (targets > 0) metrics.set_tokens_per_second(targets / metrics.step_ms() * 1000);
   return result;
 }
 
 void Engine::add_report(const StepReport& report, Step& step) {
-  const std::vector<Parameter>& parameters = optimizer_->parameters();
+  const std::vector<Parameter>& parameters = session_->parameters();
   for (const int index : report.non_finite) step.non_finite.push_back(parameters[index].spec.name);
   for (const int index : report.collapsed) step.collapsed.push_back(parameters[index].spec.name);
   if (report.non_finite.empty()) {
@@ -149,7 +128,7 @@ void Engine::add_report(const StepReport& report, Step& step) {
     v1::ParameterStats& row = step.parameters.emplace_back();
     row.set_step(step_);
     row.set_name(parameters[health.parameter].spec.name.substr(0, kLongestName));
-    row.set_route(std::string(route_name(parameters[health.parameter].route)));
+    row.set_route(word_of(parameters[health.parameter].route));
     row.set_gradient_rms(health.gradient_rms);
     row.set_update_rms(health.update_rms);
     row.set_weight_rms(health.weight_rms);
@@ -162,48 +141,36 @@ void Engine::add_report(const StepReport& report, Step& step) {
   }
 }
 
-void Engine::add_losses(const std::vector<Pass::Figures>& figures, v1::StepMetrics& metrics) {
-  const auto mean = [&](at::Tensor Pass::Figures::* term, std::int64_t count) {
-    std::vector<double> terms;
-    for (const Pass::Figures& own : figures) {
-      if ((own.*term).defined()) terms.push_back((own.*term).item<double>());
-    }
-    return exact_total(terms) / static_cast<double>(count);
-  };
-  if (workload_.targets_per_step() == 0) return;
-  if (const double loss = mean(&Pass::Figures::loss, workload_.targets_per_step());
-      std::isfinite(loss)) {
-    metrics.set_loss(loss);
+// Both go through the device's communicator. If it has aborted, the figures are worthless, and
+// then it throws.
+double Engine::total_loss(const std::vector<Pass::Figures>& own) {
+  std::vector<double> terms;
+  for (const Pass::Figures& pass : own) {
+    if (pass.loss.defined()) terms.push_back(pass.loss.item<double>());
   }
-  if (job_.model().num_experts() == 0) return;
-  if (const double loss = mean(&Pass::Figures::aux_loss, micro_batches_of(job_.training(), true));
-      std::isfinite(loss)) {
-    metrics.set_aux_loss(loss);
-  }
+  return exact_total(device_comm_, terms);
 }
 
-at::Tensor Engine::largest_logits(const std::vector<Pass::Figures>& figures) {
-  const v1::Model& model = job_.model();
-  at::Tensor own =
-      at::full({model.num_hidden_layers(), model.num_attention_heads()}, -INFINITY, at::kFloat);
-  for (const Pass::Figures& pass : figures) own = own.maximum(pass.largest_logits.cpu());
-  at::Tensor largest = own.clone();
-  for (const std::string& bytes : all_gather(host_, std::string(bytes_of(own)))) {
-    bytes.copy(static_cast<char*>(own.data_ptr()), own.nbytes());
-    largest = largest.maximum(own);
-  }
-  return largest;
+double Engine::total_targets(const std::vector<Pass::Figures>& own) {
+  std::vector<double> terms(own.size());
+  std::ranges::transform(own, terms.begin(), &Pass::Figures::targets);
+  return exact_total(device_comm_, terms);
 }
 
 std::optional<double> Engine::evaluate(const std::function<bool()>& interrupted) {
   constexpr std::int64_t kRoundsBetweenChecks = 4;
-  std::vector<double> terms;
+  std::vector<Pass::Figures> figures;
   for (std::int64_t round = 0; round * host_.world_size() < workload_.validation_batches();
        ++round) {
     if (round > 0 && round % kRoundsBetweenChecks == 0 && interrupted()) return std::nullopt;
-    terms.push_back(lanes_->validate(round * host_.world_size() + host_.rank()));
+    Pass::Figures& own =
+        figures.emplace_back(lanes_->validate(round * host_.world_size() + host_.rank()));
+    // This waits for the device, so that the host cannot run a whole validation set ahead.
+    if (own.loss.defined()) own.loss = own.loss.cpu();
+    device_comm_.timer().reset();
   }
-  return exact_total(terms) / static_cast<double>(workload_.validation_targets());
+  const double loss = total_loss(figures);
+  return loss / total_targets(figures);
 }
 
 Snapshot Engine::snapshot() const {
@@ -224,13 +191,7 @@ Snapshot Engine::snapshot() const {
   };
   if (schedules_.muon) add_scheduler("muon", *schedules_.muon);
   add_scheduler("adamw", schedules_.adam);
-  return take_snapshot(*optimizer_, std::move(position));
-}
-
-double Engine::exact_total(const std::vector<double>& own_terms) {
-  std::vector<std::int64_t> words(exact_sum::kWords);
-  for (const double term : own_terms) exact_sum::add_to(words.data(), term);
-  return exact_sum::value(sum(host_, words).data());
+  return {std::move(position), session_->save(at::Device(at::kCPU))};
 }
 
 }  // namespace muond

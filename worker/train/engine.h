@@ -5,16 +5,16 @@
 #include <optional>
 
 #include "core/comm/timed_communicator.h"
-#include "models/lane_runner.h"
 #include "muond/v1/run.pb.h"
 #include "worker/checkpoint/snapshot.h"
 #include "worker/job/job_settings.h"
+#include "worker/job/job_workload.h"
 #include "worker/train/starting_point.h"
 
 namespace muond {
 
-// The experiment itself: weights, optimizer and position, with no clock, file or daemon to decide
-// anything. Every call is collective, and returns the same on all ranks but for timings.
+// The experiment itself: the weights, the session and the position in the data. No clock, file or
+// daemon affects it. Every call is collective, and returns the same on all ranks but for timings.
 class Engine {
  public:
   struct Step {
@@ -24,7 +24,7 @@ class Engine {
     std::vector<std::string> collapsed;
     // If the step was measured.
     std::vector<v1::ParameterStats> parameters;
-    // By rank: its time in its own micro-batches, per micro-batch; 0 for a rank without any.
+    // By rank: its time per micro-batch; 0 for a rank that ran none.
     std::vector<std::int64_t> pass_microseconds;
   };
 
@@ -39,7 +39,7 @@ class Engine {
   // Steps finished or skipped.
   [[nodiscard]] std::int64_t step() const { return step_; }
   [[nodiscard]] int skipped_in_a_row() const { return skipped_in_a_row_; }
-  [[nodiscard]] std::int64_t own_state_bytes() const;
+  [[nodiscard]] std::int64_t own_state_bytes() const { return session_->own_state_bytes(); }
 
   Step train_step();
 
@@ -50,11 +50,10 @@ class Engine {
   [[nodiscard]] Snapshot snapshot() const;
 
  private:
-  void add_losses(const std::vector<Pass::Figures>& figures, v1::StepMetrics& metrics);
   void add_report(const StepReport& report, Step& step);
-  // Over all ranks: [layers, heads], on the CPU.
-  [[nodiscard]] at::Tensor largest_logits(const std::vector<Pass::Figures>& figures);
-  [[nodiscard]] double exact_total(const std::vector<double>& own_terms);
+  // Collective. The sum of all ranks' losses, and of their targets.
+  [[nodiscard]] double total_loss(const std::vector<Pass::Figures>& own);
+  [[nodiscard]] double total_targets(const std::vector<Pass::Figures>& own);
 
   v1::Job job_;
   const Workload& workload_;
@@ -62,9 +61,11 @@ class Engine {
   v1::Environment environment_;
   Communicator& host_;
   TimedCommunicator device_comm_;
+  DeviceTimer passes_timer_;
+  DeviceTimer update_timer_;
   Schedules schedules_;
   std::vector<at::Tensor> weights_;
-  std::unique_ptr<ShardedOptimizer> optimizer_;
+  std::unique_ptr<Session> session_;
   std::unique_ptr<LaneRunner> lanes_;
   std::int64_t step_ = 0;
   // Not a multiple of the step in a fork that changed the batch size.

@@ -5,13 +5,13 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <malloc.h>
-#include <torch/headeronly/version.h>
 
 #include <array>
 #include <limits>
 #include <set>
 
 #include "core/kernels/kernels.h"
+#include "worker/train/build.h"
 
 namespace muond {
 namespace {
@@ -50,7 +50,7 @@ v1::Environment settle_environment(Communicator& comm, c10::Device device,
   now.set_device(device.is_cuda() ? "cuda" : "cpu");
   now.set_processor(fmt::format("{}", fmt::join(distinct, " and ")));
   now.set_threads_per_rank(at::get_num_threads());
-  now.set_build("muond " MUOND_VERSION ", LibTorch " TORCH_VERSION);
+  now.set_build(describe_build(device.is_cuda()));
   // BF16 only if every rank is fast at it.
   now.set_auto_ns_precision(std::ranges::count(choices, "fp32") > 0 ? "fp32" : choices.front());
   if (distinct.size() > 1) {

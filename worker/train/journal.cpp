@@ -128,7 +128,7 @@ void Journal::end(v1::Run::State outcome) {
   link_.send();
 }
 
-// The daemon takes the first progress for the end of start-up, so none goes out before `begin`.
+// The first progress tells the daemon that start-up has ended, so none goes out before `begin`.
 void Journal::publish() {
   if (!progress_.has_environment()) return;
   link_.update([&](v1::RankReport& report) { *report.mutable_progress() = progress_; });

@@ -25,7 +25,7 @@ class Journal {
 
   // Records a step, in place of its earlier row if it is the last one recorded.
   void record(const v1::StepMetrics& row);
-  // Before their step's row.
+  // Call it before recording that step's row.
   void record(const std::vector<v1::ParameterStats>& parameters);
   void saved(const v1::Checkpoint& checkpoint, std::int64_t saves_done);
   // Warns once per `topic`.

@@ -2,14 +2,12 @@
 
 #include "common/checkpoint_folder.h"
 #include "core/base/fail.h"
-#include "models/lane_runner.h"
-#include "worker/checkpoint/restore.h"
+#include "worker/checkpoint/snapshot.h"
 #include "worker/job/job_settings.h"
+#include "worker/job/job_workload.h"
 
 namespace muond {
 namespace {
-
-constexpr std::int64_t kFloatBytes = sizeof(float);
 
 v1::ParameterPlan describe(const Parameter& parameter, const OptimizerSettings& settings,
                            NsHardware hardware) {
@@ -17,7 +15,7 @@ v1::ParameterPlan describe(const Parameter& parameter, const OptimizerSettings& 
   plan.set_name(parameter.spec.name);
   plan.mutable_shape()->Assign(parameter.spec.shape.begin(), parameter.spec.shape.end());
   plan.mutable_aliases()->Assign(parameter.spec.aliases.begin(), parameter.spec.aliases.end());
-  plan.set_route(std::string(route_name(parameter.route)));
+  plan.set_route(word_of(parameter.route));
   plan.set_reason(parameter.reason);
   v1::MatrixPlan* run = nullptr;
   for (const std::int64_t rows : parameter.matrix_rows) {
@@ -33,122 +31,31 @@ v1::ParameterPlan describe(const Parameter& parameter, const OptimizerSettings& 
   return plan;
 }
 
-// What every rank holds of whole tensors at its peak: weights, and with a lane also gradients and
-// activations.
-struct WholeTensors {
-  std::int64_t weights = 0;
-  std::int64_t lane = 0;
-};
-
-WholeTensors whole_tensors(const v1::Job& job, const Workload& workload,
-                           const std::vector<Parameter>& parameters) {
-  const std::int64_t weight_bytes = job.training().precision() == "bf16" ? 2 : kFloatBytes;
-  const auto elements = [&](const Parameter& p) { return p.rows * p.cols; };
-  const auto trained = [&](const Parameter& p) {
-    return p.route == Route::kFrozen ? 0 : elements(p);
-  };
-  std::int64_t weights = 0;
-  std::int64_t gradients = 0;
-  std::int64_t stage_gradients = 0;
-  for (std::int64_t before = 0; const std::vector<int>& stage : workload.stages()) {
-    std::int64_t own = 0;
-    std::int64_t own_trained = 0;
-    for (const int index : stage) {
-      own += elements(parameters[index]);
-      own_trained += trained(parameters[index]);
-    }
-    weights = std::max(weights, std::exchange(before, own) + own);
-    stage_gradients = std::max(stage_gradients, own_trained);
-  }
-  const bool sharded = residence_of(job).sharded_weights;
-  if (!sharded) weights = 0;
-  for (const Parameter& parameter : parameters) {
-    if (!sharded) weights += elements(parameter);
-    // A tied tensor's gradient waits from the head to the embedding.
-    if (!sharded || !parameter.spec.aliases.empty()) gradients += trained(parameter);
-  }
-  return {weights * weight_bytes,
-          (gradients + stage_gradients) * kFloatBytes + workload.activation_bytes()};
-}
-
-void add_ranks(v1::Plan& plan, const ShardPlan& shards, const std::vector<Parameter>& parameters,
-               const OptimizerSettings& settings, NsHardware hardware, const Workload& workload) {
-  struct Share {
-    std::int64_t masters = 0, state = 0, gradients = 0, published = 0, sent = 0, matrices = 0;
-    // The directions that pass through the rank's buffer, and the workspace of its largest batch.
-    std::int64_t directions = 0, workspace = 0;
-    double flops = 0;
-  };
+void add_ranks(v1::Plan& plan, const SessionPlan& session, const Workload& workload) {
   const v1::Job& job = plan.job();
-  const int lanes = lanes_of(job.training(), job.has_data());
-  std::vector<Share> shares(shards.world_size);
-  std::vector<std::int64_t> direction_bytes;
-  for (const Batch& batch : shards.batches) {
-    const Matrix& first = shards.matrices[batch.matrices.front()];
-    const NsMethod method = choose_ns_method(settings, hardware, first.rows, first.cols);
-    direction_bytes.push_back(static_cast<std::int64_t>(c10::elementSize(method.input)));
-    shares[batch.rank].matrices += std::ssize(batch.matrices);
-    shares[batch.rank].flops += batch.cost;
-    const std::int64_t each = std::ssize(batch.matrices) * direction_bytes.back();
-    const std::int64_t side = std::min(first.rows, first.cols);
-    shares[batch.rank].directions += each * first.rows * first.cols;
-    shares[batch.rank].workspace =
-        std::max(shares[batch.rank].workspace, each * (first.rows * first.cols + 4 * side * side));
-  }
-
-  const std::int64_t weight_bytes = plan.job().training().precision() == "bf16" ? 2 : kFloatBytes;
-  std::int64_t all_gradients = 0;
-  for (const Piece& piece : shards.pieces) {
-    const std::int64_t elements = shards.elements(piece);
-    Share& owner = shares[piece.rank];
-    owner.state += elements * shards.tensors[piece.tensor].state_floats * kFloatBytes;
-    owner.masters += elements;
-    if (!shards.tensors[piece.tensor].trainable) continue;
-    all_gradients += elements * kFloatBytes;
-    owner.gradients += elements * kFloatBytes;
-    owner.published += elements;
-    if (piece.matrix < 0) continue;
-    if (settings.muon.normuon_beta2)
-      owner.state += elements / neuron_size(parameters[piece.tensor]) * kFloatBytes;
-    if (shards.orthogonalizer(piece) == piece.rank) continue;
-    const std::int64_t trip = elements * direction_bytes[shards.matrices[piece.matrix].batch];
-    owner.sent += trip;
-    shares[shards.orthogonalizer(piece)].sent += trip;
-  }
-
-  const Residence residence = residence_of(job);
-  const WholeTensors whole = whole_tensors(job, workload, parameters);
-  const std::int64_t peers = shards.world_size - 1;
-  const std::int64_t rounds = (lanes + peers) / shards.world_size;
-  for (int rank = 0; const Share& share : shares) {
+  const bool on_gpu = session.settings.hardware == NsHardware::kGpu;
+  const bool measures = job.training().stats_every() > 0;
+  const int lanes = lanes_of(job).count;
+  const int ranks = session.shards.world_size;
+  const LaneRunner::Bytes whole =
+      LaneRunner::bytes(workload, session, weight_type_of(job), measures);
+  for (int rank = 0; const RankCost& cost : session.costs(lanes, weight_type_of(job), measures)) {
     v1::RankPlan& row = *plan.add_ranks();
     row.set_rank(rank);
-    row.set_lanes((lanes + shards.world_size - 1 - rank) / shards.world_size);
-    row.set_state_bytes(share.state);
-    row.set_matrices(share.matrices);
-    row.set_newton_schulz_flops(share.flops);
-    // Sharded weights are gathered for each round's forward pass, and again for its backward pass.
-    const std::int64_t weights_sent =
-        residence.sharded_weights ? 2 * rounds * share.masters : share.published;
-    row.set_sent_bytes(share.sent + weights_sent * weight_bytes * peers +
-                       row.lanes() * (all_gradients - share.gradients));
-
-    const std::int64_t buffer = shards.buffer_elements;
-    const std::int64_t lasting =
-        (residence.state_on_host ? 0 : share.state) + whole.weights +
-        (peers > 0 || rounds > 1 ? share.gradients : 0) +
-        (residence.sharded_weights && weight_bytes == 2 ? 2 * share.masters : 0) +
-        std::min(buffer * kFloatBytes, share.gradients * peers) +
-        std::min(buffer * (direction_bytes.empty() ? 0 : direction_bytes.front()),
-                 share.directions);
-    // A save's snapshot lives beside the next step's pass, and on the host.
-    const std::int64_t snapshot = job.resources().device() == "cuda" ? 0 : share.state;
-    // A measured step copies the masters.
-    const std::int64_t measured =
-        job.training().stats_every() > 0 && !residence.state_on_host ? share.gradients : 0;
-    row.set_memory_bytes(lasting + snapshot +
-                         std::max(row.lanes() > 0 ? whole.lane : 0, share.workspace + measured));
-    ++rank;
+    row.set_lanes((lanes + ranks - 1 - rank++) / ranks);
+    row.set_state_bytes(cost.state_bytes);
+    row.set_matrices(cost.matrices);
+    row.set_newton_schulz_flops(cost.newton_schulz_flops);
+    row.set_sent_bytes(cost.sent_bytes);
+    // A lone rank's one lane is also its sum, so those gradients stay during the update.
+    const std::int64_t update =
+        cost.update_bytes + (ranks == 1 && lanes == 1 ? whole.gradients : 0);
+    const std::int64_t tensors =
+        cost.lasting_bytes + whole.weights +
+        std::max(row.lanes() > 0 ? whole.gradients + whole.pass : 0, update);
+    // A GPU's allocator holds about a tenth more than its tensors take. A save's snapshot is on the
+    // host, where it lives beside the next step.
+    row.set_memory_bytes(tensors + (on_gpu ? tensors / 10 : cost.state_bytes));
   }
 }
 
@@ -156,19 +63,18 @@ void add_ranks(v1::Plan& plan, const ShardPlan& shards, const std::vector<Parame
 
 v1::Plan plan_job(const v1::Job& job, const std::optional<fs::path>& fork_from) {
   const std::unique_ptr<Workload> workload = make_workload(job);
-  const OptimizerSettings settings = optimizer_settings(job);
-  const std::vector<Parameter> parameters =
-      route_parameters(workload->parameters(), routing_settings(job));
-  if (std::ranges::all_of(parameters,
-                          [](const Parameter& p) { return p.route == Route::kFrozen; })) {
-    fail(ErrorKind::kInvalid,
-         "training.routes freezes every parameter, so there is nothing to train");
-  }
   const NsHardware hardware =
       detect_hardware(job.resources().device() == "cuda" ? at::kCUDA : at::kCPU);
   const int ranks = job.resources().ranks();
-  const ShardPlan shards =
-      plan_optimizer(parameters, plan_options(settings, hardware, ranks, layout_of(job)));
+  const SessionPlan session(workload->parameters(), session_settings(job, hardware), ranks);
+  const OptimizerSettings& settings = session.settings.optimizer;
+  const std::vector<Parameter>& parameters = session.parameters;
+  if (std::ranges::all_of(parameters,
+                          [](const Parameter& p) { return p.route == Route::kFrozen; })) {
+    throw Error(ErrorKind::kInvalid,
+                "training.routes freezes every parameter, so there is nothing to train",
+                "training.routes");
+  }
 
   v1::Plan plan;
   *plan.mutable_job() = job;
@@ -177,9 +83,9 @@ v1::Plan plan_job(const v1::Job& job, const std::optional<fs::path>& fork_from) 
     *plan.add_parameters() = describe(parameter, settings, hardware);
     plan.set_parameter_count(plan.parameter_count() + parameter.rows * parameter.cols);
   }
-  add_ranks(plan, shards, parameters, settings, hardware, *workload);
+  add_ranks(plan, session, *workload);
 
-  if (job.training().has_muon() && shards.matrices.empty()) {
+  if (job.training().has_muon() && session.shards.matrices.empty()) {
     plan.add_notes("training.optimizer is muon, but no parameter takes the Muon route");
   }
   if (job.has_data() && job.training().lanes() < ranks) {
@@ -187,12 +93,15 @@ v1::Plan plan_job(const v1::Job& job, const std::optional<fs::path>& fork_from) 
         fmt::format("only {} of the {} ranks run the model, since each needs a lane; a smaller "
                     "training.micro_batch_size gives more lanes",
                     job.training().lanes(), ranks));
+    plan.add_placement_notes(*plan.notes().rbegin());
   }
   for (const std::string& doubt : workload->doubts()) plan.add_notes(doubt);
   if (fork_from) {
     const v1::Manifest manifest = read_manifest(*fork_from);
-    for (const std::string& line :
-         describe_carried(carry_compatible(manifest, parameters, settings), parameters, settings)) {
+    const std::vector<SavedParameter> saved = saved_parameters(manifest);
+    const std::vector<Carried> carried =
+        carry_compatible(saved, optimizer_settings(manifest.job()), parameters, settings);
+    for (const std::string& line : describe_carried(carried, parameters, settings)) {
       plan.add_fork_keeps(line);
     }
   }

@@ -2,7 +2,6 @@
 
 #include "common/checkpoint_folder.h"
 #include "core/base/fail.h"
-#include "core/comm/agree.h"
 
 namespace muond {
 

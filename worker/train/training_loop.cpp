@@ -6,15 +6,13 @@
 #include "common/checkpoint_folder.h"
 #include "core/base/fail.h"
 #include "core/base/wording.h"
-#include "core/comm/agree.h"
-#include "core/comm/mpi_communicator.h"
-#include "core/comm/nccl_communicator.h"
 #include "models/data/input_file.h"
 #include "worker/checkpoint/checkpoint_writer.h"
 #include "worker/train/engine.h"
 #include "worker/train/environment.h"
 #include "worker/train/health_watch.h"
 #include "worker/train/journal.h"
+#include "worker/train/world.h"
 
 namespace muond {
 namespace {
@@ -29,12 +27,13 @@ class TrainingLoop {
  public:
   // `journal` is null on every rank but 0.
   TrainingLoop(const RunFolder& folder, const v1::Attempt& attempt, const Workload& workload,
-               Engine& engine, Communicator& comm, DaemonLink& link, Journal* journal)
+               Engine& engine, const World& world, DaemonLink& link, Journal* journal)
       : attempt_(attempt),
         job_(attempt.job()),
         has_validation_(workload.validation_batches() > 0),
         engine_(engine),
-        comm_(comm),
+        world_(world),
+        comm_(world.host()),
         link_(link),
         journal_(journal),
         writer_({folder.checkpoints(), attempt.number(), job_.checkpoint().keep(),
@@ -42,7 +41,7 @@ class TrainingLoop {
                    check_inputs_unchanged();
                    journal->sync_metrics();
                  }},
-                comm) {}
+                comm_) {}
 
   // `loaded` is the checkpoint that the engine started from, if it is this run's own, and
   // `last_row` rank 0's row for that step.
@@ -75,7 +74,7 @@ class TrainingLoop {
     return sum(comm_, {&vote, 1}).front() > 0;
   }
 
-  // A run that requeued without a step to show for it could do so for ever.
+  // A request to requeue waits for one step, or a run could requeue for ever and never train.
   [[nodiscard]] bool pause_ordered() {
     return anyone(link_.orders().pause() || (requeue_signalled && has_trained_));
   }
@@ -101,6 +100,11 @@ class TrainingLoop {
     step.metrics.set_checkpoint_ms(checkpoint_ms_);
     if (journal_ != nullptr) journal_->record(step.parameters);
     finish_row(step.metrics);
+    if (const std::optional<std::int64_t> peak = world_.peak_gpu_bytes()) {
+      link_.update([&](v1::RankReport& report) {
+        report.mutable_worker()->set_peak_gpu_memory_bytes(*peak);
+      });
+    }
     if (engine_.skipped_in_a_row() >= kMostSkipsInARow) {
       advance_save(/*wait=*/true);
       fail(ErrorKind::kInvalid,
@@ -117,7 +121,8 @@ class TrainingLoop {
     if (evaluation_due()) {
       // A save in flight is not held back by a long evaluation.
       const std::optional<double> loss = engine_.evaluate([&] {
-        link_.update([](v1::RankReport&) {});  // The daemon takes any update for headway.
+        link_.update(
+            [](v1::RankReport&) {});  // Any update tells the daemon that the run is not stuck.
         advance_save(/*wait=*/false);
         return pause_ordered();
       });
@@ -156,6 +161,7 @@ class TrainingLoop {
   const v1::Job& job_;
   bool has_validation_;
   Engine& engine_;
+  const World& world_;
   Communicator& comm_;
   DaemonLink& link_;
   Journal* journal_;
@@ -185,46 +191,38 @@ void handle_user_signals() {
 
 void run_attempt(const RunFolder& folder, const v1::Attempt& attempt, DaemonLink& link) {
   const v1::Job& job = attempt.job();
-  const std::chrono::duration<double> timeout(job.resources().transfer_timeout_seconds());
-  const std::unique_ptr<Communicator> host = join_mpi_world(timeout);
-  if (host->world_size() != attempt.places_size()) {
-    fail(ErrorKind::kInvalid,
-         "{} ranks were started, but MPI joined {}; is mpirun from the MPI that muon-worker was "
-         "built with?",
-         attempt.places_size(), host->world_size());
-  }
-  const v1::RankPlace& place = attempt.places(host->rank());
-  const at::Device device = place.has_gpu()
-                                ? at::Device(at::kCUDA, static_cast<c10::DeviceIndex>(place.gpu()))
-                                : at::kCPU;
-  prepare_process(job.resources().threads_per_rank(), device, residence_of(job).sharded_weights);
+  const int rank = link.report().worker().rank();
+  World world(attempt, rank);
+  Communicator& host = world.host();
+  const at::Device device = world.device();
+  prepare_process(job.resources().threads_per_rank(), device,
+                  job.resources().weights() == "sharded");
   link.update([](v1::RankReport& report) {
     report.set_joined(true);
     report.mutable_worker()->set_idle_memory_bytes(peak_memory_bytes());
   });
-  const std::unique_ptr<Communicator> gpus =
-      device.is_cuda() ? join_nccl_world(*host, device, timeout) : nullptr;
+  Communicator& on_device = world.on_device();
 
   const std::unique_ptr<Workload> workload = make_workload(job);
   if (workload->data_digest() != attempt.data_digest()) {
     fail(ErrorKind::kRefused,
          "the data on {} is not the data that the run was submitted with; put that back, or go "
          "on with the new data through `muonctl fork {}`",
-         place.host(), attempt.run());
+         attempt.places(rank).host(), attempt.run());
   }
   std::optional<Journal> journal;
-  agree(*host, [&] {
-    if (host->rank() == 0) journal.emplace(folder, attempt, link);
+  agree(host, [&] {
+    if (rank == 0) journal.emplace(folder, attempt, link);
     return "";
   });
 
   std::vector<std::string> warnings;
   auto start = std::make_unique<StartingPoint>(
-      find_starting_point(folder, attempt.forked(), *host, warnings));
+      find_starting_point(folder, attempt.forked(), host, warnings));
   const v1::Manifest* manifest = start->checkpoint ? &start->checkpoint->manifest() : nullptr;
   const v1::Environment environment = settle_environment(
-      *host, device, manifest != nullptr ? &manifest->environment() : nullptr, warnings);
-  Engine engine(job, *workload, environment, device, *host, gpus ? *gpus : *host);
+      host, device, manifest != nullptr ? &manifest->environment() : nullptr, warnings);
+  Engine engine(job, *workload, environment, device, host, on_device);
   engine.start_from(*start);
 
   std::optional<v1::Checkpoint> loaded;
@@ -243,7 +241,7 @@ void run_attempt(const RunFolder& folder, const v1::Attempt& attempt, DaemonLink
     for (const std::string& warning : warnings) journal->warn(warning, warning);
     last_row = journal->begin(engine.step(), environment);
   }
-  TrainingLoop(folder, attempt, *workload, engine, *host, link, journal ? &*journal : nullptr)
+  TrainingLoop(folder, attempt, *workload, engine, world, link, journal ? &*journal : nullptr)
       .run(loaded, last_row);
 }
 

@@ -9,7 +9,7 @@ namespace muond {
 void handle_user_signals();
 
 // Runs this rank's part of an attempt: from the newest good checkpoint until the last step or a
-// pause, and then through a final save. It joins the MPI world, so call it once per process.
+// pause, and then through a final save. It joins the other ranks, so call it once per process.
 void run_attempt(const RunFolder& folder, const v1::Attempt& attempt, DaemonLink& link);
 
 }  // namespace muond

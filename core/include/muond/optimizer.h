@@ -8,11 +8,13 @@
 #include <vector>
 
 #include "muond/communicator.h"
+#include "muond/presets.h"
+#include "muond/schedule.h"
 #include "muond/settings.h"
 
 namespace muond {
 
-// The defaults of torch.optim.Muon and torch.optim.AdamW.
+// The defaults of torch.optim.Muon and torch.optim.AdamW. `preset` gives those of the others.
 [[nodiscard]] OptimizerSettings torch_settings();
 
 // The hybrid Muon + AdamW optimizer, for a LibTorch program's own training loop. With several
@@ -42,9 +44,12 @@ class Optimizer {
   // order.
   Step step(const std::vector<at::Tensor>& gradients, double lr_muon, double lr_adamw);
 
-  // A copy of this rank's state, masters included.
+  // A copy of this rank's share of the state, masters included, keyed by parameter name and rows.
+  // It does not communicate.
   [[nodiscard]] State state() const;
-  // Takes what `state` gave on this rank of an equal optimizer, and sets the weights from it.
+  // Takes a state that was saved under the same settings, and sets the weights from it. On the same
+  // rank count, this rank's own share is enough. On any count, pass all ranks' shares, joined with
+  // `State::merge`. If it does not fit on some rank, every rank throws and nothing changes.
   void load(const State& state);
 
  private:

@@ -10,7 +10,7 @@
 // is installed: new members go last, and new enumerators too.
 namespace muond {
 
-// Whose conventions apply where the implementations differ and no key says.
+// Whose conventions apply in the details that have no setting of their own.
 enum class Dialect : std::uint8_t { kTorch, kDeepmd, kBurn, kDion };
 
 enum class ScaleRule : std::uint8_t { kOriginal, kMatchRmsAdamw, kSpectralUnclamped, kNone };

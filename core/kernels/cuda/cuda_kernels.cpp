@@ -1,10 +1,13 @@
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/ops/empty.h>
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAStream.h>
+#include <cublasLt.h>
+#include <nccl.h>
 
 #include "core/kernels/cuda/cublas_product.h"
 #include "core/kernels/cuda/launch.h"
-#include "core/kernels/kernels.h"
+#include "core/kernels/cuda_part.h"
 
 namespace muond {
 namespace {
@@ -44,11 +47,66 @@ class CudaKernels final : public Kernels {
   void multiply(const Product& p) const override { cuda::cublas_multiply(p); }
 };
 
+std::string version_text(int version) { return c10::str(version / 1000, ".", version % 1000 / 10); }
+
+// LibTorch's own count of the GPUs is 0 after any of these errors, which would hide them.
+std::string describe_problem(cudaError_t status) {
+  if (status == cudaErrorNoDevice || status == cudaErrorStubLibrary) return {};
+  if (status != cudaErrorInsufficientDriver) {
+    return c10::str("CUDA cannot start: ", cudaGetErrorString(status),
+                    "; see whether `nvidia-smi` works");
+  }
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  if (driver == 0) return {};  // There is no driver at all.
+  return c10::str("the NVIDIA driver is for CUDA ", version_text(driver),
+                  ", and this build needs one for CUDA ", CUDART_VERSION / 1000,
+                  "; upgrade the driver");
+}
+
+class Part final : public CudaPart {
+ public:
+  [[nodiscard]] const Kernels& kernels() const override { return kernels_; }
+
+  [[nodiscard]] GpuSurvey survey() const override {
+    if (const long theirs = at::detail::getCUDAHooks().versionCUDART();
+        theirs / 1000 != CUDART_VERSION / 1000) {
+      return {.problem = c10::str("PyTorch is built for CUDA ", version_text(theirs),
+                                  "; install the one for CUDA ", CUDART_VERSION / 1000)};
+    }
+    int count = 0;
+    if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess)
+      return {.problem = describe_problem(status)};
+    GpuSurvey found;
+    for (int index = 0; index < count; ++index) {
+      cudaDeviceProp gpu{};
+      C10_CUDA_CHECK(cudaGetDeviceProperties(&gpu, index));
+      if (gpu.major * 10 + gpu.minor < MUOND_OLDEST_GPU) {
+        return {.problem = c10::str("GPU ", index, " is a ", gpu.name,
+                                    ", which is older than this build's sm_", MUOND_OLDEST_GPU,
+                                    "; hide it with CUDA_VISIBLE_DEVICES")};
+      }
+      found.gpus.push_back({gpu.name, static_cast<std::int64_t>(gpu.totalGlobalMem)});
+    }
+    return found;
+  }
+
+  [[nodiscard]] std::string libraries() const override {
+    int nccl = 0;
+    ncclGetVersion(&nccl);
+    return c10::str("CUDA ", version_text(CUDART_VERSION), ", cuBLAS ", cublasLtGetVersion(),
+                    ", NCCL ", nccl);
+  }
+
+ private:
+  CudaKernels kernels_;
+};
+
 }  // namespace
 
-const Kernels& cuda_kernels() {
-  static const CudaKernels kernels;
-  return kernels;
+extern "C" const CudaPart* muond_cuda_entry() {
+  static const Part part;
+  return &part;
 }
 
 }  // namespace muond

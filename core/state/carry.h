@@ -1,29 +1,31 @@
 #pragma once
 
-#include <string>
-#include <vector>
-
-#include "core/session.h"
-#include "worker/checkpoint/checkpoint_reader.h"
+#include "core/state/row_index.h"
+#include "core/state/saved_state.h"
 
 namespace muond {
 
-// What a parameter takes from a checkpoint, beside its weights.
+// What a parameter takes from a saved state, beside its weights.
 struct Carried {
-  const v1::SavedParameter* saved;
+  const SavedParameter* saved;
   bool moments;
   bool magma;
   bool neuron_variance;
+
+  [[nodiscard]] bool takes(std::string_view kind) const {
+    return kind == kMasterKind || (kind == kNeuronVarianceKind ? neuron_variance : moments);
+  }
 };
 
 // For a resume, which takes everything. Throws kRefused, naming each parameter that is missing or
 // extra, or whose shape, route or matrices differ.
-[[nodiscard]] std::vector<Carried> carry_all(const v1::Manifest& manifest,
+[[nodiscard]] std::vector<Carried> carry_all(const std::vector<SavedParameter>& saved,
                                              const std::vector<Parameter>& parameters);
 
 // For a fork, which takes the state that still means the same under the new settings. Throws
 // kRefused for names or shapes that differ.
-[[nodiscard]] std::vector<Carried> carry_compatible(const v1::Manifest& manifest,
+[[nodiscard]] std::vector<Carried> carry_compatible(const std::vector<SavedParameter>& saved,
+                                                    const OptimizerSettings& before,
                                                     const std::vector<Parameter>& parameters,
                                                     const OptimizerSettings& settings);
 
@@ -31,9 +33,5 @@ struct Carried {
 [[nodiscard]] std::vector<std::string> describe_carried(const std::vector<Carried>& carried,
                                                         const std::vector<Parameter>& parameters,
                                                         const OptimizerSettings& settings);
-
-// Fills freshly allocated state, reading only the rows that this rank owns.
-void restore_state(const CheckpointReader& reader, const std::vector<Carried>& carried,
-                   ShardedOptimizer& optimizer);
 
 }  // namespace muond

@@ -19,14 +19,15 @@ struct LrSchedule {
   double warmup_start_factor = 0;
   int count_from = 1;
 
-  std::int64_t decay_steps = 0;
+  std::int64_t decay_steps = 5000;
   std::optional<double> decay_rate;
   bool smooth = false;
 
-  double decay_phase_ratio = 0;
+  double decay_phase_ratio = 0.1;
   Decay decay_type = Decay::kLinear;
 
-  // The rate of a run's `step`th step, from 1.
+  // The rate of a run's `step`th step, from 1. Throws std::runtime_error, naming the field, for a
+  // schedule that a job would refuse.
   [[nodiscard]] double at(std::int64_t step) const;
 };
 

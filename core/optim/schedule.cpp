@@ -1,8 +1,10 @@
-#include "core/optim/lr_schedule.h"
+#include "muond/schedule.h"
 
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+
+#include "core/optim/checks.h"
 
 namespace muond {
 namespace {
@@ -38,6 +40,7 @@ double exponential(const LrSchedule& s, double elapsed, double span) {
 }  // namespace
 
 double LrSchedule::at(std::int64_t step) const {
+  check_schedule(*this);
   const auto now = static_cast<double>(step - 1 + count_from);
   const auto warmup = static_cast<double>(warmup_steps);
   if (now < warmup) {

@@ -1,0 +1,111 @@
+# The presets are plain data, which the daemon's resolver reads too.
+add_library(muond_presets OBJECT optim/presets.cpp)
+add_dependencies(muond_presets layers)
+if(NOT MUOND_WORKER)
+  return()
+endif()
+
+find_package(LibTorch REQUIRED GLOBAL)
+get_filename_component(torch_folder "${LibTorch_torch_cpu}" DIRECTORY)
+# The wheel brings its own OpenMP runtime, and a process must have only one.
+if(EXISTS "${torch_folder}/libgomp.so.1" AND NOT EXISTS "${torch_folder}/libgomp.so")
+  set(OpenMP_gomp_LIBRARY "${torch_folder}/libgomp.so.1" CACHE FILEPATH "")
+endif()
+find_package(OpenMP REQUIRED GLOBAL COMPONENTS CXX)
+
+# The whole core. It is shared, so that other projects need only find LibTorch to link it.
+add_library(muond_optimizer SHARED
+  base/parts.cpp
+  comm/communicator.cpp comm/transfer_groups.cpp comm/watchdog.cpp comm/worlds.cpp
+  kernels/bf16_product.cpp kernels/cpu_kernels.cpp kernels/cpu_product.cpp kernels/cuda_part.cpp
+  kernels/device_timer.cpp kernels/kernels.cpp kernels/row_kernels.cpp
+  optim/checks.cpp optim/magma.cpp optim/muon_update.cpp optim/newton_schulz.cpp optim/normuon.cpp
+  optim/ns_method.cpp optim/optimizer_state.cpp optim/routing.cpp optim/schedule.cpp
+  optim/settings.cpp optim/step_probe.cpp
+  sharding/gradient_reducer.cpp sharding/shard_plan.cpp sharding/weight_publisher.cpp
+  state/carry.cpp state/row_index.cpp state/tensor_map.cpp
+  optimizer.cpp session.cpp session_plan.cpp $<TARGET_OBJECTS:muond_presets>)
+set_target_properties(muond_optimizer PROPERTIES EXPORT_NAME optimizer SOVERSION 0)
+target_sources(muond_optimizer PUBLIC FILE_SET HEADERS BASE_DIRS include FILES
+  include/muond/communicator.h include/muond/mpi.h include/muond/nccl.h include/muond/optimizer.h
+  include/muond/presets.h include/muond/schedule.h include/muond/settings.h)
+target_compile_features(muond_optimizer PUBLIC cxx_std_20)
+target_link_libraries(muond_optimizer PUBLIC LibTorch::cpu PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+target_link_options(muond_optimizer INTERFACE -Wl,--allow-shlib-undefined)
+target_precompile_headers(muond_optimizer PRIVATE <ATen/core/Tensor.h>)
+# A fused multiply-add in a loop's body but not in its tail would let a shard's edge move bits.
+target_compile_options(muond_optimizer PRIVATE -ffp-contract=off -fno-semantic-interposition)
+set(fast_loops -O3 -fno-math-errno -fno-trapping-math)
+set_source_files_properties(kernels/bf16_product.cpp kernels/cpu_kernels.cpp PROPERTIES
+  COMPILE_OPTIONS "${fast_loops}" SKIP_PRECOMPILE_HEADERS ON)
+# The row kernels never see a shard, so they may fuse.
+set_source_files_properties(kernels/row_kernels.cpp PROPERTIES
+  COMPILE_OPTIONS "${fast_loops};-ffp-contract=fast" SKIP_PRECOMPILE_HEADERS ON)
+install(TARGETS muond_optimizer EXPORT muond-targets FILE_SET HEADERS)
+
+# The triangle product must come from the MKL that LibTorch itself uses. The wheel hides its copy.
+find_library(MUOND_MKL_INTERFACE mkl_intel_lp64 PATHS "${torch_folder}" NO_DEFAULT_PATH)
+if(MUOND_MKL_INTERFACE)
+  target_compile_definitions(muond_optimizer PRIVATE MUOND_HAVE_SGEMMT)
+  target_link_libraries(muond_optimizer PRIVATE "${MUOND_MKL_INTERFACE}")
+endif()
+
+# The libraries below lie beside the core's, which loads them on first use (base/parts.h).
+add_custom_target(muond_parts)
+
+# muond_add_world(NAME LIBRARY...) makes the optional installed target muond::NAME.
+function(muond_add_world name)
+  add_library(muond_${name} SHARED comm/${name}_communicator.cpp)
+  set_target_properties(muond_${name} PROPERTIES EXPORT_NAME ${name})
+  target_link_libraries(muond_${name} PUBLIC muond_optimizer PRIVATE ${ARGN})
+  install(TARGETS muond_${name} EXPORT muond-targets)
+  add_dependencies(muond_parts muond_${name})
+endfunction()
+
+if(MUOND_SERVICE)
+  set(mpi_is REQUIRED)
+endif()
+find_package(MPI ${mpi_is} GLOBAL COMPONENTS C)
+if(MPI_FOUND)
+  muond_add_world(mpi MPI::MPI_C)
+  target_compile_definitions(muond_mpi PRIVATE OMPI_SKIP_MPICXX)
+endif()
+
+set(CUDAToolkit_VERSION_MAJOR 0)
+if(MUOND_CUDA)
+  find_package(CUDAToolkit REQUIRED GLOBAL)
+  find_package(NCCL REQUIRED GLOBAL)
+  if(NOT TARGET LibTorch::cuda)
+    message(WARNING "This LibTorch has no CUDA: the CUDA libraries compile, but cannot be loaded.")
+    add_library(LibTorch::cuda INTERFACE IMPORTED)
+    target_compile_definitions(LibTorch::cuda INTERFACE C10_CUDA_NO_CMAKE_CONFIGURE_FILE)
+  endif()
+  add_library(muond_cuda MODULE
+    kernels/cuda/cublas_product.cpp kernels/cuda/cuda_kernels.cpp kernels/cuda/launch.cu)
+  set_target_properties(muond_cuda PROPERTIES CUDA_RUNTIME_LIBRARY None)
+  string(REGEX MATCH "[0-9]+" oldest_gpu "${CMAKE_CUDA_ARCHITECTURES};0")
+  target_compile_definitions(muond_cuda PRIVATE MUOND_OLDEST_GPU=${oldest_gpu})
+  target_compile_options(muond_cuda PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr>")
+  target_link_libraries(muond_cuda PRIVATE
+    LibTorch::cpu LibTorch::cuda CUDA::cudart CUDA::cublasLt NCCL::nccl)
+  install(TARGETS muond_cuda LIBRARY DESTINATION "${CMAKE_INSTALL_LIBDIR}")
+  add_dependencies(muond_parts muond_cuda)
+  muond_add_world(nccl LibTorch::cuda CUDA::cudart NCCL::nccl)
+endif()
+set_source_files_properties(kernels/cuda_part.cpp PROPERTIES
+  COMPILE_DEFINITIONS MUOND_CUDA_MAJOR=${CUDAToolkit_VERSION_MAJOR})
+
+# The fingerprint needs xxHash, so the installed library does without it.
+if(MUOND_SERVICE)
+  add_library(muond_fingerprint STATIC state/fingerprint.cpp)
+  target_link_libraries(muond_fingerprint PUBLIC muond_optimizer muond_base)
+endif()
+
+include(CMakePackageConfigHelpers)
+set(package_folder "${CMAKE_INSTALL_LIBDIR}/cmake/muond")
+configure_file(../cmake/muond-config.cmake.in muond-config.cmake @ONLY)
+write_basic_package_version_file(muond-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(EXPORT muond-targets NAMESPACE muond:: DESTINATION "${package_folder}")
+install(FILES ../cmake/FindLibTorch.cmake "${CMAKE_CURRENT_BINARY_DIR}/muond-config.cmake"
+  "${CMAKE_CURRENT_BINARY_DIR}/muond-config-version.cmake" DESTINATION "${package_folder}")

@@ -1,0 +1,54 @@
+#pragma once
+
+#include "core/optim/muon_update.h"
+
+namespace muond {
+
+// Where things are kept. Neither changes a result.
+struct Residence {
+  // See WeightPublisher::hold.
+  bool sharded_weights = false;
+  // With weights on a GPU: masters and moments lie in pinned host memory, which its kernels reach.
+  bool state_on_host = false;
+};
+
+struct SessionSettings {
+  OptimizerSettings optimizer;
+  RoutingSettings routing;
+  // What `ns_precision: auto` and the size of batches are chosen for.
+  NsHardware hardware = NsHardware::kCpuFp32;
+  Layout layout = Layout::kOwner;
+  Residence residence;
+  // Each replaces the plan's own choice. PlanOptions gives their meanings.
+  std::map<int, std::vector<std::int64_t>> fixed_rows;
+  std::optional<std::int64_t> batch_elements;
+  std::optional<std::int64_t> buffer_elements;
+};
+
+// What one rank's part of a session takes, leaving out the model's own weights and gradients.
+struct RankCost {
+  std::int64_t state_bytes = 0;
+  // On the weights' device: at all times, and in addition during the update.
+  std::int64_t lasting_bytes = 0;
+  std::int64_t update_bytes = 0;
+  // In a step.
+  std::int64_t sent_bytes = 0;
+  std::int64_t matrices = 0;
+  double newton_schulz_flops = 0;
+};
+
+// All that a session decides before it allocates anything: the routes, and who holds which rows.
+struct SessionPlan {
+  // Checks the arguments as a job's are checked, and throws kInvalid.
+  SessionPlan(const std::vector<ParameterSpec>& specs, SessionSettings given, int world_size);
+
+  // By rank, for steps of this many lanes. With `measures`, some of them are measured.
+  [[nodiscard]] std::vector<RankCost> costs(int lanes, at::ScalarType weight_type,
+                                            bool measures) const;
+
+  SessionSettings settings;
+  std::vector<Parameter> parameters;
+  ShardPlan shards;
+};
+
+}  // namespace muond

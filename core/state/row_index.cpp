@@ -1,0 +1,60 @@
+#include "core/state/row_index.h"
+
+#include <ATen/ops/empty.h>
+
+#include <charconv>
+
+#include "core/base/require.h"
+
+namespace muond {
+
+void RowIndex::add(const std::string& key, at::IntArrayRef shape, Read read) {
+  const std::size_t slash = key.rfind('/');
+  std::int64_t first_row = -1;
+  std::from_chars(key.data() + (slash + 1), key.data() + key.size(), first_row);
+  require(slash != std::string::npos && first_row >= 0 && shape.size() == 2, key,
+          " is no part of an optimizer's state");
+  parts_[key.substr(0, slash)][first_row * shape[1]] = {shape[0], shape[1], std::move(read)};
+}
+
+std::pair<std::int64_t, std::int64_t> RowIndex::extent(std::string_view kind,
+                                                       const std::string& parameter) const {
+  const auto stored = parts_.find(c10::str(kind, "/", parameter));
+  if (stored == parts_.end()) return {};
+  const auto& [start, last] = *stored->second.rbegin();
+  return {start / std::max<std::int64_t>(1, last.cols) + last.rows, last.cols};
+}
+
+bool RowIndex::walk(std::string_view kind, const std::string& parameter, std::int64_t first,
+                    std::int64_t count, const Visit& visit) const {
+  const auto stored = parts_.find(c10::str(kind, "/", parameter));
+  for (const std::int64_t end = first + count; first < end;) {
+    if (stored == parts_.end() || stored->second.begin()->first > first) return false;
+    const auto& [start, part] = *std::prev(stored->second.upper_bound(first));
+    const std::int64_t taken = std::min(end, start + part.rows * part.cols) - first;
+    if (taken <= 0) return false;
+    visit(part, first - start, taken);
+    first += taken;
+  }
+  return true;
+}
+
+bool RowIndex::covers(std::string_view kind, const std::string& parameter, std::int64_t first,
+                      std::int64_t count) const {
+  return walk(kind, parameter, first, count, [](const Part&, std::int64_t, std::int64_t) {});
+}
+
+at::Tensor RowIndex::read(std::string_view kind, const std::string& parameter, std::int64_t first,
+                          std::int64_t count) const {
+  at::Tensor values = at::empty({count}, at::kFloat);
+  std::int64_t done = 0;
+  const auto copy = [&](const Part& part, std::int64_t offset, std::int64_t taken) {
+    values.narrow(0, std::exchange(done, done + taken), taken).copy_(part.read(offset, taken));
+  };
+  if (!walk(kind, parameter, first, count, copy))
+    throw Error(ErrorKind::kDamaged,
+                c10::str("the state lacks part of the ", kind, " of ", parameter));
+  return values;
+}
+
+}  // namespace muond

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "core/optim/optimizer_state.h"
+
+namespace muond {
+
+// The one state format. A parameter's FP32 state is rows under a key of its kind, its name and the
+// first row's number, so no part of it depends on the ranks that held it. A job's checkpoint and
+// muond::Optimizer::State are two containers of it.
+
+// A parameter as it was saved. Every rank has the same list of these.
+struct SavedParameter {
+  std::string name;
+  std::vector<std::int64_t> shape;
+  Route route = Route::kAdamw;
+  std::int64_t cols = 0;
+  std::vector<std::int64_t> matrix_rows;
+  SharedState shared;
+};
+
+// One rank's share, in memory of its own.
+struct SavedState {
+  std::vector<SavedParameter> parameters;
+  std::vector<StateRows> rows;
+
+  // "KIND/PARAMETER/FIRST".
+  [[nodiscard]] std::string key_of(const StateRows& own) const {
+    return c10::str(own.kind, "/", parameters[own.parameter].name, "/", own.first_row);
+  }
+};
+
+[[nodiscard]] inline SavedParameter saved_as(const Parameter& p, const SharedState& shared) {
+  return {p.spec.name, p.spec.shape, p.route, p.cols, p.matrix_rows, shared};
+}
+
+}  // namespace muond

@@ -1,0 +1,18 @@
+# The decoder's operators need only the core, so they can be tested on a host with LibTorch alone.
+add_library(muond_ops STATIC decoder/ops.cpp)
+target_link_libraries(muond_ops PUBLIC muond_optimizer PRIVATE OpenMP::OpenMP_CXX)
+if(NOT MUOND_SERVICE AND NOT MUOND_MODELS)
+  return()
+endif()
+
+# Shared, so that it can be rebuilt under a worker on a host that has no gRPC to link one with.
+add_library(muond_models SHARED
+  data/corpus.cpp data/input_file.cpp data/safetensors.cpp data/sample_order.cpp
+  data/tensor_dataset.cpp data/token_dataset.cpp data/token_file.cpp
+  decoder/decoder.cpp decoder/decoder_layout.cpp decoder/decoder_pass.cpp
+  decoder/language_workload.cpp decoder/pretrained.cpp
+  exported_workload.cpp lane_runner.cpp replay_workload.cpp weights_file.cpp workload.cpp)
+target_link_libraries(muond_models
+  PUBLIC muond_optimizer muond_base PRIVATE muond_ops nlohmann_json::nlohmann_json)
+target_precompile_headers(muond_models PRIVATE <ATen/core/Tensor.h> <fmt/format.h> <filesystem>)
+install(TARGETS muond_models)

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace muond {
+
+// A built-in decoder as plain data. Its family fills in the names and the structure, and a job the
+// rest, whose meanings are those of the job's keys.
+struct DecoderSpec {
+  // Of modules, as in the family's files. A part whose name is empty does not exist.
+  struct Names {
+    std::string embedding;
+    // A learned table. Without it, positions are rotary.
+    std::string positions;
+    // A layer's number follows this, and then one of the names up to `experts`.
+    std::string layers;
+    std::string attention_norm;
+    // Query, key and value, or one matrix that holds them in that order.
+    std::vector<std::string> qkv;
+    std::string query_norm;
+    std::string key_norm;
+    std::string attention_output;
+    std::string mlp_norm;
+    std::string mlp;
+    std::string router;
+    std::string experts;
+    // Within the MLP, or within an expert.
+    std::string gate;
+    std::string up;
+    std::string down;
+    std::string final_norm;
+    std::string head;
+  };
+  struct RopeScaling {
+    double factor = 1;
+    // Llama 3's rule, which slows only the low frequencies. Without it, all are slowed.
+    bool by_frequency = false;
+    double low_freq_factor = 0;
+    double high_freq_factor = 0;
+    std::int64_t original_length = 0;
+  };
+  struct Lora {
+    std::int64_t rank = 0;
+    double alpha = 0;
+    double dropout = 0;
+    std::vector<std::string> targets;
+  };
+
+  Names names;
+  // LayerNorm, in place of RMSNorm.
+  bool norm_has_bias = false;
+  bool qkv_bias = false;
+  bool output_bias = false;
+  bool mlp_bias = false;
+  // The family's files hold hidden matrices as [inputs, outputs].
+  bool is_stored_transposed = false;
+  // The matrices that write to the residual stream start smaller with depth.
+  bool scales_residual_start = false;
+  // Whether `pad_token_id` keeps a row of the embedding from training.
+  bool honours_padding = true;
+
+  std::int64_t vocab_size = 0;
+  std::int64_t hidden_size = 0;
+  std::int64_t intermediate_size = 0;
+  int layers = 0;
+  std::int64_t heads = 0;
+  std::int64_t key_heads = 0;
+  std::int64_t head_dim = 0;
+  std::int64_t max_positions = 0;
+  double norm_eps = 0;
+  double rope_theta = 0;
+  std::optional<RopeScaling> rope_scaling;
+  bool ties_embeddings = false;
+  double initializer_range = 0;
+  std::string activation;
+  double attention_dropout = 0;
+  double residual_dropout = 0;
+  double embedding_dropout = 0;
+  // The row of the embedding that gets no gradient, or -1.
+  std::int64_t padding_token = -1;
+  std::int64_t experts = 0;
+  std::int64_t experts_per_token = 0;
+  std::int64_t expert_size = 0;
+  bool normalizes_shares = false;
+  // By layer.
+  std::vector<bool> has_experts;
+  double balancing_weight = 0;
+  std::optional<Lora> lora;
+
+  [[nodiscard]] bool is_rotary() const { return names.positions.empty(); }
+  [[nodiscard]] bool is_gated() const { return !names.gate.empty(); }
+};
+
+}  // namespace muond

@@ -1,0 +1,123 @@
+#include "worker/job/job_workload.h"
+
+#include "core/base/fail.h"
+#include "models/families/family.h"
+
+namespace muond {
+namespace {
+
+Batching batching_of(const v1::Training& training) {
+  return {training.batch_size(), training.micro_batch_size(),
+          static_cast<std::uint64_t>(training.seed())};
+}
+
+template <typename Paths>
+TokenSource source_of(std::string key, const Paths& paths, double weight = 1) {
+  return {std::move(key), {paths.begin(), paths.end()}, weight};
+}
+
+LanguageSpec language_spec(const v1::Job& job) {
+  const v1::Data& data = job.data();
+  LanguageSpec spec{.decoder = decoder_spec(job.model()),
+                    .data = {.validation_fraction = data.validation_fraction(),
+                             .format = data.format(),
+                             .sequence_length = data.sequence_length(),
+                             .vocab_size = job.model().vocab_size()},
+                    .batching = batching_of(job.training()),
+                    .activation_checkpointing = job.training().activation_checkpointing()};
+  if (job.model().has_from()) spec.from = job.model().from();
+  if (job.training().muon().has_qk_clip()) spec.qk_clip = job.training().muon().qk_clip();
+  if (!data.train().empty()) spec.data.training.push_back(source_of("data.train", data.train()));
+  for (int index = 0; const v1::Source& source : data.mixture()) {
+    spec.data.training.push_back(
+        source_of(fmt::format("data.mixture[{}].train", index++), source.train(), source.weight()));
+  }
+  if (!data.validation().empty())
+    spec.data.validation = source_of("data.validation", data.validation());
+  return spec;
+}
+
+ExportedSpec exported_spec(const v1::Job& job) {
+  const v1::Data& data = job.data();
+  // DeePMD-kit's rules know only names and shapes.
+  ExportedSpec spec{job.model().from(),
+                    job.resources().device(),
+                    {},
+                    batching_of(job.training()),
+                    job.training().muon().preset() != "deepmd"};
+  for (const v1::Task& task : data.tasks()) {
+    spec.tasks.push_back(
+        {task.name(), task.train(), {}, data.validation_fraction(), task.weight()});
+    if (task.has_validation()) spec.tasks.back().validation = task.validation();
+  }
+  if (!data.tasks().empty()) return spec;
+  spec.tasks.push_back({"", data.train(0), {}, data.validation_fraction()});
+  if (!data.validation().empty()) spec.tasks.back().validation = data.validation(0);
+  return spec;
+}
+
+}  // namespace
+
+DecoderSpec decoder_spec(const v1::Model& model) {
+  const Family* family = find_family(model.type());
+  if (family == nullptr)
+    refuse_key("model.type", "this muon-worker does not know {}; is it older than muond?",
+               model.type());
+  DecoderSpec spec = family->spec;
+  spec.qkv_bias = spec.qkv_bias || model.attention_bias();
+  spec.output_bias = spec.output_bias || model.attention_bias();
+  spec.mlp_bias = spec.mlp_bias || model.mlp_bias();
+  spec.vocab_size = model.vocab_size();
+  spec.hidden_size = model.hidden_size();
+  spec.intermediate_size = model.intermediate_size();
+  spec.layers = model.num_hidden_layers();
+  spec.heads = model.num_attention_heads();
+  spec.key_heads = model.has_num_key_value_heads() ? model.num_key_value_heads() : spec.heads;
+  spec.head_dim = model.has_head_dim() ? model.head_dim() : spec.hidden_size / spec.heads;
+  spec.max_positions = model.max_position_embeddings();
+  spec.norm_eps = spec.norm_has_bias ? model.layer_norm_epsilon() : model.rms_norm_eps();
+  spec.rope_theta = model.rope_theta();
+  if (const v1::RopeScaling& rope = model.rope_scaling(); model.has_rope_scaling()) {
+    spec.rope_scaling = {rope.factor(), rope.type() == "llama3", rope.low_freq_factor(),
+                         rope.high_freq_factor(), rope.original_max_position_embeddings()};
+  }
+  spec.ties_embeddings = model.tie_word_embeddings();
+  spec.initializer_range = model.initializer_range();
+  spec.activation = model.hidden_act();
+  spec.attention_dropout = model.attention_dropout();
+  spec.residual_dropout = model.resid_pdrop();
+  spec.embedding_dropout = model.embd_pdrop();
+  if (model.has_pad_token_id() && spec.honours_padding)
+    spec.padding_token = (model.pad_token_id() + spec.vocab_size) % spec.vocab_size;
+  spec.experts = model.num_experts();
+  spec.experts_per_token = model.num_experts_per_tok();
+  spec.expert_size = model.moe_intermediate_size();
+  spec.normalizes_shares = model.norm_topk_prob();
+  spec.balancing_weight = model.router_aux_loss_coef();
+  for (int layer = 0; layer < spec.layers; ++layer) {
+    spec.has_experts.push_back(spec.experts > 0 && (layer + 1) % model.decoder_sparse_step() == 0 &&
+                               std::ranges::count(model.mlp_only_layers(), layer) == 0);
+  }
+  if (const v1::Lora& lora = model.lora(); model.has_lora()) {
+    spec.lora = {
+        lora.rank(), lora.alpha(), lora.dropout(), {lora.targets().begin(), lora.targets().end()}};
+  }
+  return spec;
+}
+
+std::unique_ptr<Workload> make_workload(const v1::Job& job) {
+  if (job.model().type() == "replay") return make_replay_workload(job.model().from());
+  if (job.model().type() == "exported") return make_exported_workload(exported_spec(job));
+  return make_language_workload(language_spec(job));
+}
+
+Lanes lanes_of(const v1::Job& job) {
+  if (!job.has_data()) return {};
+  return {job.training().lanes(), job.training().batch_size() / job.training().micro_batch_size()};
+}
+
+at::ScalarType weight_type_of(const v1::Job& job) {
+  return job.training().precision() == "bf16" ? at::kBFloat16 : at::kFloat;
+}
+
+}  // namespace muond

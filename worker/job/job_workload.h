@@ -1,0 +1,18 @@
+#pragma once
+
+#include "models/lane_runner.h"
+#include "models/workloads.h"
+#include "muond/v1/job.pb.h"
+
+namespace muond {
+
+// Turns a resolved job into the models' plain structs. No default is decided here.
+
+// Throws kInvalid for the key at fault.
+[[nodiscard]] std::unique_ptr<Workload> make_workload(const v1::Job& job);
+
+[[nodiscard]] DecoderSpec decoder_spec(const v1::Model& model);
+[[nodiscard]] Lanes lanes_of(const v1::Job& job);
+[[nodiscard]] at::ScalarType weight_type_of(const v1::Job& job);
+
+}  // namespace muond

@@ -1,0 +1,62 @@
+#include "worker/train/world.h"
+
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include "common/daemon_home.h"
+#include "core/base/fail.h"
+#include "core/comm/single_rank.h"
+#include "core/comm/worlds.h"
+#include "core/kernels/cuda_part.h"
+
+namespace muond {
+namespace {
+
+bool shares_gpu() { return environment_variable("MUOND_TEST_SHARE_GPU").has_value(); }
+
+at::Device open_device(const v1::RankPlace& place) {
+  if (!place.has_gpu()) return at::kCPU;
+  const int index = shares_gpu() ? 0 : place.gpu();
+  const GpuSurvey found = cuda_part().survey();
+  if (index < std::ssize(found.gpus)) return {at::kCUDA, static_cast<c10::DeviceIndex>(index)};
+  fail(ErrorKind::kRefused, "GPU {} of {} cannot be used: {}", index, place.host(),
+       found.problem.empty()
+           ? fmt::format("the host has {}; see `gpus` in the daemon's config", found.gpus.size())
+           : found.problem);
+}
+
+}  // namespace
+
+void prepare_to_share_gpu(int rank) {
+  if (!shares_gpu()) return;
+  ::setenv("NCCL_HOSTID", fmt::format("muond-rank-{}", rank).c_str(), 1);
+  ::setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+  ::setenv("NCCL_IB_DISABLE", "1", 0);
+}
+
+World::World(const v1::Attempt& attempt, int rank)
+    : timeout_(attempt.job().resources().transfer_timeout_seconds()),
+      device_(open_device(attempt.places(rank))),
+      guard_(device_),
+      host_(attempt.places_size() == 1 ? std::make_unique<SingleRank>()
+                                       : load_and_join_mpi(timeout_)) {
+  if (host_->world_size() == attempt.places_size()) return;
+  fail(ErrorKind::kInvalid,
+       "{} ranks were started, but MPI joined {}; are mpirun and libmpi from one Open MPI?",
+       attempt.places_size(), host_->world_size());
+}
+
+Communicator& World::on_device() {
+  if (device_.is_cpu() || (host_->world_size() == 1 && !shares_gpu())) return *host_;
+  if (!gpus_) gpus_ = load_and_join_nccl(*host_, device_, timeout_);
+  return *gpus_;
+}
+
+std::optional<std::int64_t> World::peak_gpu_bytes() const {
+  if (device_.is_cpu()) return std::nullopt;
+  return c10::getDeviceAllocator(device_.type())
+      ->getDeviceStats(device_.index())
+      .reserved_bytes.front()
+      .peak;
+}
+
+}  // namespace muond

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <c10/core/DeviceGuard.h>
+
+#include <memory>
+
+#include "core/comm/communicator.h"
+#include "muond/v1/worker_link.pb.h"
+
+namespace muond {
+
+// A rank's device, and its links to the other ranks. Make one per process, before any tensor work.
+class World {
+ public:
+  // Collective. A single rank needs neither MPI nor NCCL.
+  World(const v1::Attempt& attempt, int rank);
+
+  [[nodiscard]] at::Device device() const { return device_; }
+  // For tensors on the CPU.
+  [[nodiscard]] Communicator& host() const { return *host_; }
+  // Collective on its first call. For tensors on `device`.
+  [[nodiscard]] Communicator& on_device();
+
+  // The most that PyTorch's allocator has held on the GPU; nothing on the CPU.
+  [[nodiscard]] std::optional<std::int64_t> peak_gpu_bytes() const;
+
+ private:
+  std::chrono::duration<double> timeout_;
+  at::Device device_;
+  c10::DeviceGuard guard_;
+  std::unique_ptr<Communicator> host_;
+  std::unique_ptr<Communicator> gpus_;
+};
+
+// With $MUOND_TEST_SHARE_GPU set, every rank uses the first GPU, so that a host with one card can
+// test NCCL. NCCL allows that if it takes each rank for a host of its own, which this arranges. It
+// changes the environment, so call it before there is a second thread.
+void prepare_to_share_gpu(int rank);
+
+}  // namespace muond
