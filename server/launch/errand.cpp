@@ -24,11 +24,13 @@ File nameless_file() {
 
 }  // namespace
 
-Errand::Errand(Children& children, std::vector<std::string> arguments, double deadline_seconds)
+Errand::Errand(Children& children, std::vector<std::string> arguments, double deadline_seconds,
+               std::map<std::string, std::string> environment)
     : children_(children), program_(arguments.front()), seconds_left_(deadline_seconds) {
   try {
     output_.emplace(nameless_file());
-    pid_ = children_.start({std::move(arguments), {}, path_of(output_->descriptor())});
+    pid_ = children_.start(
+        {std::move(arguments), std::move(environment), path_of(output_->descriptor())});
   } catch (const Error& error) {
     start_error_ = error.what();
   }

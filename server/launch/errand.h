@@ -20,7 +20,8 @@ class Errand {
     bool started = true;
   };
 
-  Errand(Children& children, std::vector<std::string> arguments, double deadline_seconds);
+  Errand(Children& children, std::vector<std::string> arguments, double deadline_seconds,
+         std::map<std::string, std::string> environment = {});
   Errand(const Errand&) = delete;
   Errand& operator=(const Errand&) = delete;
   ~Errand();

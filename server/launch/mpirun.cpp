@@ -134,7 +134,9 @@ Command ranks_command(const v1::DaemonConfig& config, const v1::Attempt& attempt
 
 std::string check_mpirun(const v1::DaemonConfig& config, Children& children) {
   const fs::path mpirun = find_mpirun(config);
-  const Errand::Result asked = Errand(children, {mpirun, "--version"}, 60).wait();
+  const Errand::Result asked = Errand(children, {mpirun, "--version"}, 60,
+                                      {{"HOME", environment_variable("HOME").value_or("/")}})
+                                   .wait();
   if (!asked.started) refuse_mpi(asked.output);
   // The config's own command may be a site's wrapper, which answers as it likes.
   if (config.has_mpirun()) return fmt::format("{}, from the daemon's config", mpirun.string());

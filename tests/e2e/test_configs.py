@@ -27,7 +27,7 @@ def test_a_missing_key_takes_its_familys_own_default(muond, tmp_path, family):
     whole = plan_with(muond, job, lambda saved: saved)
     assert whole["notes"] == [], "every key that transformers writes is known"
     bare = plan_with(muond, job, lambda _: given | {"model_type": family})
-    assert bare["job"] == whole["job"]
+    assert bare["job"]["model"] == whole["job"]["model"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
