@@ -164,9 +164,7 @@ class ExportedWorkload final : public Workload {
       add(figures.loss, outputs.front().mul(samples));
       for (std::size_t output = 1; const int parameter : task.gradients) {
         const at::Tensor& gradient = outputs.at(output++);
-        if (weights[parameter].requires_grad())
-          add(gradients[parameter],
-              gradient.mul(samples / static_cast<double>(batching_.batch_size)));
+        if (weights[parameter].requires_grad()) add(gradients[parameter], gradient.mul(samples));
       }
     }
     return std::make_unique<WholePass>(std::move(gradients), figures);

@@ -29,8 +29,8 @@ class Pass {
   virtual ~Pass() = default;
 
   virtual void forward(int stage) = 0;
-  // This micro-batch's part of the gradient of the step's mean loss, for each of the stage's
-  // parameters; undefined for one that has none.
+  // The gradient of the micro-batch's summed loss, for each of the stage's parameters; undefined
+  // for one that has none. The step divides once, by all of its targets.
   [[nodiscard]] virtual std::vector<at::Tensor> backward(int stage) = 0;
 
   // After the last `forward`.

@@ -105,10 +105,7 @@ class DecoderPass final : public Pass {
     figures_.loss = stages_.back().output.hidden.detach();
     if (!logits_.empty()) figures_.notes[kLargestLogits] = at::stack(logits_);
     if (!options_.training_index) return;
-    const double micro_batches = static_cast<double>(spec_.batching.batch_size) /
-                                 static_cast<double>(spec_.batching.micro_batch_size);
-    const auto tokens = static_cast<double>(targets_.numel());
-    upstream_ = at::full_like(figures_.loss, 1 / (tokens * micro_batches));
+    upstream_ = figures_.loss.new_ones({});
 
     // As in `transformers`, the balancing loss pools all layers: it is the expert count times the
     // dot product of each expert's share of the choices with its mean probability.
@@ -120,13 +117,14 @@ class DecoderPass final : public Pass {
       probabilities.push_back(stage.output.router_probabilities.detach());
     }
     if (counts.empty()) return;
-    const double rows = tokens * static_cast<double>(counts.size());
+    const double rows = static_cast<double>(targets_.numel() * std::ssize(counts));
     const at::Tensor slopes = at::stack(counts)
                                   .sum(0)
                                   .to(targets_.device(), at::kFloat)
                                   .mul(static_cast<double>(layout_.spec.experts) / (rows * rows));
     figures_.notes[kBalancingLoss] = at::stack(probabilities).sum(0).mul(slopes).sum();
-    router_seed_ = slopes.mul(layout_.spec.balancing_weight / micro_batches);
+    // It counts once for each target, since the step will divide by the targets.
+    router_seed_ = slopes.mul(layout_.spec.balancing_weight * figures_.targets);
   }
 
   const LanguageSpec& spec_;

@@ -1,13 +1,11 @@
-// Runs under mpirun, on any number of ranks.
-
 #include <ATen/ops/full.h>
 #include <gmock/gmock.h>
 
 #include <atomic>
 
 #include "common/checkpoint_folder.h"
-#include "muond/mpi.h"
 #include "tests/support/temporary_folder.h"
+#include "tests/worker/world.h"
 #include "worker/checkpoint/checkpoint_writer.h"
 
 namespace muond {
@@ -15,8 +13,6 @@ namespace {
 
 using testing::AllOf;
 using testing::HasSubstr;
-
-Communicator* world = nullptr;
 
 // Fails the Nth write, sync or rename. A write before that takes only a part, as a full disk's may.
 class FullDisk final : public FileSystem {
@@ -94,10 +90,3 @@ TEST(CheckpointWriter, AFailureAtAnyCallReachesAllRanksLosesNothingAndCanBeRetri
 
 }  // namespace
 }  // namespace muond
-
-int main(int argc, char** argv) {
-  testing::InitGoogleTest(&argc, argv);
-  const auto comm = muond::join_mpi_world(std::chrono::seconds(60));
-  muond::world = comm.get();
-  return RUN_ALL_TESTS();
-}

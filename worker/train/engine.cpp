@@ -71,6 +71,8 @@ Engine::Step Engine::train_step() {
   const std::size_t talks_in_passes = talking.count();
   micro_batches_taken_ += lanes_of(job_).micro_batches;
   const double targets = total_targets(figures);
+  // Without targets there is no loss, and the gradients are zeros or were recorded.
+  if (targets > 0) extras.gradient_divisor = targets;
 
   const Rates rates{schedules_.muon ? schedules_.muon->at(step_) : 0, schedules_.adam.at(step_)};
   Workload::Conclusion conclusion;
