@@ -1,5 +1,10 @@
-"""Generates the package's gRPC code from ../proto when it is built."""
+"""Builds the package, for the pyproject.toml here and the one at the repository's root.
 
+It generates the gRPC code from proto/. With $MUOND_PROGRAMS, the folder that `./dev wheel` lays
+out, the wheel gets the programs too. Without it the build needs no compiler and no PyTorch.
+"""
+
+import os
 from importlib import metadata, resources
 from pathlib import Path
 from typing import Any
@@ -8,21 +13,37 @@ from grpc_tools import protoc
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from hatchling.metadata.plugin.interface import MetadataHookInterface
 
+CLIENT = Path(__file__).parent
+PROGRAMS = os.environ.get("MUOND_PROGRAMS")
 
-class GenerateStubs(BuildHookInterface[Any]):
+
+class AddFiles(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        protos = Path(self.root).parent / "proto"
+        protos = CLIENT.parent / "proto"
         names = ["key", "job", "plan", "run", "coordinator"]
         includes = [f"-I{protos}", f"-I{resources.files('grpc_tools') / '_proto'}"]
         for outputs, files in ((["python", "pyi"], names), (["grpc_python"], ["coordinator"])):
-            flags = [f"--{output}_out={self.root}" for output in outputs]
+            flags = [f"--{output}_out={CLIENT}" for output in outputs]
             if protoc.main(["protoc", *includes, *flags, *(f"muond/v1/{f}.proto" for f in files)]):
                 raise RuntimeError(f"protoc could not compile {protos}")
+        if PROGRAMS:
+            # No part of it links Python, so one wheel serves every version.
+            build_data |= {"pure_python": False, "tag": "py3-none-linux_x86_64"}
+            build_data["force_include"][PROGRAMS] = "muond"
 
 
-class PinRuntimes(MetadataHookInterface):
-    """Generated code refuses a runtime older than its generator."""
-
+class AddMetadata(MetadataHookInterface):
     def update(self, project: dict[str, Any]) -> None:
+        # Generated code refuses a runtime older than its generator.
         generator = metadata.requires("grpcio-tools") or []
         project["dependencies"] = [r for r in generator if r.startswith(("grpcio", "protobuf"))]
+        torch = "torch"
+        project["scripts"] = {}
+        if PROGRAMS:
+            torch += "==" + Path(PROGRAMS, "bin/torch-version").read_text().strip()
+            project["scripts"] = {name: f"muond._programs:{name}" for name in ("muond", "muonctl")}
+        project["optional-dependencies"] = {
+            "tokenize": ["tokenizers", "numpy"],
+            "export": [torch, "safetensors"],
+            "torch": [torch],
+        }

@@ -12,17 +12,16 @@ import zipfile
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from muond.exporting import ExportError
+from muond.errors import ExportError
 
-if TYPE_CHECKING:
-    from muond.exporting import Inputs
+Inputs = Sequence[torch.Tensor] | Mapping[str, torch.Tensor]
 
 FORMAT_VERSION = 1
 

@@ -13,6 +13,8 @@ from typing import Any
 
 import grpc
 
+from muond._programs import FOLDER, environment
+from muond.errors import MuondError
 from muond.v1 import coordinator_pb2 as messages
 from muond.v1.coordinator_pb2_grpc import CoordinatorStub
 from muond.v1.plan_pb2 import Plan
@@ -21,14 +23,6 @@ from muond.v1.run_pb2 import Run, StepMetrics
 Job = str | os.PathLike[str] | Mapping[str, Any]
 
 _CHANNEL_OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", 256 << 20)]
-
-
-class MuondError(Exception):
-    """A refused or failed call. `code` is its gRPC status, such as "INVALID_ARGUMENT"."""
-
-    def __init__(self, code: str, message: str) -> None:
-        super().__init__(message)
-        self.code = code
 
 
 def _is_local(address: str) -> bool:
@@ -168,11 +162,15 @@ class Client:
 
 
 def _start_daemon() -> None:
-    if muonctl := shutil.which("muonctl"):
-        started = subprocess.run([muonctl, "status"], capture_output=True, text=True)
+    if muonctl := shutil.which("muonctl", path=FOLDER) or shutil.which("muonctl"):
+        started = subprocess.run(
+            [muonctl, "status"], capture_output=True, text=True, env=environment()
+        )
         if started.returncode != 0:
             raise MuondError("UNAVAILABLE", started.stderr.strip())
     elif not (_home() / "muond.sock").exists():
         raise MuondError(
-            "UNAVAILABLE", f"no daemon serves {_home()}, and muonctl is not on PATH to start one"
+            "UNAVAILABLE",
+            f"no daemon serves {_home()}, and muonctl is not on PATH to start one. "
+            "This install has only the client; the wheel from `./dev wheel` has the programs too",
         )

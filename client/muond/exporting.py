@@ -6,14 +6,14 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from muond.errors import ExportError
+
 if TYPE_CHECKING:
     import torch
 
-    Inputs = Sequence[torch.Tensor] | Mapping[str, torch.Tensor]
+    from muond._compiler import Inputs
 
-
-class ExportError(Exception):
-    """The module cannot be exported, for the reason given."""
+__all__ = ["ExportError", "export", "export_tasks"]
 
 
 def export(

@@ -54,7 +54,7 @@ def test_the_readmes_first_run(own_muond):
     shutil.copy(own_muond.folder / "text.txt", own_muond.folder / "input.txt")
     assert "http://127.0.0.1:" in run_in_shell(own_muond, shell_block("README.md", "muonctl init"))
     (run,) = own_muond.json("list")["runs"]
-    assert (run["state"], len(run["last_workers"]), run["warnings"]) == ("succeeded", 3, [])
+    assert (run["state"], len(run["last_workers"]), run["warnings"]) == ("succeeded", 1, [])
     model = transformers.AutoModelForCausalLM.from_pretrained(own_muond.folder / "my-model")
     assert model.config.hidden_size == 64
 

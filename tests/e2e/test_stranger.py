@@ -52,12 +52,12 @@ def test_the_conda_package_builds_and_runs(clone, tmp_path):
     assert_first_run_works(tmp_path / "muond-env", tmp_path / "work")
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", "git", "git#subdirectory=client"])
 def test_the_python_package_installs(clone, tmp_path, muond, source):
     shell(f"{sys.executable} -m venv venv", tmp_path)
     if source == "wheel":
         shell("venv/bin/pip wheel --quiet --no-deps clone/client", tmp_path)
-    what = "*.whl" if source == "wheel" else f"'git+file://{clone}#subdirectory=client'"
+    what = "*.whl" if source == "wheel" else f"'git+file://{clone}{source[3:]}'"
     shell(f"venv/bin/pip install --quiet {what}", tmp_path)
     shutil.rmtree(clone)
     muond.ctl("init", tmp_path / "job.yaml", "--data=text.txt")

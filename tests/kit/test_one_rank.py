@@ -1,0 +1,159 @@
+"""Whole jobs on one rank of the device, against the CPU and against themselves."""
+
+import contextlib
+import json
+import os
+import runpy
+import signal
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+
+import muond as package
+from support import checkpoints
+from support.daemon import ROOT, changed
+from support.device import DEVICE, JOB, device_daemon, example
+
+pytestmark = pytest.mark.kit
+needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="only a GPU has this")
+ON_THE_CPU = {
+    "resources.device": "cpu",
+    "training.precision": "fp32",
+    "training.muon.ns_precision": "fp32",
+}
+# What `auto` gives on a GPU. On the CPU it keeps a run from being compared with itself.
+AS_ON_A_GPU = {"training.muon.ns_precision": "auto" if DEVICE == "cuda" else "fp16"}
+
+
+@pytest.fixture(scope="module")
+def muond(tmp_path_factory):
+    with contextlib.closing(device_daemon(tmp_path_factory.mktemp("kit"))) as daemon:
+        yield daemon
+
+
+def losses(muond, job, steps):
+    return [row["loss"] for row in muond.metrics(muond.train(job, f"--until={steps}"))]
+
+
+@pytest.mark.parametrize(("name", "steps"), [("shakespeare", 30), ("experts", 20)])
+def test_an_example_jobs_loss_tracks_the_cpus(muond, name, steps):
+    expected = losses(muond, example(name, ON_THE_CPU), steps)
+    assert expected[-1] < 0.8 * expected[0]
+    for precision, at_first in (("fp32", 1e-5), ("bf16", 2e-3)):
+        ours = losses(muond, example(name, AS_ON_A_GPU | {"training.precision": precision}), steps)
+        assert ours[0] == pytest.approx(expected[0], rel=at_first), precision
+        assert ours == pytest.approx(expected, rel=0.02), precision
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_pause_and_a_killed_rank_move_no_bit(muond, precision):
+    keys = {"training.precision": precision, "training.steps": 400, "checkpoint.every": 25}
+    job = changed(JOB, keys | {"training.batch_size": 4, "model.attention_dropout": 0.1})
+    paused = muond.train(job, "--until=30")
+    muond.ctl("resume", paused["id"])
+    os.kill(muond.training(paused["id"], past_step=60)["workers"][0]["pid"], signal.SIGKILL)
+    run = muond.json("wait", paused["id"])
+    assert run["restarts"] == 1
+    assert muond.trajectory(run) == muond.trajectory(muond.train(job))
+
+
+def test_a_checkpoint_moves_between_the_cpu_and_the_device(muond):
+    job = changed(JOB, ON_THE_CPU)
+    run = muond.train(job, "--until=6")
+    # A load fails unless the state on the device has the checkpoint's fingerprint.
+    run = muond.resume(run, {"resources.device": DEVICE}, "--until=12")
+    assert run["environment"]["device"] == DEVICE
+    run = muond.resume(run, {"resources.device": "cpu"})
+    assert any("processor changed" in warning for warning in run["warnings"]) == (DEVICE != "cpu")
+    assert run["val_loss"] == pytest.approx(muond.train(job)["val_loss"], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"resources.weights": "sharded"},
+        {"training.activation_checkpointing": True},
+        {"training.stats_every": 1},
+    ],
+    ids=["sharded weights", "recomputation", "statistics"],
+)
+def test_a_key_that_only_saves_memory_or_measures_moves_no_bit(muond, keys):
+    assert muond.trajectory(muond.train(changed(JOB, keys))) == muond.trajectory(muond.train(JOB))
+
+
+@needs_gpu
+def test_offload_moves_no_bit(muond):
+    job = changed(JOB, {"training.optimizer": "adamw", "training.muon": None})
+    paused = muond.train(changed(job, {"training.optimizer_cpu_offload": True}), "--until=7")
+    assert muond.trajectory(muond.resume(paused)) == muond.trajectory(muond.train(job))
+
+
+def test_statistics_and_phase_times(muond):
+    def measured(keys):
+        run = muond.train(changed(JOB, ON_THE_CPU | keys | {"training.steps": 5}))
+        lines = muond.ctl("metrics", run["id"], "--parameters").stdout.splitlines()
+        return muond.metrics(run)[-1], list(map(json.loads, lines))
+
+    (row, ours), (cpu_row, expected) = measured({"resources.device": DEVICE}), measured({})
+    assert len(ours) == 20
+    for own, theirs in zip(ours, expected, strict=True):
+        assert own == pytest.approx(theirs, rel=1e-2, abs=1e-3)
+    assert row["max_attention_logit"] == pytest.approx(cpu_row["max_attention_logit"], rel=1e-3)
+    assert 0 < row["newton_schulz_ms"] < row["optimizer_ms"]
+    assert 0 < row["forward_backward_ms"] < row["step_ms"] - row["optimizer_ms"]
+    assert 0 < row["communication_ms"] < row["step_ms"]
+
+
+def test_an_exported_module(muond):
+    source = runpy.run_path(ROOT / "configs/exported/classifier.py")
+    model, data = source["Classifier"]().to(DEVICE), source["bars"](240)
+    batch = {name: tensor[:8].to(DEVICE) for name, tensor in data.items()}
+    package.export(model, batch, muond.folder / "classifier", heads=["head"])
+    source["save_file"](data, muond.folder / "bars.safetensors")
+    text = (ROOT / "configs/exported/classifier.yaml").read_text().replace("made/", "")
+    job = changed(yaml.safe_load(text), {"training.steps": 12, "resources": {"device": DEVICE}})
+
+    run = muond.resume(muond.train(job, "--until=5"))
+    assert muond.trajectory(run) == muond.trajectory(muond.train(job))
+    muond.ctl("export", run["id"], "trained")
+    model.cpu().load_state_dict(load_file(muond.folder / "trained/model.safetensors"))
+    loss = model.eval()(**{name: tensor[-24:] for name, tensor in data.items()})
+    assert run["val_loss"] == pytest.approx(loss.item(), rel=1e-3)
+    assert checkpoints.manifest(run["checkpoints"][-1])["environment"]["device"] == DEVICE
+
+
+LARGE = {
+    "model.hidden_size": 1024, "model.intermediate_size": 4096, "model.num_hidden_layers": 8,
+    "model.num_attention_heads": 16, "model.vocab_size": 50_000, "data.train": "input.txt",
+    "data.sequence_length": 1024, "training.micro_batch_size": 8, "training.batch_size": 16,
+    "training.steps": 3,
+}  # fmt: skip
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    "keys",
+    [{}, {"training.precision": "fp32"}, {"training.activation_checkpointing": True}],
+    ids=str,
+)
+def test_the_plan_predicts_the_gpus_peak(muond, keys):
+    job = changed(JOB, LARGE | keys)
+    predicted = muond.json("plan", muond.write(job))["ranks"][0]["memory_bytes"]
+    peak = muond.train(job)["last_workers"][0]["peak_gpu_memory_bytes"]
+    print(f"predicted {predicted / 1e9:.2f} GB, peak {peak / 1e9:.2f} GB")
+    assert 0.8 * predicted <= peak <= predicted
+
+
+@needs_gpu
+def test_a_job_that_does_not_fit_is_refused_and_one_that_runs_out_fails_once(muond):
+    assert "on its GPU, which has" in muond.refusal(
+        changed(JOB, LARGE | {"model.num_hidden_layers": 2000})
+    )
+    free, _ = torch.cuda.mem_get_info()
+    taken = torch.empty(free - (3 << 30), dtype=torch.uint8, device="cuda")
+    run = muond.train(changed(JOB, LARGE), status=1)
+    del taken
+    torch.cuda.empty_cache()
+    assert run["restarts"] == 0 and "activation_checkpointing: true" in run["error"]
