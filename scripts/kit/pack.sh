@@ -20,7 +20,7 @@ if [[ -n $text ]]; then cp "$text" "$kit/text.txt"; else cat docs/*.md {core,mod
   dpkg-query --listfiles openmpi-bin openmpi-common libopenmpi3 libpmix2 \
     libfmt-dev libfmt9 libxxhash-dev libxxhash0 nlohmann-json3-dev
   ldd /usr/bin/orterun /usr/lib/*/{libpmix.so.2,libhwloc.so.15} |
-    awk '$3 ~ /lib(event|hwloc|udev|z\.)/ { print $3 }' | xargs realpath --no-symlinks |
+    awk '$3 ~ /lib(event|hwloc|munge|udev|z\.)/ { print $3 }' | xargs realpath --no-symlinks |
     sed 's|^/lib/|/usr/lib/|; s|$|*|' | while read -r pattern; do compgen -G "$pattern"; done
 } | grep -E '^/(etc|usr)/' | grep -vE '/share/man/|\.a$' | sort -u |
   tar --create --no-recursion --ignore-failed-read --files-from - 2>/dev/null |
