@@ -14,6 +14,7 @@ struct Optimizer::Parts {
   SingleRank alone;
   Communicator* comm = nullptr;
   std::vector<at::Tensor> weights;
+  Dialect dialect{};
   std::optional<Session> session;
 };
 
@@ -24,13 +25,12 @@ Optimizer::Optimizer(const std::vector<ParameterSpec>& specs,
   require(!weights.empty() && std::ranges::all_of(weights, &at::Tensor::defined),
           "there must be a weight for each spec, and at least one");
   parts_->comm = comm != nullptr ? comm : &parts_->alone;
+  parts_->dialect = settings.dialect;
   for (const at::Tensor& weight : weights) parts_->weights.push_back(weight.detach());
   parts_->session.emplace(
       specs, SessionSettings{settings, routing, detect_hardware(weights.front().device())},
       *parts_->comm, parts_->weights);
-  parts_->session->start([&](int parameter, std::int64_t first, std::int64_t count) {
-    return parts_->weights[parameter].view(-1).narrow(0, first, count);
-  });
+  parts_->session->start_from(parts_->weights);
 }
 
 Optimizer::Optimizer(Optimizer&&) noexcept = default;
@@ -41,7 +41,7 @@ Optimizer::Step Optimizer::step(const std::vector<at::Tensor>& gradients, double
                                 double lr_adamw) {
   Session& session = *parts_->session;
   const auto name = [&](std::size_t index) { return session.parameters()[index].spec.name; };
-  // Here too, so that a refused call leaves no gradients behind.
+  // The rates are checked before `add_round`, so that a refused call leaves no gradients behind.
   check_rate("lr_muon", lr_muon);
   check_rate("lr_adamw", lr_adamw);
   require(gradients.size() == parts_->weights.size(), "there are ", gradients.size(),
@@ -61,15 +61,19 @@ Optimizer::Step Optimizer::step(const std::vector<at::Tensor>& gradients, double
   return result;
 }
 
-Optimizer::State Optimizer::state() const { return to_tensor_map(parts_->session->save()); }
+Optimizer::State Optimizer::state() const {
+  return to_tensor_map(parts_->session->save(), parts_->comm->rank(), parts_->dialect);
+}
 
 void Optimizer::load(const State& state) {
   RowIndex rows;
   std::vector<SavedParameter> saved;
-  agree(*parts_->comm, [&] {
-    saved = from_tensor_map(state, parts_->session->parameters(), rows);
-    return "";
+  const std::vector<std::string> updates = agree(*parts_->comm, [&] {
+    saved = from_tensor_map(state, parts_->session->parameters(), parts_->dialect, rows);
+    return std::to_string(total_updates(saved));
   });
+  require(std::ranges::count(updates, updates.front()) == std::ssize(updates),
+          "the state's shares are of different steps");
   parts_->session->load(saved, rows);
 }
 

@@ -58,13 +58,23 @@ Session::Session(const std::vector<ParameterSpec>& specs, const SessionSettings&
   }
 }
 
-void Session::start(const Values& values) {
+void Session::set_masters(const Values& values) {
   for (const StateRows& own : state_.rows(plan_.shards)) {
     if (own.kind != kMasterKind) continue;
     own.values.view({-1}).copy_(
         values(own.parameter, own.first_row * own.values.size(1), own.values.numel()));
   }
+}
+
+void Session::start(const Values& values) {
+  set_masters(values);
   publish_masters();
+}
+
+void Session::start_from(std::span<const at::Tensor> weights) {
+  set_masters([&](int parameter, std::int64_t first, std::int64_t count) {
+    return weights[parameter].view(-1).narrow(0, first, count);
+  });
 }
 
 void Session::load(const std::vector<SavedParameter>& saved, const RowIndex& rows,
@@ -241,7 +251,7 @@ std::vector<bool> Session::measure_gradients(double divisor, StepReport& report)
   return active;
 }
 
-void Session::update_adam(const std::vector<bool>& active, double lr, double clip) {
+void Session::update_adam(const std::vector<bool>& active, double lr, double gradient_factor) {
   const AdamSettings& adam = plan_.settings.optimizer.adam;
   std::vector<AdamOp> ops;
   for (const int index : own_pieces_) {
@@ -257,7 +267,7 @@ void Session::update_adam(const std::vector<bool>& active, double lr, double cli
         .variance = own.variance.data_ptr<float>(),
         .master = own.master.data_ptr<float>(),
         .weight = elements_of(weights_.rows(index)),
-        .clip = static_cast<float>(clip),
+        .gradient_factor = static_cast<float>(gradient_factor),
         .beta1 = static_cast<float>(adam.beta1),
         .beta2 = static_cast<float>(adam.beta2),
         .one_less_beta1 = static_cast<float>(1 - adam.beta1),

@@ -56,6 +56,8 @@ class Session {
 
   // Sets the masters and the weights. A rank asks only for the values that it owns.
   void start(const Values& values);
+  // Sets the masters from whole weights that are equal on all ranks. It does not communicate.
+  void start_from(std::span<const at::Tensor> weights);
 
   // Takes a state that any number of ranks saved, and reads only this rank's rows of it. For a
   // fork, `before` gives the settings that it was saved under. If it does not fit on some rank, all
@@ -84,9 +86,10 @@ class Session {
   // Fills in the norm, the clip factor and `non_finite`; returns which parameters have a gradient.
   std::vector<bool> measure_gradients(double divisor, StepReport& report);
   void check_fit(const std::vector<Carried>& carried, const RowIndex& rows, bool is_fork) const;
+  void set_masters(const Values& values);
   void publish_masters();
   void scale_rows(const std::map<int, at::Tensor>& factors, const std::vector<bool>& active);
-  void update_adam(const std::vector<bool>& active, double lr, double clip);
+  void update_adam(const std::vector<bool>& active, double lr, double gradient_factor);
 
   SessionPlan plan_;
   at::Device device_;

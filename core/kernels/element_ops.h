@@ -37,7 +37,7 @@ struct MomentumOp {
   const float* gradient;
   float* momentum;
   Elements direction;
-  float clip;
+  float gradient_factor;
   // momentum = keep * momentum + take * gradient
   float keep;
   float take;
@@ -50,7 +50,7 @@ template <typename Loop>
 C10_HOST_DEVICE void run(const MomentumOp op, Loop loop) {
   with_pointer(op.direction, [=](auto* direction) {
     loop([=](std::int64_t i) {
-      const float gradient = op.clip * op.gradient[i];
+      const float gradient = op.gradient_factor * op.gradient[i];
       const float momentum = op.keep * op.momentum[i] + op.take * gradient;
       op.momentum[i] = momentum;
       direction[i] = op.from_gradient * gradient + op.from_momentum * momentum;
@@ -121,7 +121,7 @@ struct AdamOp {
   float* variance;
   float* master;
   Elements weight;
-  float clip;
+  float gradient_factor;
   float beta1;
   float beta2;
   float one_less_beta1;
@@ -141,7 +141,7 @@ C10_HOST_DEVICE void run(const AdamOp op, Loop loop) {
   const float retained_at_zero = op.cautious_by_sign ? retained_against : op.retained;
   with_pointer(op.weight, [=](auto* weight) {
     loop([=](std::int64_t i) {
-      const float gradient = op.clip * op.gradient[i];
+      const float gradient = op.gradient_factor * op.gradient[i];
       const float old = op.master[i];
       const float mean = op.beta1 * op.mean[i] + op.one_less_beta1 * gradient;
       const float variance = op.beta2 * op.variance[i] + op.one_less_beta2 * gradient * gradient;

@@ -34,6 +34,8 @@ void check_muon(const MuonSettings& muon) {
   at_least("muon.rms_coefficient", muon.rms_coefficient, 0);
   up_to("muon.ns_steps", muon.ns_steps, kMostNsSteps);
   up_to("the count of muon.ns_triples", static_cast<double>(muon.ns_triples.size()), kMostNsSteps);
+  require(muon.ns_schedule != NsSchedule::kCustom || !muon.ns_triples.empty(),
+          "custom Newton-Schulz coefficients need muon.ns_triples");
   for (const auto& [a, b, c] : muon.ns_triples)
     require(std::isfinite(a + b + c), "muon.ns_triples must be finite");
   above_zero("muon.eps", muon.eps);

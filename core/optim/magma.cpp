@@ -21,7 +21,7 @@ double agreement(double cosine) {
 }  // namespace
 
 void update_magma_scores(const StepContext& context, std::span<const int> matrices,
-                         std::span<const MuonPiece> pieces, double clip) {
+                         std::span<const MuonPiece> pieces, double gradient_factor) {
   constexpr int kSums = 3;  // M.G, M.M and G.G
   const at::Tensor sums = at::zeros({std::ssize(matrices), kSums, exact_sum::kWords},
                                     at::device(context.device).dtype(at::kLong));
@@ -45,8 +45,9 @@ void update_magma_scores(const StepContext& context, std::span<const int> matric
   const at::Tensor totals = context.comm.sum(sums);
   for (std::int64_t slot = 0; slot < std::ssize(matrices); ++slot) {
     const auto total = [&](int sum) { return exact_sum::value(words(totals, slot, sum)); };
-    const double lengths = clip * std::sqrt(total(1)) * std::sqrt(total(2));
-    const double cosine = std::clamp(clip * total(0) / std::max(lengths, 1e-12), -1.0, 1.0);
+    const double lengths = gradient_factor * std::sqrt(total(1)) * std::sqrt(total(2));
+    const double cosine =
+        std::clamp(gradient_factor * total(0) / std::max(lengths, 1e-12), -1.0, 1.0);
     const Matrix& matrix = context.plan.matrices[matrices[slot]];
     float& score = context.state.shared[matrix.tensor].magma_scores[matrix.index_in_tensor];
     score = static_cast<float>(0.9 * score + 0.1 * agreement(cosine));

@@ -8,9 +8,9 @@
 namespace muond {
 
 // Collective. Updates the scores of `matrices` (sorted) from the new momentum. `pieces` are this
-// rank's parts of them, and `clip` the factor on the gradients.
+// rank's parts of them, and `gradient_factor` the factor on the gradients.
 void update_magma_scores(const StepContext& context, std::span<const int> matrices,
-                         std::span<const MuonPiece> pieces, double clip);
+                         std::span<const MuonPiece> pieces, double gradient_factor);
 
 [[nodiscard]] inline double magma_damping(float score) { return 0.1 + 0.9 * score; }
 

@@ -155,7 +155,7 @@ std::vector<MuonUpdate::Cost> MuonUpdate::costs(const OptimizerSettings& setting
   return costs;
 }
 
-at::Tensor MuonUpdate::run(const std::vector<bool>& active, double lr, double clip,
+at::Tensor MuonUpdate::run(const std::vector<bool>& active, double lr, double gradient_factor,
                            StepProbe* probe) {
   const ShardPlan& plan = context_.plan;
   timer_.reset();
@@ -168,8 +168,9 @@ at::Tensor MuonUpdate::run(const std::vector<bool>& active, double lr, double cl
     std::erase_if(pieces,
                   [&](const MuonPiece& own) { return !active[plan.pieces[own.index].tensor]; });
 
-    update_momentum(pieces, clip);
-    if (context_.settings.muon.magma) update_magma_scores(context_, matrices, pieces, clip);
+    update_momentum(pieces, gradient_factor);
+    if (context_.settings.muon.magma)
+      update_magma_scores(context_, matrices, pieces, gradient_factor);
     orthogonalize_wave(wave, active, probe);
     apply(matrices, pieces, lr);
   }
@@ -177,7 +178,7 @@ at::Tensor MuonUpdate::run(const std::vector<bool>& active, double lr, double cl
   return norms.gt(0).logical_and_(norms.lt(context_.settings.muon.eps)).to(at::kLong);
 }
 
-void MuonUpdate::update_momentum(std::span<const MuonPiece> pieces, double clip) const {
+void MuonUpdate::update_momentum(std::span<const MuonPiece> pieces, double gradient_factor) const {
   const MuonSettings& muon = context_.settings.muon;
   const double weight = averages_momentum(context_.settings.dialect) ? 1 - muon.momentum : 1;
   std::vector<MomentumOp> ops;
@@ -188,7 +189,7 @@ void MuonUpdate::update_momentum(std::span<const MuonPiece> pieces, double clip)
         .gradient = context_.gradients.gradient(own.index).const_data_ptr<float>(),
         .momentum = context_.state.pieces[own.index].momentum.data_ptr<float>(),
         .direction = elements_of(own.direction),
-        .clip = static_cast<float>(clip),
+        .gradient_factor = static_cast<float>(gradient_factor),
         .keep = static_cast<float>(muon.momentum),
         .take = static_cast<float>(first ? weight : weight * (1 - muon.dampening)),
         .from_gradient = static_cast<float>(muon.nesterov ? weight : 0),

@@ -30,7 +30,7 @@ class MuonUpdate {
   // Collective. Updates the parameters marked `active`, whose update counts are already raised.
   // Returns by matrix, as int64 on the device, 1 where this rank found a direction that is not zero
   // but smaller than the normaliser's epsilon. `probe` may be null.
-  [[nodiscard]] at::Tensor run(const std::vector<bool>& active, double lr, double clip,
+  [[nodiscard]] at::Tensor run(const std::vector<bool>& active, double lr, double gradient_factor,
                                StepProbe* probe);
 
   // The time in the last run's iterations. Call it once the device has finished them.
@@ -58,7 +58,7 @@ class MuonUpdate {
     std::vector<Trip> incoming;
   };
 
-  void update_momentum(std::span<const MuonPiece> pieces, double clip) const;
+  void update_momentum(std::span<const MuonPiece> pieces, double gradient_factor) const;
   void orthogonalize_wave(const Wave& wave, const std::vector<bool>& active, StepProbe* probe);
   void apply(std::span<const int> matrices, std::span<const MuonPiece> pieces, double lr) const;
 

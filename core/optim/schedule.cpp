@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "core/base/require.h"
 #include "core/optim/checks.h"
 
 namespace muond {
@@ -41,6 +42,7 @@ double exponential(const LrSchedule& s, double elapsed, double span) {
 
 double LrSchedule::at(std::int64_t step) const {
   check_schedule(*this);
+  require(step >= 1, "a schedule's steps count from 1");
   const auto now = static_cast<double>(step - 1 + count_from);
   const auto warmup = static_cast<double>(warmup_steps);
   if (now < warmup) {

@@ -3,6 +3,7 @@
 #include <ATen/ops/tensor.h>
 
 #include "core/base/require.h"
+#include "core/optim/settings.h"
 
 namespace muond {
 namespace {
@@ -35,8 +36,16 @@ void read_layout(const Numbers& layout, SavedParameter& p) {
 
 }  // namespace
 
-TensorMap to_tensor_map(const SavedState& state) {
+std::int64_t total_updates(const std::vector<SavedParameter>& parameters) {
+  std::int64_t total = 0;
+  for (const SavedParameter& p : parameters) total += p.shared.updates;
+  return total;
+}
+
+TensorMap to_tensor_map(const SavedState& state, int rank, Dialect dialect) {
   TensorMap tensors;
+  tensors[c10::str("share/", rank)] =
+      at::tensor(Numbers{total_updates(state.parameters), averages_momentum(dialect) ? 1 : 0});
   for (const StateRows& own : state.rows) tensors[state.key_of(own)] = own.values;
   for (const SavedParameter& p : state.parameters) {
     tensors["updates/" + p.name] = at::tensor(Numbers{p.shared.updates});
@@ -48,15 +57,26 @@ TensorMap to_tensor_map(const SavedState& state) {
 }
 
 std::vector<SavedParameter> from_tensor_map(const TensorMap& tensors,
-                                            const std::vector<Parameter>& own, RowIndex& rows) {
+                                            const std::vector<Parameter>& own, Dialect dialect,
+                                            RowIndex& rows) {
+  std::vector<Numbers> shares;
   std::map<std::string, SavedParameter> by_name;
   for (const Parameter& p : own) {
     if (tensors.contains("updates/" + p.spec.name)) by_name[p.spec.name] = saved_as(p, {});
   }
   for (const auto& [key, tensor] : tensors) {
     const std::string kind = key.substr(0, key.find('/'));
+    if (kind == "share") {
+      shares.push_back(numbers_of<std::int64_t>(tensor));
+      require(shares.back().size() == 2, key, " is damaged");
+      continue;
+    }
     if (kind != "updates" && kind != "layout" && kind != "magma_scores") {
-      require(tensor.scalar_type() == at::kFloat, key, " must be FP32, as it was saved");
+      require(kind == kMasterKind || kind == kMomentumKind || kind == kVarianceKind ||
+                  kind == kNeuronVarianceKind,
+              key, " is no part of an optimizer's state");
+      require(tensor.scalar_type() == at::kFloat || tensor.scalar_type() == at::kDouble, key,
+              " must be FP32, as it was saved");
       rows.add(key, tensor.sizes(),
                [flat = tensor.reshape(-1)](std::int64_t first, std::int64_t count) {
                  return flat.narrow(0, first, count);
@@ -68,12 +88,18 @@ std::vector<SavedParameter> from_tensor_map(const TensorMap& tensors,
     SavedParameter& p = by_name[name];
     p.name = name;
     if (kind == "updates") p.shared.updates = tensor.item<std::int64_t>();
+    require(p.shared.updates >= 0, key, " is damaged");
     if (kind == "layout") read_layout(numbers_of<std::int64_t>(tensor), p);
     if (kind == "magma_scores") p.shared.magma_scores = numbers_of<float>(tensor);
   }
   std::vector<SavedParameter> parameters;
   parameters.reserve(by_name.size());
   for (auto& [name, p] : by_name) parameters.push_back(std::move(p));
+  for (const Numbers& share : shares) {
+    require(share[0] == total_updates(parameters), "the state's shares are of different steps");
+    require((share[1] == 1) == averages_momentum(dialect),
+            "the state is of a preset that scales its momentum differently");
+  }
   return parameters;
 }
 

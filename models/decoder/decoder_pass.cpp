@@ -123,7 +123,7 @@ class DecoderPass final : public Pass {
                                   .to(targets_.device(), at::kFloat)
                                   .mul(static_cast<double>(layout_.spec.experts) / (rows * rows));
     figures_.notes[kBalancingLoss] = at::stack(probabilities).sum(0).mul(slopes).sum();
-    // It counts once for each target, since the step will divide by the targets.
+    // Multiplied by the count of targets, because the step divides all gradients by it.
     router_seed_ = slopes.mul(layout_.spec.balancing_weight * figures_.targets);
   }
 

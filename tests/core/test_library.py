@@ -63,7 +63,9 @@ def test_the_state_of_release_0_1_loads_whole_and_trains_on(saved_on, loaded_on)
     assert_same_bits(weights[-1], recorded("expect/3/"))
     if saved_on == loaded_on:
         for share, state in zip(shares, states, strict=True):
-            assert_same_bits(share, {k: v for k, v in state.items() if not k.startswith("layout/")})
+            assert_same_bits(
+                share, {k: v for k, v in state.items() if not k.startswith(("layout/", "share/"))}
+            )
     # Another processor rounds the products differently.
     torch.testing.assert_close(train(loaded_on, [4, 5], given)[0][0], recorded("expect/5/"))
 
@@ -88,12 +90,24 @@ def test_a_share_that_lacks_rows_fails_on_every_rank_and_changes_nothing():
         ({"routes": [{"match": "matrix", "to": "adamw"}]}, "matrix has route muon there and adamw"),
         ({"routes": [{"match": "matrix", "heads": 2}]}, "matrix is cut into other matrices"),
         ({"muon": MUON | {"magma": False}}, "differ in Magma for matrix"),
+        ({"muon": MUON | {"preset": "dion"}}, "scales its momentum differently"),
         ({"muon": {"magma": True}}, "has a neuron_variance for matrix"),
     ],
 )
 def test_a_state_from_other_settings_is_refused_by_name(other, message):
     with pytest.raises(RuntimeError, match=message):
         make(**other)[0].load(make()[0].state())
+
+
+@pytest.mark.parametrize("is_merged", [False, True])
+def test_shares_of_two_steps_are_refused(is_merged):
+    shares = [train(2, [1, 2])[1][0], train(2, [1])[1][1]]
+
+    def one_rank(comm):
+        with pytest.raises(RuntimeError, match="shares are of different steps"):
+            make(comm)[0].load(merged(shares) if is_merged else shares[comm.rank])
+
+    in_threads(one_rank, muond_core.thread_world(2))
 
 
 def test_a_state_that_was_rounded_or_is_of_another_model_is_refused():
@@ -104,6 +118,8 @@ def test_a_state_that_was_rounded_or_is_of_another_model_is_refused():
         (state | {"updates/extra": torch.tensor([1])}, "extra is in it but not in the model"),
         ({k: v for k, v in state.items() if "/bias" not in k}, "bias is not in it"),
         (state | {"layout/bias": torch.tensor([9])}, "layout/bias is damaged"),
+        (state | {"updates/bias": torch.tensor([-1])}, "updates/bias is damaged"),
+        (state | {"bogus/bias/0": torch.zeros(1, 1)}, "bogus/bias/0 is no part"),
     ]:
         with pytest.raises(RuntimeError, match=message):
             optimizer.load(changed)

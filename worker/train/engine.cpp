@@ -91,9 +91,9 @@ Engine::Step Engine::train_step() {
   add_report(report, result);
   conclusion.scalars["loss"] = total_loss(figures) / targets;
   for (const auto& [name, value] : conclusion.scalars) {
-    if (std::isfinite(value))
-      v1::StepMetrics::GetReflection()->SetDouble(
-          &metrics, v1::StepMetrics::descriptor()->FindFieldByName(name), value);
+    const auto* field = v1::StepMetrics::descriptor()->FindFieldByName(name);
+    TORCH_CHECK(field != nullptr, "a workload reports ", name, ", which is no metric");
+    if (std::isfinite(value)) v1::StepMetrics::GetReflection()->SetDouble(&metrics, field, value);
   }
 
   for (const Pass::Figures& own : figures) metrics.set_data_ms(metrics.data_ms() + own.data_ms);
@@ -143,8 +143,8 @@ void Engine::add_report(const StepReport& report, Step& step) {
   }
 }
 
-// Both go through the device's communicator. If it has aborted, the figures are worthless, and
-// then it throws.
+// The totals use the device's communicator because it throws once it has aborted, and the figures
+// of such a step are worthless.
 double Engine::total_loss(const std::vector<Pass::Figures>& own) {
   std::vector<double> terms;
   for (const Pass::Figures& pass : own) {
