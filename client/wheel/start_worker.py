@@ -35,7 +35,10 @@ def find_torch() -> str:
 
 
 def main() -> None:
-    folders = [os.path.join(find_torch(), "lib"), os.environ.get("LD_LIBRARY_PATH")]
+    torch = find_torch()
+    # NVRTC, with which PyTorch compiles some operators as it runs, opens a library there by name.
+    cuda = os.path.join(os.path.dirname(torch), "nvidia", "cu13", "lib")
+    folders = [os.path.join(torch, "lib"), cuda, os.environ.get("LD_LIBRARY_PATH")]
     os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
     worker = os.path.join(os.path.dirname(HERE), "libexec", "muon-worker")
     os.execv(worker, [worker, *sys.argv[1:]])

@@ -13,7 +13,7 @@ sh muond-kit.run [--device cuda|cpu] [--source FOLDER] [PART...]
   core        the optimizer, the kernels and the communicators against PyTorch; builds first
   benchmarks  a whole step, and the optimizer's step against PyTorch's; builds first
 
-Without a part, all run. Each is stopped after 470 s. The source is muond-kit/source, unless
+Without a part, all run. Each is stopped after 450 s. The source is muond-kit/source, unless
 --source names a checkout. $PYTEST_ADDOPTS reaches the tests.
 USAGE
   exit 2
@@ -67,18 +67,26 @@ build() {
   cp "$kit/site/muond/lib/libmuond_mpi.so" "$kit/build/lib"
 }
 
-tests() { "$python" -m pytest -q --tb=short -p no:cacheprovider "$@"; }
+tests() {
+  local status=0
+  "$python" -m pytest -v -rPs --tb=short -p no:cacheprovider --basetemp "$kit/runs" "$@" || status=$?
+  if ((status != 0)); then
+    find "$kit/runs" -name worker.log -printf '%T@ %p\n' | sort -n | tail -n 2 | cut -d ' ' -f 2- |
+      xargs --no-run-if-empty tail --verbose --lines 25
+  fi
+  return "$status"
+}
 
 run_part() {
   cd "$source"
   case $1 in
     doctor) tests -m kit -s tests/kit/test_first_run.py ;;
     jobs) tests -m kit tests/kit/test_one_rank.py ;;
-    ranks) tests -m kit tests/kit/test_ranks.py ;;
+    ranks) tests -m kit --maxfail 2 tests/kit/test_ranks.py ;;
     build) build ;;
     core)
       build
-      tests tests/core -k "$([[ $device == cuda ]] && echo 'cuda or nccl' || echo 'not cuda')"
+      tests -qq tests/core -k "$([[ $device == cuda ]] && echo 'cuda or nccl' || echo 'not cuda')"
       ;;
     benchmarks)
       build
@@ -93,6 +101,7 @@ run_part() {
 export PATH=$kit/site/bin:$PATH:/usr/local/cuda/bin
 export PYTHONPATH=$kit/site:$kit/build/python:$source/tests
 export MUOND_TEST_DEVICE=$device MUOND_TEST_TEXT=$kit/text.txt
+export NCCL_DEBUG=${NCCL_DEBUG:-WARN}
 export kit source device python
 export -f usage build tests run_part
 
@@ -100,8 +109,9 @@ status=0
 for part in "${parts[@]}"; do
   start=$SECONDS
   verdict=passed
+  # An interrupt lets pytest report, and end the runs that would go on holding the GPU.
   # shellcheck disable=SC2016
-  timeout 470 bash -euo pipefail -c 'run_part "$0"' "$part" || { verdict=FAILED && status=1; }
+  timeout --signal INT --kill-after 20 450 bash -euo pipefail -c 'run_part "$0"' "$part" || { verdict=FAILED && status=1; }
   echo "kit: $part $verdict in $((SECONDS - start)) s"
 done
 exit "$status"

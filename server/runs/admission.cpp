@@ -84,8 +84,7 @@ void Admission::check_ranks(const ResolvedJob& resolved) const {
   const v1::Resources& resources = resolved.job.resources();
   const bool on_slurm = config_.launcher() == "slurm";
   if (resources.device() == "cuda" && gpus_ == 0) {
-    std::string reason =
-        found_.gpu_problem().empty() ? "its hosts have none" : found_.gpu_problem();
+    std::string reason = found_.gpu_problem().empty() ? "no host shows one" : found_.gpu_problem();
     if (on_slurm) reason = "its config gives no slurm.gpus_per_node";
     resolved.origins.refuse("resources.device",
                             "cuda needs a GPU, and this daemon has none: {}; use `device: cpu`",

@@ -21,7 +21,7 @@ def transfers_arrive_in_order_at_every_size(comm, device):
 
 
 def thousands_of_transfers_make_one_exchange(comm, device):
-    """NCCL 2.28 can deadlock on such a group, as a large model's weights would make it."""
+    """As a large model makes. NCCL 2.28 is reported to deadlock on one such group."""
     peers = [peer for peer in range(comm.world_size) for _ in range(500)]
     counts = [(p + comm.rank + 1) * 2 for p in peers]
     sends = [
@@ -110,7 +110,7 @@ def copy_behind_a_silent_peer():
         data.cpu()
         comm.sum(torch.zeros(1, dtype=torch.long))
     except RuntimeError as error:
-        print(error, file=sys.stderr, flush=True)
+        print("behind the silent peer:", error, file=sys.stderr, flush=True)
     os._exit(1)  # Ending MPI would wait for the peer.
 
 

@@ -49,7 +49,7 @@ def test_nccl(ranks):
 @needs_gpu
 @needs_mpi
 def test_nccl_frees_a_copy_that_waits_behind_a_silent_peer():
-    assert "waited 15 s" in under_mpirun(2, "silent gpu").stderr
+    assert "behind the silent peer: waited 15 s" in under_mpirun(2, "silent gpu").stderr
 
 
 @needs_gpu

@@ -9,7 +9,13 @@ import yaml
 from support.daemon import ROOT, TINY_JOB, Daemon, changed, made_up_text
 
 DEVICE = os.environ.get("MUOND_TEST_DEVICE", "cpu")
-JOB = changed(TINY_JOB, {"resources.device": DEVICE, "training.precision": "bf16"})
+# A hang or a crash must fail its test soon, since time on a GPU is short.
+RESOURCES = {
+    "resources.device": DEVICE,
+    "resources.transfer_timeout_seconds": 60,
+    "resources.max_restarts": 1,
+}
+JOB = changed(TINY_JOB, RESOURCES | {"training.precision": "bf16"})
 SHARING = (
     {"MUOND_TEST_SHARE_GPU": "1"} if DEVICE == "cuda" and torch.cuda.device_count() < 3 else {}
 )
@@ -31,4 +37,4 @@ def device_daemon(folder, ranks=1):
 
 def example(name, keys):
     job = yaml.safe_load((ROOT / f"configs/{name}.yaml").read_text())
-    return changed(job, {"resources.device": DEVICE, "resources.ranks": 1} | keys)
+    return changed(job, RESOURCES | {"resources.ranks": 1} | keys)
