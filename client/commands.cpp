@@ -14,6 +14,7 @@
 #include "common/text_file.h"
 #include "core/base/fail.h"
 #include "core/base/stopwatch.h"
+#include "core/base/wording.h"
 
 namespace muond::commands {
 namespace {
@@ -150,6 +151,8 @@ int list(const Arguments& arguments) {
     runs.clear_next_page_token();
     runs.MergeFrom(daemon.call(&Stub::ListRuns, request));
   }
+  for (const std::string& warning : runs.warnings())
+    std::cerr << "warning: " + printable(warning) + "\n";
   return print(arguments, runs);
 }
 
@@ -174,7 +177,11 @@ int metrics(const Arguments& arguments) {
     });
     return 0;
   }
+  bool is_whole = true;
   daemon.stream(&Stub::ReadMetrics, request, [&](const v1::MetricsPage& page) {
+    for (const std::string& line : page.damaged())
+      std::cerr << "muonctl: " + printable(line) + "\n";
+    is_whole = is_whole && page.damaged().empty();
     for (const v1::StepMetrics& row : page.rows()) {
       std::cout << (csv ? csv_row(row) : to_json(row) + "\n");
       request.set_after_step(row.step());
@@ -182,7 +189,7 @@ int metrics(const Arguments& arguments) {
     }
     std::cout << std::flush;
   });
-  return 0;
+  return is_whole ? 0 : 1;
 }
 
 int logs(const Arguments& arguments) {
@@ -214,6 +221,7 @@ int verify(const Arguments& arguments) {
 int export_model(const Arguments& arguments) {
   auto request = about<v1::ExportRunRequest>(arguments.run);
   if (arguments.step) request.set_step(*arguments.step);
+  request.set_folder(as_utf8(fs::absolute(arguments.path).native()));
   std::optional<IncomingFolder> folder;
   std::string notes;
   Connection().stream(
@@ -227,6 +235,15 @@ int export_model(const Arguments& arguments) {
   if (folder) folder->commit();
   std::cerr << notes;
   std::cout << fs::absolute(arguments.path).string() << "\n";
+  return 0;
+}
+
+int backup(const Arguments& arguments) {
+  v1::BackupRequest request;
+  request.set_folder(checked(fs::absolute(arguments.path), "FOLDER"));
+  const v1::BackupResponse done = Connection().call(&Stub::Backup, request);
+  std::cerr << fmt::format("copied {}\n", counted(done.runs(), "run"));
+  std::cout << (arguments.json ? to_json(done, 2) : done.folder()) << "\n";
   return 0;
 }
 

@@ -54,6 +54,7 @@ int metrics(const Arguments& arguments);
 int logs(const Arguments& arguments);
 int verify(const Arguments& arguments);
 int export_model(const Arguments& arguments);
+int backup(const Arguments& arguments);
 int status(const Arguments& arguments);
 int doctor(const Arguments& arguments);
 int dashboard(const Arguments& arguments);

@@ -27,6 +27,9 @@ training: {steps: 10, batch_size: 6, micro_batch_size: 2, optimizer: muon, muon:
 resources: {max_restarts: 0}
 )";
 
+// The daemon would go on trying for as long as the machine keeps it from starting.
+bool is_stuck(const v1::Run& run) { return run.state() == v1::Run::queued && run.setbacks() >= 2; }
+
 class Doctor {
  public:
   explicit Doctor(bool is_quiet) : is_quiet_(is_quiet) {}
@@ -85,7 +88,8 @@ class Doctor {
     v1::Run run = daemon_->call(&Stub::SubmitRun, request);
     for (const Stopwatch waited; !run.has_ended_at();
          run = daemon_->call(&Stub::GetRun, about(run.id()))) {
-      if (waited.seconds() > (run.state() == v1::Run::queued ? kQueueSeconds : kTrialSeconds)) {
+      if (is_stuck(run) ||
+          waited.seconds() > (run.state() == v1::Run::queued ? kQueueSeconds : kTrialSeconds)) {
         daemon_->call(&Stub::CancelRun, about(run.id()));
         break;
       }
@@ -100,6 +104,11 @@ class Doctor {
     const std::string topic = fmt::format("{}, {}", device, counted(ranks, "rank"));
     try {
       const v1::Run run = train(text, device, ranks);
+      if (is_stuck(run)) {
+        add(topic, Finding::failed,
+            fmt::format("{}; see `muonctl logs {}`", run.waiting_reason(), run.id()));
+        return {};
+      }
       if (run.state() == v1::Run::queued) {
         add(topic, Finding::skipped,
             fmt::format("it would have to wait: {}; try again when there is room",

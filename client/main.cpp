@@ -157,6 +157,10 @@ int run(int argc, char** argv) {
   add("delete", commands::remove, "Remove a run that is not live, with its checkpoints", "3fa9")
       .run()
       .json();
+  add("backup", commands::backup, "Copy every run into a new state folder, while runs train on",
+      "/backups/muond-monday")
+      .option("FOLDER", a.path, "On the daemon's host. It must be new or empty")
+      .json();
   add("status", commands::status, "Show the daemon, its hosts and its slots", "--json").json();
   add("doctor", commands::doctor,
       "Check this installation, and train a tiny job on each kind of device", "")

@@ -21,7 +21,7 @@ set(layers
   "common: ${service} core/optim models/families"
   "worker: ${core} ${service} muond/tensorboard models models/data models/families models/decoder"
   "client: ${service}"
-  "server: ${service} grpc/health/v1 server/schema server/launch server/slurm server/rpc server/http"
+  "server: ${service} grpc/health/v1 server/schema server/launch server/slurm server/runs server/rpc server/http"
   "server/schema: ${service}"
   "server/job: ${service} core/optim models/families server/schema"
   "server/launch: ${service} server/job"

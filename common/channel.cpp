@@ -2,6 +2,7 @@
 
 #include <absl/strings/ascii.h>
 #include <arpa/inet.h>
+#include <grpc/support/time.h>
 #include <grpcpp/create_channel.h>
 #include <grpcpp/security/credentials.h>
 
@@ -22,6 +23,10 @@ std::shared_ptr<grpc::Channel> open_channel(const std::string& address, bool tls
   options.pem_root_certs = ca_pem;
   return grpc::CreateCustomChannel(
       address, tls ? grpc::SslCredentials(options) : grpc::InsecureChannelCredentials(), arguments);
+}
+
+gpr_timespec deadline_in(int seconds) {
+  return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC), gpr_time_from_seconds(seconds, GPR_TIMESPAN));
 }
 
 void present_token(grpc::ClientContext& context, const std::string& token) {

@@ -14,6 +14,9 @@ namespace muond {
                                                           bool tls = false,
                                                           const std::string& ca_pem = {});
 
+// By the monotonic clock.
+[[nodiscard]] gpr_timespec deadline_in(int seconds);
+
 void present_token(grpc::ClientContext& context, const std::string& token);
 
 // Whether `HOST:PORT` can be reached from this machine only.

@@ -17,16 +17,15 @@ constexpr std::string_view kManifestName = "manifest.json";
 constexpr std::string_view kBlankChecksum = "00000000000000000000000000000000";
 constexpr std::int64_t kReadBytes = std::int64_t{4} << 20;
 
-// Reports a file that is missing or cannot be read as damaged.
+// A checkpoint is committed whole, so a file that is absent from it proves damage. A file that
+// cannot be reached proves nothing.
 template <typename Read>
 auto read_or_condemn(const fs::path& path, Read read) {
-  std::error_code unreadable;
-  if (!fs::is_regular_file(path, unreadable))
-    fail(ErrorKind::kDamaged, "{} is missing", path.string());
   try {
     return read();
   } catch (const Error& error) {
-    throw Error(ErrorKind::kDamaged, error.what());
+    if (error.kind() != ErrorKind::kAbsent) throw;
+    fail(ErrorKind::kDamaged, "{} is missing", path.string());
   }
 }
 
@@ -109,6 +108,7 @@ void verify_shard(const fs::path& checkpoint, const v1::ShardFile& shard) {
 v1::Manifest verify_checkpoint(const fs::path& checkpoint) {
   v1::Manifest manifest = read_manifest(checkpoint);
   for (const v1::ShardFile& shard : manifest.shards()) verify_shard(checkpoint, shard);
+  if (manifest.has_buffers()) verify_shard(checkpoint, manifest.buffers());
   return manifest;
 }
 

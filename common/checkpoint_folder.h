@@ -7,7 +7,8 @@
 #include "core/base/file.h"
 #include "muond/v1/checkpoint.pb.h"
 
-// The parts of the checkpoint format that need no tensors: names, manifests and checksums.
+// The parts of the checkpoint format that need no tensors: names, manifests and checksums. A file
+// that cannot be read just now gives kUnreachable, never kDamaged.
 namespace muond {
 
 inline constexpr int kCheckpointFormatVersion = 1;

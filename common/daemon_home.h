@@ -25,6 +25,8 @@ class DaemonHome {
   // The dashboard's token, and the port that it was last served on.
   [[nodiscard]] fs::path dashboard_token() const { return root_ / "dashboard.token"; }
   [[nodiscard]] fs::path dashboard_port() const { return root_ / "dashboard.port"; }
+  // While no daemon runs, this keeps an inode for the next one's socket.
+  [[nodiscard]] fs::path spare() const { return root_ / "muond.spare"; }
   // Emptied at each start.
   [[nodiscard]] fs::path scratch() const { return root_ / "scratch"; }
 

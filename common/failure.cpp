@@ -11,7 +11,7 @@ namespace {
 // client/wheel/start_worker.py prints it too.
 constexpr std::string_view kLineStart = "muond failure: ";
 
-static_assert(v1::Failure::Cause_MAX == static_cast<int>(ErrorKind::kOutOfMemory) + 1);
+static_assert(v1::Failure::Cause_MAX == static_cast<int>(ErrorKind::kAbsent) + 1);
 
 }  // namespace
 
@@ -23,7 +23,8 @@ v1::Failure failure(const std::string& message, bool retry) {
 }
 
 v1::Failure failure_of(const Error& error) {
-  v1::Failure result = failure(error.what(), error.kind() == ErrorKind::kTransient);
+  v1::Failure result = failure(error.what(), error.kind() == ErrorKind::kTransient ||
+                                                 error.kind() == ErrorKind::kUnreachable);
   result.set_cause(static_cast<v1::Failure::Cause>(static_cast<int>(error.kind()) + 1));
   result.set_key(error.key());
   return result;

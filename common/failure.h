@@ -14,7 +14,7 @@ namespace muond {
 
 [[nodiscard]] v1::Failure failure(const std::string& message, bool retry);
 
-// Only a kTransient error is worth a retry.
+// Only kTransient and kUnreachable are worth a retry.
 [[nodiscard]] v1::Failure failure_of(const Error& error);
 
 // To standard error, in one write.

@@ -4,84 +4,173 @@
 
 #include <algorithm>
 #include <charconv>
+#include <nlohmann/json.hpp>
 #include <optional>
 
-#include "common/json.h"
+#include "core/base/fail.h"
 
 namespace muond {
 namespace {
 
-constexpr std::int64_t kLongestLine = 2048;
+constexpr std::int64_t kReadBytes = 16384;
 constexpr std::string_view kLineStart = R"({"step":)";
 
-// The step of the line with which `text` starts, unless that line is torn.
-std::optional<std::int64_t> step_of(std::string_view text) {
-  const std::size_t end = text.find('\n');
-  if (!text.starts_with(kLineStart) || end == std::string_view::npos) return std::nullopt;
-  std::int64_t step = 0;
-  std::from_chars(text.data() + kLineStart.size(), text.data() + end, step);
-  return step;
-}
+struct Line {
+  std::int64_t offset = 0;
+  std::int64_t end = 0;
+  std::string text;
+  // Absent if the line is damaged.
+  std::optional<std::int64_t> step;
+};
 
-// The offset at which the whole lines up to `step` end.
-std::int64_t offset_after(const File& file, std::int64_t step) {
-  std::int64_t low = 0;  // Always the start of a line, with no later step before it.
-  std::int64_t high = file.size();
-  while (high - low > 2 * kLongestLine) {
+// Cuts a file into lines, and leaves out a last one that is not whole.
+class LineReader {
+ public:
+  LineReader(const File& file, std::int64_t offset) : file_(file), offset_(offset) {}
+
+  std::optional<Line> next() {
+    std::size_t length = 0;
+    while ((length = first_length()) == std::string::npos) {
+      const std::string more =
+          file_.read_at(offset_ + std::ssize(buffer_), std::max(kReadBytes, std::ssize(buffer_)));
+      if (more.empty()) return std::nullopt;
+      buffer_ += more;
+    }
+    Line line{offset_, offset_ + static_cast<std::int64_t>(length), buffer_.substr(0, length)};
+    buffer_.erase(0, length);
+    offset_ = line.end;
+    if (line.text.ends_with('\n')) line.text.pop_back();
+    if (line.text.starts_with(kLineStart) && nlohmann::json::accept(line.text)) {
+      std::from_chars(line.text.data() + kLineStart.size(), line.text.data() + line.text.size(),
+                      line.step.emplace());
+    }
+    return line;
+  }
+
+ private:
+  // The next line's start also ends a line, so that a damaged line end costs one record, not two.
+  [[nodiscard]] std::size_t first_length() const {
+    const std::size_t end = buffer_.find('\n');
+    const std::size_t start = std::string_view(buffer_).substr(0, end).find(kLineStart, 1);
+    return start != std::string::npos || end == std::string::npos ? start : end + 1;
+  }
+
+  const File& file_;
+  std::int64_t offset_;
+  std::string buffer_;
+};
+
+// The start of a line that has no good line of a step beyond `step` before it, and few after it.
+std::int64_t bisect(const File& file, std::int64_t step) {
+  std::int64_t low = 0;
+  for (std::int64_t high = file.size(); high - low > kReadBytes;) {
     const std::int64_t middle = low + (high - low) / 2;
-    const std::string window = file.read_at(middle, 2 * kLongestLine);
-    const std::size_t start = window.find('\n') + 1;
-    const auto found = start == 0 ? std::nullopt : step_of(std::string_view(window).substr(start));
-    if (found && *found <= step) {
-      low = middle + static_cast<std::int64_t>(start);
+    // The median of three lines decides, since one of them may have a damaged step.
+    std::vector<std::pair<std::int64_t, std::int64_t>> found;
+    LineReader reader(file, middle);
+    for (std::optional<Line> line; found.size() < 3 && (line = reader.next());) {
+      if (line->step) found.emplace_back(*line->step, line->offset);
+    }
+    std::ranges::sort(found);
+    if (found.size() == 3 && found[1].first <= step) {
+      low = found[1].second;
     } else {
       high = middle;
     }
   }
-  const std::string window = file.read_at(low, 4 * kLongestLine);
-  std::string_view rest = window;
-  for (auto found = step_of(rest); found && *found <= step; found = step_of(rest)) {
-    rest.remove_prefix(rest.find('\n') + 1);
-  }
-  return low + static_cast<std::int64_t>(window.size() - rest.size());
+  return low;
 }
+
+// Visits the lines from a little before those after `step`, until `visit` returns false.
+void walk(const File& file, std::int64_t step, const std::function<bool(const Line&)>& visit) {
+  const std::int64_t start = bisect(file, step);
+  LineReader reader(file, start);
+  std::int64_t previous = 0;
+  for (std::optional<Line> line = reader.next(), next; line; line = std::move(next)) {
+    next = reader.next();
+    // Bisection has vouched for the line at which it stopped.
+    if (line->step && (start == 0 || line->offset > start)) {
+      const std::int64_t following = next ? next->step.value_or(INT64_MAX) : INT64_MAX;
+      if (*line->step < previous || (previous < following && following < *line->step))
+        line->step.reset();
+    }
+    previous = line->step.value_or(previous);
+    if (!visit(*line)) return;
+  }
+}
+
+// Numbers lines, given in the order of their offsets.
+class LineCounter {
+ public:
+  explicit LineCounter(const File& file) : file_(file) {}
+
+  std::int64_t number_at(std::int64_t offset) {
+    while (offset_ < offset) {
+      const std::int64_t count = std::min(64 * kReadBytes, offset - offset_);
+      number_ += std::ranges::count(file_.read_at(offset_, count), '\n');
+      offset_ += count;
+    }
+    return number_;
+  }
+
+ private:
+  const File& file_;
+  std::int64_t offset_ = 0;
+  std::int64_t number_ = 1;
+};
 
 }  // namespace
 
+JournalPlace place_after(const File& file, std::int64_t step) {
+  JournalPlace place;
+  walk(file, step, [&](const Line& line) {
+    if (line.step && *line.step <= step) place = {line.end, *line.step};
+    return !line.step || *line.step <= step;
+  });
+  return place;
+}
+
 void scan_lines(const fs::path& path, std::int64_t after_step,
-                const std::function<bool(std::string_view)>& take) {
+                const std::function<bool(std::string_view)>& take, const DamageReport& report) {
   if (!fs::exists(path)) return;
   const File file(path, O_RDONLY);
-  for (std::int64_t offset = offset_after(file, after_step);;) {
-    const std::string window = file.read_at(offset, 32 * kLongestLine);
-    std::string_view rest = window;
-    for (auto step = step_of(rest); step; step = step_of(rest)) {
-      const std::size_t end = rest.find('\n');
-      // A restart may have rewritten the file between the search and the read.
-      if (*step > after_step && !take(rest.substr(0, end))) return;
-      rest.remove_prefix(end + 1);
+  LineCounter counter(file);
+  // A damaged line is reported once it is known to lie after `after_step`.
+  std::vector<std::int64_t> damaged;
+  const auto report_damage = [&] {
+    for (const std::int64_t offset : std::exchange(damaged, {})) {
+      if (report)
+        report(fmt::format("line {} of {} is damaged", counter.number_at(offset), path.string()));
     }
-    if (rest.size() == window.size()) return;
-    offset += static_cast<std::int64_t>(window.size() - rest.size());
-  }
+  };
+  walk(file, after_step, [&](const Line& line) {
+    if (line.step && *line.step <= after_step) {
+      damaged.clear();
+      return true;
+    }
+    try {
+      if (line.step) {
+        report_damage();
+        return take(line.text);
+      }
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kDamaged) throw;
+    }
+    damaged.push_back(line.offset);
+    return true;
+  });
+  report_damage();
 }
 
 std::vector<v1::StepMetrics> read_metrics(const fs::path& path, std::int64_t after_step,
-                                          std::int64_t limit) {
+                                          std::int64_t limit, const DamageReport& report) {
   std::vector<v1::StepMetrics> rows;
-  scan_rows<v1::StepMetrics>(path, after_step, [&](const v1::StepMetrics& row) {
+  const auto take = [&](const v1::StepMetrics& row) {
     rows.push_back(row);
     return std::ssize(rows) < limit;
-  });
+  };
+  scan_rows<v1::StepMetrics>(path, after_step, take, report);
   return rows;
-}
-
-MetricsWriter::MetricsWriter(const fs::path& path) : file_(path, O_RDWR | O_CREAT | O_APPEND) {}
-
-void MetricsWriter::rewind_to(std::int64_t step) { file_.truncate(offset_after(file_, step)); }
-
-void MetricsWriter::append(const google::protobuf::Message& row) {
-  file_.write(to_json(row) + "\n");
 }
 
 }  // namespace muond

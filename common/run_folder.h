@@ -15,6 +15,8 @@ class RunFolder {
   // Written by the daemon.
   [[nodiscard]] std::filesystem::path job() const { return root_ / "job.json"; }
   [[nodiscard]] std::filesystem::path plan() const { return root_ / "plan.json"; }
+  [[nodiscard]] std::filesystem::path record() const { return root_ / "record.json"; }
+  [[nodiscard]] std::filesystem::path inputs() const { return root_ / "inputs.pb"; }
   [[nodiscard]] std::filesystem::path attempt() const { return root_ / "attempt.json"; }
   [[nodiscard]] std::filesystem::path batch_script() const { return root_ / "batch.sh"; }
   // The checkpoint that a fork starts from. Retention leaves it alone.
@@ -30,6 +32,7 @@ class RunFolder {
   [[nodiscard]] std::filesystem::path series() const { return root_ / "series.bin"; }
   [[nodiscard]] std::filesystem::path tensorboard() const { return root_ / "tensorboard"; }
   [[nodiscard]] std::filesystem::path checkpoints() const { return root_ / "checkpoints"; }
+  [[nodiscard]] std::filesystem::path set_aside() const { return root_ / "set-aside"; }
   [[nodiscard]] std::filesystem::path outcome() const { return root_ / "outcome.json"; }
 
  private:

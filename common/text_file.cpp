@@ -38,4 +38,10 @@ std::string read_settings_text(const fs::path& path) {
   return text;
 }
 
+std::string read_settings_file(const fs::path& path) {
+  if (!fs::is_regular_file(path))
+    fail(ErrorKind::kInvalid, "{} is not a regular file", path.string());
+  return read_settings_text(path);
+}
+
 }  // namespace muond

@@ -19,4 +19,7 @@ void check_settings_text(std::string_view text, std::string_view source);
 // Reads and checks a file or a pipe, stopping at the limit. Throws kInvalid.
 [[nodiscard]] std::string read_settings_text(const fs::path& path);
 
+// The same for a file that the daemon comes upon, where waiting for a pipe's writer would hang it.
+[[nodiscard]] std::string read_settings_file(const fs::path& path);
+
 }  // namespace muond

@@ -7,10 +7,10 @@ endif()
 
 # Shared, so that it can be rebuilt under a worker on a host that has no gRPC to link one with.
 add_library(muond_models SHARED
-  data/corpus.cpp data/input_file.cpp data/safetensors.cpp data/sample_order.cpp
-  data/tensor_dataset.cpp data/token_dataset.cpp data/token_file.cpp
+  data/corpus.cpp data/input_file.cpp data/json_input.cpp data/patience.cpp data/safetensors.cpp
+  data/sample_order.cpp data/tensor_dataset.cpp data/token_dataset.cpp data/token_file.cpp
   decoder/decoder.cpp decoder/decoder_layout.cpp decoder/decoder_pass.cpp
-  decoder/language_workload.cpp decoder/pretrained.cpp
+  decoder/language_workload.cpp decoder/pretrained.cpp decoder/random_start.cpp
   exported_workload.cpp lane_runner.cpp replay_workload.cpp weights_file.cpp workload.cpp)
 target_link_libraries(muond_models
   PUBLIC muond_optimizer muond_base PRIVATE muond_ops nlohmann_json::nlohmann_json)

@@ -2,11 +2,9 @@
 #include <torch/csrc/inductor/aoti_runner/model_container_runner.h>
 #include <torch/headeronly/version.h>
 
-#include <nlohmann/json.hpp>
-
 #include "core/base/fail.h"
 #include "core/base/stopwatch.h"
-#include "models/data/input_file.h"
+#include "models/data/json_input.h"
 #include "models/data/tensor_dataset.h"
 #include "models/whole_pass.h"
 #include "models/workloads.h"
@@ -19,8 +17,7 @@ using Json = nlohmann::json;
 
 constexpr int kExportFormatVersion = 1;
 
-// One compiled function of the parameters and a batch. It is loaded on first use, so never in a
-// plan.
+// One compiled function of the parameters and a batch. A plan never loads it.
 class Program {
  public:
   Program(fs::path library, std::string device)
@@ -29,20 +26,26 @@ class Program {
       refuse_key("model.from", "{} is missing", library_.string());
   }
 
+  void load(at::Device device) const {
+    if (runner_) return;
+    runner_ = torch::inductor::getAOTIModelRunnerRegistry().at(device_)(
+        library_, 1, device.str(), library_.parent_path(), /*run_single_threaded=*/false);
+  }
+
   [[nodiscard]] std::vector<at::Tensor> run(const std::vector<at::Tensor>& inputs,
                                             const std::string& data) const {
-    if (!runner_) {
-      runner_ = torch::inductor::getAOTIModelRunnerRegistry().at(device_)(
-          library_, 1, inputs.front().device().str(), library_.parent_path(),
-          /*run_single_threaded=*/false);
-    }
+    load(inputs.front().device());
     try {
       return runner_->run(inputs);
+    } catch (const c10::OutOfMemoryError&) {
+      throw;
     } catch (const std::exception& error) {
+      // The compiled code prints its cause, and returns only that it has failed.
       const std::string_view message = error.what();
-      fail(ErrorKind::kInvalid,
-           "the exported model failed on a batch from {}; is an index or a label out of range? {}",
-           data, message.substr(0, message.find('\n')));
+      fail(
+          ErrorKind::kInvalid,
+          "the exported model failed on a batch from {}, and `muonctl logs` shows what it said: {}",
+          data, message.substr(0, message.find('\n')));
     }
   }
 
@@ -104,8 +107,8 @@ class ExportedWorkload final : public Workload {
   explicit ExportedWorkload(const ExportedSpec& spec)
       : batching_(spec.batching),
         folder_(spec.folder),
-        weights_(open_safetensors("model.from", folder_ / "weights.safetensors")) {
-    const Json about = Json::parse(read_file(folder_ / "muond.json"));
+        weights_("model.from", folder_ / "weights.safetensors") {
+    const Json about = read_json_input("model.from", folder_ / "muond.json");
     check_compatible(about, spec);
     for (const Json& parameter : about.at("parameters")) {
       const ParameterSpec& own = parameters_.emplace_back(spec_of(parameter, spec.uses_roles));
@@ -127,6 +130,8 @@ class ExportedWorkload final : public Workload {
                         own.at("gradients"), program("validation")});
     }
     code_digest_ = about.at("code_digest");
+    if (about.contains("buffers"))
+      buffers_.emplace("model.from", folder_ / about.at("buffers").get<std::string>());
   }
 
   [[nodiscard]] const std::vector<ParameterSpec>& parameters() const override {
@@ -138,9 +143,20 @@ class ExportedWorkload final : public Workload {
     return SafetensorsFile::read(weights_.entries().at(parameters_[parameter].name), first, count);
   }
 
+  [[nodiscard]] const InputFile* buffers() const override {
+    return buffers_ ? &buffers_->file() : nullptr;
+  }
+
+  void load_code(at::Device device) const override {
+    for (const Task& task : tasks_) {
+      task.training.load(device);
+      task.validation.load(device);
+    }
+  }
+
   [[nodiscard]] std::string data_digest() const override {
     Hasher digest;
-    add_file_to_digest(weights_.bytes(), digest.add(code_digest_));
+    weights_.file().add_to_digest(digest.add(code_digest_));
     for (const Task& task : tasks_) task.data.add_to_digest(digest);
     return digest.hex();
   }
@@ -208,6 +224,7 @@ class ExportedWorkload final : public Workload {
   Batching batching_;
   fs::path folder_;
   SafetensorsFile weights_;
+  std::optional<SafetensorsFile> buffers_;
   std::string code_digest_;
   std::vector<ParameterSpec> parameters_;
   std::vector<Task> tasks_;

@@ -3,7 +3,7 @@
 #include <regex>
 
 #include "core/base/fail.h"
-#include "models/data/input_file.h"
+#include "models/data/safetensors.h"
 #include "models/whole_pass.h"
 #include "models/workloads.h"
 
@@ -14,7 +14,7 @@ constexpr std::string_view kWeightPrefix = "param/";
 
 class ReplayWorkload final : public Workload {
  public:
-  explicit ReplayWorkload(const fs::path& file) : file_(open_safetensors("model.from", file)) {
+  explicit ReplayWorkload(const fs::path& file) : file_("model.from", file) {
     std::int64_t elements = 0;
     for (const auto& [key, entry] : file_.entries()) {
       if (!key.starts_with(kWeightPrefix)) continue;
@@ -40,7 +40,7 @@ class ReplayWorkload final : public Workload {
 
   [[nodiscard]] std::string data_digest() const override {
     Hasher digest;
-    add_file_to_digest(file_.bytes(), digest);
+    file_.file().add_to_digest(digest);
     return digest.hex();
   }
 

@@ -19,9 +19,26 @@ void copy_master(const RowIndex& reader, const NamedShape& tensor, File& to) {
 
 }  // namespace
 
-void write_weights(const RowIndex& reader, const std::vector<NamedShape>& tensors, File& to) {
+void write_module(const RowIndex& reader, const std::vector<ParameterSpec>& parameters,
+                  const SafetensorsFile* buffers, File& to) {
+  std::vector<NamedShape> tensors;
+  for (const ParameterSpec& parameter : parameters) {
+    tensors.push_back({parameter.name, parameter.shape});
+    for (const std::string& alias : parameter.aliases) tensors.push_back({alias, parameter.shape});
+  }
+  const std::map<std::string, SafetensorsFile::Entry> none;
+  const auto& entries = buffers != nullptr ? buffers->entries() : none;
+  for (const auto& [name, entry] : entries) tensors.push_back({name, entry.shape, entry.type});
   to.write(safetensors_header(tensors));
-  for (const NamedShape& tensor : tensors) copy_master(reader, tensor, to);
+
+  for (const ParameterSpec& parameter : parameters) {
+    for (std::size_t copy = 0; copy <= parameter.aliases.size(); ++copy)
+      copy_master(reader, {parameter.name, parameter.shape}, to);
+  }
+  for (const auto& [name, entry] : entries) {
+    for (std::int64_t done = 0; done < entry.size; done += kChunkElements)
+      to.write(entry.file.read(entry.offset + done, std::min(kChunkElements, entry.size - done)));
+  }
 }
 
 void write_decoder(const RowIndex& reader, const DecoderLayout& layout, File& to) {

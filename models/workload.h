@@ -11,6 +11,8 @@
 
 namespace muond {
 
+class InputFile;
+
 // One micro-batch's way through the model: `forward` for each stage in order, and then in training
 // `backward` for each in reverse. A call reads only its stage's weights.
 class Pass {
@@ -58,6 +60,11 @@ class Workload {
   // Elements `first` to `first + count` of a parameter before training, as FP32 on the CPU.
   [[nodiscard]] virtual at::Tensor initial_values(int parameter, std::int64_t first,
                                                   std::int64_t count) const = 0;
+
+  // A safetensors file of the model's tensors that training leaves as they are, or null.
+  [[nodiscard]] virtual const InputFile* buffers() const { return nullptr; }
+  // Loads any compiled code now, so that replacing its files later cannot change the run.
+  virtual void load_code(at::Device /*device*/) const {}
 
   // A digest of the data, and of any weights that the run starts from.
   [[nodiscard]] virtual std::string data_digest() const = 0;

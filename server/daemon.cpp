@@ -17,6 +17,7 @@
 #include "server/daemon_config.h"
 #include "server/http/http_server.h"
 #include "server/rpc/services.h"
+#include "server/runs/run_records.h"
 
 namespace muond {
 namespace {
@@ -87,8 +88,9 @@ void run_daemon(const DaemonHome& home, const DaemonOptions& options) {
   home.create();
   const File lock = take_lock(home);
   RunStore store(home.database());
-  fs::remove_all(home.scratch());
   make_directories(home.scratch());
+  for (const fs::directory_entry& entry : fs::directory_iterator(home.scratch()))
+    fs::remove_all(entry);
   make_directories(home.runs());
 
   Children children;
@@ -108,6 +110,8 @@ void run_daemon(const DaemonHome& home, const DaemonOptions& options) {
       make_coordinator_service({home, gate, supervisor, intake, admission, helper, http.url()});
   const auto worker_link = make_worker_link_service(supervisor);
   const SocketAddress socket(home);
+  std::error_code ignored;
+  fs::remove(home.spare(), ignored);
   const auto server = listen(home, socket, config, {coordinator.get(), worker_link.get()});
   // This comes last, so that a daemon that cannot listen starts no run.
   supervisor.start();
@@ -126,7 +130,16 @@ void run_daemon(const DaemonHome& home, const DaemonOptions& options) {
     }
   }
   spdlog::info("shutting down");
-  server->Shutdown(std::chrono::system_clock::now() + 1s);
+  server->Shutdown(deadline_in(1));
+  // On a disk without free inodes, the next daemon must still start, so that runs can be deleted.
+  ::mknod(home.spare().c_str(), S_IFREG | 0600, 0);
+}
+
+std::vector<std::string> recover(const DaemonHome& home) {
+  if (!fs::exists(home.runs()))
+    fail(ErrorKind::kInvalid, "{} is no state folder: it has no runs/", home.root().string());
+  const File lock = take_lock(home);
+  return rebuild_database(home);
 }
 
 }  // namespace muond

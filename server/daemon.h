@@ -1,6 +1,8 @@
 #pragma once
 
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "common/daemon_home.h"
 
@@ -15,5 +17,8 @@ struct DaemonOptions {
 
 // Serves until a signal, a request or idleness ends it. Call it before any thread is started.
 void run_daemon(const DaemonHome& home, const DaemonOptions& options);
+
+// Rebuilds the database from the run folders, and returns lines that say what was done.
+std::vector<std::string> recover(const DaemonHome& home);
 
 }  // namespace muond

@@ -27,6 +27,8 @@ int run(int argc, char** argv) {
                  "Leave after this many seconds without a run or a request");
   bool keys = false;
   app.add_flag("--keys", keys, "Print every key of a job and of the config");
+  bool recover = false;
+  app.add_flag("--recover", recover, "Rebuild the database from the run folders, and exit");
   std::pair<std::string, int> batch_job;
   const CLI::Option* in_batch_job = app.add_option("--batch-job", batch_job)->group("");
   app.footer("Example: muond --home /var/lib/muond --config /etc/muond/muond.yaml");
@@ -47,8 +49,12 @@ int run(int argc, char** argv) {
   spdlog::set_default_logger(spdlog::stderr_color_mt(
       "muond", muond::environment_variable("NO_COLOR") ? spdlog::color_mode::never
                                                        : spdlog::color_mode::automatic));
-  muond::run_daemon(home ? muond::DaemonHome(*home) : muond::DaemonHome::from_environment(),
-                    {config, idle_exit});
+  const auto folder = home ? muond::DaemonHome(*home) : muond::DaemonHome::from_environment();
+  if (recover) {
+    for (const std::string& line : muond::recover(folder)) std::cout << line << "\n";
+    return 0;
+  }
+  muond::run_daemon(folder, {config, idle_exit});
   return 0;
 }
 

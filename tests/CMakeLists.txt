@@ -19,6 +19,10 @@ if(MUOND_SERVICE)
   target_link_libraries(server_tests PRIVATE muond_server GTest::gmock GTest::gtest_main)
   target_precompile_headers(server_tests PRIVATE
     <gmock/gmock.h> <filesystem> <google/protobuf/struct.pb.h>)
+
+  add_library(faults MODULE faults/shim.cpp)
+  set_target_properties(faults PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
+  target_link_libraries(faults PRIVATE ${CMAKE_DL_LIBS})
 endif()
 
 if(MUOND_SERVICE AND MUOND_WORKER)
@@ -32,7 +36,8 @@ endif()
 
 if(MUOND_FUZZ)
   add_executable(fuzz fuzz/targets.cpp
-    ../models/data/input_file.cpp ../models/data/safetensors.cpp ../models/data/token_file.cpp)
+    ../models/data/input_file.cpp ../models/data/json_input.cpp ../models/data/patience.cpp
+    ../models/data/safetensors.cpp ../models/data/token_file.cpp)
   target_link_options(fuzz PRIVATE -fsanitize=fuzzer -Wl,--allow-shlib-undefined)
   target_link_libraries(fuzz PRIVATE muond_job LibTorch::cpu nlohmann_json::nlohmann_json)
 elseif(MUOND_SERVICE AND MUOND_WORKER)

@@ -9,9 +9,9 @@ add_custom_command(OUTPUT "${stamp}" DEPENDS ${muond_sources} ${commit_log} VERB
 add_library(muond_worker STATIC
   checkpoint/checkpoint_reader.cpp checkpoint/checkpoint_writer.cpp checkpoint/export.cpp
   checkpoint/snapshot.cpp
-  job/job_settings.cpp job/job_workload.cpp
+  job/job_inputs.cpp job/job_settings.cpp job/job_workload.cpp
   train/build.cpp train/daemon_link.cpp train/engine.cpp train/environment.cpp train/event_file.cpp
-  train/failures.cpp train/health_watch.cpp train/journal.cpp train/planner.cpp
+  train/failures.cpp train/health_watch.cpp train/journal.cpp train/planner.cpp train/side_files.cpp
   train/starting_point.cpp train/training_loop.cpp train/world.cpp "${stamp}")
 target_include_directories(muond_worker PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/stamp")
 target_link_libraries(muond_worker

@@ -8,12 +8,14 @@
 #include <iostream>
 
 #include "common/daemon_home.h"
+#include "common/experiment.h"
 #include "common/json.h"
 #include "common/nvidia_driver.h"
 #include "core/base/fail.h"
 #include "core/kernels/cuda_part.h"
 #include "worker/checkpoint/export.h"
 #include "worker/train/build.h"
+#include "worker/train/environment.h"
 #include "worker/train/failures.h"
 #include "worker/train/planner.h"
 #include "worker/train/training_loop.h"
@@ -24,7 +26,8 @@ namespace {
 
 constexpr std::string_view kUsage = R"(muon-worker is started by muond; use muonctl to train.
   muon-worker train RUN_FOLDER ATTEMPT            one rank
-  muon-worker plan JOB_JSON PLAN_OUT [CHECKPOINT]
+  muon-worker plan JOB_JSON PLAN_OUT
+  muon-worker admit JOB_JSON PLAN_OUT INPUTS_IN_AND_OUT [CHECKPOINT]
   muon-worker export CHECKPOINT FOLDER
   muon-worker probe REPORT_OUT
 )";
@@ -56,6 +59,12 @@ v1::HostReport probe() {
 [[gnu::section(".preinit_array"),
   gnu::used]] void (*const survive_early_signals)() = handle_user_signals;
 
+// Skips LibTorch's static destructors, which take a tenth of a second. All files are synced by now.
+[[noreturn]] void leave(int status) {
+  remove_openmp_registration();
+  std::_Exit(status);
+}
+
 int train(const RunFolder& folder, int number) {
   const std::optional<std::string> rank_under_mpirun = environment_variable("OMPI_COMM_WORLD_RANK");
   // Ranks outside an MPI call would otherwise outlive a killed mpirun. A rank that the daemon
@@ -74,12 +83,14 @@ int train(const RunFolder& folder, int number) {
   if (attempt.number() != number) return EXIT_FAILURE;
 
   DaemonLink link(folder, attempt, rank);
+  // It outlasts the report of a failure. Peers fail once it closes, and mpirun then ends this rank.
+  std::optional<World> world;
   try {
-    run_attempt(folder, attempt, link);
+    run_attempt(folder, attempt, link, world.emplace(attempt, rank));
     return EXIT_SUCCESS;
   } catch (const std::exception& error) {
     v1::Failure failure = describe_exception(error, &attempt.job());
-    if (failure.retry()) {
+    if (failure.retry() && failure.cause() != v1::Failure::UNREACHABLE) {
       failure.set_message(
           fmt::format("rank {} on {}: {}", rank, attempt.places(rank).host(), failure.message()));
     }
@@ -87,7 +98,8 @@ int train(const RunFolder& folder, int number) {
     print_failure(failure);
     link.update([&](v1::RankReport& report) { *report.mutable_failure() = failure; });
     link.send();
-    return EXIT_FAILURE;
+    // An orderly end of the world would wait for the other ranks.
+    leave(EXIT_FAILURE);
   }
 }
 
@@ -96,10 +108,15 @@ int run_command(const std::vector<std::string>& words) {
     return words.size() == operands + 1 && words.front() == command;
   };
   if (is("train", 2)) return train(RunFolder(words[1]), std::stoi(words[2]));
-  if (is("plan", 2) || is("plan", 3)) {
-    const auto fork_from = words.size() > 3 ? std::optional<fs::path>(words[3]) : std::nullopt;
+  if (is("plan", 2)) {
     replace_file(words[2],
-                 plan_job(read_json_file<v1::Job>(words[1]), fork_from).SerializeAsString());
+                 plan_job(read_json_file<v1::Job>(words[1]), {}, nullptr).SerializeAsString());
+  } else if (is("admit", 3) || is("admit", 4)) {
+    const auto fork_from = words.size() > 4 ? std::optional<fs::path>(words[4]) : std::nullopt;
+    v1::Inputs inputs = read_inputs(words[3]);
+    const v1::Plan plan = plan_job(read_json_file<v1::Job>(words[1]), fork_from, &inputs);
+    replace_file(words[2], plan.SerializeAsString());
+    replace_file(words[3], inputs.SerializeAsString());
   } else if (is("export", 2)) {
     export_model(words[1], words[2]);
   } else if (is("probe", 1)) {
@@ -125,7 +142,5 @@ int main(int argc, char** argv) {
     muond::print_failure(failure);
     if (failure.cause() == muond::v1::Failure::INVALID) status = muond::kExitInvalid;
   }
-  // Skips LibTorch's static destructors, which take a tenth of a second. All files are synced by
-  // now.
-  std::_Exit(status);
+  muond::leave(status);
 }

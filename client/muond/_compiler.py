@@ -5,9 +5,11 @@ from __future__ import annotations
 import hashlib
 import inspect
 import json
+import operator
 import os
 import shutil
 import tempfile
+import warnings
 import zipfile
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -24,6 +26,7 @@ from muond.errors import ExportError
 Inputs = Sequence[torch.Tensor] | Mapping[str, torch.Tensor]
 
 FORMAT_VERSION = 1
+_BUFFERS = "buffers.safetensors"
 
 _TYPE_NAMES = {
     torch.float32: "F32", torch.float64: "F64", torch.float16: "F16", torch.bfloat16: "BF16",
@@ -180,7 +183,29 @@ class _Task:
         return next(folder.rglob("*.so"))
 
 
-def _write_tasks(tasks: Mapping[str, _Task], folder: Path) -> dict[str, Any]:
+def _write_buffers(root: nn.Module, graphs: Sequence[torch.fx.GraphModule], path: Path) -> None:
+    """Writes the rest of `state_dict`, with a digest of every tensor that the code has built in.
+
+    A run is bound to this file, and so to those tensors.
+    """
+    digest = hashlib.sha256()
+    for graph in graphs:
+        for node in graph.graph.find_nodes(op="get_attr"):
+            value = operator.attrgetter(node.target)(graph)
+            if isinstance(value, torch.Tensor):
+                flat = value.detach().cpu().to_dense().contiguous().view(-1)
+                digest.update(flat.view(torch.uint8).numpy().tobytes())
+    saved = root.state_dict()
+    buffers = {}
+    for name, buffer in root.named_buffers(remove_duplicate=False):
+        if name in saved and buffer.dtype in _TYPE_NAMES:
+            buffers[name] = buffer.detach().cpu().to_dense().contiguous().clone()
+        elif name in saved:
+            warnings.warn(f"`muonctl export` will leave out {name}, a {buffer.dtype}", stacklevel=5)
+    save_file(buffers, path, {"constants": digest.hexdigest()})
+
+
+def _write_tasks(root: nn.Module, tasks: Mapping[str, _Task], folder: Path) -> dict[str, Any]:
     # All tracing comes first, since it is quick and is where a module is refused.
     graphs = {
         name: [task.trace(True, False), task.trace(False, False), task.trace(True, True)]
@@ -201,8 +226,11 @@ def _write_tasks(tasks: Mapping[str, _Task], folder: Path) -> dict[str, Any]:
             "training": str(training.relative_to(folder)),
             "validation": str(validation.relative_to(folder)),
         }
-    code = "".join(graph.code for own in graphs.values() for graph in own)
-    return {"tasks": described, "code_digest": hashlib.sha256(code.encode()).hexdigest()}
+    every_graph = [graph for own in graphs.values() for graph in own]
+    _write_buffers(root, every_graph, folder / _BUFFERS)
+    code = "".join(graph.code for graph in every_graph)
+    digest = hashlib.sha256(code.encode()).hexdigest()
+    return {"tasks": described, "code_digest": digest, "buffers": _BUFFERS}
 
 
 def write_folder(
@@ -233,7 +261,7 @@ def write_folder(
         callers_mode = torch.get_deterministic_debug_mode()
         torch.set_deterministic_debug_mode("error" if parameters[0].is_cuda else callers_mode)
         try:
-            compiled = _write_tasks(tasks, staging)
+            compiled = _write_tasks(root, tasks, staging)
         except ExportError:
             raise
         except Exception as error:

@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import uuid
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -131,6 +132,8 @@ class Client:
         request = messages.ReadMetricsRequest(run=_id(run), after_step=after, follow=follow)
         with self._connect() as stub:
             for page in stub.ReadMetrics(request, metadata=self._metadata):
+                for line in page.damaged:
+                    warnings.warn(line, stacklevel=2)
                 yield from page.rows
 
     def _run(self, method: str, request: object) -> Run:

@@ -28,7 +28,7 @@ template <typename... Args>
 // Reports a failed system call: "cannot write PATH: No space left on device".
 [[noreturn]] inline void fail_system(std::string_view action, const std::filesystem::path& path,
                                      int code = errno) {
-  fail(ErrorKind::kStorage, "cannot {} {}: {}", action, path.string(),
+  fail(kind_of_errno(code), "cannot {} {}: {}", action, path.string(),
        std::generic_category().message(code));
 }
 

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -30,7 +29,7 @@ FileSystem& FileSystem::real() {
 File::File(fs::path path, int flags, mode_t mode, FileSystem& system)
     : path_(std::move(path)),
       system_(&system),
-      descriptor_(::open(path_.c_str(), flags | O_CLOEXEC, mode)) {
+      descriptor_(::open(path_.c_str(), flags | O_CLOEXEC | O_NONBLOCK, mode)) {
   if (descriptor_ < 0) fail_system("open", path_);
 }
 
@@ -44,17 +43,26 @@ std::int64_t File::size() const {
   return status.st_size;
 }
 
-std::string File::read_at(std::int64_t offset, std::int64_t count) const {
-  std::string bytes(count, '\0');
+std::int64_t File::read_at(std::int64_t offset, std::span<char> bytes) const {
   std::int64_t done = 0;
-  while (done < count) {
-    const ssize_t got = ::pread(descriptor_, bytes.data() + done, count - done, offset + done);
+  while (done < std::ssize(bytes)) {
+    const ssize_t got =
+        ::pread(descriptor_, bytes.data() + done, bytes.size() - done, offset + done);
     if (got == 0) break;
     if (got < 0 && errno != EINTR) fail_system("read", path_);
     if (got > 0) done += got;
   }
-  bytes.resize(done);
+  return done;
+}
+
+std::string File::read_at(std::int64_t offset, std::int64_t count) const {
+  std::string bytes(count, '\0');
+  bytes.resize(read_at(offset, bytes));
   return bytes;
+}
+
+void File::seek(std::int64_t offset) {
+  if (::lseek(descriptor_, offset, SEEK_SET) < 0) fail_system("seek in", path_);
 }
 
 void File::write(std::string_view bytes) {
@@ -79,26 +87,6 @@ bool File::try_lock() {
   return false;
 }
 
-MappedFile::MappedFile(const fs::path& path) {
-  const File file(path, O_RDONLY);
-  const auto size = static_cast<std::size_t>(file.size());
-  if (size == 0) return;
-  const void* address = ::mmap(nullptr, size, PROT_READ, MAP_SHARED, file.descriptor(), 0);
-  if (address == MAP_FAILED) fail_system("map", path);
-  bytes_ = {static_cast<const char*>(address), size};
-}
-
-MappedFile::~MappedFile() {
-  if (!bytes_.empty()) ::munmap(const_cast<char*>(bytes_.data()), bytes_.size());
-}
-
-void MappedFile::release(std::string_view part) {
-  static const auto page = static_cast<std::uintptr_t>(::sysconf(_SC_PAGESIZE));
-  if (part.empty()) return;
-  const std::uintptr_t before = reinterpret_cast<std::uintptr_t>(part.data()) % page;
-  ::madvise(const_cast<char*>(part.data()) - before, part.size() + before, MADV_DONTNEED);
-}
-
 std::string read_file(const fs::path& path) {
   const File file(path, O_RDONLY);
   return file.read_at(0, file.size());
@@ -119,6 +107,17 @@ void rename_durably(const fs::path& from, const fs::path& to, FileSystem& system
 
 void sync_directory(const fs::path& path, FileSystem& system) {
   File(path, O_RDONLY | O_DIRECTORY, 0, system).sync();
+}
+
+void copy_file_durably(const fs::path& from, const fs::path& to, std::int64_t offset) {
+  constexpr std::int64_t kChunkBytes = 1 << 20;
+  const File source(from, O_RDONLY);
+  File copy(to, O_WRONLY | O_CREAT | O_TRUNC, static_cast<mode_t>(fs::status(from).permissions()));
+  for (std::string chunk; !(chunk = source.read_at(offset, kChunkBytes)).empty();
+       offset += std::ssize(chunk)) {
+    copy.write(chunk);
+  }
+  copy.sync();
 }
 
 void make_directories(const fs::path& path) {

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -25,7 +26,8 @@ class FileSystem {
   static FileSystem& real();
 };
 
-// An open file, never inherited by child processes. Every failure throws with path and cause.
+// An open file, never inherited by child processes. Every failure throws with path and cause,
+// as kAbsent or kUnreachable. Opening never waits, even for a named pipe.
 class File {
  public:
   // `flags` are those of open(2).
@@ -42,6 +44,10 @@ class File {
   // Returns fewer than `count` bytes only at the end of the file.
   [[nodiscard]] std::string read_at(std::int64_t offset, std::int64_t count) const;
 
+  // Returns how many bytes it read.
+  std::int64_t read_at(std::int64_t offset, std::span<char> bytes) const;
+
+  void seek(std::int64_t offset);
   void write(std::string_view bytes);
   void truncate(std::int64_t size);
   // After a failure the data counts as lost: write it again, do not sync again.
@@ -55,24 +61,6 @@ class File {
   int descriptor_;
 };
 
-// A whole file, mapped read-only. Its pages are read on demand and shared between processes.
-class MappedFile {
- public:
-  explicit MappedFile(const fs::path& path);
-  MappedFile(MappedFile&& other) noexcept : bytes_(std::exchange(other.bytes_, {})) {}
-  MappedFile& operator=(MappedFile&&) = delete;
-  ~MappedFile();
-
-  [[nodiscard]] std::string_view bytes() const { return bytes_; }
-
-  // Lets the pages around a part of some mapped file leave this process's resident memory. They
-  // stay readable, and in the system's cache.
-  static void release(std::string_view part);
-
- private:
-  std::string_view bytes_;
-};
-
 [[nodiscard]] std::string read_file(const fs::path& path);
 
 // After a crash `path` has its old contents or all of `bytes`; after a return, `bytes`.
@@ -84,6 +72,9 @@ void rename_durably(const fs::path& from, const fs::path& to,
                     FileSystem& system = FileSystem::real());
 
 void sync_directory(const fs::path& path, FileSystem& system = FileSystem::real());
+
+// Writes and syncs a new file with the bytes of `from`, from `offset` to its end.
+void copy_file_durably(const fs::path& from, const fs::path& to, std::int64_t offset = 0);
 
 // Creates a folder and any missing parents.
 void make_directories(const fs::path& path);

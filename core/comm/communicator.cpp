@@ -46,7 +46,7 @@ std::vector<std::string> agree(Communicator& comm, const std::function<std::stri
   } catch (const Error& error) {
     own = static_cast<char>(error.kind()) + std::string(error.what());
   } catch (const std::filesystem::filesystem_error& error) {
-    own = static_cast<char>(ErrorKind::kStorage) + std::string(error.what());
+    own = static_cast<char>(Error(error).kind()) + std::string(error.what());
   }
   std::vector<std::string> results = all_gather(comm, own);
   for (std::string& result : results) {

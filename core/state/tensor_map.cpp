@@ -96,7 +96,7 @@ std::vector<SavedParameter> from_tensor_map(const TensorMap& tensors,
   parameters.reserve(by_name.size());
   for (auto& [name, p] : by_name) parameters.push_back(std::move(p));
   for (const Numbers& share : shares) {
-    require(share[0] == total_updates(parameters), "the state's shares are of different steps");
+    require(share[0] == shares.front()[0], "the state's shares are of different steps");
     require((share[1] == 1) == averages_momentum(dialect),
             "the state is of a preset that scales its momentum differently");
   }

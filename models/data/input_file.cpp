@@ -1,85 +1,225 @@
 #include "models/data/input_file.h"
 
+#include <fcntl.h>
 #include <sys/stat.h>
 
+#include <algorithm>
+#include <ctime>
+#include <map>
 #include <mutex>
+#include <optional>
 
 #include "core/base/fail.h"
+#include "models/data/patience.h"
 
 namespace muond {
 namespace {
 
-struct Input {
-  std::string key;
-  fs::path path;
-  struct stat when_opened;
+constexpr std::int64_t kBlockBytes = std::int64_t{1} << 20;
+constexpr std::int64_t kSampledBlocks = 256;
+// A job's files beyond this many bytes are only sampled, so that a submit never reads terabytes.
+constexpr std::int64_t kMostBytesReadInFull = std::int64_t{64} << 30;
+// These stay readable if they are removed or replaced. Further files are opened for each read.
+constexpr std::size_t kMostKeptOpen = 256;
+// Some file systems keep times to two seconds, so a second write may leave them as they were.
+constexpr std::time_t kCoarsestTimeSeconds = 2;
+
+using Visit = std::function<void(std::int64_t, std::int64_t)>;
+
+void visit_blocks(std::int64_t first, std::int64_t end, bool may_sample, const Visit& visit) {
+  const std::int64_t size = end - first;
+  const bool whole = !may_sample || size <= kSampledBlocks * kBlockBytes;
+  const std::int64_t blocks = whole ? (size + kBlockBytes - 1) / kBlockBytes : kSampledBlocks;
+  for (std::int64_t block = 0; block < blocks; ++block) {
+    const std::int64_t start =
+        whole ? block * kBlockBytes : (size - kBlockBytes) * block / (blocks - 1) / 8 * 8;
+    visit(first + start, std::min(kBlockBytes, size - start));
+  }
+}
+
+struct Stamp {
+  std::string text;
+  std::int64_t size = 0;
+  bool is_regular = false;
+  // Whether any later write would change it.
+  bool is_settled = false;
 };
 
-std::mutex inputs_mutex;
-std::vector<Input> inputs;
-
-void remember(const std::string& key, const fs::path& path) {
-  Input input{key, path, {}};
-  if (::stat(path.c_str(), &input.when_opened) != 0) fail_system("read", path);
-  const std::scoped_lock lock(inputs_mutex);
-  inputs.push_back(std::move(input));
+Stamp stamp_of(const File& file, const fs::path& path) {
+  struct stat now{};
+  if (::fstat(file.descriptor(), &now) != 0) fail_system("measure", path);
+  return {fmt::format("{} {} {}.{} {}.{}", now.st_size, now.st_ino, now.st_mtim.tv_sec,
+                      now.st_mtim.tv_nsec, now.st_ctim.tv_sec, now.st_ctim.tv_nsec),
+          now.st_size, S_ISREG(now.st_mode),
+          std::time(nullptr) - now.st_ctim.tv_sec > kCoarsestTimeSeconds};
 }
 
 }  // namespace
 
-void check_inputs_unchanged() {
+class InputFile::State {
+ public:
+  State(std::string key, fs::path path, bool stays_open)
+      : key_(std::move(key)), path_(std::move(path)), stays_open_(stays_open) {
+    with_file([&](const File& file) { stamp_ = stamp_of(file, path_); });
+    size_ = stamp_.size;
+    if (!stamp_.is_regular) refuse(fmt::format("there is no file at {}", path_.string()));
+    if (size_ == 0) refuse(fmt::format("{} is empty", path_.string()));
+  }
+
+  [[nodiscard]] const fs::path& path() const { return path_; }
+  [[nodiscard]] std::int64_t size() const { return size_; }
+
+  void read(std::int64_t offset, std::span<char> bytes) {
+    with_file([&](const File& file) {
+      // The stamp is taken after the read, so an equal one proves that no write came before it.
+      while (true) {
+        const bool is_whole = file.read_at(offset, bytes) == std::ssize(bytes);
+        if (stamp_of(file, path_).text != stamp_.text) {
+          compare_contents(file);
+        } else {
+          if (!is_whole) refuse_change();
+          return;
+        }
+      }
+    });
+  }
+
+  InputRecord bind(const InputRecord* known, bool sampled) {
+    with_file([&](const File& file) {
+      if (stamp_of(file, path_).text != stamp_.text) compare_contents(file);
+      sampled_ = sampled;
+      const bool is_known =
+          known != nullptr && known->stamp == stamp_.text && known->sampled == sampled;
+      digest_ = is_known ? known->digest : digest_of(file);
+    });
+    return {key_, path_, digest_, sampled_, stamp_.is_settled ? stamp_.text : ""};
+  }
+
+  void check() {
+    // A removed file cannot reach training any more: the next read of it fails.
+    if (digest_.empty() || (!stays_open_ && !fs::exists(path_))) return;
+    with_file([&](const File& file) {
+      if (!stamp_.is_settled || stamp_of(file, path_).text != stamp_.text) compare_contents(file);
+    });
+  }
+
+ private:
+  [[noreturn]] void refuse(const std::string& problem, ErrorKind kind = ErrorKind::kInvalid) const {
+    throw Error(kind, key_.empty() ? problem : key_ + ": " + problem, key_);
+  }
+
+  [[noreturn]] void refuse_change() const {
+    refuse(fmt::format("{} was written to while the run read it; put it back, and resume",
+                       path_.string()));
+  }
+
+  // After a failure the file is opened again, which is the only cure for a stale handle.
+  void with_file(const std::function<void(const File&)>& work) {
+    const std::scoped_lock lock(mutex_);
+    patiently([&] {
+      try {
+        work(file_ ? *file_ : file_.emplace(path_, O_RDONLY));
+        if (!stays_open_) file_.reset();
+      } catch (const Error& error) {
+        if (error.kind() == ErrorKind::kInvalid) throw;
+        file_.reset();
+        if (error.kind() == ErrorKind::kUnreachable) refuse(error.what(), error.kind());
+        refuse(fmt::format("there is no file at {}", path_.string()));
+      }
+    });
+  }
+
+  [[nodiscard]] std::string digest_of(const File& file) const {
+    Hasher digest;
+    visit_blocks(0, size_, sampled_, [&](std::int64_t offset, std::int64_t count) {
+      digest.add(file.read_at(offset, count));
+    });
+    return digest.add(size_).hex();
+  }
+
+  // Takes the file's new stamp, if its contents are still the bound ones.
+  void compare_contents(const File& file) {
+    const Stamp now = stamp_of(file, path_);
+    if (now.size != size_ || (!digest_.empty() && digest_of(file) != digest_)) refuse_change();
+    stamp_ = now;
+  }
+
+  std::string key_;
+  fs::path path_;
+  bool stays_open_;
+  std::int64_t size_ = 0;
+
+  std::mutex mutex_;
+  std::optional<File> file_;
+  Stamp stamp_;
+  // Empty until the file is bound.
+  std::string digest_;
+  bool sampled_ = false;
+};
+
+namespace {
+
+std::mutex inputs_mutex;
+std::vector<std::weak_ptr<InputFile::State>> inputs;
+
+std::vector<std::shared_ptr<InputFile::State>> open_inputs() {
   const std::scoped_lock lock(inputs_mutex);
-  for (const auto& [key, path, before] : inputs) {
-    struct stat now{};
-    // A file that was removed or replaced stays mapped as it was.
-    if (::stat(path.c_str(), &now) != 0 || now.st_ino != before.st_ino) continue;
-    if (now.st_mtim.tv_sec == before.st_mtim.tv_sec &&
-        now.st_mtim.tv_nsec == before.st_mtim.tv_nsec)
-      continue;
-    refuse_key(key, "{} was written to while the run read it; put it back, and resume",
-               path.string());
+  std::vector<std::shared_ptr<InputFile::State>> open;
+  for (const auto& input : inputs) {
+    if (auto state = input.lock()) open.push_back(std::move(state));
   }
+  return open;
 }
 
-MappedFile map_input(const std::string& key, const fs::path& path) {
-  try {
-    if (!fs::is_regular_file(path))
-      fail(ErrorKind::kInvalid, "there is no file at {}", path.string());
-    remember(key, path);
-    MappedFile file(path);
-    if (file.bytes().empty()) fail(ErrorKind::kInvalid, "{} is empty", path.string());
-    return file;
-  } catch (const std::exception& error) {
-    refuse_key(key, "{}", error.what());
-  }
+}  // namespace
+
+InputFile::InputFile(std::string key, fs::path path) {
+  const std::scoped_lock lock(inputs_mutex);
+  const bool is_input = !key.empty();
+  state_ = std::make_shared<State>(std::move(key), std::move(path),
+                                   is_input && inputs.size() < kMostKeptOpen);
+  if (is_input) inputs.push_back(state_);
 }
 
-SafetensorsFile open_safetensors(const std::string& key, const fs::path& path) {
-  std::ignore = map_input(key, path);
-  try {
-    return SafetensorsFile(path);
-  } catch (const Error& error) {
-    refuse_key(key, "{}", error.what());
-  }
+const fs::path& InputFile::path() const { return state_->path(); }
+
+std::int64_t InputFile::size() const { return state_->size(); }
+
+void InputFile::read(std::int64_t offset, std::span<char> bytes) const {
+  state_->read(offset, bytes);
 }
 
-void sample_blocks(std::string_view bytes, const std::function<void(std::string_view)>& visit) {
-  constexpr std::size_t kBlockBytes = std::size_t{1} << 20;
-  constexpr std::size_t kMostBlocks = 256;
-  const bool whole = bytes.size() <= kMostBlocks * kBlockBytes;
-  for (std::size_t block = 0; block < kMostBlocks && block * kBlockBytes < bytes.size(); ++block) {
-    const std::size_t start =
-        whole ? block * kBlockBytes
-              : (bytes.size() - kBlockBytes) * block / (kMostBlocks - 1) / 8 * 8;
-    const std::string_view part = bytes.substr(start, kBlockBytes);
-    visit(part);
-    MappedFile::release(part);
-  }
+std::string InputFile::read(std::int64_t offset, std::int64_t count) const {
+  std::string bytes(std::max<std::int64_t>(0, std::min(count, size() - offset)), '\0');
+  read(offset, bytes);
+  return bytes;
 }
 
-void add_file_to_digest(std::string_view bytes, Hasher& digest) {
-  digest.add(std::uint64_t{bytes.size()});
-  sample_blocks(bytes, [&](std::string_view block) { digest.add(block); });
+void InputFile::sample_blocks(std::int64_t offset, const Visit& visit) const {
+  visit_blocks(offset, size(), /*may_sample=*/true, visit);
+}
+
+void InputFile::add_to_digest(Hasher& digest, std::int64_t offset) const {
+  digest.add(size() - offset);
+  sample_blocks(offset,
+                [&](std::int64_t first, std::int64_t count) { digest.add(read(first, count)); });
+}
+
+std::vector<InputRecord> bind_inputs(const std::vector<InputRecord>& known) {
+  std::map<std::string, const InputRecord*> by_path;
+  for (const InputRecord& record : known) by_path[record.path] = &record;
+  std::vector<InputRecord> records;
+  std::int64_t bytes_left = kMostBytesReadInFull;
+  for (const auto& input : open_inputs()) {
+    const bool sampled = input->size() > std::max(bytes_left, kSampledBlocks * kBlockBytes);
+    if (!sampled) bytes_left -= input->size();
+    records.push_back(input->bind(by_path[input->path()], sampled));
+  }
+  return records;
+}
+
+void check_inputs_unchanged() {
+  for (const auto& input : open_inputs()) input->check();
 }
 
 }  // namespace muond

@@ -1,25 +1,62 @@
 #pragma once
 
-#include "core/base/hash.h"
-#include "models/data/safetensors.h"
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
 
-// Files that a job names. Each function throws kInvalid for the job's `key`.
+#include "core/base/file.h"
+#include "core/base/hash.h"
+
 namespace muond {
 
-// Refuses anything but a regular file that is not empty.
-[[nodiscard]] MappedFile map_input(const std::string& key, const fs::path& path);
-[[nodiscard]] SafetensorsFile open_safetensors(const std::string& key, const fs::path& path);
+// What is known of a file's contents. stored_run.proto describes the fields.
+struct InputRecord {
+  std::string key;
+  std::string path;
+  std::string digest;
+  bool sampled = false;
+  std::string stamp;
+};
 
-// Throws if a file that this process has opened as above has since been written to in place, which
-// its mapping would follow. Thread-safe.
+// A file that training reads. It is read with calls, not mapped, so that a failed read is an error
+// to wait out and not a signal, and so that a job may have any number of files. Copies share one
+// file. Thread-safe.
+//
+// Errors name the job's `key`. They are kUnreachable, or else kInvalid.
+class InputFile {
+ public:
+  // Refuses anything but a regular file that is not empty. A file without a `key` is not an input
+  // of the job, and the functions below leave it out.
+  InputFile(std::string key, fs::path path);
+
+  [[nodiscard]] const fs::path& path() const;
+  [[nodiscard]] std::int64_t size() const;
+
+  // Once the inputs are bound, these throw rather than return anything but the bound contents.
+  void read(std::int64_t offset, std::span<char> bytes) const;
+  // Stops at the file's end.
+  [[nodiscard]] std::string read(std::int64_t offset, std::int64_t count) const;
+
+  // Visits the bytes from `offset` on, all of them up to 256 MiB. Of more it visits 256 evenly
+  // spaced MiB, each a multiple of 8 after `offset`. `visit` gets a block's offset and length.
+  void sample_blocks(std::int64_t offset,
+                     const std::function<void(std::int64_t, std::int64_t)>& visit) const;
+  // Covers the size from `offset` on, and `sample_blocks`.
+  void add_to_digest(Hasher& digest, std::int64_t offset = 0) const;
+
+  class State;
+
+ private:
+  std::shared_ptr<State> state_;
+};
+
+// Binds every input that is open in this process to its present contents, and returns them in the
+// order of their opening. A file is read in full unless `known` has it with its present stamp.
+std::vector<InputRecord> bind_inputs(const std::vector<InputRecord>& known);
+
+// Throws if a bound input has been written to, and now has other contents.
 void check_inputs_unchanged();
-
-// Visits all of a mapped file's `bytes` up to 256 MiB. Of more it visits 256 evenly spaced MiB,
-// each starting at a multiple of 8, so that starting a run never has to read terabytes. Each block
-// then leaves the process's resident memory.
-void sample_blocks(std::string_view bytes, const std::function<void(std::string_view)>& visit);
-
-// Covers the size, and `sample_blocks`.
-void add_file_to_digest(std::string_view bytes, Hasher& digest);
 
 }  // namespace muond

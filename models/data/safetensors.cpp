@@ -6,18 +6,16 @@
 
 #include <bit>
 #include <cstring>
-#include <nlohmann/json.hpp>
 
 #include "core/base/fail.h"
+#include "models/data/json_input.h"
 
 namespace muond {
 namespace {
 
 static_assert(std::endian::native == std::endian::little, "safetensors data is little-endian");
 
-// The reference implementation's limit.
-constexpr std::uint64_t kLargestHeader = 100'000'000;
-constexpr std::size_t kLengthBytes = sizeof(std::uint64_t);
+constexpr std::int64_t kLengthBytes = sizeof(std::uint64_t);
 
 constexpr std::array<std::pair<std::string_view, at::ScalarType>, 10> kTypes{
     {{"F32", at::kFloat},
@@ -32,7 +30,7 @@ constexpr std::array<std::pair<std::string_view, at::ScalarType>, 10> kTypes{
      {"BOOL", at::kBool}}};
 
 SafetensorsFile::Entry parse_entry(const std::string& name, const nlohmann::json& json,
-                                   std::string_view data) {
+                                   const InputFile& file, std::int64_t start) {
   const std::string type_name = json.at("dtype");
   const auto* type =
       std::ranges::find_if(kTypes, [&](const auto& known) { return known.first == type_name; });
@@ -46,51 +44,57 @@ SafetensorsFile::Entry parse_entry(const std::string& name, const nlohmann::json
     }
   }
   const auto [begin, end] = json.at("data_offsets").get<std::array<std::uint64_t, 2>>();
-  if (end > data.size())
+  if (std::cmp_greater(end, file.size() - start))
     fail(ErrorKind::kInvalid, "it is cut short: {} ends past its last byte", name);
   if (begin > end || end - begin != size)
     fail(ErrorKind::kInvalid, "the size of {} does not fit its shape", name);
-  return {type->second, std::move(shape), data.substr(begin, size)};
+  return {type->second, std::move(shape), file, start + static_cast<std::int64_t>(begin),
+          static_cast<std::int64_t>(size)};
 }
 
-std::map<std::string, SafetensorsFile::Entry> parse_entries(std::string_view bytes) {
-  if (bytes.starts_with("version https://git-lfs"))
+std::map<std::string, SafetensorsFile::Entry> parse_entries(const InputFile& file) {
+  const std::string first = file.read(0, 32);
+  if (first.starts_with("version https://git-lfs"))
     fail(ErrorKind::kInvalid, "it is a Git LFS pointer; run `git lfs pull`");
-  if (bytes.size() <= kLengthBytes || bytes[kLengthBytes] != '{')
+  if (file.size() <= kLengthBytes || first[kLengthBytes] != '{')
     fail(ErrorKind::kInvalid, "it has no header");
-  std::uint64_t length = 0;
-  std::memcpy(&length, bytes.data(), kLengthBytes);
-  bytes.remove_prefix(kLengthBytes);
-  if (length > kLargestHeader)
-    fail(ErrorKind::kInvalid, "its header is over {} bytes", kLargestHeader);
-  if (length > bytes.size()) fail(ErrorKind::kInvalid, "it is cut short within its header");
+  std::int64_t length = 0;
+  std::memcpy(&length, first.data(), kLengthBytes);
+  if (length < 0 || length > kLargestJsonBytes)
+    fail(ErrorKind::kInvalid, "its header is over {} bytes", kLargestJsonBytes);
+  if (kLengthBytes + length > file.size())
+    fail(ErrorKind::kInvalid, "it is cut short within its header");
 
-  const nlohmann::json header = nlohmann::json::parse(bytes.substr(0, length));
+  const nlohmann::json header = parse_json_input(file.read(kLengthBytes, length));
   std::map<std::string, SafetensorsFile::Entry> entries;
   for (const auto& [name, json] : header.items()) {
     if (name != "__metadata__")
-      entries.emplace(name, parse_entry(name, json, bytes.substr(length)));
+      entries.emplace(name, parse_entry(name, json, file, kLengthBytes + length));
   }
   return entries;
 }
 
 }  // namespace
 
-SafetensorsFile::SafetensorsFile(const fs::path& path) : file_(path) {
+SafetensorsFile::SafetensorsFile(const std::string& key, const fs::path& path) : file_(key, path) {
   try {
-    entries_ = parse_entries(file_.bytes());
+    entries_ = parse_entries(file_);
   } catch (const std::exception& error) {
-    fail(ErrorKind::kInvalid, "{} is not a usable safetensors file: {}", path.string(),
-         error.what());
+    const auto* own = dynamic_cast<const Error*>(&error);
+    if (own != nullptr && own->kind() != ErrorKind::kInvalid) throw;
+    throw Error(ErrorKind::kInvalid,
+                fmt::format("{}{} is not a usable safetensors file: {}",
+                            key.empty() ? "" : key + ": ", path.string(), error.what()),
+                key);
   }
 }
 
 at::Tensor SafetensorsFile::read(const Entry& entry, std::int64_t first, std::int64_t count) {
   const at::Tensor values = at::empty({count}, entry.type);
-  const std::string_view bytes = entry.bytes.substr(first * values.element_size(), values.nbytes());
-  TORCH_CHECK(bytes.size() == values.nbytes(), "a read past the end of a stored tensor");
-  bytes.copy(static_cast<char*>(values.data_ptr()), bytes.size());
-  MappedFile::release(bytes);
+  TORCH_CHECK(first >= 0 && (first + count) * values.element_size() <= entry.size,
+              "a read past the end of a stored tensor");
+  entry.file.read(entry.offset + first * values.element_size(),
+                  std::span(static_cast<char*>(values.data_ptr()), values.nbytes()));
   return values.to(at::kFloat);
 }
 
@@ -103,9 +107,11 @@ std::string safetensors_header(const std::vector<NamedShape>& tensors) {
   // transformers asks for the format.
   nlohmann::json header{{"__metadata__", {{"format", "pt"}}}};
   std::int64_t offset = 0;
-  for (const auto& [name, shape] : tensors) {
-    const std::int64_t end = offset + c10::multiply_integers(shape) * std::int64_t{sizeof(float)};
-    header[name] = {{"dtype", "F32"}, {"shape", shape}, {"data_offsets", {offset, end}}};
+  for (const auto& [name, shape, type] : tensors) {
+    const std::int64_t end =
+        offset + c10::multiply_integers(shape) * static_cast<std::int64_t>(at::elementSize(type));
+    header[name] = {
+        {"dtype", safetensors_type_name(type)}, {"shape", shape}, {"data_offsets", {offset, end}}};
     offset = end;
   }
   std::string text = header.dump();

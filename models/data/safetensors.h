@@ -6,30 +6,33 @@
 #include <string>
 #include <vector>
 
-#include "core/base/file.h"
+#include "models/data/input_file.h"
 
 namespace muond {
 
-// A mapped safetensors file.
+// A safetensors file.
 class SafetensorsFile {
  public:
   struct Entry {
     at::ScalarType type;
     std::vector<std::int64_t> shape;
-    std::string_view bytes;
+    InputFile file;
+    // In bytes.
+    std::int64_t offset = 0;
+    std::int64_t size = 0;
   };
 
-  // Checks the whole header. Throws kInvalid, naming the file and the fault.
-  explicit SafetensorsFile(const fs::path& path);
+  // Checks the whole header. Throws kInvalid, naming the file and the fault. `key` is InputFile's.
+  SafetensorsFile(const std::string& key, const fs::path& path);
 
   [[nodiscard]] const std::map<std::string, Entry>& entries() const { return entries_; }
-  [[nodiscard]] std::string_view bytes() const { return file_.bytes(); }
+  [[nodiscard]] const InputFile& file() const { return file_; }
 
-  // Copies `count` elements from `first` on, as FP32. Only their pages are read.
+  // Copies `count` elements from `first` on, as FP32.
   [[nodiscard]] static at::Tensor read(const Entry& entry, std::int64_t first, std::int64_t count);
 
  private:
-  MappedFile file_;
+  InputFile file_;
   std::map<std::string, Entry> entries_;
 };
 
@@ -39,9 +42,10 @@ class SafetensorsFile {
 struct NamedShape {
   std::string name;
   std::vector<std::int64_t> shape;
+  at::ScalarType type = at::kFloat;
 };
 
-// The start of a file whose FP32 tensors follow in this order.
+// The start of a file whose tensors follow in this order.
 [[nodiscard]] std::string safetensors_header(const std::vector<NamedShape>& tensors);
 
 // The tensor must be contiguous, and on the CPU.

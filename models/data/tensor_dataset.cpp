@@ -35,7 +35,7 @@ TensorDataset::TensorDataset(const TaskSpec& task, const Batching& batching,
 
 TensorDataset::Samples TensorDataset::open(const std::string& key, const std::string& path,
                                            const std::vector<Input>& inputs) {
-  const auto& entries = files_.emplace_back(open_safetensors(key, path)).entries();
+  const auto& entries = files_.emplace_back(key, path).entries();
   Samples samples;
   for (const Input& input : inputs) {
     const auto found = entries.find(input.name);
@@ -61,12 +61,11 @@ std::vector<at::Tensor> TensorDataset::gather(const Samples& samples,
   std::vector<at::Tensor> batch;
   for (const SafetensorsFile::Entry& entry : samples.tensors) {
     std::vector<std::int64_t> shape = entry.shape;
-    const std::size_t bytes = entry.bytes.size() / std::exchange(shape.front(), std::ssize(chosen));
+    const std::int64_t bytes = entry.size / std::exchange(shape.front(), std::ssize(chosen));
     auto* next = static_cast<char*>(batch.emplace_back(at::empty(shape, entry.type)).data_ptr());
     for (const std::int64_t sample : chosen) {
-      const std::string_view stored = entry.bytes.substr((samples.first + sample) * bytes, bytes);
-      next += stored.copy(next, bytes);
-      MappedFile::release(stored);
+      entry.file.read(entry.offset + (samples.first + sample) * bytes, std::span(next, bytes));
+      next += bytes;
     }
   }
   return batch;
@@ -90,7 +89,7 @@ std::pair<std::vector<at::Tensor>, double> TensorDataset::validation_batch(
 }
 
 void TensorDataset::add_to_digest(Hasher& digest) const {
-  for (const SafetensorsFile& file : files_) add_file_to_digest(file.bytes(), digest);
+  for (const SafetensorsFile& file : files_) file.file().add_to_digest(digest);
 }
 
 }  // namespace muond

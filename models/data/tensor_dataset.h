@@ -1,7 +1,7 @@
 #pragma once
 
 #include "models/data/data_spec.h"
-#include "models/data/input_file.h"
+#include "models/data/safetensors.h"
 
 namespace muond {
 

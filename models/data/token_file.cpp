@@ -5,29 +5,29 @@
 #include <regex>
 
 #include "core/base/fail.h"
-#include "models/data/input_file.h"
 
 namespace muond {
 namespace {
 
 constexpr std::int32_t kShardMagic16 = 20240520;
 constexpr std::int32_t kShardMagic32 = 20240801;
-constexpr std::size_t kShardHeaderBytes = 1024;
-constexpr std::size_t kMegatronHeaderBytes = 34;
+constexpr std::int64_t kShardHeaderBytes = 1024;
+constexpr std::int64_t kMegatronHeaderBytes = 34;
 
 // Reads a little-endian number, or 0 past the end.
 template <typename Number>
-Number load(std::string_view bytes, std::size_t offset) {
+Number load(const InputFile& file, std::int64_t offset) {
   Number number = 0;
-  if (offset + sizeof number <= bytes.size())
-    std::memcpy(&number, bytes.data() + offset, sizeof number);
+  if (offset + std::int64_t{sizeof number} <= file.size())
+    file.read(offset, std::span(reinterpret_cast<char*>(&number), sizeof number));
   return number;
 }
 
 template <typename Unsigned>
 void widen(std::string_view bytes, bool is_signed, std::span<std::int64_t> tokens) {
   for (std::size_t i = 0; i < tokens.size(); ++i) {
-    const auto raw = load<Unsigned>(bytes, i * sizeof(Unsigned));
+    Unsigned raw = 0;
+    std::memcpy(&raw, bytes.data() + i * sizeof raw, sizeof raw);
     tokens[i] =
         is_signed ? static_cast<std::make_signed_t<Unsigned>>(raw) : static_cast<std::int64_t>(raw);
   }
@@ -37,22 +37,19 @@ void widen(std::string_view bytes, bool is_signed, std::span<std::int64_t> token
 
 TokenFile::TokenFile(std::string key, fs::path path, const std::string& format,
                      std::int64_t vocab_size)
-    : key_(std::move(key)),
-      path_(std::move(path)),
-      vocab_size_(vocab_size),
-      file_(map_input(key_, path_)),
-      tokens_(file_.bytes()) {
+    : key_(std::move(key)), path_(std::move(path)), vocab_size_(vocab_size), file_(key_, path_) {
   find_tokens(format);
-  if (tokens_.empty()) refuse("holds no tokens");
-  if (tokens_.size() % type_.bytes != 0) {
-    refuse(fmt::format("is cut short: its {} bytes are no whole number of {}-byte tokens",
-                       tokens_.size(), type_.bytes));
+  const std::int64_t bytes = file_.size() - start_;
+  if (bytes == 0) refuse("holds no tokens");
+  if (bytes % type_.bytes != 0) {
+    refuse(fmt::format("is cut short: its {} bytes are no whole number of {}-byte tokens", bytes,
+                       type_.bytes));
   }
   if (!type_.is_signed && type_.bytes < 4 && vocab_size >= 1 << (8 * type_.bytes)) return;
   std::vector<std::int64_t> checked;
-  sample_blocks(tokens_, [&](std::string_view block) {
-    checked.resize(block.size() / type_.bytes);
-    read((block.data() - tokens_.data()) / type_.bytes, checked);
+  file_.sample_blocks(start_, [&](std::int64_t offset, std::int64_t count) {
+    checked.resize(count / type_.bytes);
+    read((offset - start_) / type_.bytes, checked);
   });
 }
 
@@ -70,7 +67,7 @@ void TokenFile::require_tokens(std::uint64_t count) const {
 void TokenFile::find_tokens(const std::string& format) {
   const fs::path extension = path_.extension();
   const fs::path index = fs::path(path_).replace_extension(".idx");
-  const auto magic = load<std::int32_t>(tokens_, 0);
+  const auto magic = load<std::int32_t>(file_, 0);
   if (!format.empty()) {
     type_.bytes = format == "text" ? 1 : std::stoi(format.substr(4)) / 8;
   } else if (extension == ".npy") {
@@ -89,28 +86,28 @@ void TokenFile::find_tokens(const std::string& format) {
 }
 
 void TokenFile::find_after_shard_header() {
-  const bool wide = load<std::int32_t>(tokens_, 0) == kShardMagic32;
-  const auto version = load<std::int32_t>(tokens_, 4);
-  const auto count = load<std::uint32_t>(tokens_, 8);
-  if (tokens_.size() < kShardHeaderBytes) refuse("is cut short within its header");
+  const bool wide = load<std::int32_t>(file_, 0) == kShardMagic32;
+  const auto version = load<std::int32_t>(file_, 4);
+  const auto count = load<std::uint32_t>(file_, 8);
+  if (file_.size() < kShardHeaderBytes) refuse("is cut short within its header");
   if (version != (wide ? 7 : 1))
     refuse(fmt::format("is an llm.c shard of the unknown version {}", version));
-  tokens_.remove_prefix(kShardHeaderBytes);
+  start_ = kShardHeaderBytes;
   type_.bytes = wide ? 4 : 2;
   require_tokens(count);
 }
 
 void TokenFile::find_after_npy_header() {
-  constexpr std::size_t kLongestHeader = 4096;
-  if (!tokens_.starts_with("\x93NUMPY")) refuse("is no NumPy array");
-  const bool is_first_version = load<std::uint8_t>(tokens_, 6) == 1;
-  const std::size_t start = is_first_version ? 10 : 12;
-  const std::size_t length =
-      is_first_version ? load<std::uint16_t>(tokens_, 8) : load<std::uint32_t>(tokens_, 8);
-  if (length > kLongestHeader || start + length > tokens_.size())
+  constexpr std::int64_t kLongestHeader = 4096;
+  if (file_.read(0, 6) != "\x93NUMPY") refuse("is no NumPy array");
+  const bool is_first_version = load<std::uint8_t>(file_, 6) == 1;
+  const std::int64_t start = is_first_version ? 10 : 12;
+  const std::int64_t length =
+      is_first_version ? load<std::uint16_t>(file_, 8) : load<std::uint32_t>(file_, 8);
+  if (length > kLongestHeader || start + length > file_.size())
     refuse("is cut short within its header");
-  const std::string header(tokens_.substr(start, length));
-  tokens_.remove_prefix(start + length);
+  const std::string header = file_.read(start, length);
+  start_ = start + length;
 
   static const std::regex layout(
       R"('descr': *'[<|]([iu])([1248])', *'fortran_order': *False, *'shape': *\((\d{1,18}), *(\d{0,9})\))");
@@ -126,18 +123,18 @@ void TokenFile::find_after_npy_header() {
 void TokenFile::find_by_megatron_index(const fs::path& index_path) {
   static const std::map<int, Integer> types{{1, {1, false}}, {2, {1, true}}, {3, {2, true}},
                                             {4, {4, true}},  {5, {8, true}}, {8, {2, false}}};
-  const MappedFile file = map_input(key_, index_path);
-  const std::string_view index = file.bytes();
+  const InputFile& index = index_.emplace(key_, index_path);
   const auto refuse_index = [&](std::string_view problem) {
     refuse_key(key_, "{} {}", index_path.string(), problem);
   };
-  if (!index.starts_with("MMIDIDX") || load<std::uint64_t>(index, 9) != 1)
+  if (index.read(0, 7) != "MMIDIDX" || load<std::uint64_t>(index, 9) != 1)
     refuse_index("is no Megatron index of version 1");
   const auto type = types.find(load<std::uint8_t>(index, 17));
   if (type == types.end()) refuse_index("does not describe integer tokens");
   type_ = type->second;
-  const auto sequences = load<std::uint64_t>(index, 18);
-  if (sequences > index.size() || kMegatronHeaderBytes + 12 * sequences > index.size())
+  const auto sequences = load<std::int64_t>(index, 18);
+  if (sequences < 0 || sequences > index.size() ||
+      kMegatronHeaderBytes + 12 * sequences > index.size())
     refuse_index("is cut short");
   if (sequences == 0) refuse_index("lists no sequences");
   const auto last_length = load<std::uint32_t>(index, kMegatronHeaderBytes + 4 * (sequences - 1));
@@ -146,12 +143,12 @@ void TokenFile::find_by_megatron_index(const fs::path& index_path) {
 }
 
 void TokenFile::read(std::int64_t first, std::span<std::int64_t> tokens) const {
-  const std::string_view bytes = tokens_.substr(first * type_.bytes, tokens.size() * type_.bytes);
+  const std::string bytes =
+      file_.read(start_ + first * type_.bytes, std::ssize(tokens) * type_.bytes);
   if (type_.bytes == 1) widen<std::uint8_t>(bytes, type_.is_signed, tokens);
   if (type_.bytes == 2) widen<std::uint16_t>(bytes, type_.is_signed, tokens);
   if (type_.bytes == 4) widen<std::uint32_t>(bytes, type_.is_signed, tokens);
   if (type_.bytes == 8) widen<std::uint64_t>(bytes, type_.is_signed, tokens);
-  MappedFile::release(bytes);
   const auto outside = std::ranges::find_if(
       tokens, [&](std::int64_t token) { return token < 0 || token >= vocab_size_; });
   if (outside == tokens.end()) return;
@@ -161,7 +158,7 @@ void TokenFile::read(std::int64_t first, std::span<std::int64_t> tokens) const {
 }
 
 void TokenFile::add_to_digest(Hasher& digest) const {
-  add_file_to_digest(tokens_, digest.add(type_.bytes));
+  file_.add_to_digest(digest.add(type_.bytes), start_);
 }
 
 }  // namespace muond

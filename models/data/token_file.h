@@ -1,25 +1,24 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 
-#include "core/base/file.h"
-#include "core/base/hash.h"
+#include "models/data/input_file.h"
 
 namespace muond {
 
-// One file of tokens, mapped, in any of the formats of docs/models.md. Every error is kInvalid, for
-// the job's `key`.
+// One file of tokens, in any of the formats of docs/models.md. Errors are as InputFile's.
 class TokenFile {
  public:
   // `format` is the job's `data.format`. Checks the header, the size and a sample of the tokens.
   TokenFile(std::string key, fs::path path, const std::string& format, std::int64_t vocab_size);
 
-  [[nodiscard]] std::int64_t size() const { return std::ssize(tokens_) / type_.bytes; }
+  [[nodiscard]] std::int64_t size() const { return (file_.size() - start_) / type_.bytes; }
   [[nodiscard]] const fs::path& path() const { return path_; }
   [[nodiscard]] bool is_text() const {
-    return type_.bytes == 1 && std::ssize(file_.bytes()) == size() && path_.extension() != ".bin";
+    return type_.bytes == 1 && start_ == 0 && path_.extension() != ".bin";
   }
   // Checks each token.
   void read(std::int64_t first, std::span<std::int64_t> tokens) const;
@@ -41,8 +40,11 @@ class TokenFile {
   std::string key_;
   fs::path path_;
   std::int64_t vocab_size_;
-  MappedFile file_;
-  std::string_view tokens_;
+  InputFile file_;
+  // Where the tokens begin, after any header.
+  std::int64_t start_ = 0;
+  // A Megatron pair's other file, which stays open so that the run is bound to it.
+  std::optional<InputFile> index_;
   Integer type_;
 };
 

@@ -1,33 +1,16 @@
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/cat.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 
 #include "core/base/stopwatch.h"
 #include "models/decoder/decoder.h"
 #include "models/decoder/decoder_pass.h"
 #include "models/decoder/pretrained.h"
+#include "models/decoder/random_start.h"
 
 namespace muond {
 namespace {
 
 using Start = DecoderLayout::Start;
-
-// Random numbers come in blocks, each seeded by the parameter's name and its own place, so a rank
-// draws only what it owns and gets the same values on any partition.
-at::Tensor random_values(std::uint64_t seed, const std::string& name, const Start& start,
-                         std::int64_t first, std::int64_t count) {
-  constexpr std::int64_t kBlock = 16384;
-  std::vector<at::Tensor> blocks;
-  for (std::int64_t block = first / kBlock; block * kBlock < first + count; ++block) {
-    const at::Generator generator =
-        at::detail::createCPUGenerator(hash64(name + "/" + std::to_string(block), seed));
-    const at::Tensor& values = blocks.emplace_back(at::empty({kBlock}, at::kFloat));
-    start.kind == Start::Kind::kNormal ? values.normal_(0, start.size, generator)
-                                       : values.uniform_(-start.size, start.size, generator);
-  }
-  return at::cat(blocks).narrow(0, first % kBlock, count);
-}
 
 class LanguageWorkload final : public Workload {
  public:
@@ -46,8 +29,8 @@ class LanguageWorkload final : public Workload {
     const Start& start = layout_.starts[parameter];
     if (pretrained_ && !start.is_adapter) return pretrained_->read(parameter, first, count);
     if (start.kind == Start::Kind::kConstant) return at::full({count}, start.size, at::kFloat);
-    at::Tensor values =
-        random_values(spec_.batching.seed, parameters()[parameter].name, start, first, count);
+    if (!random_) random_.emplace(spec_.batching.seed, parameters());
+    at::Tensor values = random_->values(parameters()[parameter].name, start, first, count);
     if (parameter == layout_.embedding && spec_.decoder.padding_token >= 0) {
       const auto place = [&](std::int64_t row) {
         return std::clamp<std::int64_t>(row * spec_.decoder.hidden_size - first, 0, count);
@@ -160,6 +143,8 @@ class LanguageWorkload final : public Workload {
   DecoderLayout layout_;
   TokenDataset data_;
   std::optional<Pretrained> pretrained_;
+  // Made on first use, which a plan and a restart never come to.
+  mutable std::optional<RandomStart> random_;
 };
 
 }  // namespace

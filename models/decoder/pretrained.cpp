@@ -1,11 +1,10 @@
 #include "models/decoder/pretrained.h"
 
-#include <nlohmann/json.hpp>
 #include <set>
 
 #include "core/base/fail.h"
 #include "core/base/wording.h"
-#include "models/data/input_file.h"
+#include "models/data/json_input.h"
 
 namespace muond {
 namespace {
@@ -21,7 +20,7 @@ std::set<std::string> weight_files(const fs::path& folder) {
   }
   std::set<std::string> names;
   try {
-    const nlohmann::json map = nlohmann::json::parse(read_file(index)).at("weight_map");
+    const nlohmann::json map = read_json_input("model.from", index).at("weight_map");
     for (const nlohmann::json& name : map) names.insert(name.get<std::string>());
   } catch (const nlohmann::json::exception& error) {
     refuse_key("model.from", "{} is damaged: {}", index.string(), error.what());
@@ -41,8 +40,7 @@ Pretrained::Pretrained(const fs::path& folder, const DecoderLayout& layout)
     : sources_(layout.parameters.size()) {
   std::map<std::string, const SafetensorsFile::Entry*> unused;
   for (const std::string& name : weight_files(folder)) {
-    for (const auto& [key, entry] :
-         files_.emplace_back(open_safetensors("model.from", folder / name)).entries()) {
+    for (const auto& [key, entry] : files_.emplace_back("model.from", folder / name).entries()) {
       if (!is_derived(key)) unused[key] = &entry;
     }
   }
@@ -88,7 +86,7 @@ at::Tensor Pretrained::read(int parameter, std::int64_t first, std::int64_t coun
 }
 
 void Pretrained::add_to_digest(Hasher& digest) const {
-  for (const SafetensorsFile& file : files_) add_file_to_digest(file.bytes(), digest);
+  for (const SafetensorsFile& file : files_) file.file().add_to_digest(digest);
 }
 
 }  // namespace muond

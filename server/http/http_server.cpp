@@ -13,6 +13,8 @@
 namespace muond {
 namespace {
 
+constexpr std::size_t kMostConnections = 128;
+
 const std::map<std::string, std::string>& dashboard_files() {
   static const std::map<std::string, std::string> files{
 #include "dashboard_files.inc"
@@ -123,6 +125,9 @@ HttpServer::HttpServer(const DaemonHome& home, const v1::DaemonConfig& config, G
     const int on = 1;
     ::setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
   });
+  // Each connection holds a thread until it is answered or times out, with or without a token.
+  server_->new_task_queue = [] { return new httplib::ThreadPool(kMostConnections); };
+  server_->set_read_timeout(2);
   server_->set_keep_alive_max_count(1);
   server_->set_keep_alive_timeout(1);
   server_->set_payload_max_length(0);

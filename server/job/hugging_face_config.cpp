@@ -88,7 +88,7 @@ const Family& family_of(const YamlValue& config, Origins& origins) {
 
 v1::Model read_hugging_face_config(const fs::path& path, std::vector<std::string>& notes) {
   Origins origins(path);
-  const YamlValue config = parse_yaml(read_settings_text(path), path);
+  const YamlValue config = parse_yaml(read_settings_file(path), path);
   const Family& family = family_of(config, origins);
 
   YamlValue block{.kind = Kind::kMap, .items = {{Kind::kScalar, 1, "type", family.type}}};

@@ -15,7 +15,7 @@ void read_exported(const fs::path& folder, v1::Job& job, const Origins& origins)
   const fs::path path = folder / "muond.json";
   if (!fs::exists(path))
     origins.refuse("model.from", "there is no {}, which `muond.export` writes", path.string());
-  const YamlValue about = parse_yaml(read_settings_text(path), path);
+  const YamlValue about = parse_yaml(read_settings_file(path), path);
   const YamlValue* size = about.entry("micro_batch_size");
   const std::int64_t exported = size == nullptr ? 0 : parse_integer(size->text).value_or(0);
   if (exported < 1 || exported > INT32_MAX)

@@ -1,7 +1,5 @@
 #include "server/job/resolve_job.h"
 
-#include <google/protobuf/util/message_differencer.h>
-
 #include <algorithm>
 
 #include "models/families/family.h"
@@ -136,28 +134,6 @@ std::vector<std::string> notes_on(const v1::Job& job) {
   return notes;
 }
 
-v1::Job experiment_of(v1::Job job) {
-  job.clear_name();
-  job.clear_priority();
-  job.clear_labels();
-  job.clear_checkpoint();
-  job.clear_resources();
-  job.mutable_training()->clear_eval_every();
-  job.mutable_training()->clear_stats_every();
-  job.mutable_training()->clear_activation_checkpointing();
-  job.mutable_training()->clear_optimizer_cpu_offload();
-  // Files may move. Their digest tells whether they are the same.
-  job.mutable_model()->clear_from();
-  job.mutable_data()->clear_train();
-  job.mutable_data()->clear_validation();
-  for (v1::Source& source : *job.mutable_data()->mutable_mixture()) source.clear_train();
-  for (v1::Task& task : *job.mutable_data()->mutable_tasks()) {
-    task.clear_train();
-    task.clear_validation();
-  }
-  return job;
-}
-
 }  // namespace
 
 ResolvedJob resolve_job(WrittenJob written, bool has_gpus) {
@@ -178,10 +154,6 @@ ResolvedJob resolve_job(WrittenJob written, bool has_gpus) {
   check_ranks(job.resources(), origins);
   check_memory_keys(job, origins);
   return {std::move(job), std::move(origins), std::move(notes), device_was_auto};
-}
-
-bool same_experiment(const v1::Job& a, const v1::Job& b) {
-  return google::protobuf::util::MessageDifferencer::Equals(experiment_of(a), experiment_of(b));
 }
 
 }  // namespace muond

@@ -19,7 +19,4 @@ struct ResolvedJob {
 // resolved job resolves to itself. Throws kInvalid.
 [[nodiscard]] ResolvedJob resolve_job(WrittenJob written, bool has_gpus);
 
-// Whether two jobs are one experiment, given that their files hold the same data.
-[[nodiscard]] bool same_experiment(const v1::Job& a, const v1::Job& b);
-
 }  // namespace muond

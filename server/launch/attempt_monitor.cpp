@@ -15,6 +15,12 @@ namespace {
 constexpr double kLeastStartUpSeconds = 30;
 constexpr std::int64_t kOutputBytesRead = 1 << 18;
 
+// A failure of greater weight is more likely to be the cause of the others.
+int weight_of(const v1::Failure& failure) {
+  if (!failure.retry()) return 2;
+  return failure.cause() == v1::Failure::UNREACHABLE ? 1 : 0;
+}
+
 }  // namespace
 
 AttemptMonitor::AttemptMonitor(const v1::StoredRun& record, RunFolder folder,
@@ -25,7 +31,8 @@ AttemptMonitor::AttemptMonitor(const v1::StoredRun& record, RunFolder folder,
       log_offset_(record.launch().log_offset()),
       stall_seconds_(record.run().job().resources().stall_seconds()),
       transfer_timeout_seconds_(record.run().job().resources().transfer_timeout_seconds()),
-      launcher_(std::move(launcher)) {
+      launcher_(std::move(launcher)),
+      may_not_have_started_(record.run().workers().empty() && !record.launch().has_slurm_job()) {
   for (const v1::RankPlace& place : record.launch().places()) {
     ranks_.push_back({place.host().empty() ? "its node" : place.host()});
   }
@@ -44,6 +51,10 @@ std::string AttemptMonitor::waiting_reason() const {
   return waits ? status_.text : "";
 }
 
+std::string AttemptMonitor::trouble() const {
+  return std::ranges::max(ranks_, {}, &Rank::trouble).trouble;
+}
+
 bool AttemptMonitor::hear(const v1::RankReport& report) {
   Rank& rank = ranks_.at(report.worker().rank());
   heard_ = true;
@@ -53,7 +64,8 @@ bool AttemptMonitor::hear(const v1::RankReport& report) {
   standstill_ = 0;
   rank.sequence = report.sequence();
   rank.joined = report.joined();
-  if (report.has_failure() && (!reported_ || (reported_->retry() && !report.failure().retry()))) {
+  rank.trouble = report.trouble();
+  if (report.has_failure() && (!reported_ || weight_of(report.failure()) > weight_of(*reported_))) {
     reported_ = report.failure();
   }
   return true;
@@ -118,6 +130,10 @@ AttemptMonitor::Ending AttemptMonitor::conclude() const {
     }
   } catch (const std::exception& error) {
     spdlog::warn("run {}: {}", run_, error.what());
+    // The attempt may have ended well. The next one will find its last checkpoint.
+    const auto* own = dynamic_cast<const Error*>(&error);
+    if (!reported_ && !verdict_ && (own == nullptr || own->kind() == ErrorKind::kUnreachable))
+      return {{}, failure_of(Error(ErrorKind::kUnreachable, error.what()))};
   }
   const std::string output = read_output();
   for (const auto& cause :
@@ -126,9 +142,11 @@ AttemptMonitor::Ending AttemptMonitor::conclude() const {
   }
   std::string quote = last_notice(output);
   if (quote.empty() && status_.explains_itself) quote = last_words(output);
-  return {
-      {},
-      failure(status_.text + " before the run did" + (quote.empty() ? "" : ": " + quote), true)};
+  const ErrorKind kind =
+      may_not_have_started_ && !heard_ ? ErrorKind::kUnreachable : ErrorKind::kTransient;
+  return {{},
+          failure_of(Error(
+              kind, status_.text + " before the run did" + (quote.empty() ? "" : ": " + quote)))};
 }
 
 std::string AttemptMonitor::read_output() const {

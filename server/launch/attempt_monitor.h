@@ -29,6 +29,9 @@ class AttemptMonitor {
   // Why a cluster's scheduler is not running the ranks just now, or empty.
   [[nodiscard]] std::string waiting_reason() const;
 
+  // The failed file call that a rank is trying again, or empty.
+  [[nodiscard]] std::string trouble() const;
+
   // Returns false for a report that a later one has overtaken.
   bool hear(const v1::RankReport& report);
 
@@ -44,6 +47,7 @@ class AttemptMonitor {
     double silence = 0;
     std::int64_t sequence = -1;
     bool joined = false;
+    std::string trouble;
   };
 
   void check_ranks(double seconds);
@@ -61,6 +65,8 @@ class AttemptMonitor {
 
   std::vector<Rank> ranks_;
   bool heard_ = false;
+  // Whether an end before any rank is heard shows that the machine could not start them.
+  bool may_not_have_started_;
   double age_ = 0;
   // Seconds since any rank last had something new to report.
   double standstill_ = 0;

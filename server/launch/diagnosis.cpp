@@ -42,6 +42,10 @@ std::optional<v1::Failure> diagnose(std::string_view output,
   if (reported) failures.insert(failures.begin(), *reported);
   const auto lasting = std::ranges::find(failures, false, &v1::Failure::retry);
   if (lasting != failures.end()) return *lasting;
+  // The other ranks only fail because this one has left.
+  const auto unreachable =
+      std::ranges::find(failures, v1::Failure::UNREACHABLE, &v1::Failure::cause);
+  if (unreachable != failures.end()) return *unreachable;
   if (signal) return killed_by(*signal, output);
   return failures.empty() ? std::nullopt : std::optional(failures.front());
 }

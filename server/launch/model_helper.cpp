@@ -5,6 +5,7 @@
 #include <semaphore>
 #include <thread>
 
+#include "common/experiment.h"
 #include "common/failure.h"
 #include "common/json.h"
 #include "common/nvidia_driver.h"
@@ -53,16 +54,32 @@ void ModelHelper::run(std::vector<std::string> arguments, const ScratchFolder& s
     fail(ErrorKind::kTransient, "muon-worker {} {}: {}", arguments[1],
          describe_wait_status(*status), last_words(output));
   }
-  throw Error(failure->cause() == v1::Failure::INVALID ? ErrorKind::kInvalid : ErrorKind::kRefused,
-              failure->message(), failure->key());
+  const bool is_in_job = failure->cause() == v1::Failure::INVALID || !failure->key().empty();
+  throw Error(is_in_job ? ErrorKind::kInvalid : ErrorKind::kRefused, failure->message(),
+              failure->key());
 }
 
-v1::Plan ModelHelper::plan(const ResolvedJob& resolved,
-                           const std::optional<fs::path>& fork_from) const {
+v1::Plan ModelHelper::plan(const ResolvedJob& resolved) const {
+  return run_planner("plan", resolved, {});
+}
+
+v1::Plan ModelHelper::admit(const ResolvedJob& resolved, v1::Inputs& inputs,
+                            const std::optional<fs::path>& fork_from) const {
+  const ScratchFolder scratch(home_);
+  replace_file(scratch / "inputs", inputs.SerializeAsString());
+  std::vector<std::string> operands{scratch / "inputs"};
+  if (fork_from) operands.push_back(*fork_from);
+  v1::Plan plan = run_planner("admit", resolved, operands);
+  inputs = read_inputs(scratch / "inputs");
+  return plan;
+}
+
+v1::Plan ModelHelper::run_planner(const std::string& command, const ResolvedJob& resolved,
+                                  const std::vector<std::string>& operands) const {
   const ScratchFolder scratch(home_);
   replace_file(scratch / "job.json", to_json(resolved.job));
-  std::vector<std::string> arguments{"plan", scratch / "job.json", scratch / "plan"};
-  if (fork_from) arguments.push_back(*fork_from);
+  std::vector<std::string> arguments{command, scratch / "job.json", scratch / "plan"};
+  arguments.insert(arguments.end(), operands.begin(), operands.end());
   try {
     run(arguments, scratch);
   } catch (const Error& error) {

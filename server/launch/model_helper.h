@@ -4,7 +4,7 @@
 
 #include "common/daemon_home.h"
 #include "muond/v1/plan.pb.h"
-#include "muond/v1/worker_link.pb.h"
+#include "muond/v1/stored_run.pb.h"
 #include "server/job/resolve_job.h"
 #include "server/launch/children.h"
 #include "server/launch/scratch_folder.h"
@@ -18,8 +18,11 @@ class ModelHelper {
   ModelHelper(DaemonHome home, Children& children) : home_(std::move(home)), children_(children) {}
 
   // Also checks the job's files. Throws kInvalid, with the key's place in the job file.
-  [[nodiscard]] v1::Plan plan(const ResolvedJob& resolved,
-                              const std::optional<fs::path>& fork_from = {}) const;
+  [[nodiscard]] v1::Plan plan(const ResolvedJob& resolved) const;
+  // The same, and it reads the files in full. `inputs` has what is known of them, and gets what
+  // they hold now.
+  [[nodiscard]] v1::Plan admit(const ResolvedJob& resolved, v1::Inputs& inputs,
+                               const std::optional<fs::path>& fork_from) const;
 
   void export_model(const fs::path& checkpoint, const fs::path& folder) const;
 
@@ -30,6 +33,8 @@ class ModelHelper {
 
  private:
   void run(std::vector<std::string> arguments, const ScratchFolder& scratch) const;
+  [[nodiscard]] v1::Plan run_planner(const std::string& command, const ResolvedJob& resolved,
+                                     const std::vector<std::string>& operands) const;
 
   DaemonHome home_;
   Children& children_;

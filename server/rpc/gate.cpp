@@ -25,7 +25,8 @@ grpc::StatusCode code_of(ErrorKind kind) {
       return grpc::DATA_LOSS;
     case ErrorKind::kOutOfMemory:
       return grpc::RESOURCE_EXHAUSTED;
-    case ErrorKind::kStorage:
+    case ErrorKind::kAbsent:
+    case ErrorKind::kUnreachable:
     case ErrorKind::kTransient:
       break;
   }

@@ -4,9 +4,12 @@
 #include <google/protobuf/util/message_differencer.h>
 
 #include "common/metrics_file.h"
+#include "core/base/wording.h"
 #include "muond/v1/coordinator.grpc.pb.h"
 #include "muond/v1/worker_link.grpc.pb.h"
 #include "server/job/model_folder.h"
+#include "server/runs/backup.h"
+#include "server/runs/export_target.h"
 #include "server/runs/installation.h"
 #include "server/runs/run_checkpoints.h"
 #include "server/runs/run_state.h"
@@ -20,6 +23,7 @@ using grpc::ServerWriter;
 using grpc::Status;
 
 constexpr std::int64_t kRowsPerPage = 1000;
+constexpr std::size_t kMostDamageReports = 100;
 constexpr std::int64_t kChunkBytes = 1 << 20;
 
 // Sends the file from `offset` to its present end, which it returns.
@@ -79,8 +83,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
   }
 
   Status DeleteRun(Context* context, const v1::RunRequest* request, v1::Run* run) override {
-    return gate_.serve(
-        *context, [&] { *run = supervisor_.remove(request->run(), ScratchFolder(home_) / "run"); });
+    return gate_.serve(*context, [&] { *run = supervisor_.remove(request->run()); });
   }
 
   Status GetRun(Context* context, const v1::RunRequest* request, v1::Run* run) override {
@@ -110,14 +113,20 @@ class CoordinatorService final : public v1::Coordinator::Service {
     return gate_.serve(*context, [&] {
       std::int64_t after = request->after_step();
       std::int64_t left = request->limit() > 0 ? request->limit() : INT64_MAX;
+      std::set<std::string> reported;
       follow(*context, request->run(), request->follow(), [&](const RunFolder& folder) {
         while (left > 0) {
           v1::MetricsPage page;
-          for (auto& row : read_metrics(folder.metrics(), after, std::min(left, kRowsPerPage))) {
+          const auto report = [&](const std::string& line) {
+            if (reported.size() < kMostDamageReports && reported.insert(line).second)
+              page.add_damaged(line);
+          };
+          for (auto& row :
+               read_metrics(folder.metrics(), after, std::min(left, kRowsPerPage), report)) {
             after = row.step();
             *page.add_rows() = std::move(row);
           }
-          if (page.rows().empty() || !out->Write(page)) break;
+          if (page.ByteSizeLong() == 0 || !out->Write(page)) break;
           left -= page.rows_size();
         }
         return left > 0;
@@ -129,9 +138,13 @@ class CoordinatorService final : public v1::Coordinator::Service {
                             ServerWriter<v1::ParameterStats>* out) override {
     return gate_.serve(*context, [&] {
       std::int64_t left = request->limit() > 0 ? request->limit() : INT64_MAX;
+      std::vector<std::string> damaged;
       scan_rows<v1::ParameterStats>(
           RunFolder(get(request->run()).run_dir()).parameter_stats(), request->after_step(),
-          [&](const v1::ParameterStats& row) { return out->Write(row) && --left > 0; });
+          [&](const v1::ParameterStats& row) { return out->Write(row) && --left > 0; },
+          [&](const std::string& line) { damaged.push_back(line); });
+      // This stream has no place for it but its status, which comes after all the good rows.
+      if (!damaged.empty()) throw Error(ErrorKind::kDamaged, first_few(damaged, 5, "; "));
     });
   }
 
@@ -164,6 +177,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
   Status ExportRun(Context* context, const v1::ExportRunRequest* request,
                    ServerWriter<v1::FileChunk>* out) override {
     return gate_.serve(*context, [&] {
+      check_export_target(request->folder(), get(request->run()).id(), supervisor_.all());
       const ScratchFolder scratch(home_);
       std::vector<std::string> notes;
       const v1::Manifest manifest =
@@ -194,6 +208,15 @@ class CoordinatorService final : public v1::Coordinator::Service {
                            v1::Installation* found) override {
     return gate_.serve(*context, [&] {
       *found = check_installation(home_, admission_, helper_, supervisor_.status());
+    });
+  }
+
+  Status Backup(Context* context, const v1::BackupRequest* request,
+                v1::BackupResponse* response) override {
+    return gate_.serve(*context, [&] {
+      response->set_runs(
+          back_up(home_, supervisor_, request->folder(), [&] { gate_.sleep(*context, 0ms); }));
+      response->set_folder(request->folder());
     });
   }
 

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 #include <google/protobuf/util/time_util.h>
 
+#include "common/experiment.h"
 #include "common/json.h"
 #include "common/secrets.h"
 #include "core/base/hash.h"
@@ -48,7 +49,47 @@ v1::StoredRun new_record(const Request& request) {
   return record;
 }
 
-void write_job(const RunFolder& folder, const v1::Plan& plan) {
+bool sets_key(const v1::Overrides& overrides, const std::string& key) {
+  return std::ranges::any_of(overrides.set(), [&](const std::string& assignment) {
+    const std::string own = assignment.substr(0, assignment.find('='));
+    return (own + ".").starts_with(key + ".") || key.starts_with(own + ".");
+  });
+}
+
+[[noreturn]] void refuse_changed_config(const v1::Run& run, const std::vector<std::string>& keys) {
+  fail(ErrorKind::kInvalid,
+       "{0}/config.json has changed since run {1} was submitted, and would change {2}; put it "
+       "back, or take it as it is with `muonctl fork {1} --set model.from={0}`",
+       run.job().model().from(), run.id(), fmt::join(keys, ", "));
+}
+
+// A fork resolves its parent's job as it was written, and so reads the model's config again.
+void check_config_unchanged(const v1::StoredRun& parent, const v1::Overrides& overrides) {
+  const v1::Job& recorded = parent.run().job();
+  if (!recorded.model().has_from() || sets_key(overrides, "model.from")) return;
+  const ResolvedJob now =
+      resolve_job({parent.written_job(), Origins("the job of run " + parent.run().id())},
+                  recorded.resources().device() == "cuda");
+  std::vector<std::string> keys = changed_model_keys(recorded.model(), now.job.model());
+  std::erase_if(keys, std::bind_front(sets_key, overrides));
+  if (!keys.empty()) refuse_changed_config(parent.run(), keys);
+}
+
+// The change to the files of keys that start with `block`, unless the overrides ask for one.
+std::optional<std::string> unasked_change(v1::Inputs before, v1::Inputs now,
+                                          const std::string& block,
+                                          const v1::Overrides& overrides) {
+  if (sets_key(overrides, block)) return std::nullopt;
+  for (auto* files : {before.mutable_files(), now.mutable_files()}) {
+    files->erase(std::remove_if(files->begin(), files->end(),
+                                [&](const auto& file) { return !file.key().starts_with(block); }),
+                 files->end());
+  }
+  return changed_input(before, now);
+}
+
+void write_job(const RunFolder& folder, const v1::Plan& plan, const v1::Inputs& inputs) {
+  replace_file(folder.inputs(), inputs.SerializeAsString());
   replace_file(folder.job(), to_json(plan.job(), 2) + "\n");
   replace_file(folder.plan(), to_json(plan) + "\n");
 }
@@ -70,10 +111,10 @@ v1::Plan Intake::plan(const v1::JobSource& source) const {
   return plan;
 }
 
-v1::Plan Intake::admit(const ResolvedJob& resolved,
+v1::Plan Intake::admit(const ResolvedJob& resolved, v1::Inputs& inputs,
                        const std::optional<fs::path>& fork_from) const {
   admission_.check_ranks(resolved);
-  v1::Plan plan = helper_.plan(resolved, fork_from);
+  v1::Plan plan = helper_.admit(resolved, inputs, fork_from);
   admission_.check_memory(plan, resolved.origins);
   admission_.add_notes(resolved, plan);
   return plan;
@@ -90,7 +131,8 @@ std::optional<v1::Run> Intake::repeated(const v1::StoredRun& record) const {
   return supervisor_.get(earlier->run().id()).run();
 }
 
-v1::Run Intake::create(v1::StoredRun record, const v1::Plan& plan, const fs::path& folder) {
+v1::Run Intake::create(v1::StoredRun record, const v1::Plan& plan, const v1::Inputs& inputs,
+                       const fs::path& folder) {
   v1::Run& run = *record.mutable_run();
   run.set_id(random_hex(6));
   *run.mutable_created_at() = google::protobuf::util::TimeUtil::GetCurrentTime();
@@ -101,7 +143,7 @@ v1::Run Intake::create(v1::StoredRun record, const v1::Plan& plan, const fs::pat
   // record without a folder would be a run that cannot start.
   const fs::path run_dir = home_.runs() / run.id();
   make_directories(folder);
-  write_job(RunFolder(folder), plan);
+  write_job(RunFolder(folder), plan, inputs);
   rename_durably(folder, run_dir);
   try {
     v1::Run added = supervisor_.add(record).run();
@@ -120,8 +162,9 @@ v1::Run Intake::submit(const v1::SubmitRunRequest& request) {
   if (std::optional<v1::Run> earlier = repeated(record)) return *earlier;
   const WrittenJob written = WrittenJob::read(request.job());
   *record.mutable_written_job() = written.job;
-  const v1::Plan plan = admit(admission_.resolve(written));
-  return create(std::move(record), plan, ScratchFolder(home_) / "run");
+  v1::Inputs inputs;
+  const v1::Plan plan = admit(admission_.resolve(written), inputs);
+  return create(std::move(record), plan, inputs, ScratchFolder(home_) / "run");
 }
 
 v1::Run Intake::resume(const v1::ResumeRunRequest& request) {
@@ -143,19 +186,26 @@ v1::Run Intake::resume(const v1::ResumeRunRequest& request) {
          "{1} --set {0}` starts a new run from this one's checkpoint",
          fmt::join(request.overrides().set(), " --set "), run.id());
   }
-  const std::int64_t start = newest_good_step(folder).value_or(run.forked_from().step());
+  const std::optional<std::int64_t> newest = newest_good_step(folder);
+  const std::int64_t start = newest.value_or(run.forked_from().step());
   if (run.state() == v1::Run::succeeded && start == run.steps()) {
     fail(ErrorKind::kRefused,
          "run {0} has finished its {1} steps; `muonctl fork {0} --set training.steps=N` trains on",
          run.id(), run.steps());
   }
   check_until(request, start);
-  const v1::Plan plan = admit(admission_.resolve(changed));
-  if (plan.data_digest() != before.data_digest()) {
+  const ResolvedJob resolved = admission_.resolve(changed);
+  if (const auto keys = changed_model_keys(run.job().model(), resolved.job.model()); !keys.empty())
+    refuse_changed_config(run, keys);
+  const v1::Inputs recorded = read_inputs(folder.inputs());
+  v1::Inputs inputs = recorded;
+  const v1::Plan plan = admit(resolved, inputs);
+  if (const std::optional<std::string> change = changed_input(recorded, inputs);
+      change || plan.data_digest() != before.data_digest()) {
     fail(ErrorKind::kInvalid,
-         "the data of run {0} has changed since it was submitted; put it back, or go on with the "
-         "new data through `muonctl fork {0}`",
-         run.id());
+         "the data of run {0} has changed since it was submitted{1}; put it back, or go on with "
+         "the new data through `muonctl fork {0}`",
+         run.id(), change ? ": " + *change : "");
   }
 
   WrittenJob written{before.written_job(), Origins(folder.job())};
@@ -164,7 +214,12 @@ v1::Run Intake::resume(const v1::ResumeRunRequest& request) {
     set_until(*record.mutable_run(), request);
     *record.mutable_written_job() = written.job;
     take_plan(record, plan);
-    write_job(folder, plan);
+    write_job(folder, plan, inputs);
+    if (newest || !has_saved(record)) return;
+    record.clear_saved_step();
+    record.mutable_run()->clear_fingerprint();
+    add_warning(*record.mutable_run(),
+                "resumed without a checkpoint, so it starts from its beginning");
   });
 }
 
@@ -176,14 +231,14 @@ v1::Run Intake::fork(const v1::ForkRunRequest& request) {
   written.apply(request.overrides());
   *record.mutable_written_job() = written.job;
   const ResolvedJob resolved = admission_.resolve(written);
+  check_config_unchanged(parent, request.overrides());
 
   const ScratchFolder scratch(home_);
   const RunFolder folder(scratch / "run");
-  std::vector<std::string> passed_over;
-  const v1::Manifest manifest =
-      borrow_checkpoint(RunFolder(parent.run().run_dir()),
-                        request.has_step() ? std::optional(request.step()) : std::nullopt,
-                        folder.origin(), passed_over);
+  std::vector<std::string> warnings;
+  const v1::Manifest manifest = borrow_checkpoint(
+      RunFolder(parent.run().run_dir()),
+      request.has_step() ? std::optional(request.step()) : std::nullopt, folder.origin(), warnings);
   if (resolved.job.training().steps() <= manifest.step()) {
     resolved.origins.refuse(
         "training.steps",
@@ -192,15 +247,26 @@ v1::Run Intake::fork(const v1::ForkRunRequest& request) {
         resolved.job.training().steps(), manifest.step());
   }
   check_until(request, manifest.step());
-  const v1::Plan plan = admit(resolved, folder.origin());
+  const v1::Inputs recorded = read_inputs(RunFolder(parent.run().run_dir()).inputs());
+  v1::Inputs inputs = recorded;
+  const v1::Plan plan = admit(resolved, inputs, folder.origin());
+  if (const auto change = unasked_change(recorded, inputs, "model.from", request.overrides())) {
+    fail(ErrorKind::kInvalid,
+         "the model of run {} has changed since it was submitted: {}; put it back, or take it as "
+         "it is with `--set model.from={}`",
+         parent.run().id(), *change, resolved.job.model().from());
+  }
+  if (const auto change = unasked_change(recorded, inputs, "data", request.overrides()))
+    warnings.push_back("the data is not that of the parent run: " + *change);
+  record.set_origin_fingerprint(manifest.fingerprint());
 
   v1::Run& run = *record.mutable_run();
   run.set_step(manifest.step());
   run.mutable_forked_from()->set_run(parent.run().id());
   run.mutable_forked_from()->set_step(manifest.step());
   *run.mutable_forked_from()->mutable_kept() = plan.fork_keeps();
-  for (const std::string& line : passed_over) add_warning(run, line);
-  return create(std::move(record), plan, folder.root());
+  for (const std::string& line : warnings) add_warning(run, line);
+  return create(std::move(record), plan, inputs, folder.root());
 }
 
 }  // namespace muond

@@ -19,13 +19,14 @@ class Intake {
   v1::Run fork(const v1::ForkRunRequest& request);
 
  private:
-  // A plan of a job that this daemon can run.
-  [[nodiscard]] v1::Plan admit(const ResolvedJob& resolved,
+  // A plan of a job that this daemon can run. `inputs` is as for `ModelHelper::admit`.
+  [[nodiscard]] v1::Plan admit(const ResolvedJob& resolved, v1::Inputs& inputs,
                                const std::optional<fs::path>& fork_from = {}) const;
   // The run of an earlier request with this id.
   [[nodiscard]] std::optional<v1::Run> repeated(const v1::StoredRun& record) const;
   // Gives `record` an id, moves `folder` in among the runs, and queues the run.
-  v1::Run create(v1::StoredRun record, const v1::Plan& plan, const fs::path& folder);
+  v1::Run create(v1::StoredRun record, const v1::Plan& plan, const v1::Inputs& inputs,
+                 const fs::path& folder);
 
   DaemonHome home_;
   const Admission& admission_;

@@ -49,10 +49,31 @@ std::vector<v1::Checkpoint> list_checkpoints(const RunFolder& folder, bool read_
 }
 
 v1::Run with_checkpoints(v1::Run run) {
-  for (const v1::Checkpoint& checkpoint : list_checkpoints(RunFolder(run.run_dir()), false)) {
-    *run.add_checkpoints() = checkpoint;
+  try {
+    for (const v1::Checkpoint& checkpoint : list_checkpoints(RunFolder(run.run_dir()), false))
+      *run.add_checkpoints() = checkpoint;
+  } catch (const fs::filesystem_error& error) {
+    // The rest of the run is worth showing, above all now.
+    run.add_warnings(as_utf8(fmt::format("its checkpoints cannot be listed: {}", error.what())));
   }
   return run;
+}
+
+void borrow_checkpoints(const RunFolder& folder, const fs::path& destination) {
+  make_directories(destination);
+  const std::vector<std::int64_t> steps = checkpoint_steps(folder.checkpoints());
+  for (const std::int64_t step : steps) {
+    const fs::path path = checkpoint_path(folder.checkpoints(), step);
+    try {
+      link_files(path, checkpoint_path(destination, step));
+    } catch (const fs::filesystem_error&) {
+      if (fs::exists(path)) throw;
+    }
+    if (fs::exists(path)) continue;
+    // Retention has removed it meanwhile. If it was the newest, there is a newer one now.
+    fs::remove_all(checkpoint_path(destination, step));
+    if (step == steps.front()) return borrow_checkpoints(folder, destination);
+  }
 }
 
 std::optional<std::int64_t> newest_good_step(const RunFolder& folder) {

@@ -11,10 +11,15 @@
 namespace muond {
 
 // Oldest first. Without `read_shards`, `problem` tells only of a bad manifest.
+// A checkpoint that cannot be read just now has that as its problem.
 [[nodiscard]] std::vector<v1::Checkpoint> list_checkpoints(const RunFolder& folder,
                                                            bool read_shards);
 
 [[nodiscard]] v1::Run with_checkpoints(v1::Run run);
+
+// Links or copies all of a run's checkpoints into `destination`, where retention cannot remove
+// them.
+void borrow_checkpoints(const RunFolder& folder, const std::filesystem::path& destination);
 
 // The step from which a resume would go on; none if the run has never saved. Throws kDamaged if no
 // checkpoint is good, and kRefused for one of a later format.

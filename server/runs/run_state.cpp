@@ -4,6 +4,7 @@
 #include <google/protobuf/util/time_util.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/base/wording.h"
 
@@ -12,7 +13,8 @@ namespace {
 
 constexpr int kMostWarnings = 100;
 
-void apply_progress(v1::Run& run, const v1::Progress& progress) {
+void apply_progress(v1::StoredRun& record, const v1::Progress& progress) {
+  v1::Run& run = *record.mutable_run();
   const v1::StepMetrics& row = progress.metrics();
   if (progress.step() < run.step()) run.clear_val_loss();
   run.set_step(progress.step());
@@ -23,7 +25,7 @@ void apply_progress(v1::Run& run, const v1::Progress& progress) {
   run.set_skipped_steps(row.skipped_steps());
   if (progress.has_val_loss()) run.set_val_loss(progress.val_loss());
   if (progress.has_seconds_left()) run.set_seconds_left(progress.seconds_left());
-  run.set_fingerprint(progress.checkpoint().fingerprint());
+  if (progress.has_checkpoint()) apply_checkpoint(record, progress.checkpoint());
   *run.mutable_environment() = progress.environment();
   for (const std::string& warning : progress.warnings()) add_warning(run, warning);
 }
@@ -72,11 +74,37 @@ void settle(v1::StoredRun& record, v1::Run::State state) {
   }
 }
 
+void pause_in_copy(v1::StoredRun& record, const std::string& original) {
+  // An attempt's number names things on its hosts, so the copy keeps clear of the original's.
+  record.set_attempts(record.attempts() + 1000);
+  settle(record, v1::Run::paused);
+  add_warning(
+      *record.mutable_run(),
+      fmt::format("paused here, since this is a copy of a run that was live in {}", original));
+}
+
 void apply_waiting(v1::StoredRun& record, const std::string& reason) {
   v1::Run& run = *record.mutable_run();
   if (record.launch().slurm_job() != 0) run.set_slurm_job(record.launch().slurm_job());
   if (run.state() == v1::Run::queued && reason.empty()) run.set_state(v1::Run::starting);
   run.set_waiting_reason(reason);
+}
+
+void apply_checkpoint(v1::StoredRun& record, const v1::Checkpoint& checkpoint) {
+  record.mutable_run()->set_fingerprint(checkpoint.fingerprint());
+  if (record.has_saved_step() && checkpoint.step() <= record.saved_step()) return;
+  record.set_saved_step(checkpoint.step());
+  record.set_restarts_used(0);
+  record.mutable_run()->set_setbacks(0);
+}
+
+double back_off_seconds(const v1::StoredRun& record) {
+  constexpr double kFirstSeconds = 0.25;
+  constexpr double kLongestSeconds = 30;
+  // The first restart after a crash is at once.
+  const int doublings =
+      record.run().setbacks() > 0 ? record.run().setbacks() : record.restarts_used() - 1;
+  return doublings <= 0 ? 0 : std::min(kLongestSeconds, kFirstSeconds * std::exp2(doublings));
 }
 
 bool apply_report(v1::StoredRun& record, const v1::RankReport& report) {
@@ -96,16 +124,18 @@ bool apply_report(v1::StoredRun& record, const v1::RankReport& report) {
   if (!report.has_progress()) return has_failed;
 
   const int warnings = run.warnings_size();
-  const bool has_saved = run.fingerprint() != report.progress().checkpoint().fingerprint();
+  const std::string fingerprint = run.fingerprint();
   const bool has_started = run.state() == v1::Run::starting;
-  apply_progress(run, report.progress());
+  apply_progress(record, report.progress());
   if (has_started) run.set_state(v1::Run::running);
-  return has_failed || has_started || has_saved || warnings != run.warnings_size();
+  return has_failed || has_started || fingerprint != run.fingerprint() ||
+         warnings != run.warnings_size();
 }
 
 void apply_outcome(v1::StoredRun& record, const v1::Progress& outcome) {
   v1::Run& run = *record.mutable_run();
-  apply_progress(run, outcome);
+  apply_progress(record, outcome);
+  run.set_setbacks(0);
   const v1::Launch::Stop stop = record.launch().stop();
   const bool reached_its_pause = run.has_until_step() && run.step() >= run.until_step();
   if (outcome.outcome() == v1::Run::succeeded) {
@@ -140,12 +170,18 @@ void apply_failure(v1::StoredRun& record, const v1::Failure& failure) {
   } else if (failure.preempted()) {
     add_warning(run, failure.message());
     settle(record, v1::Run::queued);
+  } else if (failure.cause() == v1::Failure::UNREACHABLE) {
+    // Later ones are shown as the reason for waiting, and would crowd out other warnings.
+    if (run.setbacks() == 0) add_warning(run, "had to wait: " + failure.message());
+    run.set_setbacks(run.setbacks() + 1);
+    settle(record, v1::Run::queued);
   } else if (record.restarts_used() >= most_restarts) {
     run.set_error(fmt::format("{}; gave up after {} (resources.max_restarts)", failure.message(),
                               counted(most_restarts, "restart")));
     settle(record, v1::Run::failed);
   } else {
     record.set_restarts_used(record.restarts_used() + 1);
+    run.set_setbacks(0);
     run.set_restarts(run.restarts() + 1);
     add_warning(run, fmt::format("restart {}: {}", run.restarts(), failure.message()));
     settle(record, v1::Run::queued);

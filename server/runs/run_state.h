@@ -27,8 +27,24 @@ void take_plan(v1::StoredRun& record, const v1::Plan& plan);
 // Moves to a state without processes.
 void settle(v1::StoredRun& record, v1::Run::State state);
 
+// For a run that was live in `original` when its record was copied. Its processes are not the
+// copy's.
+void pause_in_copy(v1::StoredRun& record, const std::string& original);
+
 // A launched run counts as queued while a cluster's scheduler has a `reason` to hold it back.
 void apply_waiting(v1::StoredRun& record, const std::string& reason);
+
+// Notes a committed checkpoint. One of a later step than any before is progress, which starts the
+// counts of restarts and setbacks again.
+void apply_checkpoint(v1::StoredRun& record, const v1::Checkpoint& checkpoint);
+
+[[nodiscard]] inline bool has_saved(const v1::StoredRun& record) {
+  // Release 0.1.0 recorded only the fingerprint.
+  return record.has_saved_step() || !record.run().fingerprint().empty();
+}
+
+// How long a run that `apply_failure` has queued again should stay there.
+[[nodiscard]] double back_off_seconds(const v1::StoredRun& record);
 
 // Returns whether the change is worth writing to the database.
 bool apply_report(v1::StoredRun& record, const v1::RankReport& report);

@@ -4,6 +4,8 @@
 #include <SQLiteCpp/Statement.h>
 #include <SQLiteCpp/Transaction.h>
 #include <fcntl.h>
+#include <google/protobuf/util/message_differencer.h>
+#include <sqlite3.h>
 
 #include <algorithm>
 #include <limits>
@@ -15,6 +17,8 @@
 namespace muond {
 namespace {
 
+// Short, since the supervisor stands still meanwhile.
+constexpr int kBusyMilliseconds = 50;
 constexpr int kUsualPage = 100;
 constexpr int kLargestPage = 1000;
 // Each label filter deepens the query's expression, which SQLite limits to 1,000.
@@ -43,86 +47,146 @@ v1::StoredRun record_of(SQLite::Statement& query) {
   const SQLite::Column column = query.getColumn(0);
   v1::StoredRun record;
   if (!record.ParseFromArray(column.getBlob(), column.getBytes())) {
-    throw SQLite::Exception("a run's record is damaged");
+    throw SQLite::Exception("a run's record is damaged", SQLITE_MISMATCH);
   }
   return record;
 }
 
+std::vector<v1::StoredRun> records_of(SQLite::Statement& query) {
+  std::vector<v1::StoredRun> records;
+  while (query.executeStep()) records.push_back(record_of(query));
+  return records;
+}
+
+std::optional<v1::StoredRun> read_row(SQLite::Database& database, const std::string& id) {
+  SQLite::Statement query(database, "SELECT record FROM runs WHERE id = ?");
+  query.bind(1, id);
+  return query.executeStep() ? std::optional(record_of(query)) : std::nullopt;
+}
+
+void write_row(SQLite::Database& database, const std::string& id, const v1::StoredRun* record) {
+  SQLite::Transaction transaction(database);
+  SQLite::Statement clear(database, record == nullptr ? "DELETE FROM runs WHERE id = ?"
+                                                      : "DELETE FROM labels WHERE run = ?");
+  clear.bind(1, id);
+  clear.exec();
+  if (record == nullptr) return transaction.commit();
+
+  const std::string bytes = record->SerializeAsString();
+  SQLite::Statement upsert(
+      database,
+      "INSERT INTO runs (id, state, request_id, record) VALUES (?, ?, NULLIF(?, ''), ?) "
+      "ON CONFLICT (id) DO UPDATE SET state = excluded.state, record = excluded.record");
+  upsert.bind(1, id);
+  upsert.bind(2, static_cast<int>(record->run().state()));
+  upsert.bind(3, record->request_id());
+  upsert.bind(4, bytes.data(), static_cast<int>(bytes.size()));
+  upsert.exec();
+  for (const auto& [name, value] : record->run().labels()) {
+    SQLite::Statement label(database, "INSERT INTO labels VALUES (?, ?, ?)");
+    label.bind(1, id);
+    label.bind(2, name);
+    label.bind(3, value);
+    label.exec();
+  }
+  transaction.commit();
+}
+
+void restore_row(SQLite::Database& database, const std::string& id,
+                 const std::optional<v1::StoredRun>& before) {
+  const std::optional<v1::StoredRun> now = read_row(database, id);
+  const bool is_same = now && before
+                           ? google::protobuf::util::MessageDifferencer::Equals(*now, *before)
+                           : !now && !before;
+  if (!is_same) write_row(database, id, before ? &*before : nullptr);
+}
+
+std::unique_ptr<SQLite::Database> open_database(const fs::path& path) {
+  auto database =
+      std::make_unique<SQLite::Database>(path.string(), SQLite::OPEN_READWRITE, kBusyMilliseconds);
+  const int version = database->execAndGet("PRAGMA user_version").getInt();
+  if (version > kStoreFormatVersion) {
+    fail(ErrorKind::kRefused,
+         "{} has format {}, newer than the format {} that this muond knows; upgrade muond to "
+         "open it",
+         path.string(), version, kStoreFormatVersion);
+  }
+  // Unlike WAL, this journal works on a network file system, and keeps its space on a full disk.
+  database->exec(
+      "PRAGMA journal_mode = PERSIST; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON");
+  for (int from = version; from < kStoreFormatVersion; ++from) {
+    SQLite::Transaction transaction(*database);
+    database->exec(kMigrations.at(from));
+    database->exec(fmt::format("PRAGMA user_version = {}", from + 1));
+    transaction.commit();
+    sync_directory(path.parent_path());
+  }
+  return database;
+}
+
+void check_pages(SQLite::Database& database) {
+  const std::string verdict = database.execAndGet("PRAGMA quick_check(1)").getString();
+  if (verdict != "ok") throw SQLite::Exception(verdict.c_str(), SQLITE_CORRUPT);
+}
+
+// SQLite also calls a database corrupt when a read of it fails.
+bool is_proven_damaged(const fs::path& path) {
+  try {
+    check_pages(*open_database(path));
+    return false;
+  } catch (const SQLite::Exception& error) {
+    std::ignore = read_file(path);
+    return error.getErrorCode() == SQLITE_CORRUPT || error.getErrorCode() == SQLITE_NOTADB;
+  }
+}
+
 }  // namespace
+
+void RunStore::fail_with(int code, const std::string& message) const {
+  database_.reset();
+  if (code == SQLITE_BUSY)
+    fail(ErrorKind::kTransient, "another process has {} locked", path_.string());
+  if (code == SQLITE_MISMATCH ||
+      ((code == SQLITE_CORRUPT || code == SQLITE_NOTADB) && is_proven_damaged(path_))) {
+    fail(ErrorKind::kDamaged,
+         "{} is damaged ({}); `muond --recover` rebuilds it from the run folders", path_.string(),
+         message);
+  }
+  fail(ErrorKind::kUnreachable, "cannot use {}: {}", path_.string(), message);
+}
 
 template <typename Work>
 auto RunStore::guarded(Work work) const {
   const std::scoped_lock lock(mutex_);
   try {
+    if (!database_) database_ = open_database(path_);
+    if (undo_) restore_row(*database_, undo_->first, undo_->second);
+    undo_.reset();
     return work();
   } catch (const SQLite::Exception& error) {
-    fail(ErrorKind::kStorage, "cannot use {}: {}", path_.string(), error.what());
+    fail_with(error.getErrorCode(), error.what());
   }
 }
 
 RunStore::RunStore(fs::path path) : path_(std::move(path)) {
   // It holds the workers' tokens. SQLite gives its journal the same mode.
   std::ignore = File(path_, O_RDONLY | O_CREAT, 0600);
-  guarded([&] {
-    database_ = std::make_unique<SQLite::Database>(path_.string(), SQLite::OPEN_READWRITE, 5000);
-    const int version = database_->execAndGet("PRAGMA user_version").getInt();
-    if (version > kStoreFormatVersion) {
-      fail(ErrorKind::kRefused,
-           "{} has format {}, newer than the format {} that this muond knows; upgrade muond to "
-           "open it",
-           path_.string(), version, kStoreFormatVersion);
-    }
-    // Unlike WAL, this journal works on a network file system, and keeps its space on a full disk.
-    database_->exec(
-        "PRAGMA journal_mode = PERSIST; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON");
-    for (int from = version; from < kStoreFormatVersion; ++from) {
-      SQLite::Transaction transaction(*database_);
-      database_->exec(kMigrations.at(from));
-      database_->exec(fmt::format("PRAGMA user_version = {}", from + 1));
-      transaction.commit();
-      sync_directory(path_.parent_path());
-    }
-  });
+  guarded([&] { check_pages(*database_); });
 }
 
 RunStore::~RunStore() = default;
 
-void RunStore::put(const v1::StoredRun& record) {
-  const v1::Run& run = record.run();
-  const std::string bytes = record.SerializeAsString();
+void RunStore::change(const std::string& id, const v1::StoredRun* record) {
   guarded([&] {
-    SQLite::Transaction transaction(*database_);
-    SQLite::Statement upsert(
-        *database_,
-        "INSERT INTO runs (id, state, request_id, record) VALUES (?, ?, NULLIF(?, ''), ?) "
-        "ON CONFLICT (id) DO UPDATE SET state = excluded.state, record = excluded.record");
-    upsert.bind(1, run.id());
-    upsert.bind(2, static_cast<int>(run.state()));
-    upsert.bind(3, record.request_id());
-    upsert.bind(4, bytes.data(), static_cast<int>(bytes.size()));
-    upsert.exec();
-
-    SQLite::Statement clear(*database_, "DELETE FROM labels WHERE run = ?");
-    clear.bind(1, run.id());
-    clear.exec();
-    for (const auto& [name, value] : run.labels()) {
-      SQLite::Statement label(*database_, "INSERT INTO labels VALUES (?, ?, ?)");
-      label.bind(1, run.id());
-      label.bind(2, name);
-      label.bind(3, value);
-      label.exec();
-    }
-    transaction.commit();
+    undo_.emplace(id, read_row(*database_, id));
+    write_row(*database_, id, record);
+    undo_.reset();
   });
 }
 
-void RunStore::remove(const std::string& id) {
-  guarded([&] {
-    SQLite::Statement statement(*database_, "DELETE FROM runs WHERE id = ?");
-    statement.bind(1, id);
-    statement.exec();
-  });
-}
+void RunStore::put(const v1::StoredRun& record) { change(record.run().id(), &record); }
+
+void RunStore::remove(const std::string& id) { change(id, nullptr); }
 
 v1::StoredRun RunStore::get(const std::string& prefix) const {
   if (prefix.empty()) fail(ErrorKind::kInvalid, "name a run; `muonctl list` shows them");
@@ -158,9 +222,23 @@ std::vector<v1::StoredRun> RunStore::unfinished() const {
     SQLite::Statement query(*database_, "SELECT record FROM runs WHERE state BETWEEN ? AND ?");
     query.bind(1, static_cast<int>(v1::Run::queued));
     query.bind(2, static_cast<int>(v1::Run::pausing));
-    std::vector<v1::StoredRun> records;
-    while (query.executeStep()) records.push_back(record_of(query));
-    return records;
+    return records_of(query);
+  });
+}
+
+std::vector<v1::StoredRun> RunStore::all() const {
+  return guarded([&] {
+    SQLite::Statement query(*database_, "SELECT record FROM runs ORDER BY position");
+    return records_of(query);
+  });
+}
+
+std::set<std::string> RunStore::ids() const {
+  return guarded([&] {
+    SQLite::Statement query(*database_, "SELECT id FROM runs");
+    std::set<std::string> ids;
+    while (query.executeStep()) ids.insert(query.getColumn(0).getString());
+    return ids;
   });
 }
 

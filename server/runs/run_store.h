@@ -3,6 +3,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -18,8 +19,9 @@ namespace muond {
 
 inline constexpr int kStoreFormatVersion = 1;
 
-// Every run, in SQLite. A change is on disk when its call returns, and a failed one throws kStorage
-// and changes nothing. Thread-safe.
+// An index of the runs' records, in SQLite. A change is on disk when its call returns, and a failed
+// one changes nothing. No call waits long: it throws kTransient while another process has the
+// database locked, and otherwise kUnreachable or kDamaged. Thread-safe.
 class RunStore {
  public:
   // Throws kRefused, without writing, for a database of a later format.
@@ -35,16 +37,24 @@ class RunStore {
   [[nodiscard]] std::optional<v1::StoredRun> find_request(const std::string& request_id) const;
   // The runs that are queued or have processes.
   [[nodiscard]] std::vector<v1::StoredRun> unfinished() const;
+  [[nodiscard]] std::vector<v1::StoredRun> all() const;
+  [[nodiscard]] std::set<std::string> ids() const;
   [[nodiscard]] v1::ListRunsResponse list(const v1::ListRunsRequest& request) const;
 
  private:
   // Runs `work` under the lock, and turns SQLite's errors into the project's.
   template <typename Work>
   auto guarded(Work work) const;
+  // Null removes the run.
+  void change(const std::string& id, const v1::StoredRun* record);
+  [[noreturn]] void fail_with(int code, const std::string& message) const;
 
   fs::path path_;
   mutable std::mutex mutex_;
-  std::unique_ptr<SQLite::Database> database_;
+  // Null after an error, since a stale handle stays stale.
+  mutable std::unique_ptr<SQLite::Database> database_;
+  // A commit that reports a failure may have taken effect. This is what its run was before.
+  mutable std::optional<std::pair<std::string, std::optional<v1::StoredRun>>> undo_;
 };
 
 }  // namespace muond

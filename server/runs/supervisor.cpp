@@ -3,8 +3,11 @@
 #include <spdlog/spdlog.h>
 #include <unistd.h>
 
+#include "common/json.h"
 #include "common/secrets.h"
 #include "core/base/fail.h"
+#include "core/base/stopwatch.h"
+#include "server/runs/run_records.h"
 #include "server/runs/run_state.h"
 
 // The supervisor's answers to requests. supervisor_loop.cpp has what it does by itself.
@@ -22,7 +25,39 @@ void add_slots(v1::Slots& total, const v1::Slots& part) {
   total.set_gpus_in_use(total.gpus_in_use() + part.gpus_in_use());
 }
 
+// The other state folder that a live run belongs to, if `home` is a copy of it. A folder that has
+// been moved is no copy.
+std::optional<fs::path> original_home(const DaemonHome& home, const v1::StoredRun& record) {
+  fs::path recorded = record.home();
+  if (recorded.empty()) {
+    // Release 0.1.0 recorded it only for an attempt.
+    try {
+      const RunFolder folder(home.runs() / record.run().id());
+      recorded = read_json_file<v1::Attempt>(folder.attempt()).daemon_home();
+    } catch (const Error&) {
+      return std::nullopt;
+    }
+  }
+  std::error_code error;
+  if (recorded == home.root() || fs::equivalent(recorded, home.root(), error)) return std::nullopt;
+  const fs::file_status there = fs::status(recorded / "runs" / record.run().id(), error);
+  return there.type() == fs::file_type::not_found ? std::nullopt : std::optional(recorded);
+}
+
 }  // namespace
+
+template <typename Work>
+auto Supervisor::changing(Work work) {
+  constexpr double kPatienceSeconds = 60;
+  for (const Stopwatch waited;; std::this_thread::sleep_for(std::chrono::milliseconds(250))) {
+    try {
+      const std::scoped_lock lock(mutex_);
+      return work();
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kTransient || waited.seconds() > kPatienceSeconds) throw;
+    }
+  }
+}
 
 Supervisor::Supervisor(DaemonHome home, v1::DaemonConfig config, RunStore& store,
                        Children& children, MakeLauncher make_launcher)
@@ -31,13 +66,18 @@ Supervisor::Supervisor(DaemonHome home, v1::DaemonConfig config, RunStore& store
       store_(store),
       children_(children),
       make_launcher_(std::move(make_launcher)),
+      warnings_(reconcile_with_folders(home_, store_)),
       prober_(config_, children),
       slurm_(children, config_.slurm().poll_seconds()) {
   for (const v1::StoredRun& stored : store_.unfinished()) {
     Active& active = active_[stored.run().id()];
     active.record = stored;
     next_position_ = std::max(next_position_, stored.queue_position() + 1);
-    if (!stored.has_launch()) continue;
+    if (const std::optional<fs::path> original = original_home(home_, stored))
+      pause_in_copy(active.record, *original);
+    active.record.set_home(home_.root());
+    active.unsaved = true;
+    if (!active.record.has_launch()) continue;
     spdlog::info("run {}: adopting attempt {}", stored.run().id(), stored.attempts());
     active.monitor = make_monitor(stored);
   }
@@ -73,7 +113,18 @@ v1::ListRunsResponse Supervisor::list(const v1::ListRunsRequest& request) const 
     run.set_run_dir(home_.runs() / run.id());
     run.clear_job();
   }
+  if (request.page_token().empty())
+    page.mutable_warnings()->Assign(warnings_.begin(), warnings_.end());
   return page;
+}
+
+std::vector<v1::StoredRun> Supervisor::all() const {
+  std::vector<v1::StoredRun> records = store_.all();
+  const std::scoped_lock lock(mutex_);
+  for (v1::StoredRun& record : records) {
+    if (active_.contains(record.run().id())) record = active_.at(record.run().id()).record;
+  }
+  return records;
 }
 
 v1::DaemonStatus Supervisor::status() const {
@@ -120,11 +171,17 @@ v1::Run Supervisor::commit(const v1::StoredRun& record) {
   store_.put(record);
   const std::string& id = record.run().id();
   spdlog::info("run {}: {}", id, v1::Run::State_Name(record.run().state()));
-  active_[id].record = record;
-  active_[id].unsaved = false;
-  if (!is_live(record.run().state())) active_.erase(id);
+  Active& active = active_[id];
+  active.record = record;
+  active.seconds_held = 0;
+  try_to_store(active, /*is_in_database=*/true);
   follow_schedule();
-  return find(id).run();
+  // Not through `find`, since no failure may follow a change that has been made.
+  v1::Run run = active.record.run();
+  run.set_run_dir(home_.runs() / id);
+  if (!is_live(run.state()) && !active.unsaved) active_.erase(id);
+  wake_.ring();
+  return run;
 }
 
 std::int64_t Supervisor::count_queued() const {
@@ -144,66 +201,83 @@ v1::Run Supervisor::enqueue(v1::StoredRun record) {
   }
   settle(record, v1::Run::queued);
   record.set_queue_position(next_position_++);
+  record.set_home(home_.root());
   return commit(record);
 }
 
 v1::StoredRun Supervisor::add(const v1::StoredRun& record) {
-  const std::scoped_lock lock(mutex_);
-  const std::optional<v1::StoredRun> earlier = store_.find_request(record.request_id());
-  return find(earlier ? earlier->run().id() : enqueue(record).id());
+  return changing([&] {
+    const std::optional<v1::StoredRun> earlier = store_.find_request(record.request_id());
+    return find(earlier ? earlier->run().id() : enqueue(record).id());
+  });
 }
 
 v1::Run Supervisor::requeue(const std::string& run,
                             const std::function<void(v1::StoredRun&)>& change) {
-  const std::scoped_lock lock(mutex_);
-  v1::StoredRun record = find(run);
-  if (is_live(record.run().state())) refuse_in_state(record.run(), "pause it first");
-  change(record);
-  record.set_restarts_used(0);
-  record.mutable_run()->clear_error();
-  return enqueue(std::move(record));
+  return changing([&] {
+    v1::StoredRun record = find(run);
+    if (is_live(record.run().state())) refuse_in_state(record.run(), "pause it first");
+    change(record);
+    record.set_restarts_used(0);
+    record.mutable_run()->set_setbacks(0);
+    record.mutable_run()->clear_error();
+    return enqueue(std::move(record));
+  });
 }
 
 v1::Run Supervisor::pause(const std::string& run) {
-  const std::scoped_lock lock(mutex_);
-  v1::StoredRun record = find(run);
-  if (record.run().state() == v1::Run::paused) return record.run();
-  if (!is_live(record.run().state())) refuse_in_state(record.run(), "there is nothing to pause");
-  if (record.has_launch()) {
-    record.mutable_run()->set_state(v1::Run::pausing);
-    record.mutable_launch()->set_stop(std::max(record.launch().stop(), v1::Launch::STOP_PAUSE));
-  } else {
-    settle(record, v1::Run::paused);
-  }
-  return commit(record);
+  return changing([&] {
+    v1::StoredRun record = find(run);
+    if (record.run().state() == v1::Run::paused) return record.run();
+    if (!is_live(record.run().state())) refuse_in_state(record.run(), "there is nothing to pause");
+    if (record.has_launch()) {
+      record.mutable_run()->set_state(v1::Run::pausing);
+      record.mutable_launch()->set_stop(std::max(record.launch().stop(), v1::Launch::STOP_PAUSE));
+    } else {
+      settle(record, v1::Run::paused);
+    }
+    return commit(record);
+  });
 }
 
 v1::Run Supervisor::cancel(const std::string& run) {
-  const std::scoped_lock lock(mutex_);
-  v1::StoredRun record = find(run);
-  const v1::Run::State state = record.run().state();
-  if (state == v1::Run::cancelled) return record.run();
-  if (state == v1::Run::succeeded || state == v1::Run::failed) {
-    fail(ErrorKind::kRefused, "run {} has already {}", record.run().id(),
-         v1::Run::State_Name(state));
-  }
-  if (record.has_launch()) {
-    record.mutable_launch()->set_stop(v1::Launch::STOP_CANCEL);
-  } else {
-    settle(record, v1::Run::cancelled);
-  }
-  return commit(record);
+  return changing([&] {
+    v1::StoredRun record = find(run);
+    const v1::Run::State state = record.run().state();
+    if (state == v1::Run::cancelled) return record.run();
+    if (state == v1::Run::succeeded || state == v1::Run::failed) {
+      fail(ErrorKind::kRefused, "run {} has already {}", record.run().id(),
+           v1::Run::State_Name(state));
+    }
+    if (record.has_launch()) {
+      record.mutable_launch()->set_stop(v1::Launch::STOP_CANCEL);
+    } else {
+      settle(record, v1::Run::cancelled);
+    }
+    return commit(record);
+  });
 }
 
-v1::Run Supervisor::remove(const std::string& run, const fs::path& trash) {
-  const std::scoped_lock lock(mutex_);
-  v1::Run found = find(run).run();
-  if (is_live(found.state())) refuse_in_state(found, "cancel it first");
-  store_.remove(found.id());
-  active_.erase(found.id());
-  if (fs::exists(found.run_dir())) fs::rename(found.run_dir(), trash);
-  spdlog::info("run {}: deleted", found.id());
-  return found;
+v1::Run Supervisor::remove(const std::string& run) {
+  v1::Run removed = changing([&] {
+    v1::Run found = find(run).run();
+    if (is_live(found.state())) refuse_in_state(found, "cancel it first");
+    // The rename comes first, so that the next daemon finishes a deletion that was cut short.
+    const fs::path doomed = doomed_folder(home_, found.id());
+    if (fs::exists(found.run_dir())) fs::rename(found.run_dir(), doomed);
+    try {
+      store_.remove(found.id());
+    } catch (const Error&) {
+      std::error_code ignored;
+      fs::rename(doomed, found.run_dir(), ignored);
+      throw;
+    }
+    active_.erase(found.id());
+    return found;
+  });
+  spdlog::info("run {}: deleted", removed.id());
+  fs::remove_all(doomed_folder(home_, removed.id()));
+  return removed;
 }
 
 std::optional<v1::Checkpoint> Supervisor::save(const std::string& id, SaveTicket& ticket) {

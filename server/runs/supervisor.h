@@ -1,6 +1,5 @@
 #pragma once
 
-#include <condition_variable>
 #include <functional>
 #include <map>
 #include <memory>
@@ -8,6 +7,7 @@
 #include <thread>
 
 #include "common/daemon_home.h"
+#include "common/doorbell.h"
 #include "server/launch/attempt_monitor.h"
 #include "server/launch/host_prober.h"
 #include "server/runs/run_store.h"
@@ -19,7 +19,8 @@ namespace muond {
 // Owns every change to a run's record, and keeps the live runs going on a thread of its own: it
 // starts, adopts, preempts and restarts them. Destroying it leaves their processes running.
 //
-// Thread-safe. No call waits for a worker. A `run` is an id or a unique prefix of one.
+// Thread-safe. No call waits for a worker, and a change waits up to a minute for a database that
+// another process has locked. A `run` is an id or a unique prefix of one.
 class Supervisor {
  public:
   using MakeLauncher = std::function<std::unique_ptr<Launcher>(const v1::StoredRun&)>;
@@ -35,6 +36,7 @@ class Supervisor {
 
   [[nodiscard]] v1::StoredRun get(const std::string& run) const;
   [[nodiscard]] v1::ListRunsResponse list(const v1::ListRunsRequest& request) const;
+  [[nodiscard]] std::vector<v1::StoredRun> all() const;
   [[nodiscard]] v1::DaemonStatus status() const;
   [[nodiscard]] bool is_idle() const;
   [[nodiscard]] std::int64_t queue_length() const;
@@ -45,8 +47,8 @@ class Supervisor {
   v1::Run requeue(const std::string& run, const std::function<void(v1::StoredRun&)>& change);
   v1::Run pause(const std::string& run);
   v1::Run cancel(const std::string& run);
-  // Deletes a run that is not live, and moves its folder to `trash`.
-  v1::Run remove(const std::string& run, const fs::path& trash);
+  // Deletes a run that is not live, with its folder.
+  v1::Run remove(const std::string& run);
 
   struct SaveTicket {
     int attempt = -1;
@@ -68,15 +70,24 @@ class Supervisor {
     v1::Progress progress;
     // The record has changes that could not be stored. The run stays here until they are.
     bool unsaved = false;
+    double seconds_to_next_store = 0;
+    // After a failure the run backs off, and stays queued for this long and this reason.
+    double seconds_held = 0;
+    std::string held_for;
   };
+
+  // Runs `work` under the lock, and again while the database is locked.
+  template <typename Work>
+  auto changing(Work work);
 
   // All of these run under the lock.
   [[nodiscard]] v1::StoredRun find(const std::string& run) const;
   [[nodiscard]] std::int64_t count_queued() const;
   v1::Run commit(const v1::StoredRun& record);
   v1::Run enqueue(v1::StoredRun record);
-  void try_to_store(Active& active);
+  void try_to_store(Active& active, bool is_in_database = false);
   void tick(double seconds);
+  void tend(Active& active, double seconds);
   void conclude(Active& active, const AttemptMonitor::Ending& ending);
   void watch(Active& active, double seconds);
   void follow_schedule();
@@ -95,7 +106,9 @@ class Supervisor {
   MakeLauncher make_launcher_;
 
   mutable std::mutex mutex_;
-  std::condition_variable_any wake_;
+  Doorbell wake_;
+  // About the state folder as a whole.
+  std::vector<std::string> warnings_;
   HostProber prober_;
   SlurmQueue slurm_;
   std::map<std::string, Active> active_;

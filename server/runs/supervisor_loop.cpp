@@ -3,12 +3,12 @@
 #include <algorithm>
 
 #include "common/secrets.h"
-#include "common/text_file.h"
 #include "core/base/stopwatch.h"
 #include "core/base/wording.h"
 #include "server/launch/hosts.h"
 #include "server/launch/local_launcher.h"
 #include "server/runs/run_checkpoints.h"
+#include "server/runs/run_records.h"
 #include "server/runs/run_state.h"
 #include "server/runs/supervisor.h"
 #include "server/slurm/slurm_launcher.h"
@@ -21,6 +21,10 @@ constexpr std::chrono::milliseconds kTick(50);
 constexpr std::chrono::seconds kIdleTick(1);
 // Time in which the daemon itself stood still does not count against a rank.
 constexpr double kLongestTickSeconds = 0.25;
+constexpr double kSecondsBetweenStores = 1;
+// Through this many setbacks, about seven seconds, a run keeps its place and its slots. After that
+// it waits behind all others, and preempts none.
+constexpr int kSetbacksInPlace = 4;
 
 Demand demand_of(const v1::Run& run) {
   const v1::Resources& resources = run.job().resources();
@@ -86,8 +90,9 @@ void Supervisor::advance(double seconds) {
 }
 
 void Supervisor::keep_ticking(const std::stop_token& stop) {
-  std::unique_lock lock(mutex_);
+  const std::stop_callback on_stop(stop, [&] { wake_.ring(); });
   for (Stopwatch since_tick; !stop.stop_requested();) {
+    std::unique_lock lock(mutex_);
     try {
       tick(std::exchange(since_tick, {}).seconds());
     } catch (const std::exception& error) {
@@ -95,8 +100,8 @@ void Supervisor::keep_ticking(const std::stop_token& stop) {
     }
     const bool has_nothing_to_watch =
         active_.empty() && std::ranges::none_of(prober_.hosts(), &HostSlots::remote);
-    wake_.wait_for(lock, stop, has_nothing_to_watch ? kIdleTick : kTick,
-                   [&] { return has_nothing_to_watch && !active_.empty(); });
+    lock.unlock();
+    wake_.wait(has_nothing_to_watch ? kIdleTick : kTick);
   }
 }
 
@@ -109,14 +114,23 @@ void Supervisor::tick(double seconds) {
       })) {
     slurm_.poll(seconds);
   }
-  for (auto& [id, active] : active_) {
-    if (active.unsaved) try_to_store(active);
-    if (active.monitor) watch(active, seconds);
-  }
+  for (auto& [id, active] : active_) tend(active, seconds);
   follow_schedule();
   std::erase_if(active_, [](const auto& entry) {
     return !is_live(entry.second.record.run().state()) && !entry.second.unsaved;
   });
+}
+
+// Whatever goes wrong with one run, the others have their turn.
+void Supervisor::tend(Active& active, double seconds) {
+  active.seconds_held -= seconds;
+  active.seconds_to_next_store -= seconds;
+  if (active.unsaved && active.seconds_to_next_store <= 0) try_to_store(active);
+  try {
+    if (active.monitor) watch(active, seconds);
+  } catch (const std::exception& error) {
+    spdlog::error("run {}: {}", active.record.run().id(), error.what());
+  }
 }
 
 void Supervisor::watch(Active& active, double seconds) {
@@ -129,6 +143,8 @@ void Supervisor::watch(Active& active, double seconds) {
   const std::optional<AttemptMonitor::Ending> ending = monitor.poll(seconds);
   const bool is_identified = monitor.launcher().identify(*record.mutable_launch());
   apply_waiting(record, monitor.waiting_reason());
+  if (const std::string trouble = monitor.trouble(); !trouble.empty())
+    record.mutable_run()->set_waiting_reason("trying again: " + trouble);
   if (ending) {
     conclude(active, *ending);
   } else if (is_identified) {
@@ -136,15 +152,17 @@ void Supervisor::watch(Active& active, double seconds) {
   }
 }
 
-// For a change that has already happened to the processes. If the disk is full, each later tick
-// tries to store it again.
-void Supervisor::try_to_store(Active& active) {
+// For a change that has already happened to the processes. After a failure, later ticks try again.
+void Supervisor::try_to_store(Active& active, bool is_in_database) {
   try {
-    store_.put(active.record);
+    if (!is_in_database) store_.put(active.record);
+    // A folder that has been removed by hand has no place for the record.
+    if (fs::exists(home_.runs() / active.record.run().id())) write_record(home_, active.record);
     active.unsaved = false;
   } catch (const std::exception& error) {
     if (!active.unsaved) spdlog::error("run {}: {}", active.record.run().id(), error.what());
     active.unsaved = true;
+    active.seconds_to_next_store = kSecondsBetweenStores;
   }
 }
 
@@ -155,12 +173,16 @@ void Supervisor::conclude(Active& active, const AttemptMonitor::Ending& ending) 
     apply_outcome(record, *ending.outcome);
   } else {
     for (const v1::RankPlace& place : record.launch().places()) prober_.doubt(place.host());
-    apply_failure(record, ending.failure);
     // A checkpoint may have been committed since the last report.
-    for (const v1::Checkpoint& saved :
-         list_checkpoints(RunFolder(home_.runs() / run.id()), false)) {
-      if (saved.problem().empty()) run.set_fingerprint(saved.fingerprint());
+    v1::Run in_folder;
+    in_folder.set_run_dir(home_.runs() / run.id());
+    in_folder = with_checkpoints(in_folder);
+    for (const v1::Checkpoint& saved : in_folder.checkpoints()) {
+      if (saved.problem().empty()) apply_checkpoint(record, saved);
     }
+    apply_failure(record, ending.failure);
+    active.seconds_held = ending.failure.preempted() ? 0 : back_off_seconds(record);
+    active.held_for = "will try again: " + ending.failure.message();
   }
   spdlog::info("run {}: {} at step {}{}", run.id(), v1::Run::State_Name(run.state()), run.step(),
                ending.outcome ? "" : ": " + ending.failure.message());
@@ -180,7 +202,10 @@ void Supervisor::follow_schedule() {
     if (record->has_launch()) {
       holdings.push_back(holding_of(*record));
     } else if (record->run().state() == v1::Run::queued) {
+      const bool has_lost_place = record->run().setbacks() > kSetbacksInPlace;
+      if (has_lost_place && active_.at(record->run().id()).seconds_held > 0) continue;
       queue.push_back(demand_of(record->run()));
+      if (has_lost_place) queue.back().priority = std::numeric_limits<int>::min();
     }
   }
 
@@ -191,7 +216,13 @@ void Supervisor::follow_schedule() {
   for (const auto& [id, reason] : plan.reasons) {
     active_.at(id).record.mutable_run()->set_waiting_reason(reason);
   }
-  for (const Holding& holding : plan.starts) launch(active_.at(holding.run), holding);
+  for (const Holding& holding : plan.starts) {
+    if (Active& active = active_.at(holding.run); active.seconds_held <= 0) launch(active, holding);
+  }
+  for (auto& [id, active] : active_) {
+    if (active.seconds_held > 0 && active.record.run().state() == v1::Run::queued)
+      active.record.mutable_run()->set_waiting_reason(active.held_for);
+  }
   for (const std::string& id : plan.preempted) {
     Active& active = active_.at(id);
     if (!active.record.has_launch()) continue;
@@ -200,7 +231,6 @@ void Supervisor::follow_schedule() {
     active.record.mutable_run()->set_state(v1::Run::pausing);
     try_to_store(active);
   }
-  wake_.notify_all();
 }
 
 void Supervisor::launch(Active& active, const Holding& holding) {
@@ -220,9 +250,8 @@ void Supervisor::launch(Active& active, const Holding& holding) {
                  counted(std::ssize(holding.seats), "rank"));
     active.monitor->start(describe_attempt(record));
   } catch (const std::exception& error) {
-    AttemptMonitor::Ending ending;
-    ending.failure.set_message(as_utf8(error.what()));
-    conclude(active, ending);
+    // Only the machine can keep a process from starting.
+    conclude(active, {{}, failure_of(Error(ErrorKind::kUnreachable, error.what()))});
     return;
   }
   active.monitor->launcher().identify(*record.mutable_launch());
@@ -251,6 +280,8 @@ v1::Attempt Supervisor::describe_attempt(const v1::StoredRun& record) const {
   *attempt.mutable_job() = run.job();
   if (run.has_until_step()) attempt.set_until_step(run.until_step());
   attempt.set_data_digest(record.data_digest());
+  attempt.set_has_saved(has_saved(record));
+  attempt.set_origin_fingerprint(record.origin_fingerprint());
   attempt.set_forked(run.has_forked_from());
   *attempt.mutable_places() = record.launch().places();
   attempt.set_daemon_home(home_.root());

@@ -1,7 +1,8 @@
-"""Kills and freezes ranks, launcher and daemon at random, and holds the run against a clean one."""
+"""Kills, freezes and failing file calls at random. The run is then held against a clean one."""
 
 import argparse
 import contextlib
+import errno
 import os
 import random
 import signal
@@ -13,6 +14,7 @@ from pathlib import Path
 import yaml
 
 from support.daemon import ROOT, TINY_JOB, changed, eventually, processes_of, temporary_daemon
+from support.faults import ERRORS, with_faults
 
 STALL_SECONDS = 1
 BLOWS = [
@@ -25,6 +27,10 @@ BLOWS = [
 def command_of(pid):
     with contextlib.suppress(OSError), open(f"/proc/{pid}/comm") as file:
         return file.read().strip()
+
+
+def attempts_ended(run):
+    return run["restarts"], run["setbacks"]
 
 
 def strike(daemon, run_id, victim, blow, draw):
@@ -49,8 +55,20 @@ def strike(daemon, run_id, victim, blow, draw):
     return False
 
 
+def fail_file_calls(control, draw):
+    """Fails one of the next calls of the daemon or a rank, or then all calls for a while."""
+    error, seconds = draw.choice(ERRORS), draw.choice([0, 0, draw.uniform(0.1, 2)])
+    before = control.failures
+    control.fail(draw.choice(["muond ", "muon-worker "]), getattr(errno, error),
+                 draw.randint(1, 60), seconds)  # fmt: skip
+    eventually(lambda: control.failures > before)
+    time.sleep(seconds)
+    control.heal()
+    return f"{error} {'for a while' if seconds else 'once'}"
+
+
 def soak(daemon, faults, seed):
-    draw = random.Random(seed)
+    draw, control = random.Random(seed), with_faults(daemon)
     job = changed(
         TINY_JOB,
         {
@@ -64,16 +82,19 @@ def soak(daemon, faults, seed):
     run_id = daemon.submit(job)
     dealt = Counter()
     while dealt.total() < faults:
+        if draw.random() < 0.7:
+            dealt[fail_file_calls(control, draw)] += 1
+            continue
         victim, blow = draw.choice(BLOWS)
         # A freeze during start-up is found only after 30 s, so only kills come then.
         if blow == signal.SIGSTOP or draw.random() < 0.6:
             daemon.training(run_id, daemon.json("inspect", run_id)["step"])
         time.sleep(draw.uniform(0, 0.2))
-        restarts = daemon.json("inspect", run_id)["restarts"]
+        attempts = attempts_ended(daemon.json("inspect", run_id))
         if strike(daemon, run_id, victim, blow, draw):
             dealt[f"{victim} {blow.name}"] += 1
             if victim != "daemon":
-                daemon.when(run_id, lambda run, before=restarts: run["restarts"] > before)
+                daemon.when(run_id, lambda run, before=attempts: attempts_ended(run) != before)
         if draw.random() < 0.1:
             daemon.ctl("pause", run_id)
             layout, weights = draw.choice(["owner", "rows"]), draw.choice(["replicated", "sharded"])
@@ -127,7 +148,7 @@ def recovery_and_saving(daemon):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=200, help="with 0, only the timings")
+    parser.add_argument("--faults", type=int, default=1000, help="with 0, only the timings")
     parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
     with temporary_daemon() as daemon:

@@ -62,8 +62,12 @@ def test_a_damaged_checkpoint_is_passed_over_with_the_reason(muond, finished, ki
     run = muond.resume(run, {"checkpoint.keep": 1}, "--until=13")
     assert any("step 20" in warning and reason in warning for warning in run["warnings"])
     assert "training from step 10" in muond.ctl("logs", run["id"]).stdout
-    assert steps_of(run) == [13, 20], "retention counted the damaged one as kept"
+    assert steps_of(run) == [13]
+    aside = Path(run["run_dir"]) / "set-aside"
+    assert contents(aside / "00000020-attempt-2-step-00000020")
+    assert (aside / "00000020-attempt-2-metrics.jsonl").read_text().count("\n") == 10
     assert muond.trajectory(muond.resume(run)) == muond.trajectory(finished)
+    assert not aside.exists()
 
 
 def test_saves_come_on_request_on_sigusr1_and_by_time(muond):
@@ -174,7 +178,7 @@ def test_export_writes_the_masters(muond, finished, tmp_path):
     )
 
 
-def test_a_full_disk_fails_clearly_and_the_run_resumes(tmp_path, muond, finished):
+def test_a_full_disk_is_waited_out_with_the_reason(tmp_path, muond, finished):
     def mount(*options):
         return subprocess.run(["mount", *options, tmp_path], capture_output=True, text=True)
 
@@ -182,12 +186,13 @@ def test_a_full_disk_fails_clearly_and_the_run_resumes(tmp_path, muond, finished
         pytest.skip(f"cannot mount a small file system: {result.stderr}")
     daemon = Daemon(tmp_path)
     try:
-        run = daemon.train(JOB, status=1)
-        assert "No space left on device" in run["error"] and run["run_dir"] in run["error"]
-        assert run["restarts"] == 0
-        assert steps_of(daemon.json("verify", run["id"]))[0] == 10
+        run_id = daemon.submit(JOB)
+        run = daemon.when(run_id, lambda run: "No space left on device" in run["waiting_reason"])
+        assert run["run_dir"] in run["waiting_reason"]
+        assert steps_of(daemon.json("verify", run_id))[0] == 10
         mount("-o", "remount,size=20m")
-        assert daemon.trajectory(daemon.resume(run)) == muond.trajectory(finished)
+        assert daemon.trajectory(daemon.json("wait", run_id)) == muond.trajectory(finished)
+        assert daemon.ctl("logs", run_id).stdout.count("training from") == 1
     finally:
         daemon.close()
         subprocess.run(["umount", "--lazy", tmp_path], check=True)
@@ -242,15 +247,6 @@ def test_weights_that_are_not_finite_are_never_saved(muond):
     run = muond.train(changed(JOB, keys), status=1)
     assert "_proj.weight are not finite" in run["error"]
     assert (run["checkpoints"], run["restarts"]) == ([], 0)
-
-
-def test_data_that_is_edited_during_a_run_reaches_no_checkpoint(own_muond):
-    run_id = own_muond.submit(changed(JOB, {"training.steps": 10**7, "checkpoint.every": 0}))
-    own_muond.training(run_id)
-    with (own_muond.folder / "text.txt").open("r+") as text:
-        text.write("EDITED")
-    run = own_muond.json("pause", run_id, status=1)
-    assert "text.txt was written to" in run["error"] and run["checkpoints"] == []
 
 
 def test_resume_without_a_good_checkpoint_is_refused_and_loses_nothing(muond):

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from support.daemon import TINY_JOB, changed, eventually, launcher_of, process_fields, processes_of
+from support.faults import with_faults
 
 ENDLESS = changed(TINY_JOB, {"training.steps": 10**7, "resources.ranks": 2})
 
@@ -156,10 +157,10 @@ def test_two_writers_never_share_a_run_folder(muond):
     assert muond.resume(paused)["state"] == "succeeded"
 
 
-def test_a_lone_rank_that_hangs_while_it_still_reports_is_noticed(muond):
+def test_a_lone_rank_that_hangs_while_it_still_reports_is_noticed(own_muond):
+    muond, faults = own_muond, with_faults(own_muond)
     paused = muond.train(TINY_JOB, "--until=2")
-    # Opening a pipe for writing waits for a reader, as a read from a lost file server waits.
-    os.mkfifo(Path(paused["run_dir"]) / "tensorboard" / "events.out.tfevents.000002")
+    faults.fatal, faults.kills_left, faults.only_hangs = b"write /home/runs/*/metrics", 1, 1
     keys = {"resources.stall_seconds": 3, "resources.transfer_timeout_seconds": 1}
     run = muond.resume(paused, keys)
     assert "no rank made headway for 1 s" in run["warnings"][0] and run["state"] == "succeeded"

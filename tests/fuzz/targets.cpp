@@ -71,9 +71,9 @@ void model_config(const std::string& input) {
 }
 
 void safetensors(const std::string& input) {
-  const SafetensorsFile file(write("weights.safetensors", input));
+  const SafetensorsFile file("", write("weights.safetensors", input));
   for (const auto& [name, entry] : file.entries()) {
-    const auto count = static_cast<std::int64_t>(entry.bytes.size() / at::elementSize(entry.type));
+    const auto count = static_cast<std::int64_t>(entry.size / at::elementSize(entry.type));
     expect(SafetensorsFile::read(entry, 0, count).view(entry.shape).numel() == count,
            "a tensor has its shape");
   }

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <gmock/gmock.h>
 
+#include "common/metrics_writer.h"
 #include "tests/support/temporary_folder.h"
 
 namespace muond {
@@ -41,7 +42,7 @@ TEST(MetricsFile, FindsEveryStep) {
   EXPECT_THAT(steps_after(folder / "m", 300, 5), ElementsAre());
 }
 
-TEST(MetricsFile, ARestartDropsLaterStepsAndWhatACrashLeft) {
+TEST(MetricsFile, ARestartSetsAsideLaterStepsAndWhatACrashLeft) {
   for (const std::string& remains : {std::string(R"({"step":6,"lo)"), std::string(9000, '\0'),
                                      std::string(300, '\0') + "0.5}\n"}) {
     const TemporaryFolder folder;
@@ -49,9 +50,47 @@ TEST(MetricsFile, ARestartDropsLaterStepsAndWhatACrashLeft) {
     append(writer, 1, 5);
     File(folder / "m", O_WRONLY | O_APPEND).write(remains);
     EXPECT_THAT(steps_after(folder / "m", 3, 9), ElementsAre(4, 5));
-    writer.rewind_to(3);
-    append(writer, 4, 6);
+    const std::string before = read_file(folder / "m");
+    const SetAside set_aside(folder / "aside", 2);
+    MetricsWriter restarted(folder / "m");
+    restarted.start_after(3, set_aside);
+    EXPECT_EQ(read_file(folder / "m") + read_file(set_aside.place("m", 5)), before);
+    append(restarted, 4, 6);
     EXPECT_THAT(steps_after(folder / "m", 0, 9), ElementsAre(1, 2, 3, 4, 5, 6));
+    set_aside.clear_up_to(4);
+    EXPECT_TRUE(fs::exists(folder / "aside"));
+    set_aside.clear_up_to(5);
+    EXPECT_FALSE(fs::exists(folder / "aside"));
+  }
+}
+
+TEST(MetricsFile, DamageToOneLineCostsThatLineAtMost) {
+  const TemporaryFolder folder;
+  MetricsWriter writer(folder / "m");
+  append(writer, 1, 300);
+  const std::string clean = read_file(folder / "m");
+  for (const std::int64_t victim : {100, 149, 150, 151, 152, 225, 299}) {
+    const std::size_t start = clean.find(R"({"step":)" + std::to_string(victim));
+    // The brace, the step's first digit downward and upward, a comma, and the line's end.
+    for (const auto& [at, byte] : {std::pair{start, 'x'},
+                                   {start + 8, '-'},
+                                   {start + 8, '9'},
+                                   {start + 11, '\n'},
+                                   {clean.find('\n', start), 'x'}}) {
+      replace_file(folder / "m", std::string(clean).replace(at, 1, 1, byte));
+      for (const std::int64_t after : {0L, victim - 1, victim + 1}) {
+        SCOPED_TRACE(testing::Message() << victim << " at " << at - start << " after " << after);
+        std::vector<std::string> reports;
+        const auto rows = read_metrics(folder / "m", after, 1000,
+                                       [&](const std::string& line) { reports.push_back(line); });
+        EXPECT_EQ(std::ssize(rows), 300 - after - (after < victim ? 1 : 0));
+        ASSERT_EQ(reports.empty(), after > victim);
+        if (after < victim) {
+          EXPECT_THAT(reports[0], testing::StartsWith("line " + std::to_string(victim) + " of"));
+        }
+      }
+      EXPECT_EQ(place_after(File(folder / "m", O_RDONLY), 300).offset, std::ssize(clean));
+    }
   }
 }
 

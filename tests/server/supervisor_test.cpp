@@ -44,6 +44,7 @@ class Supervising : public testing::Test {
  protected:
   Supervising() {
     spdlog::set_level(spdlog::level::err);
+    make_directories(home.runs());
     restart_daemon();
   }
 
@@ -82,6 +83,7 @@ class Supervising : public testing::Test {
     own.mutable_worker()->set_rank(rank);
     own.mutable_worker()->set_host("localhost");
     if (rank == 0) own.mutable_progress()->set_step(5);
+    if (saved_step > 0) own.mutable_progress()->mutable_checkpoint()->set_step(saved_step);
     return supervisor->hear(own, newest(id).started->token());
   }
 
@@ -112,6 +114,7 @@ class Supervising : public testing::Test {
   Children children;
   std::map<std::pair<std::string, int>, Processes> attempts;
   std::int64_t sequence = 0;
+  std::int64_t saved_step = 0;
   std::optional<Supervisor> supervisor;
 };
 
@@ -129,12 +132,39 @@ TEST_F(Supervising, TheNextRunStartsWhenTheSlotsAreFree) {
 
 TEST_F(Supervising, CrashesAreRetriedUpToTheLimitAndAResumeStartsTheCountAgain) {
   submit("a");
-  for (int crash = 0; crash < 3; ++crash) kill_a_rank("a");
+  kill_a_rank("a");
+  kill_a_rank("a");
+  wait(0.5);
+  kill_a_rank("a");
   EXPECT_EQ(run("a").state(), v1::Run::failed);
   EXPECT_THAT(run("a").error(), HasSubstr("gave up after 2 restarts"));
   supervisor->requeue("a", [](v1::StoredRun&) {});
   kill_a_rank("a");
   EXPECT_EQ(newest("a").started->number(), 5);
+}
+
+TEST_F(Supervising, RestartsAreCountedSinceTheLastNewCheckpoint) {
+  submit("a", 1);
+  for (saved_step = 1; saved_step < 6; ++saved_step) {
+    report("a", 0);
+    kill_a_rank("a");
+  }
+  EXPECT_EQ(std::pair(run("a").state(), run("a").restarts()), std::pair(v1::Run::starting, 5));
+  EXPECT_TRUE(newest("a").started->has_saved());
+}
+
+TEST_F(Supervising, ARunThatCannotStartBacksOffKeepsItsPlaceAndThenGivesItUp) {
+  submit("a", 2, 5);
+  submit("b");
+  const auto fail_to_start = [&] { newest("a").status = {Phase::kGone, "mpirun exited"}; };
+  wait(6, fail_to_start);
+  EXPECT_EQ(run("a").setbacks(), 4);
+  EXPECT_THAT(run("a").waiting_reason(), HasSubstr("mpirun exited"));
+  EXPECT_EQ(supervisor->get("b").attempts(), 0);
+  wait(30, fail_to_start);
+  EXPECT_FALSE(report("b", 0)->pause());
+  end("b", v1::Run::succeeded);
+  EXPECT_EQ(std::pair(run("a").state(), run("a").restarts()), std::pair(v1::Run::starting, 0));
 }
 
 TEST_F(Supervising, AFailureIsRetriedByItsTypeAndNotByItsWords) {

@@ -4,6 +4,7 @@
 
 #include "models/data/safetensors.h"
 #include "models/data/sample_order.h"
+#include "models/decoder/random_start.h"
 #include "tests/support/temporary_folder.h"
 
 namespace muond {
@@ -28,6 +29,21 @@ TEST(SampleOrder, EachEpochTakesEachSampleOnceInAnOrderOfItsOwn) {
   EXPECT_NE(epoch_of(100, 0, 7), epoch_of(100, 0, 8));
 }
 
+TEST(RandomStart, TwoBlocksWhoseHashesShareTheirLow32BitsStillDiffer) {
+  constexpr std::int64_t kBlock = RandomStart::kBlock;
+  std::map<std::uint32_t, std::int64_t> seen;
+  const auto low_bits = [](std::int64_t block) {
+    return static_cast<std::uint32_t>(hash64("w/" + std::to_string(block), 0));
+  };
+  std::int64_t later = 0;
+  while (seen.emplace(low_bits(later), later).second) ++later;
+  const RandomStart start(0, {{.name = "w", .shape = {later + 1, kBlock}}});
+  const auto values = [&](std::int64_t block) {
+    return start.values("w", {DecoderLayout::Start::Kind::kNormal, 1}, block * kBlock, 8);
+  };
+  EXPECT_FALSE(values(later).equal(values(seen.at(low_bits(later)))));
+}
+
 TEST(Safetensors, ABadFileIsRefusedByName) {
   const TemporaryFolder folder;
   const auto with_header = [](const std::string& json) {
@@ -36,7 +52,7 @@ TEST(Safetensors, ABadFileIsRefusedByName) {
   };
   const auto open = [&](const std::string& bytes) {
     replace_file(folder / "file", bytes);
-    return error_of([&] { std::ignore = SafetensorsFile(folder / "file"); });
+    return error_of([&] { std::ignore = SafetensorsFile("", folder / "file"); });
   };
   EXPECT_EQ(open(with_header(R"({"a":{"dtype":"F32","shape":[2],"data_offsets":[0,8]}})")),
             "(no error)");

@@ -94,7 +94,10 @@ TEST(Failures, RunningOutOfGpuMemoryIsFinalAndNamesTheKeysThatAreLeft) {
   const c10::SourceLocation here{"f", "file", 1};
   for (const v1::Failure& own :
        {describe_exception(c10::OutOfMemoryError(here, "Tried to allocate 9 GiB"), &job),
-        describe_exception(c10::AcceleratorError(here, 2, "Tried to allocate 9 GiB"), &job)}) {
+        describe_exception(c10::AcceleratorError(here, 2, "Tried to allocate 9 GiB"), &job),
+        describe_exception(
+            Error(ErrorKind::kTransient, "NCCL failed: 'out of memory': Tried to allocate 9 GiB"),
+            &job)}) {
     EXPECT_FALSE(own.retry());
     EXPECT_EQ(own.cause(), v1::Failure::OUT_OF_MEMORY);
     EXPECT_THAT(own.message(),

@@ -2,10 +2,13 @@
 
 #include <fcntl.h>
 
+#include <iostream>
+
 #include "common/checkpoint_folder.h"
 #include "core/base/fail.h"
 #include "core/base/hash.h"
 #include "core/state/fingerprint.h"
+#include "models/data/patience.h"
 #include "models/data/safetensors.h"
 
 namespace muond {
@@ -89,35 +92,67 @@ std::string CheckpointWriter::write_shard() {
          rows.values.sizes().vec()});
   }
 
-  v1::ShardFile shard;
-  shard.set_name(fmt::format("shard-{:05}-of-{:05}.safetensors", comm_.rank(), comm_.world_size()));
-  make_directories(staging());
-  File file(staging() / shard.name(), O_WRONLY | O_CREAT | O_TRUNC, 0666, *options_.system);
-  Hasher checksum;
-  const auto write = [&](std::string_view bytes) {
-    checksum.add(bytes);
-    file.write(bytes);
+  const std::string name =
+      fmt::format("shard-{:05}-of-{:05}.safetensors", comm_.rank(), comm_.world_size());
+  const auto produce = [&](const Write& write) {
+    write(safetensors_header(tensors));
+    for (const StateRows& rows : all_rows) write(bytes_of(rows.values));
   };
-  write(safetensors_header(tensors));
-  for (const StateRows& rows : all_rows) write(bytes_of(rows.values));
-  file.sync();
-  shard.set_bytes(file.size());
-  shard.set_checksum(checksum.hex());
-  return shard.SerializeAsString();
+  return write_file(name, produce).SerializeAsString();
+}
+
+v1::ShardFile CheckpointWriter::write_file(const std::string& name,
+                                           const std::function<void(const Write&)>& produce) const {
+  v1::ShardFile written;
+  written.set_name(name);
+  patiently([&] {
+    make_directories(staging());
+    File file(staging() / name, O_WRONLY | O_CREAT | O_TRUNC, 0666, *options_.system);
+    Hasher checksum;
+    produce([&](std::string_view bytes) {
+      checksum.add(bytes);
+      file.write(bytes);
+    });
+    file.sync();
+    written.set_bytes(file.size());
+    written.set_checksum(checksum.hex());
+  });
+  return written;
 }
 
 void CheckpointWriter::commit() const {
-  const std::int64_t step = snapshot_.manifest.step();
+  v1::Manifest manifest = snapshot_.manifest;
   options_.before_commit();
-  write_manifest(staging(), snapshot_.manifest, *options_.system);
-  // If this step has a folder already, that checkpoint was passed over as damaged.
-  if (fs::exists(checkpoint_path(options_.folder, step))) discard(step);
-  rename_durably(staging(), checkpoint_path(options_.folder, step), *options_.system);
+  if (const InputFile* buffers = options_.buffers) {
+    *manifest.mutable_buffers() = write_file("buffers.safetensors", [&](const Write& write) {
+      constexpr std::int64_t kChunkBytes = 1 << 20;
+      for (std::int64_t offset = 0; offset < buffers->size(); offset += kChunkBytes)
+        write(buffers->read(offset, kChunkBytes));
+    });
+  }
+  patiently([&] { write_manifest(staging(), manifest, *options_.system); });
+  const fs::path place = checkpoint_path(options_.folder, manifest.step());
+  patiently([&] {
+    // An earlier try may have got as far as the rename.
+    if (!fs::exists(staging())) return sync_directory(options_.folder, *options_.system);
+    // A rank of an earlier attempt may have saved this step since this one started.
+    if (fs::exists(place)) discard(manifest.step());
+    rename_durably(staging(), place, *options_.system);
+  });
+  tidy_up();
+}
 
-  // Checkpoints of later steps were passed over too, so they do not count toward `keep`.
-  int kept = 0;
-  for (const std::int64_t other : checkpoint_steps(options_.folder)) {
-    if (other <= step && ++kept > options_.keep) discard(other);
+void CheckpointWriter::tidy_up() const {
+  const std::int64_t step = snapshot_.manifest.step();
+  try {
+    int kept = 0;
+    for (const std::int64_t other : checkpoint_steps(options_.folder)) {
+      if (other <= step && ++kept > options_.keep) discard(other);
+    }
+    options_.after_commit(step);
+  } catch (const std::runtime_error& error) {
+    // The checkpoint is safe, and the next one tries again.
+    std::cerr << fmt::format("warning: after saving step {}: {}\n", step, error.what());
   }
 }
 

@@ -6,13 +6,15 @@
 
 #include "core/base/file.h"
 #include "core/comm/communicator.h"
+#include "models/data/input_file.h"
 #include "worker/checkpoint/snapshot.h"
 
 namespace muond {
 
 // Saves snapshots in the background, one at a time. Each rank writes and syncs its shard in a
 // hidden folder; then rank 0 adds the manifest and renames the folder. A crash at any point leaves
-// either the whole checkpoint or none of it, and older ones untouched.
+// either the whole checkpoint or none of it, and older ones untouched. A write that fails is done
+// again from its start, as long as `patiently` allows.
 //
 // Only the calling thread uses the communicator.
 class CheckpointWriter {
@@ -25,6 +27,10 @@ class CheckpointWriter {
     int keep = 1;
     // Runs on rank 0, in the background, to sync what must be on disk before the checkpoint is.
     std::function<void()> before_commit = [] {};
+    // The same, once the checkpoint of this step is committed. A failure is passed over.
+    std::function<void(std::int64_t)> after_commit = [](std::int64_t) {};
+    // A file that each checkpoint gets a copy of.
+    const InputFile* buffers = nullptr;
     FileSystem* system = &FileSystem::real();
   };
 
@@ -47,7 +53,11 @@ class CheckpointWriter {
   [[nodiscard]] std::vector<std::string> collect();
   [[nodiscard]] fs::path staging() const;
   [[nodiscard]] std::string write_shard();
+  using Write = std::function<void(std::string_view)>;
+  [[nodiscard]] v1::ShardFile write_file(const std::string& name,
+                                         const std::function<void(const Write&)>& produce) const;
   void commit() const;
+  void tidy_up() const;
   void discard(std::int64_t step) const;
 
   Options options_;

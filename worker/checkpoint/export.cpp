@@ -50,11 +50,16 @@ void export_model(const fs::path& checkpoint, const fs::path& folder) {
     replace_file(folder / "config.json", hugging_face_config(model));
     return;
   }
-  std::vector<NamedShape> tensors;
+  std::vector<ParameterSpec> parameters;
   for (const v1::SavedParameter& saved : reader.manifest().parameters()) {
-    tensors.push_back({saved.name(), {saved.shape().begin(), saved.shape().end()}});
+    parameters.push_back({.name = saved.name(),
+                          .shape = {saved.shape().begin(), saved.shape().end()},
+                          .aliases = {saved.aliases().begin(), saved.aliases().end()}});
   }
-  write_weights(reader.rows(), tensors, weights);
+  std::optional<SafetensorsFile> buffers;
+  if (reader.manifest().has_buffers())
+    buffers.emplace("", checkpoint / reader.manifest().buffers().name());
+  write_module(reader.rows(), parameters, buffers ? &*buffers : nullptr, weights);
 }
 
 }  // namespace muond

@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <cmath>
 #include <cstdlib>
 #include <optional>
 
@@ -65,7 +66,7 @@ v1::RankReport DaemonLink::report() const {
 
 void DaemonLink::send() {
   grpc::ClientContext context;
-  context.set_deadline(std::chrono::system_clock::now() + 1s);
+  context.set_deadline(deadline_in(1));
   present_token(context, attempt_.token());
   if (const std::int64_t peak = peak_memory_bytes(); peak > report().worker().peak_memory_bytes()) {
     update([&](v1::RankReport& own) { own.mutable_worker()->set_peak_memory_bytes(peak); });
@@ -78,18 +79,18 @@ void DaemonLink::send() {
 
 void DaemonLink::keep_reporting(const std::stop_token& stop) {
   // Rank 0 carries progress and orders. The others only have to stay well inside the stall limit.
-  const std::chrono::duration<double> period(
+  const std::chrono::milliseconds period(
       report().worker().rank() == 0
-          ? 0.05
-          : std::min(1.0, attempt_.job().resources().stall_seconds() / 5));
+          ? 50
+          : std::lround(std::min(1000.0, 200 * attempt_.job().resources().stall_seconds())));
+  const std::stop_callback on_stop(stop, [&] { stopping_.ring(); });
   for (auto next_check = std::chrono::steady_clock::now(); !stop.stop_requested();) {
     if (std::chrono::steady_clock::now() >= next_check) {
       exit_if_replaced();
       next_check = std::chrono::steady_clock::now() + 1s;
     }
     send();
-    std::unique_lock lock(mutex_);
-    wake_.wait_for(lock, stop, period, [] { return false; });
+    stopping_.wait(period);
   }
 }
 

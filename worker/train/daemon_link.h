@@ -1,11 +1,11 @@
 #pragma once
 
-#include <condition_variable>
 #include <functional>
 #include <memory>
 #include <mutex>
 #include <thread>
 
+#include "common/doorbell.h"
 #include "common/run_folder.h"
 #include "muond/v1/worker_link.pb.h"
 
@@ -38,7 +38,7 @@ class DaemonLink {
   v1::Attempt attempt_;
   std::unique_ptr<Connection> connection_;
   mutable std::mutex mutex_;
-  std::condition_variable_any wake_;
+  Doorbell stopping_;
   v1::RankReport report_;
   v1::Orders orders_;
   std::jthread thread_;

@@ -193,7 +193,12 @@ Snapshot Engine::snapshot() const {
   };
   if (schedules_.muon) add_scheduler("muon", *schedules_.muon);
   add_scheduler("adamw", schedules_.adam);
-  return {std::move(position), session_->save(at::Device(at::kCPU))};
+  Snapshot snapshot(std::move(position), session_->save(at::Device(at::kCPU)));
+  for (int index = 0; const ParameterSpec& spec : workload_.parameters()) {
+    snapshot.manifest.mutable_parameters(index++)->mutable_aliases()->Assign(spec.aliases.begin(),
+                                                                             spec.aliases.end());
+  }
+  return snapshot;
 }
 
 }  // namespace muond

@@ -5,6 +5,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <malloc.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <array>
 #include <limits>
@@ -21,8 +23,13 @@ constexpr std::array<std::string_view, 3> kAutoPrecisions{"fp32", "bf16", "fp16"
 
 }  // namespace
 
+void remove_openmp_registration() {
+  ::shm_unlink(fmt::format("/__KMP_REGISTERED_LIB_{}_{}", ::getpid(), ::getuid()).c_str());
+}
+
 void prepare_process(int threads, c10::Device device, bool memory_is_tight) {
   at::set_num_threads(threads);
+  remove_openmp_registration();
   if (memory_is_tight) {
     // Layers that come and go would leave the heap full of holes.
     mallopt(M_MMAP_THRESHOLD, 1 << 20);

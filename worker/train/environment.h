@@ -11,6 +11,9 @@
 
 namespace muond {
 
+// LLVM's and Intel's OpenMP make a file in shared memory that only an orderly exit removes.
+void remove_openmp_registration();
+
 // Fixes this process's thread count, allocator and choice of kernels. Call it before any tensor
 // work.
 void prepare_process(int threads, c10::Device device, bool memory_is_tight);

@@ -6,8 +6,10 @@
 #include <iostream>
 #include <thread>
 
-#include "common/json.h"
+#include "common/metrics_file.h"
+#include "common/text_file.h"
 #include "core/base/fail.h"
+#include "models/data/patience.h"
 
 namespace muond {
 namespace {
@@ -38,18 +40,17 @@ Journal::Journal(RunFolder folder, const v1::Attempt& attempt, DaemonLink& link)
       lock_(take_writer_lock(folder_, attempt.job().resources().stall_seconds())),
       metrics_(folder_.metrics()),
       parameters_(folder_.parameter_stats()),
-      series_(folder_.series()),
-      events_(folder_.tensorboard(), attempt.number()),
+      side_files_(folder_, attempt.number(), std::bind_front(&Journal::warn, this)),
       total_steps_(attempt.job().training().steps()) {
   progress_.set_attempt(attempt.number());
 }
 
 std::optional<v1::StepMetrics> Journal::begin(std::int64_t step,
                                               const v1::Environment& environment) {
-  metrics_.rewind_to(step);
-  parameters_.rewind_to(step);
-  series_.follow(folder_.metrics(), step);
-  events_.restart_after(step);
+  const SetAside set_aside(folder_.set_aside(), progress_.attempt());
+  metrics_.start_after(step, set_aside);
+  parameters_.start_after(step, set_aside);
+  side_files_.begin(step);
   log(fmt::format("training from step {} on {} ({}; {})", step, environment.device(),
                   environment.processor(), environment.build()));
   progress_.set_step(step);
@@ -62,16 +63,19 @@ std::optional<v1::StepMetrics> Journal::begin(std::int64_t step,
   return last.empty() ? std::nullopt : std::optional(last.front());
 }
 
+void Journal::append(MetricsWriter& journal, const google::protobuf::Message& row) {
+  if (const std::optional<std::string> problem = journal.append(row))
+    warn("journal", *problem + "; the metrics are kept in memory until they can be written");
+}
+
 void Journal::record(const v1::StepMetrics& row) {
   if (row.step() == progress_.step()) {
-    metrics_.rewind_to(row.step() - 1);
-    series_.follow(folder_.metrics(), row.step() - 1);
-    events_.add_scalars(row.step(), {{"val_loss", row.val_loss()}});
+    patiently([&] { metrics_.replace_last(row, row.step()); });
+    side_files_.replace_last(row);
   } else {
-    events_.add_row(row, "");
+    append(metrics_, row);
+    side_files_.add(row);
   }
-  metrics_.append(row);
-  series_.append(row);
 
   const auto window = static_cast<double>(std::min(++rows_, kStepsInTimeEstimate));
   seconds_per_step_ += (std::exchange(since_row_, {}).seconds() - seconds_per_step_) / window;
@@ -90,14 +94,14 @@ void Journal::record(const v1::StepMetrics& row) {
 
 void Journal::record(const std::vector<v1::ParameterStats>& parameters) {
   for (const v1::ParameterStats& row : parameters) {
-    parameters_.append(row);
-    events_.add_row(row, "/" + row.name());
+    append(parameters_, row);
+    side_files_.add(row);
   }
 }
 
 void Journal::sync_metrics() {
-  metrics_.sync();
-  parameters_.sync();
+  patiently([&] { metrics_.sync(); });
+  patiently([&] { parameters_.sync(); });
 }
 
 void Journal::saved(const v1::Checkpoint& checkpoint, std::int64_t saves_done) {
@@ -107,6 +111,7 @@ void Journal::saved(const v1::Checkpoint& checkpoint, std::int64_t saves_done) {
   }
   *progress_.mutable_checkpoint() = checkpoint;
   progress_.set_saves_done(saves_done);
+  side_files_.mend(progress_.step());
   publish();
 }
 
@@ -115,14 +120,15 @@ void Journal::warn(const std::string& topic, const std::string& message) {
   log("warning: " + message);
   if (progress_.warnings_size() == kMostWarnings)
     progress_.mutable_warnings()->DeleteSubrange(0, 1);
-  progress_.add_warnings(message);
+  progress_.add_warnings(as_utf8(message));
   publish();
 }
 
 void Journal::end(v1::Run::State outcome) {
   sync_metrics();
+  side_files_.mend(progress_.step());
   progress_.set_outcome(outcome);
-  replace_file(folder_.outcome(), to_json(progress_, 1) + "\n");
+  patiently([&] { replace_file(folder_.outcome(), to_json(progress_, 1) + "\n"); });
   log(fmt::format("{} at step {}", v1::Run::State_Name(outcome), progress_.step()));
   publish();
   link_.send();

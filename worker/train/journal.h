@@ -4,12 +4,11 @@
 #include <set>
 #include <string>
 
-#include "common/metrics_file.h"
+#include "common/metrics_writer.h"
 #include "common/run_folder.h"
-#include "common/series_file.h"
 #include "core/base/stopwatch.h"
 #include "worker/train/daemon_link.h"
-#include "worker/train/event_file.h"
+#include "worker/train/side_files.h"
 
 namespace muond {
 
@@ -37,6 +36,7 @@ class Journal {
   void sync_metrics();
 
  private:
+  void append(MetricsWriter& journal, const google::protobuf::Message& row);
   void publish();
 
   RunFolder folder_;
@@ -44,8 +44,7 @@ class Journal {
   File lock_;
   MetricsWriter metrics_;
   MetricsWriter parameters_;
-  SeriesWriter series_;
-  EventFile events_;
+  SideFiles side_files_;
   std::int64_t total_steps_;
   v1::Progress progress_;
   std::set<std::string> topics_;

@@ -3,6 +3,7 @@
 #include "common/checkpoint_folder.h"
 #include "core/base/fail.h"
 #include "worker/checkpoint/snapshot.h"
+#include "worker/job/job_inputs.h"
 #include "worker/job/job_settings.h"
 #include "worker/job/job_workload.h"
 
@@ -61,7 +62,8 @@ void add_ranks(v1::Plan& plan, const SessionPlan& session, const Workload& workl
 
 }  // namespace
 
-v1::Plan plan_job(const v1::Job& job, const std::optional<fs::path>& fork_from) {
+v1::Plan plan_job(const v1::Job& job, const std::optional<fs::path>& fork_from,
+                  v1::Inputs* inputs) {
   const std::unique_ptr<Workload> workload = make_workload(job);
   const NsHardware hardware =
       detect_hardware(job.resources().device() == "cuda" ? at::kCUDA : at::kCPU);
@@ -78,6 +80,14 @@ v1::Plan plan_job(const v1::Job& job, const std::optional<fs::path>& fork_from) 
 
   v1::Plan plan;
   *plan.mutable_job() = job;
+  if (inputs != nullptr) {
+    *inputs = bind_job_inputs(*inputs);
+    if (std::ranges::any_of(inputs->files(), &v1::Inputs::File::sampled)) {
+      plan.add_notes(
+          "the job's files are too large to read in full, so a small edit to one of the later "
+          "files may go unnoticed");
+    }
+  }
   plan.set_data_digest(workload->data_digest());
   for (const Parameter& parameter : parameters) {
     *plan.add_parameters() = describe(parameter, settings, hardware);

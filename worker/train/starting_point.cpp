@@ -1,39 +1,95 @@
 #include "worker/train/starting_point.h"
 
+#include <fmt/ranges.h>
+
 #include "common/checkpoint_folder.h"
+#include "common/experiment.h"
+#include "common/set_aside.h"
 #include "core/base/fail.h"
 
 namespace muond {
+namespace {
 
-StartingPoint find_starting_point(const RunFolder& folder, bool forked, Communicator& comm,
-                                  std::vector<std::string>& warnings) {
+// Rank 0's list is everyone's, since hosts may see a shared folder change at different times.
+std::vector<std::int64_t> agreed_steps(const RunFolder& folder, Communicator& comm) {
   std::vector<std::int64_t> steps;
   agree(comm, [&] {
     if (comm.rank() == 0) steps = checkpoint_steps(folder.checkpoints());
     return "";
   });
-  // Rank 0's list is everyone's, since hosts may see a shared folder change at different times.
   const std::int64_t own_count = std::ssize(steps);
   steps.resize(sum(comm, {&own_count, 1}).front());
-  steps = sum(comm, steps);
+  return sum(comm, steps);
+}
 
+// Returns what is damaged in the checkpoint, if anything is.
+std::optional<std::string> find_damage(const fs::path& checkpoint, Communicator& comm) {
+  try {
+    verify_together(checkpoint, comm);
+    return std::nullopt;
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kDamaged) throw;
+    return error.what();
+  }
+}
+
+CheckpointReader open_own(const fs::path& path, std::int64_t step, const v1::Attempt& attempt) {
+  CheckpointReader reader(path);
+  const v1::Manifest& manifest = reader.manifest();
+  const char* other = nullptr;
+  if (manifest.step() != step) other = "step";
+  if (manifest.data().digest() != attempt.data_digest()) other = "set of input files";
+  if (!continues_experiment(manifest.job(), attempt.job())) other = "job";
+  if (other == nullptr) return reader;
+  fail(ErrorKind::kRefused, "{} is the checkpoint of another {}; move it away, and resume",
+       path.string(), other);
+}
+
+StartingPoint beginning_of(const RunFolder& folder, const v1::Attempt& attempt,
+                           Communicator& comm) {
+  if (!attempt.forked()) return {};
+  verify_together(folder.origin(), comm);
+  CheckpointReader reader(folder.origin());
+  if (!attempt.origin_fingerprint().empty() &&
+      reader.manifest().fingerprint() != attempt.origin_fingerprint()) {
+    fail(ErrorKind::kRefused, "{} is not the checkpoint that the run was forked from",
+         folder.origin().string());
+  }
+  return {std::move(reader), true};
+}
+
+}  // namespace
+
+StartingPoint find_starting_point(const RunFolder& folder, const v1::Attempt& attempt,
+                                  Communicator& comm, std::vector<std::string>& warnings) {
+  const std::vector<std::int64_t> steps = agreed_steps(folder, comm);
+  if (steps.empty() && !attempt.has_saved()) return beginning_of(folder, attempt, comm);
+
+  std::vector<std::string> damage;
   for (const std::int64_t step : steps) {
     const fs::path path = checkpoint_path(folder.checkpoints(), step);
-    try {
-      verify_together(path, comm);
-      return {CheckpointReader(path), false};
-    } catch (const Error& error) {
-      if (error.kind() != ErrorKind::kDamaged) throw;
-      warnings.push_back(
-          fmt::format("passed over the checkpoint of step {}: {}", step, error.what()));
+    if (const std::optional<std::string> problem = find_damage(path, comm)) {
+      damage.push_back(fmt::format("passed over the checkpoint of step {}: {}", step, *problem));
+      continue;
     }
+    StartingPoint start{open_own(path, step, attempt), false};
+    agree(comm, [&] {
+      for (std::size_t newer = 0; comm.rank() == 0 && newer < damage.size(); ++newer) {
+        const fs::path damaged = checkpoint_path(folder.checkpoints(), steps[newer]);
+        rename_durably(damaged, SetAside(folder.set_aside(), attempt.number())
+                                    .place(damaged.filename().native(), steps[newer]));
+      }
+      return "";
+    });
+    warnings.insert(warnings.end(), damage.begin(), damage.end());
+    return start;
   }
-  if (!steps.empty())
-    warnings.emplace_back(
-        "no checkpoint of this run is good, so it starts again from its beginning");
-  if (!forked) return {};
-  verify_together(folder.origin(), comm);
-  return {CheckpointReader(folder.origin()), true};
+  fail(ErrorKind::kDamaged,
+       "the run has saved, but {}; restore one and resume, or remove {} and resume to train again "
+       "from the start",
+       damage.empty() ? "its checkpoints have gone"
+                      : fmt::format("no checkpoint is good ({})", fmt::join(damage, "; ")),
+       folder.checkpoints().string());
 }
 
 }  // namespace muond

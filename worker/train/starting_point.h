@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "common/run_folder.h"
+#include "muond/v1/worker_link.pb.h"
 #include "worker/checkpoint/checkpoint_reader.h"
 
 namespace muond {
@@ -16,9 +17,10 @@ struct StartingPoint {
   bool is_origin = false;
 };
 
-// Collective. Finds the newest checkpoint that verifies, and adds a warning for each one passed
-// over.
-[[nodiscard]] StartingPoint find_starting_point(const RunFolder& folder, bool forked,
+// Collective. Finds the newest checkpoint that verifies. Each damaged one is set aside, with a
+// warning. Throws kUnreachable if one cannot be read just now, kDamaged rather than start a run
+// over that has saved, and kRefused for a checkpoint of another experiment.
+[[nodiscard]] StartingPoint find_starting_point(const RunFolder& folder, const v1::Attempt& attempt,
                                                 Communicator& comm,
                                                 std::vector<std::string>& warnings);
 

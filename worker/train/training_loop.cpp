@@ -4,10 +4,14 @@
 #include <csignal>
 
 #include "common/checkpoint_folder.h"
+#include "common/experiment.h"
+#include "common/text_file.h"
 #include "core/base/fail.h"
 #include "core/base/wording.h"
 #include "models/data/input_file.h"
+#include "models/data/patience.h"
 #include "worker/checkpoint/checkpoint_writer.h"
+#include "worker/job/job_inputs.h"
 #include "worker/train/engine.h"
 #include "worker/train/environment.h"
 #include "worker/train/health_watch.h"
@@ -36,11 +40,17 @@ class TrainingLoop {
         comm_(world.host()),
         link_(link),
         journal_(journal),
-        writer_({folder.checkpoints(), attempt.number(), job_.checkpoint().keep(),
-                 [journal] {
-                   check_inputs_unchanged();
-                   journal->sync_metrics();
-                 }},
+        writer_({.folder = folder.checkpoints(),
+                 .attempt = attempt.number(),
+                 .keep = job_.checkpoint().keep(),
+                 .before_commit =
+                     [journal] {
+                       check_inputs_unchanged();
+                       journal->sync_metrics();
+                     },
+                 .after_commit = std::bind_front(&SetAside::clear_up_to,
+                                                 SetAside(folder.set_aside(), attempt.number())),
+                 .buffers = workload.buffers()},
                 comm_) {}
 
   // `loaded` is the checkpoint that the engine started from, if it is this run's own, and
@@ -177,6 +187,18 @@ class TrainingLoop {
   bool evaluation_cut_short_ = false;
 };
 
+// Refuses files that are not the run's own, and from then on has every read check for that.
+void bind_to_inputs(const RunFolder& folder, const v1::Attempt& attempt, const Workload& workload,
+                    int rank) {
+  const v1::Inputs recorded = read_inputs(folder.inputs());
+  const std::optional<std::string> change = changed_input(recorded, bind_job_inputs(recorded));
+  if (!change && workload.data_digest() == attempt.data_digest()) return;
+  fail(ErrorKind::kRefused,
+       "the data on {} is not the data that the run was submitted with{}; put that back, or go "
+       "on with the new data through `muonctl fork {}`",
+       attempt.places(rank).host(), change ? ": " + *change : "", attempt.run());
+}
+
 }  // namespace
 
 void handle_user_signals() {
@@ -189,10 +211,10 @@ void handle_user_signals() {
   sigaction(SIGUSR2, &action, nullptr);
 }
 
-void run_attempt(const RunFolder& folder, const v1::Attempt& attempt, DaemonLink& link) {
+void run_attempt(const RunFolder& folder, const v1::Attempt& attempt, DaemonLink& link,
+                 World& world) {
   const v1::Job& job = attempt.job();
   const int rank = link.report().worker().rank();
-  World world(attempt, rank);
   Communicator& host = world.host();
   const at::Device device = world.device();
   prepare_process(job.resources().threads_per_rank(), device,
@@ -204,12 +226,8 @@ void run_attempt(const RunFolder& folder, const v1::Attempt& attempt, DaemonLink
   Communicator& on_device = world.on_device();
 
   const std::unique_ptr<Workload> workload = make_workload(job);
-  if (workload->data_digest() != attempt.data_digest()) {
-    fail(ErrorKind::kRefused,
-         "the data on {} is not the data that the run was submitted with; put that back, or go "
-         "on with the new data through `muonctl fork {}`",
-         attempt.places(rank).host(), attempt.run());
-  }
+  bind_to_inputs(folder, attempt, *workload, rank);
+  workload->load_code(device);
   std::optional<Journal> journal;
   agree(host, [&] {
     if (rank == 0) journal.emplace(folder, attempt, link);
@@ -217,19 +235,16 @@ void run_attempt(const RunFolder& folder, const v1::Attempt& attempt, DaemonLink
   });
 
   std::vector<std::string> warnings;
-  auto start = std::make_unique<StartingPoint>(
-      find_starting_point(folder, attempt.forked(), host, warnings));
-  const v1::Manifest* manifest = start->checkpoint ? &start->checkpoint->manifest() : nullptr;
+  const StartingPoint start = find_starting_point(folder, attempt, host, warnings);
+  const v1::Manifest* manifest = start.checkpoint ? &start.checkpoint->manifest() : nullptr;
   const v1::Environment environment = settle_environment(
       host, device, manifest != nullptr ? &manifest->environment() : nullptr, warnings);
   Engine engine(job, *workload, environment, device, host, on_device);
-  engine.start_from(*start);
+  engine.start_from(start);
 
   std::optional<v1::Checkpoint> loaded;
-  if (manifest != nullptr && !start->is_origin)
+  if (manifest != nullptr && !start.is_origin)
     loaded = describe_checkpoint(folder.checkpoints(), *manifest);
-  // Unmaps the shards, whose space retention could otherwise never free.
-  start.reset();
 
   link.update([&](v1::RankReport& report) {
     report.mutable_worker()->set_threads(environment.threads_per_rank());
@@ -241,6 +256,11 @@ void run_attempt(const RunFolder& folder, const v1::Attempt& attempt, DaemonLink
     for (const std::string& warning : warnings) journal->warn(warning, warning);
     last_row = journal->begin(engine.step(), environment);
   }
+  // From here on there is work to lose, so the rank waits out a fault, for as long as its peers
+  // will.
+  set_patience(job.resources().transfer_timeout_seconds() / 2, [&](const std::string& trouble) {
+    link.update([&](v1::RankReport& report) { report.set_trouble(as_utf8(trouble)); });
+  });
   TrainingLoop(folder, attempt, *workload, engine, world, link, journal ? &*journal : nullptr)
       .run(loaded, last_row);
 }

@@ -2,6 +2,7 @@
 
 #include "common/run_folder.h"
 #include "worker/train/daemon_link.h"
+#include "worker/train/world.h"
 
 namespace muond {
 
@@ -10,6 +11,7 @@ void handle_user_signals();
 
 // Runs this rank's part of an attempt: from the newest good checkpoint until the last step or a
 // pause, and then through a final save. It joins the other ranks, so call it once per process.
-void run_attempt(const RunFolder& folder, const v1::Attempt& attempt, DaemonLink& link);
+void run_attempt(const RunFolder& folder, const v1::Attempt& attempt, DaemonLink& link,
+                 World& world);
 
 }  // namespace muond

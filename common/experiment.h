@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/base/file.h"
+#include "muond/v1/stored_run.pb.h"
+
+// Whether a run is still the experiment that it was: its job, and the files that it reads.
+namespace muond {
+
+// Whether two jobs are one experiment, given that their files hold the same data.
+[[nodiscard]] bool same_experiment(const v1::Job& a, const v1::Job& b);
+
+// The same, but `later` may have keys that a newer muond has filled in.
+[[nodiscard]] bool continues_experiment(const v1::Job& earlier, const v1::Job& later);
+
+// The keys of `model` that differ and that change what training computes.
+[[nodiscard]] std::vector<std::string> changed_model_keys(const v1::Model& a, const v1::Model& b);
+
+// Empty if there is no such file, as for a run that an older muond took in.
+[[nodiscard]] v1::Inputs read_inputs(const fs::path& path);
+
+// Says which file differs from what was recorded, if one does. Files may have moved.
+[[nodiscard]] std::optional<std::string> changed_input(const v1::Inputs& recorded,
+                                                       const v1::Inputs& now);
+
+}  // namespace muond

@@ -1,0 +1,65 @@
+#include "worker/train/side_files.h"
+
+#include <fmt/format.h>
+
+#include "common/metrics_file.h"
+
+namespace muond {
+
+template <typename Writer, typename Work>
+void SideFiles::guarded(std::optional<Writer>& writer, Work work) {
+  try {
+    work();
+  } catch (const std::runtime_error& error) {
+    writer.reset();
+    const char* reader = std::is_same_v<Writer, EventFile> ? "TensorBoard" : "the dashboard";
+    warn_(reader,
+          fmt::format("{}; training goes on, and the file for {} is rebuilt at a later save",
+                      error.what(), reader));
+  }
+}
+
+void SideFiles::follow_series(std::int64_t step) {
+  guarded(series_, [&] { series_.emplace(folder_.series()).follow(folder_.metrics(), step); });
+}
+
+void SideFiles::begin(std::int64_t step) {
+  follow_series(step);
+  guarded(events_, [&] { events_.emplace(folder_.tensorboard(), attempt_).restart_after(step); });
+}
+
+void SideFiles::add(const v1::StepMetrics& row) {
+  if (series_) guarded(series_, [&, &series = *series_] { series.append(row); });
+  if (events_) guarded(events_, [&, &events = *events_] { events.add_row(row, ""); });
+}
+
+void SideFiles::add(const v1::ParameterStats& row) {
+  if (events_) guarded(events_, [&, &events = *events_] { events.add_row(row, "/" + row.name()); });
+}
+
+void SideFiles::replace_last(const v1::StepMetrics& row) {
+  follow_series(row.step() - 1);
+  if (!events_) return;
+  guarded(events_, [&, &events = *events_] {
+    events.add_scalars(row.step(), {{"val_loss", row.val_loss()}});
+  });
+}
+
+void SideFiles::mend(std::int64_t step) {
+  if (!series_) follow_series(step);
+  if (events_) return;
+  guarded(events_, [&] {
+    EventFile& events = events_.emplace(folder_.tensorboard(), attempt_);
+    events.restart_after(0);
+    scan_rows<v1::StepMetrics>(folder_.metrics(), 0, [&](const v1::StepMetrics& row) {
+      events.add_row(row, "");
+      return true;
+    });
+    scan_rows<v1::ParameterStats>(folder_.parameter_stats(), 0, [&](const v1::ParameterStats& row) {
+      events.add_row(row, "/" + row.name());
+      return true;
+    });
+  });
+}
+
+}  // namespace muond
