@@ -37,8 +37,9 @@ int announce(Connection& daemon, const Arguments& arguments, const v1::Run& run)
   return arguments.wait ? exit_status(last) : 0;
 }
 
-void warn(const v1::Run& run) {
-  for (const std::string& warning : run.warnings())
+template <typename Message>
+void warn(const Message& message) {
+  for (const std::string& warning : message.warnings())
     std::cerr << "warning: " + printable(warning) + "\n";
 }
 
@@ -151,8 +152,7 @@ int list(const Arguments& arguments) {
     runs.clear_next_page_token();
     runs.MergeFrom(daemon.call(&Stub::ListRuns, request));
   }
-  for (const std::string& warning : runs.warnings())
-    std::cerr << "warning: " + printable(warning) + "\n";
+  warn(runs);
   return print(arguments, runs);
 }
 
@@ -242,6 +242,7 @@ int backup(const Arguments& arguments) {
   v1::BackupRequest request;
   request.set_folder(checked(fs::absolute(arguments.path), "FOLDER"));
   const v1::BackupResponse done = Connection().call(&Stub::Backup, request);
+  warn(done);
   std::cerr << fmt::format("copied {}\n", counted(done.runs(), "run"));
   std::cout << (arguments.json ? to_json(done, 2) : done.folder()) << "\n";
   return 0;

@@ -7,6 +7,7 @@
 
 #include "common/text_file.h"
 #include "core/base/fail.h"
+#include "core/base/hash.h"
 
 namespace muond {
 namespace {
@@ -62,9 +63,18 @@ std::vector<std::string> changed_model_keys(const v1::Model& a, const v1::Model&
   return keys;
 }
 
+void write_inputs(const fs::path& path, const v1::Inputs& inputs) {
+  const std::string bytes = inputs.SerializeAsString();
+  replace_file(path, bytes + Hasher().add(bytes).hex());
+}
+
 v1::Inputs read_inputs(const fs::path& path) {
+  constexpr std::size_t kChecksumDigits = 32;
   v1::Inputs inputs;
-  if (fs::exists(path) && !inputs.ParseFromString(read_file(path))) {
+  if (!fs::exists(path)) return inputs;
+  const std::string whole = read_file(path);
+  const std::string bytes = whole.substr(0, whole.size() - kChecksumDigits);
+  if (whole != bytes + Hasher().add(bytes).hex() || !inputs.ParseFromString(bytes)) {
     fail(ErrorKind::kDamaged, "{} is damaged; remove it to go on with the files as they are now",
          path.string());
   }

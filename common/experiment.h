@@ -19,6 +19,7 @@ namespace muond {
 // The keys of `model` that differ and that change what training computes.
 [[nodiscard]] std::vector<std::string> changed_model_keys(const v1::Model& a, const v1::Model& b);
 
+void write_inputs(const fs::path& path, const v1::Inputs& inputs);
 // Empty if there is no such file, as for a run that an older muond took in.
 [[nodiscard]] v1::Inputs read_inputs(const fs::path& path);
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <deque>
 #include <nlohmann/json.hpp>
 #include <optional>
 
@@ -19,8 +20,10 @@ struct Line {
   std::int64_t offset = 0;
   std::int64_t end = 0;
   std::string text;
-  // Absent if the line is damaged.
+  // Absent if the line is no row.
   std::optional<std::int64_t> step;
+  // It is a row, and is in order.
+  bool is_good = false;
 };
 
 // Cuts a file into lines, and leaves out a last one that is not whole.
@@ -81,21 +84,28 @@ std::int64_t bisect(const File& file, std::int64_t step) {
   return low;
 }
 
-// Visits the lines from a little before those after `step`, until `visit` returns false.
+// Visits the lines from a little before those after `step`, until `visit` returns false. A row is
+// in order if it is not before the last good one, nor after most of the next few.
 void walk(const File& file, std::int64_t step, const std::function<bool(const Line&)>& visit) {
-  const std::int64_t start = bisect(file, step);
-  LineReader reader(file, start);
-  std::int64_t previous = 0;
-  for (std::optional<Line> line = reader.next(), next; line; line = std::move(next)) {
-    next = reader.next();
-    // Bisection has vouched for the line at which it stopped.
-    if (line->step && (start == 0 || line->offset > start)) {
-      const std::int64_t following = next ? next->step.value_or(INT64_MAX) : INT64_MAX;
-      if (*line->step < previous || (previous < following && following < *line->step))
-        line->step.reset();
+  constexpr std::size_t kWitnesses = 5;
+  constexpr std::size_t kLinesAhead = 16;
+  LineReader reader(file, bisect(file, step));
+  std::deque<Line> lines;
+  std::vector<std::int64_t> later;
+  for (std::int64_t previous = 0;; lines.pop_front()) {
+    for (std::optional<Line> line; lines.size() <= kLinesAhead && (line = reader.next());)
+      lines.push_back(std::move(*line));
+    if (lines.empty()) return;
+    later.clear();
+    for (auto next = lines.begin() + 1; next != lines.end() && later.size() < kWitnesses; ++next) {
+      if (const std::int64_t own = next->step.value_or(-1); own >= previous) later.push_back(own);
     }
-    previous = line->step.value_or(previous);
-    if (!visit(*line)) return;
+    std::ranges::sort(later);
+    Line& line = lines.front();
+    const std::int64_t own = line.step.value_or(-1);
+    line.is_good = own >= previous && (later.empty() || own <= later[later.size() / 2]);
+    if (line.is_good) previous = own;
+    if (!visit(line)) return;
   }
 }
 
@@ -124,8 +134,10 @@ class LineCounter {
 JournalPlace place_after(const File& file, std::int64_t step) {
   JournalPlace place;
   walk(file, step, [&](const Line& line) {
-    if (line.step && *line.step <= step) place = {line.end, *line.step};
-    return !line.step || *line.step <= step;
+    // It goes on to the end, so that no damage can hide rows that must stay.
+    const std::int64_t own = line.step.value_or(INT64_MAX);
+    if (line.step && own <= step && (line.is_good || own > place.step)) place = {line.end, own};
+    return true;
   });
   return place;
 }
@@ -144,12 +156,12 @@ void scan_lines(const fs::path& path, std::int64_t after_step,
     }
   };
   walk(file, after_step, [&](const Line& line) {
-    if (line.step && *line.step <= after_step) {
+    if (line.is_good && line.step <= after_step) {
       damaged.clear();
       return true;
     }
     try {
-      if (line.step) {
+      if (line.is_good) {
         report_damage();
         return take(line.text);
       }
@@ -165,11 +177,20 @@ void scan_lines(const fs::path& path, std::int64_t after_step,
 std::vector<v1::StepMetrics> read_metrics(const fs::path& path, std::int64_t after_step,
                                           std::int64_t limit, const DamageReport& report) {
   std::vector<v1::StepMetrics> rows;
+  bool has_reported = false;
+  const auto note = [&](const std::string& damage) {
+    if (report) report(damage);
+    has_reported = true;
+  };
   const auto take = [&](const v1::StepMetrics& row) {
+    const std::int64_t last = rows.empty() ? row.step() - 1 : rows.back().step();
+    if (!std::exchange(has_reported, false) && row.step() != last + 1 && report)
+      report(fmt::format("in {}, step {} follows step {}", path.string(), row.step(), last));
+    if (row.step() == last) rows.pop_back();
     rows.push_back(row);
     return std::ssize(rows) < limit;
   };
-  scan_rows<v1::StepMetrics>(path, after_step, take, report);
+  scan_rows<v1::StepMetrics>(path, after_step, take, note);
   return rows;
 }
 

@@ -32,7 +32,7 @@ void scan_rows(const fs::path& path, std::int64_t after_step,
   scan_lines(path, after_step, parse, report);
 }
 
-// Returns up to `limit` of the rows after `after_step`.
+// Returns up to `limit` of the rows after `after_step`. A missing or repeated step is damage too.
 [[nodiscard]] std::vector<v1::StepMetrics> read_metrics(const fs::path& path,
                                                         std::int64_t after_step, std::int64_t limit,
                                                         const DamageReport& report = {});

@@ -1,9 +1,10 @@
 #include "common/metrics_writer.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 
 #include "common/metrics_file.h"
-#include "core/base/error.h"
+#include "core/base/fail.h"
 
 namespace muond {
 namespace {
@@ -69,9 +70,30 @@ void MetricsWriter::write_again() {
   file_ = std::move(file);
 }
 
+// An editor or rsync puts another file at the path, which then lacks the rows written since.
+void MetricsWriter::follow_replacement() {
+  const File now(path_, O_RDWR | O_CREAT);
+  struct stat own{};
+  struct stat other{};
+  if (::fstat(file_->descriptor(), &own) != 0 || ::fstat(now.descriptor(), &other) != 0)
+    fail_system("measure", path_);
+  if (own.st_ino == other.st_ino) return;
+  const JournalPlace end = place_after(now, INT64_MAX);
+  const std::int64_t start = place_after(*file_, end.step).offset;
+  unsynced_ = file_->read_at(start, file_->size() - start);
+  synced_ = end.offset;
+  write_again();
+}
+
 void MetricsWriter::sync() {
   std::unique_lock lock(mutex_);
-  if (!file_) write_again();
+  try {
+    file_ ? follow_replacement() : write_again();
+  } catch (const Error& error) {
+    file_.reset();
+    failure_ = error.what();
+    throw;
+  }
   const std::shared_ptr<File> file = file_;
   const std::int64_t end = synced_ + std::ssize(unsynced_);
   // Training goes on appending while the disk works.

@@ -28,8 +28,9 @@ class MetricsWriter {
   void sync();
 
  private:
-  // Under the lock.
+  // Both run under the lock.
   void write_again();
+  void follow_replacement();
 
   fs::path path_;
   std::mutex mutex_;

@@ -116,7 +116,7 @@ int run_command(const std::vector<std::string>& words) {
     v1::Inputs inputs = read_inputs(words[3]);
     const v1::Plan plan = plan_job(read_json_file<v1::Job>(words[1]), fork_from, &inputs);
     replace_file(words[2], plan.SerializeAsString());
-    replace_file(words[3], inputs.SerializeAsString());
+    write_inputs(words[3], inputs);
   } else if (is("export", 2)) {
     export_model(words[1], words[2]);
   } else if (is("probe", 1)) {

@@ -24,7 +24,7 @@ class LocalLauncher final : public Launcher {
         folder_(std::move(folder)),
         children_(children),
         mark_(attempt_mark(record.run().id(), record.attempts())),
-        scratch_(fmt::format("/dev/shm/muond-{}-{}", record.run().id(), record.attempts())),
+        scratch_("/dev/shm/" + launch_name(record)),
         stall_seconds_(record.run().job().resources().stall_seconds()),
         pid_(record.launch().pid()),
         has_mpirun_(needs_mpirun(config, record.launch().places())) {}

@@ -66,7 +66,7 @@ v1::Plan ModelHelper::plan(const ResolvedJob& resolved) const {
 v1::Plan ModelHelper::admit(const ResolvedJob& resolved, v1::Inputs& inputs,
                             const std::optional<fs::path>& fork_from) const {
   const ScratchFolder scratch(home_);
-  replace_file(scratch / "inputs", inputs.SerializeAsString());
+  write_inputs(scratch / "inputs", inputs);
   std::vector<std::string> operands{scratch / "inputs"};
   if (fork_from) operands.push_back(*fork_from);
   v1::Plan plan = run_planner("admit", resolved, operands);

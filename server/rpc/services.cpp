@@ -177,7 +177,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
   Status ExportRun(Context* context, const v1::ExportRunRequest* request,
                    ServerWriter<v1::FileChunk>* out) override {
     return gate_.serve(*context, [&] {
-      check_export_target(request->folder(), get(request->run()).id(), supervisor_.all());
+      check_export_target(home_, request->folder(), get(request->run()).id(), supervisor_.all());
       const ScratchFolder scratch(home_);
       std::vector<std::string> notes;
       const v1::Manifest manifest =
@@ -214,9 +214,8 @@ class CoordinatorService final : public v1::Coordinator::Service {
   Status Backup(Context* context, const v1::BackupRequest* request,
                 v1::BackupResponse* response) override {
     return gate_.serve(*context, [&] {
-      response->set_runs(
-          back_up(home_, supervisor_, request->folder(), [&] { gate_.sleep(*context, 0ms); }));
-      response->set_folder(request->folder());
+      *response =
+          back_up(home_, supervisor_, request->folder(), [&] { gate_.sleep(*context, 0ms); });
     });
   }
 

@@ -2,6 +2,7 @@
 
 #include "common/checkpoint_folder.h"
 #include "common/secrets.h"
+#include "common/text_file.h"
 #include "core/base/fail.h"
 #include "server/launch/scratch_folder.h"
 #include "server/runs/run_checkpoints.h"
@@ -25,17 +26,23 @@ class Copier {
       : home_(home), copy_(copy), go_on_(go_on) {}
 
   // Checkpoints come before the journals, which therefore have every row that those rest on.
-  void copy_run(v1::StoredRun record) const {
+  void copy_run(v1::StoredRun record, v1::BackupResponse& response) const {
     const RunFolder from(home_.runs() / record.run().id());
     const RunFolder to(copy_.runs() / record.run().id());
     make_directories(to.root());
     const ScratchFolder scratch(home_);
     borrow_checkpoints(from, scratch / "checkpoints");
     copy_tree(scratch / "checkpoints", to.checkpoints());
-    for (const fs::path& path :
-         {from.origin(), from.job(), from.plan(), from.inputs(), from.metrics(),
-          from.parameter_stats(), from.series(), from.tensorboard(), from.log(), from.outcome()}) {
+    for (const fs::path& path : {from.origin(), from.job(), from.plan(), from.inputs(),
+                                 from.metrics(), from.parameter_stats(), from.outcome()}) {
       if (fs::exists(path)) copy_tree(path, to.root() / path.filename());
+    }
+    for (const fs::path& path : {from.series(), from.tensorboard(), from.log(), from.set_aside()}) {
+      try {
+        if (fs::exists(path)) copy_tree(path, to.root() / path.filename());
+      } catch (const std::runtime_error& error) {
+        response.add_warnings(as_utf8(fmt::format("left out {}: {}", path.string(), error.what())));
+      }
     }
     if (is_live(record.run().state())) {
       v1::Run& run = *record.mutable_run();
@@ -67,8 +74,8 @@ class Copier {
 
 }  // namespace
 
-int back_up(const DaemonHome& home, const Supervisor& supervisor, const fs::path& target,
-            const std::function<void()>& go_on) {
+v1::BackupResponse back_up(const DaemonHome& home, const Supervisor& supervisor,
+                           const fs::path& target, const std::function<void()>& go_on) {
   if (!target.is_absolute()) fail(ErrorKind::kInvalid, "a backup's folder is an absolute path");
   const fs::path place = DaemonHome(target).root();
   refuse_inside_home(home, place);
@@ -82,11 +89,15 @@ int back_up(const DaemonHome& home, const Supervisor& supervisor, const fs::path
     const Copier copier(home, copy, go_on);
     if (fs::exists(home.config())) copier.copy_tree(home.config(), copy.config());
     const std::vector<v1::StoredRun> records = supervisor.all();
-    for (const v1::StoredRun& record : records) copier.copy_run(record);
+    v1::BackupResponse response;
+    response.set_folder(target);
+    response.set_runs(static_cast<int>(records.size()));
+    *response.mutable_warnings() = supervisor.list({}).warnings();
+    for (const v1::StoredRun& record : records) copier.copy_run(record, response);
     sync_directory(copy.runs());
     rebuild_database(copy);
     rename_durably(copy.root(), place);
-    return static_cast<int>(records.size());
+    return response;
   } catch (const std::exception&) {
     std::error_code ignored;
     fs::remove_all(copy.root(), ignored);

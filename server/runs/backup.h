@@ -6,8 +6,8 @@ namespace muond {
 
 // Writes a state folder at `target` that shares no file with `home`. It appears whole or not at
 // all. Live runs go on, and are paused in the copy at their newest checkpoint. `go_on` is called
-// between files, and may throw. Returns the number of runs.
-int back_up(const DaemonHome& home, const Supervisor& supervisor, const fs::path& target,
-            const std::function<void()>& go_on);
+// between files, and may throw.
+v1::BackupResponse back_up(const DaemonHome& home, const Supervisor& supervisor,
+                           const fs::path& target, const std::function<void()>& go_on);
 
 }  // namespace muond

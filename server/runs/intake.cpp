@@ -75,21 +75,23 @@ void check_config_unchanged(const v1::StoredRun& parent, const v1::Overrides& ov
   if (!keys.empty()) refuse_changed_config(parent.run(), keys);
 }
 
-// The change to the files of keys that start with `block`, unless the overrides ask for one.
+// The change to the files of keys that start with `block`, but for keys that the overrides set.
 std::optional<std::string> unasked_change(v1::Inputs before, v1::Inputs now,
                                           const std::string& block,
                                           const v1::Overrides& overrides) {
-  if (sets_key(overrides, block)) return std::nullopt;
   for (auto* files : {before.mutable_files(), now.mutable_files()}) {
     files->erase(std::remove_if(files->begin(), files->end(),
-                                [&](const auto& file) { return !file.key().starts_with(block); }),
+                                [&](const auto& file) {
+                                  return !file.key().starts_with(block) ||
+                                         sets_key(overrides, file.key());
+                                }),
                  files->end());
   }
   return changed_input(before, now);
 }
 
 void write_job(const RunFolder& folder, const v1::Plan& plan, const v1::Inputs& inputs) {
-  replace_file(folder.inputs(), inputs.SerializeAsString());
+  write_inputs(folder.inputs(), inputs);
   replace_file(folder.job(), to_json(plan.job(), 2) + "\n");
   replace_file(folder.plan(), to_json(plan) + "\n");
 }
@@ -121,7 +123,8 @@ v1::Plan Intake::admit(const ResolvedJob& resolved, v1::Inputs& inputs,
 }
 
 std::optional<v1::Run> Intake::repeated(const v1::StoredRun& record) const {
-  const std::optional<v1::StoredRun> earlier = store_.find_request(record.request_id());
+  const std::optional<v1::StoredRun> earlier =
+      once_unlocked([&] { return store_.find_request(record.request_id()); });
   if (!earlier) return std::nullopt;
   if (earlier->request_digest() != record.request_digest()) {
     fail(ErrorKind::kRefused,
@@ -187,6 +190,12 @@ v1::Run Intake::resume(const v1::ResumeRunRequest& request) {
          fmt::join(request.overrides().set(), " --set "), run.id());
   }
   const std::optional<std::int64_t> newest = newest_good_step(folder);
+  if (!newest && has_saved(before) && fs::exists(fs::symlink_status(folder.checkpoints()))) {
+    fail(ErrorKind::kDamaged,
+         "run {} has saved, but its checkpoints have gone; restore one, or remove {} to train "
+         "again from the start",
+         run.id(), folder.checkpoints().string());
+  }
   const std::int64_t start = newest.value_or(run.forked_from().step());
   if (run.state() == v1::Run::succeeded && start == run.steps()) {
     fail(ErrorKind::kRefused,

@@ -1,5 +1,6 @@
 #include "server/runs/run_records.h"
 
+#include <fcntl.h>
 #include <google/protobuf/util/time_util.h>
 #include <spdlog/spdlog.h>
 #include <sys/stat.h>
@@ -69,6 +70,19 @@ v1::StoredRun infer_record(const RunFolder& folder) {
   return record;
 }
 
+// The database is behind if an older one was put back, and the folder after a crash.
+void take_the_newer(const DaemonHome& home, RunStore& store, const v1::StoredRun& indexed) {
+  const fs::path path = RunFolder(home.runs() / indexed.run().id()).record();
+  if (fs::exists(path)) {
+    const std::string same = fmt::format("\"revision\": {},", indexed.revision());
+    if (File(path, O_RDONLY).read_at(0, 64).find(same) != std::string::npos) return;
+  }
+  const std::optional<v1::StoredRun> own = read_if_good<v1::StoredRun>(path);
+  const bool is_newer =
+      own && own->run().id() == indexed.run().id() && own->revision() > indexed.revision();
+  is_newer ? store.put(*own) : write_record(home, indexed);
+}
+
 std::map<std::string, v1::StoredRun> salvage(const fs::path& database) {
   std::map<std::string, v1::StoredRun> records;
   if (!fs::exists(database)) return records;
@@ -94,7 +108,8 @@ fs::path doomed_folder(const DaemonHome& home, const std::string& id) {
 }
 
 std::vector<std::string> reconcile_with_folders(const DaemonHome& home, RunStore& store) {
-  const std::set<std::string> known = store.ids();
+  std::map<std::string, v1::StoredRun> known;
+  for (v1::StoredRun& record : store.all()) known[record.run().id()] = std::move(record);
   std::vector<std::string> missing;
   for (const fs::directory_entry& entry : fs::directory_iterator(home.runs())) {
     const std::string name = entry.path().filename();
@@ -104,8 +119,8 @@ std::vector<std::string> reconcile_with_folders(const DaemonHome& home, RunStore
         fs::remove_all(entry);
       } else if (!known.contains(name)) {
         if (holds_a_run(entry)) missing.push_back(name);
-      } else if (!fs::exists(RunFolder(entry).record())) {
-        write_record(home, store.get(name));
+      } else {
+        take_the_newer(home, store, known.at(name));
       }
     } catch (const std::runtime_error& error) {
       spdlog::warn("run {}: {}", name, error.what());
@@ -139,7 +154,10 @@ std::vector<std::string> rebuild_database(const DaemonHome& home) {
                                   v1::Run::State_Name(record->run().state())));
     }
     // A copy of a folder under another name is another run.
-    if (record->run().id() != id) record->clear_request_id();
+    if (const std::string original = record->run().id(); !original.empty() && original != id) {
+      record->clear_request_id();
+      if (is_live(record->run().state())) pause_in_copy(*record, home.runs() / original);
+    }
     record->mutable_run()->set_id(id);
     records.push_back(std::move(*record));
   }

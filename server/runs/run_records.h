@@ -15,7 +15,7 @@ void write_record(const DaemonHome& home, const v1::StoredRun& record);
 // Where a run's folder lies while it is being removed. The name needs no new inode.
 [[nodiscard]] fs::path doomed_folder(const DaemonHome& home, const std::string& id);
 
-// At a daemon's start. Finishes deletions, and gives each run of an older muond its record.json.
+// At a daemon's start. Finishes deletions, and takes the newer of each run's two records.
 // Returns a warning if the database lacks some runs that have folders, and throws kDamaged if it
 // lacks them all.
 [[nodiscard]] std::vector<std::string> reconcile_with_folders(const DaemonHome& home,

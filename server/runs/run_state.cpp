@@ -75,8 +75,6 @@ void settle(v1::StoredRun& record, v1::Run::State state) {
 }
 
 void pause_in_copy(v1::StoredRun& record, const std::string& original) {
-  // An attempt's number names things on its hosts, so the copy keeps clear of the original's.
-  record.set_attempts(record.attempts() + 1000);
   settle(record, v1::Run::paused);
   add_warning(
       *record.mutable_run(),

@@ -171,7 +171,7 @@ auto RunStore::guarded(Work work) const {
 RunStore::RunStore(fs::path path) : path_(std::move(path)) {
   // It holds the workers' tokens. SQLite gives its journal the same mode.
   std::ignore = File(path_, O_RDONLY | O_CREAT, 0600);
-  guarded([&] { check_pages(*database_); });
+  once_unlocked([&] { guarded([&] { check_pages(*database_); }); });
 }
 
 RunStore::~RunStore() = default;
@@ -191,6 +191,7 @@ void RunStore::remove(const std::string& id) { change(id, nullptr); }
 v1::StoredRun RunStore::get(const std::string& prefix) const {
   if (prefix.empty()) fail(ErrorKind::kInvalid, "name a run; `muonctl list` shows them");
   return guarded([&] {
+    if (std::optional<v1::StoredRun> exact = read_row(*database_, prefix)) return *exact;
     SQLite::Statement query(*database_,
                             "SELECT record FROM runs WHERE id >= ?1 AND id < ?1 || '~' LIMIT 4");
     query.bind(1, prefix);
@@ -230,15 +231,6 @@ std::vector<v1::StoredRun> RunStore::all() const {
   return guarded([&] {
     SQLite::Statement query(*database_, "SELECT record FROM runs ORDER BY position");
     return records_of(query);
-  });
-}
-
-std::set<std::string> RunStore::ids() const {
-  return guarded([&] {
-    SQLite::Statement query(*database_, "SELECT id FROM runs");
-    std::set<std::string> ids;
-    while (query.executeStep()) ids.insert(query.getColumn(0).getString());
-    return ids;
   });
 }
 

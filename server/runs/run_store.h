@@ -3,11 +3,13 @@
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <set>
 #include <string>
+#include <thread>
 #include <vector>
 
+#include "core/base/error.h"
 #include "core/base/file.h"
+#include "core/base/stopwatch.h"
 #include "muond/v1/coordinator.pb.h"
 #include "muond/v1/stored_run.pb.h"
 
@@ -38,7 +40,6 @@ class RunStore {
   // The runs that are queued or have processes.
   [[nodiscard]] std::vector<v1::StoredRun> unfinished() const;
   [[nodiscard]] std::vector<v1::StoredRun> all() const;
-  [[nodiscard]] std::set<std::string> ids() const;
   [[nodiscard]] v1::ListRunsResponse list(const v1::ListRunsRequest& request) const;
 
  private:
@@ -56,5 +57,18 @@ class RunStore {
   // A commit that reports a failure may have taken effect. This is what its run was before.
   mutable std::optional<std::pair<std::string, std::optional<v1::StoredRun>>> undo_;
 };
+
+// Runs `work` again while it finds the database locked, for up to a minute.
+template <typename Work>
+auto once_unlocked(Work work) {
+  constexpr double kPatienceSeconds = 60;
+  for (const Stopwatch waited;; std::this_thread::sleep_for(std::chrono::milliseconds(250))) {
+    try {
+      return work();
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kTransient || waited.seconds() > kPatienceSeconds) throw;
+    }
+  }
+}
 
 }  // namespace muond

@@ -6,7 +6,6 @@
 #include "common/json.h"
 #include "common/secrets.h"
 #include "core/base/fail.h"
-#include "core/base/stopwatch.h"
 #include "server/runs/run_records.h"
 #include "server/runs/run_state.h"
 
@@ -47,16 +46,11 @@ std::optional<fs::path> original_home(const DaemonHome& home, const v1::StoredRu
 }  // namespace
 
 template <typename Work>
-auto Supervisor::changing(Work work) {
-  constexpr double kPatienceSeconds = 60;
-  for (const Stopwatch waited;; std::this_thread::sleep_for(std::chrono::milliseconds(250))) {
-    try {
-      const std::scoped_lock lock(mutex_);
-      return work();
-    } catch (const Error& error) {
-      if (error.kind() != ErrorKind::kTransient || waited.seconds() > kPatienceSeconds) throw;
-    }
-  }
+auto Supervisor::locked(Work work) const {
+  return once_unlocked([&] {
+    const std::scoped_lock lock(mutex_);
+    return work();
+  });
 }
 
 Supervisor::Supervisor(DaemonHome home, v1::DaemonConfig config, RunStore& store,
@@ -101,12 +95,11 @@ v1::StoredRun Supervisor::find(const std::string& run) const {
 }
 
 v1::StoredRun Supervisor::get(const std::string& run) const {
-  const std::scoped_lock lock(mutex_);
-  return find(run);
+  return locked([&] { return find(run); });
 }
 
 v1::ListRunsResponse Supervisor::list(const v1::ListRunsRequest& request) const {
-  v1::ListRunsResponse page = store_.list(request);
+  v1::ListRunsResponse page = once_unlocked([&] { return store_.list(request); });
   const std::scoped_lock lock(mutex_);
   for (v1::Run& run : *page.mutable_runs()) {
     if (active_.contains(run.id())) run = active_.at(run.id()).record.run();
@@ -119,7 +112,7 @@ v1::ListRunsResponse Supervisor::list(const v1::ListRunsRequest& request) const 
 }
 
 std::vector<v1::StoredRun> Supervisor::all() const {
-  std::vector<v1::StoredRun> records = store_.all();
+  std::vector<v1::StoredRun> records = once_unlocked([&] { return store_.all(); });
   const std::scoped_lock lock(mutex_);
   for (v1::StoredRun& record : records) {
     if (active_.contains(record.run().id())) record = active_.at(record.run().id()).record;
@@ -167,7 +160,8 @@ bool Supervisor::is_idle() const {
 }
 
 // The store comes first, so that a change which it refuses has not happened.
-v1::Run Supervisor::commit(const v1::StoredRun& record) {
+v1::Run Supervisor::commit(v1::StoredRun record) {
+  record.set_revision(record.revision() + 1);
   store_.put(record);
   const std::string& id = record.run().id();
   spdlog::info("run {}: {}", id, v1::Run::State_Name(record.run().state()));
@@ -202,11 +196,11 @@ v1::Run Supervisor::enqueue(v1::StoredRun record) {
   settle(record, v1::Run::queued);
   record.set_queue_position(next_position_++);
   record.set_home(home_.root());
-  return commit(record);
+  return commit(std::move(record));
 }
 
 v1::StoredRun Supervisor::add(const v1::StoredRun& record) {
-  return changing([&] {
+  return locked([&] {
     const std::optional<v1::StoredRun> earlier = store_.find_request(record.request_id());
     return find(earlier ? earlier->run().id() : enqueue(record).id());
   });
@@ -214,7 +208,7 @@ v1::StoredRun Supervisor::add(const v1::StoredRun& record) {
 
 v1::Run Supervisor::requeue(const std::string& run,
                             const std::function<void(v1::StoredRun&)>& change) {
-  return changing([&] {
+  return locked([&] {
     v1::StoredRun record = find(run);
     if (is_live(record.run().state())) refuse_in_state(record.run(), "pause it first");
     change(record);
@@ -226,7 +220,7 @@ v1::Run Supervisor::requeue(const std::string& run,
 }
 
 v1::Run Supervisor::pause(const std::string& run) {
-  return changing([&] {
+  return locked([&] {
     v1::StoredRun record = find(run);
     if (record.run().state() == v1::Run::paused) return record.run();
     if (!is_live(record.run().state())) refuse_in_state(record.run(), "there is nothing to pause");
@@ -236,12 +230,12 @@ v1::Run Supervisor::pause(const std::string& run) {
     } else {
       settle(record, v1::Run::paused);
     }
-    return commit(record);
+    return commit(std::move(record));
   });
 }
 
 v1::Run Supervisor::cancel(const std::string& run) {
-  return changing([&] {
+  return locked([&] {
     v1::StoredRun record = find(run);
     const v1::Run::State state = record.run().state();
     if (state == v1::Run::cancelled) return record.run();
@@ -254,12 +248,12 @@ v1::Run Supervisor::cancel(const std::string& run) {
     } else {
       settle(record, v1::Run::cancelled);
     }
-    return commit(record);
+    return commit(std::move(record));
   });
 }
 
 v1::Run Supervisor::remove(const std::string& run) {
-  v1::Run removed = changing([&] {
+  v1::Run removed = locked([&] {
     v1::Run found = find(run).run();
     if (is_live(found.state())) refuse_in_state(found, "cancel it first");
     // The rename comes first, so that the next daemon finishes a deletion that was cut short.

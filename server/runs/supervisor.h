@@ -19,7 +19,7 @@ namespace muond {
 // Owns every change to a run's record, and keeps the live runs going on a thread of its own: it
 // starts, adopts, preempts and restarts them. Destroying it leaves their processes running.
 //
-// Thread-safe. No call waits for a worker, and a change waits up to a minute for a database that
+// Thread-safe. No call waits for a worker, and a request waits up to a minute for a database that
 // another process has locked. A `run` is an id or a unique prefix of one.
 class Supervisor {
  public:
@@ -78,12 +78,12 @@ class Supervisor {
 
   // Runs `work` under the lock, and again while the database is locked.
   template <typename Work>
-  auto changing(Work work);
+  auto locked(Work work) const;
 
   // All of these run under the lock.
   [[nodiscard]] v1::StoredRun find(const std::string& run) const;
   [[nodiscard]] std::int64_t count_queued() const;
-  v1::Run commit(const v1::StoredRun& record);
+  v1::Run commit(v1::StoredRun record);
   v1::Run enqueue(v1::StoredRun record);
   void try_to_store(Active& active, bool is_in_database = false);
   void tick(double seconds);

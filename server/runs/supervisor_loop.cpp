@@ -53,6 +53,7 @@ v1::Launch launch_of(const Holding& holding, const std::vector<HostSlots>& hosts
                      const RunFolder& folder) {
   v1::Launch launch;
   launch.set_token(random_hex(16));
+  launch.set_tag(random_hex(3));
   launch.set_alone(holding.alone);
   std::error_code missing;
   const auto log_bytes = static_cast<std::int64_t>(fs::file_size(folder.log(), missing));
@@ -155,7 +156,10 @@ void Supervisor::watch(Active& active, double seconds) {
 // For a change that has already happened to the processes. After a failure, later ticks try again.
 void Supervisor::try_to_store(Active& active, bool is_in_database) {
   try {
-    if (!is_in_database) store_.put(active.record);
+    if (!is_in_database) {
+      active.record.set_revision(active.record.revision() + 1);
+      store_.put(active.record);
+    }
     // A folder that has been removed by hand has no place for the record.
     if (fs::exists(home_.runs() / active.record.run().id())) write_record(home_, active.record);
     active.unsaved = false;

@@ -55,7 +55,7 @@ class SlurmLauncher final : public Launcher {
       : folder_(std::move(folder)),
         queue_(queue),
         children_(children),
-        name_(fmt::format("muond-{}-{}", record.run().id(), record.attempts())),
+        name_(launch_name(record)),
         sbatch_(sbatch_resources(config, record.run().job().resources())),
         ticket_(queue.refresh()),
         id_(record.launch().slurm_job()),

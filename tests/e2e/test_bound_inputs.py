@@ -60,9 +60,12 @@ def test_one_changed_byte_of_a_large_file_is_found(muond, tmp_path):
         file.write(b"x")
     refusal = muond.ctl("resume", run["id"], status=2).stderr
     assert f"{path} (data.train) has other contents" in refusal
-    assert (
-        "has other contents" in muond.json("fork", run["id"], "--until=1", "--wait")["warnings"][0]
-    )
+    fork = muond.json("fork", run["id"], "--set=data.sequence_length=8", "--until=1", "--wait")
+    assert "has other contents" in fork["warnings"][0]
+
+    record = Path(run["run_dir"]) / "inputs.pb"
+    record.write_bytes(record.read_bytes().replace(b"large", b"lorge"))
+    assert "inputs.pb is damaged" in muond.ctl("resume", run["id"], status=1).stderr
 
 
 def test_a_checkpoint_of_another_experiment_is_refused(muond):
@@ -97,11 +100,14 @@ def test_an_edited_config_is_refused_by_key(muond, pretrained):
 
 
 def test_an_export_does_not_replace_its_runs_input(muond, pretrained, tmp_path):
-    run = muond.train(pretrained)
     base = Path(pretrained["model"]["from"])
+    (tmp_path / "store").mkdir()
+    stored = (base / "model.safetensors").rename(tmp_path / "store/model.safetensors")
+    (base / "model.safetensors").symlink_to(stored)
+    run = muond.train(pretrained)
     before = (base / "model.safetensors").read_bytes()
     (tmp_path / "link").symlink_to(base)
-    for target in (base, tmp_path / "link"):
+    for target in (base, tmp_path / "link", stored.parent):
         assert f"reads {base}" in muond.ctl("export", run["id"], target, status=1).stderr
     assert (base / "model.safetensors").read_bytes() == before
 

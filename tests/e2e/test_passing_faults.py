@@ -10,7 +10,7 @@ import time
 import urllib.parse
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import pytest
@@ -62,6 +62,8 @@ def test_a_run_that_has_saved_never_starts_over_by_itself(muond):
     os.kill(live["workers"][0]["pid"], signal.SIGKILL)
     run = muond.json("wait", run_id, status=1)
     assert "checkpoints have gone" in run["error"] and len(muond.metrics(run)) >= saved["step"]
+    assert "have gone" in muond.ctl("resume", run_id, status=1).stderr
+    Path(saved["path"]).parent.rmdir()
     assert "from its beginning" in muond.resume(run, {}, "--until=1")["warnings"][-1]
 
 
@@ -157,21 +159,23 @@ def test_a_rank_leaves_nothing_in_shared_memory(muond):
 
 def test_stalled_connections_do_not_starve_a_scrape(muond):
     link = urllib.parse.urlparse(muond.ctl("dashboard").stdout.strip())
-    with ExitStack() as stack:
-        stalled = [
-            stack.enter_context(socket.create_connection((link.hostname, link.port)))
-            for _ in range(40)
-        ]
-        scrape = f"http://{link.netloc}/metrics?{link.query}"
-        with ThreadPoolExecutor() as pool:
-            answer = pool.submit(lambda: urllib.request.urlopen(scrape, timeout=60).read())
+    with ExitStack() as stack, ThreadPoolExecutor() as pool:
+        stalled = []
 
-            def drip():
-                for connection in stalled:
+        def drip():
+            for connection in stalled:
+                with suppress(ConnectionError):
                     connection.send(b"G")
-                return answer.done()
+            return True
 
-            eventually(drip)
+        for _ in range(40):
+            stalled.append(
+                stack.enter_context(socket.create_connection((link.hostname, link.port)))
+            )
+            drip()
+        scrape = f"http://{link.netloc}/metrics?{link.query}"
+        answer = pool.submit(lambda: urllib.request.urlopen(scrape, timeout=60).read())
+        eventually(lambda: drip() and answer.done())
         assert b"muond_" in answer.result()
 
 

@@ -62,6 +62,16 @@ def test_a_lost_database_is_reported_and_rebuilt(own_muond, left):
     assert own_muond.trajectory(own_muond.resume(paused)) == own_muond.trajectory(done)
 
 
+def test_a_runs_folder_wins_over_an_older_database(own_muond):
+    paused = own_muond.train(TINY_JOB, "--until=5")
+    older = (own_muond.home / "muond.db").read_bytes()
+    own_muond.resume(paused)
+    listed = own_muond.json("list")
+    own_muond.ctl("shutdown")
+    (own_muond.home / "muond.db").write_bytes(older)
+    assert own_muond.json("list") == listed
+
+
 def test_runs_without_a_record_are_recovered_from_their_other_files(own_muond):
     fixture = ROOT / "tests/data/state-format-1"
     own_muond.train(changed(TINY_JOB, {"training.steps": 1}))

@@ -64,6 +64,39 @@ TEST(MetricsFile, ARestartSetsAsideLaterStepsAndWhatACrashLeft) {
   }
 }
 
+TEST(MetricsFile, FalseStepsSideBySideOrAmongEqualOnesCutNoGoodRow) {
+  const TemporaryFolder folder;
+  std::string text;
+  for (const int step : {1, 1, 2, 92, 93, 2, 3, 99, 3, 3, 4, 4})
+    text += R"({"step":)" + std::to_string(step) + "}\n";
+  replace_file(folder / "m", text);
+  std::vector<std::int64_t> steps;
+  scan_rows<v1::ParameterStats>(folder / "m", 0, [&](const v1::ParameterStats& row) {
+    steps.push_back(row.step());
+    return true;
+  });
+  EXPECT_THAT(steps, ElementsAre(1, 1, 2, 2, 3, 3, 3, 4, 4));
+  EXPECT_EQ(place_after(File(folder / "m", O_RDONLY), 3).offset, text.find(R"({"step":4)"));
+
+  std::vector<std::string> reports;
+  replace_file(folder / "m", "{\"step\":1}\n{\"step\":3}\n{\"step\":3}\n");
+  const auto rows =
+      read_metrics(folder / "m", 0, 9, [&](const auto& line) { reports.push_back(line); });
+  EXPECT_EQ(rows.size(), 2);
+  EXPECT_THAT(reports, testing::Contains(testing::EndsWith("step 3 follows step 1")));
+}
+
+TEST(MetricsFile, AFileThatAnEditorReplacesGetsTheRowsThatItMissed) {
+  const TemporaryFolder folder;
+  MetricsWriter writer(folder / "m");
+  append(writer, 1, 2);
+  replace_file(folder / "m", read_file(folder / "m"));
+  append(writer, 3, 4);
+  writer.sync();
+  append(writer, 5, 5);
+  EXPECT_THAT(steps_after(folder / "m", 0, 9), ElementsAre(1, 2, 3, 4, 5));
+}
+
 TEST(MetricsFile, DamageToOneLineCostsThatLineAtMost) {
   const TemporaryFolder folder;
   MetricsWriter writer(folder / "m");

@@ -134,7 +134,8 @@ void CheckpointWriter::commit() const {
   const fs::path place = checkpoint_path(options_.folder, manifest.step());
   patiently([&] {
     // An earlier try may have got as far as the rename.
-    if (!fs::exists(staging())) return sync_directory(options_.folder, *options_.system);
+    if (!fs::exists(staging()) && fs::exists(place))
+      return sync_directory(options_.folder, *options_.system);
     // A rank of an earlier attempt may have saved this step since this one started.
     if (fs::exists(place)) discard(manifest.step());
     rename_durably(staging(), place, *options_.system);
