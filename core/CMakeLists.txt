@@ -17,8 +17,8 @@ find_package(OpenMP REQUIRED GLOBAL COMPONENTS CXX)
 add_library(muond_optimizer SHARED
   base/parts.cpp
   comm/communicator.cpp comm/transfer_groups.cpp comm/watchdog.cpp comm/worlds.cpp
-  kernels/bf16_product.cpp kernels/cpu_kernels.cpp kernels/cpu_product.cpp kernels/cuda_part.cpp
-  kernels/device_timer.cpp kernels/kernels.cpp kernels/row_kernels.cpp
+  kernels/bf16_product.cpp kernels/causal_attention.cpp kernels/cpu_kernels.cpp kernels/cpu_product.cpp
+  kernels/cuda_part.cpp kernels/device_timer.cpp kernels/kernels.cpp kernels/row_kernels.cpp
   optim/checks.cpp optim/magma.cpp optim/muon_update.cpp optim/newton_schulz.cpp optim/normuon.cpp
   optim/ns_method.cpp optim/optimizer_state.cpp optim/routing.cpp optim/schedule.cpp
   optim/settings.cpp optim/step_probe.cpp
@@ -38,8 +38,8 @@ target_compile_options(muond_optimizer PRIVATE -ffp-contract=off -fno-semantic-i
 set(fast_loops -O3 -fno-math-errno -fno-trapping-math)
 set_source_files_properties(kernels/bf16_product.cpp kernels/cpu_kernels.cpp PROPERTIES
   COMPILE_OPTIONS "${fast_loops}" SKIP_PRECOMPILE_HEADERS ON)
-# The row kernels never see a shard, so they may fuse.
-set_source_files_properties(kernels/row_kernels.cpp PROPERTIES
+# These kernels never see a shard, so they may fuse.
+set_source_files_properties(kernels/causal_attention.cpp kernels/row_kernels.cpp PROPERTIES
   COMPILE_OPTIONS "${fast_loops};-ffp-contract=fast" SKIP_PRECOMPILE_HEADERS ON)
 install(TARGETS muond_optimizer EXPORT muond-targets FILE_SET HEADERS)
 

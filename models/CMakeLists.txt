@@ -1,5 +1,5 @@
 # The decoder's operators need only the core, so they can be tested on a host with LibTorch alone.
-add_library(muond_ops STATIC decoder/ops.cpp)
+add_library(muond_ops STATIC decoder/attention.cpp decoder/ops.cpp)
 target_link_libraries(muond_ops PUBLIC muond_optimizer PRIVATE OpenMP::OpenMP_CXX)
 if(NOT MUOND_SERVICE AND NOT MUOND_MODELS)
   return()

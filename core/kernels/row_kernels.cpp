@@ -1,43 +1,18 @@
 #include "core/kernels/row_kernels.h"
 
-#include <c10/util/BFloat16.h>
-
-#include <bit>
+#include <algorithm>
 #include <cmath>
 
+#include "core/kernels/scalar_maths.h"
 #include "core/kernels/vectorized.h"
 
 namespace muond::ops {
 namespace {
 
-// BF16's own conversions go through a struct and a branch, either of which keeps a loop scalar.
-inline float get(const float* place) { return *place; }
-inline float get(const c10::BFloat16* place) {
-  return std::bit_cast<float>(std::uint32_t{*reinterpret_cast<const std::uint16_t*>(place)} << 16);
-}
-
-inline void put(float* place, float value) { *place = value; }
-inline void put(c10::BFloat16* place, float value) {
-  const auto bits = std::bit_cast<std::uint32_t>(value);
-  const std::uint32_t nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  const std::uint32_t is_nan = (bits & 0x7fffffff) > 0x7f800000 ? 0x7fff : 0;
-  *reinterpret_cast<std::uint16_t*>(place) = static_cast<std::uint16_t>(nearest_even | is_nan);
-}
-
-// Accurate to about one unit in the last place. A call to the library's exp would keep a loop
-// scalar.
 inline float sigmoid(float x) {
   constexpr float kLimit = 80;
-  constexpr float kRounder = 0x1.8p23F;  // Adding it leaves the nearest integer in the low bits.
   const float from_below = x < -kLimit ? kLimit : -x;
-  const float t = from_below < -kLimit ? -kLimit : from_below;
-  const float shifted = t * 1.44269504F + kRounder;
-  const float n = shifted - kRounder;
-  const float r = t - n * 0.693359375F + n * 2.12194440e-4F;  // ln 2, in two parts.
-  const float tail = 1.0F / 24 + r * (1.0F / 120 + r * (1.0F / 720 + r * (1.0F / 5040)));
-  const float series = 1 + r * (1 + r * (0.5F + r * (1.0F / 6 + r * tail)));
-  const auto power = std::bit_cast<float>((std::bit_cast<std::uint32_t>(shifted) + 127) << 23);
-  return 1 / (1 + series * power);
+  return 1 / (1 + exp_in_range(from_below < -kLimit ? -kLimit : from_below));
 }
 
 template <typename Loop>
@@ -125,6 +100,37 @@ void RowKernels<T>::swiglu_backward(std::int64_t count, const T* gate, const T* 
       put(up_gradient + i, passed * g);
     }
   });
+}
+
+template <typename T>
+float RowKernels<T>::cross_entropy(std::int64_t count, T* logits, std::int64_t target,
+                                   bool to_gradient) {
+  // Summing in blocks keeps the error from growing with the vocabulary.
+  constexpr std::int64_t kBlock = 1024;
+  float loss = 0;
+  vectorized([=, &loss] {
+    float largest = -INFINITY;
+#pragma omp simd reduction(max : largest)
+    for (std::int64_t i = 0; i < count; ++i)
+      largest = get(logits + i) > largest ? get(logits + i) : largest;
+    double total = 0;
+    for (std::int64_t first = 0; first < count; first += kBlock) {
+      const std::int64_t end = std::min(count, first + kBlock);
+      float part = 0;
+#pragma omp simd reduction(+ : part)
+      for (std::int64_t i = first; i < end; ++i) part += softmax_weight(get(logits + i) - largest);
+      total += part;
+    }
+    const float wanted = get(logits + target) - largest;
+    loss = static_cast<float>(std::log(total) - wanted);
+    if (!to_gradient) return;
+    const auto share = static_cast<float>(1 / total);
+#pragma omp simd
+    for (std::int64_t i = 0; i < count; ++i)
+      put(logits + i, softmax_weight(get(logits + i) - largest) * share);
+    put(logits + target, softmax_weight(wanted) * share - 1);
+  });
+  return loss;
 }
 
 template struct RowKernels<float>;

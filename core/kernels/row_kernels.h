@@ -20,6 +20,8 @@ struct RowKernels {
   static void swiglu(std::int64_t count, const T* gate, const T* up, T* y);
   static void swiglu_backward(std::int64_t count, const T* gate, const T* up, const T* y_gradient,
                               T* gate_gradient, T* up_gradient);
+  // Returns one row's cross-entropy, and with `to_gradient` replaces the logits by its gradient.
+  static float cross_entropy(std::int64_t count, T* logits, std::int64_t target, bool to_gradient);
 };
 
 }  // namespace muond::ops

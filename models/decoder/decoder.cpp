@@ -8,7 +8,6 @@
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/layer_norm.h>
 #include <ATen/ops/pow.h>
-#include <ATen/ops/scaled_dot_product_attention.h>
 #include <ATen/ops/silu.h>
 #include <c10/core/GradMode.h>
 
@@ -131,20 +130,13 @@ at::Tensor Decoder::attention(const Layout::Layer& layer, const at::Tensor& x,
         heads = norm(*own, heads);
       if (cos_.defined()) heads = ops::rotate(heads, cos_, sin_);
     }
-    heads = heads.transpose(1, 2);
     ++part;
   }
-  if (largest_logits != nullptr) *largest_logits = largest_causal_logits(qkv[0], qkv[1]);
-  if (const std::int64_t group = qkv[0].size(1) / qkv[1].size(1);
-      group > 1 && x.is_cuda() && x.scalar_type() == at::kFloat) {
-    // CUDA's only fused kernel for FP32 takes no grouped heads.
-    for (at::Tensor& heads : std::span(qkv).last(2))
-      heads = heads.unsqueeze(2).expand({-1, -1, group, -1, -1}).flatten(1, 2);
-  }
-  const at::Tensor mixed = at::scaled_dot_product_attention(
-      qkv[0], qkv[1], qkv[2], /*attn_mask=*/{}, training_ ? spec_.attention_dropout : 0,
-      /*is_causal=*/true, /*scale=*/{}, /*enable_gqa=*/qkv[0].size(1) != qkv[1].size(1));
-  return linear(layer.output, mixed.transpose(1, 2).flatten(2));
+  if (largest_logits != nullptr)
+    *largest_logits = largest_causal_logits(qkv[0].transpose(1, 2), qkv[1].transpose(1, 2));
+  const at::Tensor mixed =
+      ops::attend(qkv[0], qkv[1], qkv[2], training_ ? spec_.attention_dropout : 0);
+  return linear(layer.output, mixed.flatten(2));
 }
 
 at::Tensor Decoder::mlp(const Layout::Mlp& mlp, const at::Tensor& x) const {

@@ -161,26 +161,51 @@ std::int64_t head_chunk_rows(std::int64_t rows, std::int64_t vocab_size, bool on
       rows, std::max(kFewestForAFastProduct, (std::int64_t{1} << (on_gpu ? 27 : 22)) / vocab_size));
 }
 
+// The summed loss of a chunk of logits and, in `training`, its gradient, which may take their
+// place.
+std::pair<at::Tensor, at::Tensor> cross_entropy(at::Tensor logits, const at::Tensor& targets,
+                                                bool training) {
+  if (!logits.is_cpu()) {
+    const at::ScalarType type = logits.scalar_type();
+    const at::Tensor logs = std::exchange(logits, {}).log_softmax(1, at::kFloat);
+    const at::Tensor loss = at::nll_loss(logs, targets, {}, at::Reduction::Sum, kNoTarget);
+    if (!training) return {loss, {}};
+    const at::Tensor one = loss.new_ones({});
+    return {loss,
+            at::_log_softmax_backward_data(
+                at::nll_loss_backward(one, logs, targets, {}, at::Reduction::Sum, kNoTarget, one),
+                logs, 1, at::kFloat)
+                .to(type)};
+  }
+  const std::int64_t cols = logits.size(1);
+  const at::Tensor losses = logits.new_zeros({logits.size(0)}, at::kFloat);
+  const auto wanted = targets.accessor<std::int64_t, 1>();
+  in_blocks(logits.scalar_type(), logits.size(0), 1, [&]<typename T>(T, auto row, auto /*rows*/) {
+    T* own = logits.data_ptr<T>() + row * cols;
+    if (wanted[row] == kNoTarget) {
+      std::fill_n(own, cols, T(0));
+      return;
+    }
+    TORCH_CHECK(wanted[row] >= 0 && wanted[row] < cols, "a target is outside the vocabulary");
+    losses.data_ptr<float>()[row] = RowKernels<T>::cross_entropy(cols, own, wanted[row], training);
+  });
+  return {losses.sum(), logits};
+}
+
 // Forms both gradients in the forward pass, while each chunk's logits are at hand.
 struct HeadLoss : Function<HeadLoss> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& weight,
                             const at::Tensor& targets, bool training) {
     const std::int64_t rows = head_chunk_rows(x.size(0), weight.size(0), x.is_cuda());
     at::Tensor loss = x.new_zeros({}, at::kFloat);
-    const at::Tensor one = loss.new_ones({});
     Tensors x_gradients;
     at::Tensor weight_gradient;
     for (std::int64_t top = 0; top < x.size(0); top += rows) {
       const at::Tensor part = x.slice(0, top, top + rows);
-      const at::Tensor wanted = targets.slice(0, top, top + rows);
-      const at::Tensor logs = product(part, weight.t()).log_softmax(1, at::kFloat);
-      loss.add_(at::nll_loss(logs, wanted, {}, at::Reduction::Sum, kNoTarget));
+      const auto [own, slopes] =
+          cross_entropy(product(part, weight.t()), targets.slice(0, top, top + rows), training);
+      loss.add_(own);
       if (!training) continue;
-      const at::Tensor slopes =
-          at::_log_softmax_backward_data(
-              at::nll_loss_backward(one, logs, wanted, {}, at::Reduction::Sum, kNoTarget, one),
-              logs, 1, at::kFloat)
-              .to(x.scalar_type());
       x_gradients.push_back(product(slopes, weight));
       if (!weight.requires_grad()) continue;
       const at::Tensor term = product(slopes.t(), part);
@@ -227,8 +252,9 @@ at::Tensor head_loss(const at::Tensor& x, const at::Tensor& weight, const at::Te
 
 std::int64_t head_loss_bytes(std::int64_t rows, std::int64_t vocab_size, std::int64_t width,
                              std::int64_t element_bytes, bool on_gpu) {
-  // A chunk's log-probabilities and their two gradients in FP32, and in BF16 a rounded copy.
-  const std::int64_t per_logit = 3 * 4 + (element_bytes == 2 ? 2 : 0);
+  // On a GPU, a chunk's log-probabilities and their two gradients in FP32, and in BF16 a rounded
+  // copy. The CPU turns the logits into their gradient in place.
+  const std::int64_t per_logit = on_gpu ? 3 * 4 + (element_bytes == 2 ? 2 : 0) : element_bytes;
   // Then a chunk's term of the weight's gradient, and the input's gradient in pieces and whole.
   return head_chunk_rows(rows, vocab_size, on_gpu) * vocab_size * per_logit +
          (vocab_size + 2 * rows) * width * element_bytes;

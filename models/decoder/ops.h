@@ -18,6 +18,11 @@ namespace muond::ops {
 // tables.
 [[nodiscard]] at::Tensor rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin);
 
+// Causal attention. All are [batch, length, heads, n], and query heads may share a key head. With
+// `dropout` it is the plain form on the CPU too.
+[[nodiscard]] at::Tensor attend(const at::Tensor& queries, const at::Tensor& keys,
+                                const at::Tensor& values, double dropout);
+
 // silu(gate) * up.
 [[nodiscard]] at::Tensor swiglu(const at::Tensor& gate, const at::Tensor& up);
 
@@ -37,6 +42,8 @@ namespace plain {
 [[nodiscard]] at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& weight, double eps);
 [[nodiscard]] at::Tensor rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin);
 [[nodiscard]] at::Tensor swiglu(const at::Tensor& gate, const at::Tensor& up);
+[[nodiscard]] at::Tensor attend(const at::Tensor& queries, const at::Tensor& keys,
+                                const at::Tensor& values, double dropout);
 
 }  // namespace plain
 }  // namespace muond::ops

@@ -235,6 +235,7 @@ void bind_operators(py::module_& module) {
   module.def("rms_norm", ops::rms_norm).def("plain_rms_norm", ops::plain::rms_norm);
   module.def("rotate", ops::rotate).def("plain_rotate", ops::plain::rotate);
   module.def("swiglu", ops::swiglu).def("plain_swiglu", ops::plain::swiglu);
+  module.def("attend", ops::attend).def("plain_attend", ops::plain::attend);
   module.def("head_loss", ops::head_loss);
 }
 

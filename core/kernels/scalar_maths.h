@@ -1,0 +1,44 @@
+#pragma once
+
+#include <c10/util/BFloat16.h>
+
+#include <bit>
+#include <cstdint>
+
+// Functions of one element that a compiler can vectorize in a loop.
+namespace muond::ops {
+
+// BF16's own conversions go through a struct and a branch, either of which keeps a loop scalar.
+inline float get(const float* place) { return *place; }
+inline float get(const c10::BFloat16* place) {
+  return std::bit_cast<float>(std::uint32_t{*reinterpret_cast<const std::uint16_t*>(place)} << 16);
+}
+
+inline void put(float* place, float value) { *place = value; }
+inline void put(c10::BFloat16* place, float value) {
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const std::uint32_t nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  const std::uint32_t is_nan = (bits & 0x7fffffff) > 0x7f800000 ? 0x7fff : 0;
+  *reinterpret_cast<std::uint16_t*>(place) = static_cast<std::uint16_t>(nearest_even | is_nan);
+}
+
+// For x within 80 of 0, to about one unit in the last place. It keeps a NaN.
+inline float exp_in_range(float x) {
+  constexpr float kRounder = 0x1.8p23F;  // Adding it leaves the nearest integer in the low bits.
+  const float shifted = x * 1.44269504F + kRounder;
+  const float n = shifted - kRounder;
+  const float r = x - n * 0.693359375F + n * 2.12194440e-4F;  // ln 2, in two parts.
+  const float tail = 1.0F / 24 + r * (1.0F / 120 + r * (1.0F / 720 + r * (1.0F / 5040)));
+  const float series = 1 + r * (1 + r * (0.5F + r * (1.0F / 6 + r * tail)));
+  return series * std::bit_cast<float>((std::bit_cast<std::uint32_t>(shifted) + 127) << 23);
+}
+
+// A softmax's weight for x <= 0. Below 1e-26 it is 0, since products of such numbers are subnormal,
+// and slow.
+inline float softmax_weight(float x) {
+  constexpr float kLeast = -60;
+  const std::uint32_t kept = x < kLeast ? 0 : ~0U;
+  return std::bit_cast<float>(std::bit_cast<std::uint32_t>(exp_in_range(x)) & kept);
+}
+
+}  // namespace muond::ops

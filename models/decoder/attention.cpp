@@ -1,0 +1,103 @@
+#include <ATen/Parallel.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/scaled_dot_product_attention.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "core/kernels/causal_attention.h"
+#include "models/decoder/ops.h"
+
+namespace muond::ops {
+namespace {
+
+using torch::autograd::AutogradContext;
+using Tensors = std::vector<at::Tensor>;
+
+struct Operands {
+  at::Tensor queries;
+  at::Tensor keys;
+  at::Tensor values;
+  at::Tensor output;
+  at::Tensor log_sums;
+
+  // Calls `work(head, offset in the queries, offset in the keys)` for each sequence's key heads.
+  template <typename T, typename Work>
+  void for_each_head(const Work& work) const {
+    const std::int64_t length = keys.size(1);
+    const std::int64_t heads = keys.size(2);
+    const std::int64_t width = keys.size(3);
+    const std::int64_t group = queries.size(2) / heads;
+    at::parallel_for(0, keys.size(0) * heads, 1, [&](std::int64_t begin, std::int64_t end) {
+      for (std::int64_t task = begin; task < end; ++task) {
+        const std::int64_t in_keys = (task / heads * length * heads + task % heads) * width;
+        const std::int64_t in_queries = in_keys * group;
+        work(CausalAttention<T>{length, width, group, heads * group * width, heads * width,
+                                queries.const_data_ptr<T>() + in_queries,
+                                keys.const_data_ptr<T>() + in_keys,
+                                values.const_data_ptr<T>() + in_keys,
+                                output.data_ptr<T>() + in_queries,
+                                log_sums.data_ptr<float>() + task * group * length},
+             in_queries, in_keys);
+      }
+    });
+  }
+
+  template <typename Work>
+  void for_each_head(const Work& work) const {
+    keys.scalar_type() == at::kFloat ? for_each_head<float, Work>(work)
+                                     : for_each_head<at::BFloat16, Work>(work);
+  }
+};
+
+struct Attend : torch::autograd::Function<Attend> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& queries,
+                            const at::Tensor& keys, const at::Tensor& values) {
+    const Operands own{
+        queries, keys, values, at::empty_like(queries),
+        queries.new_empty({queries.size(0), queries.size(2), queries.size(1)}, at::kFloat)};
+    own.for_each_head(
+        [](const auto& head, auto /*in_queries*/, auto /*in_keys*/) { head.forward(); });
+    context->save_for_backward({queries, keys, values, own.output, own.log_sums});
+    return own.output;
+  }
+
+  static Tensors backward(AutogradContext* context, const Tensors& gradients) {
+    const Tensors saved = context->get_saved_variables();
+    const Operands own{saved[0], saved[1], saved[2], saved[3], saved[4]};
+    const at::Tensor upstream = gradients[0].contiguous();
+    Tensors results{at::empty_like(own.queries), at::empty_like(own.keys),
+                    at::empty_like(own.values)};
+    own.for_each_head(
+        [&]<typename T>(const CausalAttention<T>& head, auto in_queries, auto in_keys) {
+          head.backward({upstream.const_data_ptr<T>() + in_queries,
+                         results[0].data_ptr<T>() + in_queries, results[1].data_ptr<T>() + in_keys,
+                         results[2].data_ptr<T>() + in_keys});
+        });
+    return results;
+  }
+};
+
+}  // namespace
+
+at::Tensor attend(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
+                  double dropout) {
+  if (!keys.is_cpu() || dropout > 0 || !causal_attention_gains(keys.scalar_type() == at::kBFloat16))
+    return plain::attend(queries, keys, values, dropout);
+  return Attend::apply(queries.contiguous(), keys.contiguous(), values.contiguous());
+}
+
+at::Tensor plain::attend(const at::Tensor& queries, const at::Tensor& keys,
+                         const at::Tensor& values, double dropout) {
+  const std::int64_t group = queries.size(2) / keys.size(2);
+  // CUDA's only fused kernel for FP32 takes no grouped heads.
+  const bool expands = group > 1 && keys.is_cuda() && keys.scalar_type() == at::kFloat;
+  const auto by_head = [&](const at::Tensor& x) {
+    const at::Tensor heads = x.transpose(1, 2);
+    return expands ? heads.unsqueeze(2).expand({-1, -1, group, -1, -1}).flatten(1, 2) : heads;
+  };
+  return at::scaled_dot_product_attention(queries.transpose(1, 2), by_head(keys), by_head(values),
+                                          /*attn_mask=*/{}, dropout, /*is_causal=*/true,
+                                          /*scale=*/{}, /*enable_gqa=*/group > 1 && !expands)
+      .transpose(1, 2);
+}
+
+}  // namespace muond::ops
