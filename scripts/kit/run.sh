@@ -1,5 +1,7 @@
 #!/usr/bin/env bash
 # Runs in an unpacked kit, with the `python3` on PATH. It downloads nothing.
+# The functions are called in a child shell, which a time limit can stop.
+# shellcheck disable=SC2329
 set -euo pipefail
 
 usage() {

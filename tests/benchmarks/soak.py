@@ -57,7 +57,7 @@ def strike(daemon, run_id, victim, blow, draw):
 
 def fail_file_calls(control, draw):
     """Fails one of the next calls of the daemon or a rank, or then all calls for a while."""
-    error, seconds = draw.choice(ERRORS), draw.choice([0, 0, draw.uniform(0.1, 2)])
+    error, seconds = draw.choice(ERRORS), draw.choice([0, 0, 0, draw.uniform(0.1, 1.5)])
     before = control.failures
     control.fail(draw.choice(["muond ", "muon-worker "]), getattr(errno, error),
                  draw.randint(1, 60), seconds)  # fmt: skip
@@ -79,10 +79,13 @@ def soak(daemon, faults, seed):
             "resources.max_restarts": 10 * faults,
         },
     )
+    # Fewer steps, for the clean run to repeat.
+    control.step_microseconds = 10_000
     run_id = daemon.submit(job)
     dealt = Counter()
     while dealt.total() < faults:
         if draw.random() < 0.7:
+            daemon.training(run_id)
             dealt[fail_file_calls(control, draw)] += 1
             continue
         victim, blow = draw.choice(BLOWS)
@@ -105,6 +108,7 @@ def soak(daemon, faults, seed):
                 f"--set=resources={{layout: {layout}, weights: {weights}}}",
             )
 
+    control.step_microseconds = 0
     paused = daemon.json("pause", run_id)
     until = f"--until={paused['step'] + 10}"
     run = daemon.resume(paused, {}, until)

@@ -24,7 +24,7 @@ using Word = long;
 using Text = std::array<char, 512>;
 
 struct Control {
-  // Only paths under `scope` are touched. Those that contain `spared` are only slowed down.
+  // Only paths under `scope` are touched. Those that contain `spared` never fail.
   Text scope;
   Text spared;
   // If it is set, each call's name is appended to this file.
@@ -42,6 +42,8 @@ struct Control {
   std::atomic<std::int64_t> kills_left;
   std::int64_t only_hangs;
   std::int64_t wall_clock_lead_seconds;
+  // Slows each step of the spared run, or of all runs if none is spared.
+  std::int64_t step_microseconds;
 };
 
 Control* control() {
@@ -98,11 +100,10 @@ bool fails(std::string_view call, const std::string& path) {
   Control& own = *control();
   const std::string_view scope = own.scope.data();
   if (scope.empty() || !path.starts_with(scope) || path.ends_with("/muond.log")) return false;
-  if (contains(path, own.spared)) {
-    // So that a bystander's run does not take a whole core.
-    if (call == "write" && path.ends_with("/metrics.jsonl")) ::usleep(100'000);
-    return false;
-  }
+  const bool is_spared = contains(path, own.spared);
+  if ((is_spared || own.spared[0] == '\0') && call == "write" && path.ends_with("/metrics.jsonl"))
+    ::usleep(own.step_microseconds);
+  if (is_spared) return false;
   const std::string name = name_of(call, path.substr(scope.size()));
   if (own.trace[0] != '\0') {
     const Word file = ::syscall(SYS_openat, AT_FDCWD, own.trace.data(), O_WRONLY | O_APPEND);

@@ -79,7 +79,7 @@ class Scenario:
         (daemon.folder / "data/a.txt").write_text(text[:9000])
         (daemon.folder / "data/b.txt").write_text(text[9000:])
         bystander = daemon.submit(BYSTANDER)
-        control.spared = bystander.encode()
+        control.spared, control.step_microseconds = bystander.encode(), 100_000
         daemon.training(bystander)
 
         control.fatal, control.kills_left = b".saving-4-", 1

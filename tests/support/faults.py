@@ -10,7 +10,7 @@ from pathlib import Path
 ERRORS = ("EIO", "ESTALE", "EACCES", "ENOSPC")
 _TEXTS = ("scope", "spared", "trace", "target", "fatal")
 _NUMBERS = ("countdown", "error", "nanoseconds", "failing_until", "failures", "kills_left",
-            "only_hangs", "wall_clock_lead_seconds")  # fmt: skip
+            "only_hangs", "wall_clock_lead_seconds", "step_microseconds")  # fmt: skip
 
 
 class Control(ctypes.Structure):
