@@ -65,11 +65,12 @@ set_up_system() {
   local prefix=$cache/venv
   install_debian_packages
   once "$prefix/.complete" "$root/scripts/requirements.txt" -- create_virtual_environment "$prefix"
-  export PATH=$prefix/bin:$PATH:/usr/local/cuda/bin
+  # Debian's tools and libraries come before those of any conda environment that is active.
+  export PATH=$prefix/bin:/usr/bin:$PATH:/usr/local/cuda/bin
   local packages
   packages=$(python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
   cmake_options=(-DLibTorch_ROOT="$packages/torch" -DNCCL_ROOT="$packages/nvidia/nccl"
-    -Dpybind11_ROOT="$packages/pybind11" --no-warn-unused-cli)
+    -Dpybind11_ROOT="$packages/pybind11" -DCMAKE_DISABLE_FIND_PACKAGE_httplib=ON --no-warn-unused-cli)
 }
 
 # set_up [system | cuda]: without a route, it takes the one that `./dev build` chose or the host allows.

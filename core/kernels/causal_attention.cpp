@@ -56,11 +56,22 @@ struct Product {
   bool adds;
 };
 
+// GCC 12 loses a vector's size if that depends on a template's argument.
+template <int Lanes>
+struct VectorOf;
+template <>
+struct VectorOf<8> {
+  using Type __attribute__((vector_size(32), may_alias)) = float;
+};
+template <>
+struct VectorOf<16> {
+  using Type __attribute__((vector_size(64), may_alias)) = float;
+};
+
 // `Lanes` floats make a vector, and a tile's row has up to `Vectors` of them.
 template <int Lanes, int Vectors>
 struct Tiles {
-  // NOLINTNEXTLINE(modernize-use-using): GCC drops this attribute from an alias in a template.
-  typedef float Vector __attribute__((vector_size(Lanes * sizeof(float)), may_alias));
+  using Vector = typename VectorOf<Lanes>::Type;
 
   static void multiply_tile(const Product p, std::int64_t top, std::int64_t col) {
     Vector sums[kTileRows][Vectors] = {};

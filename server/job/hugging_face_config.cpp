@@ -1,6 +1,7 @@
 #include "server/job/hugging_face_config.h"
 
 #include <absl/strings/ascii.h>
+#include <fmt/ranges.h>
 
 #include "common/text_file.h"
 #include "core/base/wording.h"

@@ -24,7 +24,7 @@ class Inspection {
 
   std::optional<v1::HostReport> check_worker(const ModelHelper& helper) {
     try {
-      const v1::HostReport report = helper.probe();
+      v1::HostReport report = helper.probe();
       add("worker", Finding::ok, report.build());
       return report;
     } catch (const Error& error) {

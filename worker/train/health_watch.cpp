@@ -1,5 +1,7 @@
 #include "worker/train/health_watch.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "core/base/wording.h"
