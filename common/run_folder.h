@@ -25,6 +25,9 @@ class RunFolder {
   // What mpirun and the ranks print.
   [[nodiscard]] std::filesystem::path log() const { return root_ / "worker.log"; }
 
+  // Written by each rank.
+  [[nodiscard]] std::filesystem::path profiles() const { return root_ / "profiles"; }
+
   // Written by the rank 0 that holds `writer_lock`.
   [[nodiscard]] std::filesystem::path writer_lock() const { return root_ / "writer.lock"; }
   [[nodiscard]] std::filesystem::path metrics() const { return root_ / "metrics.jsonl"; }

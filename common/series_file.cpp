@@ -11,12 +11,12 @@ namespace muond {
 namespace {
 
 // Fields of StepMetrics. The layout is part of what a release stores, so it has room to spare.
-constexpr std::array kColumns{"loss",       "val_loss",
-                              "grad_norm",  "lr_muon",
-                              "lr_adamw",   "tokens_per_second",
-                              "step_ms",    "optimizer_ms",
-                              "aux_loss",   "max_attention_logit",
-                              "clip_factor"};
+constexpr std::array kColumns{"loss",        "val_loss",
+                              "grad_norm",   "lr_muon",
+                              "lr_adamw",    "tokens_per_second",
+                              "step_ms",     "optimizer_ms",
+                              "aux_loss",    "max_attention_logit",
+                              "clip_factor", "mfu"};
 
 struct Row {
   std::int64_t step = 0;

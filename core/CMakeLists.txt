@@ -17,8 +17,9 @@ find_package(OpenMP REQUIRED GLOBAL COMPONENTS CXX)
 add_library(muond_optimizer SHARED
   base/parts.cpp
   comm/communicator.cpp comm/transfer_groups.cpp comm/watchdog.cpp comm/worlds.cpp
-  kernels/bf16_product.cpp kernels/causal_attention.cpp kernels/cpu_kernels.cpp kernels/cpu_product.cpp
+  kernels/causal_attention.cpp kernels/cpu_kernels.cpp kernels/cpu_product.cpp
   kernels/cuda_part.cpp kernels/device_timer.cpp kernels/kernels.cpp kernels/row_kernels.cpp
+  kernels/tiled_product.cpp
   optim/checks.cpp optim/magma.cpp optim/muon_update.cpp optim/newton_schulz.cpp optim/normuon.cpp
   optim/ns_method.cpp optim/optimizer_state.cpp optim/routing.cpp optim/schedule.cpp
   optim/settings.cpp optim/step_probe.cpp
@@ -36,7 +37,7 @@ target_precompile_headers(muond_optimizer PRIVATE <ATen/core/Tensor.h>)
 # A fused multiply-add in a loop's body but not in its tail would let a shard's edge move bits.
 target_compile_options(muond_optimizer PRIVATE -ffp-contract=off -fno-semantic-interposition)
 set(fast_loops -O3 -fno-math-errno -fno-trapping-math)
-set_source_files_properties(kernels/bf16_product.cpp kernels/cpu_kernels.cpp PROPERTIES
+set_source_files_properties(kernels/cpu_kernels.cpp kernels/tiled_product.cpp PROPERTIES
   COMPILE_OPTIONS "${fast_loops}" SKIP_PRECOMPILE_HEADERS ON)
 # These kernels never see a shard, so they may fuse.
 set_source_files_properties(kernels/causal_attention.cpp kernels/row_kernels.cpp PROPERTIES
@@ -81,7 +82,8 @@ if(MUOND_CUDA)
     target_compile_definitions(LibTorch::cuda INTERFACE C10_CUDA_NO_CMAKE_CONFIGURE_FILE)
   endif()
   add_library(muond_cuda MODULE
-    kernels/cuda/cublas_product.cpp kernels/cuda/cuda_kernels.cpp kernels/cuda/launch.cu)
+    kernels/cuda/cublas_product.cpp kernels/cuda/cuda_kernels.cpp kernels/cuda/launch.cu
+    kernels/cuda/launch_rows.cu)
   set_target_properties(muond_cuda PROPERTIES CUDA_RUNTIME_LIBRARY None)
   string(REGEX MATCH "[0-9]+" oldest_gpu "${CMAKE_CUDA_ARCHITECTURES};0")
   target_compile_definitions(muond_cuda PRIVATE MUOND_OLDEST_GPU=${oldest_gpu})

@@ -37,6 +37,15 @@ std::vector<at::Tensor> masters_of(const OptimizerState& state) {
   return masters;
 }
 
+void assign(const StateRows& own, const at::Tensor& values) {
+  const at::ScalarType type = own.values.scalar_type();
+  // Checkpoints and exports hold a frozen weight as it came, so one that BF16 rounds needs a
+  // master.
+  if (type != at::kFloat && !values.to(type).to(values.scalar_type()).equal(values))
+    own.values.set_data(own.values.to(at::kFloat));
+  own.values.view({-1}).copy_(values);
+}
+
 }  // namespace
 
 Session::Session(const std::vector<ParameterSpec>& specs, const SessionSettings& settings,
@@ -54,15 +63,18 @@ Session::Session(const std::vector<ParameterSpec>& specs, const SessionSettings&
                kernels_for(device_),     state_,           gradients_,   weights_},
       muon_(context_, settings.hardware) {
   for (int index = 0; index < std::ssize(plan_.shards.pieces); ++index) {
-    if (plan_.shards.pieces[index].rank == comm.rank()) own_pieces_.push_back(index);
+    const Piece& piece = plan_.shards.pieces[index];
+    if (piece.rank != comm.rank()) continue;
+    own_pieces_.push_back(index);
+    if (plan_.shards.tensors[piece.tensor].trainable) continue;
+    state_.pieces[index].master = weights_.rows(index).view({piece.rows, -1}).variable_data();
   }
 }
 
 void Session::set_masters(const Values& values) {
   for (const StateRows& own : state_.rows(plan_.shards)) {
     if (own.kind != kMasterKind) continue;
-    own.values.view({-1}).copy_(
-        values(own.parameter, own.first_row * own.values.size(1), own.values.numel()));
+    assign(own, values(own.parameter, own.first_row * own.values.size(1), own.values.numel()));
   }
 }
 
@@ -88,8 +100,8 @@ void Session::load(const std::vector<SavedParameter>& saved, const RowIndex& row
   });
   for (const StateRows& own : state_.rows(plan_.shards)) {
     if (!carried[own.parameter].takes(own.kind)) continue;
-    own.values.view({-1}).copy_(rows.read(own.kind, parameters()[own.parameter].spec.name,
-                                          own.first_row * own.values.size(1), own.values.numel()));
+    assign(own, rows.read(own.kind, parameters()[own.parameter].spec.name,
+                          own.first_row * own.values.size(1), own.values.numel()));
   }
   for (std::size_t index = 0; const Carried& own : carried) {
     SharedState& shared = state_.shared[index++];
@@ -132,9 +144,11 @@ void Session::check_fit(const std::vector<Carried>& carried, const RowIndex& row
 
 SavedState Session::save(std::optional<at::Device> device) const {
   SavedState saved{{}, state_.rows(plan_.shards)};
-  for (StateRows& own : saved.rows)
-    own.values = own.values.to(at::device(device.value_or(own.values.device())),
-                               /*non_blocking=*/false, /*copy=*/true);
+  for (StateRows& own : saved.rows) {
+    const bool may_change = !device || parameters()[own.parameter].route != Route::kFrozen;
+    own.values = own.values.to(device.value_or(own.values.device()), at::kFloat,
+                               /*non_blocking=*/false, /*copy=*/may_change);
+  }
   for (std::size_t index = 0; const Parameter& parameter : parameters())
     saved.parameters.push_back(saved_as(parameter, state_.shared[index++]));
   return saved;
@@ -144,6 +158,11 @@ std::int64_t Session::own_state_bytes() const {
   std::int64_t bytes = 0;
   for (const StateRows& own : state_.rows(plan_.shards))
     bytes += static_cast<std::int64_t>(own.values.nbytes());
+  for (const int index : own_pieces_) {
+    const at::Tensor& master = state_.pieces[index].master;
+    if (!state_.pieces[index].momentum.defined() && master.is_alias_of(weights_.rows(index)))
+      bytes -= static_cast<std::int64_t>(master.nbytes());
+  }
   return bytes;
 }
 

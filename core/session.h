@@ -65,7 +65,7 @@ class Session {
   void load(const std::vector<SavedParameter>& saved, const RowIndex& rows,
             const std::optional<OptimizerSettings>& before = {});
 
-  // A copy of this rank's share, on `device` if that is given.
+  // A copy of this rank's share, on `device` if that is given; frozen rows may then be views.
   [[nodiscard]] SavedState save(std::optional<at::Device> device = {}) const;
 
   // See GradientReducer::add_round. Without `chosen`, all parameters are.

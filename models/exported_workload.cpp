@@ -6,7 +6,6 @@
 #include "core/base/stopwatch.h"
 #include "models/data/json_input.h"
 #include "models/data/tensor_dataset.h"
-#include "models/whole_pass.h"
 #include "models/workloads.h"
 
 // docs/models.md describes the folder.
@@ -161,11 +160,11 @@ class ExportedWorkload final : public Workload {
     return digest.hex();
   }
 
-  [[nodiscard]] std::unique_ptr<Pass> training_pass(std::int64_t index,
-                                                    std::span<const at::Tensor> weights,
-                                                    bool /*is_measured*/) const override {
+  [[nodiscard]] Figures train(Pass& pass) const override {
+    const std::int64_t index = pass.index;
+    const std::span<const at::Tensor> weights = pass.weights;
     std::vector<at::Tensor> gradients(weights.size());
-    Pass::Figures figures{.targets = static_cast<double>(batching_.micro_batch_size)};
+    Figures figures{.targets = static_cast<double>(batching_.micro_batch_size)};
     const auto add = [](at::Tensor& sum, const at::Tensor& term) {
       sum = sum.defined() ? sum.add(term) : term;
     };
@@ -183,7 +182,10 @@ class ExportedWorkload final : public Workload {
         if (weights[parameter].requires_grad()) add(gradients[parameter], gradient.mul(samples));
       }
     }
-    return std::make_unique<WholePass>(std::move(gradients), figures);
+    for (int parameter = 0; parameter < std::ssize(gradients); ++parameter) {
+      if (gradients[parameter].defined()) pass.add_gradient(parameter, gradients[parameter]);
+    }
+    return figures;
   }
 
   [[nodiscard]] std::int64_t validation_batches() const override {
@@ -192,8 +194,9 @@ class ExportedWorkload final : public Workload {
     return batches;
   }
 
-  [[nodiscard]] std::unique_ptr<Pass> validation_pass(
-      std::int64_t index, std::span<const at::Tensor> weights) const override {
+  [[nodiscard]] Figures validate(Pass& pass) const override {
+    std::int64_t index = pass.index;
+    const std::span<const at::Tensor> weights = pass.weights;
     auto task = tasks_.begin();
     for (; index >= task->data.validation_batches(); ++task)
       index -= task->data.validation_batches();
@@ -208,8 +211,7 @@ class ExportedWorkload final : public Workload {
     // The counts add up to 1, so the result is the weighted sum of the tasks' mean losses.
     const auto validated = std::ranges::count_if(
         tasks_, [](const Task& own) { return own.data.validation_batches() > 0; });
-    return std::make_unique<WholePass>(std::vector<at::Tensor>(),
-                                       Pass::Figures{loss, share / static_cast<double>(validated)});
+    return {loss, share / static_cast<double>(validated)};
   }
 
  private:

@@ -2,6 +2,58 @@
 
 namespace muond {
 
+// Makes the same collective calls on every rank, whichever stages its model announces.
+class LaneRunner::Walk final : public Pass {
+ public:
+  // `lanes` run in this round; none in validation.
+  Walk(const LaneRunner& runner, int lanes)
+      : runner_(runner),
+        lanes_(lanes),
+        stages_(static_cast<int>(runner.stages_.size())),
+        end_(lanes > 0 ? 2 * stages_ : stages_) {
+    weights = runner.weights_;
+  }
+
+  void forward(int stage) override { go_to(stage); }
+  void backward(int stage) override { go_to(2 * stages_ - 1 - stage); }
+  void finish() { go_to(end_); }
+
+ private:
+  // The places are the stages, and then the stages in reverse.
+  [[nodiscard]] int stage_at(int place) const {
+    return place < stages_ ? place : 2 * stages_ - 1 - place;
+  }
+
+  void go_to(int place) {
+    if (!runner_.sharded_) return;
+    TORCH_CHECK(place >= place_, "a model came back to a stage that it had left");
+    while (place_ < place) {
+      if (place_ >= stages_) reduce(stage_at(place_));
+      if (++place_ == end_) return;
+      // The last stage takes two places in a row, so the one to gather meanwhile is further on.
+      const int next = std::min(end_ - 1, place_ + (place_ == stages_ - 1 ? 2 : 1));
+      runner_.session_.hold_weights(runner_.stages_[stage_at(place_)],
+                                    runner_.stages_[stage_at(next)]);
+    }
+  }
+
+  void reduce(int stage) const {
+    const std::vector<int>& parameters = runner_.stages_[stage];
+    std::vector<bool> whole(sums.size());
+    for (const int index : parameters) whole[index] = runner_.first_stage_[index] == stage;
+    runner_.session_.add_round(sums, lanes_, whole);
+    for (const int index : parameters) {
+      if (whole[index]) sums[index].reset();
+    }
+  }
+
+  const LaneRunner& runner_;
+  int lanes_;
+  int stages_;
+  int end_;
+  int place_ = -1;
+};
+
 LaneRunner::LaneRunner(Lanes lanes, const Workload& workload, std::span<const at::Tensor> weights,
                        Session& session, const Communicator& comm)
     : workload_(workload),
@@ -45,29 +97,30 @@ LaneRunner::Bytes LaneRunner::bytes(const Workload& workload, const SessionPlan&
     // A tied tensor's gradient waits from the head to the embedding.
     if (!sharded || !parameter.spec.aliases.empty()) gradients += trained(parameter);
   }
+  // Replicated, a stage's gradients go straight into the lane's.
   return {weights * static_cast<std::int64_t>(c10::elementSize(weight_type)),
           gradients * kFloatBytes,
-          stage_gradients * kFloatBytes +
+          (sharded || workload.stages().size() == 1 ? stage_gradients * kFloatBytes : 0) +
               workload.activation_bytes(weight_type, plan.settings.hardware == NsHardware::kGpu,
                                         measures)};
 }
 
-std::vector<Pass::Figures> LaneRunner::train(std::int64_t first_micro_batch, bool is_measured) {
-  std::vector<Pass::Figures> figures;
+std::vector<Figures> LaneRunner::train(std::int64_t first_micro_batch, bool is_measured) {
+  std::vector<Figures> figures;
   for (int first = 0; first < lanes_; first += comm_.world_size()) {
     const int lanes = std::min(comm_.world_size(), lanes_ - first);
     std::vector<at::Tensor> sums(weights_.size());
-    if (comm_.rank() >= lanes) {
-      forward(nullptr, true);
-      backward(nullptr, sums, lanes);
-    }
-    for (int index = first + comm_.rank(); comm_.rank() < lanes && index < micro_batches_;
+    // A rank without a lane still walks once, for the others' sake.
+    const bool has_lane = comm_.rank() < lanes;
+    for (int index = has_lane ? first + comm_.rank() : 0; index < (has_lane ? micro_batches_ : 1);
          index += lanes_) {
-      const std::unique_ptr<Pass> pass =
-          workload_.training_pass(first_micro_batch + index, weights_, is_measured);
-      forward(pass.get(), true);
-      figures.push_back(pass->figures());
-      backward(pass.get(), sums, lanes);
+      Walk walk(*this, lanes);
+      walk.index = first_micro_batch + index;
+      walk.is_measured = is_measured;
+      walk.sums = sums;
+      walk.forward(0);
+      if (has_lane) figures.push_back(workload_.train(walk));
+      walk.finish();
     }
     if (!sharded_) session_.add_round(sums, lanes);
   }
@@ -75,43 +128,14 @@ std::vector<Pass::Figures> LaneRunner::train(std::int64_t first_micro_batch, boo
   return figures;
 }
 
-Pass::Figures LaneRunner::validate(std::int64_t index) {
-  const std::unique_ptr<Pass> pass =
-      index < workload_.validation_batches() ? workload_.validation_pass(index, weights_) : nullptr;
-  forward(pass.get(), false);
+Figures LaneRunner::validate(std::int64_t index) {
+  Walk walk(*this, 0);
+  walk.index = index;
+  walk.forward(0);
+  Figures figures = index < workload_.validation_batches() ? workload_.validate(walk) : Figures();
+  walk.finish();
   session_.hold_weights({}, {});
-  return pass ? pass->figures() : Pass::Figures();
-}
-
-void LaneRunner::forward(Pass* pass, bool backward_follows) {
-  const auto count = static_cast<int>(stages_.size());
-  for (int stage = 0; stage < count; ++stage) {
-    // After the last stage comes the backward pass, which needs the stage before it.
-    const int next =
-        stage + 1 < count ? stage + 1 : std::max(0, backward_follows ? stage - 1 : stage);
-    session_.hold_weights(stages_[stage], stages_[next]);
-    if (pass != nullptr) pass->forward(stage);
-  }
-}
-
-void LaneRunner::backward(Pass* pass, std::vector<at::Tensor>& sums, int lanes) {
-  for (int stage = static_cast<int>(stages_.size()) - 1; stage >= 0; --stage) {
-    const std::vector<int>& parameters = stages_[stage];
-    session_.hold_weights(parameters, stages_[std::max(0, stage - 1)]);
-    if (pass != nullptr) {
-      for (std::size_t i = 0; const at::Tensor& gradient : pass->backward(stage)) {
-        at::Tensor& sum = sums[parameters[i++]];
-        if (gradient.defined()) sum = sum.defined() ? sum.add_(gradient) : gradient.to(at::kFloat);
-      }
-    }
-    if (!sharded_) continue;
-    std::vector<bool> whole(sums.size());
-    for (const int parameter : parameters) whole[parameter] = first_stage_[parameter] == stage;
-    session_.add_round(sums, lanes, whole);
-    for (const int parameter : parameters) {
-      if (whole[parameter]) sums[parameter].reset();
-    }
-  }
+  return figures;
 }
 
 }  // namespace muond

@@ -11,8 +11,8 @@ struct Lanes {
   int micro_batches = 1;
 };
 
-// Takes this rank's micro-batches through the model, stage by stage, and hands their gradients to
-// the session. With sharded weights it gathers one stage ahead and reduces after each stage, so
+// Takes this rank's micro-batches through the model, and hands their gradients to the session.
+// With sharded weights it gathers one stage ahead and reduces after each stage, so
 // every call is collective, also for a rank that has nothing to run.
 class LaneRunner {
  public:
@@ -32,15 +32,13 @@ class LaneRunner {
 
   // All rounds of the step that starts at the run's `first_micro_batch`. Returns the figures of
   // this rank's micro-batches.
-  [[nodiscard]] std::vector<Pass::Figures> train(std::int64_t first_micro_batch, bool is_measured);
+  [[nodiscard]] std::vector<Figures> train(std::int64_t first_micro_batch, bool is_measured);
 
   // Returns the batch's figures, which are empty for an `index` past the last batch.
-  [[nodiscard]] Pass::Figures validate(std::int64_t index);
+  [[nodiscard]] Figures validate(std::int64_t index);
 
  private:
-  // `pass` is null on a rank that has none.
-  void forward(Pass* pass, bool backward_follows);
-  void backward(Pass* pass, std::vector<at::Tensor>& sums, int lanes);
+  class Walk;
 
   const Workload& workload_;
   std::span<const at::Tensor> weights_;

@@ -4,7 +4,6 @@
 
 #include "core/base/fail.h"
 #include "models/data/safetensors.h"
-#include "models/whole_pass.h"
 #include "models/workloads.h"
 
 namespace muond {
@@ -44,16 +43,14 @@ class ReplayWorkload final : public Workload {
     return digest.hex();
   }
 
-  [[nodiscard]] std::unique_ptr<Pass> training_pass(std::int64_t index,
-                                                    std::span<const at::Tensor> weights,
-                                                    bool /*is_measured*/) const override {
-    std::vector<at::Tensor> gradients(weights.size());
-    for (std::size_t i = 0; i < weights.size(); ++i) {
-      const auto* entry = find(fmt::format("grad/{}/{}", index + 1, parameters_[i].name));
-      if (entry == nullptr || !weights[i].requires_grad()) continue;
-      gradients[i] = SafetensorsFile::read(*entry, 0, weights[i].numel()).to(weights[i].device());
+  [[nodiscard]] Figures train(Pass& pass) const override {
+    for (int i = 0; i < std::ssize(parameters_); ++i) {
+      const at::Tensor& weight = pass.weights[i];
+      const auto* entry = find(fmt::format("grad/{}/{}", pass.index + 1, parameters_[i].name));
+      if (entry == nullptr || !weight.requires_grad()) continue;
+      pass.add_gradient(i, SafetensorsFile::read(*entry, 0, weight.numel()).to(weight.device()));
     }
-    return std::make_unique<WholePass>(std::move(gradients), Pass::Figures());
+    return {};
   }
 
  private:

@@ -9,15 +9,23 @@
 
 namespace muond {
 
+void Pass::add_gradient(int parameter, const at::Tensor& gradient) const {
+  at::Tensor& sum = sums[parameter];
+  sum = sum.defined() ? sum.add_(gradient) : gradient.to(at::kFloat).contiguous();
+}
+
 std::vector<std::vector<int>> Workload::stages() const {
   std::vector<int> all(parameters().size());
   std::iota(all.begin(), all.end(), 0);
   return {all};
 }
 
-std::unique_ptr<Pass> Workload::validation_pass(std::int64_t /*index*/,
-                                                std::span<const at::Tensor> /*weights*/) const {
+Figures Workload::validate(Pass& /*pass*/) const {
   throw std::logic_error("this model has no validation batches");
+}
+
+at::Tensor send_to(at::Device device, const at::Tensor& values) {
+  return device.is_cpu() ? values : values.pin_memory().to(device, /*non_blocking=*/true);
 }
 
 void seed_dropout(at::Device device, std::uint64_t seed, std::int64_t micro_batch,

@@ -13,30 +13,41 @@ namespace muond {
 
 class InputFile;
 
-// One micro-batch's way through the model: `forward` for each stage in order, and then in training
-// `backward` for each in reverse. A call reads only its stage's weights.
+// One batch's way through the model, as the model sees it. The model announces each stage before
+// it reads that stage's weights: forward in order, and then in training backward in reverse. It may
+// leave stages out, and one with a single stage need announce nothing.
 class Pass {
  public:
-  struct Figures {
-    // The sum over the micro-batch's targets, still on the device, and how many targets there were.
-    // A model without a loss leaves both as they are.
-    at::Tensor loss;
-    double targets = 0;
-    // The host's time in making the batch.
-    double data_ms = 0;
-    // Whatever the workload's own `conclude` wants to see.
-    std::map<std::string, at::Tensor> notes;
-  };
-
   virtual ~Pass() = default;
 
   virtual void forward(int stage) = 0;
-  // The gradient of the micro-batch's summed loss, for each of the stage's parameters; undefined
-  // for one that has none. The step divides once, by all of its targets.
-  [[nodiscard]] virtual std::vector<at::Tensor> backward(int stage) = 0;
+  // The gradients of the later stages must be in their sums by now.
+  virtual void backward(int stage) = 0;
 
-  // After the last `forward`.
-  [[nodiscard]] virtual Figures figures() const = 0;
+  // The sum may keep `gradient`, and write to it.
+  void add_gradient(int parameter, const at::Tensor& gradient) const;
+
+  // A micro-batch's number from the start of the run, or a validation batch's.
+  std::int64_t index = 0;
+  // A measured step may take longer, to report more.
+  bool is_measured = false;
+  // Those that do not require a gradient get none.
+  std::span<const at::Tensor> weights;
+  // By parameter: the lane's FP32 sum, undefined until it has a term. A model adds the gradient of
+  // its summed loss, and the step divides once, by all of its targets. Empty in validation.
+  std::span<at::Tensor> sums;
+};
+
+// What a pass found.
+struct Figures {
+  // The sum over the batch's targets, still on the device, and how many targets there were. A model
+  // without a loss leaves both as they are.
+  at::Tensor loss;
+  double targets = 0;
+  // The host's time in making the batch.
+  double data_ms = 0;
+  // Whatever the workload's own `conclude` wants to see.
+  std::map<std::string, at::Tensor> notes;
 };
 
 // A model together with its data. Every result is a pure function of its spec and the arguments,
@@ -69,23 +80,17 @@ class Workload {
   // A digest of the data, and of any weights that the run starts from.
   [[nodiscard]] virtual std::string data_digest() const = 0;
 
-  // `index` counts micro-batches from the start of the run. Weights that do not require a gradient
-  // get none. `weights` and the workload outlive the pass. A measured step may take longer, to
-  // report more.
-  [[nodiscard]] virtual std::unique_ptr<Pass> training_pass(std::int64_t index,
-                                                            std::span<const at::Tensor> weights,
-                                                            bool is_measured) const = 0;
+  [[nodiscard]] virtual Figures train(Pass& pass) const = 0;
 
   // Collective, between a step's passes and its update. `own` are the figures of this rank's
   // passes.
-  [[nodiscard]] virtual Conclusion conclude(std::span<const Pass::Figures> /*own*/,
-                                            bool /*is_measured*/, Communicator& /*comm*/) const {
+  [[nodiscard]] virtual Conclusion conclude(std::span<const Figures> /*own*/, bool /*is_measured*/,
+                                            Communicator& /*comm*/) const {
     return {};
   }
 
   [[nodiscard]] virtual std::int64_t validation_batches() const { return 0; }
-  [[nodiscard]] virtual std::unique_ptr<Pass> validation_pass(
-      std::int64_t index, std::span<const at::Tensor> weights) const;
+  [[nodiscard]] virtual Figures validate(Pass& pass) const;
 
   // What looks like a mistake in the job, but may be meant.
   [[nodiscard]] virtual std::vector<std::string> doubts() const { return {}; }
@@ -95,7 +100,14 @@ class Workload {
                                                       bool /*on_gpu*/, bool /*is_measured*/) const {
     return 0;
   }
+  // Whether BF16 holds every initial value exactly.
+  [[nodiscard]] virtual bool starts_in_bf16() const { return false; }
+  // The products of one micro-batch's training pass, or 0 if they are not known.
+  [[nodiscard]] virtual double flops(std::span<const at::Tensor> /*weights*/) const { return 0; }
 };
+
+// Copies a CPU tensor without waiting for the device.
+[[nodiscard]] at::Tensor send_to(at::Device device, const at::Tensor& values);
 
 // Makes the random numbers that follow, on `device`, a function of the other three arguments alone.
 void seed_dropout(at::Device device, std::uint64_t seed, std::int64_t micro_batch,

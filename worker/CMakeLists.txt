@@ -11,8 +11,9 @@ add_library(muond_worker STATIC
   checkpoint/snapshot.cpp
   job/job_inputs.cpp job/job_settings.cpp job/job_workload.cpp
   train/build.cpp train/daemon_link.cpp train/engine.cpp train/environment.cpp train/event_file.cpp
-  train/failures.cpp train/health_watch.cpp train/journal.cpp train/planner.cpp train/side_files.cpp
-  train/starting_point.cpp train/training_loop.cpp train/world.cpp "${stamp}")
+  train/failures.cpp train/health_watch.cpp train/journal.cpp train/peak_rate.cpp train/planner.cpp
+  train/side_files.cpp train/starting_point.cpp train/step_profile.cpp
+  train/training_loop.cpp train/world.cpp "${stamp}")
 target_include_directories(muond_worker PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/stamp")
 target_link_libraries(muond_worker
   PUBLIC muond_models muond_fingerprint muond_common PRIVATE muond_events nlohmann_json::nlohmann_json)

@@ -13,6 +13,7 @@
 #include "common/nvidia_driver.h"
 #include "core/base/fail.h"
 #include "core/kernels/cuda_part.h"
+#include "models/decoder/self_check.h"
 #include "worker/checkpoint/export.h"
 #include "worker/train/build.h"
 #include "worker/train/environment.h"
@@ -30,6 +31,7 @@ constexpr std::string_view kUsage = R"(muon-worker is started by muond; use muon
   muon-worker admit JOB_JSON PLAN_OUT INPUTS_IN_AND_OUT [CHECKPOINT]
   muon-worker export CHECKPOINT FOLDER
   muon-worker probe REPORT_OUT
+  muon-worker check DEVICE REPORT_OUT
 )";
 
 constexpr int kExitInvalid = 2;
@@ -51,6 +53,22 @@ v1::HostReport probe() {
     }
   } catch (const Error& error) {
     report.set_gpu_problem(error.what());
+  }
+  return report;
+}
+
+v1::KernelReport check(const std::string& name) {
+  const c10::Device device = name == "cuda" ? c10::Device(at::kCUDA, 0) : at::kCPU;
+  v1::KernelReport report;
+  const ops::SelfCheck in_use = ops::check_kernels(device);
+  report.set_results(in_use.count);
+  report.mutable_failed()->Assign(in_use.failed.begin(), in_use.failed.end());
+  if (device.is_cpu() || uses_trial_kernels().exchange(true)) return report;
+  try {
+    for (const std::string& what : ops::check_kernels(device).failed)
+      report.add_failed_on_trial(what);
+  } catch (const c10::Error& error) {
+    report.add_failed_on_trial(error.what_without_backtrace());
   }
   return report;
 }
@@ -121,6 +139,8 @@ int run_command(const std::vector<std::string>& words) {
     export_model(words[1], words[2]);
   } else if (is("probe", 1)) {
     replace_file(words[1], to_json(probe()));
+  } else if (is("check", 2)) {
+    replace_file(words[2], to_json(check(words[1])));
   } else if (is("--version", 0)) {
     std::cout << "muon-worker " MUOND_VERSION "\n" << std::flush;
   } else {

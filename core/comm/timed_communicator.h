@@ -10,7 +10,8 @@ namespace muond {
 // Times another communicator's calls. On a GPU that is the time for which they hold up the stream.
 class TimedCommunicator final : public Communicator {
  public:
-  TimedCommunicator(Communicator& inner, at::Device device) : inner_(inner), timer_(device) {}
+  TimedCommunicator(Communicator& inner, at::Device device)
+      : inner_(inner), timer_(device, "communication") {}
 
   [[nodiscard]] DeviceTimer& timer() { return timer_; }
 

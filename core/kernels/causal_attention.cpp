@@ -134,7 +134,9 @@ class Head {
         add_to_softmax(largest, sums);
         add_across(values_, first, weights_);
       }
+      float& peak = head_.largest_logits[(log_sums - head_.log_sums) / head_.length];
       for (std::int64_t q = 0; q < count; ++q) {
+        peak = std::max(peak, largest[q]);
         log_sums[q] = largest[q] + std::log(sums[q]);
         sums[q] = 1 / sums[q];
       }

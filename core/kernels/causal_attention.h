@@ -22,6 +22,8 @@ struct CausalAttention {
   T* output = nullptr;
   // [group, length]: the logarithm of each query's sum of exponentials.
   float* log_sums = nullptr;
+  // [group]: `forward` raises each to its head's largest logit.
+  float* largest_logits = nullptr;
 
   struct Gradients {
     const T* output;

@@ -5,10 +5,10 @@
 #include <array>
 #include <atomic>
 
-#include "core/kernels/bf16_product.h"
 #include "core/kernels/cpu_product.h"
 #include "core/kernels/exact_sum.h"
 #include "core/kernels/kernels.h"
+#include "core/kernels/row_kernels.h"
 #include "core/kernels/vectorized.h"
 
 #ifdef MUOND_HAVE_SGEMMT
@@ -83,22 +83,6 @@ void run_all(std::span<const Op> ops) {
   });
 }
 
-void multiply_bf16(const Product& p) {
-  const auto bits = [](const at::Tensor& x) { return static_cast<std::uint16_t*>(x.data_ptr()); };
-  for (std::int64_t i = 0; i < p.out.size(0); ++i) {
-    bf16::multiply({p.out.size(1),
-                    p.out.size(2),
-                    p.a.size(2),
-                    {bits(p.a[i]), p.a.stride(1), p.a.stride(2)},
-                    {bits(p.b[i]), p.b.stride(2), p.b.stride(1)},
-                    static_cast<float>(p.alpha),
-                    p.addend.defined() ? bits(p.addend[i]) : nullptr,
-                    static_cast<float>(p.beta),
-                    bits(p.out[i]),
-                    p.symmetric});
-  }
-}
-
 #ifdef MUOND_HAVE_SGEMMT
 // It works in tiles that stay in the first-level cache.
 void mirror_lower_triangle(float* matrix, std::int64_t side, std::int64_t stride) {
@@ -155,27 +139,19 @@ class CpuKernels final : public Kernels {
   void run(std::span<const AdamOp> ops) const override { run_all(ops); }
   void run(std::span<const RowDotOp> ops) const override { run_all(ops); }
 
+  void run(const RowOp& op) const override { ops::run_rows(op); }
+
   void multiply(const Product& p) const override {
-    if (p.out.scalar_type() == at::kBFloat16 && detect_hardware(at::kCPU) == NsHardware::kCpuBf16 &&
-        bf16::is_the_fastest_here() && p.out.is_contiguous() &&
-        (!p.addend.defined() || p.addend.is_contiguous())) {
-      multiply_bf16(p);
-      return;
-    }
+    if (p.symmetric && !cpu_product_skips_a_triangle(p.out.scalar_type())) {
 #ifdef MUOND_HAVE_SGEMMT
-    if (p.symmetric && p.out.scalar_type() == at::kFloat) {
-      multiply_triangle(p);
-      return;
-    }
+      if (p.out.scalar_type() == at::kFloat) return multiply_triangle(p);
 #endif
-    const std::int64_t panels = std::min(kMostPanels, p.out.size(1) / kPanelRows);
-    if (p.symmetric && panels > 1) {
-      multiply_by_panels(p, static_cast<int>(panels));
-      return;
+      const std::int64_t panels = std::min(kMostPanels, p.out.size(1) / kPanelRows);
+      if (panels > 1) return multiply_by_panels(p, static_cast<int>(panels));
     }
-    if (p.addend.defined()) p.out.copy_(p.addend);
     for (std::int64_t i = 0; i < p.out.size(0); ++i) {
-      multiply_on_cpu(p.out[i], p.a[i], p.b[i], p.alpha, p.addend.defined() ? p.beta : 0.0);
+      multiply_on_cpu({p.out[i], p.a[i], p.b[i], p.alpha,
+                       p.addend.defined() ? p.addend[i] : p.addend, p.beta, p.symmetric});
     }
   }
 };

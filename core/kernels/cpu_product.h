@@ -1,12 +1,15 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include "core/kernels/kernels.h"
 
 namespace muond {
 
-// out = alpha * a b + beta * out, for matrices on the CPU, through the fastest library at hand for
-// their type. `out` has unit stride along its columns, and with `beta` 0 is only written.
-void multiply_on_cpu(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
-                     double alpha = 1, double beta = 0);
+// A product of single matrices on the CPU, by the fastest code at hand for their type. Beside what
+// Product allows, `addend` may be `out` or have a row stride of 0, and both may be FP32 for BF16
+// factors.
+void multiply_on_cpu(const Product& product);
+
+// Whether that computes only one triangle of a symmetric product of this type.
+[[nodiscard]] bool cpu_product_skips_a_triangle(at::ScalarType type);
 
 }  // namespace muond

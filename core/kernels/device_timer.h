@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/record_function.h>
 #include <c10/core/Event.h>
 
 #include <deque>
@@ -13,10 +14,12 @@ namespace muond {
 // never makes the host wait.
 class DeviceTimer {
  public:
-  explicit DeviceTimer(c10::Device device) : device_(device) {}
+  // A profile shows each stretch under `name`.
+  DeviceTimer(c10::Device device, const char* name) : device_(device), name_(name) {}
 
   template <typename Work>
   void time(Work work) {
+    RECORD_USER_SCOPE(name_);
     mark();
     work();
     mark();
@@ -35,6 +38,7 @@ class DeviceTimer {
   void mark();
 
   c10::Device device_;
+  const char* name_;
   std::size_t marks_ = 0;
   // One of these holds the marks. They are kept for the next step.
   std::deque<c10::Event> events_;

@@ -2,10 +2,12 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <atomic>
 #include <span>
 #include <string>
 
 #include "core/kernels/element_ops.h"
+#include "core/kernels/row_ops.h"
 
 namespace muond {
 
@@ -28,7 +30,7 @@ struct Product {
   bool symmetric = false;
 };
 
-// The optimizer's kernels for one kind of device. A call runs all of its ops, which are
+// The kernels for one kind of device. A call runs all of its ops, which are
 // independent, and on a GPU it makes one launch on the current stream and waits for nothing.
 class Kernels {
  public:
@@ -42,12 +44,17 @@ class Kernels {
   virtual void run(std::span<const MuonOp> ops) const = 0;
   virtual void run(std::span<const AdamOp> ops) const = 0;
   virtual void run(std::span<const RowDotOp> ops) const = 0;
+  virtual void run(const RowOp& op) const = 0;
   virtual void multiply(const Product& product) const = 0;
 
  protected:
   // Multiplies a symmetric product's lower triangle as `panels` strips of rows, and mirrors it.
   void multiply_by_panels(const Product& product, int panels) const;
 };
+
+// Whether to use the GPU code that has not yet passed on a GPU; docs/gpus.md lists it. It starts as
+// true only if $MUOND_TRIAL_KERNELS is 1.
+[[nodiscard]] std::atomic<bool>& uses_trial_kernels();
 
 [[nodiscard]] const Kernels& cpu_kernels();
 // Throws kRefused for a GPU in a build without CUDA.

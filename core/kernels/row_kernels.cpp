@@ -1,19 +1,47 @@
 #include "core/kernels/row_kernels.h"
 
+#include <ATen/Parallel.h>
+
 #include <algorithm>
 #include <cmath>
 
-#include "core/kernels/scalar_maths.h"
 #include "core/kernels/vectorized.h"
 
 namespace muond::ops {
 namespace {
 
-inline float sigmoid(float x) {
-  constexpr float kLimit = 80;
-  const float from_below = x < -kLimit ? kLimit : -x;
-  return 1 / (1 + exp_in_range(from_below < -kLimit ? -kLimit : from_below));
-}
+struct Lanes {
+  template <typename Body>
+  void each(std::int64_t rows, std::int64_t cols, Body body) const {
+    for (std::int64_t row = 0; row < rows; ++row) {
+#pragma omp simd
+      for (std::int64_t i = 0; i < cols; ++i) body(row, i);
+    }
+  }
+
+  template <typename Term>
+  [[nodiscard]] float largest(std::int64_t count, Term term) const {
+    float found = -INFINITY;
+#pragma omp simd reduction(max : found)
+    for (std::int64_t i = 0; i < count; ++i) found = term(i) > found ? term(i) : found;
+    return found;
+  }
+
+  // Summing in blocks keeps the error from growing with the count.
+  template <typename Term>
+  [[nodiscard]] double sum(std::int64_t count, Term term) const {
+    constexpr std::int64_t kBlock = 1024;
+    double total = 0;
+    for (std::int64_t first = 0; first < count; first += kBlock) {
+      const std::int64_t end = std::min(count, first + kBlock);
+      float part = 0;
+#pragma omp simd reduction(+ : part)
+      for (std::int64_t i = first; i < end; ++i) part += term(i);
+      total += part;
+    }
+    return total;
+  }
+};
 
 template <typename Loop>
 MUOND_VECTORIZED void vectorized(const Loop loop) {
@@ -21,6 +49,21 @@ MUOND_VECTORIZED void vectorized(const Loop loop) {
 }
 
 }  // namespace
+
+void run_rows(const RowOp& op) {
+  constexpr std::int64_t kFewestRowsForAThread = 16;
+  std::visit(
+      [](const auto& own) {
+        at::parallel_for(0, own.rows, kFewestRowsForAThread,
+                         [&](std::int64_t begin, std::int64_t end) {
+                           vectorized([=] {
+                             for (std::int64_t row = begin; row < end; ++row)
+                               run_row(own, row, Lanes());
+                           });
+                         });
+      },
+      op);
+}
 
 template <typename T>
 void RowKernels<T>::rms_norm(std::int64_t rows, std::int64_t cols, const T* x, const T* weight,
@@ -60,77 +103,6 @@ void RowKernels<T>::rms_norm_backward(std::int64_t rows, std::int64_t cols, cons
       }
     }
   });
-}
-
-template <typename T>
-void RowKernels<T>::rotate(std::int64_t heads, std::int64_t half, const T* x, const float* cos,
-                           const float* sin, float direction, T* y) {
-  vectorized([=] {
-    for (std::int64_t at = 0; at < heads * 2 * half; at += 2 * half) {
-#pragma omp simd
-      for (std::int64_t i = 0; i < half; ++i) {
-        const float first = get(x + at + i);
-        const float second = get(x + at + half + i);
-        put(y + at + i, first * cos[i] - second * (direction * sin[i]));
-        put(y + at + half + i, second * cos[i] + first * (direction * sin[i]));
-      }
-    }
-  });
-}
-
-template <typename T>
-void RowKernels<T>::swiglu(std::int64_t count, const T* gate, const T* up, T* y) {
-  vectorized([=] {
-#pragma omp simd
-    for (std::int64_t i = 0; i < count; ++i)
-      put(y + i, get(gate + i) * sigmoid(get(gate + i)) * get(up + i));
-  });
-}
-
-template <typename T>
-void RowKernels<T>::swiglu_backward(std::int64_t count, const T* gate, const T* up,
-                                    const T* y_gradient, T* gate_gradient, T* up_gradient) {
-  vectorized([=] {
-#pragma omp simd
-    for (std::int64_t i = 0; i < count; ++i) {
-      const float g = get(gate + i);
-      const float open = sigmoid(g);
-      const float passed = get(y_gradient + i) * open;
-      put(gate_gradient + i, passed * get(up + i) * (1 + g * (1 - open)));
-      put(up_gradient + i, passed * g);
-    }
-  });
-}
-
-template <typename T>
-float RowKernels<T>::cross_entropy(std::int64_t count, T* logits, std::int64_t target,
-                                   bool to_gradient) {
-  // Summing in blocks keeps the error from growing with the vocabulary.
-  constexpr std::int64_t kBlock = 1024;
-  float loss = 0;
-  vectorized([=, &loss] {
-    float largest = -INFINITY;
-#pragma omp simd reduction(max : largest)
-    for (std::int64_t i = 0; i < count; ++i)
-      largest = get(logits + i) > largest ? get(logits + i) : largest;
-    double total = 0;
-    for (std::int64_t first = 0; first < count; first += kBlock) {
-      const std::int64_t end = std::min(count, first + kBlock);
-      float part = 0;
-#pragma omp simd reduction(+ : part)
-      for (std::int64_t i = first; i < end; ++i) part += softmax_weight(get(logits + i) - largest);
-      total += part;
-    }
-    const float wanted = get(logits + target) - largest;
-    loss = static_cast<float>(std::log(total) - wanted);
-    if (!to_gradient) return;
-    const auto share = static_cast<float>(1 / total);
-#pragma omp simd
-    for (std::int64_t i = 0; i < count; ++i)
-      put(logits + i, softmax_weight(get(logits + i) - largest) * share);
-    put(logits + target, softmax_weight(wanted) * share - 1);
-  });
-  return loss;
 }
 
 template struct RowKernels<float>;

@@ -5,17 +5,17 @@
 #include <bit>
 #include <cstdint>
 
-// Functions of one element that a compiler can vectorize in a loop.
+// Functions of one element, for a GPU or for a loop that a compiler can vectorize.
 namespace muond::ops {
 
 // BF16's own conversions go through a struct and a branch, either of which keeps a loop scalar.
-inline float get(const float* place) { return *place; }
-inline float get(const c10::BFloat16* place) {
+C10_HOST_DEVICE inline float get(const float* place) { return *place; }
+C10_HOST_DEVICE inline float get(const c10::BFloat16* place) {
   return std::bit_cast<float>(std::uint32_t{*reinterpret_cast<const std::uint16_t*>(place)} << 16);
 }
 
-inline void put(float* place, float value) { *place = value; }
-inline void put(c10::BFloat16* place, float value) {
+C10_HOST_DEVICE inline void put(float* place, float value) { *place = value; }
+C10_HOST_DEVICE inline void put(c10::BFloat16* place, float value) {
   const auto bits = std::bit_cast<std::uint32_t>(value);
   const std::uint32_t nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   const std::uint32_t is_nan = (bits & 0x7fffffff) > 0x7f800000 ? 0x7fff : 0;
@@ -23,7 +23,7 @@ inline void put(c10::BFloat16* place, float value) {
 }
 
 // For x within 80 of 0, to about one unit in the last place. It keeps a NaN.
-inline float exp_in_range(float x) {
+C10_HOST_DEVICE inline float exp_in_range(float x) {
   constexpr float kRounder = 0x1.8p23F;  // Adding it leaves the nearest integer in the low bits.
   const float shifted = x * 1.44269504F + kRounder;
   const float n = shifted - kRounder;
@@ -35,10 +35,16 @@ inline float exp_in_range(float x) {
 
 // A softmax's weight for x <= 0. Below 1e-26 it is 0, since products of such numbers are subnormal,
 // and slow.
-inline float softmax_weight(float x) {
+C10_HOST_DEVICE inline float softmax_weight(float x) {
   constexpr float kLeast = -60;
   const std::uint32_t kept = x < kLeast ? 0 : ~0U;
   return std::bit_cast<float>(std::bit_cast<std::uint32_t>(exp_in_range(x)) & kept);
+}
+
+C10_HOST_DEVICE inline float sigmoid(float x) {
+  constexpr float kLimit = 80;
+  const float from_below = x < -kLimit ? kLimit : -x;
+  return 1 / (1 + exp_in_range(from_below < -kLimit ? -kLimit : from_below));
 }
 
 }  // namespace muond::ops

@@ -72,7 +72,7 @@ MuonUpdate::MuonUpdate(const StepContext& context, NsHardware hardware)
     : context_(context),
       norms_(at::zeros({std::ssize(context.plan.matrices)},
                        at::device(context.device).dtype(at::kDouble))),
-      timer_(context.device) {
+      timer_(context.device, "newton_schulz") {
   const ShardPlan& plan = context.plan;
   const int me = context.comm.rank();
   const BufferLayout layout = lay_out_buffer(context, hardware);

@@ -36,8 +36,8 @@ OptimizerState allocate_state(const OptimizerSettings& settings,
     const auto zeros = [&] {
       return at::zeros({piece.rows, parameter.cols}, place.dtype(at::kFloat));
     };
-    own.master = zeros();
     if (parameter.route == Route::kFrozen) continue;
+    own.master = zeros();
     own.momentum = zeros();
     if (parameter.route != Route::kMuon) {
       own.variance = zeros();
@@ -53,7 +53,7 @@ ByRank state_bytes(const OptimizerSettings& settings, const std::vector<Paramete
                    const ShardPlan& plan) {
   return plan.by_rank([&](const Piece& piece) {
     const bool has_neurons = piece.matrix >= 0 && settings.muon.normuon_beta2;
-    const std::int64_t elements = plan.elements(piece);
+    const std::int64_t elements = plan.trained_elements(piece);
     return kFloatBytes * (elements * plan.tensors[piece.tensor].state_floats +
                           (has_neurons ? elements / neuron_size(parameters[piece.tensor]) : 0));
   });

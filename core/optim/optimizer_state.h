@@ -14,6 +14,7 @@ namespace muond {
 // The FP32 state of one of this rank's pieces. Each tensor is [rows, n], or undefined where the
 // route has no use for it.
 struct PieceState {
+  // A frozen piece's is a view of its weights, in their type, unless that would round it.
   at::Tensor master;
   at::Tensor momentum;         // Muon's momentum, or Adam's first moment.
   at::Tensor variance;         // Adam's second moment.
@@ -51,7 +52,7 @@ inline constexpr std::string_view kVarianceKind = "variance";
 inline constexpr std::string_view kNeuronVarianceKind = "neuron_variance";
 
 // The one place that allocates state, for a fresh start and for a load alike. All of it has its
-// starting value, except that the masters are left to the caller.
+// starting value, except that the masters are left to the caller, and frozen pieces have none.
 [[nodiscard]] OptimizerState allocate_state(const OptimizerSettings& settings,
                                             const std::vector<Parameter>& parameters,
                                             const ShardPlan& plan, int rank,

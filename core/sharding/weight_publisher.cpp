@@ -1,5 +1,7 @@
 #include "core/sharding/weight_publisher.h"
 
+#include <ATen/ops/empty.h>
+
 #include <algorithm>
 
 namespace muond {
@@ -26,7 +28,9 @@ WeightPublisher::WeightPublisher(const ShardPlan& plan, Communicator& comm,
       rows_[index] = place_in_weights(piece);
     } else if (piece.rank == comm.rank()) {
       // For FP32 weights on the masters' device, this is the masters themselves.
-      rows_[index] = masters[index].view({-1}).to(weights[piece.tensor].options());
+      const at::TensorOptions place = weights[piece.tensor].options();
+      rows_[index] = masters[index].defined() ? masters[index].view({-1}).to(place)
+                                              : at::empty({plan.elements(piece)}, place);
     }
   }
   if (sharded) std::ranges::for_each(weights_, free_storage);
@@ -35,8 +39,9 @@ WeightPublisher::WeightPublisher(const ShardPlan& plan, Communicator& comm,
 ByRank WeightPublisher::bytes(const ShardPlan& plan, std::int64_t element_bytes,
                               bool masters_on_host) {
   const bool is_a_copy = element_bytes != kFloatBytes || masters_on_host;
-  return plan.by_rank(
-      [&](const Piece& piece) { return is_a_copy ? plan.elements(piece) * element_bytes : 0; });
+  return plan.by_rank([&](const Piece& piece) {
+    return (plan.elements(piece) - (is_a_copy ? 0 : plan.trained_elements(piece))) * element_bytes;
+  });
 }
 
 // `detach` would not do: writes through it count as changes to a tensor that a graph has saved.

@@ -1,5 +1,6 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/full.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -18,6 +19,8 @@ struct Operands {
   at::Tensor values;
   at::Tensor output;
   at::Tensor log_sums;
+  // [batch, heads], in the forward pass.
+  float* largest_logits = nullptr;
 
   // Calls `work(head, offset in the queries, offset in the keys)` for each sequence's key heads.
   template <typename T, typename Work>
@@ -30,13 +33,14 @@ struct Operands {
       for (std::int64_t task = begin; task < end; ++task) {
         const std::int64_t in_keys = (task / heads * length * heads + task % heads) * width;
         const std::int64_t in_queries = in_keys * group;
-        work(CausalAttention<T>{length, width, group, heads * group * width, heads * width,
-                                queries.const_data_ptr<T>() + in_queries,
-                                keys.const_data_ptr<T>() + in_keys,
-                                values.const_data_ptr<T>() + in_keys,
-                                output.data_ptr<T>() + in_queries,
-                                log_sums.data_ptr<float>() + task * group * length},
-             in_queries, in_keys);
+        work(
+            CausalAttention<T>{
+                length, width, group, heads * group * width, heads * width,
+                queries.const_data_ptr<T>() + in_queries, keys.const_data_ptr<T>() + in_keys,
+                values.const_data_ptr<T>() + in_keys, output.data_ptr<T>() + in_queries,
+                log_sums.data_ptr<float>() + task * group * length,
+                largest_logits != nullptr ? largest_logits + task * group : nullptr},
+            in_queries, in_keys);
       }
     });
   }
@@ -50,10 +54,15 @@ struct Operands {
 
 struct Attend : torch::autograd::Function<Attend> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& queries,
-                            const at::Tensor& keys, const at::Tensor& values) {
+                            const at::Tensor& keys, const at::Tensor& values,
+                            float* largest_logits) {
     const Operands own{
-        queries, keys, values, at::empty_like(queries),
-        queries.new_empty({queries.size(0), queries.size(2), queries.size(1)}, at::kFloat)};
+        queries,
+        keys,
+        values,
+        at::empty_like(queries),
+        queries.new_empty({queries.size(0), queries.size(2), queries.size(1)}, at::kFloat),
+        largest_logits};
     own.for_each_head(
         [](const auto& head, auto /*in_queries*/, auto /*in_keys*/) { head.forward(); });
     context->save_for_backward({queries, keys, values, own.output, own.log_sums});
@@ -64,8 +73,8 @@ struct Attend : torch::autograd::Function<Attend> {
     const Tensors saved = context->get_saved_variables();
     const Operands own{saved[0], saved[1], saved[2], saved[3], saved[4]};
     const at::Tensor upstream = gradients[0].contiguous();
-    Tensors results{at::empty_like(own.queries), at::empty_like(own.keys),
-                    at::empty_like(own.values)};
+    Tensors results{
+        at::empty_like(own.queries), at::empty_like(own.keys), at::empty_like(own.values), {}};
     own.for_each_head(
         [&]<typename T>(const CausalAttention<T>& head, auto in_queries, auto in_keys) {
           head.backward({upstream.const_data_ptr<T>() + in_queries,
@@ -79,10 +88,39 @@ struct Attend : torch::autograd::Function<Attend> {
 }  // namespace
 
 at::Tensor attend(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
-                  double dropout) {
-  if (!keys.is_cpu() || dropout > 0 || !causal_attention_gains(keys.scalar_type() == at::kBFloat16))
+                  double dropout, at::Tensor* largest_logits) {
+  if (!keys.is_cpu() || dropout > 0 ||
+      !causal_attention_gains(keys.scalar_type() == at::kBFloat16)) {
+    if (largest_logits != nullptr) *largest_logits = plain::largest_logits(queries, keys);
     return plain::attend(queries, keys, values, dropout);
-  return Attend::apply(queries.contiguous(), keys.contiguous(), values.contiguous());
+  }
+  const at::Tensor largest = at::full({queries.size(0), queries.size(2)}, -INFINITY, at::kFloat);
+  at::Tensor mixed = Attend::apply(queries.contiguous(), keys.contiguous(), values.contiguous(),
+                                   largest.data_ptr<float>());
+  if (largest_logits != nullptr) *largest_logits = largest.amax(0);
+  return mixed;
+}
+
+// LibTorch's fused attention never forms the logits, so they are formed here, a strip at a time.
+at::Tensor plain::largest_logits(const at::Tensor& queries, const at::Tensor& keys) {
+  const c10::NoGradGuard no_gradients;
+  const std::int64_t length = queries.size(1);
+  const at::Tensor wide_keys =
+      keys.transpose(1, 2).to(at::kFloat).repeat_interleave(queries.size(2) / keys.size(2), 1);
+  at::Tensor largest;
+  for (std::int64_t top = 0; top < length; top += kLogitStrip) {
+    const std::int64_t end = std::min(length, top + kLogitStrip);
+    const at::Tensor future =
+        at::full({end - top, end}, -INFINITY, wide_keys.options()).triu(top + 1);
+    const at::Tensor strip = queries.transpose(1, 2)
+                                 .slice(2, top, end)
+                                 .to(at::kFloat)
+                                 .matmul(wide_keys.slice(2, 0, end).mT())
+                                 .add_(future)
+                                 .amax({0, 2, 3});
+    largest = largest.defined() ? largest.maximum(strip) : strip;
+  }
+  return largest.div(std::sqrt(static_cast<double>(queries.size(3))));
 }
 
 at::Tensor plain::attend(const at::Tensor& queries, const at::Tensor& keys,

@@ -1,24 +1,22 @@
 #include "models/decoder/decoder.h"
 
+#include <ATen/ops/_grouped_mm.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/dropout.h>
-#include <ATen/ops/embedding.h>
-#include <ATen/ops/full.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/layer_norm.h>
 #include <ATen/ops/pow.h>
 #include <ATen/ops/silu.h>
-#include <c10/core/GradMode.h>
+#include <ATen/ops/stack.h>
 
 #include <numbers>
 
-#include "models/decoder/ops.h"
+#include "core/kernels/kernels.h"
+#include "models/workload.h"
 
 namespace muond {
 namespace {
-
-constexpr std::int64_t kStrip = 128;
 
 at::Tensor rotary_frequencies(const DecoderSpec& spec) {
   const at::Tensor exponents = at::arange(0, spec.head_dim, 2, at::kFloat).div(spec.head_dim);
@@ -39,43 +37,21 @@ at::Tensor activate(const std::string& name, const at::Tensor& x) {
   return name == "relu" ? x.relu() : at::gelu(x, name == "gelu" ? "none" : "tanh");
 }
 
-// Fused attention never forms the logits, so they are formed again here, a strip at a time. Both
-// tensors are [batch, heads, length, head_dim].
-at::Tensor largest_causal_logits(const at::Tensor& queries, const at::Tensor& keys) {
-  const c10::NoGradGuard no_gradients;
-  const std::int64_t length = queries.size(2);
-  const at::Tensor wide_keys =
-      keys.to(at::kFloat).repeat_interleave(queries.size(1) / keys.size(1), 1);
-  at::Tensor largest;
-  for (std::int64_t top = 0; top < length; top += kStrip) {
-    const std::int64_t end = std::min(length, top + kStrip);
-    const at::Tensor future =
-        at::full({end - top, end}, -INFINITY, wide_keys.options()).triu(top + 1);
-    const at::Tensor strip = queries.slice(2, top, end)
-                                 .to(at::kFloat)
-                                 .matmul(wide_keys.slice(2, 0, end).mT())
-                                 .add_(future)
-                                 .amax({0, 2, 3});
-    largest = largest.defined() ? largest.maximum(strip) : strip;
-  }
-  return largest.div(std::sqrt(static_cast<double>(queries.size(3))));
-}
-
 }  // namespace
 
 Decoder::Decoder(const DecoderLayout& layout, std::span<const at::Tensor> weights,
-                 std::int64_t length, bool training)
-    : layout_(layout), spec_(layout.spec), weights_(weights), training_(training) {
+                 std::span<at::Tensor> sums, std::int64_t length)
+    : layout_(layout), spec_(layout.spec), weights_(weights), sums_(sums) {
   if (layout.positions) return;
   const at::Device device = weights.front().device();
   const at::Tensor angles = at::arange(length, at::device(device).dtype(at::kFloat))
-                                .outer(rotary_frequencies(spec_).to(device));
+                                .outer(send_to(device, rotary_frequencies(spec_)));
   cos_ = angles.cos();
   sin_ = angles.sin();
 }
 
 at::Tensor Decoder::embed(const at::Tensor& tokens) const {
-  at::Tensor x = at::embedding(weights_[layout_.embedding], tokens, spec_.padding_token);
+  at::Tensor x = ops::embed(tokens, matrix(layout_.embedding), spec_.padding_token);
   if (layout_.positions) x = x.add(weights_[*layout_.positions].narrow(0, 0, tokens.size(1)));
   return dropout(x, spec_.embedding_dropout);
 }
@@ -85,17 +61,23 @@ Decoder::LayerOutput Decoder::layer(int index, const at::Tensor& x, bool measure
   LayerOutput output;
   const at::Tensor attended = attention(layer, norm(layer.attention_norm, x),
                                         measure_logits ? &output.largest_logits : nullptr);
-  const at::Tensor middle = x.add(dropout(attended, spec_.residual_dropout));
+  const at::Tensor middle = add_linear(x, layer.output, attended);
   const at::Tensor normed = norm(layer.mlp_norm, middle);
-  const at::Tensor mixed =
-      layer.router ? experts(layer, normed, output) : mlp(layer.mlps.front(), normed);
-  output.hidden = middle.add(dropout(mixed, spec_.residual_dropout));
+  const Layout::Mlp& mlp = layer.mlps.front();
+  output.hidden = layer.router
+                      ? middle.add(dropout(experts(layer, normed, output), spec_.residual_dropout))
+                      : add_linear(middle, mlp.down, activations(mlp, normed));
   return output;
 }
 
 at::Tensor Decoder::loss(const at::Tensor& x, const at::Tensor& targets) const {
-  return ops::head_loss(norm(layout_.final_norm, x).flatten(0, 1), weights_[layout_.head],
+  return ops::head_loss(norm(layout_.final_norm, x).flatten(0, 1), matrix(layout_.head),
                         targets.flatten());
+}
+
+ops::Weight Decoder::matrix(int parameter) const {
+  const at::Tensor& values = weights_[parameter];
+  return {values, !sums_.empty() && values.requires_grad() ? &sums_[parameter] : nullptr};
 }
 
 at::Tensor Decoder::norm(const Layout::Norm& norm, const at::Tensor& x) const {
@@ -104,23 +86,47 @@ at::Tensor Decoder::norm(const Layout::Norm& norm, const at::Tensor& x) const {
                         spec_.norm_eps);
 }
 
-at::Tensor Decoder::linear(const Layout::Linear& layer, const at::Tensor& x) const {
-  at::Tensor y = ops::linear(x, weights_[layer.weight]);
-  if (layer.bias) y = y.add(weights_[*layer.bias]);
-  if (!layer.lora_a || !layer.lora_b) return y;
-  const at::Tensor narrow = ops::linear(dropout(x, spec_.lora->dropout), weights_[*layer.lora_a]);
-  return y.add(ops::linear(narrow.mul(layout_.lora_scale()), weights_[*layer.lora_b]));
+std::vector<at::Tensor> Decoder::linears(std::span<const Layout::Linear> layers,
+                                         const at::Tensor& x) const {
+  // All products of `x` go through one operator, which adds up its gradient as it goes.
+  const bool adapters_share_x = !spec_.lora || spec_.lora->dropout == 0 || sums_.empty();
+  std::vector<ops::Weight> matrices;
+  for (const Layout::Linear& layer : layers) matrices.push_back(matrix(layer.weight));
+  for (const Layout::Linear& layer : layers) {
+    if (layer.lora_a && adapters_share_x) matrices.push_back(matrix(*layer.lora_a));
+  }
+  const std::optional<int> bias = layers.front().bias;
+  const bool adds_bias = matrices.size() == 1 && bias;
+  std::vector<at::Tensor> results =
+      adds_bias ? std::vector{ops::linear(x, matrices.front(), weights_[*bias])}
+                : ops::linears(x, std::move(matrices));
+  for (std::size_t index = 0, next = layers.size(); const Layout::Linear& layer : layers) {
+    at::Tensor& y = results[index++];
+    if (layer.bias && !adds_bias) y = y.add(weights_[*layer.bias]);
+    if (!layer.lora_a || !layer.lora_b) continue;
+    const at::Tensor narrow =
+        adapters_share_x ? results[next++]
+                         : ops::linear(dropout(x, spec_.lora->dropout), matrix(*layer.lora_a));
+    y = ops::linear(narrow.mul(layout_.lora_scale()), matrix(*layer.lora_b), y);
+  }
+  results.resize(layers.size());
+  return results;
+}
+
+at::Tensor Decoder::add_linear(const at::Tensor& stream, const Layout::Linear& layer,
+                               const at::Tensor& x) const {
+  if (!layer.bias && !layer.lora_a && spec_.residual_dropout == 0)
+    return ops::linear(x, matrix(layer.weight), stream);
+  return stream.add(dropout(linears({&layer, 1}, x).front(), spec_.residual_dropout));
 }
 
 at::Tensor Decoder::dropout(const at::Tensor& x, double probability) const {
-  return training_ && probability > 0 ? at::dropout(x, probability, /*train=*/true) : x;
+  return !sums_.empty() && probability > 0 ? at::dropout(x, probability, /*train=*/true) : x;
 }
 
 at::Tensor Decoder::attention(const Layout::Layer& layer, const at::Tensor& x,
                               at::Tensor* largest_logits) const {
-  std::vector<at::Tensor> qkv;
-  qkv.reserve(3);
-  for (const Layout::Linear& projection : layer.qkv) qkv.push_back(linear(projection, x));
+  std::vector<at::Tensor> qkv = linears(layer.qkv, x);
   if (qkv.size() == 1)
     qkv = qkv.front().split_with_sizes(layout_.parameters[layer.qkv.front().weight].blocks, 2);
   for (int part = 0; at::Tensor& heads : qkv) {
@@ -132,84 +138,73 @@ at::Tensor Decoder::attention(const Layout::Layer& layer, const at::Tensor& x,
     }
     ++part;
   }
-  if (largest_logits != nullptr)
-    *largest_logits = largest_causal_logits(qkv[0].transpose(1, 2), qkv[1].transpose(1, 2));
-  const at::Tensor mixed =
-      ops::attend(qkv[0], qkv[1], qkv[2], training_ ? spec_.attention_dropout : 0);
-  return linear(layer.output, mixed.flatten(2));
+  return ops::attend(qkv[0], qkv[1], qkv[2], sums_.empty() ? 0 : spec_.attention_dropout,
+                     largest_logits)
+      .flatten(2);
 }
 
-at::Tensor Decoder::mlp(const Layout::Mlp& mlp, const at::Tensor& x) const {
-  const std::string& activation = spec_.activation;
-  const at::Tensor up = linear(mlp.up, x);
-  if (!mlp.gate) return linear(mlp.down, activate(activation, up));
-  const at::Tensor gate = linear(*mlp.gate, x);
-  return linear(mlp.down,
-                activation == "silu" ? ops::swiglu(gate, up) : activate(activation, gate).mul(up));
+at::Tensor Decoder::activations(const Layout::Mlp& mlp, const at::Tensor& x) const {
+  if (!mlp.gate) return activate(spec_.activation, linears({&mlp.up, 1}, x).front());
+  const std::vector<at::Tensor> both = linears(std::array{*mlp.gate, mlp.up}, x);
+  return gated(both[0], both[1]);
 }
 
-// An expert without tokens still runs, on no rows, so that its gradient is zero and not absent.
+at::Tensor Decoder::gated(const at::Tensor& gate, const at::Tensor& up) const {
+  return spec_.activation == "silu" ? ops::swiglu(gate, up)
+                                    : activate(spec_.activation, gate).mul(up);
+}
+
 at::Tensor Decoder::experts(const Layout::Layer& layer, const at::Tensor& x,
                             LayerOutput& output) const {
   const std::int64_t per_token = spec_.experts_per_token;
   const at::Tensor tokens = x.flatten(0, 1);
   const at::Tensor probabilities =
-      ops::linear(tokens, weights_[layer.router.value_or(0)]).softmax(1, at::kFloat);
+      ops::linear(tokens, matrix(layer.router.value_or(0))).softmax(1, at::kFloat);
   auto [shares, chosen] = probabilities.topk(per_token, 1);
   if (spec_.normalizes_shares) shares = shares.div(shares.sum(1, /*keepdim=*/true));
   output.router_probabilities = probabilities.sum(0);
-  output.router_counts = chosen.flatten().cpu().bincount({}, spec_.experts);
+  output.router_counts =
+      chosen.reshape({-1, 1}).eq(at::arange(spec_.experts, chosen.options())).sum(0);
 
   const at::Tensor by_expert = chosen.flatten().argsort(/*stable=*/true, 0);
-  std::vector<at::Tensor> parts =
-      tokens.index_select(0, by_expert.div(per_token, "floor"))
-          .split_with_sizes(
-              {output.router_counts.const_data_ptr<std::int64_t>(), layer.mlps.size()});
-  for (std::size_t expert = 0; expert < parts.size(); ++expert)
-    parts[expert] = mlp(layer.mlps[expert], parts[expert]);
-  const at::Tensor by_token =
-      at::cat(parts).index_select(0, by_expert.argsort()).unflatten(0, {-1, per_token});
+  const at::Tensor sorted = tokens.index_select(0, by_expert.div(per_token, "floor"));
+  // The grouped product takes only BF16, in rows of whole vectors.
+  const bool at_once = uses_trial_kernels() && x.scalar_type() == at::kBFloat16 && !spec_.lora &&
+                       !spec_.mlp_bias && (spec_.hidden_size | spec_.expert_size) % 8 == 0;
+  const at::Tensor by_token = (at_once ? experts_at_once(layer, sorted, output.router_counts)
+                                       : experts_in_turn(layer, sorted, output.router_counts))
+                                  .index_select(0, by_expert.argsort())
+                                  .unflatten(0, {-1, per_token});
   return by_token.mul(shares.to(x.scalar_type()).unsqueeze(2)).sum(1).view_as(x);
 }
 
-// This counts the tensors that autograd saves in the functions above, so it changes with them.
-std::int64_t Decoder::bytes(const DecoderSpec& spec, const Load& load) {
-  const std::int64_t width = spec.hidden_size;
-  const std::int64_t queries = spec.heads * spec.head_dim;
-  const bool expands_keys = load.on_gpu && load.element_bytes == 4;
-  const std::int64_t keys = expands_keys ? queries : spec.key_heads * spec.head_dim;
-  const std::int64_t tokens = load.sequences * load.length;
-
-  // In elements per token. The two norms keep their inputs, and the next products their outputs.
-  std::int64_t layer = 4 * width + 2 * (queries + keys);
-  if (!spec.names.query_norm.empty()) layer += queries + keys;
-  if (spec.residual_dropout > 0) layer += 2 * width;
-  // The CPU's fused attention has no dropout, so all of the attention weights are kept.
-  if (spec.attention_dropout > 0 && !load.on_gpu) layer += 3 * spec.heads * load.length;
-  // Only the CPU has the fused SwiGLU, which does not keep the activation's output.
-  const std::int64_t per_unit =
-      !spec.is_gated() ? 2 : (!load.on_gpu && spec.activation == "silu" ? 3 : 4);
-  const std::int64_t dense = layer + per_unit * spec.intermediate_size;
-  const std::int64_t sparse =
-      layer + spec.experts_per_token * (per_unit * spec.expert_size + 2 * width) + 2 * spec.experts;
-
-  std::int64_t kept = 0;
-  std::int64_t largest = 0;
-  for (const bool has_experts : spec.has_experts) {
-    kept += load.recomputes ? width : (has_experts ? sparse : dense);
-    largest = std::max(largest, has_experts ? sparse : dense);
+// An expert without tokens still runs, on no rows, so that its gradient is zero and not absent.
+at::Tensor Decoder::experts_in_turn(const Layout::Layer& layer, const at::Tensor& tokens,
+                                    const at::Tensor& counts) const {
+  const at::Tensor on_host = counts.cpu();
+  std::vector<at::Tensor> parts =
+      tokens.split_with_sizes({on_host.const_data_ptr<std::int64_t>(), layer.mlps.size()});
+  for (std::size_t expert = 0; const Layout::Mlp& mlp : layer.mlps) {
+    at::Tensor& part = parts[expert++];
+    part = linears({&mlp.down, 1}, activations(mlp, part)).front();
   }
-  // A layer's backward pass makes about as much again as the layer kept.
-  std::int64_t working = tokens * largest * load.element_bytes * (load.recomputes ? 2 : 1);
-  // Deterministic attention on a GPU keeps an FP32 gradient of the queries for each multiprocessor.
-  constexpr std::int64_t kMultiprocessors = 132;
-  if (load.on_gpu)
-    working += (kMultiprocessors + load.sequences * spec.heads) * load.length * spec.head_dim * 4;
-  if (load.measures_logits)
-    working = std::max(working, tokens * (2 * queries + spec.heads * kStrip) * 4);
-  return tokens * (kept + 2 * width) * load.element_bytes +
-         std::max(working, ops::head_loss_bytes(tokens, spec.vocab_size, width, load.element_bytes,
-                                                load.on_gpu));
+  return at::cat(parts);
+}
+
+// The counts stay on the device, so the host never waits for it.
+at::Tensor Decoder::experts_at_once(const Layout::Layer& layer, const at::Tensor& tokens,
+                                    const at::Tensor& counts) const {
+  const at::Tensor ends = counts.cumsum(0, at::kInt);
+  const auto product = [&](const at::Tensor& x, const auto& choose) {
+    std::vector<at::Tensor> matrices;
+    matrices.reserve(layer.mlps.size());
+    for (const Layout::Mlp& mlp : layer.mlps) matrices.push_back(weights_[choose(mlp).weight]);
+    return at::_grouped_mm(x, at::stack(matrices).mT(), ends);
+  };
+  const at::Tensor gate =
+      product(tokens, [](const auto& mlp) { return mlp.gate.value_or(mlp.up); });
+  const at::Tensor up = product(tokens, [](const auto& mlp) { return mlp.up; });
+  return product(gated(gate, up), [](const auto& mlp) { return mlp.down; });
 }
 
 }  // namespace muond

@@ -5,10 +5,11 @@
 #include <span>
 
 #include "models/decoder/decoder_layout.h"
+#include "models/decoder/ops.h"
 
 namespace muond {
 
-// The maths of a built-in model's stages, for sequences of one length. Autograd sees all of it.
+// The maths of a built-in model's stages, for sequences of one length.
 class Decoder {
  public:
   struct LayerOutput {
@@ -20,42 +21,45 @@ class Decoder {
     at::Tensor largest_logits;
   };
 
-  // `layout` and `weights` outlive it. Dropout is on in `training`.
-  Decoder(const DecoderLayout& layout, std::span<const at::Tensor> weights, std::int64_t length,
-          bool training);
+  // The arguments outlive it. The matrices' gradients go into `sums`, and the others through
+  // autograd. Without sums it does not train, and has no dropout.
+  Decoder(const DecoderLayout& layout, std::span<const at::Tensor> weights,
+          std::span<at::Tensor> sums, std::int64_t length);
 
   [[nodiscard]] at::Tensor embed(const at::Tensor& tokens) const;
   [[nodiscard]] LayerOutput layer(int index, const at::Tensor& x, bool measure_logits) const;
   // Summed over the targets that are not negative.
   [[nodiscard]] at::Tensor loss(const at::Tensor& x, const at::Tensor& targets) const;
 
-  // What a pass over `sequences` holds at its peak. A recomputed layer keeps only its input.
-  struct Load {
-    std::int64_t sequences;
-    std::int64_t length;
-    std::int64_t element_bytes;
-    bool on_gpu;
-    bool recomputes;
-    bool measures_logits;
-  };
-  [[nodiscard]] static std::int64_t bytes(const DecoderSpec& spec, const Load& load);
-
  private:
   using Layout = DecoderLayout;
 
+  [[nodiscard]] ops::Weight matrix(int parameter) const;
   [[nodiscard]] at::Tensor norm(const Layout::Norm& norm, const at::Tensor& x) const;
-  [[nodiscard]] at::Tensor linear(const Layout::Linear& layer, const at::Tensor& x) const;
+  // The layers' results for one input.
+  [[nodiscard]] std::vector<at::Tensor> linears(std::span<const Layout::Linear> layers,
+                                                const at::Tensor& x) const;
+  // The layer's result after dropout, added to the residual stream.
+  [[nodiscard]] at::Tensor add_linear(const at::Tensor& stream, const Layout::Linear& layer,
+                                      const at::Tensor& x) const;
   [[nodiscard]] at::Tensor dropout(const at::Tensor& x, double probability) const;
+  // These two stop before the block's last linear layer.
   [[nodiscard]] at::Tensor attention(const Layout::Layer& layer, const at::Tensor& x,
                                      at::Tensor* largest_logits) const;
-  [[nodiscard]] at::Tensor mlp(const Layout::Mlp& mlp, const at::Tensor& x) const;
+  [[nodiscard]] at::Tensor activations(const Layout::Mlp& mlp, const at::Tensor& x) const;
+  [[nodiscard]] at::Tensor gated(const at::Tensor& gate, const at::Tensor& up) const;
   [[nodiscard]] at::Tensor experts(const Layout::Layer& layer, const at::Tensor& x,
                                    LayerOutput& output) const;
+  // Both take the tokens sorted by expert, and each expert's count of them.
+  [[nodiscard]] at::Tensor experts_in_turn(const Layout::Layer& layer, const at::Tensor& tokens,
+                                           const at::Tensor& counts) const;
+  [[nodiscard]] at::Tensor experts_at_once(const Layout::Layer& layer, const at::Tensor& tokens,
+                                           const at::Tensor& counts) const;
 
   const Layout& layout_;
   const DecoderSpec& spec_;
   std::span<const at::Tensor> weights_;
-  bool training_;
+  std::span<at::Tensor> sums_;
   // [length, head_dim / 2]; undefined for learned positions.
   at::Tensor cos_;
   at::Tensor sin_;

@@ -1,7 +1,7 @@
 #include "models/decoder/decoder_pass.h"
 
-#include <ATen/ops/full_like.h>
 #include <ATen/ops/stack.h>
+#include <ATen/record_function.h>
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/autograd.h>
 
@@ -10,34 +10,49 @@
 namespace muond {
 namespace {
 
-class DecoderPass final : public Pass {
+class DecoderPass {
  public:
-  DecoderPass(const LanguageSpec& spec, const DecoderLayout& layout,
-              std::span<const at::Tensor> weights, const TokenBatch& batch,
-              DecoderPassOptions options)
+  DecoderPass(const LanguageSpec& spec, const DecoderLayout& layout, const TokenBatch& batch,
+              Pass& pass)
       : spec_(spec),
         layout_(layout),
-        weights_(weights),
-        options_(options),
-        decoder_(layout, weights, batch.inputs.size(1), options.training_index.has_value()),
-        targets_(batch.targets.to(weights.front().device())),
+        pass_(pass),
+        weights_(pass.weights),
+        training_(!pass.sums.empty()),
+        decoder_(layout, weights_, pass.sums, batch.inputs.size(1)),
+        targets_(send_to(weights_.front().device(), batch.targets)),
         stages_(layout.stages.size()) {
-    stages_.front().input = batch.inputs.to(targets_.device());
+    stages_.front().input = send_to(targets_.device(), batch.inputs);
     figures_.targets = batch.targets.ne(kNoTarget).sum().item<double>();
-    figures_.data_ms = options.data_ms;
   }
 
-  void forward(int stage) override {
+  Figures run() {
+    const auto count = static_cast<int>(stages_.size());
+    for (int stage = 0; stage < count; ++stage) forward(stage);
+    for (int stage = count - 1; training_ && stage >= 0; --stage) backward(stage);
+    return figures_;
+  }
+
+ private:
+  struct Stage {
+    at::Tensor input;
+    Decoder::LayerOutput output;
+    // It, or a stage before it, has a weight to train.
+    bool is_trained = false;
+  };
+
+  void forward(int stage) {
+    pass_.forward(stage);
+    RECORD_USER_SCOPE("forward");
     Stage& own = stages_[stage];
-    const bool training = options_.training_index.has_value();
     const bool is_last = stage + 1 == std::ssize(stages_);
-    own.is_trained = training && (own.input.requires_grad() ||
-                                  std::ranges::any_of(layout_.stages[stage], [&](int index) {
-                                    return weights_[index].requires_grad();
-                                  }));
+    own.is_trained = training_ && (own.input.requires_grad() ||
+                                   std::ranges::any_of(layout_.stages[stage], [&](int index) {
+                                     return weights_[index].requires_grad();
+                                   }));
     const c10::AutoGradMode keep_graph(own.is_trained &&
                                        (is_last || !spec_.activation_checkpointing));
-    run(stage, options_.measure_logits);
+    compute(stage, training_ && (pass_.is_measured || spec_.qk_clip));
     if (own.output.largest_logits.defined()) logits_.push_back(own.output.largest_logits);
     if (is_last) {
       conclude();
@@ -47,12 +62,13 @@ class DecoderPass final : public Pass {
     if (!own.is_trained) own.input = own.output.hidden = at::Tensor();
   }
 
-  std::vector<at::Tensor> backward(int stage) override {
+  void backward(int stage) {
     Stage& own = stages_[stage];
+    if (!own.is_trained) return;
+    pass_.backward(stage);
+    RECORD_USER_SCOPE("backward");
     const std::vector<int>& parameters = layout_.stages[stage];
-    std::vector<at::Tensor> gradients(parameters.size());
-    if (!own.is_trained) return gradients;
-    if (!own.output.hidden.requires_grad()) run(stage, /*measure_logits=*/false);
+    if (!own.output.hidden.requires_grad()) compute(stage, /*measure_logits=*/false);
 
     std::vector<at::Tensor> outputs{own.output.hidden};
     std::vector<at::Tensor> seeds{std::exchange(upstream_, {})};
@@ -67,31 +83,23 @@ class DecoderPass final : public Pass {
     }
     if (own.input.requires_grad()) inputs.push_back(own.input);
 
-    const std::vector<at::Tensor> found = torch::autograd::grad(outputs, inputs, seeds);
+    // A matrix's gradient is not among these: its operator has added it to the sum.
+    const std::vector<at::Tensor> found =
+        torch::autograd::grad(outputs, inputs, seeds, /*retain_graph=*/false,
+                              /*create_graph=*/false, /*allow_unused=*/true);
     auto next = found.begin();
-    for (std::size_t i = 0; i < parameters.size(); ++i) {
-      if (weights_[parameters[i]].requires_grad()) gradients[i] = *next++;
+    for (const int index : parameters) {
+      if (!weights_[index].requires_grad()) continue;
+      if (const at::Tensor& gradient = *next++; gradient.defined())
+        pass_.add_gradient(index, gradient);
     }
     if (next != found.end()) upstream_ = *next;
     own = {};
-    return gradients;
   }
 
-  [[nodiscard]] Figures figures() const override { return figures_; }
-
- private:
-  struct Stage {
-    at::Tensor input;
-    Decoder::LayerOutput output;
-    // It, or a stage before it, has a weight to train.
-    bool is_trained = false;
-  };
-
-  void run(int stage, bool measure_logits) {
+  void compute(int stage, bool measure_logits) {
     Stage& own = stages_[stage];
-    if (options_.training_index) {
-      seed_dropout(targets_.device(), spec_.batching.seed, *options_.training_index, stage);
-    }
+    if (training_) seed_dropout(targets_.device(), spec_.batching.seed, pass_.index, stage);
     if (stage == 0) {
       own.output.hidden = decoder_.embed(own.input);
     } else if (stage + 1 < std::ssize(stages_)) {
@@ -104,7 +112,7 @@ class DecoderPass final : public Pass {
   void conclude() {
     figures_.loss = stages_.back().output.hidden.detach();
     if (!logits_.empty()) figures_.notes[kLargestLogits] = at::stack(logits_);
-    if (!options_.training_index) return;
+    if (!training_) return;
     upstream_ = figures_.loss.new_ones({});
 
     // As in `transformers`, the balancing loss pools all layers: it is the expert count times the
@@ -120,7 +128,7 @@ class DecoderPass final : public Pass {
     const double rows = static_cast<double>(targets_.numel() * std::ssize(counts));
     const at::Tensor slopes = at::stack(counts)
                                   .sum(0)
-                                  .to(targets_.device(), at::kFloat)
+                                  .to(at::kFloat)
                                   .mul(static_cast<double>(layout_.spec.experts) / (rows * rows));
     figures_.notes[kBalancingLoss] = at::stack(probabilities).sum(0).mul(slopes).sum();
     // Multiplied by the count of targets, because the step divides all gradients by it.
@@ -129,8 +137,9 @@ class DecoderPass final : public Pass {
 
   const LanguageSpec& spec_;
   const DecoderLayout& layout_;
+  Pass& pass_;
   std::span<const at::Tensor> weights_;
-  DecoderPassOptions options_;
+  bool training_;
   Decoder decoder_;
   at::Tensor targets_;
   std::vector<Stage> stages_;
@@ -143,10 +152,9 @@ class DecoderPass final : public Pass {
 
 }  // namespace
 
-std::unique_ptr<Pass> make_decoder_pass(const LanguageSpec& spec, const DecoderLayout& layout,
-                                        std::span<const at::Tensor> weights,
-                                        const TokenBatch& batch, DecoderPassOptions options) {
-  return std::make_unique<DecoderPass>(spec, layout, weights, batch, options);
+Figures run_decoder(const LanguageSpec& spec, const DecoderLayout& layout, const TokenBatch& batch,
+                    Pass& pass) {
+  return DecoderPass(spec, layout, batch, pass).run();
 }
 
 }  // namespace muond

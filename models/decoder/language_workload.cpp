@@ -2,7 +2,7 @@
 #include <ATen/ops/full.h>
 
 #include "core/base/stopwatch.h"
-#include "models/decoder/decoder.h"
+#include "models/decoder/decoder_cost.h"
 #include "models/decoder/decoder_pass.h"
 #include "models/decoder/pretrained.h"
 #include "models/decoder/random_start.h"
@@ -48,29 +48,28 @@ class LanguageWorkload final : public Workload {
     return digest.hex();
   }
 
-  [[nodiscard]] std::unique_ptr<Pass> training_pass(std::int64_t index,
-                                                    std::span<const at::Tensor> weights,
-                                                    bool is_measured) const override {
+  [[nodiscard]] Figures train(Pass& pass) const override {
     const Stopwatch reading;
-    const TokenBatch batch = data_.training_batch(index);
-    return make_decoder_pass(spec_, layout_, weights, batch,
-                             {index, is_measured || spec_.qk_clip, reading.milliseconds()});
+    const TokenBatch batch = data_.training_batch(pass.index);
+    const double data_ms = reading.milliseconds();
+    Figures figures = run_decoder(spec_, layout_, batch, pass);
+    figures.data_ms = data_ms;
+    return figures;
   }
 
   [[nodiscard]] std::int64_t validation_batches() const override {
     return data_.validation_batches();
   }
-  [[nodiscard]] std::unique_ptr<Pass> validation_pass(
-      std::int64_t index, std::span<const at::Tensor> weights) const override {
-    return make_decoder_pass(spec_, layout_, weights, data_.validation_batch(index), {});
+  [[nodiscard]] Figures validate(Pass& pass) const override {
+    return run_decoder(spec_, layout_, data_.validation_batch(pass.index), pass);
   }
 
-  [[nodiscard]] Conclusion conclude(std::span<const Pass::Figures> own, bool is_measured,
+  [[nodiscard]] Conclusion conclude(std::span<const Figures> own, bool is_measured,
                                     Communicator& comm) const override {
     Conclusion conclusion;
     if (spec_.decoder.experts > 0) {
       std::vector<double> terms;
-      for (const Pass::Figures& pass : own) {
+      for (const Figures& pass : own) {
         if (pass.notes.contains(kBalancingLoss))
           terms.push_back(pass.notes.at(kBalancingLoss).item<double>());
       }
@@ -92,18 +91,28 @@ class LanguageWorkload final : public Workload {
 
   [[nodiscard]] std::int64_t activation_bytes(at::ScalarType weight_type, bool on_gpu,
                                               bool is_measured) const override {
-    return Decoder::bytes(spec_.decoder,
-                          {spec_.batching.micro_batch_size, spec_.data.sequence_length,
-                           static_cast<std::int64_t>(c10::elementSize(weight_type)), on_gpu,
-                           spec_.activation_checkpointing, is_measured || spec_.qk_clip});
+    return decoder_pass_bytes(spec_.decoder,
+                              {spec_.batching.micro_batch_size, spec_.data.sequence_length,
+                               static_cast<std::int64_t>(c10::elementSize(weight_type)), on_gpu,
+                               spec_.activation_checkpointing, is_measured || spec_.qk_clip});
+  }
+
+  [[nodiscard]] bool starts_in_bf16() const override {
+    return pretrained_ && pretrained_->is_bf16();
+  }
+
+  [[nodiscard]] double flops(std::span<const at::Tensor> weights) const override {
+    const std::int64_t length = spec_.data.sequence_length;
+    return static_cast<double>(spec_.batching.micro_batch_size * length) *
+           decoder_flops_per_token(layout_, weights, length);
   }
 
  private:
   // Collective. Over all ranks: [layers, heads], on the CPU.
-  [[nodiscard]] at::Tensor largest_logits(std::span<const Pass::Figures> passes,
+  [[nodiscard]] at::Tensor largest_logits(std::span<const Figures> passes,
                                           Communicator& comm) const {
     at::Tensor own = at::full({spec_.decoder.layers, spec_.decoder.heads}, -INFINITY, at::kFloat);
-    for (const Pass::Figures& pass : passes) own = own.maximum(pass.notes.at(kLargestLogits).cpu());
+    for (const Figures& pass : passes) own = own.maximum(pass.notes.at(kLargestLogits).cpu());
     at::Tensor largest = own.clone();
     for (const std::string& bytes : all_gather(comm, std::string(bytes_of(own)))) {
       bytes.copy(static_cast<char*>(own.data_ptr()), own.nbytes());

@@ -85,6 +85,12 @@ at::Tensor Pretrained::read(int parameter, std::int64_t first, std::int64_t coun
   return stored.view(entry->shape).t().flatten().narrow(0, first, count);
 }
 
+bool Pretrained::is_bf16() const {
+  return std::ranges::all_of(sources_, [](const Source& own) {
+    return own.entry == nullptr || own.entry->type == at::kBFloat16;
+  });
+}
+
 void Pretrained::add_to_digest(Hasher& digest) const {
   for (const SafetensorsFile& file : files_) file.file().add_to_digest(digest);
 }

@@ -19,6 +19,7 @@ class Pretrained {
   // transposed.
   [[nodiscard]] at::Tensor read(int parameter, std::int64_t first, std::int64_t count) const;
 
+  [[nodiscard]] bool is_bf16() const;
   void add_to_digest(Hasher& digest) const;
 
  private:

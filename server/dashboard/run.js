@@ -8,6 +8,7 @@ export const CHARTS = [
   ["rates", "Learning rates", ["lr_muon", "lr_adamw"]],
   ["norm", "Gradient norm", ["grad_norm"]],
   ["speed", "Tokens per second", ["tokens_per_second"]],
+  ["mfu", "Model FLOPs utilization", ["mfu"]],
   ["time", "Milliseconds per step", ["step_ms", "optimizer_ms"]],
   ["logit", "Largest attention logit", ["max_attention_logit"]],
   ["aux", "Balancing loss", ["aux_loss"]],

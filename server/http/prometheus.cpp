@@ -48,6 +48,7 @@ void add_step(const Series& run, const v1::StepMetrics& row) {
   if (row.has_grad_norm()) run.gauge("run_gradient_norm", "Before clipping.", row.grad_norm());
   if (row.has_tokens_per_second())
     run.gauge("run_tokens_per_second", "In the last step.", row.tokens_per_second());
+  if (row.has_mfu()) run.gauge("run_model_flops_utilization", "In the last step.", row.mfu());
   const auto rate = [&](const char* group, double value) {
     run.with("group", group).gauge("run_learning_rate", "The last step's rate.", value);
   };

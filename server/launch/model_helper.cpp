@@ -104,6 +104,12 @@ v1::HostReport ModelHelper::probe() const {
   return read_json_file<v1::HostReport>(scratch / "report.json");
 }
 
+v1::KernelReport ModelHelper::check_kernels(const std::string& device) const {
+  const ScratchFolder scratch(home_);
+  run({"check", device, scratch / "report.json"}, scratch);
+  return read_json_file<v1::KernelReport>(scratch / "report.json");
+}
+
 v1::HostReport ModelHelper::find_gpus() const {
   // Without NVIDIA's driver there is nothing to ask, and the daemon starts sooner.
   if (!has_nvidia_driver()) return {};

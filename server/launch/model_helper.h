@@ -28,6 +28,7 @@ class ModelHelper {
 
   // Throws if the worker cannot start.
   [[nodiscard]] v1::HostReport probe() const;
+  [[nodiscard]] v1::KernelReport check_kernels(const std::string& device) const;
   // Empty on a host without a driver. A worker that cannot start is reported as the GPUs' problem.
   [[nodiscard]] v1::HostReport find_gpus() const;
 

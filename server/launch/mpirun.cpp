@@ -41,7 +41,7 @@ fs::path find_mpirun(const v1::DaemonConfig& config) {
 // NCCL_HOSTID tells hosts apart, so it must not travel to another.
 bool travels_to_ranks(const std::string& name) {
   return (name.starts_with("NCCL_") && name != "NCCL_HOSTID") || name.starts_with("PYTORCH_") ||
-         name == "MUOND_PYTHON" || name == "PYTHONPATH";
+         name == "MUOND_PYTHON" || name == "MUOND_TRIAL_KERNELS" || name == "PYTHONPATH";
 }
 
 // What every rank gets, on any host. ssh itself passes on no variables.

@@ -109,7 +109,9 @@ void Admission::add_notes(const ResolvedJob& resolved, v1::Plan& plan) const {
     plan.add_placement_notes(text);
   };
   const v1::Job& job = resolved.job;
+  const bool is_deterministic = job.training().deterministic();
   if (job.resources().device() != "cuda") {
+    if (!is_deterministic) note("`training.deterministic: false` changes nothing on the CPU");
     if (resolved.device_was_auto && !found_.gpu_problem().empty())
       note("`device: auto` chose the CPU on a host with NVIDIA's driver: " + found_.gpu_problem());
     return;
@@ -119,6 +121,8 @@ void Admission::add_notes(const ResolvedJob& resolved, v1::Plan& plan) const {
         "training.precision is fp32, in which a recent GPU's products are many times slower than "
         "in bf16; `precision: bf16` still keeps the masters and the optimizer's state in FP32");
   }
+  if (!is_deterministic)
+    note("training.deterministic is false, so no other run or restart will repeat these bits");
   if (gpu_bytes_needed(plan) > gpu_bytes_)
     note("the job may run out of memory: " + describe_gpu_shortage(plan, gpu_bytes_));
 }

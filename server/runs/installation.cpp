@@ -55,6 +55,28 @@ class Inspection {
     }
   }
 
+  void check_kernels(const ModelHelper& helper, const std::string& device) {
+    const std::string topic = device + " kernels";
+    const auto names = [](const auto& list) { return first_few({list.begin(), list.end()}, 4); };
+    try {
+      const v1::KernelReport report = helper.check_kernels(device);
+      if (report.failed().empty()) {
+        add(topic, Finding::ok, fmt::format("{} results agree with plain ATen", report.results()));
+      } else {
+        add(topic, Finding::failed,
+            fmt::format("plain ATen gives other results for {}; do not train on this device with "
+                        "this build",
+                        names(report.failed())));
+      }
+      if (!report.failed_on_trial().empty()) {
+        add("trial kernels", Finding::skipped,
+            fmt::format("they are off, and must stay so: {}", names(report.failed_on_trial())));
+      }
+    } catch (const Error& error) {
+      add(topic, Finding::failed, error.what());
+    }
+  }
+
   bool check_mpi() {
     try {
       add("MPI", Finding::ok, admission_.check_mpi());
@@ -117,6 +139,9 @@ v1::Installation check_installation(const DaemonHome& home, const Admission& adm
       fmt::format("muond {} at {}", status.version(), sibling_program("muond").string()));
   const std::optional<v1::HostReport> worker = inspection.check_worker(helper);
   if (worker) inspection.check_gpus(*worker);
+  if (worker) inspection.check_kernels(helper, "cpu");
+  if (worker && !worker->gpus().empty() && admission.gpus() > 0)
+    inspection.check_kernels(helper, "cuda");
   const bool has_mpi = inspection.check_mpi();
   const bool has_home = inspection.check_home();
   inspection.check_hosts(status);

@@ -1,12 +1,16 @@
-"""A job's step in PyTorch: Hugging Face's Llama under DDP, torch.optim.Muon and fused AdamW.
+"""A job's step in PyTorch at its best: Hugging Face's model with fused attention under DDP and
+autocast, fused AdamW and torch.optim.Muon, with peft for LoRA.
 
-    baseline.py JOB_JSON eager|compile
+    baseline.py JOB_JSON STEPS
 
-Prints the median `step_ms` and `optimizer_ms`, as muond defines them.
+Each line of input names what to compile: any of `model` and `muon`. It answers with a line of the
+median `step_ms` and `optimizer_ms`, as muond defines them, and the peak memory so far.
 """
 
 import contextlib
+import functools
 import json
+import resource
 import statistics
 import sys
 import tempfile
@@ -15,63 +19,165 @@ import time
 import torch
 import transformers
 from torch import distributed
+from torch.optim import _muon
 
-WARM_UP_STEPS = 2
-# Where BF16 products are emulated, one step is enough to tell, after that which compiles.
-LONG_STEP_SECONDS = 5
+# Where a step is this long, no other comes after the first that is timed.
+LONG_STEP_SECONDS = 3
 
 
-def train(rank, job, mode, meeting_place):
-    torch.set_num_threads(1)
-    ranks, training, length = (
-        job["resources"]["ranks"],
-        job["training"],
-        job["data"]["sequence_length"],
-    )
-    distributed.init_process_group(
-        "gloo", f"file://{meeting_place}/store", rank=rank, world_size=ranks
-    )
-    keys = {key: value for key, value in job["model"].items() if key != "type"}
-    model = transformers.LlamaForCausalLM(
-        transformers.LlamaConfig(vocab_size=256, use_cache=False, **keys)
-    )
-    hidden = [p for name, p in model.named_parameters() if "_proj" in name]
-    rest = [p for name, p in model.named_parameters() if "_proj" not in name]
-    optimizers = [torch.optim.Muon(hidden), torch.optim.AdamW(rest, fused=True)]
-    if mode == "compile":
-        model.compile()
-    wrapped = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    own_batches = training["batch_size"] // training["micro_batch_size"] // ranks
+def build(keys):
+    keys = dict(keys)
+    lora = keys.pop("lora", None)
+    if "from" in keys:
+        model = transformers.AutoModelForCausalLM.from_pretrained(keys["from"], dtype=torch.float32)
+    else:
+        config = transformers.AutoConfig.for_model(keys.pop("type"), **{"vocab_size": 256} | keys)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    model.config.use_cache = False
+    if lora:
+        import peft
 
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(r=lora["rank"], target_modules="all-linear")
+        )
+    return model.train()
+
+
+class Either(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+        self.losses = {False: self.loss, True: torch.compile(self.loss)}
+
+    def loss(self, tokens):
+        return self.model(input_ids=tokens, labels=tokens).loss
+
+    def forward(self, tokens, compiled):
+        return self.losses[compiled](tokens)
+
+
+class Muon:
+    """torch.optim.Muon, which sees a stack of experts as its matrices.
+
+    Compiled, it is that optimizer's whole update of one matrix. That is done once for each shape,
+    where compiling `step` would take minutes for every hundred matrices.
+    """
+
+    def __init__(self, parameters):
+        self.parameters = parameters
+        self.matrices = [m for p in parameters for m in p.detach().view(-1, *p.shape[-2:])]
+        self.optimizer = torch.optim.Muon(self.matrices)
+        keys = {key: value for key, value in self.optimizer.defaults.items() if key != "params"}
+        update = functools.partial(_muon._single_tensor_muon, has_complex=False, **keys)
+        self.update = torch.compile(update, dynamic=False)
+
+    @torch.no_grad()
+    def step(self, compiled):
+        gradients = [g for p in self.parameters for g in p.grad.view(-1, *p.shape[-2:])]
+        for matrix, gradient in zip(self.matrices, gradients, strict=True):
+            matrix.grad = gradient
+        if compiled and self.optimizer.state:
+            for matrix in self.matrices:
+                momentum = self.optimizer.state[matrix]["momentum_buffer"]
+                self.update([matrix.detach()], [matrix.grad.detach()], [momentum])
+        else:
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+class Trainer:
+    def __init__(self, job):
+        self.training, self.length = job["training"], job["data"]["sequence_length"]
+        self.device, ranks = job["resources"]["device"], job["resources"]["ranks"]
+        with torch.device(self.device):
+            self.model = Either(build(job["model"]))
+        trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        hidden = {
+            name
+            for name, p in trained.items()
+            if p.dim() > 1 and (".layers." in name or ".h." in name) and "mlp.gate." not in name
+        }
+        self.muon = Muon([p for name, p in trained.items() if name in hidden])
+        rest = [p for name, p in trained.items() if name not in hidden]
+        self.adamw = torch.optim.AdamW([{"params": rest}], fused=True)
+        self.wrapped = self.model
+        if ranks > 1:
+            self.wrapped = torch.nn.parallel.DistributedDataParallel(
+                self.model, gradient_as_bucket_view=True
+            )
+        self.batches = self.training["batch_size"] // self.training["micro_batch_size"] // ranks
+
+    def now(self):
+        torch.get_device_module(self.device).synchronize()
+        return time.perf_counter()
+
+    def step(self, compiled):
+        """The seconds of the step, and of its update."""
+        start = self.now()
+        shape = (self.training["micro_batch_size"], self.length)
+        for index in range(self.batches):
+            waits = self.wrapped is not self.model and index + 1 < self.batches
+            with self.wrapped.no_sync() if waits else contextlib.nullcontext():
+                is_bf16 = self.training.get("precision") == "bf16"
+                with torch.autocast(self.device, torch.bfloat16, enabled=is_bf16):
+                    tokens = torch.randint(256, shape, device=self.device)
+                    loss = self.wrapped(tokens, "model" in compiled)
+                (loss / self.batches).backward()
+        reduced = self.now()
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.training["max_grad_norm"])
+        self.muon.step("muon" in compiled)
+        self.adamw.step()
+        self.model.zero_grad()
+        end = self.now()
+        return end - start, end - reduced
+
+
+def measure(trainer, compiled, steps):
     times = []
-    for _ in range(training["steps"]):
-        start = time.perf_counter()
-        for index in range(own_batches):
-            tokens = torch.randint(256, (training["micro_batch_size"], length))
-            with wrapped.no_sync() if index + 1 < own_batches else contextlib.nullcontext():
-                with torch.autocast("cpu", enabled=training.get("precision") == "bf16"):
-                    loss = wrapped(tokens, labels=tokens).loss
-                (loss / own_batches).backward()
-        reduced = time.perf_counter()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), training["max_grad_norm"])
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-        times.append((time.perf_counter() - start, time.perf_counter() - reduced))
+    while len(times) < steps:
+        times.append(trainer.step(compiled))
         longest = torch.tensor(times[-1][0])
         distributed.all_reduce(longest, distributed.ReduceOp.MAX)
-        if longest > LONG_STEP_SECONDS and len(times) > (mode == "compile"):
+        if longest > LONG_STEP_SECONDS:
             break
-    if rank == 0:
-        timed = times[WARM_UP_STEPS:] or times[-1:]
-        step, optimizer = (1000 * statistics.median(own) for own in zip(*timed, strict=True))
-        print(json.dumps({"step_ms": step, "optimizer_ms": optimizer}))
+    step, optimizer = (1000 * statistics.median(own) for own in zip(*times, strict=True))
+    peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    if trainer.device == "cuda":
+        peak = torch.cuda.max_memory_reserved()
+        # The other side needs the room for its turn.
+        torch.cuda.empty_cache()
+    return {"step_ms": step, "optimizer_ms": optimizer, "peak_bytes": peak}
+
+
+def serve(rank, job, steps, meeting_place, orders):
+    torch.set_num_threads(1)
+    torch.compiler.config.recompile_limit = 64
+    distributed.init_process_group(
+        "gloo", f"file://{meeting_place}/store", rank=rank, world_size=job["resources"]["ranks"]
+    )
+    trainer, warm = Trainer(job), set()
+    while True:
+        line = [orders.readline() if rank == 0 else None]
+        distributed.broadcast_object_list(line)
+        if not line[0]:
+            break
+        compiled = line[0].split()
+        if line[0] not in warm or trainer.device == "cuda":
+            warm.add(line[0])
+            trainer.step(compiled)
+        found = measure(trainer, compiled, steps)
+        if rank == 0:
+            print(json.dumps(found), flush=True)
     distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
     job = json.loads(sys.argv[1])
-    with tempfile.TemporaryDirectory() as folder:
+    # A forked process closes `sys.stdin`, but not another file on its descriptor.
+    with tempfile.TemporaryDirectory() as folder, open(0, closefd=False) as orders:
         torch.multiprocessing.start_processes(
-            train, (job, sys.argv[2], folder), job["resources"]["ranks"], start_method="fork"
+            serve,
+            (job, int(sys.argv[2]), folder, orders),
+            job["resources"]["ranks"],
+            start_method="fork",
         )

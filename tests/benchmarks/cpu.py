@@ -1,7 +1,6 @@
 """muond against baseline.py and against itself, in turns, at one thread per rank."""
 
 import argparse
-import json
 import os
 import shutil
 import statistics
@@ -13,7 +12,9 @@ from pathlib import Path
 import yaml
 
 from support.daemon import AVX2, ROOT, changed, temporary_daemon
+from support.turns import against_peer, in_turns, ours, peer, ratios, report, spread
 
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WHOLE = {
     "model": {
         "type": "llama",
@@ -47,29 +48,6 @@ OPTIMIZER = changed(
 )
 
 
-def in_turns(sides, rounds):
-    """By side, the median of each figure."""
-    results = [{name: side() for name, side in sides.items()} for _ in range(rounds)]
-    return {
-        name: {
-            key: statistics.median(own[name][key] for own in results) for key in results[0][name]
-        }
-        for name in sides
-    }
-
-
-def ours(daemon, job):
-    def measure():
-        rows = daemon.metrics(daemon.train(job))[2:]
-        return {
-            key: statistics.median(row[key] for row in rows)
-            for key in rows[0]
-            if key.endswith("_ms")
-        }
-
-    return measure
-
-
 def side_by_side(daemon, job):
     """Two runs at once that share nothing but the host. At each step the slower one counts."""
 
@@ -81,19 +59,6 @@ def side_by_side(daemon, job):
         return {key: statistics.median(max(row[key] for row in own) for own in steps)}
 
     return measure
-
-
-def theirs(job, mode="eager"):
-    command = [sys.executable, Path(__file__).with_name("baseline.py"), json.dumps(job), mode]
-    return lambda: json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-
-
-def report(title, baseline, own, key):
-    print(
-        f"{title}: {own[key]:.0f} ms against {baseline[key]:.0f} ms, "
-        f"{baseline[key] / own[key]:.2f} times as fast",
-        flush=True,
-    )
 
 
 def peak(precision):
@@ -120,9 +85,9 @@ def report_against_peak(daemon, job, own):
         "newton_schulz_ms": (plan["ranks"][0]["newton_schulz_flops"], method.split()[0]),
     }
     for key, (flops, precision) in work.items():
-        rate, most = flops / own[key] / 1e6, peak(precision)
+        rate, most = flops / own.median(key) / 1e6, peak(precision)
         print(
-            f"  {key} {own[key]:.0f}: {flops / 1e9:.1f} GFLOP, {rate / most:.0%} of a large "
+            f"  {key} {own.median(key):.0f}: {flops / 1e9:.1f} GFLOP, {rate / most:.0%} of a large "
             f"{precision} product's {most:.0f} GFLOP/s per core"
         )
 
@@ -130,8 +95,9 @@ def report_against_peak(daemon, job, own):
 def optimizer(daemon, rounds):
     for ranks in (2, 1):
         job = changed(OPTIMIZER, {"resources.ranks": ranks})
-        found = in_turns({"torch": theirs(job), "muond": ours(daemon, job)}, rounds)
-        report(f"optimizer step, {ranks} ranks", found["torch"], found["muond"], "optimizer_ms")
+        with peer(job, ["eager"]) as sides:
+            found = in_turns(sides | {"muond": ours(daemon, job)}, rounds)
+        report(f"optimizer step, {ranks} ranks", found["eager"], found["muond"], "optimizer_ms")
     held = [
         worker["state_bytes"] for worker in daemon.train(OPTIMIZER, "--until=0")["last_workers"]
     ]
@@ -140,10 +106,24 @@ def optimizer(daemon, rounds):
 
 def whole_step(daemon, rounds, precision="fp32"):
     job = changed(WHOLE, {"training.precision": precision})
-    sides = {"eager": theirs(job), "compile": theirs(job, "compile"), "muond": ours(daemon, job)}
-    found = in_turns(sides, rounds)
-    for mode in ("eager", "compile"):
-        report(f"whole step in {precision}, against {mode}", found[mode], found["muond"], "step_ms")
+    against_peer(f"whole step in {precision}", daemon, job, rounds)
+
+
+def smollm(daemon, rounds):
+    import huggingface_hub
+
+    files = ["config.json", "model.safetensors"]
+    folder = huggingface_hub.snapshot_download(SMOLLM, allow_patterns=files)
+    keys = {
+        "model": {"from": folder},
+        "data.sequence_length": 512,
+        "data.format": "text",
+        "training.steps": 3,
+        "training.batch_size": 2,
+        "training.micro_batch_size": 1,
+    }
+    for name, method in {"LoRA": {"model.lora": {"rank": 8}}, "full": {}}.items():
+        against_peer(f"SmolLM2, {name}", daemon, changed(WHOLE, keys | method), rounds)
 
 
 def itself(daemon, rounds):
@@ -156,8 +136,13 @@ def itself(daemon, rounds):
     sides = {name: ours(daemon, job) for name, job in jobs.items()}
     sides["apart"] = side_by_side(daemon, changed(jobs["alone"], {"training.batch_size": 8}))
     found = in_turns(sides, 5 * rounds)
-    muon, adamw = found["muon"]["step_ms"], found["adamw"]["step_ms"]
-    print(f"Muon adds {muon / adamw - 1:.1%} to AdamW's step of {adamw:.0f} ms")
+    added = [ratio - 1 for ratio in ratios(found["muon"], found["adamw"], "step_ms")]
+    muon, adamw = (found[name].median("optimizer_ms") for name in ("muon", "adamw"))
+    step = found["adamw"].median("step_ms")
+    print(
+        f"Muon adds {spread(added, '.1%')} to AdamW's step of {step:.0f} ms; "
+        f"the updates alone differ by {(muon - adamw) / step:.1%} of it"
+    )
     report("2 ranks against 1", found["alone"], found["muon"], "step_ms")
     report(
         "  the host's limit, from the passes of two unrelated runs at half the batch",
@@ -166,7 +151,8 @@ def itself(daemon, rounds):
         "forward_backward_ms",
     )
     for name in ("alone", "muon"):
-        print(f"  {name}: " + ", ".join(f"{key} {ms:.0f}" for key, ms in found[name].items()))
+        phases = [key for key in found[name][0] if key.endswith("_ms")]
+        print(f"  {name}: " + ", ".join(f"{key} {found[name].median(key):.0f}" for key in phases))
     report_against_peak(daemon, WHOLE, found["muon"])
 
 
@@ -190,7 +176,7 @@ def first_step(daemon, rounds):
 
     print(
         "submit to first step, starting the daemon too: "
-        f"{in_turns({'': measure}, rounds)['']['seconds']:.2f} s"
+        f"{in_turns({'': measure}, rounds)[''].median('seconds'):.2f} s"
     )
 
 
@@ -231,7 +217,8 @@ def growth(daemon, _):
 
 if __name__ == "__main__":
     parts = {
-        part.__name__: part for part in (optimizer, whole_step, itself, bf16, first_step, growth)
+        part.__name__: part
+        for part in (optimizer, whole_step, itself, bf16, smollm, first_step, growth)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; default: all")
@@ -241,6 +228,6 @@ if __name__ == "__main__":
     os.environ |= AVX2 if arguments.avx2 else {}
     with temporary_daemon() as daemon:
         # Inductor's shared cache would hand code for one vector width to a run at another.
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(daemon.folder / "inductor")
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(daemon.folder / "inductor"))
         for name in arguments.parts or parts:
             parts[name](daemon, arguments.rounds)

@@ -1,7 +1,6 @@
 """The optimizer step on one GPU, against torch.optim.Muon with fused AdamW.
 
-Both sides start from FP32 gradients on the device and end with FP32 weights, without clipping.
-muond's time includes the gradient norm and the check that all gradients are finite.
+Both sides start from FP32 gradients on the device and end with FP32 weights, and both clip.
 """
 
 import statistics
@@ -13,6 +12,8 @@ import torch
 from support.core import Rank, muond_core
 
 ROUNDS = 5
+# So high that the gradients, which both sides share, stay as they are.
+MAX_GRAD_NORM = 1e9
 STEPS_PER_ROUND = 5
 
 
@@ -52,13 +53,19 @@ def torch_step(weights, gradients, with_muon):
     optimizers = [torch.optim.AdamW(rest, fused=True)] + (
         [torch.optim.Muon(hidden)] if hidden else []
     )
-    return lambda: [optimizer.step() for optimizer in optimizers]
+
+    def step():
+        torch.nn.utils.clip_grad_norm_(parameters.values(), MAX_GRAD_NORM)
+        for optimizer in optimizers:
+            optimizer.step()
+
+    return step
 
 
 def muond_step(weights, gradients, with_muon):
     comm = muond_core.nccl_world(muond_core.thread_world(1)[0], torch.device("cuda", 0), 60.0)
     routes = [{"match": "embedding" if with_muon else "*", "to": "adamw"}]
-    rank = Rank(comm, weights, {}, routes=routes)
+    rank = Rank(comm, weights, {"max_grad_norm": MAX_GRAD_NORM}, routes=routes)
     lane = list(gradients.values())
 
     def step():
@@ -109,4 +116,7 @@ if __name__ == "__main__":
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     for model, shapes in MODELS.items():
         print(f"{model}, Muon + AdamW: {compare(shapes, True)}")
+        muond_core.use_trial_kernels(True)
+        print(f"{model}, with the trial kernels: {compare(shapes, True)}")
+        muond_core.use_trial_kernels(False)
         print(f"{model}, AdamW alone: {compare(shapes, False)}")

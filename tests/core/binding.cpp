@@ -231,12 +231,32 @@ void bind_library(py::module_& module) {
 }
 
 void bind_operators(py::module_& module) {
-  module.def("linear", ops::linear).def("plain_linear", ops::plain::linear);
+  // A Weight's sum lives in the Python object, which the test keeps until it has read it.
+  struct Sum {
+    at::Tensor values;
+  };
+  py::class_<Sum>(module, "Sum").def(py::init()).def_readonly("values", &Sum::values);
+  module.def("linear", [](const at::Tensor& x, const at::Tensor& weight, Sum& sum,
+                          const std::optional<at::Tensor>& addend) {
+    return ops::linear(x, {weight, &sum.values}, addend.value_or(at::Tensor()));
+  });
+  module.def("head_loss", [](const at::Tensor& x, const at::Tensor& weight, Sum& sum,
+                             const at::Tensor& targets) {
+    return ops::head_loss(x, {weight, &sum.values}, targets);
+  });
+  module.def("largest_logits", [](const at::Tensor& queries, const at::Tensor& keys) {
+    at::Tensor largest;
+    std::ignore = ops::attend(queries, keys, keys, 0, &largest);
+    return largest;
+  });
+  module.def("use_trial_kernels", [](bool is_on) { uses_trial_kernels() = is_on; });
   module.def("rms_norm", ops::rms_norm).def("plain_rms_norm", ops::plain::rms_norm);
   module.def("rotate", ops::rotate).def("plain_rotate", ops::plain::rotate);
   module.def("swiglu", ops::swiglu).def("plain_swiglu", ops::plain::swiglu);
-  module.def("attend", ops::attend).def("plain_attend", ops::plain::attend);
-  module.def("head_loss", ops::head_loss);
+  module.def("attend",
+             [](const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
+                double dropout) { return ops::attend(queries, keys, values, dropout); });
+  module.def("plain_attend", ops::plain::attend);
 }
 
 }  // namespace

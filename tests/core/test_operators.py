@@ -12,15 +12,12 @@ from support.core import muond_core
 from support.daemon import AVX2
 
 ANGLES = torch.rand(37, 5, generator=torch.Generator().manual_seed(0)) * 6
-TARGETS = torch.arange(600) * 31 % 20_000 * (torch.arange(600) % 7 > 0) - 100 * (
+TARGETS = torch.arange(600) * 31 % 20_001 * (torch.arange(600) % 7 > 0) - 100 * (
     torch.arange(600) % 7 == 0
 )
 
 # The inputs' shapes, and then the other arguments.
 CASES = {
-    "linear": ([(3, 37, 19), (23, 19)], []),
-    # Multiples of 64, which go to oneDNN on AMD.
-    "linear-aligned": ([(2, 64, 256), (192, 256)], []),
     "rms_norm": ([(9, 37, 53), (53,)], [1e-6]),
     "rotate": ([(9, 37, 3, 10)], [ANGLES.cos(), ANGLES.sin()]),
     "swiglu": ([(301, 257), (301, 257)], []),
@@ -28,40 +25,92 @@ CASES = {
     # Shared key heads, and a length and a width that fill no whole block.
     "attend-ragged": ([(2, 149, 6, 40), (2, 149, 2, 40), (2, 149, 2, 40)], [0.0]),
     "attend-short": ([(3, 2, 2, 8)] * 3, [0.0]),
-    "head_loss": ([(600, 8), (20_000, 8)], [TARGETS]),
 }
 
 
-def plain_head_loss(x, weight, targets):
-    return cross_entropy(x @ weight.T, targets, reduction="sum")
+@pytest.fixture(params=["in use", "on trial"])
+def kernels(request):
+    muond_core.use_trial_kernels(request.param == "on trial")
+    yield
+    muond_core.use_trial_kernels(False)
+
+
+def draw(shapes, device, dtype):
+    numbers = torch.Generator().manual_seed(2)
+    return [torch.randn(shape, generator=numbers).to(device, dtype) for shape in shapes]
+
+
+def assert_as_near_as_plain(all_ours, all_unfused, all_exact, dtype):
+    """No further from FP64 than the plain form is in the same type, but for a last rounding."""
+    for ours, unfused, exact in zip(all_ours, all_unfused, all_exact, strict=True):
+        allowed = 1.5 * (unfused - exact).norm() + torch.finfo(dtype).eps * exact.norm()
+        assert (ours - exact).norm() <= allowed
 
 
 def with_gradients(function, inputs, others):
     inputs = [x.clone().requires_grad_() for x in inputs]
     result = function(*inputs, *others)
     seed = torch.randn(result.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
-    return result, *torch.autograd.grad(result, inputs, seed.to(result))
+    seed = seed if result.dim() > 0 else torch.ones(())
+    return [result, *torch.autograd.grad(result, inputs, seed.to(result), allow_unused=True)]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("case", CASES)
-def test_value_and_gradients(case, dtype, device):
+def test_value_and_gradients(case, dtype, device, kernels):
     name = case.partition("-")[0]
     shapes, others = CASES[case]
-    numbers = torch.Generator().manual_seed(2)
-    inputs = [torch.randn(shape, generator=numbers).to(device, dtype) for shape in shapes]
+    inputs = draw(shapes, device, dtype)
     others = [x.to(device) if torch.is_tensor(x) else x for x in others]
-    plain = getattr(muond_core, f"plain_{name}", plain_head_loss)
-    for ours, unfused, exact in zip(
+    plain = getattr(muond_core, f"plain_{name}")
+    assert_as_near_as_plain(
         with_gradients(getattr(muond_core, name), inputs, others),
         with_gradients(plain, inputs, others),
         with_gradients(plain, [x.double() for x in inputs], others),
-        strict=True,
-    ):
-        # No further from FP64 than the plain form is in the same type, but for a last rounding.
-        assert (ours - exact).norm() <= 1.5 * (unfused - exact).norm() + torch.finfo(
-            dtype
-        ).eps * exact.norm()
+        dtype,
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(3, 37, 19), (23, 19)],
+        [(3, 37, 19), (23, 19), (23,)],
+        # More than a block of the product along every side, and a residual stream.
+        [(2, 420, 530), (801, 530), (2, 420, 801)],
+        [(600, 8), (20_001, 8)],
+    ],
+    ids=["linear", "with a bias", "with a residual", "head"],
+)
+def test_a_matrixs_gradients_add_up_in_its_fp32_sum(shapes, dtype, device, kernels):
+    inputs, total, targets = draw(shapes, device, dtype), muond_core.Sum(), TARGETS.to(device)
+    is_head = len(shapes[0]) == 2
+
+    def fused(x, weight, addend=None):
+        function = muond_core.head_loss if is_head else muond_core.linear
+        return function(x, weight, total, targets if is_head else addend)
+
+    def plain(x, weight, addend=0):
+        y = x @ weight.T + addend
+        return cross_entropy(y, targets, reduction="sum") if is_head else y
+
+    with_gradients(fused, inputs, [])
+    ours = with_gradients(fused, inputs, [])
+    assert ours[2] is None and total.values.dtype == torch.float32
+    ours[2] = total.values / 2
+    exact = with_gradients(plain, [x.double() for x in inputs], [])
+    assert_as_near_as_plain(ours, with_gradients(plain, inputs, []), exact, dtype)
+
+
+def test_the_largest_logits_are_by_head_and_leave_out_the_future_and_the_padding(device):
+    queries, keys = draw([(2, 149, 6, 40), (2, 149, 2, 40)], device, torch.float32)
+    queries[:, :, 0], keys[:, :, 0] = queries[:, :, 0].abs(), -keys[:, :, 0].abs()
+    logits = torch.einsum("bqhn,bkhn->hbqk", queries, keys.repeat_interleave(3, 2)) / 40**0.5
+    future = torch.ones(149, 149, dtype=torch.bool, device=device).triu(1)
+    expected = logits.masked_fill(future, -torch.inf).amax((1, 2, 3))
+    assert expected[0] < 0
+    torch.testing.assert_close(muond_core.largest_logits(queries, keys), expected)
 
 
 def test_the_gate_is_accurate_over_the_whole_range_and_keeps_nan():
@@ -82,7 +131,15 @@ def test_attention_takes_huge_logits_keeps_nan_and_sees_no_later_position():
     assert spoilt[0, :70].equal(ours[0, :70]) and spoilt[0, 70:].isnan().all()
 
 
-def test_attention_passes_when_held_to_avx2():
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "attend and not cuda"]
+def test_they_pass_when_held_to_avx2():
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        __file__,
+        "-k",
+        "(attend or fp32_sum) and not cuda and not trial",
+    ]
     result = subprocess.run(command, env=os.environ | AVX2, capture_output=True, text=True)
-    assert "6 passed" in result.stdout, result.stdout
+    assert "14 passed" in result.stdout, result.stdout

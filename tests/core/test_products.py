@@ -9,7 +9,8 @@ from support.core import muond_core
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("symmetric", [False, True])
 @pytest.mark.parametrize(
-    ("rows", "depth"), [(1, 1), (1, 6), (7, 3), (16, 32), (49, 17), (300, 1101), (1100, 40)]
+    ("rows", "depth"),
+    [(1, 1), (1, 6), (7, 3), (16, 32), (49, 17), (300, 1101), (1100, 40), (401, 1026)],
 )
 def test_every_layout_is_rounded_once(rows, depth, symmetric, dtype, device):
     numbers = torch.Generator().manual_seed(0)
@@ -30,3 +31,17 @@ def test_every_layout_is_rounded_once(rows, depth, symmetric, dtype, device):
                 # Half a unit in the last place, and FP32's error in the sum.
                 limit = torch.finfo(dtype).eps / 2 * exact.abs() + 2**-20 * sizes + 2**-24
                 assert ((out - exact).abs() <= limit).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_nan_beside_a_matrix_stays_out_and_nothing_beside_the_result_is_written(dtype):
+    def framed(rows, cols):
+        frame = torch.full((1, rows + 2, cols + 40), torch.nan, dtype=dtype)
+        return frame, frame[:, 1:-1, 3 : 3 + cols].copy_(torch.randint(-2, 3, (1, rows, cols)))
+
+    for a in (framed(21, 35)[1], framed(35, 21)[1].mT):
+        for b in (framed(35, 50)[1], framed(50, 35)[1].mT):
+            frame, out = framed(21, 50)
+            muond_core.multiply(out, a, b, 1, None, 0, False)
+            assert out.float().equal(a.float() @ b.float())
+            assert frame.isnan().sum() == frame.numel() - out.numel()

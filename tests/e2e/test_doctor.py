@@ -10,7 +10,7 @@ def test_a_sound_installation_passes_and_is_left_as_it_was(own_muond):
     found = findings(own_muond)
     assert {
         found[topic][0]
-        for topic in ("worker", "MPI", "state folder", "cpu, 1 rank", "cpu, 2 ranks")
+        for topic in ("worker", "cpu kernels", "MPI", "state folder", "cpu, 1 rank", "cpu, 2 ranks")
     } == {"ok"}
     assert found["cpu, 1 rank"][1].split()[-1] == found["cpu, 2 ranks"][1].split()[-1]
     assert own_muond.json("list")["runs"] == []

@@ -4,7 +4,6 @@
 #include <gmock/gmock.h>
 
 #include "common/json.h"
-#include "models/whole_pass.h"
 #include "tests/worker/world.h"
 
 namespace muond {
@@ -21,18 +20,17 @@ class Masked final : public Workload {
   }
   [[nodiscard]] std::string data_digest() const override { return {}; }
 
-  [[nodiscard]] std::unique_ptr<Pass> training_pass(std::int64_t index, std::span<const at::Tensor>,
-                                                    bool) const override {
-    const std::vector<double>& own = losses_.at(index);
-    const at::Tensor total = at::full({1}, std::reduce(own.begin(), own.end()), at::kFloat);
-    return std::make_unique<WholePass>(std::vector{total.clone()},
-                                       Pass::Figures{total, static_cast<double>(own.size())});
+  [[nodiscard]] Figures train(Pass& pass) const override {
+    Figures figures = validate(pass);
+    pass.add_gradient(0, figures.loss.clone());
+    return figures;
   }
 
   [[nodiscard]] std::int64_t validation_batches() const override { return 3; }
-  [[nodiscard]] std::unique_ptr<Pass> validation_pass(
-      std::int64_t index, std::span<const at::Tensor> weights) const override {
-    return training_pass(index, weights, false);
+  [[nodiscard]] Figures validate(Pass& pass) const override {
+    const std::vector<double>& own = losses_.at(pass.index);
+    return {at::full({1}, std::reduce(own.begin(), own.end()), at::kFloat),
+            static_cast<double>(own.size())};
   }
 
  private:

@@ -6,6 +6,7 @@
 #include "core/base/stopwatch.h"
 #include "core/state/fingerprint.h"
 #include "worker/train/environment.h"
+#include "worker/train/peak_rate.h"
 
 namespace muond {
 
@@ -17,8 +18,8 @@ Engine::Engine(const v1::Job& job, const Workload& workload, v1::Environment env
       environment_(std::move(environment)),
       host_(host),
       device_comm_(device_comm, device),
-      passes_timer_(device),
-      update_timer_(device),
+      passes_timer_(device, "forward_backward"),
+      update_timer_(device, "optimizer"),
       schedules_(schedules_of(job)) {
   const SessionSettings settings = session_settings(job, hardware_of(environment_));
   for (const ParameterSpec& spec : workload.parameters()) {
@@ -30,6 +31,8 @@ Engine::Engine(const v1::Job& job, const Workload& workload, v1::Environment env
     weights_[index++].set_requires_grad(parameter.route != Route::kFrozen);
   }
   lanes_ = std::make_unique<LaneRunner>(lanes_of(job), workload, weights_, *session_, host);
+  if (const double flops = workload.flops(weights_) * lanes_of(job).micro_batches; flops > 0)
+    ms_at_peak_ = 1000 * flops / exact_total(host, std::array{peak_flops(job, device)});
 }
 
 void Engine::start_from(const StartingPoint& start) {
@@ -66,7 +69,7 @@ Engine::Step Engine::train_step() {
   extras.measure = training.stats_every() > 0 &&
                    (step_ % training.stats_every() == 0 || step_ == training.steps());
 
-  std::vector<Pass::Figures> figures;
+  std::vector<Figures> figures;
   passes_timer_.time([&] { figures = lanes_->train(micro_batches_taken_, extras.measure); });
   const std::size_t talks_in_passes = talking.count();
   micro_batches_taken_ += lanes_of(job_).micro_batches;
@@ -96,7 +99,7 @@ Engine::Step Engine::train_step() {
     if (std::isfinite(value)) v1::StepMetrics::GetReflection()->SetDouble(&metrics, field, value);
   }
 
-  for (const Pass::Figures& own : figures) metrics.set_data_ms(metrics.data_ms() + own.data_ms);
+  for (const Figures& own : figures) metrics.set_data_ms(metrics.data_ms() + own.data_ms);
   const double own_ms = passes_timer_.milliseconds() - talking.milliseconds(talks_in_passes);
   metrics.set_forward_backward_ms(std::max(0.0, own_ms - metrics.data_ms()));
   metrics.set_optimizer_ms(update_timer_.milliseconds());
@@ -108,6 +111,7 @@ Engine::Step Engine::train_step() {
   result.pass_microseconds = sum(host_, result.pass_microseconds);
   metrics.set_step_ms(whole_step.milliseconds());
   if (targets > 0) metrics.set_tokens_per_second(targets / metrics.step_ms() * 1000);
+  if (ms_at_peak_ > 0) metrics.set_mfu(ms_at_peak_ / metrics.step_ms());
   return result;
 }
 
@@ -145,27 +149,27 @@ void Engine::add_report(const StepReport& report, Step& step) {
 
 // The totals use the device's communicator because it throws once it has aborted, and the figures
 // of such a step are worthless.
-double Engine::total_loss(const std::vector<Pass::Figures>& own) {
+double Engine::total_loss(const std::vector<Figures>& own) {
   std::vector<double> terms;
-  for (const Pass::Figures& pass : own) {
+  for (const Figures& pass : own) {
     if (pass.loss.defined()) terms.push_back(pass.loss.item<double>());
   }
   return exact_total(device_comm_, terms);
 }
 
-double Engine::total_targets(const std::vector<Pass::Figures>& own) {
+double Engine::total_targets(const std::vector<Figures>& own) {
   std::vector<double> terms(own.size());
-  std::ranges::transform(own, terms.begin(), &Pass::Figures::targets);
+  std::ranges::transform(own, terms.begin(), &Figures::targets);
   return exact_total(device_comm_, terms);
 }
 
 std::optional<double> Engine::evaluate(const std::function<bool()>& interrupted) {
   constexpr std::int64_t kRoundsBetweenChecks = 4;
-  std::vector<Pass::Figures> figures;
+  std::vector<Figures> figures;
   for (std::int64_t round = 0; round * host_.world_size() < workload_.validation_batches();
        ++round) {
     if (round > 0 && round % kRoundsBetweenChecks == 0 && interrupted()) return std::nullopt;
-    Pass::Figures& own =
+    Figures& own =
         figures.emplace_back(lanes_->validate(round * host_.world_size() + host_.rank()));
     // This waits for the device, so that the host cannot run a whole validation set ahead.
     if (own.loss.defined()) own.loss = own.loss.cpu();

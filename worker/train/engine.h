@@ -52,8 +52,8 @@ class Engine {
  private:
   void add_report(const StepReport& report, Step& step);
   // Collective. The sum of all ranks' losses, and of their targets.
-  [[nodiscard]] double total_loss(const std::vector<Pass::Figures>& own);
-  [[nodiscard]] double total_targets(const std::vector<Pass::Figures>& own);
+  [[nodiscard]] double total_loss(const std::vector<Figures>& own);
+  [[nodiscard]] double total_targets(const std::vector<Figures>& own);
 
   v1::Job job_;
   const Workload& workload_;
@@ -67,6 +67,8 @@ class Engine {
   std::vector<at::Tensor> weights_;
   std::unique_ptr<Session> session_;
   std::unique_ptr<LaneRunner> lanes_;
+  // What the model's products in a step would take at all ranks' peak rate, or 0.
+  double ms_at_peak_ = 0;
   std::int64_t step_ = 0;
   // Not a multiple of the step in a fork that changed the batch size.
   std::int64_t micro_batches_taken_ = 0;

@@ -27,10 +27,10 @@ void remove_openmp_registration() {
   ::shm_unlink(fmt::format("/__KMP_REGISTERED_LIB_{}_{}", ::getpid(), ::getuid()).c_str());
 }
 
-void prepare_process(int threads, c10::Device device, bool memory_is_tight) {
-  at::set_num_threads(threads);
+void prepare_process(const v1::Job& job, c10::Device device) {
+  at::set_num_threads(job.resources().threads_per_rank());
   remove_openmp_registration();
-  if (memory_is_tight) {
+  if (job.resources().weights() == "sharded") {
     // Layers that come and go would leave the heap full of holes.
     mallopt(M_MMAP_THRESHOLD, 1 << 20);
   } else {
@@ -40,7 +40,10 @@ void prepare_process(int threads, c10::Device device, bool memory_is_tight) {
     mallopt(M_TRIM_THRESHOLD, std::numeric_limits<int>::max());
   }
   if (!device.is_cuda()) return;
-  at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
+  // A job from before that key is deterministic.
+  const bool is_deterministic =
+      !job.training().has_deterministic() || job.training().deterministic();
+  at::globalContext().setDeterministicAlgorithms(is_deterministic, /*warn_only=*/false);
   at::globalContext().setAllowTF32CuDNN(false);
   at::globalContext().setDeterministicFillUninitializedMemory(false);
 }

@@ -16,7 +16,7 @@ void remove_openmp_registration();
 
 // Fixes this process's thread count, allocator and choice of kernels. Call it before any tensor
 // work.
-void prepare_process(int threads, c10::Device device, bool memory_is_tight);
+void prepare_process(const v1::Job& job, c10::Device device);
 
 // Collective. Describes the ranks' common environment. If `saved` is that of an earlier attempt on
 // the same kind of device, its choice for `ns_precision: auto` is kept. Adds a warning for each

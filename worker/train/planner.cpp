@@ -40,7 +40,20 @@ void add_ranks(v1::Plan& plan, const SessionPlan& session, const Workload& workl
   const int ranks = session.shards.world_size;
   const LaneRunner::Bytes whole =
       LaneRunner::bytes(workload, session, weight_type_of(job), measures);
-  for (int rank = 0; const RankCost& cost : session.costs(lanes, weight_type_of(job), measures)) {
+  const ShardPlan& shards = session.shards;
+  const ByRank frozen_in_fp32 = shards.by_rank([&](const Piece& piece) {
+    const bool is_frozen = !shards.tensors[piece.tensor].trainable;
+    return is_frozen && weight_type_of(job) != at::kFloat ? shards.elements(piece) * kFloatBytes
+                                                          : 0;
+  });
+  for (int rank = 0; RankCost cost : session.costs(lanes, weight_type_of(job), measures)) {
+    const std::int64_t snapshot =
+        cost.state_bytes + (workload.starts_in_bf16() ? frozen_in_fp32[rank] : 0);
+    // Frozen weights that BF16 would round have masters after all.
+    if (!workload.starts_in_bf16()) {
+      cost.state_bytes += frozen_in_fp32[rank];
+      cost.lasting_bytes += frozen_in_fp32[rank];
+    }
     v1::RankPlan& row = *plan.add_ranks();
     row.set_rank(rank);
     row.set_lanes((lanes + ranks - 1 - rank++) / ranks);
@@ -56,7 +69,7 @@ void add_ranks(v1::Plan& plan, const SessionPlan& session, const Workload& workl
         std::max(row.lanes() > 0 ? whole.gradients + whole.pass : 0, update);
     // A GPU's allocator holds about a tenth more than its tensors take. A save's snapshot is on the
     // host, where it lives beside the next step.
-    row.set_memory_bytes(tensors + (on_gpu ? tensors / 10 : cost.state_bytes));
+    row.set_memory_bytes(tensors + (on_gpu ? tensors / 10 : snapshot));
   }
 }
 
@@ -104,6 +117,12 @@ v1::Plan plan_job(const v1::Job& job, const std::optional<fs::path>& fork_from,
                     "training.micro_batch_size gives more lanes",
                     job.training().lanes(), ranks));
     plan.add_placement_notes(*plan.notes().rbegin());
+  }
+  for (const std::int64_t step : job.training().profile_steps()) {
+    if (step <= job.training().steps()) continue;
+    plan.add_notes(
+        fmt::format("training.profile_steps has {}, which is after the last step", step));
+    break;
   }
   for (const std::string& doubt : workload->doubts()) plan.add_notes(doubt);
   if (fork_from) {

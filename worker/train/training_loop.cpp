@@ -16,6 +16,7 @@
 #include "worker/train/environment.h"
 #include "worker/train/health_watch.h"
 #include "worker/train/journal.h"
+#include "worker/train/step_profile.h"
 #include "worker/train/world.h"
 
 namespace muond {
@@ -32,7 +33,8 @@ class TrainingLoop {
   // `journal` is null on every rank but 0.
   TrainingLoop(const RunFolder& folder, const v1::Attempt& attempt, const Workload& workload,
                Engine& engine, const World& world, DaemonLink& link, Journal* journal)
-      : attempt_(attempt),
+      : folder_(folder),
+        attempt_(attempt),
         job_(attempt.job()),
         has_validation_(workload.validation_batches() > 0),
         engine_(engine),
@@ -104,8 +106,24 @@ class TrainingLoop {
            (engine_.step() == job_.training().steps() || is_multiple(job_.training().eval_every()));
   }
 
+  [[nodiscard]] Engine::Step take_step() {
+    const std::int64_t number = engine_.step() + 1;
+    if (std::ranges::count(job_.training().profile_steps(), number) == 0)
+      return engine_.train_step();
+    Engine::Step step;
+    const std::optional<std::string> problem =
+        profile_step(world_.device(),
+                     folder_.profiles() / fmt::format("step-{}-rank-{}.json", number, comm_.rank()),
+                     [&] { step = engine_.train_step(); });
+    for (const std::string& own : all_gather(comm_, problem.value_or(""))) {
+      if (journal_ != nullptr && !own.empty())
+        journal_->warn("profile", fmt::format("step {} has no profile: {}", number, own));
+    }
+    return step;
+  }
+
   void train_one_step() {
-    Engine::Step step = engine_.train_step();
+    Engine::Step step = take_step();
     has_trained_ = true;
     step.metrics.set_checkpoint_ms(checkpoint_ms_);
     if (journal_ != nullptr) journal_->record(step.parameters);
@@ -167,6 +185,7 @@ class TrainingLoop {
     if (journal_ != nullptr) journal_->saved(checkpoint, saves_begun_);
   }
 
+  const RunFolder& folder_;
   const v1::Attempt& attempt_;
   const v1::Job& job_;
   bool has_validation_;
@@ -217,8 +236,7 @@ void run_attempt(const RunFolder& folder, const v1::Attempt& attempt, DaemonLink
   const int rank = link.report().worker().rank();
   Communicator& host = world.host();
   const at::Device device = world.device();
-  prepare_process(job.resources().threads_per_rank(), device,
-                  job.resources().weights() == "sharded");
+  prepare_process(job, device);
   link.update([](v1::RankReport& report) {
     report.set_joined(true);
     report.mutable_worker()->set_idle_memory_bytes(peak_memory_bytes());

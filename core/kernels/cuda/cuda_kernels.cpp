@@ -44,7 +44,19 @@ class CudaKernels final : public Kernels {
   void run(std::span<const AdamOp> ops) const override { run_all(ops); }
   void run(std::span<const RowDotOp> ops) const override { run_all(ops); }
 
-  void multiply(const Product& p) const override { cuda::cublas_multiply(p); }
+  void run(const RowOp& op) const override {
+    cuda::launch(op, c10::cuda::getCurrentCUDAStream());
+    C10_CUDA_KERNEL_LAUNCH_CHECK();
+  }
+
+  void multiply(const Product& p) const override {
+    // Four strips leave out three eighths of the work. Thinner ones would no longer fill the GPU.
+    constexpr std::int64_t kLeastStripRows = 512;
+    const std::int64_t strips = std::min<std::int64_t>(4, p.out.size(1) / kLeastStripRows);
+    if (p.symmetric && strips > 1 && uses_trial_kernels())
+      return multiply_by_panels(p, static_cast<int>(strips));
+    cuda::cublas_multiply(p);
+  }
 };
 
 std::string version_text(int version) { return c10::str(version / 1000, ".", version % 1000 / 10); }

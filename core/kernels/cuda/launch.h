@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/kernels/element_ops.h"
+#include "core/kernels/row_ops.h"
 
 // The few entry points that nvcc compiles, kept free of ATen so that it compiles them quickly.
 namespace muond::cuda {
@@ -38,5 +39,8 @@ template <typename Op>
 // `table` is on the device, sorted by `first_tile`. Defined for the ops of element_ops.h.
 template <typename Op>
 void launch(const TiledOp<Op>* table, int ops, std::int64_t tiles, cudaStream_t stream);
+
+// One block for each row.
+void launch(const RowOp& op, cudaStream_t stream);
 
 }  // namespace muond::cuda
