@@ -14,6 +14,7 @@ set(layers
   "core/sharding: muond core/base core/kernels core/comm"
   "core/optim: muond core/base core/kernels core/comm core/sharding"
   "core/state: muond core/base core/kernels core/comm core/sharding core/optim"
+  "bindings: ${core}"
   "models: ${core} models/data models/families models/decoder"
   "models/families:"
   "models/data: ${core}"
@@ -45,7 +46,7 @@ function(find_layer path)
   set(allowed ${allowed} "${layer}" PARENT_SCOPE)
 endfunction()
 
-foreach(top client common core models server worker)
+foreach(top bindings client common core models server worker)
   file(GLOB_RECURSE files RELATIVE "${ROOT}" "${ROOT}/${top}/*.h" "${ROOT}/${top}/*.cpp" "${ROOT}/${top}/*.cu")
   foreach(file IN LISTS files)
     unset(allowed)

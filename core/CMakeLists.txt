@@ -23,9 +23,10 @@ add_library(muond_optimizer SHARED
   optim/checks.cpp optim/magma.cpp optim/muon_update.cpp optim/newton_schulz.cpp optim/normuon.cpp
   optim/ns_method.cpp optim/optimizer_state.cpp optim/routing.cpp optim/schedule.cpp
   optim/settings.cpp optim/step_probe.cpp
-  sharding/gradient_reducer.cpp sharding/shard_plan.cpp sharding/weight_publisher.cpp
-  state/carry.cpp state/row_index.cpp state/tensor_map.cpp
-  optimizer.cpp session.cpp session_plan.cpp $<TARGET_OBJECTS:muond_presets>)
+  sharding/gradient_reducer.cpp sharding/holding.cpp sharding/holdings.cpp sharding/shard_plan.cpp
+  sharding/weight_publisher.cpp
+  state/carry.cpp state/row_gatherer.cpp state/row_index.cpp state/tensor_map.cpp
+  optimizer.cpp session.cpp session_held.cpp session_plan.cpp $<TARGET_OBJECTS:muond_presets>)
 set_target_properties(muond_optimizer PROPERTIES EXPORT_NAME optimizer SOVERSION 0)
 target_sources(muond_optimizer PUBLIC FILE_SET HEADERS BASE_DIRS include FILES
   include/muond/communicator.h include/muond/mpi.h include/muond/nccl.h include/muond/optimizer.h

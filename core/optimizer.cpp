@@ -4,7 +4,6 @@
 #include "core/comm/single_rank.h"
 #include "core/optim/checks.h"
 #include "core/session.h"
-#include "core/state/tensor_map.h"
 
 namespace muond {
 
@@ -66,15 +65,7 @@ Optimizer::State Optimizer::state() const {
 }
 
 void Optimizer::load(const State& state) {
-  RowIndex rows;
-  std::vector<SavedParameter> saved;
-  const std::vector<std::string> updates = agree(*parts_->comm, [&] {
-    saved = from_tensor_map(state, parts_->session->parameters(), parts_->dialect, rows);
-    return std::to_string(total_updates(saved));
-  });
-  require(std::ranges::count(updates, updates.front()) == std::ssize(updates),
-          "the state's shares are of different steps");
-  parts_->session->load(saved, rows);
+  parts_->session->load([&]() -> const State& { return state; });
 }
 
 }  // namespace muond

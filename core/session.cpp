@@ -13,17 +13,17 @@
 namespace muond {
 namespace {
 
-at::Device device_of(const std::vector<ParameterSpec>& specs, std::span<const at::Tensor> weights) {
-  require(specs.size() == weights.size(), "there are ", specs.size(), " specs for ", weights.size(),
+at::Device device_of(const std::vector<Parameter>& all, std::span<const at::Tensor> weights) {
+  require(all.size() == weights.size(), "there are ", all.size(), " specs for ", weights.size(),
           " weights");
   const at::Tensor& first = weights.front();
   for (std::size_t i = 0; const at::Tensor& weight : weights) {
-    const ParameterSpec& spec = specs[i++];
+    const ParameterSpec& spec = all[i++].spec;
     require(weight.defined() && weight.sizes() == spec.shape && weight.is_contiguous(), spec.name,
             " must be contiguous, with the shape ", shape_text(spec.shape));
     require(weight.device() == first.device() && weight.dtype() == first.dtype() &&
                 (weight.dtype() == at::kFloat || weight.dtype() == at::kBFloat16),
-            spec.name, " must be FP32 or BF16, with the type and device of ", specs[0].name);
+            spec.name, " must be FP32 or BF16, with the type and device of ", all[0].spec.name);
   }
   require(first.is_cpu() || first.is_cuda(),
           "the weights must be on the CPU or a CUDA device, not on ", first.device());
@@ -50,18 +50,30 @@ void assign(const StateRows& own, const at::Tensor& values) {
 
 Session::Session(const std::vector<ParameterSpec>& specs, const SessionSettings& settings,
                  Communicator& comm, std::span<const at::Tensor> weights)
-    : plan_(specs, settings, comm.world_size()),
-      device_(device_of(specs, weights)),
-      gradient_squares_(specs.size()),
-      state_(allocate_state(settings.optimizer, plan_.parameters, plan_.shards, comm.rank(),
-                            settings.residence.state_on_host
+    : Session(SessionPlan(specs, settings, comm.world_size()), comm, weights, std::nullopt) {}
+
+Session::Session(SessionPlan plan, Communicator& comm, std::span<const at::Tensor> weights,
+                 std::optional<at::Device> device)
+    : plan_(std::move(plan)),
+      device_(device ? *device : device_of(plan_.parameters, weights)),
+      gradient_squares_(plan_.parameters.size()),
+      state_(allocate_state(plan_.settings.optimizer, plan_.parameters, plan_.shards, comm.rank(),
+                            plan_.settings.residence.state_on_host
                                 ? at::TensorOptions().pinned_memory(true)
                                 : at::device(device_))),
-      gradients_(plan_.shards, comm, device_),
-      weights_(plan_.shards, comm, weights, settings.residence.sharded_weights, masters_of(state_)),
+      reducer_(device ? nullptr : std::make_unique<GradientReducer>(plan_.shards, comm, device_)),
+      publisher_(device ? nullptr
+                        : std::make_unique<WeightPublisher>(
+                              plan_.shards, comm, weights, plan_.settings.residence.sharded_weights,
+                              masters_of(state_))),
+      holdings_(device ? std::make_unique<Holdings>(plan_.shards, plan_.settings.holdings, comm,
+                                                    device_)
+                       : nullptr),
+      gradients_(device ? static_cast<GradientRows&>(*holdings_) : *reducer_),
+      weights_(device ? static_cast<WeightRows&>(*holdings_) : *publisher_),
       context_{plan_.settings.optimizer, plan_.parameters, plan_.shards, comm,    device_,
                kernels_for(device_),     state_,           gradients_,   weights_},
-      muon_(context_, settings.hardware) {
+      muon_(context_, plan_.settings.hardware) {
   for (int index = 0; index < std::ssize(plan_.shards.pieces); ++index) {
     const Piece& piece = plan_.shards.pieces[index];
     if (piece.rank != comm.rank()) continue;
@@ -108,7 +120,19 @@ void Session::load(const std::vector<SavedParameter>& saved, const RowIndex& row
     if (own.moments) shared.updates = own.saved->shared.updates;
     if (own.magma) shared.magma_scores = own.saved->shared.magma_scores;
   }
-  publish_masters();
+  holdings_ ? borrow_cut_rows() : publish_masters();
+}
+
+void Session::load(const std::function<const TensorMap&()>& read) {
+  RowIndex rows;
+  std::vector<SavedParameter> saved;
+  const std::vector<std::string> updates = agree(context_.comm, [&] {
+    saved = from_tensor_map(read(), parameters(), context_.settings.dialect, rows);
+    return std::to_string(total_updates(saved));
+  });
+  require(std::ranges::count(updates, updates.front()) == std::ssize(updates),
+          "the state's shares are of different steps");
+  load(saved, rows);
 }
 
 void Session::check_fit(const std::vector<Carried>& carried, const RowIndex& rows,
@@ -144,6 +168,7 @@ void Session::check_fit(const std::vector<Carried>& carried, const RowIndex& row
 
 SavedState Session::save(std::optional<at::Device> device) const {
   SavedState saved{{}, state_.rows(plan_.shards)};
+  saved.rows.insert(saved.rows.end(), borrowed_.begin(), borrowed_.end());
   for (StateRows& own : saved.rows) {
     const bool may_change = !device || parameters()[own.parameter].route != Route::kFrozen;
     own.values = own.values.to(device.value_or(own.values.device()), at::kFloat,
@@ -152,6 +177,16 @@ SavedState Session::save(std::optional<at::Device> device) const {
   for (std::size_t index = 0; const Parameter& parameter : parameters())
     saved.parameters.push_back(saved_as(parameter, state_.shared[index++]));
   return saved;
+}
+
+void Session::tune(const Tuning& tuning) {
+  OptimizerSettings tuned = plan_.settings.optimizer;
+  tuned.muon.momentum = tuning.muon_momentum;
+  tuned.muon.weight_decay = tuning.muon_weight_decay;
+  tuned.adam.beta1 = tuning.adam_beta1;
+  tuned.adam.weight_decay = tuning.adam_weight_decay;
+  check_settings(tuned, plan_.settings.routing);
+  plan_.settings.optimizer = tuned;
 }
 
 std::int64_t Session::own_state_bytes() const {
@@ -176,13 +211,13 @@ void Session::publish_masters() {
 void Session::add_round(std::span<const at::Tensor> gradients, int lanes,
                         const std::vector<bool>& chosen) {
   const c10::DeviceGuard on_device(device_);
-  gradients_.add_round(gradients, lanes,
+  reducer_->add_round(gradients, lanes,
                        chosen.empty() ? std::vector<bool>(parameters().size(), true) : chosen);
 }
 
 void Session::hold_weights(std::span<const int> now, std::span<const int> next) {
   const c10::DeviceGuard on_device(device_);
-  weights_.hold(now, next);
+  publisher_->hold(now, next);
 }
 
 StepReport Session::step(const Rates& rates, const StepExtras& extras) {

@@ -1,17 +1,31 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <span>
 #include <vector>
 
 #include "core/session_plan.h"
+#include "core/sharding/gradient_reducer.h"
+#include "core/sharding/holdings.h"
+#include "core/sharding/weight_publisher.h"
 #include "core/state/carry.h"
+#include "core/state/row_gatherer.h"
+#include "core/state/tensor_map.h"
 
 namespace muond {
 
 struct Rates {
   double muon = 0;
   double adam = 0;
+};
+
+// The settings that a trainer may change between steps, beside the rates.
+struct Tuning {
+  double muon_momentum = 0;
+  double muon_weight_decay = 0;
+  double adam_beta1 = 0;
+  double adam_weight_decay = 0;
 };
 
 struct StepExtras {
@@ -41,7 +55,12 @@ struct StepReport {
 // not depend on the rank count, the layout or who holds which rows.
 //
 // Call `start` or `load` first. A step is then `add_round` once per round of lanes, and `step`. All
-// calls but `save` are collective, and work on the weights' device whichever one is current.
+// calls but `save` and `tune` are collective, and work on the weights' device whichever one is
+// current.
+//
+// In another trainer, which has laid out the weights and reduces the gradients, a step is
+// `step_held` alone. That trainer's weights are then the truth: each step starts from them, and
+// `load` leaves them as they are.
 class Session {
  public:
   // Elements `first` to `first + count` of a parameter.
@@ -51,6 +70,9 @@ class Session {
   // The session writes them. `comm` outlives it. Throws kInvalid for a bad argument.
   Session(const std::vector<ParameterSpec>& specs, const SessionSettings& settings,
           Communicator& comm, std::span<const at::Tensor> weights);
+  // For the weights that `settings.holdings` describes. It does not communicate.
+  Session(const std::vector<ParameterSpec>& specs, const SessionSettings& settings,
+          Communicator& comm, at::Device device);
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
 
@@ -64,9 +86,17 @@ class Session {
   // ranks throw and nothing has changed.
   void load(const std::vector<SavedParameter>& saved, const RowIndex& rows,
             const std::optional<OptimizerSettings>& before = {});
+  // The same from tensors by name. If `read` throws an Error on some rank, all ranks do.
+  void load(const std::function<const TensorMap&()>& read);
 
   // A copy of this rank's share, on `device` if that is given; frozen rows may then be views.
+  // Where the holdings are a partition, it has every row of which this rank holds a part.
   [[nodiscard]] SavedState save(std::optional<at::Device> device = {}) const;
+  // With holdings: all ranks' shares on the CPU, for rank `to` or for all. The others get nothing.
+  [[nodiscard]] SavedState gather(std::optional<int> to) const;
+
+  // Throws kInvalid, and then changes nothing.
+  void tune(const Tuning& tuning);
 
   // See GradientReducer::add_round. Without `chosen`, all parameters are.
   void add_round(std::span<const at::Tensor> gradients, int lanes,
@@ -77,17 +107,28 @@ class Session {
 
   // Clips, updates and publishes. A parameter that had a gradient in no lane is left as it is.
   StepReport step(const Rates& rates, const StepExtras& extras = {});
+  // The same, on this rank's part of each parameter and of its reduced gradient; see
+  // Holdings::collect. A frozen parameter's are not looked at.
+  StepReport step_held(std::span<const at::Tensor> weights, std::span<const at::Tensor> gradients,
+                       const Rates& rates, const StepExtras& extras = {});
 
   [[nodiscard]] const SessionPlan& plan() const { return plan_; }
   [[nodiscard]] const std::vector<Parameter>& parameters() const { return plan_.parameters; }
   [[nodiscard]] std::int64_t own_state_bytes() const;
 
  private:
+  Session(SessionPlan plan, Communicator& comm, std::span<const at::Tensor> weights,
+          std::optional<at::Device> device);
+
   // Fills in the norm, the clip factor and `non_finite`; returns which parameters have a gradient.
   std::vector<bool> measure_gradients(double divisor, StepReport& report);
   void check_fit(const std::vector<Carried>& carried, const RowIndex& rows, bool is_fork) const;
   void set_masters(const Values& values);
   void publish_masters();
+  void check_held(std::span<const at::Tensor> weights, std::span<const at::Tensor> gradients) const;
+  void follow_held_weights();
+  void release_held_weights();
+  void borrow_cut_rows();
   void scale_rows(const std::map<int, at::Tensor>& factors, const std::vector<bool>& active);
   void update_adam(const std::vector<bool>& active, double lr, double gradient_factor);
 
@@ -97,10 +138,17 @@ class Session {
   // By parameter, of the last step.
   std::vector<double> gradient_squares_;
   OptimizerState state_;
-  GradientReducer gradients_;
-  WeightPublisher weights_;
+  // There are either the first two or the third.
+  std::unique_ptr<GradientReducer> reducer_;
+  std::unique_ptr<WeightPublisher> publisher_;
+  std::unique_ptr<Holdings> holdings_;
+  GradientRows& gradients_;
+  WeightRows& weights_;
   StepContext context_;
   MuonUpdate muon_;
+  // With holdings. The rows are copies of those that another rank owns and this one holds a part of.
+  std::optional<RowGatherer> gatherer_;
+  std::vector<StateRows> borrowed_;
 };
 
 }  // namespace muond

@@ -1,8 +1,13 @@
 #include "core/session_plan.h"
 
+#include <c10/util/accumulate.h>
+
 #include <numeric>
 
+#include "core/base/require.h"
 #include "core/optim/checks.h"
+#include "core/sharding/gradient_reducer.h"
+#include "core/sharding/weight_publisher.h"
 
 namespace muond {
 namespace {
@@ -19,8 +24,39 @@ PlanOptions plan_options(const SessionSettings& settings, int world_size) {
                     .flops(rows, cols);
               },
           .batch_elements = settings.batch_elements.value_or(on_gpu ? 1 << 25 : 0),
-          .buffer_elements = settings.buffer_elements.value_or(on_gpu ? 1 << 26 : 1 << 23),
-          .fixed_rows = settings.fixed_rows};
+          .buffer_elements = settings.buffer_elements.value_or(on_gpu ? 1 << 26 : 1 << 23)};
+}
+
+void check_holding(const Holding& holding, const Parameter& p, int world_size) {
+  const std::string& name = p.spec.name;
+  require(holding.type == at::kFloat || holding.type == at::kBFloat16 || holding.type == at::kHalf,
+          name, " must be FP32, BF16 or FP16");
+  require(!holding.shape.empty() && c10::multiply_integers(holding.shape) == p.rows * p.cols &&
+              (holding.boxes.empty() || std::ssize(holding.boxes) == world_size),
+          "the holding of ", name, " does not fit its shape or the rank count");
+  for (const Box& box : holding.boxes) {
+    const Box whole{std::vector<std::int64_t>(holding.shape.size()), holding.shape};
+    require(box.offsets.size() == whole.sizes.size() && box.sizes.size() == whole.sizes.size() &&
+                box.overlap(whole) == box,
+            "a rank's part of ", name, " lies outside it");
+  }
+}
+
+// State stays with the rows that a rank holds alone. The layout deals the rest.
+void follow_holdings(std::span<const Holding> holdings, std::span<const Parameter> parameters,
+                     std::vector<TensorRows>& tensors, PlanOptions& options) {
+  require(holdings.size() == parameters.size(), "there must be a holding for each parameter");
+  for (int index = 0; index < std::ssize(tensors); ++index) {
+    const Holding& holding = holdings[index];
+    TensorRows& tensor = tensors[index];
+    if (!tensor.trainable) {
+      tensor.rows = 0;
+      continue;
+    }
+    check_holding(holding, parameters[index], options.world_size);
+    if (holding.type == at::kFloat) --tensor.state_floats;
+    if (holding.is_partition()) options.fixed_rows[index] = holding.rows_in_place(tensor.cols);
+  }
 }
 
 }  // namespace
@@ -38,7 +74,11 @@ SessionPlan::SessionPlan(const std::vector<ParameterSpec>& specs, SessionSetting
     const int moments = p.route == Route::kMuon ? 1 : 2;
     tensors.push_back({p.rows, p.cols, p.matrix_rows, trainable ? 1 + moments : 1, trainable});
   }
-  shards = plan_shards(std::move(tensors), plan_options(settings, world_size));
+  PlanOptions options = plan_options(settings, world_size);
+  for (const auto& [tensor, counts] : settings.fixed_rows)
+    options.fixed_rows[tensor] = in_rank_order(counts);
+  if (!settings.holdings.empty()) follow_holdings(settings.holdings, parameters, tensors, options);
+  shards = plan_shards(std::move(tensors), options);
 }
 
 std::vector<RankCost> SessionPlan::costs(int lanes, at::ScalarType weight_type,

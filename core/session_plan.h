@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/optim/muon_update.h"
+#include "core/sharding/holding.h"
 
 namespace muond {
 
@@ -19,10 +20,13 @@ struct SessionSettings {
   NsHardware hardware = NsHardware::kCpuFp32;
   Layout layout = Layout::kOwner;
   Residence residence;
-  // Each replaces the plan's own choice. PlanOptions gives their meanings.
+  // Each replaces the plan's own choice. PlanOptions gives their meanings; rows are counts by rank.
   std::map<int, std::vector<std::int64_t>> fixed_rows;
   std::optional<std::int64_t> batch_elements;
   std::optional<std::int64_t> buffer_elements;
+  // By parameter, if the weights are another trainer's. Frozen ones then have no rows, and FP32
+  // ones no masters.
+  std::vector<Holding> holdings;
 };
 
 // What one rank's part of a session takes, leaving out the model's own weights and gradients.

@@ -98,6 +98,7 @@ set_up() {
   exec {lock}>&-
   export PATH=$build_folder/bin:$PATH
   export PYTHONPATH=$build_folder/python:$root/client:$root/tests${PYTHONPATH:+:$PYTHONPATH}
+  export MUOND_LIBRARIES=$build_folder/lib
   export CCACHE_DIR=$cache/ccache CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
 }

@@ -1,5 +1,6 @@
 """The Python side of muond: a client of its daemon, and an exporter for PyTorch models."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 from muond.errors import ExportError, MuondError
@@ -12,6 +13,8 @@ __all__ = ["Client", "ExportError", "MuondError", "export", "export_tasks"]
 
 
 def __getattr__(name: str) -> object:
+    if name == "torch":
+        return importlib.import_module(f"muond.{name}")
     # gRPC takes a tenth of a second to import, which each start of the wheel's muonctl would pay.
     if name not in ("Client", "client", "v1"):
         raise AttributeError(f"module 'muond' has no attribute {name!r}")

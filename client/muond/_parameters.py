@@ -70,6 +70,14 @@ def describe(model: Model, heads: Sequence[str] = (), roles: bool = True) -> lis
     return specs
 
 
+def named_tensors(model: Model) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors as they are now, under the names that `describe` gives them."""
+    if not isinstance(model, nn.Module):
+        return iter(model)
+    modules = dict(model.named_modules(remove_duplicate=False))
+    return ((_plain_name(path, modules), tensor) for path, tensor in model.named_parameters())
+
+
 def _pairs(given: Iterable[Any]) -> Iterator[tuple[str, torch.Tensor]]:
     for pair in given:
         match pair:

@@ -163,7 +163,7 @@ void view_as_matrices(Parameter& p, const Choice& choice, const RoutingSettings&
   p.matrix_rows.assign(p.rows / rows_each, rows_each);
   if (how.heads || !how.split.empty()) {
     cut_into_blocks(p, choice);
-  } else if (!p.spec.blocks.empty()) {
+  } else if (!p.spec.blocks.empty() && !flat) {
     require(std::reduce(p.spec.blocks.begin(), p.spec.blocks.end()) == p.rows, "the blocks ",
             shape_text(p.spec.blocks), " of ", p.spec.name, " do not add up to its ", p.rows,
             " rows");

@@ -5,8 +5,7 @@
 #include "core/comm/communicator.h"
 #include "core/kernels/kernels.h"
 #include "core/optim/optimizer_state.h"
-#include "core/sharding/gradient_reducer.h"
-#include "core/sharding/weight_publisher.h"
+#include "core/sharding/step_rows.h"
 
 namespace muond {
 
@@ -19,8 +18,8 @@ struct StepContext {
   at::Device device;
   const Kernels& kernels;
   OptimizerState& state;
-  const GradientReducer& gradients;
-  const WeightPublisher& weights;
+  const GradientRows& gradients;
+  const WeightRows& weights;
 };
 
 // One of this rank's pieces of a Muon matrix, and the flat buffer in which its direction leaves and

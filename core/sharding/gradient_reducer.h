@@ -5,12 +5,13 @@
 
 #include "core/comm/communicator.h"
 #include "core/sharding/shard_plan.h"
+#include "core/sharding/step_rows.h"
 
 namespace muond {
 
 // Sends each lane's gradient to the ranks that own its rows, which add the lanes in lane order. The
 // sum is therefore the same on any number of ranks. `plan` and `comm` outlive the reducer.
-class GradientReducer {
+class GradientReducer final : public GradientRows {
  public:
   GradientReducer(const ShardPlan& plan, Communicator& comm, at::Device device);
 
@@ -18,18 +19,16 @@ class GradientReducer {
   [[nodiscard]] static ByRank bytes(const ShardPlan& plan, int rounds);
 
   // Starts a step's sum.
-  void reset();
+  void reset() override;
 
   // Collective. Adds the next `lanes` lanes, which ran on ranks 0 to `lanes` - 1, for the `chosen`
   // tensors. Those ranks pass one FP32 gradient per tensor, undefined where the lane has none, and
   // leave them unchanged until `reset`; the others pass nothing.
   void add_round(std::span<const at::Tensor> gradients, int lanes, const std::vector<bool>& chosen);
 
-  // The sum so far for one of this rank's trainable pieces, flat.
-  [[nodiscard]] const at::Tensor& gradient(int piece) const { return sums_[piece]; }
-
-  // By tensor: 1 if a lane of this rank has had a gradient since `reset`.
-  [[nodiscard]] const std::vector<std::int64_t>& present() const { return present_; }
+  // The sum so far.
+  [[nodiscard]] const at::Tensor& gradient(int piece) const override { return sums_[piece]; }
+  [[nodiscard]] const std::vector<std::int64_t>& present() const override { return present_; }
 
  private:
   struct Slot {

@@ -86,16 +86,16 @@ class RowDealer {
     }
   }
 
-  void deal_in_rank_order(int tensor, const std::vector<std::int64_t>& counts) {
-    if (std::ssize(counts) != plan_.world_size || std::ranges::min(counts) < 0 ||
-        std::reduce(counts.begin(), counts.end()) != plan_.tensors[tensor].rows) {
-      throw std::invalid_argument("a row partition needs one count per rank, summing to the rows");
+  void deal(int tensor, const std::vector<RowRun>& runs) {
+    std::int64_t dealt = 0;
+    for (const auto [rank, first_row, rows] : runs) {
+      dealt += rows;
+      if (rank >= plan_.world_size || rows < 0 || first_row + rows > plan_.tensors[tensor].rows)
+        throw std::invalid_argument("a row partition is beyond the ranks or the rows");
+      give(tensor, first_row, rows, rank);
     }
-    std::int64_t first_row = 0;
-    for (int rank = 0; rank < plan_.world_size; ++rank) {
-      give(tensor, first_row, counts[rank], rank);
-      first_row += counts[rank];
-    }
+    if (dealt != plan_.tensors[tensor].rows)
+      throw std::invalid_argument("a row partition must sum to the rows");
   }
 
   // The odd rows go to the ranks that hold least.
@@ -106,7 +106,7 @@ class RowDealer {
     std::ranges::stable_sort(ranks, {}, [&](int rank) { return state_.of(rank); });
     std::vector<std::int64_t> counts(plan_.world_size, rows / plan_.world_size);
     for (int i = 0; i < rows % plan_.world_size; ++i) ++counts[ranks[i]];
-    deal_in_rank_order(tensor, counts);
+    deal(tensor, in_rank_order(counts));
   }
 
   [[nodiscard]] bool try_whole(const Matrix& matrix, int rank) {
@@ -188,6 +188,16 @@ void deal_to_owners(ShardPlan& plan, const PlanOptions& options, RowDealer& deal
 
 }  // namespace
 
+std::vector<RowRun> in_rank_order(const std::vector<std::int64_t>& counts) {
+  std::vector<RowRun> runs;
+  runs.reserve(counts.size());
+  for (std::int64_t first_row = 0; const std::int64_t rows : counts) {
+    runs.push_back({static_cast<int>(runs.size()), first_row, rows});
+    first_row += rows;
+  }
+  return runs;
+}
+
 ShardPlan plan_shards(std::vector<TensorRows> tensors, const PlanOptions& options) {
   ShardPlan plan;
   plan.world_size = options.world_size;
@@ -197,7 +207,7 @@ ShardPlan plan_shards(std::vector<TensorRows> tensors, const PlanOptions& option
   assign_batches(plan);
 
   RowDealer dealer(plan);
-  for (const auto& [tensor, counts] : options.fixed_rows) dealer.deal_in_rank_order(tensor, counts);
+  for (const auto& [tensor, runs] : options.fixed_rows) dealer.deal(tensor, runs);
   if (options.layout == Layout::kOwner) {
     deal_to_owners(plan, options, dealer);
   } else {

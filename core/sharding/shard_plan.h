@@ -20,6 +20,12 @@ struct TensorRows {
 
 enum class Layout : std::uint8_t { kOwner, kRows };
 
+struct RowRun {
+  int rank;
+  std::int64_t first_row;
+  std::int64_t rows;
+};
+
 struct PlanOptions {
   int world_size = 1;
   Layout layout = Layout::kOwner;
@@ -29,9 +35,12 @@ struct PlanOptions {
   std::int64_t batch_elements = 0;
   // Bounds each rank's transfer buffers, in elements, unless one row or one batch is larger.
   std::int64_t buffer_elements = std::int64_t{1} << 24;
-  // By tensor index: each rank's row count, in place of the layout's choice.
-  std::map<int, std::vector<std::int64_t>> fixed_rows;
+  // By tensor index: runs that cover its rows once, in place of the layout's choice.
+  std::map<int, std::vector<RowRun>> fixed_rows;
 };
+
+// The runs of a row count for each rank, in rank order.
+[[nodiscard]] std::vector<RowRun> in_rank_order(const std::vector<std::int64_t>& counts);
 
 // Consecutive rows of one tensor, within one matrix, whose state lives on one rank.
 struct Piece {

@@ -6,12 +6,13 @@
 
 #include "core/comm/communicator.h"
 #include "core/sharding/shard_plan.h"
+#include "core/sharding/step_rows.h"
 
 namespace muond {
 
 // Keeps every rank's copy of the weights equal to their owners' rows: all of them all the time, or
 // if they are sharded, only those that are being held.
-class WeightPublisher {
+class WeightPublisher final : public WeightRows {
  public:
   // `weights` has one contiguous tensor per tensor of the plan. If they are sharded, the publisher
   // frees and allocates their storage, and `masters`, by piece, has this rank's FP32 rows. `comm`
@@ -23,11 +24,8 @@ class WeightPublisher {
   [[nodiscard]] static ByRank bytes(const ShardPlan& plan, std::int64_t element_bytes,
                                     bool masters_on_host);
 
-  // Where the owner of a piece writes its new weights, flat.
-  [[nodiscard]] const at::Tensor& rows(int piece) const { return rows_[piece]; }
-
-  // Collective. Sends the rows of the tensors marked in `changed`, which is the same on all ranks.
-  void publish(const std::vector<bool>& changed);
+  [[nodiscard]] const at::Tensor& rows(int piece) const override { return rows_[piece]; }
+  void publish(const std::vector<bool>& changed) override;
 
   // Collective. Makes the tensors `now` whole, starts to gather those that are `next`, and frees
   // the rest. Nothing may be held during an update. Without sharding it does nothing.

@@ -1,0 +1,426 @@
+"""The torch.optim.Optimizer."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import distributed, nn
+from torch.distributed.tensor import DTensor
+
+from muond._parameters import Model, describe, named_tensors
+from muond.torch import _guards
+from muond.torch._layout import Form, Layout, local, signature
+from muond.torch._native import Session
+from muond.torch._reports import Route, Step, table
+from muond.torch._routing import Keys, Routing
+from muond.torch._share import FlatRanges, Label, Pickled
+from muond.torch._state import Entry, State, check_routing, entry_from_torch
+
+_MOST_SKIPPED_IN_A_ROW = 10
+_TUNED = ("lr", "momentum", "weight_decay")
+
+
+@dataclass
+class _Running:
+    """The core's session, which is made at the first step or load."""
+
+    layout: Layout
+    session: Any
+    # By name: the parameters that are not trained.
+    frozen: dict[str, torch.Tensor]
+    is_checked: bool = False
+
+
+class HybridMuon(torch.optim.Optimizer):
+    """Muon for hidden matrices and AdamW for the rest, on one process or sharded over many.
+
+    Args:
+        model: A module, whose layers give the roles, or (name, tensor) pairs, which have none.
+        muon, adamw, routes, max_grad_norm: The keys of a job's `training`.
+        group: The ranks that share the work. Default: those over which the weights are sharded,
+            or else all.
+        heads: Globs over parameters or modules that are output heads, and so take AdamW.
+        stats_every: `health` is measured at the first step and every this many; 0 is never.
+
+    `param_groups` has Muon's group and then AdamW's, leaving out one without parameters. Each step
+    reads their `lr`, `weight_decay` and `momentum`, which for AdamW is its first beta.
+
+    All ranks call `step`, `load_state_dict`, `load_torch_state` and `consolidate_state_dict`
+    together. Nothing else communicates. Bad input raises ValueError, and changes nothing.
+    """
+
+    _has_roles = True
+
+    def __init__(
+        self,
+        model: Model,
+        muon: Keys | None = None,
+        adamw: Keys | None = None,
+        routes: Sequence[Keys] | None = None,
+        max_grad_norm: float = 0,
+        group: distributed.ProcessGroup | None = None,
+        *,
+        heads: Sequence[str] = (),
+        stats_every: int = 100,
+    ) -> None:
+        if not isinstance(stats_every, int) or stats_every < 0:
+            raise ValueError(f"stats_every must be a whole number from 0, not {stats_every!r}")
+        specs = describe(model, [heads] if isinstance(heads, str) else heads, self._has_roles)
+        muon, adamw = ({} if keys is None else keys for keys in (muon, adamw))
+        self._routing = Routing(specs, muon, adamw, routes or (), max_grad_norm)
+        self._model = model if isinstance(model, nn.Module) else [(s.name, s.tensor) for s in specs]
+        self._group = group
+        self._stats_every = stats_every
+        self._running: _Running | None = None
+        self._gathered: list[Entry] | None = None
+        self._health: dict[str, dict[str, float]] = {}
+        self._warned: set[str] = set()
+        self._pickled = Pickled.count
+        self._skipped_in_a_row = 0
+        self.last_step: Step | None = None
+
+        resolved = self._routing.resolved
+        groups = [
+            {"params": [(own.name, specs[own.index].tensor) for own in members], "name": name}
+            | resolved[name]
+            for name in ("muon", "adamw")
+            if (members := [own for own in self._routing.trained if own.group == name])
+        ]
+        # What is not by parameter lives here, where every kind of checkpoint keeps it.
+        groups[0] |= {"steps": 0, "skipped_steps": 0}
+        groups[0]["averages_momentum"] = resolved["averages_momentum"]
+        self._is_built = False
+        super().__init__(groups, dict(resolved["muon"]))
+        self._is_built = True
+        if not self._is_on_meta():
+            self._layout(collective=False)
+
+    @property
+    def routes(self) -> dict[str, Route]:
+        """By parameter name, in the model's order."""
+        return {route.name: route for route in self._routing.routes_on(self._tensors()[0].device)}
+
+    def explain(self) -> str:
+        """The routes as a table, with the reason for each."""
+        return table(self.routes.values())
+
+    def health(self) -> dict[str, dict[str, float]]:
+        """By parameter name, a job's statistics from the last measured `step`."""
+        return {name: dict(figures) for name, figures in self._health.items()}
+
+    def state_bytes(self) -> int:
+        """The memory of this rank's share of the state, which is taken at the first step."""
+        return int(self._running.session.state_bytes()) if self._running else 0
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Takes the gradients as the framework has left them, already reduced."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        with torch.no_grad():
+            self._step()
+        return loss
+
+    def _step(self) -> None:
+        tensors = self._tensors()
+        running = self._start()
+        gradients = [_gradient(own.name, t) for own, t in zip(self._routing.trained, tensors, strict=True)]
+        if not running.is_checked:
+            _guards.check_saving(running.layout)
+            _guards.check_reduced(running.layout, gradients)
+            running.is_checked = True
+        self._check_frozen(running)
+        self._warn_of_a_lone_save(running)
+
+        weights = [local(tensor).detach() for tensor in tensors]
+        # The core reads rows, so a channels_last weight is updated through a copy.
+        in_rows = [weight.contiguous() for weight in weights]
+        groups = self._routing.resolved | {group["name"]: group for group in self.param_groups}
+        counts = self.param_groups[0]
+        number, every = counts["steps"] + 1, self._stats_every
+        scale = getattr(self, "grad_scale", None)
+        report = running.session.step(
+            self._by_spec(in_rows),
+            self._by_spec(gradients),
+            *([float(groups[name][key]) for key in _TUNED] for name in ("muon", "adamw")),
+            1.0 if scale is None else float(scale),
+            every > 0 and (number % every == 0 or not self._health),
+        )
+        for weight, updated in zip(weights, in_rows, strict=True):
+            if updated is not weight:
+                weight.copy_(updated)
+        torch.autograd.graph.increment_version(weights)
+        counts["steps"] = number
+        self._gathered = None
+        self._take_in(report, number)
+
+    def _by_spec(self, values: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
+        placed: list[torch.Tensor | None] = [None] * len(self._routing.specs)
+        for own, value in zip(self._routing.trained, values, strict=True):
+            placed[own.index] = value
+        return placed
+
+    def _take_in(self, report: dict[str, Any], number: int) -> None:
+        names = [name for name, *_ in self._routing.specs]
+        non_finite = tuple(names[index] for index in report["non_finite"])
+        self.last_step = Step(report["grad_norm"], report["clip_factor"], non_finite)
+        if report["health"]:
+            self._health = {}
+        for own in report["health"]:
+            if own["weight_rms"] > 0:
+                own["update_ratio"] = own["update_rms"] / own["weight_rms"]
+            name = names[own.pop("parameter")]
+            self._health[name] = {"step": number} | {k: v for k, v in own.items() if v is not None}
+        for index in report["collapsed"]:
+            self._warn_once(f"the gradient of {names[index]} is so small that eps shrinks its update")
+
+        self.param_groups[0]["skipped_steps"] += bool(non_finite)
+        # A GradScaler overflows on purpose, to find its scale.
+        is_fault = bool(non_finite) and not hasattr(self, "found_inf")
+        self._skipped_in_a_row = self._skipped_in_a_row + 1 if is_fault else 0
+        if self._skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
+            raise FloatingPointError(
+                f"the gradient of {non_finite[0]} is not finite, and {self._skipped_in_a_row} "
+                "steps in a row have been skipped; the weights are those from before them"
+            )
+        if is_fault:
+            self._warn_once(f"a step was skipped: the gradient of {non_finite[0]} is not finite")
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(f"HybridMuon: {message}", RuntimeWarning, stacklevel=2)
+
+    def _check_frozen(self, running: _Running) -> None:
+        for name, tensor in running.frozen.items():
+            if tensor.grad is not None and name in self._routing.frozen_in_model:
+                raise ValueError(
+                    f"{name} was frozen when HybridMuon was made, and now has a gradient; to train "
+                    "it from a later step on, give it a rule in routes"
+                )
+
+    def _warn_of_a_lone_save(self, running: _Running) -> None:
+        if running.layout.group is None:
+            return
+        savers = running.session.count(Pickled.count > self._pickled)
+        self._pickled = Pickled.count
+        if 0 < savers < running.layout.ranks:
+            self._warn_once(
+                f"only {savers} of {running.layout.ranks} ranks saved their share of the state, "
+                "which cannot be loaded without the others. Call consolidate_state_dict() on all "
+                "ranks first, and state_dict() then gives rank 0 the whole"
+            )
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Also drops the gradients of the parameters that a rule has frozen."""
+        super().zero_grad(set_to_none)
+        for name, tensor in self._running.frozen.items() if self._running else ():
+            if name not in self._routing.frozen_in_model:
+                tensor.grad = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of this rank's share; or the whole, from `consolidate_state_dict` to the next step.
+
+        It never communicates.
+        """
+        for hook in self._optimizer_state_dict_pre_hooks.values():
+            hook(self)
+        groups, first = [], 0
+        for group in self.param_groups:
+            groups.append(group | {"params": list(range(first, first + len(group["params"])))})
+            first += len(group["params"])
+        result: dict[str, Any] = {"state": {}, "param_groups": groups}
+        if self._gathered is not None:
+            result["state"] = dict(enumerate(map(dict, self._gathered)))
+        elif not self._is_on_meta():
+            # Before the first step the ranks have not met, and a session only gives the zeros.
+            layout = self._running.layout if self._running else self._layout(collective=False)
+            session = self._running.session if self._running else self._session(layout)
+            result["state"] = dict(enumerate(self._state(layout).entries(session.save())))
+            if layout.group is not None:
+                stop = {"flat": FlatRanges()} if layout.has(Form.FLAT) else {}
+                result["share"] = {layout.label: Label(stop)}
+        for post_hook in self._optimizer_state_dict_post_hooks.values():
+            result = post_hook(self, result) or result
+        return result
+
+    def consolidate_state_dict(self, to: int | None = 0) -> None:
+        """Gathers the whole state on the CPU of the group's rank `to`, or with None of every rank."""
+        running = self._start()
+        saved = running.session.gather(to)
+        is_here = to in (None, running.layout.rank)
+        self._gathered = self._state(running.layout).entries(saved, whole=True) if is_here else None
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes the whole state, or on each rank its own share. The weights stay as they are."""
+        state_dict = dict(state_dict)
+        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = hook(self, state_dict) or state_dict
+        groups = self._matching_groups(state_dict)
+        # FSDP1 puts `self.state` in the place of a parameter of which this rank holds nothing.
+        entries = [
+            {k: v for k, v in state_dict["state"].get(key, {}).items() if v is not None}
+            for group in groups
+            for key in group["params"]
+        ]
+        if self._running is None and groups[0]["steps"] == 0:
+            # There is nothing to take. Accelerate does this before it has placed the weights.
+            for entry, own in zip(entries, self._routing.trained, strict=False):
+                if entry:
+                    check_routing(entry, own)
+        else:
+            self._load(entries, groups[0]["averages_momentum"], next(iter(state_dict.get("share", "")), None))
+        for group, saved in zip(self.param_groups, groups, strict=True):
+            group.update({key: value for key, value in saved.items() if key != "params"})
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
+
+    def load_torch_state(self, *optimizers: torch.optim.Optimizer) -> None:
+        """Goes on from a torch.optim.Muon and an AdamW over the same parameters.
+
+        It takes their momentum, moments and step counts, and none of their settings.
+        """
+        theirs = {
+            tensor: optimizer.state.get(tensor)
+            for optimizer in optimizers
+            for group in optimizer.param_groups
+            for tensor in group["params"]
+        }
+        # PyTorch's momentum is an average, which is 1 - momentum times the sum.
+        averages = self._routing.resolved["averages_momentum"]
+        factor = 1 if averages else 1 / (1 - self.param_groups[0]["momentum"])
+        taken = []
+        for own, tensor in zip(self._routing.trained, self._tensors(), strict=True):
+            if tensor not in theirs:
+                raise ValueError(f"{own.name} is in none of the optimizers given")
+            state = theirs[tensor]
+            taken.append(entry_from_torch(own, state, factor) if state else {})
+        running = self._start()
+        own_state = self._state(running.layout).entries(running.session.save())
+        entries = [entry | changes for entry, changes in zip(own_state, taken, strict=True)]
+        self._load(entries, averages, None)
+        steps = running.layout.from_all_ranks(max(entry["step"] for entry in entries))
+        self.param_groups[0]["steps"] = max(steps)
+
+    def _matching_groups(self, state_dict: Mapping[str, Any]) -> list[dict[str, Any]]:
+        groups = list(state_dict.get("param_groups", ()))
+        if "state" not in state_dict or not groups or "averages_momentum" not in groups[0]:
+            raise ValueError(
+                "this is not HybridMuon's state; for that of torch.optim.Muon and AdamW, load it "
+                "into those and call load_torch_state"
+            )
+        there = {name: group["name"] for group in groups for name in group["param_names"]}
+        here = {own.name: own.group for own in self._routing.trained}
+        for name in here | there:
+            if there.get(name) != here.get(name):
+                routes = (own.get(name, "no optimizer") for own in (there, here))
+                raise ValueError("{} takes {} in the saved state, and {} here".format(name, *routes))
+        if list(there) != list(here) or sum(len(g["params"]) for g in groups) != len(here):
+            raise ValueError("the saved state has the model's parameters in another order")
+        return groups
+
+    def _load(self, entries: list[Entry], averages: bool, label: str | None) -> None:
+        running = self._start()
+        state = self._state(running.layout)
+        # torch.distributed.checkpoint drops the state of a parameter that takes no gradient for now.
+        dropped = [i for i, t in enumerate(state.tensors) if not entries[i] and not t.requires_grad]
+        if dropped:
+            own_state = state.entries(running.session.save())
+            entries = [own_state[i] if i in dropped else entry for i, entry in enumerate(entries)]
+        problem = ""
+        if label not in (None, running.layout.label):
+            problem = (
+                f"the state is incomplete: it is the share of {label}, and this is "
+                f"{running.layout.label}. Give each rank its own, or save the whole after "
+                "consolidate_state_dict()"
+            )
+        state.load(running.session, entries, averages, problem)
+        self._gathered = None
+
+    def _tensors(self) -> list[torch.Tensor]:
+        tensors = [tensor for group in self.param_groups for tensor in group["params"]]
+        if len(tensors) != len(self._routing.trained):
+            raise ValueError("the number of parameters in param_groups has changed")
+        return tensors
+
+    def _is_on_meta(self) -> bool:
+        return any(tensor.is_meta for tensor in self._tensors())
+
+    def _layout(self, collective: bool) -> Layout:
+        model = self._model if isinstance(self._model, nn.Module) else None
+        return Layout(self._routing.trained, self._tensors(), model, self._group, collective)
+
+    def _state(self, layout: Layout) -> State:
+        return State(self._routing, layout, self._tensors())
+
+    def _session(self, layout: Layout) -> Any:
+        holdings: list[object] = [(torch.float32, (), ())] * len(self._routing.specs)
+        for own, tensor, place in self._state(layout).each():
+            holdings[own.index] = (tensor.dtype, place.shape, place.boxes)
+        name = layout.group.group_name if layout.group else None
+        return Session(self._routing.keys, self._routing.specs, tuple(holdings), layout.device, name)
+
+    def _start(self) -> _Running:
+        """Collective. If the weights have been moved, cast or sharded since, the state follows."""
+        before = self._running
+        if before is not None and before.layout.signature == signature(self._tensors()):
+            return before
+        layout = self._layout(collective=True)
+        trained = set(self._tensors())
+        frozen = {name: t for name, t in named_tensors(self._model) if t not in trained}
+        running = _Running(layout, self._session(layout), frozen)
+        if before is not None:
+            whole = self._state(layout).entries(before.session.gather(None), whole=True)
+            averages = self._routing.resolved["averages_momentum"]
+            self._state(layout).load(running.session, whole, averages, "")
+        self._running = running
+        return running
+
+    @property  # type: ignore[override]
+    def state(self) -> dict[torch.Tensor, dict[str, None]]:
+        """Only the names of each parameter's state, which lives in the core; see `state_dict`.
+
+        With these, torch.distributed.checkpoint sees no need for its step at rate 0.
+        """
+        names = {}
+        for own, tensor in zip(self._routing.trained, self._tensors(), strict=True):
+            has_magma = own.route.matrices and self._routing.resolved["magma"]
+            keys = ["step", "routing", *self._routing.kinds(own, tensor.dtype)]
+            names[tensor] = dict.fromkeys(keys + ["magma_scores"] * bool(has_magma))
+        return names
+
+    @state.setter
+    def state(self, value: Mapping[torch.Tensor, object]) -> None:
+        if value:
+            raise ValueError("HybridMuon's state is set by load_state_dict")
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """A GradScaler cannot unscale FP16 gradients, so it leaves its scale in `grad_scale`."""
+        return any(tensor.dtype == torch.float16 for tensor in self._tensors())
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if self._is_built:
+            raise ValueError("HybridMuon routes its parameters once; make a new one for more")
+        super().add_param_group(param_group)
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("HybridMuon cannot be copied or pickled; its state_dict() can")
+
+
+def _gradient(name: str, tensor: torch.Tensor) -> torch.Tensor | None:
+    gradient = tensor.grad
+    if gradient is None:
+        return None
+    if gradient.layout != torch.strided:
+        raise ValueError(f"the gradient of {name} is sparse; give its layer sparse=False")
+    # Sequence parallelism leaves a norm's gradient as partial sums.
+    if isinstance(gradient, DTensor) and isinstance(tensor, DTensor):
+        if gradient.placements != tensor.placements:
+            gradient = gradient.redistribute(placements=tensor.placements)
+        gradient = local(gradient)
+    return gradient.contiguous()

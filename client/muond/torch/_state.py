@@ -1,0 +1,214 @@
+"""Between the core's rows of state and the entries of a `state_dict`.
+
+Every tensor of an entry has its parameter's shape, and the rest are numbers or dicts of numbers.
+Those are what DDP's, FSDP1's and FSDP2's checkpoints all know how to carry.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from muond.torch._layout import Form, Layout, Place, local
+from muond.torch._reports import matrices_text
+from muond.torch._routing import Routing, Trained
+from muond.torch._share import Parts, Share, parts_of
+
+Entry = dict[str, Any]
+# See core/state/tensor_map.h.
+TensorMap = dict[str, torch.Tensor]
+
+_KINDS = ("momentum", "variance", "neuron_variance", "master")
+
+
+@dataclass(frozen=True)
+class State:
+    """Of `tensors`, which are those of `routing.trained`."""
+
+    routing: Routing
+    layout: Layout
+    tensors: Sequence[torch.Tensor]
+
+    def each(self) -> Iterator[tuple[Trained, torch.Tensor, Place]]:
+        return zip(self.routing.trained, self.tensors, self.layout.places, strict=True)
+
+    def entries(self, saved: TensorMap, whole: bool = False) -> list[Entry]:
+        """It empties `saved` as it goes, so that the state is never in memory a third time."""
+        rows: dict[tuple[str, str], dict[int, torch.Tensor]] = defaultdict(dict)
+        for key in [key for key in saved if key.startswith(_KINDS)]:
+            kind, _, rest = key.partition("/")
+            name, _, first_row = rest.rpartition("/")
+            rows[kind, name][int(first_row)] = saved.pop(key)
+
+        entries = []
+        for own, tensor, place in self.each():
+            entry: Entry = {"step": int(saved[f"updates/{own.name}"]), "routing": own.digest}
+            if (scores := saved.get(f"magma_scores/{own.name}")) is not None:
+                entry["magma_scores"] = {str(i): x for i, x in enumerate(scores.tolist())}
+            for kind in self.routing.kinds(own, tensor.dtype):
+                if whole and (kind, own.name) not in rows and kind == "master":
+                    continue
+                device = torch.device("cpu") if whole else self.layout.device
+                repeats = own.neuron_size if kind == "neuron_variance" else 1
+                parts = {
+                    row * own.cols: values.to(device)[..., None].expand(-1, -1, repeats).flatten()
+                    for row, values in rows.pop((kind, own.name), {}).items()
+                }
+                if whole:
+                    total = math.prod(own.route.shape)
+                    entry[kind] = _stretch(parts, 0, total, device).view(own.route.shape)
+                else:
+                    entry[kind] = self._in_form(own, tensor, place, parts)
+            entries.append(entry)
+        return entries
+
+    def _in_form(
+        self, own: Trained, tensor: torch.Tensor, place: Place, parts: Parts
+    ) -> torch.Tensor:
+        device = self.layout.device
+        if place.form is Form.SHARE:
+            owned = {first: part.contiguous() for first, part in parts.items()}
+            return Share(own.route.shape, owned, torch.empty(0, dtype=torch.float32, device=device))
+        first, _ = place.range_of(self.layout.rank)
+        values = _stretch(parts, first, local(tensor).numel(), device).view(local(tensor).shape)
+        if not isinstance(tensor, DTensor):
+            return values
+        stride = torch.empty(tensor.shape, device="meta").stride()
+        return DTensor.from_local(
+            values, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=stride
+        )
+
+    def load(self, session: Any, entries: Sequence[Entry], averages: bool, problem: str) -> None:
+        """Collective. If any rank has a `problem` or finds one, all ranks raise ValueError."""
+        entries = [
+            {key: _undistributed(value, tensor, place) for key, value in entry.items()}
+            for entry, (_, tensor, place) in zip(entries, self.each(), strict=True)
+        ]
+        if self.layout.has(Form.FLAT):
+            entries = self._with_cut_rows(entries)
+        saved = {f"updates/{name}": torch.tensor([0]) for name, *_ in self.routing.specs}
+        saved["share/0"] = torch.tensor([0, averages])
+        try:
+            for entry, (own, tensor, place) in zip(entries, self.each(), strict=True):
+                saved |= self._rows(entry, own, tensor, place)
+        except (ValueError, TypeError, KeyError, RuntimeError) as error:
+            is_worded = isinstance(error, ValueError)
+            problem = problem or (str(error) if is_worded else f"the state is damaged: {error!r}")
+        session.load(saved, problem)
+
+    def _with_cut_rows(self, entries: list[Entry]) -> list[Entry]:
+        """Collective. Fetches the end of each row that goes on in the next rank's flat range, and
+        the numbers that FSDP1 gives only to the ranks that hold some of a parameter."""
+        ranges: list[dict[str, Parts]] = []
+        offers: list[tuple[Entry, dict[str, Parts]]] = []
+        for entry, (own, _, place) in zip(entries, self.each(), strict=True):
+            first, count = place.range_of(self.layout.rank) if place.form is Form.FLAT else (0, -1)
+            flat = {
+                kind: value.flatten()
+                for kind, value in entry.items()
+                if kind in _KINDS and torch.is_tensor(value) and value.numel() == count
+            }
+            ranges.append({kind: {first: value} for kind, value in flat.items()})
+            heads = {k: {first: v[: -first % own.cols].cpu().clone()} for k, v in flat.items() if count}
+            offers.append(({k: v for k, v in entry.items() if k not in _KINDS}, heads))
+
+        everyone = self.layout.from_all_ranks(offers)
+        joined = []
+        for index, (own, _, place) in enumerate(self.each()):
+            entry = dict(entries[index])
+            for numbers, heads in (theirs[index] for theirs in everyone):
+                entry = numbers | entry if place.form is Form.FLAT else entry
+                for kind, parts in ranges[index].items():
+                    ranges[index][kind] = heads.get(kind, {}) | parts
+            for kind, parts in ranges[index].items():
+                first, count = place.range_of(self.layout.rank)
+                start, end = (at + -at % own.cols for at in (first, first + count))
+                rows = _stretch(parts, start, end - start, self.layout.device)
+                entry[kind] = Share(own.route.shape, {start: rows} if end > start else {}, rows)
+            joined.append(entry)
+        return joined
+
+    def _rows(self, entry: Entry, own: Trained, tensor: torch.Tensor, place: Place) -> TensorMap:
+        check_routing(entry, own)
+        name, total = own.name, math.prod(own.route.shape)
+        saved = {f"updates/{name}": torch.tensor([int(entry["step"])])}
+        if scores := entry.get("magma_scores"):
+            saved[f"magma_scores/{name}"] = torch.tensor(
+                [scores[str(index)] for index in range(len(scores))], dtype=torch.float32
+            )
+        if tensor.dtype == torch.float32:
+            entry.pop("master", None)
+        elif "master" not in entry:
+            # The state of FP32 weights has none. The next step takes them from the weights.
+            entry["master"] = torch.zeros((), dtype=torch.float32).expand(own.route.shape)
+        for kind in entry.keys() & _KINDS:
+            value = entry[kind]
+            parts = parts_of(value)
+            if parts is None and isinstance(value, DTensor):
+                first, count = place.range_of(self.layout.rank)
+                parts = {first: local(value).flatten()} if count else {}
+            elif parts is None and torch.is_tensor(value) and value.numel() == total:
+                parts = {0: value.flatten()}
+            elif parts is None:
+                raise ValueError(f"the saved {kind} of {name} is neither whole nor this rank's")
+            step = own.neuron_size if kind == "neuron_variance" else 1
+            for first, part in parts.items():
+                saved[f"{kind}/{name}/{first // own.cols}"] = part.view(-1, own.cols)[:, ::step]
+        return saved
+
+
+def check_routing(entry: Entry, own: Trained) -> None:
+    if "routing" not in entry or "step" not in entry:
+        raise ValueError(f"the state lacks {own.name}")
+    if entry["routing"] != own.digest:
+        cuts = f" as {matrices_text(own.route)}" if own.route.matrices else ""
+        raise ValueError(
+            f"{own.name} was saved with another shape, route or split; here it has the shape "
+            f"{list(own.route.shape)} and takes {own.route.to}{cuts}"
+        )
+
+
+def entry_from_torch(own: Trained, theirs: Mapping[str, Any], momentum_factor: float) -> Entry:
+    """From one parameter's state in torch.optim.Muon or AdamW."""
+    if "max_exp_avg_sq" in theirs:
+        raise ValueError(f"{own.name} was trained with amsgrad, which muond does not have")
+    if ("momentum_buffer" in theirs) != (own.group == "muon"):
+        there = "Muon" if "momentum_buffer" in theirs else "AdamW"
+        raise ValueError(
+            f"{own.name} was trained by {there}, and here takes {own.route.to}; add a rule to routes"
+        )
+    if own.group == "muon":
+        # torch.optim.Muon counts no steps, and here only the first differs from the others.
+        return {"step": 1, "momentum": theirs["momentum_buffer"].float() * momentum_factor}
+    return {
+        "step": int(theirs["step"]),
+        "momentum": theirs["exp_avg"].float(),
+        "variance": theirs["exp_avg_sq"].float(),
+    }
+
+
+def _undistributed(value: object, tensor: torch.Tensor, place: Place) -> object:
+    """Collective for a DTensor whose local part is not this rank's rows."""
+    if not isinstance(value, DTensor):
+        return value
+    is_alike = isinstance(tensor, DTensor) and value.placements == tensor.placements
+    return value if is_alike and place.form is Form.DTENSOR else value.full_tensor()
+
+
+def _stretch(parts: Parts, first: int, count: int, device: torch.device) -> torch.Tensor:
+    """`count` elements from `first` on, with zeros where there is no part."""
+    if len(parts) == 1 and first in parts and len(parts[first]) == count:
+        return parts[first].contiguous()
+    dtype = next((part.dtype for part in parts.values()), torch.float32)
+    values = torch.zeros(count, dtype=dtype, device=device)
+    for at, part in parts.items():
+        start, end = max(at, first), min(at + len(part), first + count)
+        if start < end:
+            values[start - first : end - first] = part[start - at : end - at]
+    return values

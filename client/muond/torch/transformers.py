@@ -1,0 +1,35 @@
+"""HybridMuon in the Trainer of Hugging Face's transformers."""
+
+from typing import Any
+
+from transformers import TrainerCallback
+
+from muond.torch import HybridMuon
+
+
+class GatherState(TrainerCallback):
+    """Gathers the optimizer's state before each checkpoint, which one rank writes alone.
+
+    List it after any callback of your own that asks for a checkpoint.
+    """
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        if control.should_save:
+            _gather(args, given["optimizer"])
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        self.on_step_end(args, state, control, **given)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        # Whether this model is the best is decided after the last event.
+        if args.save_strategy == "best":
+            _gather(args, given["optimizer"])
+
+
+def _gather(args: Any, optimizer: Any) -> None:
+    # Accelerate wraps it.
+    optimizer = getattr(optimizer, "optimizer", optimizer)
+    # Under FSDP, all ranks save together.
+    is_fsdp = args.distributed_state.distributed_type == "FSDP" or bool(args.fsdp)
+    if isinstance(optimizer, HybridMuon) and not args.save_only_model and not is_fsdp:
+        optimizer.consolidate_state_dict(to=None if args.save_on_each_node else 0)

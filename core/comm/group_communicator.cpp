@@ -1,0 +1,94 @@
+#include "core/comm/group_communicator.h"
+
+#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
+
+#include "core/base/require.h"
+#include "core/comm/transfer_groups.h"
+
+namespace muond {
+namespace {
+
+// Far from the small tags of the trainer's own transfers.
+constexpr int kFirstTag = 0x6d750000;
+
+class GroupCommunicator final : public Communicator {
+ public:
+  GroupCommunicator(std::string name, at::Device device) : name_(std::move(name)), wire_(device) {
+    const auto group = c10d::resolve_process_group(name_);
+    rank_ = group->getRank();
+    world_size_ = group->getSize();
+    require(std::ranges::count(group->getDeviceTypes(), device.type(), &at::Device::type) > 0,
+            "the process group has no backend for weights on ", device.type(),
+            "; start it with \"cpu:gloo,cuda:nccl\"");
+    const std::string backend = group->getBackend(device.type())->getBackendName();
+    require(backend == "gloo" || backend == "nccl", "the process group's backend is ", backend,
+            "; it must be Gloo or NCCL");
+    // Gloo sends from the host's memory only.
+    if (backend == "gloo") wire_ = at::kCPU;
+    backend_device_ = device.type();
+  }
+
+  [[nodiscard]] int rank() const override { return rank_; }
+  [[nodiscard]] int world_size() const override { return world_size_; }
+
+  void begin_exchange(std::span<const Transfer> sends,
+                      std::span<const Transfer> receives) override {
+    if (sends.empty() && receives.empty()) return;
+    const auto carrier = backend();
+    // Apart, NCCL's sends and receives would wait for each other. Gloo's all go on at once.
+    const bool together = wire_.is_cuda();
+    int tag = kFirstTag;
+    for (const TransferGroup& group : in_groups(sends, receives)) {
+      if (together) carrier->startCoalescing();
+      for (const auto& [peer, data] : group.receives) {
+        std::vector<at::Tensor> into{data};
+        if (data.device() != wire_) {
+          into = {data.new_empty(data.sizes(), data.options().device(wire_))};
+          arrivals_.emplace_back(data, into.front());
+        }
+        const auto work = carrier->recv(into, peer, tag);
+        if (!together) pending_.push_back(work);
+      }
+      for (const auto& [peer, data] : group.sends) {
+        std::vector<at::Tensor> from{data.to(wire_)};
+        const auto work = carrier->send(from, peer, tag);
+        if (!together) pending_.push_back(work);
+      }
+      if (together) pending_.push_back(carrier->endCoalescing());
+      ++tag;
+    }
+  }
+
+  void finish_exchanges() override {
+    for (const auto& work : std::exchange(pending_, {})) work->wait();
+    for (const auto& [place, arrived] : std::exchange(arrivals_, {})) place.copy_(arrived);
+  }
+
+  [[nodiscard]] at::Tensor sum(const at::Tensor& values) override {
+    std::vector<at::Tensor> total{
+        values.to(wire_, at::kLong, /*non_blocking=*/false, /*copy=*/true).contiguous()};
+    if (values.numel() > 0) backend()->allreduce(total)->wait();
+    return total.front().cpu();
+  }
+
+ private:
+  [[nodiscard]] c10::intrusive_ptr<c10d::Backend> backend() const {
+    return c10d::resolve_process_group(name_)->getBackend(backend_device_);
+  }
+
+  std::string name_;
+  at::Device wire_;
+  at::DeviceType backend_device_ = at::kCPU;
+  int rank_ = 0;
+  int world_size_ = 1;
+  std::vector<c10::intrusive_ptr<c10d::Work>> pending_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> arrivals_;
+};
+
+}  // namespace
+
+std::unique_ptr<Communicator> join_process_group(const std::string& name, at::Device device) {
+  return std::make_unique<GroupCommunicator>(name, device);
+}
+
+}  // namespace muond
