@@ -4,7 +4,9 @@ add_library(muond_torch MODULE keys.cpp torch_library.cpp ../core/comm/group_com
 target_link_libraries(muond_torch PRIVATE muond_optimizer)
 # It only converts arguments, and LibTorch's templates take twice as long to optimize as to compile.
 target_compile_options(muond_torch PRIVATE -O0)
-add_dependencies(muond_torch muond_parts)
+if(MUOND_CUDA)
+  add_dependencies(muond_torch muond_cuda)
+endif()
 
 # The package reads this before it loads the library, which another PyTorch could crash.
 find_file(MUOND_TORCH_VERSION_HEADER torch/headeronly/version.h

@@ -77,10 +77,11 @@ IValue describe(const Parameter& p, const OptimizerSettings& settings, NsHardwar
                    {"scale", update_scale(settings.muon, rows, p.cols)},
                    {"method", choose_ns_method(settings, hardware, rows, p.cols).describe()}});
   };
+  const bool has_neurons = p.route == Route::kMuon && settings.muon.normuon_beta2;
   return record({{"to", word_of(p.route)},
                  {"reason", in_words_of_keys(p.reason)},
                  {"cols", p.cols},
-                 {"neuron_size", neuron_size(p)},
+                 {"neuron_size", has_neurons ? IValue(neuron_size(p)) : IValue()},
                  {"matrices", list_of(p.matrix_rows, matrix)}});
 }
 
@@ -100,7 +101,6 @@ IValue resolve(const IValue& keys, const IValue& given_specs, at::Device device)
         {"adamw_divisor", resolved.adam_divisor},
         {"averages_momentum", averages_momentum(settings.dialect)},
         {"magma", settings.muon.magma},
-        {"normuon", settings.muon.normuon_beta2.has_value()},
         {"routes", list_of(route_parameters(specs, resolved.routing),
                            [&](const Parameter& p) {
                              return describe(p, settings, detect_hardware(device));

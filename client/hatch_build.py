@@ -1,10 +1,12 @@
 """Builds the package, for the pyproject.toml here and the one at the repository's root.
 
 It generates the gRPC code from proto/. With $MUOND_PROGRAMS, the folder that `./dev wheel` lays
-out, the wheel gets the programs too. Without it the build needs no compiler and no PyTorch.
+out, the wheel gets the programs too; with $MUOND_TORCH_CORE, which build_backend.py sets, only
+muond.torch's libraries. It needs no compiler and no PyTorch itself.
 """
 
 import os
+import platform
 from importlib import metadata, resources
 from pathlib import Path
 from typing import Any
@@ -26,10 +28,10 @@ class AddFiles(BuildHookInterface[Any]):
             flags = [f"--{output}_out={CLIENT}" for output in outputs]
             if protoc.main(["protoc", *includes, *flags, *(f"muond/v1/{f}.proto" for f in files)]):
                 raise RuntimeError(f"protoc could not compile {protos}")
-        if PROGRAMS:
+        if compiled := PROGRAMS or os.environ.get("MUOND_TORCH_CORE"):
             # No part of it links Python, so one wheel serves every version.
-            build_data |= {"pure_python": False, "tag": "py3-none-linux_x86_64"}
-            build_data["force_include"][PROGRAMS] = "muond"
+            build_data |= {"pure_python": False, "tag": f"py3-none-linux_{platform.machine()}"}
+            build_data["force_include"][compiled] = "muond"
 
 
 class AddMetadata(MetadataHookInterface):

@@ -66,9 +66,9 @@ Session::Session(SessionPlan plan, Communicator& comm, std::span<const at::Tenso
                         : std::make_unique<WeightPublisher>(
                               plan_.shards, comm, weights, plan_.settings.residence.sharded_weights,
                               masters_of(state_))),
-      holdings_(device ? std::make_unique<Holdings>(plan_.shards, plan_.settings.holdings, comm,
-                                                    device_)
-                       : nullptr),
+      holdings_(
+          device ? std::make_unique<Holdings>(plan_.shards, plan_.settings.holdings, comm, device_)
+                 : nullptr),
       gradients_(device ? static_cast<GradientRows&>(*holdings_) : *reducer_),
       weights_(device ? static_cast<WeightRows&>(*holdings_) : *publisher_),
       context_{plan_.settings.optimizer, plan_.parameters, plan_.shards, comm,    device_,
@@ -212,7 +212,7 @@ void Session::add_round(std::span<const at::Tensor> gradients, int lanes,
                         const std::vector<bool>& chosen) {
   const c10::DeviceGuard on_device(device_);
   reducer_->add_round(gradients, lanes,
-                       chosen.empty() ? std::vector<bool>(parameters().size(), true) : chosen);
+                      chosen.empty() ? std::vector<bool>(parameters().size(), true) : chosen);
 }
 
 void Session::hold_weights(std::span<const int> now, std::span<const int> next) {

@@ -146,7 +146,8 @@ class Session {
   WeightRows& weights_;
   StepContext context_;
   MuonUpdate muon_;
-  // With holdings. The rows are copies of those that another rank owns and this one holds a part of.
+  // With holdings. The rows are copies of those that another rank owns and this one holds a part
+  // of.
   std::optional<RowGatherer> gatherer_;
   std::vector<StateRows> borrowed_;
 };

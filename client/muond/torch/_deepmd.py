@@ -43,7 +43,10 @@ def from_deepmd(
     if block.get("type") != "HybridMuon":
         raise ValueError(f"the block's type must be HybridMuon, not {block.get('type')!r}")
     arguments = {key: keywords.pop(key) for key in _ARGUMENTS if key in keywords}
-    muon = {"preset": "deepmd", "lr": learning_rate(0) if callable(learning_rate) else learning_rate}
+    muon = {
+        "preset": "deepmd",
+        "lr": learning_rate(0) if callable(learning_rate) else learning_rate,
+    }
     given = [(_MUON_KEYS[key], value) for key, value in block.items() if key in _MUON_KEYS]
     for key, value in [*given, *keywords.items(), *[("lr", 0)] * ("lr" in block)]:
         if key in muon:

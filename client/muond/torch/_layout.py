@@ -211,9 +211,14 @@ def _check_fsdp1(model: nn.Module | None, trained: dict[torch.Tensor, Trained]) 
         flat = module._handle.flat_param
         if flat._params is None:
             raise ValueError("FSDP1 has replaced the parameters; wrap with use_orig_params=True")
-        for tensor, is_contiguous, extension in zip(
-            flat._params, flat._contiguities, flat._param_extensions, strict=True
+        for tensor, path, is_contiguous, extension in zip(
+            flat._params, flat._fqns, flat._contiguities, flat._param_extensions, strict=True
         ):
+            if tensor.requires_grad and tensor not in trained:
+                raise ValueError(
+                    f"{path} is frozen by a rule, and FSDP1 could then not save the state; use "
+                    "requires_grad_(False) before wrapping"
+                )
             if tensor in trained and (extension is not None or not is_contiguous):
                 what = "a DTensor" if is_contiguous else "not contiguous"
                 raise ValueError(f"{trained[tensor].name} is {what}, which FSDP1 then hides")
@@ -227,7 +232,9 @@ def _default_group(
     groups = [module.process_group for module in fsdp1 if module._handle.uses_sharded_strategy]
     if fsdp1 and not groups:
         return None
-    for mesh, placements in {(t.device_mesh, t.placements) for t in tensors if isinstance(t, DTensor)}:
+    for mesh, placements in {
+        (t.device_mesh, t.placements) for t in tensors if isinstance(t, DTensor)
+    }:
         groups += [
             mesh.get_group(dim)
             for dim, placement in enumerate(placements)

@@ -18,7 +18,7 @@ from muond.torch._native import Session
 from muond.torch._reports import Route, Step, table
 from muond.torch._routing import Keys, Routing
 from muond.torch._share import FlatRanges, Label, Pickled
-from muond.torch._state import Entry, State, check_routing, entry_from_torch
+from muond.torch._state import Entry, State, check_routing, entry_from_torch, entry_in
 
 _MOST_SKIPPED_IN_A_ROW = 10
 _TUNED = ("lr", "momentum", "weight_decay")
@@ -128,7 +128,9 @@ class HybridMuon(torch.optim.Optimizer):
     def _step(self) -> None:
         tensors = self._tensors()
         running = self._start()
-        gradients = [_gradient(own.name, t) for own, t in zip(self._routing.trained, tensors, strict=True)]
+        gradients = [
+            _gradient(own.name, t) for own, t in zip(self._routing.trained, tensors, strict=True)
+        ]
         if not running.is_checked:
             _guards.check_saving(running.layout)
             _guards.check_reduced(running.layout, gradients)
@@ -176,7 +178,9 @@ class HybridMuon(torch.optim.Optimizer):
             name = names[own.pop("parameter")]
             self._health[name] = {"step": number} | {k: v for k, v in own.items() if v is not None}
         for index in report["collapsed"]:
-            self._warn_once(f"the gradient of {names[index]} is so small that eps shrinks its update")
+            self._warn_once(
+                f"the gradient of {names[index]} is so small that eps shrinks its update"
+            )
 
         self.param_groups[0]["skipped_steps"] += bool(non_finite)
         # A GradScaler overflows on purpose, to find its scale.
@@ -261,19 +265,18 @@ class HybridMuon(torch.optim.Optimizer):
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, state_dict) or state_dict
         groups = self._matching_groups(state_dict)
-        # FSDP1 puts `self.state` in the place of a parameter of which this rank holds nothing.
-        entries = [
-            {k: v for k, v in state_dict["state"].get(key, {}).items() if v is not None}
-            for group in groups
-            for key in group["params"]
-        ]
+        entries = [entry_in(state_dict["state"], key) for own in groups for key in own["params"]]
         if self._running is None and groups[0]["steps"] == 0:
             # There is nothing to take. Accelerate does this before it has placed the weights.
             for entry, own in zip(entries, self._routing.trained, strict=False):
                 if entry:
                     check_routing(entry, own)
         else:
-            self._load(entries, groups[0]["averages_momentum"], next(iter(state_dict.get("share", "")), None))
+            self._load(
+                entries,
+                groups[0]["averages_momentum"],
+                next(iter(state_dict.get("share", "")), None),
+            )
         for group, saved in zip(self.param_groups, groups, strict=True):
             group.update({key: value for key, value in saved.items() if key != "params"})
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
@@ -318,7 +321,9 @@ class HybridMuon(torch.optim.Optimizer):
         for name in here | there:
             if there.get(name) != here.get(name):
                 routes = (own.get(name, "no optimizer") for own in (there, here))
-                raise ValueError("{} takes {} in the saved state, and {} here".format(name, *routes))
+                raise ValueError(
+                    "{} takes {} in the saved state, and {} here".format(name, *routes)
+                )
         if list(there) != list(here) or sum(len(g["params"]) for g in groups) != len(here):
             raise ValueError("the saved state has the model's parameters in another order")
         return groups
@@ -362,7 +367,9 @@ class HybridMuon(torch.optim.Optimizer):
         for own, tensor, place in self._state(layout).each():
             holdings[own.index] = (tensor.dtype, place.shape, place.boxes)
         name = layout.group.group_name if layout.group else None
-        return Session(self._routing.keys, self._routing.specs, tuple(holdings), layout.device, name)
+        return Session(
+            self._routing.keys, self._routing.specs, tuple(holdings), layout.device, name
+        )
 
     def _start(self) -> _Running:
         """Collective. If the weights have been moved, cast or sharded since, the state follows."""
@@ -389,7 +396,7 @@ class HybridMuon(torch.optim.Optimizer):
         names = {}
         for own, tensor in zip(self._routing.trained, self._tensors(), strict=True):
             has_magma = own.route.matrices and self._routing.resolved["magma"]
-            keys = ["step", "routing", *self._routing.kinds(own, tensor.dtype)]
+            keys = ["step", "routing", *own.kinds(tensor.dtype)]
             names[tensor] = dict.fromkeys(keys + ["magma_scores"] * bool(has_magma))
         return names
 

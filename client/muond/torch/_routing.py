@@ -24,9 +24,9 @@ class Trained:
     route: Route
     # Its place among all parameters.
     index: int
-    # The elements in a row of its state, and in one of NorMuon's neurons.
+    # The elements in a row of its state, and with NorMuon in a neuron.
     cols: int
-    neuron_size: int
+    neuron_size: int | None
     # Whether it lay in memory row by row when the optimizer was made.
     was_contiguous: bool
 
@@ -42,7 +42,15 @@ class Trained:
     def digest(self) -> int:
         """Of all that gives its state a meaning. Every framework's checkpoint can hold an int."""
         cuts = [(matrix.rows, matrix.cols) for matrix in self.route.matrices]
-        return zlib.crc32(repr((self.name, self.route.shape, self.route.to, cuts)).encode())
+        about = (self.name, self.route.shape, self.route.to, cuts, self.neuron_size)
+        return zlib.crc32(repr(about).encode())
+
+    def kinds(self, dtype: torch.dtype) -> dict[str, str]:
+        """The tensors of its state: by their names in a `state_dict`, those in the core."""
+        kinds = {"momentum": "momentum"}
+        if self.group == "adamw" or self.neuron_size:
+            kinds["variance"] = "neuron_variance" if self.neuron_size else "variance"
+        return kinds if dtype == torch.float32 else kinds | {"master": "master"}
 
 
 class Routing:
@@ -82,17 +90,6 @@ class Routing:
             Route(name, aliases, shape, own["to"], own["reason"], _matrices(own["matrices"]))
             for (name, shape, _, aliases, *_), own in zip(self.specs, found, strict=True)
         ]
-
-    def kinds(self, own: Trained, dtype: torch.dtype) -> list[str]:
-        """The tensors of a parameter's state."""
-        is_muon = own.group == "muon"
-        has = {
-            "momentum": True,
-            "variance": not is_muon,
-            "neuron_variance": is_muon and self.resolved["normuon"],
-            "master": dtype != torch.float32,
-        }
-        return [kind for kind, is_kept in has.items() if is_kept]
 
 
 def _matrices(records: list[dict[str, Any]]) -> tuple[Matrix, ...]:

@@ -77,7 +77,13 @@ class Share(torch.Tensor):
 
     def __reduce_ex__(self, protocol: object) -> Any:
         Pickled.count += 1
-        return OrderedDict, (), None, None, iter([("share_of", list(self.shape)), *self.parts.items()])
+        return (
+            OrderedDict,
+            (),
+            None,
+            None,
+            iter([("share_of", list(self.shape)), *self.parts.items()]),
+        )
 
     def _blocks(self) -> dict[torch.Size, torch.Tensor]:
         """The parts as blocks of the whole, by their offsets."""

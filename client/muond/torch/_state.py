@@ -24,7 +24,7 @@ Entry = dict[str, Any]
 # See core/state/tensor_map.h.
 TensorMap = dict[str, torch.Tensor]
 
-_KINDS = ("momentum", "variance", "neuron_variance", "master")
+_KINDS = ("momentum", "variance", "master")
 
 
 @dataclass(frozen=True)
@@ -41,24 +41,26 @@ class State:
     def entries(self, saved: TensorMap, whole: bool = False) -> list[Entry]:
         """It empties `saved` as it goes, so that the state is never in memory a third time."""
         rows: dict[tuple[str, str], dict[int, torch.Tensor]] = defaultdict(dict)
-        for key in [key for key in saved if key.startswith(_KINDS)]:
+        for key in [key for key in saved if key.startswith((*_KINDS, "neuron_variance"))]:
             kind, _, rest = key.partition("/")
             name, _, first_row = rest.rpartition("/")
             rows[kind, name][int(first_row)] = saved.pop(key)
 
+        device = torch.device("cpu") if whole else self.layout.device
         entries = []
         for own, tensor, place in self.each():
             entry: Entry = {"step": int(saved[f"updates/{own.name}"]), "routing": own.digest}
             if (scores := saved.get(f"magma_scores/{own.name}")) is not None:
                 entry["magma_scores"] = {str(i): x for i, x in enumerate(scores.tolist())}
-            for kind in self.routing.kinds(own, tensor.dtype):
-                if whole and (kind, own.name) not in rows and kind == "master":
-                    continue
-                device = torch.device("cpu") if whole else self.layout.device
-                repeats = own.neuron_size if kind == "neuron_variance" else 1
+            kinds = own.kinds(tensor.dtype)
+            if place.form is Form.FLAT and not whole:
+                # FSDP1 gathers a state only if all parameters have the same tensors.
+                kinds.setdefault("variance", "zeros")
+            for kind, in_core in kinds.items():
+                repeats = own.neuron_size if in_core == "neuron_variance" else 1
                 parts = {
                     row * own.cols: values.to(device)[..., None].expand(-1, -1, repeats).flatten()
-                    for row, values in rows.pop((kind, own.name), {}).items()
+                    for row, values in rows.pop((in_core, own.name), {}).items()
                 }
                 if whole:
                     total = math.prod(own.route.shape)
@@ -114,8 +116,12 @@ class State:
                 for kind, value in entry.items()
                 if kind in _KINDS and torch.is_tensor(value) and value.numel() == count
             }
+            if count == 0:
+                flat = dict.fromkeys(_KINDS, torch.empty(0))
             ranges.append({kind: {first: value} for kind, value in flat.items()})
-            heads = {k: {first: v[: -first % own.cols].cpu().clone()} for k, v in flat.items() if count}
+            heads = {
+                k: {first: v[: -first % own.cols].cpu().clone()} for k, v in flat.items() if count
+            }
             offers.append(({k: v for k, v in entry.items() if k not in _KINDS}, heads))
 
         everyone = self.layout.from_all_ranks(offers)
@@ -142,13 +148,11 @@ class State:
             saved[f"magma_scores/{name}"] = torch.tensor(
                 [scores[str(index)] for index in range(len(scores))], dtype=torch.float32
             )
-        if tensor.dtype == torch.float32:
-            entry.pop("master", None)
-        elif "master" not in entry:
-            # The state of FP32 weights has none. The next step takes them from the weights.
-            entry["master"] = torch.zeros((), dtype=torch.float32).expand(own.route.shape)
-        for kind in entry.keys() & _KINDS:
-            value = entry[kind]
+        # The state of FP32 weights has no masters. The next step takes them from the weights.
+        entry.setdefault("master", torch.zeros((), dtype=torch.float32).expand(own.route.shape))
+        for kind, in_core in own.kinds(tensor.dtype).items():
+            if (value := entry.get(kind)) is None:
+                raise ValueError(f"the state lacks the {kind} of {name}")
             parts = parts_of(value)
             if parts is None and isinstance(value, DTensor):
                 first, count = place.range_of(self.layout.rank)
@@ -157,19 +161,29 @@ class State:
                 parts = {0: value.flatten()}
             elif parts is None:
                 raise ValueError(f"the saved {kind} of {name} is neither whole nor this rank's")
-            step = own.neuron_size if kind == "neuron_variance" else 1
+            step = own.neuron_size if in_core == "neuron_variance" else 1
             for first, part in parts.items():
-                saved[f"{kind}/{name}/{first // own.cols}"] = part.view(-1, own.cols)[:, ::step]
+                saved[f"{in_core}/{name}/{first // own.cols}"] = part.view(-1, own.cols)[:, ::step]
         return saved
+
+
+def entry_in(state: Mapping[Any, Entry], key: object) -> Entry:
+    # torch.distributed.checkpoint fills tensors in place, but puts numbers under the key's text.
+    entry = {**state.get(key, {}), **state.get(str(key), {})}
+    # FSDP1 copies `optimizer.state` for a parameter of which this rank holds nothing.
+    return {name: value for name, value in entry.items() if value is not None}
 
 
 def check_routing(entry: Entry, own: Trained) -> None:
     if "routing" not in entry or "step" not in entry:
         raise ValueError(f"the state lacks {own.name}")
     if entry["routing"] != own.digest:
-        cuts = f" as {matrices_text(own.route)}" if own.route.matrices else ""
+        normuon = "with" if own.neuron_size else "without"
+        cuts = (
+            f" as {matrices_text(own.route)}, and {normuon} NorMuon" if own.route.matrices else ""
+        )
         raise ValueError(
-            f"{own.name} was saved with another shape, route or split; here it has the shape "
+            f"{own.name} was saved with another shape or route; here it has the shape "
             f"{list(own.route.shape)} and takes {own.route.to}{cuts}"
         )
 

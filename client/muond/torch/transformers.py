@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from accelerate.state import AcceleratorState
 from transformers import TrainerCallback
 
 from muond.torch import HybridMuon
@@ -30,6 +31,6 @@ def _gather(args: Any, optimizer: Any) -> None:
     # Accelerate wraps it.
     optimizer = getattr(optimizer, "optimizer", optimizer)
     # Under FSDP, all ranks save together.
-    is_fsdp = args.distributed_state.distributed_type == "FSDP" or bool(args.fsdp)
+    is_fsdp = getattr(AcceleratorState(), "fsdp_plugin", None) is not None
     if isinstance(optimizer, HybridMuon) and not args.save_only_model and not is_fsdp:
         optimizer.consolidate_state_dict(to=None if args.save_on_each_node else 0)

@@ -1,0 +1,39 @@
+"""Trains a small Llama on the bytes of a text, in Hugging Face's Trainer.
+
+torchrun --standalone --nproc-per-node 2 trainer.py TEXT FOLDER
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments, set_seed
+
+from muond.torch import HybridMuon
+from muond.torch.transformers import GatherState
+
+text, folder = sys.argv[1:]
+sequences = torch.tensor(list(Path(text).read_bytes())).unfold(0, 64, 64)
+
+set_seed(0)
+sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+model = LlamaForCausalLM(
+    LlamaConfig.from_dict({"vocab_size": 256, "num_attention_heads": 4, **sizes})
+)
+optimizer = HybridMuon(model, muon={"lr": 0.02}, adamw={"lr": 3e-3})
+
+arguments = TrainingArguments(
+    folder,
+    max_steps=40,
+    warmup_steps=5,
+    logging_steps=10,
+    save_steps=20,
+    use_cpu=not torch.cuda.is_available(),
+)
+Trainer(
+    model,
+    arguments,
+    train_dataset=torch.utils.data.StackDataset(input_ids=sequences, labels=sequences),
+    optimizers=(optimizer, None),
+    callbacks=[GatherState()],
+).train()
