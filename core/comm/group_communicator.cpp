@@ -21,8 +21,8 @@ class GroupCommunicator final : public Communicator {
             "the process group has no backend for weights on ", device.type(),
             "; start it with \"cpu:gloo,cuda:nccl\"");
     const std::string backend = group->getBackend(device.type())->getBackendName();
-    require(backend == "gloo" || backend == "nccl", "the process group's backend is ", backend,
-            "; it must be Gloo or NCCL");
+    require(backend == "gloo" || backend.starts_with("nccl"), "the process group's backend is ",
+            backend, "; it must be Gloo or NCCL");
     // Gloo sends from the host's memory only.
     if (backend == "gloo") wire_ = at::kCPU;
     backend_device_ = device.type();

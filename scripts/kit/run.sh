@@ -11,6 +11,7 @@ sh muond-kit.run [--device cuda|cpu] [--source FOLDER] [PART...]
   doctor      muonctl doctor, and the README's quick start, from the wheel
   jobs        whole jobs on one rank
   ranks       whole jobs on several ranks, which share the first GPU if there are fewer than three
+  torch       muond.torch against a job's optimizer: its bits, and on a GPU its time; builds first
   build       rebuild core/ and models/ from the source, and put them under the wheel's worker
   core        the optimizer, the kernels and the communicators against PyTorch; builds first
   benchmarks  a whole step, and the optimizer's step against PyTorch's; builds first
@@ -33,7 +34,7 @@ while [[ ${1:-} == -* ]]; do
   shift 2
 done
 parts=("$@")
-[[ $# -gt 0 ]] || parts=(doctor jobs ranks build core benchmarks)
+[[ $# -gt 0 ]] || parts=(doctor jobs ranks build core torch benchmarks)
 
 python=$(command -v "${PYTHON:-python3}")
 libraries=$kit/system/usr/lib/x86_64-linux-gnu
@@ -65,7 +66,7 @@ build() {
     echo "$source" >"$kit/build/source"
   fi
   cmake --build "$kit/build" --parallel "$(nproc)" | tail -n 1
-  cp --remove-destination "$kit"/build/lib/libmuond_{optimizer.so.0,models.so,cuda.so,nccl.so} "$kit/site/muond/lib"
+  cp --remove-destination "$kit"/build/lib/libmuond_{optimizer.so.0,torch.so,models.so,cuda.so,nccl.so} "$kit/site/muond/lib"
   cp "$kit/site/muond/lib/libmuond_mpi.so" "$kit/build/lib"
 }
 
@@ -85,6 +86,11 @@ run_part() {
     doctor) tests -m kit -s tests/kit/test_first_run.py ;;
     jobs) tests -m kit tests/kit/test_one_rank.py ;;
     ranks) tests -m kit --maxfail 2 tests/kit/test_ranks.py ;;
+    torch)
+      build
+      tests -m kit tests/kit/test_torch_optimizer.py
+      [[ $device == cpu ]] || "$python" tests/benchmarks/torch_optimizer.py --gpu
+      ;;
     build) build ;;
     core)
       build

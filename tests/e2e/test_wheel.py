@@ -92,6 +92,11 @@ def test_the_python_client_starts_the_wheels_daemon_without_path(user, venv):
     assert user.shell(f"PATH=/usr/bin {venv}/bin/python -c '{code}'") == "3\n"
 
 
+def test_muond_torch_trains_with_no_daemon_and_no_mpi(user):
+    shutil.copy(ROOT / "configs/pytorch/plain_loop.py", user.folder)
+    assert "step 100: loss 0.0" in user.shell("python plain_loop.py", hiding=NO_MPI)
+
+
 def test_a_driver_that_is_too_old_is_named_and_the_cpu_is_not_taken_in_its_place(user):
     driver = old_driver(user.folder)
     refusal = user.shell("muonctl init --data input.txt; muonctl submit job.yaml", 2, **driver)

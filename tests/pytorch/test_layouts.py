@@ -21,6 +21,7 @@ from support.layouts import (
     start,
     train,
     weights_of,
+    whole,
 )
 from support.ranks import on_ranks
 
@@ -138,10 +139,8 @@ def through_the_vectors(layouts):
         case = vectors.Case(name)
         names = [param["name"] for param in case.params]
         for layout, ns_precision in layouts:
-            # FSDP takes no scalars, and the vectors' names are not all those of attributes.
-            tensors = {own: nn.Parameter(case.tensors[f"param/{own}"].clone()) for own in names}
             place = _placer(layout)
-            tensors = {own: nn.Parameter(place(tensor.data)) for own, tensor in tensors.items()}
+            tensors = {k: nn.Parameter(place(case.tensors[f"param/{k}"].clone())) for k in names}
             if case.about["dialect"] == "deepmd":
                 block = dict(case.about["config"])
                 rate = block.pop("lr")
@@ -156,10 +155,7 @@ def through_the_vectors(layouts):
                     gradient = case.tensors.get(f"grad/{step}/{own}")
                     tensor.grad = None if gradient is None else place(gradient)
                 optimizer.step()
-                history.append(
-                    {k: (t.full_tensor() if isinstance(t, DTensor) else t).detach().clone()
-                     for k, t in tensors.items()}
-                )  # fmt: skip
+                history.append({k: whole(t.detach()).clone() for k, t in tensors.items()})
             case.check(history, ns_precision)
             found[name, layout, ns_precision] = history[-1]
     return found
@@ -237,6 +233,10 @@ def refusals():
         HybridMuon(placed(Partial()))
     with pytest.raises(ValueError, match=r"odd has the placements \(_StridedShard"):
         HybridMuon(placed(_StridedShard(0, split_factor=2)))
+    with pytest.raises(ValueError, match="the model's matrix is no longer the tensor that"):
+        model = Given(weights)
+        optimizer = HybridMuon(model)
+        train(lay_out("fsdp2", model), optimizer, steps)
     own_group = [distributed.new_group([each]) for each in range(2)][rank]
     with pytest.raises(ValueError, match="odd is sharded over ranks that are not in `group`"):
         HybridMuon(placed(Shard(0)), group=own_group)

@@ -126,7 +126,7 @@ def load_checkpoints(folder, weights):
             dcp.load({"optimizer": optimizer}, checkpoint_id=folder / str(index))
         else:
             state = {"optimizer": state_of(model, optimizer, how)}
-            # The default fails for any optimizer under FSDP1, if a tensor has fewer rows than ranks.
+            # The default fails for any optimizer under FSDP1, if a rank gets no row of a tensor.
             planner = dcp.DefaultLoadPlanner(flatten_sharded_tensors=layout != "fsdp1")
             dcp.load(state, checkpoint_id=folder / str(index), planner=planner)
             options = StateDictOptions(flatten_optimizer_state_dict=how == "flattened")

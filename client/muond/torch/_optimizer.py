@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -15,12 +14,18 @@ from muond._parameters import Model, describe, named_tensors
 from muond.torch import _guards
 from muond.torch._layout import Form, Layout, local, signature
 from muond.torch._native import Session
-from muond.torch._reports import Route, Step, table
-from muond.torch._routing import Keys, Routing
+from muond.torch._reports import Monitor, Route, Step, table
+from muond.torch._routing import Keys, Routing, Trained
 from muond.torch._share import FlatRanges, Label, Pickled
-from muond.torch._state import Entry, State, check_routing, entry_from_torch, entry_in
+from muond.torch._state import (
+    Entry,
+    State,
+    check_routing,
+    entry_from_torch,
+    entry_in,
+    matching_groups,
+)
 
-_MOST_SKIPPED_IN_A_ROW = 10
 _TUNED = ("lr", "momentum", "weight_decay")
 
 
@@ -30,8 +35,8 @@ class _Running:
 
     layout: Layout
     session: Any
-    # By name: the parameters that are not trained.
-    frozen: dict[str, torch.Tensor]
+    # By name: the model's tensors that are not in the groups.
+    others: dict[str, torch.Tensor]
     is_checked: bool = False
 
 
@@ -74,14 +79,10 @@ class HybridMuon(torch.optim.Optimizer):
         self._routing = Routing(specs, muon, adamw, routes or (), max_grad_norm)
         self._model = model if isinstance(model, nn.Module) else [(s.name, s.tensor) for s in specs]
         self._group = group
-        self._stats_every = stats_every
         self._running: _Running | None = None
         self._gathered: list[Entry] | None = None
-        self._health: dict[str, dict[str, float]] = {}
-        self._warned: set[str] = set()
         self._pickled = Pickled.count
-        self._skipped_in_a_row = 0
-        self.last_step: Step | None = None
+        self._monitor = Monitor([spec.name for spec in specs], stats_every)
 
         resolved = self._routing.resolved
         groups = [
@@ -110,7 +111,11 @@ class HybridMuon(torch.optim.Optimizer):
 
     def health(self) -> dict[str, dict[str, float]]:
         """By parameter name, a job's statistics from the last measured `step`."""
-        return {name: dict(figures) for name, figures in self._health.items()}
+        return {name: dict(figures) for name, figures in self._monitor.health.items()}
+
+    @property
+    def last_step(self) -> Step | None:
+        return self._monitor.last_step
 
     def state_bytes(self) -> int:
         """The memory of this rank's share of the state, which is taken at the first step."""
@@ -128,14 +133,12 @@ class HybridMuon(torch.optim.Optimizer):
     def _step(self) -> None:
         tensors = self._tensors()
         running = self._start()
-        gradients = [
-            _gradient(own.name, t) for own, t in zip(self._routing.trained, tensors, strict=True)
-        ]
+        gradients = list(map(_gradient, self._routing.trained, tensors))
         if not running.is_checked:
             _guards.check_saving(running.layout)
             _guards.check_reduced(running.layout, gradients)
             running.is_checked = True
-        self._check_frozen(running)
+        self._check_others(running)
         self._warn_of_a_lone_save(running)
 
         weights = [local(tensor).detach() for tensor in tensors]
@@ -143,22 +146,24 @@ class HybridMuon(torch.optim.Optimizer):
         in_rows = [weight.contiguous() for weight in weights]
         groups = self._routing.resolved | {group["name"]: group for group in self.param_groups}
         counts = self.param_groups[0]
-        number, every = counts["steps"] + 1, self._stats_every
+        number = counts["steps"] + 1
         scale = getattr(self, "grad_scale", None)
         report = running.session.step(
             self._by_spec(in_rows),
             self._by_spec(gradients),
             *([float(groups[name][key]) for key in _TUNED] for name in ("muon", "adamw")),
             1.0 if scale is None else float(scale),
-            every > 0 and (number % every == 0 or not self._health),
+            self._monitor.measures(number),
         )
         for weight, updated in zip(weights, in_rows, strict=True):
             if updated is not weight:
                 weight.copy_(updated)
         torch.autograd.graph.increment_version(weights)
         counts["steps"] = number
+        counts["skipped_steps"] += bool(report["non_finite"])
         self._gathered = None
-        self._take_in(report, number)
+        # A GradScaler overflows on purpose, to find its scale.
+        self._monitor.take_in(report, number, may_overflow=hasattr(self, "found_inf"))
 
     def _by_spec(self, values: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
         placed: list[torch.Tensor | None] = [None] * len(self._routing.specs)
@@ -166,46 +171,19 @@ class HybridMuon(torch.optim.Optimizer):
             placed[own.index] = value
         return placed
 
-    def _take_in(self, report: dict[str, Any], number: int) -> None:
-        names = [name for name, *_ in self._routing.specs]
-        non_finite = tuple(names[index] for index in report["non_finite"])
-        self.last_step = Step(report["grad_norm"], report["clip_factor"], non_finite)
-        if report["health"]:
-            self._health = {}
-        for own in report["health"]:
-            if own["weight_rms"] > 0:
-                own["update_ratio"] = own["update_rms"] / own["weight_rms"]
-            name = names[own.pop("parameter")]
-            self._health[name] = {"step": number} | {k: v for k, v in own.items() if v is not None}
-        for index in report["collapsed"]:
-            self._warn_once(
-                f"the gradient of {names[index]} is so small that eps shrinks its update"
-            )
-
-        self.param_groups[0]["skipped_steps"] += bool(non_finite)
-        # A GradScaler overflows on purpose, to find its scale.
-        is_fault = bool(non_finite) and not hasattr(self, "found_inf")
-        self._skipped_in_a_row = self._skipped_in_a_row + 1 if is_fault else 0
-        if self._skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
-            raise FloatingPointError(
-                f"the gradient of {non_finite[0]} is not finite, and {self._skipped_in_a_row} "
-                "steps in a row have been skipped; the weights are those from before them"
-            )
-        if is_fault:
-            self._warn_once(f"a step was skipped: the gradient of {non_finite[0]} is not finite")
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(f"HybridMuon: {message}", RuntimeWarning, stacklevel=2)
-
-    def _check_frozen(self, running: _Running) -> None:
-        for name, tensor in running.frozen.items():
-            if tensor.grad is not None and name in self._routing.frozen_in_model:
+    def _check_others(self, running: _Running) -> None:
+        for name, tensor in running.others.items():
+            if tensor.grad is None or not tensor.requires_grad or name in self._routing.ruled_out:
+                continue
+            if any(own.name == name for own in self._routing.trained):
                 raise ValueError(
-                    f"{name} was frozen when HybridMuon was made, and now has a gradient; to train "
-                    "it from a later step on, give it a rule in routes"
+                    f"the model's {name} is no longer the tensor that HybridMuon was given; make "
+                    "the optimizer after sharding the model"
                 )
+            raise ValueError(
+                f"{name} was frozen when HybridMuon was made, and now has a gradient; to train it "
+                "from a later step on, give it a rule in routes"
+            )
 
     def _warn_of_a_lone_save(self, running: _Running) -> None:
         if running.layout.group is None:
@@ -213,7 +191,7 @@ class HybridMuon(torch.optim.Optimizer):
         savers = running.session.count(Pickled.count > self._pickled)
         self._pickled = Pickled.count
         if 0 < savers < running.layout.ranks:
-            self._warn_once(
+            self._monitor.warn_once(
                 f"only {savers} of {running.layout.ranks} ranks saved their share of the state, "
                 "which cannot be loaded without the others. Call consolidate_state_dict() on all "
                 "ranks first, and state_dict() then gives rank 0 the whole"
@@ -222,14 +200,14 @@ class HybridMuon(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Also drops the gradients of the parameters that a rule has frozen."""
         super().zero_grad(set_to_none)
-        for name, tensor in self._running.frozen.items() if self._running else ():
-            if name not in self._routing.frozen_in_model:
+        for name, tensor in self._running.others.items() if self._running else ():
+            if name in self._routing.ruled_out:
                 tensor.grad = None
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of this rank's share; or the whole, from `consolidate_state_dict` to the next step.
+        """A copy of this rank's share, for which it never communicates.
 
-        It never communicates.
+        From `consolidate_state_dict` to the next step, it is the whole state.
         """
         for hook in self._optimizer_state_dict_pre_hooks.values():
             hook(self)
@@ -253,7 +231,7 @@ class HybridMuon(torch.optim.Optimizer):
         return result
 
     def consolidate_state_dict(self, to: int | None = 0) -> None:
-        """Gathers the whole state on the CPU of the group's rank `to`, or with None of every rank."""
+        """Gathers the whole state on the CPU of the group's rank `to`; with None, of every rank."""
         running = self._start()
         saved = running.session.gather(to)
         is_here = to in (None, running.layout.rank)
@@ -264,7 +242,7 @@ class HybridMuon(torch.optim.Optimizer):
         state_dict = dict(state_dict)
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, state_dict) or state_dict
-        groups = self._matching_groups(state_dict)
+        groups = matching_groups(state_dict, self._routing.trained)
         entries = [entry_in(state_dict["state"], key) for own in groups for key in own["params"]]
         if self._running is None and groups[0]["steps"] == 0:
             # There is nothing to take. Accelerate does this before it has placed the weights.
@@ -272,11 +250,8 @@ class HybridMuon(torch.optim.Optimizer):
                 if entry:
                     check_routing(entry, own)
         else:
-            self._load(
-                entries,
-                groups[0]["averages_momentum"],
-                next(iter(state_dict.get("share", "")), None),
-            )
+            label = next(iter(state_dict.get("share", ())), None)
+            self._load(entries, groups[0]["averages_momentum"], label)
         for group, saved in zip(self.param_groups, groups, strict=True):
             group.update({key: value for key, value in saved.items() if key != "params"})
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
@@ -309,29 +284,10 @@ class HybridMuon(torch.optim.Optimizer):
         steps = running.layout.from_all_ranks(max(entry["step"] for entry in entries))
         self.param_groups[0]["steps"] = max(steps)
 
-    def _matching_groups(self, state_dict: Mapping[str, Any]) -> list[dict[str, Any]]:
-        groups = list(state_dict.get("param_groups", ()))
-        if "state" not in state_dict or not groups or "averages_momentum" not in groups[0]:
-            raise ValueError(
-                "this is not HybridMuon's state; for that of torch.optim.Muon and AdamW, load it "
-                "into those and call load_torch_state"
-            )
-        there = {name: group["name"] for group in groups for name in group["param_names"]}
-        here = {own.name: own.group for own in self._routing.trained}
-        for name in here | there:
-            if there.get(name) != here.get(name):
-                routes = (own.get(name, "no optimizer") for own in (there, here))
-                raise ValueError(
-                    "{} takes {} in the saved state, and {} here".format(name, *routes)
-                )
-        if list(there) != list(here) or sum(len(g["params"]) for g in groups) != len(here):
-            raise ValueError("the saved state has the model's parameters in another order")
-        return groups
-
     def _load(self, entries: list[Entry], averages: bool, label: str | None) -> None:
         running = self._start()
         state = self._state(running.layout)
-        # torch.distributed.checkpoint drops the state of a parameter that takes no gradient for now.
+        # torch.distributed.checkpoint drops the state of a parameter that is frozen for now.
         dropped = [i for i, t in enumerate(state.tensors) if not entries[i] and not t.requires_grad]
         if dropped:
             own_state = state.entries(running.session.save())
@@ -378,8 +334,8 @@ class HybridMuon(torch.optim.Optimizer):
             return before
         layout = self._layout(collective=True)
         trained = set(self._tensors())
-        frozen = {name: t for name, t in named_tensors(self._model) if t not in trained}
-        running = _Running(layout, self._session(layout), frozen)
+        others = {name: t for name, t in named_tensors(self._model) if t not in trained}
+        running = _Running(layout, self._session(layout), others)
         if before is not None:
             whole = self._state(layout).entries(before.session.gather(None), whole=True)
             averages = self._routing.resolved["averages_momentum"]
@@ -419,12 +375,12 @@ class HybridMuon(torch.optim.Optimizer):
         raise TypeError("HybridMuon cannot be copied or pickled; its state_dict() can")
 
 
-def _gradient(name: str, tensor: torch.Tensor) -> torch.Tensor | None:
+def _gradient(own: Trained, tensor: torch.Tensor) -> torch.Tensor | None:
     gradient = tensor.grad
     if gradient is None:
         return None
     if gradient.layout != torch.strided:
-        raise ValueError(f"the gradient of {name} is sparse; give its layer sparse=False")
+        raise ValueError(f"the gradient of {own.name} is sparse; give its layer sparse=False")
     # Sequence parallelism leaves a norm's gradient as partial sums.
     if isinstance(gradient, DTensor) and isinstance(tensor, DTensor):
         if gradient.placements != tensor.placements:

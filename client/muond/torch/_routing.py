@@ -79,7 +79,8 @@ class Routing:
         ]
         if not trained:
             raise ValueError("every parameter is frozen, so there is nothing to optimize")
-        self.frozen_in_model = {spec.name for spec in specs if spec.frozen}
+        # The names that a rule has frozen, though the model gives them gradients.
+        self.ruled_out = {s.name for s in specs if not s.frozen} - {own.name for own in trained}
         # In the order of the optimizer's groups.
         self.trained = sorted(trained, key=lambda own: own.group != "muon")
 

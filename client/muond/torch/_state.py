@@ -167,6 +167,25 @@ class State:
         return saved
 
 
+def matching_groups(state_dict: Mapping[str, Any], trained: Sequence[Trained]) -> list[Entry]:
+    """The saved `param_groups`, if each has the parameters that it has here."""
+    groups = list(state_dict.get("param_groups", ()))
+    if "state" not in state_dict or not groups or "averages_momentum" not in groups[0]:
+        raise ValueError(
+            "this is not HybridMuon's state; for that of torch.optim.Muon and AdamW, load it into "
+            "those and call load_torch_state"
+        )
+    there = {name: group["name"] for group in groups for name in group["param_names"]}
+    here = {own.name: own.group for own in trained}
+    for name in here | there:
+        was, now = (own.get(name, "no optimizer") for own in (there, here))
+        if was != now:
+            raise ValueError(f"{name} takes {was} in the saved state, and {now} here")
+    if list(there) != list(here) or sum(len(group["params"]) for group in groups) != len(here):
+        raise ValueError("the saved state has the model's parameters in another order")
+    return groups
+
+
 def entry_in(state: Mapping[Any, Entry], key: object) -> Entry:
     # torch.distributed.checkpoint fills tensors in place, but puts numbers under the key's text.
     entry = {**state.get(key, {}), **state.get(str(key), {})}
@@ -195,7 +214,7 @@ def entry_from_torch(own: Trained, theirs: Mapping[str, Any], momentum_factor: f
     if ("momentum_buffer" in theirs) != (own.group == "muon"):
         there = "Muon" if "momentum_buffer" in theirs else "AdamW"
         raise ValueError(
-            f"{own.name} was trained by {there}, and here takes {own.route.to}; add a rule to routes"
+            f"{own.name} was trained by {there}, and here takes {own.route.to}; add a route"
         )
     if own.group == "muon":
         # torch.optim.Muon counts no steps, and here only the first differs from the others.
