@@ -37,7 +37,11 @@ def describe(model: Model, heads: Sequence[str] = (), roles: bool = True) -> lis
     Raises ValueError.
     """
     root = model if isinstance(model, nn.Module) else nn.Module()
-    named = root.named_parameters(remove_duplicate=False) if root is model else _pairs(model)
+    named = (
+        model.named_parameters(remove_duplicate=False)
+        if isinstance(model, nn.Module)
+        else _pairs(model)
+    )
     paths: dict[torch.Tensor, list[str]] = {}
     for path, tensor in named:
         paths.setdefault(tensor, []).append(path)
@@ -96,7 +100,7 @@ def _is_named(name: str, pattern: str) -> bool:
 
 def _plain_name(path: str, modules: dict[str, nn.Module]) -> str:
     """A layer of the user's own may be called `module`, so that goes only below a wrapper."""
-    kept = []
+    kept: list[str] = []
     parts = path.split(".")
     for index, part in enumerate(parts[:-1]):
         parent = modules.get(".".join(parts[:index]))
@@ -120,7 +124,7 @@ def _layers_above(path: str, modules: dict[str, nn.Module]) -> list[nn.Module]:
 
 def _shapes_before_fsdp(root: nn.Module) -> dict[torch.Tensor, tuple[int, ...]]:
     """FSDP1 flattens its parameters, and keeps their shapes in each wrapper."""
-    shapes = {}
+    shapes: dict[torch.Tensor, tuple[int, ...]] = {}
     for module in root.modules():
         handle = vars(module).get("_handle")
         flat: Any = getattr(handle, "flat_param", None)

@@ -8,9 +8,10 @@ import sys
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import distributed, nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.fsdp import fully_shard
 
 from muond.torch import HybridMuon
@@ -34,7 +35,7 @@ def checkpoint() -> dict[str, Any]:
 
 if os.path.exists(f"{folder}/.metadata"):
     saved = checkpoint()
-    dcp.load(saved, checkpoint_id=folder)
+    load(saved, checkpoint_id=folder)
     set_state_dict(
         model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"]
     )
@@ -50,5 +51,5 @@ for step in range(first, first + 40):
     if distributed.get_rank() == 0 and (step == first or step % 20 == 0):
         print(f"step {step}: loss {loss.item():.3f}")
 
-dcp.save(checkpoint(), checkpoint_id=folder)
+save(checkpoint(), checkpoint_id=folder)
 distributed.destroy_process_group()

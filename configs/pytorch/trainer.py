@@ -5,6 +5,7 @@ torchrun --standalone --nproc-per-node 2 trainer.py TEXT FOLDER
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments, set_seed
@@ -14,6 +15,7 @@ from muond.torch.transformers import GatherState
 
 text, folder = sys.argv[1:]
 sequences = torch.tensor(list(Path(text).read_bytes())).unfold(0, 64, 64)
+samples: Any = [{"input_ids": tokens, "labels": tokens} for tokens in sequences]
 
 set_seed(0)
 sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
@@ -33,7 +35,7 @@ arguments = TrainingArguments(
 Trainer(
     model,
     arguments,
-    train_dataset=torch.utils.data.StackDataset(input_ids=sequences, labels=sequences),
+    train_dataset=samples,
     optimizers=(optimizer, None),
     callbacks=[GatherState()],
 ).train()

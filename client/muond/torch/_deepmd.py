@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from muond._parameters import Model
 from muond.torch._optimizer import HybridMuon
+from muond.torch._routing import Keys
 
 _MUON_KEYS = {
+    "lr": "lr",
     "momentum": "momentum",
     "muon_momentum": "momentum",
     "weight_decay": "weight_decay",
@@ -31,7 +33,7 @@ class DeepmdMuon(HybridMuon):
 
 def from_deepmd(
     model: Model,
-    block: Mapping[str, Any],
+    block: Keys,
     learning_rate: float | Callable[[int], float],
     **keywords: Any,
 ) -> HybridMuon:
@@ -40,27 +42,10 @@ def from_deepmd(
     `learning_rate` is a number, which a torch scheduler may then scale, or a function of the step,
     counted from 0. The keywords are further keys of `muon`, and HybridMuon's other arguments.
     """
-    if block.get("type") != "HybridMuon":
-        raise ValueError(f"the block's type must be HybridMuon, not {block.get('type')!r}")
     arguments = {key: keywords.pop(key) for key in _ARGUMENTS if key in keywords}
-    muon = {
-        "preset": "deepmd",
-        "lr": learning_rate(0) if callable(learning_rate) else learning_rate,
-    }
-    given = [(_MUON_KEYS[key], value) for key, value in block.items() if key in _MUON_KEYS]
-    for key, value in [*given, *keywords.items(), *[("lr", 0)] * ("lr" in block)]:
-        if key in muon:
-            raise ValueError(f"{key} is given twice; keep one")
-        muon[key] = value
-    for key in block.keys() - {*_MUON_KEYS, *_OTHER_KEYS}:
-        known = ", ".join([*_OTHER_KEYS, *_MUON_KEYS])
-        raise ValueError(f"{key} is not a key of DeePMD-kit's HybridMuon; they are {known}")
-    if isinstance(mode := muon.get("muon_mode"), str):
-        muon["muon_mode"] = mode.lower()
-    if isinstance(decay := muon.get("weight_decay"), int | float):
-        muon["weight_decay"] = max(decay, 0)
+    first_rate = learning_rate(0) if callable(learning_rate) else learning_rate
+    muon = _muon_keys(block, {"preset": "deepmd", "lr": first_rate}, keywords)
     betas = [block.get("adam_beta1", 0.9), block.get("adam_beta2", 0.95)]
-
     optimizer = DeepmdMuon(model, muon, {"betas": betas}, **arguments)
     if callable(learning_rate):
         divisors = {"muon": 1, "adamw": optimizer._routing.resolved["adamw_divisor"]}
@@ -72,3 +57,23 @@ def from_deepmd(
 
         optimizer.register_step_pre_hook(set_rates)
     return optimizer
+
+
+def _muon_keys(block: Keys, fixed: Keys, keywords: Keys) -> Keys:
+    if block.get("type") != "HybridMuon":
+        raise ValueError(f"the block's type must be HybridMuon, not {block.get('type')!r}")
+    known = [*_OTHER_KEYS, *_MUON_KEYS]
+    if unknown := [key for key in block if key not in known]:
+        raise ValueError(f"{unknown[0]} is not a key of the block; they are {', '.join(known)}")
+    muon = dict(fixed)
+    given = [(_MUON_KEYS[key], value) for key, value in block.items() if key in _MUON_KEYS]
+    for key, value in [*given, *keywords.items()]:
+        if key in muon:
+            raise ValueError(f"{key} is given twice; keep one")
+        muon[key] = value
+    # Upstream takes the mode in any case, and a negative decay as none.
+    if isinstance(mode := muon.get("muon_mode"), str):
+        muon["muon_mode"] = mode.lower()
+    if isinstance(decay := muon.get("weight_decay"), int | float):
+        muon["weight_decay"] = max(decay, 0)
+    return muon

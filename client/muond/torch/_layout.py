@@ -85,7 +85,7 @@ class Layout:
         counts = [local(tensor).numel() for tensor in tensors]
         held = self._agree(trained, tensors, counts) if collective else None
         self.places = [
-            self._place(own, tensor, held and [theirs[index] for theirs in held])
+            self._place(own, tensor, [theirs[index] for theirs in held] if held else None)
             for index, (own, tensor) in enumerate(zip(trained, tensors, strict=True))
         ]
 
@@ -244,7 +244,7 @@ def _default_group(
         return min(groups, key=lambda group: group.group_name)  # type: ignore[no-any-return]
     for module in model.modules() if model is not None and not groups else ():
         if isinstance(module, nn.parallel.DistributedDataParallel):
-            return module.process_group  # type: ignore[no-any-return]
+            return module.process_group
     return distributed.group.WORLD
 
 

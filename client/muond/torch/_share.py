@@ -68,7 +68,7 @@ class Share(torch.Tensor):
         like = change(torch.empty(0, dtype=self.dtype, device=self.device))
         return Share(tuple(self.shape), {k: change(v) for k, v in self.parts.items()}, like)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         stretches = ", ".join(f"{k}:{k + len(part)}" for k, part in self.parts.items())
         return f"Share(shape={list(self.shape)}, elements=[{stretches}])"
 

@@ -57,7 +57,7 @@ class State:
                 # FSDP1 gathers a state only if all parameters have the same tensors.
                 kinds.setdefault("variance", "zeros")
             for kind, in_core in kinds.items():
-                repeats = own.neuron_size if in_core == "neuron_variance" else 1
+                repeats = _repeats(own, in_core)
                 parts = {
                     row * own.cols: values.to(device)[..., None].expand(-1, -1, repeats).flatten()
                     for row, values in rows.pop((in_core, own.name), {}).items()
@@ -105,37 +105,28 @@ class State:
         session.load(saved, problem)
 
     def _with_cut_rows(self, entries: list[Entry]) -> list[Entry]:
-        """Collective. Fetches the end of each row that goes on in the next rank's flat range, and
-        the numbers that FSDP1 gives only to the ranks that hold some of a parameter."""
-        ranges: list[dict[str, Parts]] = []
-        offers: list[tuple[Entry, dict[str, Parts]]] = []
+        """Collective. Turns flat ranges into Shares of whole rows, with the ends of the rows that
+        go on at the next ranks. FSDP1 gives a rank no numbers for a parameter of which it holds
+        nothing, so those come from the other ranks too."""
+        ranges, offers = [], []
         for entry, (own, _, place) in zip(entries, self.each(), strict=True):
-            first, count = place.range_of(self.layout.rank) if place.form is Form.FLAT else (0, -1)
-            flat = {
-                kind: value.flatten()
-                for kind, value in entry.items()
-                if kind in _KINDS and torch.is_tensor(value) and value.numel() == count
-            }
-            if count == 0:
-                flat = dict.fromkeys(_KINDS, torch.empty(0))
-            ranges.append({kind: {first: value} for kind, value in flat.items()})
-            heads = {
-                k: {first: v[: -first % own.cols].cpu().clone()} for k, v in flat.items() if count
-            }
-            offers.append(({k: v for k, v in entry.items() if k not in _KINDS}, heads))
+            first, flat = _flat_ranges(entry, place, self.layout.rank)
+            heads = {kind: own_range[: -first % own.cols] for kind, own_range in flat.items()}
+            numbers = {key: value for key, value in entry.items() if key not in _KINDS}
+            ranges.append((first, flat))
+            offers.append((numbers, first, {k: v.to("cpu", copy=True) for k, v in heads.items()}))
 
-        everyone = self.layout.from_all_ranks(offers)
+        by_parameter = zip(*self.layout.from_all_ranks(offers), strict=True)
         joined = []
-        for index, (own, _, place) in enumerate(self.each()):
-            entry = dict(entries[index])
-            for numbers, heads in (theirs[index] for theirs in everyone):
-                entry = numbers | entry if place.form is Form.FLAT else entry
-                for kind, parts in ranges[index].items():
-                    ranges[index][kind] = heads.get(kind, {}) | parts
-            for kind, parts in ranges[index].items():
-                first, count = place.range_of(self.layout.rank)
-                start, end = (at + -at % own.cols for at in (first, first + count))
-                rows = _stretch(parts, start, end - start, self.layout.device)
+        for entry, own, (first, flat), offered in zip(
+            entries, self.routing.trained, ranges, by_parameter, strict=True
+        ):
+            for numbers, _, _ in offered if flat else ():
+                entry = numbers | entry
+            for kind, values in flat.items():
+                parts = {at: heads[kind] for _, at, heads in offered if len(heads.get(kind, ()))}
+                start, end = (at + -at % own.cols for at in (first, first + len(values)))
+                rows = _stretch(parts | {first: values}, start, end - start, self.layout.device)
                 entry[kind] = Share(own.route.shape, {start: rows} if end > start else {}, rows)
             joined.append(entry)
         return joined
@@ -161,7 +152,7 @@ class State:
                 parts = {0: value.flatten()}
             elif parts is None:
                 raise ValueError(f"the saved {kind} of {name} is neither whole nor this rank's")
-            step = own.neuron_size if in_core == "neuron_variance" else 1
+            step = _repeats(own, in_core)
             for first, part in parts.items():
                 saved[f"{in_core}/{name}/{first // own.cols}"] = part.view(-1, own.cols)[:, ::step]
         return saved
@@ -223,6 +214,24 @@ def entry_from_torch(own: Trained, theirs: Mapping[str, Any], momentum_factor: f
         "step": int(theirs["step"]),
         "momentum": theirs["exp_avg"].float(),
         "variance": theirs["exp_avg_sq"].float(),
+    }
+
+
+def _repeats(own: Trained, kind: str) -> int:
+    """NorMuon keeps one number a neuron, which a `state_dict` has in each of its elements."""
+    return (own.neuron_size or 1) if kind == "neuron_variance" else 1
+
+
+def _flat_ranges(entry: Entry, place: Place, rank: int) -> tuple[int, dict[str, torch.Tensor]]:
+    """Where the rank's range starts, and by kind the tensors that are such a range."""
+    if place.form is not Form.FLAT:
+        return 0, {}
+    first, count = place.range_of(rank)
+    given = {kind: entry.get(kind) if count else torch.empty(0) for kind in _KINDS}
+    return first, {
+        kind: value.flatten()
+        for kind, value in given.items()
+        if isinstance(value, torch.Tensor) and value.numel() == count
     }
 
 
