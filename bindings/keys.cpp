@@ -33,7 +33,7 @@ void convert(const std::string& key, const IValue& from, std::string& to) {
 }
 
 template <typename Enum>
-requires std::is_enum_v<Enum>
+  requires std::is_enum_v<Enum>
 void convert(const std::string& key, const IValue& from, Enum& to) {
   require(from.isString() && std::ranges::count(kWords<Enum>, from.toStringRef()) > 0, key,
           " must be one of ", c10::Join(", ", kWords<Enum>), "; not ", from);

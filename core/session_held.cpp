@@ -80,6 +80,7 @@ void Session::release_held_weights() {
 
 // FSDP1 saves state in the layout of its flat ranges, and `save` may not communicate.
 void Session::borrow_cut_rows() {
+  if (plan_.shards.world_size == 1) return;
   const std::vector<Holding>& holdings = plan_.settings.holdings;
   std::vector<bool> is_partition;
   is_partition.reserve(holdings.size());

@@ -13,19 +13,10 @@ constexpr int kFirstTag = 0x6d750000;
 
 class GroupCommunicator final : public Communicator {
  public:
-  GroupCommunicator(std::string name, at::Device device) : name_(std::move(name)), wire_(device) {
+  GroupCommunicator(std::string name, at::Device device) : name_(std::move(name)), device_(device) {
     const auto group = c10d::resolve_process_group(name_);
     rank_ = group->getRank();
     world_size_ = group->getSize();
-    require(std::ranges::count(group->getDeviceTypes(), device.type(), &at::Device::type) > 0,
-            "the process group has no backend for weights on ", device.type(),
-            "; start it with \"cpu:gloo,cuda:nccl\"");
-    const std::string backend = group->getBackend(device.type())->getBackendName();
-    require(backend == "gloo" || backend.starts_with("nccl"), "the process group's backend is ",
-            backend, "; it must be Gloo or NCCL");
-    // Gloo sends from the host's memory only.
-    if (backend == "gloo") wire_ = at::kCPU;
-    backend_device_ = device.type();
   }
 
   [[nodiscard]] int rank() const override { return rank_; }
@@ -34,27 +25,27 @@ class GroupCommunicator final : public Communicator {
   void begin_exchange(std::span<const Transfer> sends,
                       std::span<const Transfer> receives) override {
     if (sends.empty() && receives.empty()) return;
-    const auto carrier = backend();
+    const auto [backend, wire] = carrier();
     // Apart, NCCL's sends and receives would wait for each other. Gloo's all go on at once.
-    const bool together = wire_.is_cuda();
+    const bool together = wire.is_cuda();
     int tag = kFirstTag;
     for (const TransferGroup& group : in_groups(sends, receives)) {
-      if (together) carrier->startCoalescing();
+      if (together) backend->startCoalescing();
       for (const auto& [peer, data] : group.receives) {
         std::vector<at::Tensor> into{data};
-        if (data.device() != wire_) {
-          into = {data.new_empty(data.sizes(), data.options().device(wire_))};
+        if (data.device() != wire) {
+          into = {data.new_empty(data.sizes(), data.options().device(wire))};
           arrivals_.emplace_back(data, into.front());
         }
-        const auto work = carrier->recv(into, peer, tag);
+        const auto work = backend->recv(into, peer, tag);
         if (!together) pending_.push_back(work);
       }
       for (const auto& [peer, data] : group.sends) {
-        std::vector<at::Tensor> from{data.to(wire_)};
-        const auto work = carrier->send(from, peer, tag);
+        std::vector<at::Tensor> from{data.to(wire)};
+        const auto work = backend->send(from, peer, tag);
         if (!together) pending_.push_back(work);
       }
-      if (together) pending_.push_back(carrier->endCoalescing());
+      if (together) pending_.push_back(backend->endCoalescing());
       ++tag;
     }
   }
@@ -65,20 +56,34 @@ class GroupCommunicator final : public Communicator {
   }
 
   [[nodiscard]] at::Tensor sum(const at::Tensor& values) override {
+    const auto [backend, wire] = carrier();
     std::vector<at::Tensor> total{
-        values.to(wire_, at::kLong, /*non_blocking=*/false, /*copy=*/true).contiguous()};
-    if (values.numel() > 0) backend()->allreduce(total)->wait();
+        values.to(wire, at::kLong, /*non_blocking=*/false, /*copy=*/true).contiguous()};
+    if (values.numel() > 0) backend->allreduce(total)->wait();
     return total.front().cpu();
   }
 
  private:
-  [[nodiscard]] c10::intrusive_ptr<c10d::Backend> backend() const {
-    return c10d::resolve_process_group(name_)->getBackend(backend_device_);
+  struct Carrier {
+    c10::intrusive_ptr<c10d::Backend> backend;
+    // Where its tensors must lie.
+    at::Device wire;
+  };
+
+  [[nodiscard]] Carrier carrier() const {
+    const auto group = c10d::resolve_process_group(name_);
+    require(std::ranges::count(group->getDeviceTypes(), device_.type(), &at::Device::type) > 0,
+            "the process group has no backend for weights on ", device_.type(),
+            "; start it with \"cpu:gloo,cuda:nccl\"");
+    const auto backend = group->getBackend(device_.type());
+    const std::string kind = backend->getBackendName();
+    require(kind == "gloo" || kind.starts_with("nccl"), "the process group's backend is ", kind,
+            "; it must be Gloo or NCCL");
+    return {backend, kind == "gloo" ? at::Device(at::kCPU) : device_};
   }
 
   std::string name_;
-  at::Device wire_;
-  at::DeviceType backend_device_ = at::kCPU;
+  at::Device device_;
   int rank_ = 0;
   int world_size_ = 1;
   std::vector<c10::intrusive_ptr<c10d::Work>> pending_;

@@ -64,7 +64,7 @@ void form_batches(ShardPlan& plan, const PlanOptions& options) {
 void assign_batches(ShardPlan& plan) {
   std::ranges::stable_sort(plan.batches, std::greater(), &Batch::cost);
   Loads<double> work(plan.world_size);
-  for (int index = 0; Batch & batch : plan.batches) {
+  for (int index = 0; Batch& batch : plan.batches) {
     batch.rank = work.lightest();
     work.add(batch.rank, batch.cost);
     for (const int matrix : batch.matrices) plan.matrices[matrix].batch = index;

@@ -107,10 +107,6 @@ def in_the_trainer(folder, with_lora):
         warnings.filterwarnings("error", "HybridMuon")
         unbroken.train()
     distributed.barrier()
-    # The Trainer maps a CPU rank's state to "cpu:0", which torch.load does not know.
-    torch.serialization.register_package(
-        0, lambda _: None, lambda s, at: s if at == "cpu:0" else None
-    )
     resumed.train(str(folder / "unbroken/checkpoint-2"))
     assert resumed.optimizer.param_groups[0]["steps"] == 7
     assert_same_bits(weights(resumed.model), weights(unbroken.model))

@@ -241,6 +241,10 @@ def refusals():
     with pytest.raises(ValueError, match="odd is sharded over ranks that are not in `group`"):
         HybridMuon(placed(Shard(0)), group=own_group)
 
+    # Accelerate asks for the state while the model is still on the CPU, and the group is NCCL's.
+    optimizer = HybridMuon(Given(weights), group=distributed.new_group(backend="cuda:gloo"))
+    optimizer.load_state_dict(optimizer.state_dict())
+
     # Pipeline stages, and ranks that no one has averaged, are refused until they name their group.
     for name, scale, message in [(f"stage{rank}", 1, "differ in stage0"), ("w", rank, "gradients")]:
         model = Given({name: weights["matrix"]})
