@@ -46,7 +46,8 @@ void warn(const Message& message) {
 int tell_state(const Arguments& arguments, const v1::Run& run) {
   if (arguments.json) return print(arguments, run);
   std::cout << v1::Run::State_Name(run.state()) << "\n";
-  if (!run.error().empty()) std::cerr << "muonctl: " + printable(run.error()) + "\n";
+  if (!run.error().empty())
+    std::cerr << "muonctl: " + printable(run.error()) + "\n" + printable_lines(run.traceback());
   return 0;
 }
 
@@ -162,15 +163,18 @@ int inspect(const Arguments& arguments) {
 
 int metrics(const Arguments& arguments) {
   Connection daemon;
-  auto request =
-      about<v1::ReadMetricsRequest>(daemon.call(&Stub::GetRun, about(arguments.run)).id());
+  const v1::Run run = daemon.call(&Stub::GetRun, about(arguments.run));
+  auto request = about<v1::ReadMetricsRequest>(run.id());
+  // Every row of a table has the same columns.
+  std::set<std::string> scalars;
+  for (const auto& [name, value] : run.scalars()) scalars.insert(name);
   request.set_after_step(arguments.after);
   request.set_limit(arguments.limit);
   request.set_follow(arguments.follow);
   const bool csv = arguments.format == "csv";
   if (csv)
     std::cout << (arguments.parameters ? csv_header(v1::ParameterStats())
-                                       : csv_header(v1::StepMetrics()));
+                                       : csv_header(v1::StepMetrics(), scalars));
   if (arguments.parameters) {
     daemon.stream(&Stub::ReadParameterStats, request, [&](const v1::ParameterStats& row) {
       std::cout << (csv ? csv_row(row) : to_json(row) + "\n");
@@ -183,7 +187,7 @@ int metrics(const Arguments& arguments) {
       std::cerr << "muonctl: " + printable(line) + "\n";
     is_whole = is_whole && page.damaged().empty();
     for (const v1::StepMetrics& row : page.rows()) {
-      std::cout << (csv ? csv_row(row) : to_json(row) + "\n");
+      std::cout << (csv ? csv_row(row, scalars) : to_json(row) + "\n");
       request.set_after_step(row.step());
       if (request.limit() > 1) request.set_limit(request.limit() - 1);
     }

@@ -39,6 +39,7 @@ namespace commands {
 int init(const Arguments& arguments);
 int completion(const Arguments& arguments);
 int submit(const Arguments& arguments);
+int run_here(const Arguments& arguments);
 int resume(const Arguments& arguments);
 int fork(const Arguments& arguments);
 int pause(const Arguments& arguments);

@@ -58,6 +58,7 @@ int compare(const Arguments& arguments) {
     for (const char* key :
          {"id", "state", "step", "loss", "val_loss", "tokens_per_second", "fingerprint"})
       result[key] = whole[key];
+    result["scalars"] = whole["scalars"];
     const auto step = runs.size() > 1 ? first_difference(daemon, runs.front(), run) : std::nullopt;
     // A fork has no rows of its own before its start.
     const std::int64_t first =
@@ -72,6 +73,14 @@ int compare(const Arguments& arguments) {
     return 0;
   }
 
+  // In a table, each scalar that any of the runs logged has a row.
+  for (const v1::Run& run : runs) {
+    for (const auto& [name, value] :
+         std::map<std::string, double>(run.scalars().begin(), run.scalars().end())) {
+      for (Json& result : results) result.emplace(name, result["scalars"].value(name, Json()));
+    }
+  }
+  results.front().erase("scalars");
   std::vector<std::vector<std::string>> rows;
   for (const auto& entry : results.front().items()) {
     std::vector<std::string>& row = rows.emplace_back(1, entry.key());

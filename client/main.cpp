@@ -97,6 +97,11 @@ int run(int argc, char** argv) {
       .job()
       .launch()
       .request_id();
+  add("run", commands::run_here,
+      "Train a job on one rank in this terminal, to debug it; nothing is kept",
+      "job.yaml --set training.steps=5")
+      .job()
+      .set();
   add("resume", commands::resume, "Go on with the same experiment from its newest good checkpoint",
       "3fa9 --set resources.ranks=4")
       .run()
@@ -221,7 +226,10 @@ int main(int argc, char** argv) {
     if (std::cout.flush()) return status;
     std::cerr << "muonctl: cannot write to standard output\n";
   } catch (const std::exception& error) {
-    std::cerr << "muonctl: " << muond::printable(error.what()) << "\n";
+    const std::string_view message = error.what();
+    const std::size_t end = std::min(message.size(), message.find("\nTraceback ("));
+    std::cerr << "muonctl: " << muond::printable(message.substr(0, end)) << "\n"
+              << muond::printable_lines(message.substr(std::min(message.size(), end + 1)));
     const auto* own = dynamic_cast<const muond::Error*>(&error);
     if (own != nullptr && own->kind() == muond::ErrorKind::kInvalid) return 2;
   }

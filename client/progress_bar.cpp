@@ -116,7 +116,8 @@ void ProgressBar::finish(const v1::Run& run) {
   std::string text =
       fmt::format("run {} {} at step {}", run.id(), v1::Run::State_Name(run.state()), run.step());
   if (run.state() == v1::Run::failed) {
-    text += fmt::format(": {}\nsee `muonctl logs {}`", printable(run.error()), run.id());
+    text += fmt::format(": {}\n{}see `muonctl logs {}`", printable(run.error()),
+                        printable_lines(run.traceback()), run.id());
   } else if (run.state() == v1::Run::succeeded) {
     if (run.has_val_loss()) text += fmt::format(", val_loss {:.4f}", run.val_loss());
     text += ", fingerprint " + run.fingerprint();

@@ -41,6 +41,15 @@ void flatten(const Json& value, const std::string& key, Rows& rows) {
   }
 }
 
+// A row's fields, with the named ones of a task's scalars in place of their map.
+Json columns_of(const google::protobuf::Message& row, const std::set<std::string>& scalars) {
+  Json fields = Json::parse(to_json(row));
+  const Json logged = fields.value("scalars", Json::object());
+  fields.erase("scalars");
+  for (const std::string& name : scalars) fields[name] = logged.value(name, Json());
+  return fields;
+}
+
 Rows summary(const v1::Run& run) {
   Rows rows;
   const auto add = [&](const char* name, const std::string& value) {
@@ -54,6 +63,9 @@ Rows summary(const v1::Run& run) {
   add("step", fmt::format("{} of {}", run.step(), run.steps()));
   add("loss", number(run.has_loss(), run.loss()));
   add("val_loss", number(run.has_val_loss(), run.val_loss()));
+  for (const auto& [name, value] :
+       std::map<std::string, double>(run.scalars().begin(), run.scalars().end()))
+    add(name.c_str(), number(true, value));
   add("lr_muon", number(run.has_lr_muon(), run.lr_muon()));
   add("lr_adamw", number(run.has_lr_adamw(), run.lr_adamw()));
   add("tokens_per_second", number(run.has_tokens_per_second(), run.tokens_per_second()));
@@ -118,8 +130,11 @@ std::string report(const v1::Run& run) {
   Rows checkpoints;
   for (const v1::Checkpoint& checkpoint : run.checkpoints())
     checkpoints.push_back(cells(checkpoint));
-  return table(summary(run)) + section("warnings", warnings) + section("workers", workers) +
-         section("checkpoints", checkpoints) + section("job", settings_of(run.job()));
+  const std::string traceback =
+      run.traceback().empty() ? "" : "\n" + printable_lines(run.traceback());
+  return table(summary(run)) + traceback + section("warnings", warnings) +
+         section("workers", workers) + section("checkpoints", checkpoints) +
+         section("job", settings_of(run.job()));
 }
 
 std::string report(const v1::ListRunsResponse& list) {
@@ -189,16 +204,16 @@ std::string report(const v1::VerifyRunResponse& verified) {
   return rows.empty() ? "there is no checkpoint\n" : table(rows);
 }
 
-std::string csv_header(const google::protobuf::Message& row) {
-  const Json fields = Json::parse(to_json(row));
+std::string csv_header(const google::protobuf::Message& row, const std::set<std::string>& scalars) {
+  const Json fields = columns_of(row, scalars);
   std::vector<std::string> names;
   for (const auto& entry : fields.items()) names.push_back(entry.key());
   return fmt::format("{}\n", fmt::join(names, ","));
 }
 
-std::string csv_row(const google::protobuf::Message& row) {
+std::string csv_row(const google::protobuf::Message& row, const std::set<std::string>& scalars) {
   std::vector<std::string> cells;
-  for (const Json& value : Json::parse(to_json(row))) {
+  for (const Json& value : columns_of(row, scalars)) {
     if (!value.is_string()) {
       cells.push_back(value.is_null() ? "" : value.dump());
       continue;

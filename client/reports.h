@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -16,8 +17,10 @@ namespace muond {
 [[nodiscard]] std::string report(const v1::VerifyRunResponse& verified);
 
 // Text in a cell is quoted, and never starts a spreadsheet's formula.
-[[nodiscard]] std::string csv_header(const google::protobuf::Message& row);
-[[nodiscard]] std::string csv_row(const google::protobuf::Message& row);
+[[nodiscard]] std::string csv_header(const google::protobuf::Message& row,
+                                     const std::set<std::string>& scalars = {});
+[[nodiscard]] std::string csv_row(const google::protobuf::Message& row,
+                                  const std::set<std::string>& scalars = {});
 
 // Each key of a job as `--set` would name it, with its value.
 [[nodiscard]] std::vector<std::vector<std::string>> settings_of(const v1::Job& job);

@@ -13,6 +13,16 @@ std::string printable(std::string_view text) {
   return clean;
 }
 
+std::string printable_lines(std::string_view text) {
+  std::string lines;
+  while (!text.empty()) {
+    const std::string_view line = text.substr(0, text.find('\n'));
+    lines += "  " + printable(line) + "\n";
+    text.remove_prefix(std::min(text.size(), line.size() + 1));
+  }
+  return lines;
+}
+
 std::string with_prefix(double amount) {
   for (const char* prefix : {"", "k", "M", "G", "T"}) {
     if (amount < 999.5) return fmt::format("{:.3g}{}", amount, prefix);

@@ -9,6 +9,8 @@ namespace muond {
 
 // Replaces control characters, through which a name or a log could send commands to a terminal.
 [[nodiscard]] std::string printable(std::string_view text);
+// The same for each line, which it indents and ends.
+[[nodiscard]] std::string printable_lines(std::string_view text);
 
 // "1.25M".
 [[nodiscard]] std::string with_prefix(double amount);

@@ -25,6 +25,8 @@ v1::Job experiment_of(v1::Job job) {
   job.mutable_training()->clear_profile_steps();
   job.mutable_training()->clear_activation_checkpointing();
   job.mutable_training()->clear_optimizer_cpu_offload();
+  job.mutable_data()->clear_workers();
+  job.mutable_model()->clear_python();
   // Files may move. Their digest tells whether they are the same.
   job.mutable_model()->clear_from();
   job.mutable_data()->clear_train();
@@ -51,7 +53,8 @@ bool continues_experiment(const v1::Job& earlier, const v1::Job& later) {
 
 std::vector<std::string> changed_model_keys(const v1::Model& a, const v1::Model& b) {
   // A change of the last that matters also changes a parameter's shape, which is refused anyway.
-  constexpr std::array kHarmless{"from", "bos_token_id", "eos_token_id", "max_position_embeddings"};
+  constexpr std::array kHarmless{"from", "python", "bos_token_id", "eos_token_id",
+                                 "max_position_embeddings"};
   std::vector<std::string> keys;
   for (int index = 0; index < v1::Model::descriptor()->field_count(); ++index) {
     const auto* field = v1::Model::descriptor()->field(index);

@@ -19,6 +19,8 @@ class RunFolder {
   [[nodiscard]] std::filesystem::path inputs() const { return root_ / "inputs.pb"; }
   [[nodiscard]] std::filesystem::path attempt() const { return root_ / "attempt.json"; }
   [[nodiscard]] std::filesystem::path batch_script() const { return root_ / "batch.sh"; }
+  // The copy of a Python task's own modules.
+  [[nodiscard]] std::filesystem::path code() const { return root_ / "code"; }
   // The checkpoint that a fork starts from. Retention leaves it alone.
   [[nodiscard]] std::filesystem::path origin() const { return root_ / "origin"; }
 
@@ -33,6 +35,7 @@ class RunFolder {
   [[nodiscard]] std::filesystem::path metrics() const { return root_ / "metrics.jsonl"; }
   [[nodiscard]] std::filesystem::path parameter_stats() const { return root_ / "parameters.jsonl"; }
   [[nodiscard]] std::filesystem::path series() const { return root_ / "series.bin"; }
+  [[nodiscard]] std::filesystem::path scalar_series() const { return root_ / "scalars.bin"; }
   [[nodiscard]] std::filesystem::path tensorboard() const { return root_ / "tensorboard"; }
   [[nodiscard]] std::filesystem::path checkpoints() const { return root_ / "checkpoints"; }
   [[nodiscard]] std::filesystem::path set_aside() const { return root_ / "set-aside"; }

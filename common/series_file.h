@@ -2,8 +2,10 @@
 
 #include <array>
 #include <map>
+#include <optional>
 #include <vector>
 
+#include "common/run_folder.h"
 #include "core/base/file.h"
 #include "muond/v1/run.pb.h"
 
@@ -13,19 +15,22 @@ namespace muond {
 
 class SeriesWriter {
  public:
-  explicit SeriesWriter(const fs::path& path);
+  explicit SeriesWriter(RunFolder folder);
 
-  // Makes the file hold the rows that `metrics` has up to `step`, which is its last.
-  void follow(const fs::path& metrics, std::int64_t step);
+  // Makes the files hold the rows that the metrics have up to `step`, which is their last.
+  void follow(std::int64_t step);
   void append(const v1::StepMetrics& row);
 
  private:
+  RunFolder folder_;
   File file_;
+  // A task's own scalars, one to a row. Other runs have no such file.
+  std::optional<File> scalars_;
 };
 
 // By metric: (step, value) points. The steps are cut into at most `buckets` runs, and each gives
 // its least and its greatest value, so no spike is lost. Safe beside a writer.
 [[nodiscard]] std::map<std::string, std::vector<std::pair<std::int64_t, float>>> read_series(
-    const fs::path& path, std::int64_t buckets);
+    const RunFolder& folder, std::int64_t buckets);
 
 }  // namespace muond

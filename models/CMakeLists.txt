@@ -11,7 +11,8 @@ add_library(muond_models SHARED
   data/sample_order.cpp data/tensor_dataset.cpp data/token_dataset.cpp data/token_file.cpp
   decoder/decoder.cpp decoder/decoder_cost.cpp decoder/decoder_layout.cpp decoder/decoder_pass.cpp
   decoder/language_workload.cpp decoder/pretrained.cpp decoder/random_start.cpp decoder/self_check.cpp
-  exported_workload.cpp lane_runner.cpp replay_workload.cpp weights_file.cpp workload.cpp)
+  python/interpreter.cpp python/python_workload.cpp
+  buffers.cpp exported_workload.cpp lane_runner.cpp replay_workload.cpp weights_file.cpp workload.cpp)
 target_link_libraries(muond_models
   PUBLIC muond_optimizer muond_base PRIVATE muond_ops nlohmann_json::nlohmann_json)
 target_precompile_headers(muond_models PRIVATE <ATen/core/Tensor.h> <fmt/format.h> <filesystem>)

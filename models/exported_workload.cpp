@@ -14,7 +14,7 @@ namespace {
 
 using Json = nlohmann::json;
 
-constexpr int kExportFormatVersion = 1;
+constexpr int kExportFormatVersion = 2;
 
 // One compiled function of the parameters and a batch. A plan never loads it.
 class Program {
@@ -62,6 +62,8 @@ struct Task {
   std::vector<int> gradients;
   // Returns the mean loss first.
   Program validation;
+  // Both return the summed loss in place of the mean, and last the count of its targets.
+  bool counts;
 };
 
 void check_compatible(const Json& about, const ExportedSpec& spec) {
@@ -126,7 +128,7 @@ class ExportedWorkload final : public Workload {
         return Program(folder_ / own.at(key).get<std::string>(), spec.device);
       };
       tasks_.push_back({task, TensorDataset(task, batching_, inputs), program("training"),
-                        own.at("gradients"), program("validation")});
+                        own.at("gradients"), program("validation"), own.value("counts", false)});
     }
     code_digest_ = about.at("code_digest");
     if (about.contains("buffers"))
@@ -175,7 +177,9 @@ class ExportedWorkload final : public Workload {
       seed_dropout(weights.front().device(), batching_.seed, index, number++);
       const std::vector<at::Tensor> outputs = task.training.run(inputs, task.given.train);
 
-      const double samples = task.given.weight * static_cast<double>(batching_.micro_batch_size);
+      // Only a model's one task may count its own targets.
+      if (task.counts) figures.targets = outputs.back().item<double>();
+      const double samples = task.given.weight * (task.counts ? 1 : figures.targets);
       add(figures.loss, outputs.front().mul(samples));
       for (std::size_t output = 1; const int parameter : task.gradients) {
         const at::Tensor& gradient = outputs.at(output++);
@@ -202,12 +206,10 @@ class ExportedWorkload final : public Workload {
       index -= task->data.validation_batches();
     seed_dropout(weights.front().device(), batching_.seed, -1 - index, task - tasks_.begin());
     const auto [batch, share] = task->data.validation_batch(index);
-    const at::Tensor loss =
-        task->validation
-            .run(arguments(weights, batch), task->given.validation.value_or(task->given.train))
-            .front()
-            .to(at::kDouble)
-            .mul(task->given.weight * share);
+    const std::vector<at::Tensor> outputs = task->validation.run(
+        arguments(weights, batch), task->given.validation.value_or(task->given.train));
+    const at::Tensor loss = outputs.front().to(at::kDouble).mul(task->given.weight * share);
+    if (task->counts) return {loss, share * outputs.back().item<double>()};
     // The counts add up to 1, so the result is the weighted sum of the tasks' mean losses.
     const auto validated = std::ranges::count_if(
         tasks_, [](const Task& own) { return own.data.validation_batches() > 0; });

@@ -105,7 +105,7 @@ LaneRunner::Bytes LaneRunner::bytes(const Workload& workload, const SessionPlan&
                                         measures)};
 }
 
-std::vector<Figures> LaneRunner::train(std::int64_t first_micro_batch, bool is_measured) {
+std::vector<Figures> LaneRunner::train(std::int64_t first_micro_batch, const StepState& step) {
   std::vector<Figures> figures;
   for (int first = 0; first < lanes_; first += comm_.world_size()) {
     const int lanes = std::min(comm_.world_size(), lanes_ - first);
@@ -116,10 +116,10 @@ std::vector<Figures> LaneRunner::train(std::int64_t first_micro_batch, bool is_m
          index += lanes_) {
       Walk walk(*this, lanes);
       walk.index = first_micro_batch + index;
-      walk.is_measured = is_measured;
+      walk.step = step;
       walk.sums = sums;
       walk.forward(0);
-      if (has_lane) figures.push_back(workload_.train(walk));
+      if (has_lane) figures.emplace_back(workload_.train(walk)).index = walk.index;
       walk.finish();
     }
     if (!sharded_) session_.add_round(sums, lanes);
@@ -128,11 +128,23 @@ std::vector<Figures> LaneRunner::train(std::int64_t first_micro_batch, bool is_m
   return figures;
 }
 
-Figures LaneRunner::validate(std::int64_t index) {
+Figures LaneRunner::rehearse(std::int64_t micro_batch, const StepState& step) {
+  return go_forward(comm_.rank() == 0 ? &Workload::train : nullptr, micro_batch, step);
+}
+
+Figures LaneRunner::validate(std::int64_t index, const StepState& step) {
+  return go_forward(index < workload_.validation_batches() ? &Workload::validate : nullptr, index,
+                    step);
+}
+
+Figures LaneRunner::go_forward(Figures (Workload::*run)(Pass&) const, std::int64_t index,
+                               const StepState& step) {
   Walk walk(*this, 0);
   walk.index = index;
+  walk.step = step;
   walk.forward(0);
-  Figures figures = index < workload_.validation_batches() ? workload_.validate(walk) : Figures();
+  Figures figures = run != nullptr ? (workload_.*run)(walk) : Figures();
+  figures.index = index;
   walk.finish();
   session_.hold_weights({}, {});
   return figures;

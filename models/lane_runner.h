@@ -32,13 +32,20 @@ class LaneRunner {
 
   // All rounds of the step that starts at the run's `first_micro_batch`. Returns the figures of
   // this rank's micro-batches.
-  [[nodiscard]] std::vector<Figures> train(std::int64_t first_micro_batch, bool is_measured);
+  [[nodiscard]] std::vector<Figures> train(std::int64_t first_micro_batch, const StepState& step);
+
+  // Runs that micro-batch forward on rank 0, as `train` would, and keeps nothing but its figures.
+  [[nodiscard]] Figures rehearse(std::int64_t micro_batch, const StepState& step);
 
   // Returns the batch's figures, which are empty for an `index` past the last batch.
-  [[nodiscard]] Figures validate(std::int64_t index);
+  [[nodiscard]] Figures validate(std::int64_t index, const StepState& step);
 
  private:
   class Walk;
+
+  // `run` is null on a rank that has no batch.
+  Figures go_forward(Figures (Workload::*run)(Pass&) const, std::int64_t index,
+                     const StepState& step);
 
   const Workload& workload_;
   std::span<const at::Tensor> weights_;

@@ -13,6 +13,19 @@ namespace muond {
 
 class InputFile;
 
+// What all passes of a step share. In validation it is that of the step before.
+struct StepState {
+  // From 1.
+  std::int64_t number = 0;
+  double lr_muon = 0;
+  double lr_adamw = 0;
+  // A measured step may take longer, to report more.
+  bool is_measured = false;
+  // The module's buffers as the step began, in the order of `initial_buffers`. Passes only read
+  // them.
+  std::span<const at::Tensor> buffers;
+};
+
 // One batch's way through the model, as the model sees it. The model announces each stage before
 // it reads that stage's weights: forward in order, and then in training backward in reverse. It may
 // leave stages out, and one with a single stage need announce nothing.
@@ -29,12 +42,12 @@ class Pass {
 
   // A micro-batch's number from the start of the run, or a validation batch's.
   std::int64_t index = 0;
-  // A measured step may take longer, to report more.
-  bool is_measured = false;
+  StepState step;
   // Those that do not require a gradient get none.
   std::span<const at::Tensor> weights;
   // By parameter: the lane's FP32 sum, undefined until it has a term. A model adds the gradient of
-  // its summed loss, and the step divides once, by all of its targets. Empty in validation.
+  // its summed loss, and the step divides once, by all of its targets. Empty in validation,
+  // and in a rehearsal, which stops after the forward pass.
   std::span<at::Tensor> sums;
 };
 
@@ -48,6 +61,12 @@ struct Figures {
   double data_ms = 0;
   // Whatever the workload's own `conclude` wants to see.
   std::map<std::string, at::Tensor> notes;
+  // What the model logged, by name: a mean, and the count of targets that it is over.
+  std::map<std::string, std::pair<double, double>> scalars;
+  // By number: the buffers that the pass left with other values.
+  std::map<int, at::Tensor> buffers;
+  // The pass's own.
+  std::int64_t index = 0;
 };
 
 // A model together with its data. Every result is a pure function of its spec and the arguments,
@@ -71,6 +90,15 @@ class Workload {
   // Elements `first` to `first + count` of a parameter before training, as FP32 on the CPU.
   [[nodiscard]] virtual at::Tensor initial_values(int parameter, std::int64_t first,
                                                   std::int64_t count) const = 0;
+
+  // The tensors beside the weights that passes may change, with their names, on the CPU.
+  [[nodiscard]] virtual std::vector<std::pair<std::string, at::Tensor>> initial_buffers() const {
+    return {};
+  }
+  // Code of the user's may log scalars, and may break the rule that results are pure functions.
+  [[nodiscard]] virtual bool runs_users_code() const { return false; }
+  // What an export needs beside the weights, as text for the checkpoint.
+  [[nodiscard]] virtual std::string model_config() const { return {}; }
 
   // A safetensors file of the model's tensors that training leaves as they are, or null.
   [[nodiscard]] virtual const InputFile* buffers() const { return nullptr; }

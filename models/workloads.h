@@ -36,6 +36,28 @@ struct ExportedSpec {
 // A PyTorch module, as `muond.export` compiled it.
 [[nodiscard]] std::unique_ptr<Workload> make_exported_workload(const ExportedSpec& spec);
 
+struct PythonSpec {
+  // The resolved job, as JSON.
+  std::string job;
+  // The copy of the task's own modules. If there is none, the originals are read, and then with
+  // `keeps_code` copied there.
+  fs::path code;
+  bool keeps_code = false;
+  // A model that will not train may leave its weights unread.
+  bool trains = true;
+  Batching batching;
+  // Of a `transformers` model, which gives the vocabulary's size itself.
+  std::optional<TokenDataSpec> tokens;
+  std::optional<fs::path> from;
+};
+
+// A `muond.Task` or a model of `transformers`, in the Python process that this rank is.
+[[nodiscard]] std::unique_ptr<Workload> make_python_workload(PythonSpec spec);
+
+// Turns the `model.safetensors` in `folder` into the files that `transformers` loads.
+void export_through_transformers(const std::string& job, const std::string& model_config,
+                                 const fs::path& folder);
+
 // Recorded weights and gradients, as one lane.
 [[nodiscard]] std::unique_ptr<Workload> make_replay_workload(const fs::path& file);
 

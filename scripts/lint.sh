@@ -35,7 +35,7 @@ if PATH=$PATH:/usr/local/cuda/bin command -v nvcc >/dev/null && [[ $build_folder
   [[ -d $nccl ]] || "$python" -m pip install --quiet --no-deps --target "$nccl" 'nvidia-nccl-cu13>=2.28'
   PATH=$PATH:/usr/local/cuda/bin configure build/cuda-check -DMUOND_CUDA=ON -DMUOND_SERVICE=OFF \
     -DMUOND_TESTS=OFF -DCMAKE_CUDA_ARCHITECTURES=90 -DNCCL_ROOT="$nccl/nvidia/nccl"
-  ninja -C build/cuda-check core/CMakeFiles/muond_{cuda.dir/kernels/cuda/{cublas_product.cpp,cuda_kernels.cpp,launch.cu},nccl.dir/comm/nccl_communicator.cpp}.o
+  ninja -C build/cuda-check core/CMakeFiles/muond_{cuda.dir/kernels/cuda/{cublas_product.cpp,cuda_kernels.cpp,launch.cu,launch_rows.cu},nccl.dir/comm/nccl_communicator.cpp}.o
   builds+=(build/cuda-check)
 else
   say "there is no nvcc, or this is the CUDA build: the CUDA-only files get no check of their own"

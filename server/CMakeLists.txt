@@ -19,8 +19,8 @@ endif()
 # From a job's text to the resolved job.
 add_library(muond_job STATIC
   job/deepmd_blocks.cpp job/hugging_face_config.cpp job/model_folder.cpp job/resolve_decoder.cpp
-  job/resolve_job.cpp job/resolve_optimizer.cpp job/written_job.cpp
-  schema/binder.cpp schema/key_reference.cpp schema/keys.cpp schema/origins.cpp schema/scalars.cpp
+  job/resolve_job.cpp job/resolve_optimizer.cpp job/resolve_python.cpp job/written_job.cpp
+  schema/arguments.cpp schema/binder.cpp schema/key_reference.cpp schema/keys.cpp schema/origins.cpp schema/scalars.cpp
   schema/yaml_tree.cpp)
 # yaml-cpp's target has a namespace from 0.8 on.
 target_link_libraries(muond_job PUBLIC muond_common PRIVATE absl::strings

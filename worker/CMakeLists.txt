@@ -12,8 +12,9 @@ add_library(muond_worker STATIC
   job/job_inputs.cpp job/job_settings.cpp job/job_workload.cpp
   train/build.cpp train/daemon_link.cpp train/engine.cpp train/environment.cpp train/event_file.cpp
   train/failures.cpp train/health_watch.cpp train/journal.cpp train/peak_rate.cpp train/planner.cpp
-  train/side_files.cpp train/starting_point.cpp train/step_profile.cpp
-  train/training_loop.cpp train/world.cpp "${stamp}")
+  train/side_files.cpp train/starting_point.cpp train/step_profile.cpp train/task_scalars.cpp
+  train/training_loop.cpp train/user_signals.cpp
+  train/world.cpp "${stamp}")
 target_include_directories(muond_worker PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/stamp")
 target_link_libraries(muond_worker
   PUBLIC muond_models muond_fingerprint muond_common PRIVATE muond_events nlohmann_json::nlohmann_json)
@@ -21,7 +22,13 @@ target_precompile_headers(muond_worker PRIVATE
   <ATen/core/Tensor.h> <fmt/format.h> <filesystem> <google/protobuf/message.h>
   <google/protobuf/struct.pb.h>)
 
+# Shared, so that a Python process can be a rank too.
+add_library(muond_rank SHARED commands.cpp python_process.cpp)
+target_link_libraries(muond_rank PRIVATE muond_worker)
+target_link_options(muond_rank PRIVATE -Wl,-Bsymbolic-functions)
+
 add_executable(muon-worker main.cpp)
-target_link_libraries(muon-worker PRIVATE muond_worker)
+target_link_libraries(muon-worker PRIVATE muond_rank)
+target_link_options(muon-worker PRIVATE -Wl,--allow-shlib-undefined)
 add_dependencies(muon-worker muond_parts)
-install(TARGETS muon-worker)
+install(TARGETS muon-worker muond_rank)

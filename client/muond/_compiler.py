@@ -7,25 +7,30 @@ import inspect
 import json
 import operator
 import os
+import pickle
+import random
 import shutil
 import tempfile
 import warnings
 import zipfile
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 from safetensors.torch import save_file
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from muond._parameters import describe
 from muond.errors import ExportError
 
 Inputs = Sequence[torch.Tensor] | Mapping[str, torch.Tensor]
 
-FORMAT_VERSION = 1
+# Version 2 added losses that count their targets. A folder without one stays at 1.
+FORMAT_VERSION = 2
+_WAY_OUT = "`model.type: python` trains any module as it is"
 _BUFFERS = "buffers.safetensors"
 
 _TYPE_NAMES = {
@@ -33,52 +38,42 @@ _TYPE_NAMES = {
     torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8",
     torch.bool: "BOOL",
 }  # fmt: skip
-_ROLES: list[tuple[Any, str]] = [
-    (nn.Embedding | nn.EmbeddingBag, "embedding"),
-    (nn.LayerNorm | nn.RMSNorm | nn.GroupNorm, "norm"),
-    (nn.modules.conv._ConvNd, "convolution"),
-    (nn.Linear, "hidden"),
-]
 # One thread, so that the order of a sum does not depend on the machine that exported.
 _INDUCTOR_OPTIONS = {"cpp.threads": 1}
 
 
-def _is_named(name: str, pattern: str) -> bool:
-    return fnmatchcase(name, pattern) or fnmatchcase(name, pattern + ".*")
-
-
-def _role(root: nn.Module, name: str, heads: Sequence[str]) -> str:
-    owner, _, leaf = name.rpartition(".")
-    if any(_is_named(name, pattern) for pattern in heads):
-        return "head"
-    if leaf.endswith("bias"):
-        return "bias"
-    module = root.get_submodule(owner)
-    return next(
-        (role for kind, role in _ROLES if isinstance(module, kind) and leaf == "weight"),
-        "undeclared",
-    )
-
-
 def _describe_parameters(root: nn.Module, heads: Sequence[str]) -> list[dict[str, Any]]:
-    names: dict[nn.Parameter, list[str]] = {}
-    for name, parameter in root.named_parameters(remove_duplicate=False):
-        if parameter.dtype != torch.float32:
-            raise ExportError(f"{name} is {parameter.dtype}; convert the module with .float()")
-        names.setdefault(parameter, []).append(name)
-    for pattern in heads:
-        if not any(_is_named(name, pattern) for own in names.values() for name in own):
-            raise ExportError(f"heads: {pattern} matches no parameter or module")
+    try:
+        specs = describe(root, heads)
+    except ValueError as error:
+        raise ExportError(str(error)) from None
+    for spec in specs:
+        if spec.tensor.dtype != torch.float32:
+            raise ExportError(
+                f"{spec.name} is {spec.tensor.dtype}; convert the module with .float()"
+            )
+    fields = ("name", "aliases", "shape", "role", "frozen")
+    return [{key: getattr(spec, key) for key in fields} for spec in specs]
 
-    described = []
-    for parameter, own in names.items():
-        # A tensor that is an embedding or a head under any of its names stays on AdamW.
-        roles = sorted(
-            (_role(root, name, heads) for name in own), key=lambda r: r not in ("embedding", "head")
-        )
-        described.append({"name": own[0], "aliases": own[1:], "shape": list(parameter.shape),
-                          "role": roles[0], "frozen": not parameter.requires_grad})  # fmt: skip
-    return described
+
+def _python_state(root: nn.Module) -> dict[str, Any]:
+    """What `forward` may change in Python, where the compiled code would keep the first value."""
+    state: dict[str, Any] = {
+        "the state of `random`": random.getstate(),
+        "the state of `numpy.random`": pickle.dumps(numpy.random.get_state()),
+    }
+    for path, module in root.named_modules():
+        for key, value in vars(module).items():
+            name = f"the attribute {path}.{key}".replace(" .", " ")
+            if isinstance(value, int | float | complex | str):
+                state[name] = repr(value)
+            elif isinstance(
+                value, random.Random | numpy.random.Generator | numpy.random.RandomState
+            ):
+                state[name] = pickle.dumps(value)
+            elif isinstance(value, list):
+                state[name] = len(value)
+    return state
 
 
 def _name_inputs(module: nn.Module, example: Inputs) -> dict[str, torch.Tensor]:
@@ -110,6 +105,7 @@ class _Task:
         self.module, self.parameters = module, parameters
         self.inputs = _name_inputs(module, example)
         self.gradients: list[int] = []
+        self.counts = False
 
     def arguments(self) -> tuple[torch.Tensor, ...]:
         return tuple(x.detach().contiguous() for x in (*self.parameters, *self.inputs.values()))
@@ -129,13 +125,18 @@ class _Task:
             own = {name: weights[places[p]] for name, p in self.module.named_parameters()}
             buffers = {name: buffer.clone() for name, buffer in self.module.named_buffers()}
             loss = torch.func.functional_call(self.module, own | buffers, kwargs=inputs)
+            self.counts = isinstance(loss, tuple) and len(loss) == 2
+            loss, *count = (
+                (loss[0], torch.as_tensor(loss[1]).detach().float()) if self.counts else (loss,)
+            )
             if not isinstance(loss, torch.Tensor) or loss.dim() != 0 or not loss.requires_grad:
                 raise ExportError(
-                    "forward must return the loss: one number that depends on the parameters"
+                    "forward must return the loss: one number that depends on the parameters, "
+                    "or (sum, count)"
                 )
             used_buffers.update(buffers)
             if not with_gradients:
-                return (loss.detach().float(),)
+                return loss.detach().float(), *count
             trained = [index for index, weight in enumerate(weights) if weight.requires_grad]
             found = torch.autograd.grad(
                 loss, [weights[index] for index in trained], allow_unused=True
@@ -143,23 +144,30 @@ class _Task:
             self.gradients = [
                 index for index, g in zip(trained, found, strict=True) if g is not None
             ]
-            return loss.detach().float(), *(g.contiguous() for g in found if g is not None)
+            return loss.detach().float(), *(g.contiguous() for g in found if g is not None), *count
 
         used_buffers: dict[str, torch.Tensor] = {}
         modes = {module: module.training for module in self.module.modules()}
         if not training:
             self.module.eval()
         try:
+            before = _python_state(self.module)
             with torch.enable_grad():
                 graph: torch.fx.GraphModule = make_fx(function)(*self.arguments())
+            after = _python_state(self.module)
         finally:
             for module, mode in modes.items():
                 module.training = mode
+        for name in (name for name in before if before[name] != after.get(name)):
+            raise ExportError(
+                f"forward changes {name}, which compiled code would keep the same at every step; "
+                + _WAY_OUT
+            )
         for name, buffer in self.module.named_buffers():
             if not torch.allclose(buffer, used_buffers[name], rtol=0, atol=0, equal_nan=True):
                 raise ExportError(
                     f"forward changes the buffer {name}, which would differ with the rank count; "
-                    "in place of BatchNorm use GroupNorm or LayerNorm, or call .eval() on it"
+                    f"call .eval() on it, or {_WAY_OUT}"
                 )
         graph.graph.eliminate_dead_code()
         graph.recompile()
@@ -211,6 +219,8 @@ def _write_tasks(root: nn.Module, tasks: Mapping[str, _Task], folder: Path) -> d
         name: [task.trace(True, False), task.trace(False, False), task.trace(True, True)]
         for name, task in tasks.items()
     }
+    if len(tasks) > 1 and any(task.counts for task in tasks.values()):
+        raise ExportError(f"of several tasks, each must return a mean; {_WAY_OUT}")
     described = {}
     for number, (name, task) in enumerate(tasks.items()):
         training_loss, validation_loss, whole = graphs[name]
@@ -223,6 +233,7 @@ def _write_tasks(root: nn.Module, tasks: Mapping[str, _Task], folder: Path) -> d
                 for key, x in task.inputs.items()
             ],
             "gradients": task.gradients,
+            "counts": task.counts,
             "training": str(training.relative_to(folder)),
             "validation": str(validation.relative_to(folder)),
         }
@@ -265,7 +276,12 @@ def write_folder(
         except ExportError:
             raise
         except Exception as error:
-            raise ExportError(f"the module cannot be traced and compiled: {error}") from error
+            cause = str(error).partition("\n")[0]
+            if "_local_scalar_dense" in cause or "data-dependent" in cause:
+                cause = "it reads a tensor's value in Python, as a branch on its data does"
+            raise ExportError(
+                f"the module cannot be traced and compiled: {cause}; {_WAY_OUT}"
+            ) from error
         finally:
             torch.set_deterministic_debug_mode(callers_mode)
         weights = {
@@ -274,7 +290,7 @@ def write_folder(
         }
         save_file(weights, staging / "weights.safetensors")
         about = {
-            "format_version": FORMAT_VERSION,
+            "format_version": FORMAT_VERSION if any(t.counts for t in tasks.values()) else 1,
             "torch": torch.__version__.split("+")[0],
             "device": parameters[0].device.type,
             "cpu_capability": torch.backends.cpu.get_cpu_capability(),

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import uuid
 import warnings
 from collections.abc import Iterator, Mapping
@@ -50,7 +51,10 @@ def _overrides(settings: Mapping[str, Any] | None) -> messages.Overrides:
 def _source(job: Job, settings: Mapping[str, Any] | None) -> messages.JobSource:
     path = Path("job" if isinstance(job, Mapping) else job).absolute()
     text = _as_json(job) if isinstance(job, Mapping) else path.read_text(encoding="utf-8")
-    return messages.JobSource(yaml=text, path=str(path), overrides=_overrides(settings))
+    python = shutil.which("python") or shutil.which("python3") or sys.executable
+    return messages.JobSource(
+        yaml=text, path=str(path), overrides=_overrides(settings), python=os.path.abspath(python)
+    )
 
 
 def _id(run: Run | str) -> str:

@@ -25,7 +25,8 @@ def export(
 ) -> None:
     """Compiles `module`'s loss and gradients for `model: {type: exported, from: FOLDER}`.
 
-    `forward` returns the mean loss of a batch. `example_inputs` are its arguments, in order or by
+    `forward` returns the mean loss of a batch, or (sum, count) if batches differ in their number
+    of targets. `example_inputs` are its arguments, in order or by
     name, with samples along the first dimension; their count becomes `micro_batch_size`. `heads`
     are globs for the names of output layers, which stay on AdamW.
     """

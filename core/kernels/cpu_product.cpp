@@ -39,7 +39,8 @@ void multiply_on_cpu(const Product& p) {
     // FP32's speed, which is several times that of LibTorch's emulation.
     const at::Tensor wide =
         p.out.scalar_type() == at::kFloat ? p.out : p.out.new_empty(p.out.sizes(), at::kFloat);
-    multiply_on_cpu({wide, p.a.to(at::kFloat), p.b.to(at::kFloat), p.alpha, p.addend, p.beta});
+    multiply_on_cpu({wide, p.a.to(at::kFloat), p.b.to(at::kFloat), p.alpha,
+                     p.addend.defined() ? p.addend.to(at::kFloat) : p.addend, p.beta});
     p.out.copy_(wide);
     return;
   }

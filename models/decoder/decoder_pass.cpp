@@ -52,7 +52,7 @@ class DecoderPass {
                                    }));
     const c10::AutoGradMode keep_graph(own.is_trained &&
                                        (is_last || !spec_.activation_checkpointing));
-    compute(stage, training_ && (pass_.is_measured || spec_.qk_clip));
+    compute(stage, training_ && (pass_.step.is_measured || spec_.qk_clip));
     if (own.output.largest_logits.defined()) logits_.push_back(own.output.largest_logits);
     if (is_last) {
       conclude();

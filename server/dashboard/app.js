@@ -1,6 +1,6 @@
 import { lineChart } from "./charts.js";
 import { address, card, get, html, linkWith, number, state, table } from "./dom.js";
-import { CHARTS, runPage, settingsOf } from "./run.js";
+import { chartsOf, runPage, settingsOf } from "./run.js";
 
 const REFRESH_MS = 1500;
 
@@ -39,7 +39,7 @@ async function comparePage(list) {
   const differing = keys.map((key) => [key, ...settings.map((own) => own.get(key) ?? "–")]).filter((row) => new Set(row.slice(1)).size > 1);
   return [
     html("h1", {}, "Comparison"),
-    html("div", { class: "charts" }, CHARTS.flatMap(([, , names]) => names).map((metric) =>
+    html("div", { class: "charts" }, chartsOf(runs).flatMap(([, , names]) => names).map((metric) =>
       lineChart(metric, metric, runs.map((run, index) => ({ name: label(run), points: series[index][metric] }))))),
     card("Settings that differ", table(["Key", ...runs.map((run) => html("a", { href: `#/run/${run.id}` }, label(run)))], differing)),
   ];

@@ -3,7 +3,7 @@
 import { heatMap, lineChart } from "./charts.js";
 import { address, amount, card, get, html, linkWith, number, state, table } from "./dom.js";
 
-export const CHARTS = [
+const CHARTS = [
   ["loss", "Loss", ["loss", "val_loss"]],
   ["rates", "Learning rates", ["lr_muon", "lr_adamw"]],
   ["norm", "Gradient norm", ["grad_norm"]],
@@ -13,6 +13,12 @@ export const CHARTS = [
   ["logit", "Largest attention logit", ["max_attention_logit"]],
   ["aux", "Balancing loss", ["aux_loss"]],
 ];
+
+// The loss, then each scalar that the runs' tasks logged, beside its validation twin, then the rest.
+export function chartsOf(runs) {
+  const logged = new Set(runs.flatMap((run) => Object.keys(run.scalars).map((name) => name.replace(/^val_/, ""))));
+  return [CHARTS[0], ...[...logged].sort().map((name) => [`scalar-${name}`, name, [name, `val_${name}`]]), ...CHARTS.slice(1)];
+}
 
 const MEASURES = {
   update_ratio: "Update / weight", gradient_rms: "Gradient RMS", update_rms: "Update RMS", weight_rms: "Weight RMS",
@@ -27,7 +33,7 @@ export const settingsOf = (block, prefix = "") =>
 async function charts(run) {
   const series = await get(`runs/${run.id}/series`);
   return html("div", { class: "charts" },
-    CHARTS.map(([key, title, names]) => lineChart(key, title, names.map((name) => ({ name, points: series[name] })))));
+    chartsOf([run]).map(([key, title, names]) => lineChart(key, title, names.map((name) => ({ name, points: series[name] })))));
 }
 
 async function parameters(run) {
@@ -80,6 +86,7 @@ export async function runPage(id, page = "charts") {
     html("div", {}, state(run), html("span", { class: "faint" }, ` · ${run.id} ${run.waiting_reason}`)),
     html("div", { class: "figures" }, Object.entries(figures).map(([name, value]) => html("div", {}, html("span", { class: "faint" }, name), html("b", {}, value)))),
     run.error !== "" && html("p", { class: "error" }, run.error),
+    run.traceback !== "" && html("pre", {}, run.traceback),
     run.warnings.map((warning) => html("p", { class: "warning" }, `⚠ ${warning}`)),
     html("nav", {}, Object.entries(PAGES).map(([key, [title]]) => html("a", { href: `#/run/${run.id}/${key}`, "aria-current": key === page }, title))),
     await (PAGES[page] ?? PAGES.charts)[1](run),

@@ -63,8 +63,7 @@ std::string answer_api(const std::string& path, const Supervisor& supervisor) {
     const v1::Run run = supervisor.get(parts[2]).run();
     const RunFolder folder(run.run_dir());
     if (parts.size() == 3) return to_json(with_checkpoints(run));
-    if (parts[3] == "series")
-      return nlohmann::json(read_series(folder.series(), kChartBuckets)).dump();
+    if (parts[3] == "series") return nlohmann::json(read_series(folder, kChartBuckets)).dump();
     if (parts[3] == "parameters") return parameter_rows(run);
     if (parts[3] == "plan") return read_file(folder.plan());
     if (parts[3] == "log") return nlohmann::json(log_tail(folder.log())).dump();

@@ -71,6 +71,8 @@ void add_step(const Series& run, const v1::StepMetrics& row) {
 void add_run(const Series& series, const v1::Run& run) {
   series.gauge("run_step", "The last finished step.", static_cast<double>(run.step()));
   series.gauge("run_planned_steps", "The job's training.steps.", static_cast<double>(run.steps()));
+  for (const auto& [name, value] : run.scalars())
+    series.with("scalar", name).gauge("run_scalar", "The newest value that a task logged.", value);
   series.gauge("run_warnings", "How many warnings `muonctl inspect` shows.", run.warnings_size());
   series.counter("run_restarts_total", "Restarts after a failure.", run.restarts());
   series.counter("run_skipped_steps_total", "Steps whose gradient was not finite.",

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include "common/text_file.h"
+#include "core/base/error.h"
 #include "core/base/wording.h"
 #include "models/families/family.h"
 #include "server/schema/binder.h"
@@ -14,6 +15,9 @@ namespace muond {
 namespace {
 
 using Kind = YamlValue::Kind;
+
+constexpr const char* kWayOut =
+    "; `model.type: transformers` trains any model that that library loads";
 
 // Keys that any config may have, and that do not change what training computes.
 bool is_harmless(const std::string& key) {
@@ -44,7 +48,8 @@ bool check_fixed(const Family& family, const YamlValue& entry, Origins& origins)
   if (entry.kind == Kind::kList ? std::ranges::all_of(entry.items, is_allowed) : is_allowed(entry))
     return true;
   origins.record(entry.key, fmt::format("{}:{}", origins.source(), entry.line));
-  origins.refuse(entry.key, "would change the maths, and only {} is implemented", rule->second);
+  origins.refuse(entry.key, "would change the maths, and only {} is implemented{}", rule->second,
+                 kWayOut);
 }
 
 // A later entry replaces an earlier one, since some versions write a key under both of its names.
@@ -82,7 +87,8 @@ const Family& family_of(const YamlValue& config, Origins& origins) {
   std::vector<std::string> known;
   for (const Family& family : all_families()) known.push_back(family.type);
   origins.record("model_type", fmt::format("{}:{}", origins.source(), type->line));
-  origins.refuse("model_type", "takes {}, not \"{:.100}\"", fmt::join(known, " or "), type->text);
+  origins.refuse("model_type", "takes {}, not \"{:.100}\"{}", fmt::join(known, " or "), type->text,
+                 kWayOut);
 }
 
 }  // namespace
@@ -117,11 +123,16 @@ v1::Model read_hugging_face_config(const fs::path& path, std::vector<std::string
   if (!unknown.empty()) {
     notes.push_back(as_utf8(fmt::format(
         "{} has keys that muond does not know for {}, and passes over: {}. If one of them changes "
-        "the maths, this job trains another model than the one that you mean",
+        "the maths, this job trains another model than the one that you mean, and `model.type: "
+        "transformers` would not",
         path.string(), family.type, first_few(unknown, 12))));
   }
   v1::Model model;
-  read_tree(block, "model", model, origins);
+  try {
+    read_tree(block, "model", model, origins);
+  } catch (const Error& error) {
+    throw Error(error.kind(), error.what() + std::string(kWayOut), error.key());
+  }
   return model;
 }
 

@@ -38,7 +38,7 @@ void read_exported(const fs::path& folder, v1::Job& job, const Origins& origins)
 void read_model_folder(WrittenJob& written, std::vector<std::string>& notes) {
   auto& [job, origins] = written;
   const v1::Model& given = job.model();
-  if (!given.has_from() || given.type() == "replay") return;
+  if (!given.has_from() || given.type() == "replay" || given.type() == "python") return;
   const fs::path folder = given.from();
   if (given.type() == "exported") {
     read_exported(folder, job, origins);
@@ -51,6 +51,7 @@ void read_model_folder(WrittenJob& written, std::vector<std::string>& notes) {
         "`hf download NAME --local-dir FOLDER` makes, or give model.type",
         folder.string());
   }
+  if (given.type() == "transformers") return;
   v1::Model model = read_hugging_face_config(folder / "config.json", notes);
   if (given.has_type() && given.type() != model.type()) {
     origins.refuse("model.type", "is {}, but {} holds a {}", given.type(), folder.string(),
@@ -64,7 +65,8 @@ void read_model_folder(WrittenJob& written, std::vector<std::string>& notes) {
 
 std::vector<fs::path> tokenizer_files(const v1::Model& model, std::vector<std::string>& notes) {
   std::vector<fs::path> files;
-  if (!model.has_from() || !model.has_hidden_size()) return files;
+  if (!model.has_from() || !(model.has_hidden_size() || model.type() == "transformers"))
+    return files;
   if (!fs::exists(model.from())) {
     notes.push_back(fmt::format("{} has gone, so the export has no tokenizer", model.from()));
   }

@@ -7,6 +7,7 @@
 #include "server/job/model_folder.h"
 #include "server/job/resolve_decoder.h"
 #include "server/job/resolve_optimizer.h"
+#include "server/job/resolve_python.h"
 #include "server/schema/binder.h"
 
 namespace muond {
@@ -65,7 +66,11 @@ void check_data(const v1::Job& job, const Origins& origins) {
 void resolve_workload(v1::Job& job, const Origins& origins) {
   const std::string& type = job.model().type();
   const bool is_built_in = find_family(type) != nullptr;
-  if (!is_built_in && !job.model().has_from()) {
+  const bool is_python = runs_in_python(job.model());
+  if (is_python) resolve_python(job, origins);
+  if (type != "python" && job.data().has_workers())
+    origins.refuse("data.workers", "is for a `python` model; the others read their files directly");
+  if (!is_built_in && !is_python && !job.model().has_from()) {
     origins.refuse("model.from", "is missing, and a model of type {} has nothing else", type);
   }
   if (!is_built_in && job.training().muon().has_qk_clip()) {
@@ -75,11 +80,11 @@ void resolve_workload(v1::Job& job, const Origins& origins) {
     if (job.has_data()) origins.refuse("data", "a replay model reads no data; remove this block");
     return;
   }
-  if (!is_built_in && job.training().precision() != "fp32") {
+  if (type == "exported" && job.training().precision() != "fp32") {
     origins.refuse("training.precision",
                    "an exported model computes as it was exported; remove this key");
   }
-  check_data(job, origins);
+  if (type != "python") check_data(job, origins);
   if (is_built_in) resolve_decoder(job, origins);
   resolve_batches(*job.mutable_training(), origins);
 }
@@ -96,9 +101,11 @@ void check_memory_keys(const v1::Job& job, const Origins& origins) {
                    "needs `resources.device: cuda`, and this job's device is cpu");
   }
   const bool sharded = job.resources().weights() == "sharded";
-  if (!job.model().has_hidden_size() && (sharded || training.activation_checkpointing())) {
-    origins.refuse(sharded ? "resources.weights" : "training.activation_checkpointing",
-                   "works layer by layer, so it needs a built-in model");
+  if (!job.model().has_hidden_size() && !runs_in_python(job.model()) &&
+      (sharded || training.activation_checkpointing())) {
+    origins.refuse(
+        sharded ? "resources.weights" : "training.activation_checkpointing",
+        "works layer by layer, so it needs a built-in model, or `type: python` or `transformers`");
   }
   if (sharded && training.lanes() * training.micro_batch_size() != training.batch_size()) {
     origins.refuse("resources.weights",

@@ -1,6 +1,7 @@
 #include "server/job/written_job.h"
 
 #include "core/base/fail.h"
+#include "server/job/resolve_python.h"
 #include "server/schema/binder.h"
 
 namespace muond {
@@ -14,6 +15,9 @@ WrittenJob WrittenJob::read(const v1::JobSource& source) {
          written.origins.source());
   }
   written.apply(source.overrides());
+  if (runs_in_python(written.job.model()) && !written.job.model().has_python() &&
+      !source.python().empty())
+    written.job.mutable_model()->set_python(source.python());
   if (!written.job.has_name()) written.job.set_name(path.empty() ? "job" : path.stem().string());
   return written;
 }

@@ -9,6 +9,7 @@
 #include "common/failure.h"
 #include "common/json.h"
 #include "common/nvidia_driver.h"
+#include "common/run_folder.h"
 #include "core/base/stopwatch.h"
 #include "server/launch/diagnosis.h"
 
@@ -55,28 +56,43 @@ void ModelHelper::run(std::vector<std::string> arguments, const ScratchFolder& s
          describe_wait_status(*status), last_words(output));
   }
   const bool is_in_job = failure->cause() == v1::Failure::INVALID || !failure->key().empty();
-  throw Error(is_in_job ? ErrorKind::kInvalid : ErrorKind::kRefused, failure->message(),
-              failure->key());
+  // A status is short, and the last frames tell the most.
+  constexpr std::size_t kMostTraceback = 1200;
+  std::string traceback = failure->traceback();
+  if (traceback.size() > kMostTraceback) {
+    const std::size_t cut = traceback.find('\n', traceback.size() - kMostTraceback);
+    traceback = traceback.substr(0, traceback.find('\n')) + "\n  ..." +
+                traceback.substr(std::min(cut, traceback.size()));
+  }
+  throw Error(is_in_job ? ErrorKind::kInvalid : ErrorKind::kRefused,
+              failure->message() + (traceback.empty() ? "" : "\n" + traceback), failure->key());
 }
 
 v1::Plan ModelHelper::plan(const ResolvedJob& resolved) const {
-  return run_planner("plan", resolved, {});
+  return run_planner("plan", resolved, {}, ScratchFolder(home_));
 }
 
-v1::Plan ModelHelper::admit(const ResolvedJob& resolved, v1::Inputs& inputs,
+v1::Plan ModelHelper::admit(const ResolvedJob& resolved, v1::Inputs& inputs, const fs::path& code,
                             const std::optional<fs::path>& fork_from) const {
   const ScratchFolder scratch(home_);
   write_inputs(scratch / "inputs", inputs);
   std::vector<std::string> operands{scratch / "inputs"};
   if (fork_from) operands.push_back(*fork_from);
-  v1::Plan plan = run_planner("admit", resolved, operands);
+  const fs::path beside_job = RunFolder(scratch / "").code();
+  const bool has_code = fs::exists(code);
+  if (has_code) fs::create_directory_symlink(code, beside_job);
+  v1::Plan plan = run_planner("admit", resolved, operands, scratch);
+  if (!has_code && fs::exists(beside_job)) {
+    make_directories(code.parent_path());
+    rename_durably(beside_job, code);
+  }
   inputs = read_inputs(scratch / "inputs");
   return plan;
 }
 
 v1::Plan ModelHelper::run_planner(const std::string& command, const ResolvedJob& resolved,
-                                  const std::vector<std::string>& operands) const {
-  const ScratchFolder scratch(home_);
+                                  const std::vector<std::string>& operands,
+                                  const ScratchFolder& scratch) const {
   replace_file(scratch / "job.json", to_json(resolved.job));
   std::vector<std::string> arguments{command, scratch / "job.json", scratch / "plan"};
   arguments.insert(arguments.end(), operands.begin(), operands.end());

@@ -20,8 +20,10 @@ class ModelHelper {
   // Also checks the job's files. Throws kInvalid, with the key's place in the job file.
   [[nodiscard]] v1::Plan plan(const ResolvedJob& resolved) const;
   // The same, and it reads the files in full. `inputs` has what is known of them, and gets what
-  // they hold now.
+  // they hold now. A Python task's modules are read from `code`, or if that is missing copied
+  // there.
   [[nodiscard]] v1::Plan admit(const ResolvedJob& resolved, v1::Inputs& inputs,
+                               const fs::path& code,
                                const std::optional<fs::path>& fork_from) const;
 
   void export_model(const fs::path& checkpoint, const fs::path& folder) const;
@@ -35,7 +37,8 @@ class ModelHelper {
  private:
   void run(std::vector<std::string> arguments, const ScratchFolder& scratch) const;
   [[nodiscard]] v1::Plan run_planner(const std::string& command, const ResolvedJob& resolved,
-                                     const std::vector<std::string>& operands) const;
+                                     const std::vector<std::string>& operands,
+                                     const ScratchFolder& scratch) const;
 
   DaemonHome home_;
   Children& children_;

@@ -59,6 +59,10 @@ class CoordinatorService final : public v1::Coordinator::Service {
     return gate_.serve(*context, [&] { *plan = intake_.plan(*source); });
   }
 
+  Status ResolveJob(Context* context, const v1::JobSource* source, v1::Job* job) override {
+    return gate_.serve(*context, [&] { *job = intake_.resolve(*source); });
+  }
+
   Status ResumeRun(Context* context, const v1::ResumeRunRequest* request, v1::Run* run) override {
     return gate_.serve(*context, [&] { *run = intake_.resume(*request); });
   }

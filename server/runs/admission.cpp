@@ -116,7 +116,8 @@ void Admission::add_notes(const ResolvedJob& resolved, v1::Plan& plan) const {
       note("`device: auto` chose the CPU on a host with NVIDIA's driver: " + found_.gpu_problem());
     return;
   }
-  if (job.model().has_hidden_size() && job.training().precision() == "fp32") {
+  if ((job.model().has_hidden_size() || job.model().type() == "transformers") &&
+      job.training().precision() == "fp32") {
     note(
         "training.precision is fp32, in which a recent GPU's products are many times slower than "
         "in bf16; `precision: bf16` still keeps the masters and the optimizer's state in FP32");

@@ -33,11 +33,12 @@ class Copier {
     const ScratchFolder scratch(home_);
     borrow_checkpoints(from, scratch / "checkpoints");
     copy_tree(scratch / "checkpoints", to.checkpoints());
-    for (const fs::path& path : {from.origin(), from.job(), from.plan(), from.inputs(),
+    for (const fs::path& path : {from.origin(), from.code(), from.job(), from.plan(), from.inputs(),
                                  from.metrics(), from.parameter_stats(), from.outcome()}) {
       if (fs::exists(path)) copy_tree(path, to.root() / path.filename());
     }
-    for (const fs::path& path : {from.series(), from.tensorboard(), from.log(), from.set_aside()}) {
+    for (const fs::path& path : {from.series(), from.scalar_series(), from.profiles(),
+                                 from.tensorboard(), from.log(), from.set_aside()}) {
       try {
         if (fs::exists(path)) copy_tree(path, to.root() / path.filename());
       } catch (const std::runtime_error& error) {

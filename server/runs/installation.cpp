@@ -57,7 +57,9 @@ class Inspection {
 
   void check_kernels(const ModelHelper& helper, const std::string& device) {
     const std::string topic = device + " kernels";
-    const auto names = [](const auto& list) { return first_few({list.begin(), list.end()}, 4); };
+    const auto names = [](const auto& list) {
+      return first_few(std::vector<std::string>(list.begin(), list.end()), 4);
+    };
     try {
       const v1::KernelReport report = helper.check_kernels(device);
       if (report.failed().empty()) {

@@ -40,6 +40,7 @@ v1::StoredRun new_record(const Request& request) {
   Request essence = request;
   if constexpr (std::is_same_v<Request, v1::SubmitRunRequest>) {
     essence.mutable_job()->clear_path();
+    essence.mutable_job()->clear_python();
     essence.mutable_job()->mutable_overrides()->clear_directory();
   } else {
     essence.mutable_overrides()->clear_directory();
@@ -106,6 +107,10 @@ Intake::Intake(DaemonHome home, const Admission& admission, RunStore& store, Sup
       supervisor_(supervisor),
       helper_(helper) {}
 
+v1::Job Intake::resolve(const v1::JobSource& source) const {
+  return admission_.resolve(WrittenJob::read(source)).job;
+}
+
 v1::Plan Intake::plan(const v1::JobSource& source) const {
   const ResolvedJob resolved = admission_.resolve(WrittenJob::read(source));
   v1::Plan plan = helper_.plan(resolved);
@@ -113,10 +118,10 @@ v1::Plan Intake::plan(const v1::JobSource& source) const {
   return plan;
 }
 
-v1::Plan Intake::admit(const ResolvedJob& resolved, v1::Inputs& inputs,
+v1::Plan Intake::admit(const ResolvedJob& resolved, v1::Inputs& inputs, const RunFolder& folder,
                        const std::optional<fs::path>& fork_from) const {
   admission_.check_ranks(resolved);
-  v1::Plan plan = helper_.admit(resolved, inputs, fork_from);
+  v1::Plan plan = helper_.admit(resolved, inputs, folder.code(), fork_from);
   admission_.check_memory(plan, resolved.origins);
   admission_.add_notes(resolved, plan);
   return plan;
@@ -166,8 +171,10 @@ v1::Run Intake::submit(const v1::SubmitRunRequest& request) {
   const WrittenJob written = WrittenJob::read(request.job());
   *record.mutable_written_job() = written.job;
   v1::Inputs inputs;
-  const v1::Plan plan = admit(admission_.resolve(written), inputs);
-  return create(std::move(record), plan, inputs, ScratchFolder(home_) / "run");
+  const ScratchFolder scratch(home_);
+  const RunFolder folder(scratch / "run");
+  const v1::Plan plan = admit(admission_.resolve(written), inputs, folder);
+  return create(std::move(record), plan, inputs, folder.root());
 }
 
 v1::Run Intake::resume(const v1::ResumeRunRequest& request) {
@@ -206,9 +213,14 @@ v1::Run Intake::resume(const v1::ResumeRunRequest& request) {
   const ResolvedJob resolved = admission_.resolve(changed);
   if (const auto keys = changed_model_keys(run.job().model(), resolved.job.model()); !keys.empty())
     refuse_changed_config(run, keys);
+  if (run.job().model().has_entry() && !fs::exists(folder.code())) {
+    fail(ErrorKind::kDamaged,
+         "{} has gone; restore it, or go on with the code as it is now through `muonctl fork {}`",
+         folder.code().string(), run.id());
+  }
   const v1::Inputs recorded = read_inputs(folder.inputs());
   v1::Inputs inputs = recorded;
-  const v1::Plan plan = admit(resolved, inputs);
+  const v1::Plan plan = admit(resolved, inputs, folder);
   if (const std::optional<std::string> change = changed_input(recorded, inputs);
       change || plan.data_digest() != before.data_digest()) {
     fail(ErrorKind::kInvalid,
@@ -258,7 +270,7 @@ v1::Run Intake::fork(const v1::ForkRunRequest& request) {
   check_until(request, manifest.step());
   const v1::Inputs recorded = read_inputs(RunFolder(parent.run().run_dir()).inputs());
   v1::Inputs inputs = recorded;
-  const v1::Plan plan = admit(resolved, inputs, folder.origin());
+  const v1::Plan plan = admit(resolved, inputs, folder, folder.origin());
   if (const auto change = unasked_change(recorded, inputs, "model.from", request.overrides())) {
     fail(ErrorKind::kInvalid,
          "the model of run {} has changed since it was submitted: {}; put it back, or take it as "

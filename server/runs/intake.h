@@ -13,6 +13,7 @@ class Intake {
   Intake(DaemonHome home, const Admission& admission, RunStore& store, Supervisor& supervisor,
          const ModelHelper& helper);
 
+  [[nodiscard]] v1::Job resolve(const v1::JobSource& source) const;
   [[nodiscard]] v1::Plan plan(const v1::JobSource& source) const;
   v1::Run submit(const v1::SubmitRunRequest& request);
   v1::Run resume(const v1::ResumeRunRequest& request);
@@ -21,6 +22,7 @@ class Intake {
  private:
   // A plan of a job that this daemon can run. `inputs` is as for `ModelHelper::admit`.
   [[nodiscard]] v1::Plan admit(const ResolvedJob& resolved, v1::Inputs& inputs,
+                               const RunFolder& folder,
                                const std::optional<fs::path>& fork_from = {}) const;
   // The run of an earlier request with this id.
   [[nodiscard]] std::optional<v1::Run> repeated(const v1::StoredRun& record) const;

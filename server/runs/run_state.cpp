@@ -16,7 +16,11 @@ constexpr int kMostWarnings = 100;
 void apply_progress(v1::StoredRun& record, const v1::Progress& progress) {
   v1::Run& run = *record.mutable_run();
   const v1::StepMetrics& row = progress.metrics();
-  if (progress.step() < run.step()) run.clear_val_loss();
+  if (progress.step() < run.step()) {
+    run.clear_val_loss();
+    run.clear_scalars();
+  }
+  for (const auto& [name, value] : progress.scalars()) (*run.mutable_scalars())[name] = value;
   run.set_step(progress.step());
   row.has_loss() ? run.set_loss(row.loss()) : run.clear_loss();
   if (row.has_lr_muon()) run.set_lr_muon(row.lr_muon());
@@ -161,6 +165,7 @@ void apply_failure(v1::StoredRun& record, const v1::Failure& failure) {
     settle(record, v1::Run::cancelled);
   } else if (!failure.retry()) {
     run.set_error(failure.message());
+    run.set_traceback(failure.traceback());
     settle(record, v1::Run::failed);
   } else if (stop == v1::Launch::STOP_PAUSE) {
     add_warning(run, "paused at its last checkpoint, not at a new one: " + failure.message());

@@ -215,6 +215,7 @@ v1::Run Supervisor::requeue(const std::string& run,
     record.set_restarts_used(0);
     record.mutable_run()->set_setbacks(0);
     record.mutable_run()->clear_error();
+    record.mutable_run()->clear_traceback();
     return enqueue(std::move(record));
   });
 }

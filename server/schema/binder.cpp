@@ -11,6 +11,7 @@
 
 #include "common/daemon_home.h"
 #include "core/base/fail.h"
+#include "server/schema/arguments.h"
 #include "server/schema/keys.h"
 #include "server/schema/scalars.h"
 #include "server/schema/yaml_tree.h"
@@ -181,6 +182,11 @@ class Binder {
     if (is_block(field)) {
       require_block(value, key);
       bind_block(value, inner, key, key_of(field).pasted());
+      return;
+    }
+    if (field.message_type() == google::protobuf::Struct::descriptor()) {
+      require_block(value, key);
+      read_arguments(value, is_override_, static_cast<google::protobuf::Struct&>(inner));
       return;
     }
     google::protobuf::Value free_value;

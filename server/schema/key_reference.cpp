@@ -19,6 +19,8 @@ std::string describe_value(const Field& field) {
   if (field.is_map()) return "names and texts";
   std::string type = key.path() ? "path" : "text";
   if (field.cpp_type() == Field::CPPTYPE_MESSAGE) type = is_block(field) ? "block" : "name or list";
+  if (field.message_type() != nullptr && field.message_type()->name() == "Struct")
+    type = "block of any keys";
   if (field.cpp_type() == Field::CPPTYPE_BOOL) type = "true or false";
   if (field.cpp_type() == Field::CPPTYPE_DOUBLE) type = "number";
   if (field.cpp_type() == Field::CPPTYPE_INT32 || field.cpp_type() == Field::CPPTYPE_INT64) {

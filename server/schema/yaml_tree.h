@@ -19,6 +19,7 @@ struct YamlValue {
   std::string key;
   std::string text;
   std::vector<YamlValue> items;
+  bool is_quoted = false;
 
   // The entry of a map under `name`; null if there is none, or its value is null.
   [[nodiscard]] const YamlValue* entry(std::string_view name) const {

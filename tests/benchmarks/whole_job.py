@@ -97,7 +97,7 @@ def print_muons_cost(daemon, job):
     added = (update - 1) * found["adamw"].median("optimizer_ms") / found["adamw"].median("step_ms")
     whole = [ratio - 1 for ratio in ratios(found["muon"], found["adamw"], "step_ms")]
     print(
-        f"  at {LARGE_BATCH_TOKENS[DEVICE]} tokens a step, Muon's update adds {added:.1%} to AdamW's "
+        f"  at {LARGE_BATCH_TOKENS[DEVICE]} tokens, Muon's update adds {added:.1%} to AdamW's "
         f"step, and the steps differ by {spread(whole, '.1%')}",
         flush=True,
     )

@@ -1,16 +1,26 @@
 import json
+import random
 import runpy
 import shutil
 
 import pytest
 import torch
+import transformers
 import yaml
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 import muond as package
+from muond._compiler import _describe_parameters
 from support import checkpoints
 from support.daemon import ROOT, changed
+
+TINY_ENCODER = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
 
 
 def example(name, folder):
@@ -98,9 +108,21 @@ class Loss(nn.Module):
         return self.finish(self.layer(x))
 
 
+class Counting(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.step = 0
+
+    def forward(self, x):
+        self.step += 1
+        return super().forward(x) * self.step
+
+
 @pytest.mark.parametrize(
     ("module", "options", "reason"),
     [
+        (Loss(Counting()), {}, "changes the attribute layer.step.*type: python"),
+        (Loss(nn.Linear(3, 3), lambda y: y.sum() * random.random()), {}, "`random`.*type: python"),
         (Loss(nn.BatchNorm1d(3)), {}, "changes the buffer layer.running_mean"),
         (Loss(nn.Linear(3, 3), lambda y: y), {}, "must return the loss"),
         (
@@ -126,3 +148,60 @@ def test_an_export_leaves_the_callers_determinism_setting(tmp_path, request):
     with pytest.raises(package.ExportError, match="must return the loss"):
         package.export(nn.Linear(3, 2), [torch.randn(4, 3)], tmp_path / "out")
     assert torch.is_deterministic_algorithms_warn_only_enabled()
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(3, 5)
+
+    def forward(self, x, labels):
+        loss = nn.functional.cross_entropy(
+            self.layer(x).flatten(0, 1), labels.flatten(), reduction="sum"
+        )
+        return loss, labels.ge(0).sum()
+
+
+def test_a_sum_and_a_count_give_the_mean_over_the_live_targets(muond, tmp_path):
+    torch.manual_seed(0)
+    model, files = Masked(), {}
+    for name, live in {"train": [1, 1, 1, 6], "validation": [2, 5, 0]}.items():
+        labels = torch.randint(5, (len(live), 6)).masked_fill(
+            torch.arange(6) >= torch.tensor(live)[:, None], -100
+        )
+        files[name] = {"x": torch.randn(len(live), 6, 3), "labels": labels}
+        save_file(files[name], tmp_path / name)
+    package.export(model, {key: x[:2] for key, x in files["train"].items()}, tmp_path / "model")
+    run = muond.train({
+        "model": {"type": "exported", "from": str(tmp_path / "model")},
+        "data": {name: str(tmp_path / name) for name in files},
+        "training": {"steps": 1, "batch_size": 4, "adamw": {"lr": 0}},
+        "resources": {"device": "cpu", "ranks": 2},
+    })  # fmt: skip
+    loss, validation = (torch.div(*model(**data)) for data in files.values())
+    loss.backward()
+    norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters()])
+    (row,) = muond.metrics(run)
+    found = [row["loss"], row["grad_norm"], row["val_loss"]]
+    assert found == pytest.approx([loss.item(), norm.item(), validation.item()], rel=1e-5)
+
+
+def test_a_bert_with_a_mask_exports_or_names_the_way_out(tmp_path):
+    class Classifier(transformers.BertForSequenceClassification):
+        def forward(self, input_ids, attention_mask, labels):
+            return super().forward(input_ids, attention_mask, labels=labels).loss
+
+    model = Classifier(transformers.BertConfig(vocab_size=9, **TINY_ENCODER))
+    ones = torch.ones(2, 4, dtype=torch.long)
+    with pytest.raises(package.ExportError, match="type: python") as refusal:
+        package.export(model, [ones, ones, ones[:, 0]], tmp_path / "out")
+    assert "make_fx" not in str(refusal.value)
+
+
+def test_a_vision_transformers_tokens_and_positions_are_embeddings():
+    model = transformers.ViTModel(
+        transformers.ViTConfig(image_size=8, patch_size=4, **TINY_ENCODER)
+    )
+    roles = {about["name"]: about["role"] for about in _describe_parameters(model, ())}
+    assert roles["embeddings.cls_token"] == roles["embeddings.position_embeddings"] == "embedding"
+    assert roles["embeddings.patch_embeddings.projection.weight"] == "convolution"

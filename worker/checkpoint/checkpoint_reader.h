@@ -19,6 +19,7 @@ class CheckpointReader {
  public:
   explicit CheckpointReader(const fs::path& checkpoint);
 
+  [[nodiscard]] const fs::path& path() const { return path_; }
   [[nodiscard]] const v1::Manifest& manifest() const { return manifest_; }
 
   [[nodiscard]] const RowIndex& rows() const { return rows_; }

@@ -129,6 +129,9 @@ void CheckpointWriter::commit() const {
       for (std::int64_t offset = 0; offset < buffers->size(); offset += kChunkBytes)
         write(buffers->read(offset, kChunkBytes));
     });
+  } else if (!snapshot_.buffers.empty()) {
+    *manifest.mutable_buffers() =
+        write_file("buffers.safetensors", [&](const Write& write) { write(snapshot_.buffers); });
   }
   patiently([&] { write_manifest(staging(), manifest, *options_.system); });
   const fs::path place = checkpoint_path(options_.folder, manifest.step());

@@ -8,6 +8,7 @@
 #include "common/json.h"
 #include "models/families/family.h"
 #include "models/weights_file.h"
+#include "models/workloads.h"
 #include "worker/checkpoint/checkpoint_reader.h"
 #include "worker/job/job_workload.h"
 
@@ -60,6 +61,8 @@ void export_model(const fs::path& checkpoint, const fs::path& folder) {
   if (reader.manifest().has_buffers())
     buffers.emplace("", checkpoint / reader.manifest().buffers().name());
   write_module(reader.rows(), parameters, buffers ? &*buffers : nullptr, weights);
+  if (const v1::Manifest& manifest = reader.manifest(); !manifest.model_config().empty())
+    export_through_transformers(to_json(manifest.job()), manifest.model_config(), folder);
 }
 
 }  // namespace muond

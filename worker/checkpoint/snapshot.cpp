@@ -1,5 +1,6 @@
 #include "worker/checkpoint/snapshot.h"
 
+#include "core/base/hash.h"
 #include "core/state/fingerprint.h"
 
 namespace muond {
@@ -20,10 +21,11 @@ Snapshot::Snapshot(v1::Manifest position, SavedState saved)
 }
 
 std::string Snapshot::fingerprint(const std::vector<std::int64_t>& row_hashes) const {
-  std::vector<std::pair<std::string, std::int64_t>> schedules;
+  std::vector<std::pair<std::string, std::int64_t>> others;
   for (const v1::SchedulerState& own : manifest.schedulers())
-    schedules.emplace_back(own.group(), own.steps_taken());
-  return muond::fingerprint(state.parameters, row_hashes, schedules);
+    others.emplace_back(own.group(), own.steps_taken());
+  if (!buffers.empty()) others.emplace_back("buffers", hash64(buffers, 0));
+  return muond::fingerprint(state.parameters, row_hashes, others);
 }
 
 std::vector<SavedParameter> saved_parameters(const v1::Manifest& manifest) {

@@ -18,6 +18,8 @@ struct Snapshot {
   // Lacks the shards and the fingerprint.
   v1::Manifest manifest;
   SavedState state;
+  // The file of those buffers that training may change, or nothing.
+  std::string buffers;
 };
 
 [[nodiscard]] std::vector<SavedParameter> saved_parameters(const v1::Manifest& manifest);

@@ -1,5 +1,6 @@
 #include "worker/job/job_workload.h"
 
+#include "common/json.h"
 #include "core/base/fail.h"
 #include "models/families/family.h"
 
@@ -16,24 +17,36 @@ TokenSource source_of(std::string key, const Paths& paths, double weight = 1) {
   return {std::move(key), {paths.begin(), paths.end()}, weight};
 }
 
-LanguageSpec language_spec(const v1::Job& job) {
+TokenDataSpec token_spec(const v1::Job& job) {
   const v1::Data& data = job.data();
+  TokenDataSpec spec{.validation_fraction = data.validation_fraction(),
+                     .format = data.format(),
+                     .sequence_length = data.sequence_length(),
+                     .vocab_size = job.model().vocab_size()};
+  if (!data.train().empty()) spec.training.push_back(source_of("data.train", data.train()));
+  for (int index = 0; const v1::Source& source : data.mixture()) {
+    spec.training.push_back(
+        source_of(fmt::format("data.mixture[{}].train", index++), source.train(), source.weight()));
+  }
+  if (!data.validation().empty()) spec.validation = source_of("data.validation", data.validation());
+  return spec;
+}
+
+LanguageSpec language_spec(const v1::Job& job) {
   LanguageSpec spec{.decoder = decoder_spec(job.model()),
-                    .data = {.validation_fraction = data.validation_fraction(),
-                             .format = data.format(),
-                             .sequence_length = data.sequence_length(),
-                             .vocab_size = job.model().vocab_size()},
+                    .data = token_spec(job),
                     .batching = batching_of(job.training()),
                     .activation_checkpointing = job.training().activation_checkpointing()};
   if (job.model().has_from()) spec.from = job.model().from();
   if (job.training().muon().has_qk_clip()) spec.qk_clip = job.training().muon().qk_clip();
-  if (!data.train().empty()) spec.data.training.push_back(source_of("data.train", data.train()));
-  for (int index = 0; const v1::Source& source : data.mixture()) {
-    spec.data.training.push_back(
-        source_of(fmt::format("data.mixture[{}].train", index++), source.train(), source.weight()));
-  }
-  if (!data.validation().empty())
-    spec.data.validation = source_of("data.validation", data.validation());
+  return spec;
+}
+
+PythonSpec python_spec(const v1::Job& job, const fs::path& code, Purpose purpose) {
+  PythonSpec spec{to_json(job), code, purpose == Purpose::kAdmit, purpose == Purpose::kTrain,
+                  batching_of(job.training())};
+  if (job.model().type() == "transformers") spec.tokens = token_spec(job);
+  if (job.model().has_from()) spec.from = job.model().from();
   return spec;
 }
 
@@ -105,7 +118,8 @@ DecoderSpec decoder_spec(const v1::Model& model) {
   return spec;
 }
 
-std::unique_ptr<Workload> make_workload(const v1::Job& job) {
+std::unique_ptr<Workload> make_workload(const v1::Job& job, const fs::path& code, Purpose purpose) {
+  if (job.model().has_python()) return make_python_workload(python_spec(job, code, purpose));
   if (job.model().type() == "replay") return make_replay_workload(job.model().from());
   if (job.model().type() == "exported") return make_exported_workload(exported_spec(job));
   return make_language_workload(language_spec(job));
@@ -117,7 +131,9 @@ Lanes lanes_of(const v1::Job& job) {
 }
 
 at::ScalarType weight_type_of(const v1::Job& job) {
-  return job.training().precision() == "bf16" ? at::kBFloat16 : at::kFloat;
+  // A Python model keeps FP32 weights, and computes under autocast.
+  return job.training().precision() == "bf16" && !job.model().has_python() ? at::kBFloat16
+                                                                           : at::kFloat;
 }
 
 }  // namespace muond

@@ -8,8 +8,12 @@ namespace muond {
 
 // Turns a resolved job into the models' plain structs. No default is decided here.
 
-// Throws kInvalid for the key at fault.
-[[nodiscard]] std::unique_ptr<Workload> make_workload(const v1::Job& job);
+enum class Purpose : std::uint8_t { kPlan, kAdmit, kTrain };
+
+// `code` is where a Python task's own modules have been copied, or for kAdmit are to be. Throws
+// kInvalid for the key at fault.
+[[nodiscard]] std::unique_ptr<Workload> make_workload(const v1::Job& job, const fs::path& code,
+                                                      Purpose purpose);
 
 [[nodiscard]] DecoderSpec decoder_spec(const v1::Model& model);
 [[nodiscard]] Lanes lanes_of(const v1::Job& job);

@@ -32,6 +32,7 @@ DaemonLink::DaemonLink(RunFolder folder, v1::Attempt attempt, int rank)
     : folder_(std::move(folder)),
       attempt_(std::move(attempt)),
       connection_(std::make_unique<Connection>()) {
+  if (attempt_.token().empty()) return;
   const v1::RankPlace& place = attempt_.places().at(rank);
   connection_->stub = v1::WorkerLink::NewStub(
       place.remote()
@@ -65,6 +66,7 @@ v1::RankReport DaemonLink::report() const {
 }
 
 void DaemonLink::send() {
+  if (!connection_->stub) return;
   grpc::ClientContext context;
   context.set_deadline(deadline_in(1));
   present_token(context, attempt_.token());

@@ -13,7 +13,8 @@ namespace muond {
 
 // A rank's line to the daemon. A thread of its own sends signs of life and fetches orders, so a
 // long step is not taken for a frozen rank, and a dead daemon holds up nothing. That thread also
-// ends the process if the attempt has been replaced. Thread-safe.
+// ends the process if the attempt has been replaced. An attempt without a token has no daemon, and
+// reports to nobody. Thread-safe.
 class DaemonLink {
  public:
   DaemonLink(RunFolder folder, v1::Attempt attempt, int rank);

@@ -3,12 +3,30 @@
 #include <ATen/ops/empty.h>
 
 #include "core/base/fail.h"
+#include "core/base/hash.h"
 #include "core/base/stopwatch.h"
 #include "core/state/fingerprint.h"
 #include "worker/train/environment.h"
 #include "worker/train/peak_rate.h"
+#include "worker/train/task_scalars.h"
 
 namespace muond {
+namespace {
+
+// Ranks with other parameters would exchange rows that do not match, or wait for ever.
+void check_built_alike(const Workload& workload, const Buffers& buffers, Communicator& comm) {
+  Hasher digest;
+  for (const ParameterSpec& spec : workload.parameters())
+    digest.add(spec.name).add(shape_text(spec.shape)).add(spec.frozen);
+  const std::vector<std::string> all = all_gather(comm, digest.add(buffers.save()).hex());
+  if (std::ranges::count(all, all.front()) == std::ssize(all)) return;
+  fail(ErrorKind::kInvalid,
+       "the ranks built modules with different parameters or buffers; let the function depend only "
+       "on "
+       "its arguments and the seeded generators, and not on the order of a set");
+}
+
+}  // namespace
 
 Engine::Engine(const v1::Job& job, const Workload& workload, v1::Environment environment,
                at::Device device, Communicator& host, Communicator& device_comm)
@@ -20,7 +38,11 @@ Engine::Engine(const v1::Job& job, const Workload& workload, v1::Environment env
       device_comm_(device_comm, device),
       passes_timer_(device, "forward_backward"),
       update_timer_(device, "optimizer"),
-      schedules_(schedules_of(job)) {
+      schedules_(schedules_of(job)),
+      buffers_(workload.initial_buffers(), device),
+      rehearses_(workload.runs_users_code() &&
+                 (device.is_cpu() || job.training().deterministic())) {
+  if (workload.runs_users_code()) check_built_alike(workload, buffers_, host);
   const SessionSettings settings = session_settings(job, hardware_of(environment_));
   for (const ParameterSpec& spec : workload.parameters()) {
     weights_.push_back(at::empty(spec.shape, at::device(device).dtype(weight_type_of(job))));
@@ -48,7 +70,10 @@ void Engine::start_from(const StartingPoint& start) {
   session_->load(
       saved_parameters(manifest), start.checkpoint->rows(),
       start.is_origin ? std::optional(optimizer_settings(manifest.job())) : std::nullopt);
+  if (manifest.has_buffers() && workload_.runs_users_code())
+    buffers_.load(SafetensorsFile("", start.checkpoint->path() / manifest.buffers().name()));
   if (start.is_origin) return;
+  rehearses_ = rehearses_ && step_ == 0;
   skipped_steps_ = manifest.skipped_steps();
   skipped_in_a_row_ = manifest.skipped_in_a_row();
   // Checksums cover the files. This covers the way from the files to the live state.
@@ -59,31 +84,45 @@ void Engine::start_from(const StartingPoint& start) {
   }
 }
 
+StepState Engine::state() const {
+  const v1::Training& training = job_.training();
+  return {step_, schedules_.muon ? schedules_.muon->at(step_) : 0, schedules_.adam.at(step_),
+          training.stats_every() > 0 &&
+              (step_ % training.stats_every() == 0 || step_ == training.steps()),
+          buffers_.values()};
+}
+
 Engine::Step Engine::train_step() {
   const Stopwatch whole_step;
   DeviceTimer& talking = device_comm_.timer();
   for (DeviceTimer* timer : {&talking, &passes_timer_, &update_timer_}) timer->reset();
-  const v1::Training& training = job_.training();
   ++step_;
+  const StepState now = state();
   StepExtras extras;
-  extras.measure = training.stats_every() > 0 &&
-                   (step_ % training.stats_every() == 0 || step_ == training.steps());
+  extras.measure = now.is_measured;
 
+  const std::int64_t first = micro_batches_taken_;
   std::vector<Figures> figures;
-  passes_timer_.time([&] { figures = lanes_->train(micro_batches_taken_, extras.measure); });
+  Figures rehearsed;
+  passes_timer_.time([&] {
+    if (std::exchange(rehearses_, false)) rehearsed = lanes_->rehearse(first, now);
+    figures = lanes_->train(first, now);
+  });
   const std::size_t talks_in_passes = talking.count();
   micro_batches_taken_ += lanes_of(job_).micro_batches;
   const double targets = total_targets(figures);
   // Without targets there is no loss, and the gradients are zeros or were recorded.
   if (targets > 0) extras.gradient_divisor = targets;
 
-  const Rates rates{schedules_.muon ? schedules_.muon->at(step_) : 0, schedules_.adam.at(step_)};
+  const Rates rates{now.lr_muon, now.lr_adamw};
   Workload::Conclusion conclusion;
   StepReport report;
   update_timer_.time([&] {
     conclusion = workload_.conclude(figures, extras.measure, host_);
     extras.row_factors = std::move(conclusion.row_factors);
     report = session_->step(rates, extras);
+    if (report.non_finite.empty())
+      buffers_.end_step(figures, first, lanes_of(job_).micro_batches, host_);
   });
 
   Step result;
@@ -92,6 +131,12 @@ Engine::Step Engine::train_step() {
   if (schedules_.muon) metrics.set_lr_muon(rates.muon);
   metrics.set_lr_adamw(rates.adam);
   add_report(report, result);
+  result.is_impure = rehearsed.loss.defined() &&
+                     !rehearsed.loss.allclose(figures.front().loss, 0, 0, /*equal_nan=*/true);
+  if (workload_.runs_users_code()) {
+    for (const auto& [name, value] : mean_scalars(figures, host_))
+      (*metrics.mutable_scalars())[name] = value;
+  }
   conclusion.scalars["loss"] = total_loss(figures) / targets;
   for (const auto& [name, value] : conclusion.scalars) {
     const auto* field = v1::StepMetrics::descriptor()->FindFieldByName(name);
@@ -165,16 +210,18 @@ double Engine::total_targets(const std::vector<Figures>& own) {
 
 std::optional<double> Engine::evaluate(const std::function<bool()>& interrupted) {
   constexpr std::int64_t kRoundsBetweenChecks = 4;
+  validation_scalars_.clear();
   std::vector<Figures> figures;
   for (std::int64_t round = 0; round * host_.world_size() < workload_.validation_batches();
        ++round) {
     if (round > 0 && round % kRoundsBetweenChecks == 0 && interrupted()) return std::nullopt;
     Figures& own =
-        figures.emplace_back(lanes_->validate(round * host_.world_size() + host_.rank()));
+        figures.emplace_back(lanes_->validate(round * host_.world_size() + host_.rank(), state()));
     // This waits for the device, so that the host cannot run a whole validation set ahead.
     if (own.loss.defined()) own.loss = own.loss.cpu();
     device_comm_.timer().reset();
   }
+  if (workload_.runs_users_code()) validation_scalars_ = mean_scalars(figures, host_);
   const double loss = total_loss(figures);
   return loss / total_targets(figures);
 }
@@ -189,6 +236,7 @@ Snapshot Engine::snapshot() const {
   position.mutable_data()->set_digest(data_digest_);
   *position.mutable_environment() = environment_;
   *position.mutable_job() = job_;
+  position.set_model_config(workload_.model_config());
   const auto add_scheduler = [&](const char* group, const LrSchedule& schedule) {
     v1::SchedulerState& state = *position.add_schedulers();
     state.set_group(group);
@@ -198,6 +246,7 @@ Snapshot Engine::snapshot() const {
   if (schedules_.muon) add_scheduler("muon", *schedules_.muon);
   add_scheduler("adamw", schedules_.adam);
   Snapshot snapshot(std::move(position), session_->save(at::Device(at::kCPU)));
+  snapshot.buffers = buffers_.save();
   for (int index = 0; const ParameterSpec& spec : workload_.parameters()) {
     snapshot.manifest.mutable_parameters(index++)->mutable_aliases()->Assign(spec.aliases.begin(),
                                                                              spec.aliases.end());

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "core/comm/timed_communicator.h"
+#include "models/buffers.h"
 #include "muond/v1/run.pb.h"
 #include "worker/checkpoint/snapshot.h"
 #include "worker/job/job_settings.h"
@@ -26,6 +27,8 @@ class Engine {
     std::vector<v1::ParameterStats> parameters;
     // By rank: its time per micro-batch; 0 for a rank that ran none.
     std::vector<std::int64_t> pass_microseconds;
+    // On rank 0, at the first step: its first micro-batch gave another loss when it ran before.
+    bool is_impure = false;
   };
 
   // `host` moves CPU tensors and `device_comm` those on `device`; they may be one. Both outlive the
@@ -47,9 +50,15 @@ class Engine {
   // is asked now and then, returned true.
   [[nodiscard]] std::optional<double> evaluate(const std::function<bool()>& interrupted);
 
+  // What the model logged in the last `evaluate`.
+  [[nodiscard]] const std::map<std::string, double>& validation_scalars() const {
+    return validation_scalars_;
+  }
+
   [[nodiscard]] Snapshot snapshot() const;
 
  private:
+  [[nodiscard]] StepState state() const;
   void add_report(const StepReport& report, Step& step);
   // Collective. The sum of all ranks' losses, and of their targets.
   [[nodiscard]] double total_loss(const std::vector<Figures>& own);
@@ -65,10 +74,13 @@ class Engine {
   DeviceTimer update_timer_;
   Schedules schedules_;
   std::vector<at::Tensor> weights_;
+  Buffers buffers_;
   std::unique_ptr<Session> session_;
   std::unique_ptr<LaneRunner> lanes_;
   // What the model's products in a step would take at all ranks' peak rate, or 0.
   double ms_at_peak_ = 0;
+  bool rehearses_;
+  std::map<std::string, double> validation_scalars_;
   std::int64_t step_ = 0;
   // Not a multiple of the step in a fork that changed the batch size.
   std::int64_t micro_batches_taken_ = 0;

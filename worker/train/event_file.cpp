@@ -7,6 +7,7 @@
 #include <chrono>
 
 #include "muond/tensorboard/event.pb.h"
+#include "muond/v1/run.pb.h"
 
 namespace muond {
 namespace {
@@ -73,13 +74,17 @@ void EventFile::add_row(const google::protobuf::Message& row, const std::string&
   std::vector<std::pair<std::string, double>> scalars;
   for (int index = 1; index < row.GetDescriptor()->field_count(); ++index) {
     const Field* field = row.GetDescriptor()->field(index);
-    if (field->cpp_type() == Field::CPPTYPE_STRING ||
+    if (field->is_map() || field->cpp_type() == Field::CPPTYPE_STRING ||
         (field->has_presence() && !reflection.HasField(row, field)))
       continue;
     scalars.emplace_back(std::string(field->name()) + suffix,
                          field->cpp_type() == Field::CPPTYPE_DOUBLE
                              ? reflection.GetDouble(row, field)
                              : static_cast<double>(reflection.GetInt64(row, field)));
+  }
+  if (row.GetDescriptor() == v1::StepMetrics::descriptor()) {
+    for (const auto& [name, value] : static_cast<const v1::StepMetrics&>(row).scalars())
+      scalars.emplace_back(name, value);
   }
   add_scalars(reflection.GetInt64(row, row.GetDescriptor()->field(0)), scalars);
 }

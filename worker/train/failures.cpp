@@ -5,6 +5,8 @@
 #include <filesystem>
 
 #include "common/memory_advice.h"
+#include "common/text_file.h"
+#include "models/python/task_error.h"
 
 namespace muond {
 namespace {
@@ -24,6 +26,11 @@ bool is_out_of_gpu_memory(const std::exception& error) {
 }  // namespace
 
 v1::Failure describe_exception(const std::exception& error, const v1::Job* job) {
+  if (const auto* of_task = dynamic_cast<const TaskError*>(&error)) {
+    v1::Failure found = failure_of(*of_task);
+    found.set_traceback(as_utf8(of_task->traceback()));
+    return found;
+  }
   const bool is_out_of_memory = job != nullptr && is_out_of_gpu_memory(error);
   if (const auto* own = dynamic_cast<const Error*>(&error); own != nullptr && !is_out_of_memory)
     return failure_of(*own);

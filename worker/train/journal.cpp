@@ -57,6 +57,7 @@ std::optional<v1::StepMetrics> Journal::begin(std::int64_t step,
   *progress_.mutable_environment() = environment;
   const std::vector<v1::StepMetrics> last = read_metrics(folder_.metrics(), step - 1, 1);
   if (!last.empty()) *progress_.mutable_metrics() = last.front();
+  *progress_.mutable_scalars() = progress_.metrics().scalars();
   if (progress_.metrics().has_val_loss()) progress_.set_val_loss(progress_.metrics().val_loss());
   publish();
   since_row_ = {};
@@ -83,6 +84,7 @@ void Journal::record(const v1::StepMetrics& row) {
   progress_.set_step(row.step());
   *progress_.mutable_metrics() = row;
   if (row.has_val_loss()) progress_.set_val_loss(row.val_loss());
+  for (const auto& [name, value] : row.scalars()) (*progress_.mutable_scalars())[name] = value;
   publish();
 
   if (rows_ > 1 && !row.has_val_loss() && since_log_.seconds() < kSecondsBetweenLogLines) return;

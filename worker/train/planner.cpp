@@ -75,9 +75,10 @@ void add_ranks(v1::Plan& plan, const SessionPlan& session, const Workload& workl
 
 }  // namespace
 
-v1::Plan plan_job(const v1::Job& job, const std::optional<fs::path>& fork_from,
-                  v1::Inputs* inputs) {
-  const std::unique_ptr<Workload> workload = make_workload(job);
+v1::Plan plan_job(const v1::Job& job, const fs::path& code,
+                  const std::optional<fs::path>& fork_from, v1::Inputs* inputs) {
+  const std::unique_ptr<Workload> workload =
+      make_workload(job, code, inputs != nullptr ? Purpose::kAdmit : Purpose::kPlan);
   const NsHardware hardware =
       detect_hardware(job.resources().device() == "cuda" ? at::kCUDA : at::kCPU);
   const int ranks = job.resources().ranks();

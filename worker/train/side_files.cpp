@@ -20,7 +20,7 @@ void SideFiles::guarded(std::optional<Writer>& writer, Work work) {
 }
 
 void SideFiles::follow_series(std::int64_t step) {
-  guarded(series_, [&] { series_.emplace(folder_.series()).follow(folder_.metrics(), step); });
+  guarded(series_, [&] { series_.emplace(folder_).follow(step); });
 }
 
 void SideFiles::begin(std::int64_t step) {
@@ -41,7 +41,11 @@ void SideFiles::replace_last(const v1::StepMetrics& row) {
   follow_series(row.step() - 1);
   if (!events_) return;
   guarded(events_, [&, &events = *events_] {
-    events.add_scalars(row.step(), {{"val_loss", row.val_loss()}});
+    std::vector<std::pair<std::string, double>> added{{"val_loss", row.val_loss()}};
+    for (const auto& [name, value] : row.scalars()) {
+      if (name.starts_with("val_")) added.emplace_back(name, value);
+    }
+    events.add_scalars(row.step(), added);
   });
 }
 

@@ -1,8 +1,5 @@
 #include "worker/train/training_loop.h"
 
-#include <atomic>
-#include <csignal>
-
 #include "common/checkpoint_folder.h"
 #include "common/experiment.h"
 #include "common/text_file.h"
@@ -17,15 +14,13 @@
 #include "worker/train/health_watch.h"
 #include "worker/train/journal.h"
 #include "worker/train/step_profile.h"
+#include "worker/train/user_signals.h"
 #include "worker/train/world.h"
 
 namespace muond {
 namespace {
 
 constexpr int kMostSkipsInARow = 10;
-
-std::atomic<bool> save_signalled = false;
-std::atomic<bool> requeue_signalled = false;
 
 // Decides when to evaluate, save and stop. Each decision is agreed, so the ranks stay in step.
 class TrainingLoop {
@@ -88,7 +83,7 @@ class TrainingLoop {
 
   // A request to requeue waits for one step, or a run could requeue for ever and never train.
   [[nodiscard]] bool pause_ordered() {
-    return anyone(link_.orders().pause() || (requeue_signalled && has_trained_));
+    return anyone(link_.orders().pause() || (user_signals().requeue && has_trained_));
   }
 
   [[nodiscard]] bool pausing() {
@@ -141,6 +136,14 @@ class TrainingLoop {
            first_few(step.non_finite, 3), engine_.step(), engine_.skipped_in_a_row());
     }
     if (journal_ == nullptr) return;
+    if (step.is_impure) {
+      journal_->warn(
+          "purity",
+          "one micro-batch gave two losses when it was run twice, so the model is not a "
+          "pure function of its seed and batch, and another rank count or a restart will "
+          "give other bits. Keep what changes in buffers, take the step from "
+          "`muond.step()`, and draw from the generators of torch, NumPy or `random`");
+    }
     for (const Warning& warning : watch_.check(step))
       journal_->warn(warning.topic, warning.message);
   }
@@ -156,12 +159,19 @@ class TrainingLoop {
       });
       evaluation_cut_short_ = !loss;
       if (loss && std::isfinite(*loss)) row.set_val_loss(*loss);
+      if (loss && !std::isfinite(*loss) && journal_ != nullptr) {
+        journal_->warn("validation", fmt::format("step {} has no val_loss: the loss of some batch "
+                                                 "is not finite, or no batch has a target",
+                                                 engine_.step()));
+      }
+      for (const auto& [name, value] : engine_.validation_scalars())
+        (*row.mutable_scalars())["val_" + name] = value;
     }
     if (journal_ != nullptr) journal_->record(row);
   }
 
   [[nodiscard]] bool save_wanted() {
-    if (save_signalled.exchange(false) || is_multiple(job_.checkpoint().every())) return true;
+    if (user_signals().save.exchange(false) || is_multiple(job_.checkpoint().every())) return true;
     if (comm_.rank() != 0) return false;
     const double interval = job_.checkpoint().every_seconds();
     return link_.orders().saves_requested() > saves_begun_ ||
@@ -211,7 +221,9 @@ void bind_to_inputs(const RunFolder& folder, const v1::Attempt& attempt, const W
                     int rank) {
   const v1::Inputs recorded = read_inputs(folder.inputs());
   const std::optional<std::string> change = changed_input(recorded, bind_job_inputs(recorded));
-  if (!change && workload.data_digest() == attempt.data_digest()) return;
+  // A run in the foreground was never submitted.
+  if (attempt.token().empty() || (!change && workload.data_digest() == attempt.data_digest()))
+    return;
   fail(ErrorKind::kRefused,
        "the data on {} is not the data that the run was submitted with{}; put that back, or go "
        "on with the new data through `muonctl fork {}`",
@@ -219,16 +231,6 @@ void bind_to_inputs(const RunFolder& folder, const v1::Attempt& attempt, const W
 }
 
 }  // namespace
-
-void handle_user_signals() {
-  struct sigaction action{};
-  action.sa_handler = [](int signal) {
-    (signal == SIGUSR1 ? save_signalled : requeue_signalled) = true;
-  };
-  action.sa_flags = SA_RESTART;
-  sigaction(SIGUSR1, &action, nullptr);
-  sigaction(SIGUSR2, &action, nullptr);
-}
 
 void run_attempt(const RunFolder& folder, const v1::Attempt& attempt, DaemonLink& link,
                  World& world) {
@@ -243,7 +245,7 @@ void run_attempt(const RunFolder& folder, const v1::Attempt& attempt, DaemonLink
   });
   Communicator& on_device = world.on_device();
 
-  const std::unique_ptr<Workload> workload = make_workload(job);
+  const std::unique_ptr<Workload> workload = make_workload(job, folder.code(), Purpose::kTrain);
   bind_to_inputs(folder, attempt, *workload, rank);
   workload->load_code(device);
   std::optional<Journal> journal;

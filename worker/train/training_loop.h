@@ -6,9 +6,6 @@
 
 namespace muond {
 
-// To any rank or to mpirun, SIGUSR1 asks for a checkpoint, and SIGUSR2 to save and requeue.
-void handle_user_signals();
-
 // Runs this rank's part of an attempt: from the newest good checkpoint until the last step or a
 // pause, and then through a final save. It joins the other ranks, so call it once per process.
 void run_attempt(const RunFolder& folder, const v1::Attempt& attempt, DaemonLink& link,

@@ -1,0 +1,55 @@
+"""Tells the worker what went wrong."""
+
+import bdb
+import os
+import sys
+import traceback
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+
+import torch
+
+_OWN = str(Path(__file__).parent)
+_LONGEST = 8000
+
+
+class Refusal(Exception):
+    """A mistake in the job or the task that muond has found. It needs no traceback."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(key, problem)
+        self.key, self.problem = key, problem
+
+
+def _traceback(error: BaseException) -> str:
+    """Without muond's own frames. That of a loading process travels as the cause's text."""
+    if type(error.__cause__).__name__ == "_RemoteTraceback":
+        return str(error.__cause__).strip('\n"') + "\n"
+    summary = traceback.TracebackException.from_exception(error)
+    kept = [f for f in summary.stack if not f.filename.startswith((_OWN, "<frozen importlib"))]
+    summary.stack = traceback.StackSummary.from_list(kept)
+    return "".join(summary.format())
+
+
+def describe(error: BaseException, key: str) -> dict[str, str]:
+    """As models/python/interpreter.cpp reads it. `key` is the job's key that names the code."""
+    if isinstance(error, KeyboardInterrupt | bdb.BdbQuit) and sys.stdin.isatty():
+        os._exit(130)
+    if isinstance(error, Refusal):
+        message = f"{error.key}: {error.problem}"
+        return {"kind": "invalid", "key": error.key, "message": message, "traceback": ""}
+    message = f"{type(error).__name__}: {error}".partition("\n")[0][:500]
+    if isinstance(error, BrokenProcessPool):
+        return {"kind": "transient", "message": "a process that loads samples was killed"}
+    if isinstance(error, torch.OutOfMemoryError):
+        return {"kind": "out_of_memory", "message": message}
+    if isinstance(error, ModuleNotFoundError):
+        message += f"; install it for {sys.executable}, or name another interpreter in model.python"
+    text = _traceback(error)
+    print(text, end="", file=sys.stderr)
+    if len(text) > _LONGEST:
+        text = "Traceback (most recent call last):\n  ..." + text[-_LONGEST:]
+    clean = {"message": f"{key} raised {message}", "traceback": text}
+    return {"kind": "invalid", "key": key} | {
+        name: own.encode(errors="replace").decode() for name, own in clean.items()
+    }

@@ -1,0 +1,166 @@
+"""A causal language model of transformers, as a task whose batches the worker reads."""
+
+import contextlib
+import json
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file
+from torch import nn
+
+from muond._rank.failures import Refusal
+from muond._rank.runner import Runner
+from muond._rank.tensors import Layout
+from muond.tasks import Task, step
+
+_NO_TARGET = -100
+
+
+def _loss(model: Any, batch: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+    inputs, targets = batch
+    with torch.set_grad_enabled(step().training):
+        output = model(input_ids=inputs, use_cache=False)
+        logits = output.logits.flatten(0, 1).float()
+        loss = nn.functional.cross_entropy(logits, targets.flatten(), reduction="sum")
+    count = targets.ne(_NO_TARGET).sum()
+    if step().training and getattr(output, "aux_loss", None) is not None:
+        loss = loss + model.config.get_text_config().router_aux_loss_coef * output.aux_loss * count
+    return loss, count
+
+
+def _read_config(keys: dict[str, Any]) -> Any:
+    given = dict(keys.get("config", {}))
+    if "from" in keys:
+        given = json.loads(Path(keys["from"], "config.json").read_bytes()) | given
+    if given.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise Refusal(
+            "model.from" if "from" in keys else "model.config",
+            f"transformers {transformers.__version__} has no model_type {given.get('model_type')}; "
+            "a model with code of its own can be a `type: python` task",
+        )
+    if "quantization_config" in given:
+        raise Refusal(
+            "model.from", "its weights are quantized; start from a folder of unquantized ones"
+        )
+    return transformers.AutoConfig.for_model(**given)
+
+
+def _unknown_keys(keys: dict[str, Any], config: Any) -> list[str]:
+    """A config keeps any key that it is given, but for those that it turns into others."""
+    known = vars(type(config)())
+    return [
+        key
+        for key in keys.get("config", {})
+        if key in vars(config) and key not in known and key != "model_type"
+    ]
+
+
+def _load(folder: str, config: Any) -> Any:
+    model, found = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, config=config, dtype=torch.float32, output_loading_info=True
+    )
+    if missing := sorted(found["missing_keys"]):
+        raise Refusal(
+            "model.from", f"it has no {', '.join(missing[:3])}, which would start at random"
+        )
+    return model
+
+
+def _add_adapters(model: Any, lora: dict[str, Any]) -> Any:
+    """Changes `model` in place, and returns peft's wrapper."""
+    import peft
+
+    head = model.get_output_embeddings()
+    kinds = (nn.Linear, transformers.pytorch_utils.Conv1D)
+    linears = {
+        name: m for name, m in model.named_modules() if isinstance(m, kinds) and m is not head
+    }
+    chosen: dict[str, nn.Module] = {}
+    for target in lora.get("targets", ["*"]):
+        own = {name: m for name, m in linears.items() if fnmatchcase("." + name, "*." + target)}
+        if not own:
+            raise Refusal(
+                "model.lora.targets",
+                f"{target} is the end of no hidden linear layer's name, such as "
+                + next(iter(linears)),
+            )
+        chosen |= own
+    config = peft.LoraConfig(
+        r=lora["rank"],
+        lora_alpha=lora["alpha"],
+        lora_dropout=lora["dropout"],
+        target_modules=list(chosen),
+        fan_in_fan_out=not any(isinstance(m, nn.Linear) for m in chosen.values()),
+    )
+    return peft.get_peft_model(model, config)
+
+
+def _layouts(model: nn.Module) -> dict[torch.Tensor, tuple[Layout, tuple[int, ...]]]:
+    """The matrices that transformers stores as [inputs, outputs], or with their blocks mixed."""
+    found: dict[torch.Tensor, tuple[Layout, tuple[int, ...]]] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, transformers.pytorch_utils.Conv1D):
+            inputs, outputs = module.weight.shape
+            is_qkv = name.removesuffix(".base_layer").endswith("c_attn") and outputs == 3 * inputs
+            found[module.weight] = Layout(transposed=True), (inputs,) * 3 if is_qkv else ()
+        # transformers marks each stack of experts with these two.
+        elif hasattr(module, "is_transposed"):
+            transposed = bool(module.is_transposed)
+            for leaf, stack in module.named_parameters(recurse=False):
+                if stack.dim() == 3 and leaf == "gate_up_proj":
+                    layout = Layout(transposed, not getattr(module, "is_concatenated", True))
+                    half = stack.shape[2 if transposed else 1] // 2
+                    found[stack] = layout, (half,) * (2 * len(stack))
+                elif stack.dim() == 3:
+                    found[stack] = Layout(transposed), ()
+    return found
+
+
+class LanguageModel:
+    def __init__(self, job: dict[str, Any], trains: bool, saved_config: str | None = None) -> None:
+        """With `saved_config`, the weights are random, and the model's folder is not read."""
+        keys = job["model"] | ({"config": json.loads(saved_config)} if saved_config else {})
+        if saved_config:
+            keys.pop("from", None)
+        config = _read_config(keys)
+        self.notes = [
+            f"model.config.{key} is no key of {config.model_type}, and may have no effect"
+            for key in _unknown_keys(keys, config)
+        ]
+        self.config: str = config.to_json_string(use_diff=False)
+        self.vocab_size: int = config.get_text_config().vocab_size
+        longest = getattr(config.get_text_config(), "max_position_embeddings", None)
+        if longest and job["data"]["sequence_length"] > longest:
+            raise Refusal(
+                "data.sequence_length", f"is above the model's max_position_embeddings ({longest})"
+            )
+
+        with contextlib.nullcontext() if trains else torch.device("meta"):
+            if trains and "from" in keys:
+                model = _load(keys["from"], config)
+            else:
+                model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+            self._model = _add_adapters(model, keys["lora"]) if "lora" in keys else model
+        if job["training"]["activation_checkpointing"]:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        layers = model._no_split_modules or ()
+        blocks = [name for name, module in model.named_modules() if type(module).__name__ in layers]
+        task = Task(model.train(), [], loss=_loss, blocks=blocks)
+        self.runner = Runner({"": task}, job, _layouts(model))
+
+    def export(self, folder: Path) -> None:
+        """Replaces the worker's file of the trained `state_dict` by the library's own files."""
+        state = load_file(folder / "model.safetensors")
+        for spec, weight in zip(self.runner.specs, self.runner.weights, strict=True):
+            weight.parameter.data.copy_(weight.layout.for_module(state.pop(spec.name)))
+        for name, buffer in zip(
+            self.runner.buffers.names, self.runner.buffers.values(), strict=True
+        ):
+            buffer.copy_(state.pop(name))
+        (folder / "model.safetensors").unlink()
+        getattr(self._model, "merge_and_unload", lambda: self._model)().save_pretrained(folder)
+        # The daemon adds the original folder's own, with the tokenizer.
+        (folder / "generation_config.json").unlink(missing_ok=True)

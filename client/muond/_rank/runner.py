@@ -1,0 +1,187 @@
+"""Runs a job's tasks on the worker's weights."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map
+
+from muond._parameters import Spec, describe
+from muond._rank.batches import Part
+from muond._rank.blocks import Blocks, find_blocks
+from muond._rank.failures import Refusal
+from muond._rank.seeds import derive, seed_all
+from muond._rank.tensors import Buffers, Layout, Weight
+from muond.tasks import Step, Task, running
+
+# A job with more shapes than this is better off without `model.compile`.
+_MOST_COMPILATIONS = 256
+
+
+def _default_loss(module: nn.Module, batch: Any) -> Any:
+    output = module(**batch) if isinstance(batch, Mapping) else None
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if loss is None:
+        raise Refusal(
+            "model.entry",
+            "without `loss=`, samples must be dicts for which module(**batch).loss is the loss",
+        )
+    return loss
+
+
+def _sum_and_count(found: Any, samples: int) -> tuple[torch.Tensor, float]:
+    loss, count = found if isinstance(found, tuple) and len(found) == 2 else (found, None)
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        what = (
+            f"a tensor of shape {list(loss.shape)}"
+            if torch.is_tensor(loss)
+            else f"a {type(loss).__name__}"
+        )
+        raise Refusal("model.entry", f"its loss gave {what}, and must give a mean, or (sum, count)")
+    loss = loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32))
+    if count is None:
+        return loss * samples, samples
+    count = float(count.detach() if torch.is_tensor(count) else count)
+    if not 0 <= count < float("inf"):
+        raise Refusal("model.entry", f"its loss gave a count of {count}")
+    return loss, count
+
+
+def _to(device: torch.device, leaf: Any) -> Any:
+    """Tensors have `to`, and so do the batches of several libraries."""
+    return leaf.to(device) if hasattr(leaf, "to") else leaf
+
+
+class Runner:
+    def __init__(
+        self,
+        tasks: Mapping[str, Task],
+        job: dict[str, Any],
+        layouts: Mapping[torch.Tensor, tuple[Layout, tuple[int, ...]]] | None = None,
+    ) -> None:
+        """`layouts` has the matrices that Muon sees in another way, with their blocks' rows."""
+        self._tasks, self._job = tasks, job
+        modules = {name: task.module for name, task in tasks.items()}
+        is_one = len(set(modules.values())) == 1
+        self.root = next(iter(modules.values())) if is_one else nn.ModuleDict(modules)
+        self._prefixes = {name: "" if is_one else name + "." for name in tasks}
+        self.specs: list[Spec] = []
+        self.weights: list[Weight] = []
+        for number, spec in enumerate(self._describe()):
+            layout, rows = (layouts or {}).get(spec.tensor, (Layout(), spec.blocks))
+            shape = tuple(layout.for_muon(torch.empty(spec.shape, device="meta")).shape)
+            self.specs.append(replace(spec, shape=shape, blocks=rows))
+            self.weights.append(Weight(number, spec, layout))
+        self.buffers = Buffers(self.root)
+        self._blocks = {name: find_blocks(task.module, task.blocks) for name, task in tasks.items()}
+        self.sharding = self._shard() if job["resources"]["weights"] == "sharded" else None
+        # A pretrained module comes in eval mode. Any other keeps the modes that its parts have.
+        for module in modules.values():
+            if not module.training:
+                module.train()
+        self._modes = {module: module.training for module in self.root.modules()}
+
+    def _describe(self) -> list[Spec]:
+        own = [(self._prefixes[name], task) for name, task in self._tasks.items()]
+        heads = [prefix + head for prefix, task in own for head in task.heads]
+        roles = {prefix + name: role for prefix, task in own for name, role in task.roles().items()}
+        # DeePMD-kit's rules know only names and shapes.
+        has_roles = self._job["training"].get("muon", {}).get("preset") != "deepmd"
+        try:
+            specs = describe(self.root, heads, has_roles)
+        except ValueError as error:
+            raise Refusal("model.entry", str(error)) from None
+        if not specs:
+            raise Refusal("model.entry", "its module has no parameters")
+        return [
+            replace(s, role=roles.get(s.name, s.role)) if has_roles and s.role != "head" else s
+            for s in specs
+        ]
+
+    def _shard(self) -> Blocks:
+        blocks, *others = self._blocks.values()
+        if others or not blocks:
+            need = "a single task" if others else 'the task\'s `blocks`, such as ["layers.*"]'
+            raise Refusal("resources.weights", f"sharded needs {need}")
+        return Blocks(self.root, blocks, self.weights)
+
+    def bind(self, weights: Sequence[torch.Tensor], buffers: Sequence[torch.Tensor]) -> None:
+        self._device = weights[0].device
+        for own, weight in zip(self.weights, weights, strict=True):
+            own.bind(weight)
+        self.buffers.bind(buffers, self._device)
+        if self._job["model"]["compile"]:
+            self._compile()
+        if self.sharding:
+            self.sharding.watch()
+
+    def _compile(self) -> None:
+        # Code for dynamic shapes, and the eager code past a limit, would depend on the batches that
+        # this rank happened to see first.
+        config: Any = torch._dynamo.config
+        config.recompile_limit = config.accumulated_recompile_limit = _MOST_COMPILATIONS
+        config.fail_on_recompile_limit_hit = True
+        chosen = [
+            b
+            for name, task in self._tasks.items()
+            for b in self._blocks[name].values() or [task.module]
+        ]
+        for module in dict.fromkeys(chosen):
+            module.forward = torch.compile(module.forward, dynamic=False)
+
+    def run(
+        self, parts: Sequence[Part], index: int, step: Step, backward: bool
+    ) -> tuple[torch.Tensor, float, dict[str, tuple[float, float]]]:
+        """The summed loss, its count of targets, and each logged scalar with its own count."""
+        self.buffers.rewind()
+        if self.sharding:
+            self.sharding.begin()
+        else:
+            for weight in self.weights:
+                weight.show()
+        for module, mode in self._modes.items():
+            module.training = mode
+        if not step.training:
+            self.root.eval()
+
+        total, targets, scalars = torch.zeros((), device=self._device, dtype=torch.float64), 0.0, {}
+        for name, batch, samples in parts:
+            seed = derive(self._job["training"]["seed"], "pass", name, step.training, index)
+            seed_all(seed, self._device)
+            loss, count, logged = self._forward(self._tasks[name], batch, samples, step)
+            if name and count > 0:
+                logged["loss"] = loss.item() / count
+            scalars |= {
+                f"{name}/{key}" if name else key: (value, count) for key, value in logged.items()
+            }
+            loss = loss * self._tasks[name].weight
+            total, targets = total + loss.detach(), targets + count
+            if backward:
+                self._backward(loss, count)
+        return total, targets, scalars
+
+    def _forward(
+        self, task: Task, batch: Any, samples: int, step: Step
+    ) -> tuple[torch.Tensor, float, dict[str, float]]:
+        if self._device.type != "cpu":
+            batch = tree_map(lambda leaf: _to(self._device, leaf), batch)
+        in_bf16 = self._job["training"]["precision"] == "bf16"
+        # Autocast's own cache would keep a copy of every block's weights. Gradients stay on in
+        # validation, since a loss may itself hold one.
+        autocast = torch.autocast(self._device.type, torch.bfloat16, in_bf16, cache_enabled=False)
+        with running(step) as logged, autocast, torch.enable_grad():
+            return *_sum_and_count(
+                (task.loss or _default_loss)(task.module, batch), samples
+            ), logged
+
+    def _backward(self, loss: torch.Tensor, count: float) -> None:
+        if self.sharding:
+            self.sharding.goes_back = True
+        if loss.requires_grad:
+            # The hooks call the worker, which talks to the other ranks from this thread alone.
+            with torch.autograd.set_multithreading_enabled(False):
+                loss.backward()
+        elif count > 0:
+            raise Refusal("model.entry", "its loss depends on no parameter that trains")

@@ -1,0 +1,122 @@
+"""Ties a module's parameters and buffers to the worker's tensors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from muond._parameters import Spec
+from muond._rank.failures import Refusal
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a module stores matrices that Muon sees as [outputs, inputs], block by block."""
+
+    transposed: bool = False
+    # The outputs of two blocks alternate.
+    interleaved: bool = False
+
+    def for_muon(self, x: torch.Tensor) -> torch.Tensor:
+        x = x.mT if self.transposed else x
+        return x.unflatten(-2, (-1, 2)).transpose(-3, -2).flatten(-3, -2) if self.interleaved else x
+
+    def for_module(self, x: torch.Tensor) -> torch.Tensor:
+        x = x.unflatten(-2, (2, -1)).transpose(-3, -2).flatten(-3, -2) if self.interleaved else x
+        return x.mT if self.transposed else x
+
+
+class Weight:
+    """A parameter is the worker's own FP32 tensor, or where its type or layout differs, a copy."""
+
+    def __init__(self, number: int, spec: Spec, layout: Layout) -> None:
+        if not spec.tensor.is_floating_point() or spec.tensor.layout != torch.strided:
+            raise Refusal(
+                "model", f"{spec.name} is {spec.tensor.dtype}, and muond trains dense real numbers"
+            )
+        self._number, self.parameter, self.layout = number, spec.tensor, layout
+        self._is_copy = layout != Layout() or spec.tensor.dtype != torch.float32
+        self._flat: torch.Tensor | None = None
+
+    def initial_values(self, first: int, count: int) -> torch.Tensor:
+        if self._flat is None:
+            self._flat = self.layout.for_muon(self.parameter.detach()).reshape(-1)
+        return self._flat[first : first + count].to("cpu", torch.float32)
+
+    def bind(self, weight: torch.Tensor) -> None:
+        """Frees the values that the module was built with."""
+        self._flat, self._weight = None, weight.data
+        self._own = self._weight
+        if self._is_copy:
+            self._own = weight.new_empty(self.parameter.shape, dtype=self.parameter.dtype)
+        self.parameter.grad, self.parameter.data = None, self._own
+        if self.parameter.requires_grad_(weight.requires_grad).requires_grad:
+            self.parameter.register_post_accumulate_grad_hook(self._hand_over)
+
+    def show(self) -> None:
+        """The worker must be holding the weight."""
+        if self._is_copy:
+            self._own.untyped_storage().resize_(self._own.nbytes)
+            self._own.data.copy_(self.layout.for_module(self._weight))
+        self.parameter.data = self._own
+
+    def hide(self) -> None:
+        """Code that reads it now meets an empty tensor, and not memory that has been freed."""
+        self.parameter.data = self._own.new_empty(0)
+        if self._is_copy:
+            self._own.untyped_storage().resize_(0)
+
+    def _hand_over(self, parameter: torch.Tensor) -> None:
+        gradient, parameter.grad = parameter.grad, None
+        if gradient is not None:
+            torch.ops.muond_rank.add_gradient(
+                self._number, self.layout.for_muon(gradient.to_dense())
+            )
+
+
+class Buffers:
+    """Those in the module's `state_dict`. Any other is a cache, which muond leaves alone."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._root = root
+        self._places: dict[str, tuple[nn.Module, str]] = {}
+        for name, buffer in root.named_buffers(remove_duplicate=False):
+            path, _, leaf = name.rpartition(".")
+            owner = root.get_submodule(path)
+            if leaf in owner._non_persistent_buffers_set:
+                continue
+            if buffer.is_complex() or buffer.layout != torch.strided:
+                raise Refusal(
+                    "model",
+                    f"the buffer {name} is complex or sparse; register it with persistent=False",
+                )
+            self._places[name] = owner, leaf
+        self.names = list(self._places)
+        self._of_step: Sequence[torch.Tensor] = ()
+
+    def values(self) -> list[Any]:
+        return [getattr(owner, leaf) for owner, leaf in self._places.values()]
+
+    def bind(self, of_step: Sequence[torch.Tensor], device: torch.device) -> None:
+        self._of_step = of_step
+        for buffer in self._root.buffers():
+            buffer.data = buffer.data.to(device)
+
+    def rewind(self) -> None:
+        for buffer, values in zip(self.values(), self._of_step, strict=True):
+            buffer.detach_().copy_(values)
+
+    def changed(self) -> dict[int, torch.Tensor]:
+        found = {}
+        for number, (now, before) in enumerate(zip(self.values(), self._of_step, strict=True)):
+            if now is None or (now.shape, now.dtype) != (before.shape, before.dtype):
+                raise Refusal(
+                    "model",
+                    f"the buffer {self.names[number]} changed its shape or type, so it has no mean "
+                    "over micro-batches; register a cache with persistent=False",
+                )
+            if not now.equal(before):
+                found[number] = now.detach().clone()
+        return found

@@ -1,0 +1,120 @@
+"""A JAX loss over a pytree of parameters, as a task. Arrays cross through DLPack."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from torch import nn
+
+from muond.tasks import Dataset, Task, log, step
+
+
+def _to_jax(value: Any) -> Any:
+    is_tensor = isinstance(value, torch.Tensor)
+    return jax.dlpack.from_dlpack(value.detach().contiguous()) if is_tensor else value
+
+
+def _to_torch(array: Any) -> torch.Tensor:
+    # A copy, since muond may add to a gradient, and JAX's arrays must not change.
+    return torch.from_dlpack(array).clone()
+
+
+def _is_kernel(name: str) -> bool:
+    return name.rpartition(".")[2] == "kernel"
+
+
+def _outputs_first(name: str, x: torch.Tensor) -> torch.Tensor:
+    return x.movedim(-1, 0) if _is_kernel(name) else x
+
+
+def _outputs_last(name: str, x: torch.Tensor) -> torch.Tensor:
+    return x.movedim(0, -1) if _is_kernel(name) else x
+
+
+class JaxTask(Task):
+    """`loss(parameters, batch, key)` returns the batch's mean, or (sum, count).
+
+    With `has_aux` it returns that and a dict of scalars to log. In validation `key` is None.
+    A parameter's name is its path with dots. One named `embedding` stays on AdamW, and one named
+    `kernel` has its outputs last, as in Flax. The other arguments are a Task's.
+    """
+
+    def __init__(
+        self,
+        parameters: Any,
+        train: Dataset,
+        validation: Dataset | None = None,
+        *,
+        loss: Callable[[Any, Any, Any], Any],
+        has_aux: bool = False,
+        collate: Callable[[list[Any]], Any] | None = None,
+        heads: Sequence[str] = (),
+        weight: float = 1.0,
+    ) -> None:
+        leaves, self._structure = jax.tree_util.tree_flatten_with_path(parameters)
+        self._names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in leaves]
+        root = nn.Module()
+        for name, (_, leaf) in zip(self._names, leaves, strict=True):
+            values = _outputs_first(name, _to_torch(jax.numpy.asarray(leaf)).cpu()).contiguous()
+            owner, (*path, last) = root, name.split(".")
+            # Not `add_module`, which refuses names that Module itself has, such as `train`.
+            for part in path:
+                owner = owner._modules.setdefault(part, nn.Module()) or owner
+            owner._parameters[last] = nn.Parameter(values, values.is_floating_point())
+
+        def total(tree: Any, batch: Any, key: Any) -> tuple[Any, tuple[Any, Any]]:
+            found, scalars = loss(tree, batch, key) if has_aux else (loss(tree, batch, key), {})
+            value, count = found if isinstance(found, tuple) else (found, None)
+            return value, (count, scalars)
+
+        self._value = jax.jit(total)
+        self._value_and_gradients = jax.jit(jax.value_and_grad(total, has_aux=True))
+        super().__init__(
+            root, train, validation, loss=self._loss, collate=collate, heads=heads, weight=weight
+        )
+
+    def roles(self) -> Mapping[str, str]:
+        roles = {
+            name: "embedding" for name in self._names if name.rpartition(".")[2] == "embedding"
+        }
+        tensors = self.module.named_parameters()
+        return roles | {
+            name: "convolution" for name, p in tensors if _is_kernel(name) and p.dim() > 2
+        }
+
+    def parameters_of(self, state: Mapping[str, torch.Tensor]) -> Any:
+        """The pytree in a `state_dict`, such as the one that `muonctl export` writes."""
+        leaves = [_to_jax(_outputs_last(name, state[name])) for name in self._names]
+        return jax.tree_util.tree_unflatten(self._structure, leaves)
+
+    def _loss(self, module: nn.Module, batch: Any) -> Any:
+        tensors = dict(module.named_parameters())
+        arguments = self.parameters_of(tensors), jax.tree.map(_to_jax, batch)
+        if step().training:
+            key = jax.random.key(np.random.randint(2**31))
+            (value, (count, scalars)), tree = self._value_and_gradients(*arguments, key)
+            gradients = zip(self._names, jax.tree.leaves(tree), strict=True)
+            own = [_outputs_first(name, _to_torch(array)) for name, array in gradients]
+            loss = _WithGradients.apply(_to_torch(value), own, *map(tensors.get, self._names))
+        else:
+            value, (count, scalars) = self._value(*arguments, None)
+            loss = _to_torch(value)
+        log(**scalars)
+        return loss if count is None else (loss, float(count))
+
+
+class _WithGradients(torch.autograd.Function):
+    """A value whose gradients with respect to the parameters are already known."""
+
+    @staticmethod
+    def forward(context: Any, value: torch.Tensor, gradients: Any, *_: Any) -> torch.Tensor:
+        context.gradients = gradients
+        return value.clone()
+
+    @staticmethod
+    def backward(context: Any, *factor: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, None, *(gradient * factor[0] for gradient in context.gradients)

@@ -1,0 +1,125 @@
+"""What the function in a job's `model.entry` returns, and what its loss may call."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol, SupportsFloat
+
+if TYPE_CHECKING:
+    import torch
+
+MOST_SCALARS = 64
+_NAME = re.compile(r"[A-Za-z][\w./-]{0,63}", re.ASCII)
+# A scalar shares charts and tables with the run's own metrics.
+_TAKEN = re.compile(
+    r"val_.*|.*_ms|id|state|step|loss|grad_norm|lr_muon|lr_adamw|tokens_per_second|clip_factor"
+    r"|skipped_steps|aux_loss|max_attention_logit|mfu|scalars|fingerprint"
+)
+
+
+class Dataset(Protocol):
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+@dataclass
+class Task:
+    """A PyTorch module, with its data and its loss.
+
+    `loss(module, batch)` returns the batch's mean, or (sum, count) where batches differ in their
+    number of targets. The default is `module(**batch).loss`. `collate` makes a batch of a list of
+    samples, as a DataLoader's does. `heads` are globs for the output layers, which stay on AdamW.
+    `blocks` are globs for the modules that sharded weights gather, and `model.compile` compiles,
+    one at a time. `weight` multiplies the loss, and so sets its share among several tasks.
+    """
+
+    module: torch.nn.Module
+    train: Dataset
+    validation: Dataset | None = None
+    _: KW_ONLY
+    loss: Callable[[Any, Any], Any] | None = None
+    collate: Callable[[list[Any]], Any] | None = None
+    heads: Sequence[str] = ()
+    blocks: Sequence[str] = ()
+    weight: float = 1.0
+
+    def __post_init__(self) -> None:
+        for name, data in (("train", self.train), ("validation", self.validation)):
+            has_both = hasattr(data, "__len__") and hasattr(data, "__getitem__")
+            if isinstance(data, str | Mapping) or not (
+                has_both or (data is None and name != "train")
+            ):
+                raise TypeError(
+                    f"{name} must give samples by len() and [i], as a list or a Dataset does, and "
+                    f"this is a {type(data).__name__}; muond makes the batches and their order"
+                )
+        if not 0 < self.weight < math.inf:
+            raise ValueError(f"weight must be above 0, not {self.weight}")
+        self.heads, self.blocks = (
+            [own] if isinstance(own, str) else list(own) for own in (self.heads, self.blocks)
+        )
+
+    def roles(self) -> Mapping[str, str]:
+        """By parameter name: roles that the module's layers do not tell."""
+        return {}
+
+
+@dataclass(frozen=True)
+class Step:
+    """In validation, it is the step that has just been taken. The first has the number 1."""
+
+    number: int
+    steps: int
+    lr_muon: float
+    lr_adamw: float
+    training: bool
+
+
+@dataclass
+class _Running:
+    step: Step
+    scalars: dict[str, float] = field(default_factory=dict)
+
+
+_running: list[_Running] = []
+
+
+@contextlib.contextmanager
+def running(now: Step) -> Iterator[dict[str, float]]:
+    """Within it `step()` gives `now`, and `log` writes to the dict. It suits a plain loop too."""
+    _running.append(_Running(now))
+    try:
+        yield _running[-1].scalars
+    finally:
+        _running.pop()
+
+
+def step() -> Step:
+    """The step whose loss is being computed."""
+    if not _running:
+        raise RuntimeError("muond.step() is for a task's loss, while muond runs it")
+    return _running[-1].step
+
+
+def log(**scalars: SupportsFloat) -> None:
+    """Adds scalars to the step's metrics. Outside a task's loss it does nothing.
+
+    Each is averaged over the batches that logged it, weighted by their counts. Those from
+    validation get the prefix `val_`.
+    """
+    if not _running:
+        return
+    own = _running[-1].scalars
+    for name, value in scalars.items():
+        if not _NAME.fullmatch(name) or _TAKEN.fullmatch(name):
+            raise ValueError(
+                f"muond.log cannot take the name {name!r}: it must be up to 64 letters, digits "
+                "and _./-, and not that of one of the run's own metrics"
+            )
+        own[name] = float(getattr(value, "detach", lambda value=value: value)())
+    if len(own) > MOST_SCALARS:
+        raise ValueError(f"muond.log takes at most {MOST_SCALARS} names")

@@ -1,0 +1,197 @@
+#include "worker/commands.h"
+
+#include <sys/prctl.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <iostream>
+
+#include "common/checkpoint_folder.h"
+#include "common/daemon_home.h"
+#include "common/experiment.h"
+#include "common/json.h"
+#include "common/nvidia_driver.h"
+#include "core/base/fail.h"
+#include "core/kernels/cuda_part.h"
+#include "models/decoder/self_check.h"
+#include "worker/checkpoint/export.h"
+#include "worker/python_process.h"
+#include "worker/train/build.h"
+#include "worker/train/environment.h"
+#include "worker/train/failures.h"
+#include "worker/train/planner.h"
+#include "worker/train/training_loop.h"
+#include "worker/train/world.h"
+
+namespace muond {
+namespace {
+
+constexpr std::string_view kUsage = R"(muon-worker is started by muond; use muonctl to train.
+  muon-worker train RUN_FOLDER ATTEMPT            one rank
+  muon-worker run FOLDER                          the job in it, on one rank without a daemon
+  muon-worker plan JOB_JSON PLAN_OUT
+  muon-worker admit JOB_JSON PLAN_OUT INPUTS_IN_AND_OUT [CHECKPOINT]
+  muon-worker export CHECKPOINT FOLDER
+  muon-worker probe REPORT_OUT
+  muon-worker check DEVICE REPORT_OUT
+)";
+
+constexpr int kExitInvalid = 2;
+
+v1::HostReport probe() {
+  v1::HostReport report;
+  report.set_has_cuda(is_built_with_cuda());
+  report.set_build(describe_build(/*with_cuda=*/false));
+  // Without NVIDIA's driver, a build or a PyTorch that lacks CUDA is no problem.
+  if (!has_nvidia_driver()) return report;
+  try {
+    const GpuSurvey found = cuda_part().survey();
+    report.set_build(describe_build(/*with_cuda=*/true));
+    report.set_gpu_problem(found.problem);
+    for (const auto& [name, bytes] : found.gpus) {
+      v1::HostReport::Gpu& gpu = *report.add_gpus();
+      gpu.set_name(name);
+      gpu.set_memory_bytes(bytes);
+    }
+  } catch (const Error& error) {
+    report.set_gpu_problem(error.what());
+  }
+  return report;
+}
+
+v1::KernelReport check(const std::string& name) {
+  const c10::Device device = name == "cuda" ? c10::Device(at::kCUDA, 0) : at::kCPU;
+  v1::KernelReport report;
+  const ops::SelfCheck in_use = ops::check_kernels(device);
+  report.set_results(in_use.count);
+  report.mutable_failed()->Assign(in_use.failed.begin(), in_use.failed.end());
+  if (device.is_cpu() || uses_trial_kernels().exchange(true)) return report;
+  try {
+    for (const std::string& what : ops::check_kernels(device).failed)
+      report.add_failed_on_trial(what);
+  } catch (const c10::Error& error) {
+    report.add_failed_on_trial(error.what_without_backtrace());
+  }
+  return report;
+}
+
+// Skips LibTorch's static destructors, which take a tenth of a second. All files are synced by now.
+[[noreturn]] void leave(int status) {
+  remove_openmp_registration();
+  std::_Exit(status);
+}
+
+int train(const RunFolder& folder, int number, const PythonProcess& python) {
+  const std::optional<std::string> rank_under_mpirun = environment_variable("OMPI_COMM_WORLD_RANK");
+  // Ranks outside an MPI call would otherwise outlive a killed mpirun. A rank that the daemon
+  // started itself must outlive the daemon.
+  if (rank_under_mpirun) prctl(PR_SET_PDEATHSIG, SIGKILL);
+  const int rank = std::stoi(rank_under_mpirun.value_or("0"));
+  prepare_to_share_gpu(rank);
+  if (!fs::exists(folder.attempt())) {
+    std::array<char, 256> host{};
+    gethostname(host.data(), host.size() - 1);
+    fail(ErrorKind::kInvalid,
+         "rank {} on host {} cannot see {}; every host must share the daemon's state folder", rank,
+         host.data(), folder.root().string());
+  }
+  const auto attempt = read_json_file<v1::Attempt>(folder.attempt());
+  if (attempt.number() != number) return EXIT_FAILURE;
+
+  python.enter_for(attempt.job());
+
+  DaemonLink link(folder, attempt, rank);
+  // It outlasts the report of a failure. Peers fail once it closes, and mpirun then ends this rank.
+  std::optional<World> world;
+  try {
+    run_attempt(folder, attempt, link, world.emplace(attempt, rank));
+    return EXIT_SUCCESS;
+  } catch (const std::exception& error) {
+    v1::Failure failure = describe_exception(error, &attempt.job());
+    if (failure.retry() && failure.cause() != v1::Failure::UNREACHABLE) {
+      failure.set_message(
+          fmt::format("rank {} on {}: {}", rank, attempt.places(rank).host(), failure.message()));
+    }
+    // It is both printed and sent, since the daemon may be down or the disk full.
+    print_failure(failure);
+    link.update([&](v1::RankReport& report) { *report.mutable_failure() = failure; });
+    link.send();
+    // An orderly end of the world would wait for the other ranks.
+    leave(EXIT_FAILURE);
+  }
+}
+
+int train_in_foreground(const RunFolder& folder, const PythonProcess& python) {
+  v1::Attempt attempt;
+  const v1::Job& job = *attempt.mutable_job() = read_json_file<v1::Job>(folder.job());
+  python.enter_for(job);
+  attempt.set_number(1);
+  v1::RankPlace& place = *attempt.add_places();
+  place.set_host("this host");
+  if (job.resources().device() == "cuda") place.set_gpu(0);
+  DaemonLink link(folder, attempt, 0);
+  World world(attempt, 0);
+  run_attempt(folder, attempt, link, world);
+  return EXIT_SUCCESS;
+}
+
+// A task's own modules are in, or go to, the folder of the job's file.
+v1::Plan plan(const fs::path& job_file, const std::optional<fs::path>& fork_from,
+              v1::Inputs* inputs, const PythonProcess& python) {
+  const auto job = read_json_file<v1::Job>(job_file);
+  python.enter_for(job);
+  return plan_job(job, RunFolder(job_file.parent_path()).code(), fork_from, inputs);
+}
+
+int run_command(const std::vector<std::string>& words, bool is_in_python) {
+  const PythonProcess python(words, is_in_python);
+  const auto is = [&](std::string_view command, std::size_t operands) {
+    return words.size() == operands + 1 && words.front() == command;
+  };
+  if (is("train", 2)) return train(RunFolder(words[1]), std::stoi(words[2]), python);
+  if (is("run", 1)) return train_in_foreground(RunFolder(words[1]), python);
+  if (is("plan", 2)) {
+    replace_file(words[2], plan(words[1], {}, nullptr, python).SerializeAsString());
+  } else if (is("admit", 3) || is("admit", 4)) {
+    const auto fork_from = words.size() > 4 ? std::optional<fs::path>(words[4]) : std::nullopt;
+    v1::Inputs inputs = read_inputs(words[3]);
+    replace_file(words[2], plan(words[1], fork_from, &inputs, python).SerializeAsString());
+    write_inputs(words[3], inputs);
+  } else if (is("export", 2)) {
+    if (const v1::Manifest saved = read_manifest(words[1]); !saved.model_config().empty())
+      python.enter_for(saved.job());
+    export_model(words[1], words[2]);
+  } else if (is("probe", 1)) {
+    replace_file(words[1], to_json(probe()));
+  } else if (is("check", 2)) {
+    replace_file(words[2], to_json(check(words[1])));
+  } else if (is("--version", 0)) {
+    std::cout << "muon-worker " MUOND_VERSION "\n" << std::flush;
+  } else {
+    std::cerr << kUsage;
+    return kExitInvalid;
+  }
+  return EXIT_SUCCESS;
+}
+
+}  // namespace
+
+void muond_worker_main(int count, const char* const* words, bool is_in_python) {
+  if (is_in_python) PythonProcess::take_over_signals();
+  int status = EXIT_FAILURE;
+  try {
+    status = run_command({words, words + count}, is_in_python);
+  } catch (const std::exception& error) {
+    const v1::Failure failure = describe_exception(error);
+    if (count > 0 && std::string_view(words[0]) == "run") {
+      std::cerr << "muonctl: " + failure.message() + "\n";
+    } else {
+      print_failure(failure);
+    }
+    if (failure.cause() == v1::Failure::INVALID) status = kExitInvalid;
+  }
+  leave(status);
+}
+
+}  // namespace muond

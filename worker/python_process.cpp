@@ -1,0 +1,55 @@
+#include "worker/python_process.h"
+
+#include <dlfcn.h>
+#include <torch/headeronly/version.h>
+#include <unistd.h>
+
+#include <csignal>
+
+#include "common/spawn.h"
+#include "core/base/fail.h"
+#include "core/base/file.h"
+#include "worker/train/environment.h"
+#include "worker/train/user_signals.h"
+
+namespace muond {
+namespace {
+
+// It first takes the working folder off the path, where it could hide a package.
+constexpr const char* kStart = R"(import json, sys
+sys.path[:] = [folder for folder in sys.path if folder]
+try:
+    from muond._rank import main
+except ImportError as error:
+    message = f"{sys.executable} cannot import {error.name}: {error}; install it there, or name another interpreter in model.python"
+    sys.exit("muond failure: " + json.dumps({"message": message, "cause": "INVALID", "key": "model.python"}))
+main(*sys.argv[1:])
+)";
+
+}  // namespace
+
+void PythonProcess::enter_for(const v1::Job& job) const {
+  if (is_this_one_ || !job.model().has_python()) return;
+  const std::string& python = job.model().python();
+  if (::access(python.c_str(), X_OK) != 0 || fs::is_directory(python))
+    refuse_key("model.python", "{} is no program on this host; give the interpreter's whole path",
+               python);
+  Dl_info library{};
+  ::dladdr(kStart, &library);
+  Command command{
+      {python, "-u", "-c", kStart, fs::absolute(library.dli_fname), MUOND_VERSION, TORCH_VERSION}};
+  command.arguments.insert(command.arguments.end(), command_.begin(), command_.end());
+  remove_openmp_registration();
+  // One that has come already is sent again, to wait for the interpreter.
+  hold_back_user_signals(true);
+  if (user_signals().save) ::kill(::getpid(), SIGUSR1);
+  if (user_signals().requeue) ::kill(::getpid(), SIGUSR2);
+  become(command);
+}
+
+void PythonProcess::take_over_signals() {
+  handle_user_signals();
+  hold_back_user_signals(false);
+}
+
+}  // namespace muond
