@@ -1,0 +1,121 @@
+"""One optimizer in every framework: upstream's vectors, the routes, and the core's own updates."""
+
+import numpy as np
+import pytest
+import torch
+
+from support import vectors
+from support.frameworks import Core
+from support.updates import DPA4, DPA4_SHAPES, assert_same_changes, random_run
+
+D = np.diag([3, 4]).astype("f")
+NS_OF_D = np.diag([0.7229, 1.1192])
+PLAIN = {"lr": 1, "momentum": 0, "weight_decay": 0, "ns_precision": "fp32"}
+
+
+@pytest.mark.parametrize("ns_precision", ["fp32", "reference"])
+@pytest.mark.parametrize("name", [name for name in vectors.NAMES if name != "dion_normuon"])
+def test_the_reference_vectors(framework, name, ns_precision):
+    case = vectors.Case(name)
+
+    def arrays(prefix):
+        found = (key for key in case.tensors if key.startswith(prefix))
+        return {key.removeprefix(prefix): case.tensors[key].numpy() for key in found}
+
+    muon, adamw = case.groups()
+    steps = [arrays(f"grad/{step}/") for step in range(1, case.steps + 1)]
+    muon = muon | {"ns_precision": ns_precision}
+    history = framework.train(arrays("param/"), steps, muon, adamw, case.routes())
+    case.check([{n: torch.tensor(w) for n, w in own.items()} for own in history], ns_precision)
+
+
+def upstreams(route, view):
+    count, rows, cols = view or (0, 0, 0)
+    return route, [rows] * count, cols
+
+
+@pytest.mark.parametrize("name", [name for name in vectors.NAMES if name.startswith("deepmd")])
+def test_the_routes_of_the_vectors(framework, name):
+    case = vectors.Case(name)
+    found = framework.route({p["name"]: p["shape"] for p in case.params}, case.groups()[0])
+    assert found == {p["name"]: upstreams(p["route"], p.get("matrix_view")) for p in case.params}
+
+
+def test_the_routes_of_dpa4(framework):
+    expected = {name: upstreams(route, view) for name, (_, route, view) in DPA4.items()}
+    assert framework.route(DPA4_SHAPES, {"preset": "deepmd"}) == expected
+
+
+def test_the_update_of_dpa4(port):
+    one_of_each = {shape: name for name, shape in DPA4_SHAPES.items()}
+    weights, steps = random_run({name: shape for shape, name in one_of_each.items()}, steps=2)
+    muon = {"preset": "deepmd", "lr": 0.01, "ns_precision": "fp32"}
+    assert_same_changes(weights, port.train(weights, steps, muon), Core.train(weights, steps, muon))
+
+
+SHAPES = {
+    "a.w": (12, 4), "b.w": (12, 4), "a.v": (5, 7), "stack": (2, 3, 1, 8), "row": (1, 6),
+    "a.b": (6,), "adamw_gain": (3, 5), "one": (), "empty": (0, 3),
+}  # fmt: skip
+RULES = [
+    [],
+    [{"match": "[ab].w", "to": "muon", "heads": 2}, {"match": "*.?", "to": "frozen"}],
+    [{"match": "[^a].w", "to": "muon", "split": [3, 3, 6]}, {"match": "a\\.v", "to": "adam"}],
+    [{"match": "stack", "to": "muon", "view": "flat"}, {"match": "row", "to": "muon"}],
+    [{"match": "stack", "to": "muon", "view": "slice"}, {"match": "adamw_*", "to": "muon"}],
+]
+
+
+@pytest.mark.parametrize("mode", [{}, *({"muon_mode": mode} for mode in ("slice", "flat", "2d"))])
+@pytest.mark.parametrize("preset", ["torch", "deepmd"])
+def test_rules_and_modes_route_as_in_the_core(port, preset, mode):
+    muon = {"preset": preset} | mode
+    for rules in RULES:
+        assert port.route(SHAPES, muon, rules) == Core.route(SHAPES, muon, rules), rules
+
+
+@pytest.mark.parametrize(
+    ("rule", "words"),
+    [
+        ({"match": "*.x", "to": "adamw"}, r"\*\.x.* matches no parameter.*a\.w"),
+        ({"match": "a.*", "to": "muon"}, r"a\.b to Muon.*\[6\]"),
+        ({"match": "a.w", "to": "muon", "split": [4, 2, 2]}, r"adds up to 8.*a\.w has 12"),
+        ({"match": "a.w", "to": "muon", "heads": 5}, "5, which does not divide the 12"),
+        ({"match": "stack", "to": "muon", "heads": 1}, "stack, whose shape .* is not one matrix"),
+    ],
+)
+def test_a_rule_that_cannot_apply_is_refused_with_the_names(framework, rule, words):
+    with pytest.raises((ValueError, RuntimeError), match=words):
+        framework.route(SHAPES, {}, [rule])
+
+
+@pytest.mark.parametrize(
+    ("muon", "adamw", "rules"),
+    [
+        ({"preset": "burn", "dampening": 0.3, "cautious_weight_decay": True, "weight_decay": 0.5},
+         {"weight_decay": 0.5}, RULES[1]),
+        ({"preset": "deepmd", "ns_coefficients": "polar_express", "enable_gram": False},
+         {"betas": [0, 0]}, RULES[2]),
+        ({"magma": True, "nesterov": False, "ns_coefficients": [2, -1.5, 0.5], "ns_steps": 3},
+         {"lr": 0.1}, RULES[2]),
+        ({"preset": "dion", "enable_gram": True, "adjust_lr_fn": "none"}, {}, RULES[3]),
+        ({"ns_coefficients": [[3, -3, 1], [2, -1.5, 0.5]], "eps": 10}, {"eps": 0.1}, RULES[4]),
+    ],
+)  # fmt: skip
+def test_settings_that_no_vector_has_update_as_in_the_core(port, muon, adamw, rules):
+    weights, steps = random_run(SHAPES, steps=4)
+    # Absent at first, so that its own count matters; then absent and zero beside others of its shape.
+    del steps[0]["a.b"], steps[0]["b.w"], steps[2]["a.w"]
+    steps[3]["b.w"] *= 0
+    settings = muon | {"lr": 0.05, "ns_precision": "fp32"}, adamw, rules
+    ours, theirs = (own.train(weights, steps, *settings) for own in (port, Core))
+    assert_same_changes(weights, ours, theirs)
+
+
+@pytest.mark.parametrize(("ns_precision", "error"), [("auto", 1e-3), ("fp16", 0.01), ("bf16", 0.1)])
+def test_each_slice_is_orthogonalized_alone_whatever_its_size(framework, ns_precision, error):
+    gradient = np.stack([D, 1e5 * D, 0 * D])
+    muon = PLAIN | {"ns_precision": ns_precision}
+    ((_, weights),) = framework.train({"w": 0 * gradient}, [{"w": gradient}], muon)[0].items()
+    np.testing.assert_allclose(weights[:2], [-NS_OF_D] * 2, atol=error)
+    assert not weights[2].any()

@@ -1,0 +1,107 @@
+"""One face for the optimizer of each framework: NumPy arrays by name go in, and come out.
+
+Importing it gives JAX and TensorFlow several virtual devices, so it must come before their first use.
+"""
+
+import jax
+import numpy as np
+import optax
+import tensorflow as tf
+import torch
+
+import muond.keras
+import muond.optax
+from support import core
+from support.updates import assert_same_changes
+
+jax.config.update("jax_num_cpu_devices", 4)
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
+
+
+def _tensors(arrays):
+    return {name: torch.tensor(array) for name, array in arrays.items()}
+
+
+def _arrays(tensors):
+    return {name: np.asarray(tensor).copy() for name, tensor in tensors.items()}
+
+
+def _matrices(routes):
+    return {p.name: (p.route, list(p.matrix_rows), p.cols if p.matrix_rows else 0) for p in routes}
+
+
+class Core:
+    """The C++ optimizer. It takes its settings resolved, by the tests' own table of presets."""
+
+    @staticmethod
+    def train(weights, steps, muon, adamw=None, routes=()):
+        steps = list(map(_tensors, steps))
+        result = core.train(_tensors(weights), steps, muon, adamw=adamw, routes=routes)
+        return [{name: w.numpy() for name, w in own.items()} for own in result.weights]
+
+    @staticmethod
+    def route(shapes, muon, routes=()):
+        specs = [{"name": name, "shape": list(shape)} for name, shape in shapes.items()]
+        return {
+            name: (p.route, p.matrix_rows, p.cols if p.matrix_rows else 0)
+            for name, p in zip(shapes, core.route(specs, muon, routes), strict=True)
+        }
+
+
+class Jax:
+    @staticmethod
+    def train(weights, steps, muon, adamw=None, routes=()):
+        transform = muond.optax.hybrid_muon(muon, adamw, routes)
+
+        @jax.jit
+        def step(weights, state, gradients):
+            updates, state = transform.update(gradients, state, weights)
+            return optax.apply_updates(weights, updates), state
+
+        state, history = jax.jit(transform.init)(weights), []
+        for gradients in steps:
+            weights, state = step(weights, state, dict.fromkeys(weights) | gradients)
+            history.append(_arrays(weights))
+        return history
+
+    @staticmethod
+    def route(shapes, muon, routes=()):
+        params = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in shapes.items()}
+        return _matrices(muond.optax.hybrid_muon(muon, routes=routes).explain(params))
+
+
+def tf_variables(weights):
+    return {name: tf.Variable(array, name=name) for name, array in weights.items()}
+
+
+class Keras:
+    @staticmethod
+    def train(weights, steps, muon, adamw=None, routes=()):
+        variables = tf_variables(weights)
+        optimizer = muond.keras.HybridMuon(muon, adamw, routes)
+        optimizer.build(list(variables.values()))
+        history = []
+        for gradients in steps:
+            optimizer.apply([tf.constant(g) for g in gradients.values()],
+                            [variables[name] for name in gradients])  # fmt: skip
+            history.append(_arrays(variables))
+        return history
+
+    @staticmethod
+    def route(shapes, muon, routes=()):
+        variables = tf_variables({name: np.zeros(shape, "f") for name, shape in shapes.items()})
+        optimizer = muond.keras.HybridMuon(muon, routes=routes)
+        return _matrices(optimizer.explain(list(variables.values())))
+
+
+FRAMEWORKS = {"c++": Core, "jax": Jax, "keras": Keras}
+
+
+def assert_tiny_steps_count(weights, steps, history, muon):
+    """Holds FP64 steps that FP32 could not store to the core's larger ones. It needs no decay."""
+    zeros = {name: np.zeros(weight.shape, "f") for name, weight in weights.items()}
+    narrow = [{name: gradient.astype("f") for name, gradient in own.items()} for own in steps]
+    moved = [{name: (own[name] - weights[name]) / muon["lr"] for name in own} for own in history]
+    assert_same_changes(zeros, moved, Core.train(zeros, narrow, muon | {"lr": 1}))
