@@ -45,6 +45,8 @@ class AddMetadata(MetadataHookInterface):
             torch += "==" + Path(PROGRAMS, "bin/torch-version").read_text().strip()
             project["scripts"] = {name: f"muond._programs:{name}" for name in ("muond", "muonctl")}
         project["optional-dependencies"] = {
+            "optax": ["optax>=0.2.9", "jax>=0.10"],
+            "keras": ["keras>=3.16,<4"],
             "tokenize": ["tokenizers", "numpy"],
             "export": [torch, "safetensors"],
             "torch": [torch],

@@ -103,6 +103,25 @@ set_up() {
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
 }
 
+# After `set_up`: JAX and TensorFlow, which only the tests need.
+set_up_frameworks() {
+  local list=$root/scripts/framework-requirements.txt
+  exec {lock}>"$cache/lock" && flock "$lock"
+  once "$(dirname "$(command -v python)")/../.complete-frameworks" "$list" -- \
+    python -m pip install --quiet --root-user-action ignore --requirement "$list"
+  exec {lock}>&-
+}
+
+# Instead of `set_up`. DeePMD-kit's wheel loads only with the system route's PyTorch. It gets a
+# folder of its own, as it brings MPICH, whose mpirun would hide Open MPI's.
+set_up_deepmd() {
+  local prefix=$cache/deepmd list=$root/scripts/deepmd-requirements.txt
+  set_up system && set_up_frameworks
+  once "$prefix/.complete" "$list" -- \
+    python -m pip install --quiet --no-warn-script-location --prefix "$prefix" --requirement "$list"
+  PYTHONPATH+=$(printf ':%s' "$prefix"/lib/python*/site-packages)
+}
+
 # configure FOLDER [CMAKE OPTION]...
 configure() {
   local folder=$1

@@ -12,7 +12,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 from muond._hybrid.arrays import Array, Arrays
-from muond._hybrid.routing import Routes, route
+from muond._hybrid.routing import Routes, route, table
 from muond._hybrid.settings import Block, deepmd_blocks, resolve
 from muond._hybrid.update import Step, Work, slots_of
 
@@ -103,15 +103,17 @@ class HybridMuon(keras.optimizers.Optimizer):  # type: ignore[misc]
             for variable, p, own in zip(variables, routes, slots, strict=True)
         ]
 
-    def explain(self, variables: Sequence[Variable] | None = None) -> Routes:
-        """Each parameter's name, shape, route and matrices, and the reason. It prints as lines."""
+    def routes(self, variables: Sequence[Variable] | None = None) -> Routes:
+        """For each parameter: `name`, `shape`, its route `to`, the `reason`, and its matrices."""
         if variables is not None:
             return self._route(variables, None)[1]
         if not self.built:
-            raise ValueError(
-                "the optimizer is not built yet; call explain(model.trainable_weights)"
-            )
+            raise ValueError("the optimizer has met no variables yet; give model.trainable_weights")
         return self._routes()
+
+    def explain(self, variables: Sequence[Variable] | None = None) -> str:
+        """The routes as a table."""
+        return table(self.routes(variables), self._settings.muon)
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         raise ValueError('HybridMuon decays by route; give these variables {"to": "adam"}')

@@ -11,7 +11,7 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"{error}; run `pip install optax`", name=error.name) from error
 
 from muond._hybrid.arrays import Array, Arrays
-from muond._hybrid.routing import Routes, route
+from muond._hybrid.routing import Routes, route, table
 from muond._hybrid.settings import Block, Settings, deepmd_blocks, resolve
 from muond._hybrid.update import Step, Work, slots_of
 
@@ -34,7 +34,7 @@ class HybridMuonState(NamedTuple):
     """`momentum`, `variance` and `master` are trees like the parameters, with None where unused."""
 
     step: Array  # Calls of `update`, which is what schedules see.
-    counts: Array  # Each parameter's updates, in the order of `explain`.
+    counts: Array  # Each parameter's updates, in the order of `routes`.
     momentum: Tree
     variance: Tree
     master: Tree
@@ -154,9 +154,13 @@ class HybridMuon(optax.GradientTransformation):  # type: ignore[misc]
 
     _settings: Settings
 
-    def explain(self, params: Tree) -> Routes:
-        """Each parameter's name, shape, route and matrices, and the reason. It prints as lines."""
+    def routes(self, params: Tree) -> Routes:
+        """For each parameter: `name`, `shape`, its route `to`, the `reason`, and its matrices."""
         return _routes(self._settings, params)
+
+    def explain(self, params: Tree) -> str:
+        """The routes as a table."""
+        return table(self.routes(params), self._settings.muon)
 
 
 def hybrid_muon(

@@ -192,7 +192,7 @@ def test_a_variable_listed_twice_has_one_state_and_the_summed_gradient():
     optimizer.apply([tf.constant(first["w"]), tf.constant(second["w"])], [variables["w"]] * 2)
     expected = Core.train(weights, [{"w": first["w"] + second["w"]}], MUON)
     assert_same_changes(weights, [values(variables)], expected)
-    assert len(optimizer.explain()) == 1
+    assert len(optimizer.routes()) == 1
 
 
 def test_fp64_weights_keep_their_digits():

@@ -104,7 +104,7 @@ def test_a_rule_that_cannot_apply_is_refused_with_the_names(framework, rule, wor
 )  # fmt: skip
 def test_settings_that_no_vector_has_update_as_in_the_core(port, muon, adamw, rules):
     weights, steps = random_run(SHAPES, steps=4)
-    # Absent at first, so that its own count matters; then absent and zero beside others of its shape.
+    # Absent at first, so that its own count matters; then absent or zero within a batch.
     del steps[0]["a.b"], steps[0]["b.w"], steps[2]["a.w"]
     steps[3]["b.w"] *= 0
     settings = muon | {"lr": 0.05, "ns_precision": "fp32"}, adamw, rules

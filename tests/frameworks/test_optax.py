@@ -207,15 +207,15 @@ def test_explain_reads_flaxs_layers_outputs_last():
 
     params = jax.eval_shape(Layers().init, jax.random.key(0), jnp.zeros((1, 5), int))["params"]
     rules = [{"match": "*.key.kernel", "to": "muon", "heads": 2}]
-    lines = str(hybrid_muon(routes=rules).explain(params)).splitlines()
-    assert set(lines) >= {
-        "conv.kernel [3, 4, 8]: muon, 1 of 8 x 12 (kernel)",
-        "attend.query.kernel [8, 2, 6]: muon, 1 of 12 x 8 (kernel)",
-        'attend.key.kernel [8, 2, 6]: muon, 2 of 6 x 8 (routes[0] ("*.key.kernel"))',
-        "attend.out.kernel [2, 6, 8]: muon, 1 of 8 x 12 (kernel)",
-        "attend.query.bias [2, 6]: adamw (bias)",
-        "embed.embedding [10, 4]: adamw (embedding)",
-        "LayerNorm_0.scale [8]: adamw (norm weight)",
+    lines = hybrid_muon(routes=rules).explain(params).splitlines()
+    assert {" ".join(line.split()) for line in lines} >= {
+        "conv.kernel [3, 4, 8] muon 8x12 * 1 kernel",
+        "attend.query.kernel [8, 2, 6] muon 12x8 * 1.225 kernel",
+        'attend.key.kernel [8, 2, 6] muon 2 of 6x8 * 1 routes[0] ("*.key.kernel")',
+        "attend.out.kernel [2, 6, 8] muon 8x12 * 1 kernel",
+        "attend.query.bias [2, 6] adamw bias",
+        "embed.embedding [10, 4] adamw embedding",
+        "LayerNorm_0.scale [8] adamw norm weight",
     }
 
 

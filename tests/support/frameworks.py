@@ -1,6 +1,6 @@
 """One face for the optimizer of each framework: NumPy arrays by name go in, and come out.
 
-Importing it gives JAX and TensorFlow several virtual devices, so it must come before their first use.
+Importing it gives JAX and TensorFlow several virtual devices, so it must precede their first use.
 """
 
 import jax
@@ -29,7 +29,7 @@ def _arrays(tensors):
 
 
 def _matrices(routes):
-    return {p.name: (p.route, list(p.matrix_rows), p.cols if p.matrix_rows else 0) for p in routes}
+    return {p.name: (p.to, list(p.matrix_rows), p.cols if p.matrix_rows else 0) for p in routes}
 
 
 class Core:
@@ -69,7 +69,7 @@ class Jax:
     @staticmethod
     def route(shapes, muon, routes=()):
         params = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in shapes.items()}
-        return _matrices(muond.optax.hybrid_muon(muon, routes=routes).explain(params))
+        return _matrices(muond.optax.hybrid_muon(muon, routes=routes).routes(params))
 
 
 def tf_variables(weights):
@@ -93,7 +93,7 @@ class Keras:
     def route(shapes, muon, routes=()):
         variables = tf_variables({name: np.zeros(shape, "f") for name, shape in shapes.items()})
         optimizer = muond.keras.HybridMuon(muon, routes=routes)
-        return _matrices(optimizer.explain(list(variables.values())))
+        return _matrices(optimizer.routes(list(variables.values())))
 
 
 FRAMEWORKS = {"c++": Core, "jax": Jax, "keras": Keras}

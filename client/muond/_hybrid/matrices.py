@@ -22,7 +22,7 @@ class Kind(NamedTuple):
 
 
 class _Run(NamedTuple):
-    """Neighbouring matrices of one parameter: their kind, their number, their place in the batch."""
+    """Neighbouring matrices of one parameter: their kind, number and place in the batch."""
 
     kind: Kind
     length: int

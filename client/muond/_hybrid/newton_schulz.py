@@ -1,5 +1,6 @@
 """Orthogonalizes a batch of matrices."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from muond._hybrid.arrays import Array, Arrays
@@ -84,43 +85,57 @@ def choose_method(muon: Muon, rows: int, cols: int) -> Method:
 
 
 class _Iteration:
-    """A tall X takes each product from the other side, so that nothing is transposed in memory."""
+    """In FP32. A tall X takes each product from the other side, so that none is transposed."""
 
-    def __init__(self, arrays: Arrays, work: str, tall: bool) -> None:
-        self._arrays, self._work = arrays, work
-        self._gram = "nki,nkj->nij" if tall else "nik,njk->nij"
-        self._apply = "njk,nik->nij" if tall else "nik,nkj->nij"
+    def __init__(self, arrays: Arrays, shape: Sequence[int]) -> None:
+        self._arrays, self._is_tall = arrays, shape[1] > shape[2]
+        self._identity = arrays.np.eye(min(shape[1:]), dtype="float32")
 
-    def standard_step(self, x: Array, step: Triple) -> Array:
-        a, b, c = step
-        r = self._round(self._arrays.product(self._gram, x, x))
-        return self._sum(self._arrays.product(self._apply, self._odd_terms(r, b, c), x), a, x)
-
-    def gram_segment(self, x: Array, steps: Steps) -> Array:
-        """The same steps on the small matrix R = X X', collecting their product in Q."""
-        r = self._round(self._arrays.product(self._gram, x, x))
-        q = self._arrays.np.eye(r.shape[-1], dtype="float32")
+    def run(self, x: Array, steps: Steps) -> Array:
+        """Takes the steps on the small matrix R = X X', and then applies their product Q."""
+        r, q = self._gram(x), None
         for number, (a, b, c) in enumerate(steps, 1):
-            # Z leaves out its `a I`, which would swamp the rest in 16 bits.
-            z = self._odd_terms(r, b, c)
+            p = self._times(r, r) * c + r * b + self._identity * a
+            q = p if q is None else self._times(q, p)
+            if number < len(steps):
+                r = self._times(p, self._times(r, p))
+        return self._apply(q, x)
+
+    def _gram(self, x: Array) -> Array:
+        return self._arrays.product("nki,nkj->nij" if self._is_tall else "nik,njk->nij", x, x)
+
+    def _apply(self, factor: Array, x: Array) -> Array:
+        return self._times(x, factor) if self._is_tall else self._times(factor, x)
+
+    def _times(self, left: Array, right: Array) -> Array:
+        return self._arrays.product("nik,nkj->nij", left, right)
+
+
+class _NarrowIteration(_Iteration):
+    """In 16 bits, where a step's `a I` would swamp its other terms, and so is kept apart."""
+
+    def __init__(self, arrays: Arrays, shape: Sequence[int], dtype: str) -> None:
+        super().__init__(arrays, shape)
+        self._dtype = dtype
+
+    def run(self, x: Array, steps: Steps) -> Array:
+        r, q = self._round(self._gram(x)), self._identity
+        for number, (a, b, c) in enumerate(steps, 1):
+            z = self._sum(self._times(r, r) * c, b, r)
+            if len(steps) == 1:
+                return self._sum(self._apply(z, x), a, x)
             q = self._sum(self._widen(z) if number == 1 else self._times(q, z), a, q)
             if number < len(steps):
                 t = self._sum(self._times(r, z), a, r)
                 r = self._sum(self._times(z, t), a, t)
-        return self._round(self._arrays.product(self._apply, q, x))
-
-    def _odd_terms(self, r: Array, b: float, c: float) -> Array:
-        return self._sum(self._times(r, r) * c, b, r)
-
-    def _times(self, left: Array, right: Array) -> Array:
-        return self._arrays.product("nik,nkj->nij", left, right)
+        return self._round(self._apply(q, x))
 
     def _sum(self, product: Array, factor: float, addend: Array) -> Array:
         # One rounding for both terms: with two, the FP16 Gram form moves by a tenth.
         return self._round(product + self._widen(addend) * factor)
 
     def _round(self, x: Array) -> Array:
-        return self._arrays.cast(x, self._work)
+        return self._arrays.cast(x, self._dtype)
 
     def _widen(self, x: Array) -> Array:
         return self._arrays.cast(x, "float32")
@@ -139,11 +154,12 @@ def orthogonalize(arrays: Arrays, method: Method, matrices: Array) -> Array:
         x = x / np.maximum(norms, method.eps)
     x = cast(x, method.work)
 
-    iteration = _Iteration(arrays, method.work, tall=x.shape[1] > x.shape[2])
-    if method.gram:
-        for segment in (method.steps[:2], method.steps[2:]):
-            x = iteration.gram_segment(x, segment)
+    if method.work == "float32":
+        iteration = _Iteration(arrays, x.shape)
     else:
-        for step in method.steps:
-            x = iteration.standard_step(x, step)
+        iteration = _NarrowIteration(arrays, x.shape, method.work)
+    steps = method.steps
+    # The standard form is the Gram form restarted after every step.
+    for segment in (steps[:2], steps[2:]) if method.gram else [(step,) for step in steps]:
+        x = iteration.run(x, segment)
     return cast(x, "float32")

@@ -2,11 +2,12 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from muond._hybrid.settings import Rule, Settings
+from muond._hybrid.settings import Muon, Rule, Settings
 
 Shape = tuple[int, ...]
 
@@ -29,7 +30,7 @@ _DEPTHWISE = re.compile(r"(^|\.)depthwise_(conv\w*\.)?kernel$")
 class Parameter:
     name: str
     shape: Shape
-    route: str
+    to: str
     reason: str
     # On the Muon route, each matrix's row count, and the column count of all. Rows are outputs.
     matrix_rows: tuple[int, ...] = ()
@@ -39,18 +40,23 @@ class Parameter:
     # Whether the matrices are blocks of one, cut by a rule's `split` or `heads`.
     cut: bool = False
 
-    def __str__(self) -> str:
-        sizes = dict.fromkeys(self.matrix_rows)
-        matrices = " + ".join(f"{self.matrix_rows.count(n)} of {n} x {self.cols}" for n in sizes)
-        how = f"{self.route}, {matrices}" if matrices else self.route
-        return f"{self.name} {list(self.shape)}: {how} ({self.reason})"
+
+Routes = tuple[Parameter, ...]
 
 
-class Routes(tuple[Parameter, ...]):
-    """Each parameter's route. It prints as one line for each."""
+def table(routes: Routes, muon: Muon) -> str:
+    """What `explain` returns."""
 
-    def __repr__(self) -> str:
-        return "\n".join(map(str, self))
+    def matrices(own: Parameter) -> str:
+        return ", ".join(
+            f"{count} of " * (count > 1) + f"{rows}x{own.cols} * {muon.scale(rows, own.cols):.4g}"
+            for rows, count in Counter(own.matrix_rows).items()
+        )
+
+    lines = [("PARAMETER", "SHAPE", "ROUTE", "MATRICES * SCALE", "WHY")]
+    lines += [(own.name, str(list(own.shape)), own.to, matrices(own), own.reason) for own in routes]
+    layout = "".join(f"{{:{max(map(len, column)) + 2}}}" for column in zip(*lines, strict=True))
+    return "\n".join(layout.format(*line).rstrip() for line in lines)
 
 
 def _leaf_of(name: str) -> str:
@@ -105,12 +111,12 @@ def _choose(name: str, shape: Shape, settings: Settings) -> tuple[Rule, str]:
 
 
 def _matches(rule: Rule, name: str) -> bool:
-    # The C library's fnmatch, which jobs use, also takes [^...] and a backslash before a sign.
-    pattern = re.sub(
-        r"\\(.)|\[\^", lambda found: f"[{found[1]}]".replace("[!]", "!") if found[1] else "[!",
-        rule.match,
-    )  # fmt: skip
-    return fnmatchcase(name, pattern)
+    # The C library's fnmatch, which jobs use, also takes [^...], and a backslash as an escape.
+    def respell(found: re.Match[str]) -> str:
+        sign = found[1]
+        return "[!" if sign is None else f"[{sign}]" if sign in "*?[" else sign
+
+    return fnmatchcase(name, re.sub(r"\\(.)|\[\^", respell, rule.match))
 
 
 def _name_of(rule: Rule, index: int) -> str:
@@ -179,4 +185,4 @@ def route(shapes: Sequence[tuple[str, Shape]], settings: Settings) -> Routes:
                 f"{_name_of(rule, index)} matches no parameter; "
                 f"it must match a whole name, such as {shown}"
             )
-    return Routes(_route_one(name, tuple(shape), settings) for name, shape in shapes)
+    return tuple(_route_one(name, tuple(shape), settings) for name, shape in shapes)

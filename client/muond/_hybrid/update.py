@@ -25,7 +25,7 @@ class Slot(NamedTuple):
 
 def slots_of(settings: Settings, parameter: Parameter, dtype: str) -> dict[str, Slot]:
     """The state of a parameter of this type, by kind. The update counts are kept apart."""
-    if parameter.route == "frozen" or 0 in parameter.shape:
+    if parameter.to == "frozen" or 0 in parameter.shape:
         return {}
     if dtype not in ("float64", "float32", *_SPACING):
         raise ValueError(
@@ -33,7 +33,7 @@ def slots_of(settings: Settings, parameter: Parameter, dtype: str) -> dict[str, 
         )
     like = Slot(parameter.shape, _state_type(dtype))
     slots = {"momentum": like}
-    if parameter.route != "muon":
+    if parameter.to != "muon":
         slots["variance"] = like
     elif settings.muon.magma:
         slots["magma_scores"] = Slot((len(parameter.matrix_rows),), start=0.5)
@@ -81,11 +81,9 @@ class Step:
         np, cast = self._arrays.np, self._arrays.cast
         for work in works:
             work.gradient = cast(work.gradient, _state_type(work.dtype))
-        changes = self._muon_changes([work for work in works if work.parameter.route == "muon"])
+        changes = self._muon_changes([work for work in works if work.parameter.to == "muon"])
         for dtype in ("float32", "float64"):
-            own = [
-                w for w in works if w.parameter.route != "muon" and _state_type(w.dtype) == dtype
-            ]
+            own = [w for w in works if w.parameter.to != "muon" and _state_type(w.dtype) == dtype]
             changes |= self._adam_changes(own, dtype)
         took_part = [int(index in changes) for index in range(self._counts.shape[0])]
         return changes, self._counts + np.array(took_part, dtype="int32")
@@ -158,7 +156,7 @@ class Step:
             state["variance"] = state["variance"] * beta2 + gradient * (1 - beta2) * gradient
             spread = np.sqrt(state["variance"]) + floors[work.index]
             update = state["momentum"] / spread * sizes[work.index]
-            decays = work.parameter.route == "adamw"
+            decays = work.parameter.to == "adamw"
             changes[work.index] = self._change(work, update, decay if decays else None)
         return changes
 
@@ -182,7 +180,7 @@ class Step:
         return work.state["master"] - stored
 
     def _shrinks(self, work: Work, weight: Array, update: Array) -> Array:
-        if self._muon.preset == "burn" and work.parameter.route != "muon":
+        if self._muon.preset == "burn" and work.parameter.to != "muon":
             # Burn compares signs, and counts zero as positive.
             return (weight >= 0) == (work.state["momentum"] >= 0)
         return weight * update <= 0

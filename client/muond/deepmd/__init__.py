@@ -1,0 +1,4 @@
+"""HybridMuon in DeePMD-kit's own trainers, with nothing of it changed on disk.
+
+`python -m muond.deepmd` takes the arguments of `dp`. docs/frameworks.md has the rest.
+"""
