@@ -1,6 +1,7 @@
 """The hybrid Muon + AdamW optimizer for Keras 3. It needs no compiled part."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -50,6 +51,11 @@ def _name_of(variable: Variable) -> str:
     return path.replace("/", ".")
 
 
+def _unnumbered(name: str) -> list[str]:
+    """The layer's kind and the variable's. Loading may also drop the models above from a path."""
+    return re.sub(r"_\d+\b", "", name).split(".")[-2:]
+
+
 @keras.saving.register_keras_serializable(package="muond")
 class HybridMuon(keras.optimizers.Optimizer):  # type: ignore[misc]
     """Muon for hidden matrices and AdamW for the rest, set by a job's keys.
@@ -70,9 +76,12 @@ class HybridMuon(keras.optimizers.Optimizer):  # type: ignore[misc]
             if keyword in keywords:
                 raise ValueError(f"{keyword}: each group has its own; give muon and adamw a {key}")
         settings = resolve(muon, adamw, routes)
-        rate = settings.muon.lr
-        super().__init__(learning_rate=rate if callable(rate) else float(rate), **keywords)
+        for group, rate in (("muon", settings.muon.lr), ("adamw", settings.adamw.lr)):
+            if not (callable(rate) or isinstance(rate, float)):
+                raise ValueError(f"{group}.lr: takes a number or a schedule, not {rate!r}")
+        super().__init__(learning_rate=settings.muon.lr, **keywords)
         self._settings = settings
+        self._saved_names: Sequence[str] = ()
 
     def build(self, variables: Sequence[Variable], names: Sequence[str] | None = None) -> None:
         """Makes the state. `names` stands in for the paths, which plain tf.Variables lack."""
@@ -135,6 +144,7 @@ class HybridMuon(keras.optimizers.Optimizer):  # type: ignore[misc]
             "muon": block(self._settings.muon),
             "adamw": block(self._settings.adamw),
             "routes": [block(rule) for rule in self._settings.rules],
+            "names": [own.name for own in self._routes()] if self.built else [],
         }
 
     @classmethod
@@ -143,14 +153,22 @@ class HybridMuon(keras.optimizers.Optimizer):  # type: ignore[misc]
             rate = keras.saving.deserialize_keras_object(block["lr"], custom_objects)
             return {**block, "lr": rate}
 
-        return cls(**{**config, "muon": revived(config["muon"]), "adamw": revived(config["adamw"])})
+        keywords = {**config, "muon": revived(config["muon"]), "adamw": revived(config["adamw"])}
+        names = keywords.pop("names", ())
+        optimizer = cls(**keywords)
+        optimizer._saved_names = tuple(names)
+        return optimizer
 
     def _route(
         self, variables: Sequence[Variable], names: Sequence[str] | None
     ) -> tuple[list[Variable], Routes]:
         """A variable that is listed twice is one parameter, under its first name."""
         unique: dict[Any, tuple[Variable, str]] = {}
-        for variable, name in zip(variables, names or map(_name_of, variables), strict=True):
+        names = names or [_name_of(variable) for variable in variables]
+        # A loaded model numbers its unnamed layers anew, and the rules must still find them.
+        if list(map(_unnumbered, names)) == list(map(_unnumbered, self._saved_names)):
+            names = self._saved_names
+        for variable, name in zip(variables, names, strict=True):
             unique.setdefault(self._var_key(variable), (variable, name))
         shapes = [(name, tuple(variable.shape)) for variable, name in unique.values()]
         return [variable for variable, _ in unique.values()], route(shapes, self._settings)
@@ -213,7 +231,7 @@ class HybridMuon(keras.optimizers.Optimizer):  # type: ignore[misc]
 
     def _rates(self, lr_muon: Array) -> tuple[Array, Array]:
         muon, adamw = self._settings.muon.lr, self._settings.adamw.lr
-        if adamw is muon:
+        if adamw == muon:
             return lr_muon, lr_muon
         if isinstance(adamw, keras.optimizers.schedules.LearningRateSchedule):
             return lr_muon, _dense(adamw(self._iterations))

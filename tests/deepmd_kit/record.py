@@ -1,7 +1,8 @@
 """`python -m muond.deepmd`, writing what the optimizer saw and did at each step to steps.pickle.
 
 The gradient of six atoms is of low rank, where two correct roundings of Newton-Schulz differ
-widely. So the first step of all gets well-conditioned gradients instead, which momentum keeps.
+widely. So each parameter's first gradient is replaced by a well-conditioned one, which its momentum
+then keeps. All later ones are the model's own.
 """
 
 import importlib
@@ -17,6 +18,10 @@ from muond.deepmd.__main__ import main
 steps = []
 
 
+def is_new(name):
+    return "--restart" not in sys.argv and not any(name in step["gradients"] for step in steps)
+
+
 def first_gradient(name, shape):
     drawn = np.random.default_rng(zlib.crc32(name.encode())).normal(size=shape)
     sizes = [size for size in shape if size > 1]
@@ -26,102 +31,92 @@ def first_gradient(name, shape):
     return drawn.reshape(shape).astype("f")
 
 
-def record(number, rate, before, gradients, after):
+def record(trainer, schedule, before, gradients, after):
+    number = trainer.start_step + len(steps)
+    rate = float(schedule.value(number))
     steps.append(dict(number=number, rate=rate, before=before, gradients=gradients, after=after))
 
 
-def watch_jax(module):
-    import jax
+def watch_jax(trainer):
+    optimizer = trainer.hybrid_muon
+    update = optimizer.step
 
-    train_step = module.Trainer.train_step
-    number = None
+    def weights():
+        return {name: np.array(own.get_value()) for name, own in optimizer.parameters.items()}
 
-    def counted(trainer, task, step):
-        nonlocal number
-        number = step
-        return train_step(trainer, task, step)
-
-    update = module._Optimizer.step
-
-    def watched(optimizer, gradients, rate):
-        def weights():
-            return {name: np.array(own.get_value()) for name, own in optimizer.parameters.items()}
-
+    def step(gradients, rate):
         before = weights()
-        if number == 0:
-            gradients = {
-                n: g if g is None else first_gradient(n, g.shape) for n, g in gradients.items()
-            }
-        update(optimizer, gradients, rate)
-        given = {name: own for name, own in jax.device_get(gradients).items() if own is not None}
-        record(number, rate, before, given, weights())
+        given = {
+            name: first_gradient(name, own.shape) if is_new(name) else np.array(own)
+            for name, own in gradients.items()
+            if own is not None
+        }
+        update(gradients | given, rate)
+        record(trainer, trainer.lr, before, given, weights())
 
-    module.Trainer.train_step, module._Optimizer.step = counted, watched
+    optimizer.step = step
 
 
-def watch_tf2(module):
+def watch_tf2(trainer):
     import tensorflow as tf
 
-    train_step, latest = module.Trainer.train_step, {}
+    optimizer, train_step = trainer.optimizer, trainer.train_step
+    names = [own.name for own in optimizer.routes()]
+    variables = dict(zip(names, optimizer._trainable_variables, strict=True))
+    # Going in, the gradient to take instead, or NaN. Coming out, the one taken.
+    instead, taken = ({name: tf.Variable(variables[name]) for name in names} for _ in range(2))
 
-    def watched(trainer, task, step):
-        optimizer, variables = trainer.optimizer, module._parameters(trainer.models)
-        variables = {own.name: variables[own.name] for own in optimizer.routes()}
-        names = {id(variable): name for name, variable in variables.items()}
+    @tf.autograph.experimental.do_not_convert
+    def apply_gradients(pairs):
+        given = [names[optimizer._get_variable_index(variable)] for _, variable in pairs]
+        for name, (own, _) in zip(given, pairs, strict=True):
+            taken[name].assign(tf.where(tf.math.is_nan(instead[name]), own, instead[name]))
+        optimizer.apply([taken[name] for name in given], [variables[name] for name in given])
 
-        def apply_gradients(pairs):
-            for gradient, variable in pairs:
-                name = names[id(variable)]
-                first = first_gradient(name, variable.shape)
-                latest[name].assign(tf.where(optimizer.iterations == 0, first, gradient))
-            optimizer.apply([latest[names[id(own)]] for _, own in pairs], [own for _, own in pairs])
+    def weights():
+        return {name: variable.numpy() for name, variable in variables.items()}
 
-        optimizer.apply_gradients = apply_gradients
-        for name, variable in variables.items():
-            latest.setdefault(name, tf.Variable(variable)).assign(variable * np.nan)
-        before = {name: variable.numpy() for name, variable in variables.items()}
-        result = train_step(trainer, task, step)
-        given = {name: own.numpy() for name, own in latest.items() if not np.isnan(own).all()}
-        after = {name: variable.numpy() for name, variable in variables.items()}
-        record(step, trainer.learning_rate(step), before, given, after)
+    def step(task, number):
+        before = weights()
+        for name, weight in before.items():
+            taken[name].assign(weight * np.nan)
+            instead[name].assign(
+                first_gradient(name, weight.shape) if is_new(name) else taken[name]
+            )
+        result = train_step(task, number)
+        given = {name: own.numpy() for name, own in taken.items() if not np.isnan(own).all()}
+        record(trainer, trainer.lr_schedule, before, given, weights())
         return result
 
-    module.Trainer.train_step = watched
+    optimizer.apply_gradients, trainer.train_step = apply_gradients, step
 
 
-def watch_pt(module):
-    run = module.Trainer.run
+def watch_pt(trainer):
+    parameters, update = dict(trainer.wrapper.named_parameters()), trainer.optimizer.step
 
-    def watched(trainer):
-        parameters, before = dict(trainer.wrapper.named_parameters()), {}
+    def weights():
+        return {name: own.detach().numpy().copy() for name, own in parameters.items()}
 
-        def weights():
-            return {name: own.detach().numpy().copy() for name, own in parameters.items()}
+    def step():
+        before = weights()
+        given = {name: own.grad.numpy() for name, own in parameters.items() if own.grad is not None}
+        for name in filter(is_new, given):
+            given[name][...] = first_gradient(name, given[name].shape)
+        update()
+        record(trainer, trainer.lr_schedule, before, given, weights())
 
-        def used():
-            return {
-                name: own.grad.numpy() for name, own in parameters.items() if own.grad is not None
-            }
-
-        def start(*_):
-            before.update(weights())
-            for name, gradient in used().items() if trainer.start_step + len(steps) == 0 else ():
-                gradient[...] = first_gradient(name, gradient.shape)
-
-        def end(*_):
-            number = trainer.start_step + len(steps)
-            given = {name: gradient.copy() for name, gradient in used().items()}
-            record(number, float(trainer.lr_schedule.value(number)), dict(before), given, weights())
-
-        trainer.optimizer.register_step_pre_hook(start)
-        trainer.optimizer.register_step_post_hook(end)
-        run(trainer)
-
-    module.Trainer.run = watched
+    trainer.optimizer.step = step
 
 
 if __name__ == "__main__":
     backend = sys.argv[1].removeprefix("--")
-    globals()[f"watch_{backend}"](importlib.import_module(f"muond.deepmd._{backend}"))
+    Trainer = importlib.import_module(f"muond.deepmd._{backend}").Trainer
+    run = Trainer.run
+
+    def watched_run(trainer, *tasks):
+        {"jax": watch_jax, "tf2": watch_tf2, "pt": watch_pt}[backend](trainer)
+        run(trainer, *tasks)
+
+    Trainer.run = watched_run
     main()
     Path("steps.pickle").write_bytes(pickle.dumps(steps))

@@ -56,7 +56,9 @@ def test_adam_still_trains_and_is_no_start_for_a_restart(installed, tmp_path, ba
 
 def test_another_release_is_refused_and_never_trains_with_adam(installed, tmp_path):
     (tmp_path / "deepmd_kit-3.3.0.dist-info").mkdir()
-    (tmp_path / "deepmd_kit-3.3.0.dist-info/METADATA").write_text("Name: deepmd-kit\nVersion: 3.3.0")
+    (tmp_path / "deepmd_kit-3.3.0.dist-info/METADATA").write_text(
+        "Name: deepmd-kit\nVersion: 3.3.0"
+    )
     env = {"PYTHONPATH": f"{tmp_path}:{installed['PYTHONPATH']}"}
     folder = prepare(tmp_path / "muon", SMALL)
     for program in (DP, ("-m", "muond.deepmd")):
@@ -68,7 +70,11 @@ def test_another_release_is_refused_and_never_trains_with_adam(installed, tmp_pa
 
 @pytest.mark.parametrize(
     ("backend", "saved"),
-    [("pt", "model.ckpt-2.pt"), ("jax", "model.ckpt-2.jax"), ("tf2", "model.ckpt.tf2/model.ckpt-2")],
+    [
+        ("pt", "model.ckpt-2.pt"),
+        ("jax", "model.ckpt-2.jax"),
+        ("tf2", "model.ckpt.tf2/model.ckpt-2"),
+    ],
 )
 def test_upstream_does_not_resume_the_order_of_its_data_with_adam_either(tmp_path, backend, saved):
     """At a rate too small to move a weight, a step's loss tells its frame."""

@@ -11,7 +11,7 @@ import torch
 
 from support import vectors
 from support.daemon import changed
-from support.deepmd_kit import INPUT, prepare, python, two_tasks
+from support.deepmd_kit import INPUT, energy_error, prepare, python, two_tasks
 from support.updates import DPA4, assert_same_bits, assert_same_changes
 
 pytestmark = pytest.mark.deepmd
@@ -20,7 +20,7 @@ STEPS = 4
 CONFIG = changed(
     INPUT,
     {
-        # A random roll of the frames would take the place of the data's order.
+        # Its random numbers are in no checkpoint.
         "model.descriptor.random_gamma": False,
         "optimizer": {"type": "HybridMuon", "weight_decay": 0.1, "lr_adjust": 2, "momentum": 0.9},
         "training.numb_steps": STEPS,
@@ -68,7 +68,8 @@ def upstreams_run(steps):
         for name, weight in weights.items():
             given = step["gradients"].get(name)
             weight.grad = None if given is None else torch.tensor(given)
-        optimizer.step()
+        with torch.compiler.set_stance("force_eager"):
+            optimizer.step()
         history.append({name: weight.numpy().copy() for name, weight in weights.items()})
     return history, {name: "momentum_buffer" in optimizer.state[w] for name, w in weights.items()}
 
@@ -115,6 +116,16 @@ def test_a_restart_takes_the_unbroken_runs_next_steps(backend, unbroken, tmp_pat
     resumed = train(tmp_path, backend, CONFIG, "--restart", folder / SAVED_HALF_WAY[backend])
     assert [step["number"] for step in resumed] == [2, 3]
     assert_same_bits(*([step["after"] for step in run] for run in (resumed, steps[2:])))
+
+
+def test_dp_test_reads_the_trained_model(backend, unbroken):
+    """The energies' mean is -1.4 eV an atom, so a model without its bias is far off."""
+    folder, _ = unbroken
+    model = {"pt": "model.ckpt.pt", "jax": "frozen.hlo", "tf2": "frozen.savedmodeltf"}[backend]
+    if backend != "pt":
+        saved = f"model.ckpt.{backend}"
+        python(folder, "-m", "muond.deepmd", f"--{backend}", "freeze", "-c", saved, "-o", model)
+    assert energy_error(folder, model) < 0.2
 
 
 def test_tasks_update_what_they_share_once_and_leave_the_rest_alone(backend, tmp_path):

@@ -161,6 +161,25 @@ def test_all_state_goes_through_a_keras_file(tmp_path, preset):
     assert_same_bits(fit(loaded, 5), fit(model, 5))
 
 
+class Subclassed(keras.Model):
+    def __init__(self, **keywords):
+        super().__init__(**keywords)
+        self.hidden, self.head = keras.layers.Dense(10), keras.layers.Dense(3)
+
+    def call(self, x):
+        return self.head(self.hidden(x))
+
+
+def test_rules_still_hold_when_loading_renumbers_the_layers(tmp_path):
+    model = Subclassed()
+    model.compile(HybridMuon(DENSE, routes=[{"match": f"*.{model.head.name}.*", "to": "adam"}]), "mse")
+    fit(model, 1)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras", {"Subclassed": Subclassed})
+    assert loaded.head.name != model.head.name
+    assert_same_bits(fit(loaded, 2), fit(model, 2))
+
+
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
 @pytest.mark.parametrize("built_first", [False, True])
 def test_all_state_goes_through_a_checkpoint(tmp_path, built_first):
@@ -260,6 +279,8 @@ def test_what_would_be_ignored_is_refused():
         HybridMuon(learning_rate=0.1)
     with pytest.raises(ValueError, match="weight_decay: each group has its own"):
         HybridMuon(weight_decay=0.1)
+    with pytest.raises(ValueError, match=r"muon\.lr: takes a number or a schedule"):
+        HybridMuon({"lr": tf.Variable(0.1)})
     with pytest.raises(ValueError, match="decays by route"):
         HybridMuon().exclude_from_weight_decay(var_names=["bias"])
     with pytest.raises(ValueError, match=r"matches no parameter.*net\.hidden\.kernel"):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -31,6 +32,12 @@ def python(folder, *words, status=0, env=None):
     )  # fmt: skip
     assert done.returncode == status, done.stdout[-6000:]
     return done.stdout
+
+
+def energy_error(folder, model):
+    """By plain `dp test`, in eV an atom."""
+    printed = python(folder, "-m", "deepmd", "test", "--model", model, "--system", "water")
+    return float(re.search(r"Energy RMSE/Natoms\s*: (\S+)", printed)[1])
 
 
 def two_tasks(config):

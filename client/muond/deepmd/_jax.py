@@ -8,6 +8,7 @@ from typing import Any
 
 import optax
 import orbax.checkpoint as ocp
+from deepmd.dpmodel.descriptor.dpa4_nn import block as interaction
 from deepmd.dpmodel.train import DEFAULT_TASK_KEY
 from deepmd.jax.common import flax_module
 from deepmd.jax.env import jax, nnx
@@ -15,6 +16,7 @@ from deepmd.jax.train.trainer import DPTrainer
 
 import muond.optax
 from muond.deepmd import _dpa4
+from muond.deepmd._release import no_state_in
 
 _log = logging.getLogger("deepmd.muond")
 _entry: Any = importlib.import_module("deepmd.jax.entrypoints.train")
@@ -36,6 +38,23 @@ def _without_empty_arrays(tree: Any) -> Any:
         return tree
     kept = (item for item in tree.items() if getattr(item[1], "size", 1))
     return {key: _without_empty_arrays(value) for key, value in kept}
+
+
+@flax_module
+class SeZMInteractionBlock(interaction.SeZMInteractionBlock):  # type: ignore[misc]
+    """Upstream's block keeps a bound method, so each copy that Flax traces runs the original.
+
+    Its weights then get no gradient, and the compiled step keeps their first values for ever.
+    Defining this class, under upstream's name, makes the back end use it.
+    """
+
+    @property
+    def _forward_impl(self) -> Any:
+        return getattr(self, self._forward_name)
+
+    @_forward_impl.setter
+    def _forward_impl(self, method: Any) -> None:
+        self._forward_name = method.__name__
 
 
 class _Gradients(nnx.Module):  # type: ignore[misc]
@@ -125,10 +144,7 @@ class Trainer(DPTrainer):  # type: ignore[misc]
     def _saved_state(self, like: Any) -> Any:
         path = Path(self.restart).absolute()
         if not (path / "hybrid_muon").is_dir():
-            raise ValueError(
-                f"{self.restart} has no HybridMuon state to restart from; "
-                "--init-model starts a new run from its weights"
-            )
+            raise no_state_in(self.restart)
         wanted = ocp.args.Composite(hybrid_muon=ocp.args.StandardRestore(like))
         with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
             return checkpointer.restore(path, wanted)["hybrid_muon"]

@@ -14,8 +14,7 @@ class Trainer(training.Trainer):  # type: ignore[misc]
             return super()._create_optimizer(optimizer_class, **options)
         if self.is_distributed:
             raise NotImplementedError(
-                "muond's HybridMuon trains on one process here; for more, submit the job that "
-                "`python -m muond.deepmd job` writes, or use DeePMD-kit's own with `dp --pt`"
+                "muond's HybridMuon trains on one process here; `dp --pt` has DeePMD-kit's own"
             )
         from muond.torch import from_deepmd
 

@@ -1,4 +1,4 @@
-"""The DeePMD-kit releases whose trainers this package fits."""
+"""The DeePMD-kit releases whose trainers this package fits, and what it refuses of theirs."""
 
 from importlib import metadata
 
@@ -17,4 +17,11 @@ def objection() -> str | None:
         f"muond's HybridMuon needs deepmd-kit {' or '.join(SUPPORTED)}, "
         f"and {f'this is {found}' if found else 'none is installed'}; "
         f"run `pip install deepmd-kit=={SUPPORTED[-1]}`"
+    )
+
+
+def no_state_in(checkpoint: str) -> ValueError:
+    return ValueError(
+        f"{checkpoint} has no HybridMuon state to restart from; "
+        "--init-model starts a new run from its weights"
     )
