@@ -50,7 +50,7 @@ def test_adam_still_trains_and_is_no_start_for_a_restart(installed, tmp_path, ba
     saved = tmp_path / "adam" / f"model.ckpt.{backend}"
     folder = prepare(tmp_path / "muon", SMALL)
     refusal = python(folder, *words, "--restart", saved, env=installed, status=1)
-    assert "no HybridMuon state to restart from; --init-model" in refusal
+    assert "no state of muond's HybridMuon to restart from; --init-model" in refusal
     assert TABLE in python(folder, *words, "--init-model", saved, env=installed)
 
 

@@ -10,9 +10,10 @@ import optax
 import orbax.checkpoint as ocp
 from deepmd.dpmodel.descriptor.dpa4_nn import block as interaction
 from deepmd.dpmodel.train import DEFAULT_TASK_KEY
-from deepmd.jax.common import flax_module
+from deepmd.jax.common import ArrayAPIVariable, flax_module
 from deepmd.jax.env import jax, nnx
 from deepmd.jax.train.trainer import DPTrainer
+from deepmd.jax.utils.network import ArrayAPIParam
 
 import muond.optax
 from muond.deepmd import _dpa4
@@ -163,6 +164,9 @@ class Entrypoint(_entry.JAXTrainEntrypoint):  # type: ignore[misc]
         return config
 
 
+# Once the blocks are traced, their layers ask a variable for its device, which a tracer lacks.
+for _kind in (ArrayAPIParam, ArrayAPIVariable):
+    _kind.device = property(lambda variable: getattr(variable.get_value(), "device", None))
 _dpa4.register("jax", flax_module)
 _entry.DPTrainer = Trainer
 _entry.JAXTrainEntrypoint = Entrypoint

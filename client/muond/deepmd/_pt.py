@@ -5,6 +5,8 @@ from typing import Any
 
 from deepmd.pt.train import training
 
+from muond.deepmd._release import no_state_in
+
 _log = logging.getLogger("deepmd.muond")
 
 
@@ -18,15 +20,24 @@ class Trainer(training.Trainer):  # type: ignore[misc]
             )
         from muond.torch import from_deepmd
 
-        def rate(_: int) -> float:
-            # The scheduler gives all groups one rate, so `lr_adjust` has to be applied after it.
-            scheduler = getattr(self, "scheduler", None)
-            return float(scheduler.get_last_lr()[0] if scheduler else options["lr"])
-
-        optimizer: Any = from_deepmd(self.wrapper, {"type": self.opt_type} | self.opt_param, rate)
+        # With the schedule itself, since the trainer's scheduler knows nothing of `lr_adjust`.
+        block = {"type": self.opt_type} | self.opt_param
+        optimizer: Any = from_deepmd(self.wrapper, block, self._rate_at)
         optimizer.set_param_names = lambda _: None  # It has them from the module.
         _log.info("muond's HybridMuon:\n%s", optimizer.explain())
         return optimizer
+
+    def _rate_at(self, step: int) -> float:
+        return float(self.lr_schedule.value(step))
+
+    def _load_optimizer_state(self, state: dict[str, Any] | None) -> None:
+        if self.opt_type == "HybridMuon" and self.restart_training:
+            steps = state["param_groups"][0].get("steps") if state else None
+            if steps is None:
+                raise no_state_in("the checkpoint")
+            # Upstream would take the last saved step's number, and its rate, a second time.
+            self.start_step = steps
+        super()._load_optimizer_state(state)
 
 
 training.Trainer = Trainer

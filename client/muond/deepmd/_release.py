@@ -22,6 +22,6 @@ def objection() -> str | None:
 
 def no_state_in(checkpoint: str) -> ValueError:
     return ValueError(
-        f"{checkpoint} has no HybridMuon state to restart from; "
+        f"{checkpoint} has no state of muond's HybridMuon to restart from; "
         "--init-model starts a new run from its weights"
     )
