@@ -11,13 +11,15 @@ sh muond-kit.run [--device cuda|cpu] [--source FOLDER] [PART...]
   doctor      muonctl doctor, and the README's quick start, from the wheel
   jobs        whole jobs on one rank
   ranks       whole jobs on several ranks, which share the first GPU if there are fewer than three
+  tasks       Python tasks on one and two ranks, and a task's step and start against PyTorch's
   torch       muond.torch against a job's optimizer: its bits, and on a GPU its time; builds first
   build       rebuild core/ and models/ from the source, and put them under the wheel's worker
   core        the optimizer, the kernels and the communicators against PyTorch; builds first
-  benchmarks  a whole step, and the optimizer's step against PyTorch's; builds first
+  benchmarks  whole steps with a profile, and the optimizer's step, against PyTorch's; builds first
 
-Without a part, all run. Each is stopped after 450 s. The source is muond-kit/source, unless
---source names a checkout. $PYTEST_ADDOPTS reaches the tests.
+Without a part, all run. Each is stopped after 450 s, and benchmarks after 1,500 s. The source is
+muond-kit/source, unless --source names a checkout. $PYTEST_ADDOPTS reaches the tests, and $MODELS
+chooses the benchmarks' whole steps, of GPT-2, Llama and mixture.
 USAGE
   exit 2
 }
@@ -34,7 +36,7 @@ while [[ ${1:-} == -* ]]; do
   shift 2
 done
 parts=("$@")
-[[ $# -gt 0 ]] || parts=(doctor jobs ranks build core torch benchmarks)
+[[ $# -gt 0 ]] || parts=(doctor jobs ranks tasks build core torch benchmarks)
 
 python=$(command -v "${PYTHON:-python3}")
 libraries=$kit/system/usr/lib/x86_64-linux-gnu
@@ -86,6 +88,10 @@ run_part() {
     doctor) tests -m kit -s tests/kit/test_first_run.py ;;
     jobs) tests -m kit tests/kit/test_one_rank.py ;;
     ranks) tests -m kit --maxfail 2 tests/kit/test_ranks.py ;;
+    tasks)
+      tests -m kit tests/kit/test_tasks.py
+      "$python" tests/benchmarks/python_task.py --rounds 1 step start
+      ;;
     torch)
       build
       tests -m kit tests/kit/test_torch_optimizer.py
@@ -98,8 +104,9 @@ run_part() {
       ;;
     benchmarks)
       build
-      "$python" tests/benchmarks/whole_job.py
       [[ $device == cpu ]] || "$python" tests/benchmarks/gpu_optimizer.py
+      read -ra models <<<"${MODELS:-}"
+      "$python" tests/benchmarks/whole_job.py "${models[@]}"
       ;;
     *) usage ;;
   esac
@@ -117,9 +124,10 @@ status=0
 for part in "${parts[@]}"; do
   start=$SECONDS
   verdict=passed
+  limit=$([[ $part == benchmarks ]] && echo 1500 || echo 450)
   # An interrupt lets pytest report, and end the runs that would go on holding the GPU.
   # shellcheck disable=SC2016
-  timeout --signal INT --kill-after 20 450 bash -euo pipefail -c 'run_part "$0"' "$part" || { verdict=FAILED && status=1; }
+  timeout --signal INT --kill-after 20 "$limit" bash -euo pipefail -c 'run_part "$0"' "$part" || { verdict=FAILED && status=1; }
   echo "kit: $part $verdict in $((SECONDS - start)) s"
 done
 exit "$status"

@@ -21,6 +21,8 @@ import transformers
 from torch import distributed
 from torch.optim import _muon
 
+from support import peer_muon
+
 # Where a step is this long, no other comes after the first that is timed.
 LONG_STEP_SECONDS = 3
 
@@ -173,6 +175,7 @@ def serve(rank, job, steps, meeting_place, orders):
 
 if __name__ == "__main__":
     job = json.loads(sys.argv[1])
+    peer_muon.choose_precision()
     # A forked process closes `sys.stdin`, but not another file on its descriptor.
     with tempfile.TemporaryDirectory() as folder, open(0, closefd=False) as orders:
         torch.multiprocessing.start_processes(

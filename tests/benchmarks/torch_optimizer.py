@@ -13,6 +13,7 @@ from torch import distributed
 from torch.distributed.fsdp import fully_shard
 
 from muond.torch import HybridMuon
+from support import peer_muon
 from support.ranks import on_ranks
 from support.turns import in_turns, ratios, report, spread
 
@@ -40,6 +41,7 @@ def llama_with_gradients(layout):
 
 
 def theirs(model):
+    peer_muon.choose_precision()
     hidden = [p for name, p in model.named_parameters() if "_proj" in name]
     rest = [p for name, p in model.named_parameters() if "_proj" not in name]
     optimizers = [torch.optim.Muon(hidden), torch.optim.AdamW(rest, fused=True)]

@@ -10,6 +10,7 @@ import pytest
 
 from support.daemon import TINY_JOB, Daemon, changed, eventually, processes_of
 from support.slurm import Slurm
+from support.tasks import task_job
 
 pytestmark = pytest.mark.slurm
 ENDLESS = changed(TINY_JOB, {"training.steps": 10**7, "resources.ranks": 2})
@@ -98,6 +99,12 @@ def test_suspension_and_preemption_cost_no_restart_and_scancel_is_final(slurm, d
     slurm.run("scancel", urgent)
     slurm.run("scancel", daemon.training(run_id)["slurm_job"])
     assert "cancelled from outside" in daemon.json("wait", run_id, status=1)["error"]
+
+
+def test_a_python_task_gives_the_local_bits(daemon, muond, tmp_path):
+    job = task_job(tmp_path)
+    run = daemon.train(changed(job, {"resources.ranks": 2}))
+    assert run["slurm_job"] and daemon.trajectory(run) == muond.trajectory(muond.train(job))
 
 
 def test_slurms_refusal_is_the_runs_error(daemon):

@@ -5,6 +5,7 @@ import pytest
 
 from support.daemon import TINY_JOB, Daemon, changed, eventually, is_running
 from support.network import TwoHosts, listener
+from support.tasks import task_job
 
 
 @pytest.fixture
@@ -53,6 +54,13 @@ def test_a_run_that_loses_a_host_goes_on_with_fewer_ranks(hosts, cluster, long_j
     assert f"host {hosts.FAR} does not answer" in cluster.json("inspect", waiting)["waiting_reason"]
     hosts.set_link("up")
     assert cluster.json("wait", waiting)["restarts"] == 0
+
+
+def test_a_python_task_gives_one_hosts_bits(hosts, cluster, muond, tmp_path):
+    job = task_job(tmp_path)
+    run = cluster.train(changed(job, {"resources.ranks": 2}))
+    assert [worker["host"] for worker in run["last_workers"]] == ["localhost", hosts.FAR]
+    assert cluster.trajectory(run) == muond.trajectory(muond.train(job))
 
 
 def test_a_host_without_the_run_folder_is_named(hosts, cluster):

@@ -97,6 +97,14 @@ def test_muond_torch_trains_with_no_daemon_and_no_mpi(user):
     assert "step 100: loss 0.0" in user.shell("python plain_loop.py", hiding=NO_MPI)
 
 
+def test_a_python_task_trains_in_the_environments_own_interpreter(user):
+    for name in ("force_field.py", "force_field.yaml"):
+        shutil.copy(ROOT / "configs/tasks" / name, user.folder)
+    submit = "muonctl submit force_field.yaml --set training.steps=3 --wait --json 2>/dev/null"
+    one, two = (json.loads(user.shell(f"{submit} --set resources.ranks={n}")) for n in (1, 2))
+    assert one["state"] == "succeeded" and one["fingerprint"] == two["fingerprint"]
+
+
 def test_a_driver_that_is_too_old_is_named_and_the_cpu_is_not_taken_in_its_place(user):
     driver = old_driver(user.folder)
     refusal = user.shell("muonctl init --data input.txt; muonctl submit job.yaml", 2, **driver)

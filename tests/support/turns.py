@@ -76,10 +76,10 @@ def peer(job, forms=PEER_FORMS):
         yield {form: lambda form=form: measure(form) for form in forms}
 
 
-def against_peer(title, daemon, job, rounds, forms=PEER_FORMS):
+def against_peer(title, daemon, job, rounds, forms=PEER_FORMS, own_job=None):
     """Prints the whole step against the peer's fastest form, and returns muond's rounds."""
     with peer(job, forms) as sides:
-        found = in_turns(sides | {"muond": ours(daemon, job)}, rounds)
+        found = in_turns(sides | {"muond": ours(daemon, own_job or job)}, rounds)
     own = found.pop("muond")
     fastest = min(found, key=lambda form: found[form].median("step_ms"))
     report(f"{title}, against the {fastest}", found[fastest], own, "step_ms")
@@ -87,6 +87,11 @@ def against_peer(title, daemon, job, rounds, forms=PEER_FORMS):
     print(
         "  the peer, ms: " + ", ".join(f"{f} {r.median('step_ms'):.0f}" for f, r in found.items())
     )
+    for side in (own, *found.values()):
+        for row in side:
+            row["passes_ms"] = row["step_ms"] - row["optimizer_ms"]
+    passes = min(found.values(), key=lambda side: side.median("passes_ms"))
+    report("  without the optimizers", passes, own, "passes_ms")
     print(
         f"  a rank's peak memory: {max(own.of('peak_bytes')) / 1e6:.0f} MB against at least "
         f"{least / 1e6:.0f} MB; mfu {own.median('mfu'):.0%}",
