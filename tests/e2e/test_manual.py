@@ -59,6 +59,14 @@ def test_the_readmes_first_run(own_muond):
     assert model.config.hidden_size == 64
 
 
+def test_the_manuals_task_trains_in_the_terminal_and_as_a_run(own_muond):
+    for name, text in re.findall(r"```\w+\n# (\S+)\n(.*?)```", (ROOT / "docs/tasks.md").read_text(), re.S):
+        (own_muond.folder / name).write_text(text)
+    run_in_shell(own_muond, shell_block("docs/tasks.md", "muonctl run"))
+    (run,) = own_muond.json("list")["runs"]
+    assert run["state"] == "succeeded" and run["scalars"]["val_accuracy"] > 0.9
+
+
 @pytest.mark.skipif(not all(map(shutil.which, ["grpcurl", "jq"])), reason="needs grpcurl and jq")
 def test_the_manuals_grpcurl_commands_submit_and_resume(own_muond):
     own_muond.ctl("init", "--data=text.txt")
