@@ -25,7 +25,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name == "torch":
+    if name in ("torch", "optax", "keras"):
         return importlib.import_module(f"muond.{name}")
     if name == "JaxTask":
         from muond.jax_task import JaxTask

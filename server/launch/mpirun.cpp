@@ -33,9 +33,12 @@ fs::path find_mpirun(const v1::DaemonConfig& config) {
   const std::vector<std::string> folders =
       absl::StrSplit(environment_variable("PATH").value_or(""), ':', absl::SkipEmpty());
   for (const fs::path folder : folders) {
-    if (::access((folder / "mpirun").c_str(), X_OK) == 0) return fs::absolute(folder / "mpirun");
+    const auto has = [&](const char* name) { return ::access((folder / name).c_str(), X_OK) == 0; };
+    // Some Python packages, such as DeePMD-kit, put MPICH's into the environment.
+    const bool is_mpich = has("mpiexec.hydra") && !has("ompi_info");
+    if (has("mpirun") && !is_mpich) return fs::absolute(folder / "mpirun");
   }
-  refuse_mpi("there is no mpirun on the daemon's PATH");
+  refuse_mpi("the daemon's PATH has no mpirun of Open MPI's");
 }
 
 // NCCL_HOSTID tells hosts apart, so it must not travel to another.

@@ -1,7 +1,7 @@
 """Hugging Face's Llama as a Python task on $MUOND_TEST_DEVICE, which has 2 CPU ranks or one GPU.
 
-`step` is against the same eager model in baseline.py. `start` is the time to the first step, against
-that of the task's own imports. `memory` is a rank's peak on 4 CPU ranks, sharded and replicated.
+`step` is against the same eager model in baseline.py. `start` is the time to the first step,
+against that of the task's own imports. `memory` is a rank's peak on 4 CPU ranks, sharded and not.
 """
 
 import argparse
@@ -37,7 +37,9 @@ def as_task(daemon, job):
         "notes": str(daemon.folder / "first-loss.json"),
     }
     entry = f"{ROOT}/tests/support/llama_task.py:build"
-    return changed(job, {"model": {"type": "python", "entry": entry, "args": arguments}, "data": None})
+    return changed(
+        job, {"model": {"type": "python", "entry": entry, "args": arguments}, "data": None}
+    )
 
 
 def step(daemon, rounds):
@@ -65,7 +67,9 @@ def start(daemon, rounds):
         return {"submit": queued - began, "seconds": json.loads(notes.read_text()) - queued}
 
     found = in_turns({"imports": imports, "run": run}, rounds)
-    later = [a - b for a, b in zip(*(found[n].of("seconds") for n in ("run", "imports")), strict=True)]
+    later = [
+        a - b for a, b in zip(*(found[n].of("seconds") for n in ("run", "imports")), strict=True)
+    ]
     print(
         f"the first step starts {found['run'].median('seconds'):.1f} s after the run is queued, "
         f"{spread(later, '.1f')} s later than its imports alone end; "

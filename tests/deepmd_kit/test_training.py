@@ -104,8 +104,10 @@ def test_the_parameters_and_routes_are_those_of_pytorchs_model(unbroken):
     def census(weights):
         gradients = {name: np.ones_like(weight) for name, weight in weights.items()}
         _, takes_muon = upstreams_run([{"before": weights, "gradients": gradients, "rate": 0}])
-        return Counter((name.split("atomic_model.")[1].split(".")[0], weight.shape, takes_muon[name])
-                       for name, weight in weights.items())  # fmt: skip
+        return Counter(
+            (name.split("atomic_model.")[1].split(".")[0], weight.shape, takes_muon[name])
+            for name, weight in weights.items()
+        )
 
     theirs = {name: own.detach().numpy() for name, own in pytorch_model().named_parameters()}
     assert census(unbroken[1][0]["before"]) == census(theirs)

@@ -60,7 +60,9 @@ def test_the_readmes_first_run(own_muond):
 
 
 def test_the_manuals_task_trains_in_the_terminal_and_as_a_run(own_muond):
-    for name, text in re.findall(r"```\w+\n# (\S+)\n(.*?)```", (ROOT / "docs/tasks.md").read_text(), re.S):
+    for name, text in re.findall(
+        r"```\w+\n# (\S+)\n(.*?)```", (ROOT / "docs/tasks.md").read_text(), re.S
+    ):
         (own_muond.folder / name).write_text(text)
     run_in_shell(own_muond, shell_block("docs/tasks.md", "muonctl run"))
     (run,) = own_muond.json("list")["runs"]

@@ -84,6 +84,16 @@ def test_eager_code_gives_the_same_bits_in_every_layout(muond, tmp_path):
     assert 4 * 2 <= module.seen <= 4 * 6 and module.level != 0
 
 
+def test_several_threads_gather_a_gradient_in_one_order(muond, tmp_path):
+    lines = """
+    def loss(net, batch):
+        picked = net(batch[0])[torch.randint(2, (1_000_000,))]
+        return (picked * torch.randn(len(picked))).mean()
+    """
+    job = task_job(tmp_path, lines, {"resources.threads_per_rank": 2})
+    assert muond.trajectory(muond.train(job)) == muond.trajectory(muond.train(job))
+
+
 def test_a_steps_loss_is_over_all_targets_of_all_tasks_and_a_skipped_step_keeps_the_buffers(
     muond, tmp_path
 ):

@@ -86,6 +86,13 @@ def test_open_mpi_4_and_5_give_one_ranks_fingerprint(user, tmp_path):
         assert by_topic["cpu, 2 ranks"]["verdict"] == "ok"
 
 
+def test_an_mpich_from_pip_does_not_hide_open_mpi(user, tmp_path):
+    path = f"{make_venv(tmp_path / 'other', 'mpich')}/bin:{user.env['PATH']}"
+    assert "HYDRA" in user.shell("mpirun --version", PATH=path)
+    submit = "muonctl submit job.yaml --set resources.ranks=2 --until 1 --wait"
+    user.shell(f"muonctl init --data input.txt; {submit}", PATH=path)
+
+
 def test_the_python_client_starts_the_wheels_daemon_without_path(user, venv):
     code = 'import muond; c = muond.Client(); print(c.wait(c.submit("job.yaml", until=3)).step)'
     user.shell("muonctl init --data input.txt")

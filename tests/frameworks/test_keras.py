@@ -172,7 +172,9 @@ class Subclassed(keras.Model):
 
 def test_rules_still_hold_when_loading_renumbers_the_layers(tmp_path):
     model = Subclassed()
-    model.compile(HybridMuon(DENSE, routes=[{"match": f"*.{model.head.name}.*", "to": "adam"}]), "mse")
+    model.compile(
+        HybridMuon(DENSE, routes=[{"match": f"*.{model.head.name}.*", "to": "adam"}]), "mse"
+    )
     fit(model, 1)
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras", {"Subclassed": Subclassed})

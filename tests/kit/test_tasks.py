@@ -38,7 +38,9 @@ def test_a_task_tracks_the_cpu_and_keeps_its_bits_on_two_ranks(muond, tmp_path, 
     else:
         job = changed(JOB, {"model": {"type": kind, "config": MISTRAL}, "training.steps": 4})
     alone = muond.train(job)
-    on_the_cpu = muond.train(changed(job, {"resources.device": "cpu", "training.precision": "fp32"}))
+    on_the_cpu = muond.train(
+        changed(job, {"resources.device": "cpu", "training.precision": "fp32"})
+    )
     assert alone["loss"] == pytest.approx(on_the_cpu["loss"], rel=0.02)
 
     paused = muond.train(changed(job, {"resources.ranks": 2}), "--until=2")

@@ -11,6 +11,7 @@ import torch
 
 import muond.keras
 import muond.optax
+import muond.torch
 from support import core
 from support.updates import assert_same_changes
 
@@ -47,6 +48,34 @@ class Core:
         return {
             name: (p.route, p.matrix_rows, p.cols if p.matrix_rows else 0)
             for name, p in zip(shapes, core.route(specs, muon, routes), strict=True)
+        }
+
+
+class Torch:
+    @staticmethod
+    def train(weights, steps, muon, adamw=None, routes=()):
+        parameters = {name: torch.nn.Parameter(own) for name, own in _tensors(weights).items()}
+        optimizer = muond.torch.HybridMuon(
+            parameters.items(), muon=muon, adamw=adamw, routes=routes
+        )
+        history = []
+        for gradients in map(_tensors, steps):
+            for name, parameter in parameters.items():
+                parameter.grad = gradients.get(name)
+            optimizer.step()
+            history.append(_arrays({name: own.detach() for name, own in parameters.items()}))
+        return history
+
+    @staticmethod
+    def route(shapes, muon, routes=()):
+        pairs = [(name, torch.nn.Parameter(torch.zeros(shape))) for name, shape in shapes.items()]
+        return {
+            own.name: (
+                own.to,
+                [m.rows for m in own.matrices],
+                max((m.cols for m in own.matrices), default=0),
+            )
+            for own in muond.torch.HybridMuon(pairs, muon=muon, routes=routes).routes
         }
 
 
@@ -96,7 +125,7 @@ class Keras:
         return _matrices(optimizer.routes(list(variables.values())))
 
 
-FRAMEWORKS = {"c++": Core, "jax": Jax, "keras": Keras}
+FRAMEWORKS = {"c++": Core, "pytorch": Torch, "jax": Jax, "keras": Keras}
 
 
 def assert_tiny_steps_count(weights, steps, history, muon):

@@ -62,6 +62,9 @@ class Answers:
 
     def build(self, _: Tensors, job: dict[str, Any], copy: str | None, trains: bool) -> Reply:
         self._steps = job["training"]["steps"]
+        if job["resources"]["device"] == "cpu" and torch.get_num_threads() > 1:
+            # Threads would add the gradient of `x[indices]` in the order in which they arrive.
+            torch.use_deterministic_algorithms(True)
         is_task = job["model"]["type"] == "python"
         about = self._build_tasks(job, copy) if is_task else self._build_language_model(job, trains)
         runner = self._runner
