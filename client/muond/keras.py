@@ -32,10 +32,8 @@ def _cast(array: Array, dtype: str) -> Array:
 
 
 def _product(subscripts: str, left: Array, right: Array) -> Array:
-    # Keras rounds a product to its factors' type, which the FP16 iteration cannot bear.
-    if _type_of(left) == "float16":
-        left, right = _cast(left, "float32"), _cast(right, "float32")
-    return _cast(keras.ops.einsum(subscripts, left, right), "float32")
+    # Keras rounds a product to its factors' type, and the 16-bit iterations bear only one rounding.
+    return keras.ops.einsum(subscripts, _cast(left, "float32"), _cast(right, "float32"))
 
 
 _ARRAYS = Arrays(keras.ops, _cast, _product)

@@ -5,7 +5,7 @@ from torch import nn
 
 from muond.torch import HybridMuon
 
-STEPS = 100
+STEPS = 300
 
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 1))
@@ -20,6 +20,6 @@ for step in range(1, STEPS + 1):
     optimizer.step()
     scheduler.step()
     optimizer.zero_grad()
-    if step == 1 or step % 20 == 0:
+    if step == 1 or step % 50 == 0:
         print(f"step {step}: loss {loss.item():.3f}")
 print(optimizer.health()["2.weight"])

@@ -52,8 +52,10 @@ def test_inspect_shows_every_resolved_value(muond, run):
 
 def test_csv_and_json_lines_agree_to_the_last_digit(muond, run):
     rows = muond.metrics(run)
+    # A table has a column for each of a task's scalars, and this run has none.
+    flat = [{key: value for key, value in row.items() if key != "scalars"} for row in rows]
     table = csv.DictReader(io.StringIO(muond.ctl("metrics", run["id"], "--format=csv").stdout))
-    assert [{key: json.loads(cell or "null") for key, cell in row.items()} for row in table] == rows
+    assert [{key: json.loads(cell or "null") for key, cell in row.items()} for row in table] == flat
     assert [row["val_loss"] for row in rows] == [None] * 19 + [run["val_loss"]]
     page = muond.ctl("metrics", run["id"], "--after=17", "--limit=2").stdout
     assert [json.loads(line) for line in page.splitlines()] == rows[17:19]

@@ -87,7 +87,7 @@ def test_eager_code_gives_the_same_bits_in_every_layout(muond, tmp_path):
 def test_several_threads_gather_a_gradient_in_one_order(muond, tmp_path):
     lines = """
     def loss(net, batch):
-        picked = net(batch[0])[torch.randint(2, (1_000_000,))]
+        picked = net(batch[0])[torch.randint(len(batch[0]), (1_000_000,))]
         return (picked * torch.randn(len(picked))).mean()
     """
     job = task_job(tmp_path, lines, {"resources.threads_per_rank": 2})

@@ -99,7 +99,8 @@ def test_all_state_goes_through_orbax(tmp_path):
     transform = hybrid_muon(MUON | {"lr": optax.linear_schedule(0.02, 0.01, 8)})
     before, state = train(transform, weights, steps[:3])
     with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "state", state)
+        # On a CPU Orbax keeps a view of what it saved, which could then not be donated.
+        checkpointer.save(tmp_path / "state", jax.tree.map(jnp.copy, state))
         checkpointer.wait_until_finished()
         restored = checkpointer.restore(tmp_path / "state", transform.init(weights))
 

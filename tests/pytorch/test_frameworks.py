@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import os
 import warnings
 
 import accelerate
@@ -75,6 +76,9 @@ def loss_of(model, inputs):
 
 
 def in_the_trainer(folder, with_lora):
+    # Accelerate would say cpu:0, to which the Trainer can load no optimizer's state.
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+
     def trainer(name, callbacks):
         model = llama()
         if with_lora:

@@ -75,7 +75,7 @@ class Torch:
                 [m.rows for m in own.matrices],
                 max((m.cols for m in own.matrices), default=0),
             )
-            for own in muond.torch.HybridMuon(pairs, muon=muon, routes=routes).routes
+            for own in muond.torch.HybridMuon(pairs, muon=muon, routes=routes).routes.values()
         }
 
 
