@@ -79,7 +79,7 @@ def in_the_trainer(folder, with_lora):
     # Accelerate would say cpu:0, to which the Trainer can load no optimizer's state.
     os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
 
-    def trainer(name, callbacks):
+    def trainer(name, callbacks, **more):
         model = llama()
         if with_lora:
             lora = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"])
@@ -87,7 +87,7 @@ def in_the_trainer(folder, with_lora):
         arguments = transformers.TrainingArguments(
             folder / name, max_steps=7, save_steps=2, warmup_steps=3, use_cpu=True,
             ddp_backend="gloo", per_device_train_batch_size=2, gradient_accumulation_steps=2,
-            report_to="none", disable_tqdm=True, logging_strategy="no",
+            report_to="none", disable_tqdm=True, logging_strategy="no", **more,
         )  # fmt: skip
         # Both of the Trainer's ways to take an optimizer.
         how = (
@@ -106,12 +106,21 @@ def in_the_trainer(folder, with_lora):
         forgetful.train()
     assert_same_bits(weights(forgetful.model), start)
 
-    unbroken, resumed = (trainer(name, [GatherState()]) for name in ("unbroken", "resumed"))
+    with pytest.raises(ValueError, match="enable_jit_checkpoint"):
+        trainer("interrupted", [GatherState()], enable_jit_checkpoint=True).train()
+
+    class SaveAtStep3(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_save |= state.global_step == 3
+
+    unbroken, resumed = (
+        trainer(name, [GatherState(), SaveAtStep3()]) for name in ("unbroken", "resumed")
+    )
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "HybridMuon")
         unbroken.train()
     distributed.barrier()
-    resumed.train(str(folder / "unbroken/checkpoint-2"))
+    resumed.train(str(folder / "unbroken/checkpoint-3"))
     assert resumed.optimizer.param_groups[0]["steps"] == 7
     assert_same_bits(weights(resumed.model), weights(unbroken.model))
     for index, weight in enumerate(unbroken.model.parameters()):
@@ -152,6 +161,8 @@ def under_accelerate(folder, fsdp_state):
                     optimizer.zero_grad()
             if step == 1:
                 if not fsdp_state:
+                    with pytest.raises(ValueError, match="only one rank's share"):
+                        accelerator.save_state(folder)
                     inner.consolidate_state_dict()
                 accelerator.save_state(folder)
                 accelerator.wait_for_everyone()

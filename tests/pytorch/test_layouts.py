@@ -245,6 +245,16 @@ def refusals():
     optimizer = HybridMuon(Given(weights), group=distributed.new_group(backend="cuda:gloo"))
     optimizer.load_state_dict(optimizer.state_dict())
 
+    # A first step that overflows puts the check off.
+    model = Given({"w": weights["matrix"]})
+    optimizer = HybridMuon(model)
+    model.w.grad = torch.full_like(model.w, torch.inf)
+    with pytest.warns(RuntimeWarning):
+        optimizer.step()
+    model.w.grad = torch.full_like(model.w, 1 + rank)
+    with pytest.raises(ValueError, match="different gradients"):
+        optimizer.step()
+
     # Pipeline stages, and ranks that no one has averaged, are refused until they name their group.
     for name, scale, message in [(f"stage{rank}", 1, "differ in stage0"), ("w", rank, "gradients")]:
         model = Given({name: weights["matrix"]})

@@ -419,4 +419,7 @@ def test_layers_give_the_roles_and_the_splits():
     routes = HybridMuon(plain, heads=["out"]).routes
     assert [matrix.rows for matrix in routes["attention.in_proj_weight"].matrices] == [8, 8, 8]
     assert routes["out.weight"].reason == "output head"
+    for inner, route in [(lambda layer: layer, "adamw"), (nn.Sequential, "muon")]:
+        square = nn.Sequential(nn.Embedding(8, 8), inner(nn.Linear(8, 8, bias=False)))
+        assert [*HybridMuon(square).routes.values()][-1].to == route
     assert HybridMuon(Tied().named_parameters()).routes["table.weight"].to == "muon"

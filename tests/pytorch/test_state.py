@@ -177,6 +177,10 @@ def bad_states(layout):
         del first[0]["share"]
         with pytest.raises(ValueError, match="the state lacks rows"):
             optimizer.load_state_dict(first[0])
+    with pytest.raises(ValueError, match="not HybridMuon's state"):
+        optimizer.load_state_dict({} if rank else optimizer.state_dict())
+    with pytest.raises(ValueError, match="set by load_state_dict"):
+        optimizer.state = {}
     with pytest.raises(ValueError, match="shares are of different steps"):
         optimizer.load_state_dict(earlier if rank == 0 else optimizer.state_dict())
 

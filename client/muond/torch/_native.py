@@ -20,7 +20,7 @@ except ModuleNotFoundError as error:
 
 
 def _load(folder: Path) -> None:
-    advice = f"{REBUILD} builds it against this PyTorch"
+    advice = f"{REBUILD} builds it against this PyTorch, and leaves out the wheel's programs"
     if not (folder / "libmuond_torch.so").exists():
         raise ImportError(f"this muond was installed without muond.torch's C++ core; {advice}")
     built_for = (folder / "libmuond_torch.version").read_text().strip()

@@ -38,6 +38,8 @@ class _Running:
     # By name: the model's tensors that are not in the groups.
     others: dict[str, torch.Tensor]
     is_checked: bool = False
+    # Since the last step or load, on any rank.
+    is_gathered: bool = False
 
 
 class HybridMuon(torch.optim.Optimizer):
@@ -136,8 +138,7 @@ class HybridMuon(torch.optim.Optimizer):
         gradients = list(map(_gradient, self._routing.trained, tensors))
         if not running.is_checked:
             _guards.check_saving(running.layout)
-            _guards.check_reduced(running.layout, gradients)
-            running.is_checked = True
+            running.is_checked = _guards.check_reduced(running.layout, gradients)
         self._check_others(running)
         self._warn_of_a_lone_save(running)
 
@@ -161,7 +162,7 @@ class HybridMuon(torch.optim.Optimizer):
         torch.autograd.graph.increment_version(weights)
         counts["steps"] = number
         counts["skipped_steps"] += bool(report["non_finite"])
-        self._gathered = None
+        self._gathered, running.is_gathered = None, False
         # A GradScaler overflows on purpose, to find its scale.
         self._monitor.take_in(report, number, may_overflow=hasattr(self, "found_inf"))
 
@@ -178,7 +179,8 @@ class HybridMuon(torch.optim.Optimizer):
             if any(own.name == name for own in self._routing.trained):
                 raise ValueError(
                     f"the model's {name} is no longer the tensor that HybridMuon was given; make "
-                    "the optimizer after sharding the model"
+                    "the optimizer after sharding the model, and under FSDP2 before any forward "
+                    "pass or after model.reshard()"
                 )
             raise ValueError(
                 f"{name} was frozen when HybridMuon was made, and now has a gradient; to train it "
@@ -211,6 +213,8 @@ class HybridMuon(torch.optim.Optimizer):
         """
         for hook in self._optimizer_state_dict_pre_hooks.values():
             hook(self)
+        if self._running and self._running.layout.group and not self._running.is_gathered:
+            _guards.check_share_may_be_saved()
         groups, first = [], 0
         for group in self.param_groups:
             groups.append(group | {"params": list(range(first, first + len(group["params"])))})
@@ -234,6 +238,7 @@ class HybridMuon(torch.optim.Optimizer):
         """Gathers the whole state on the CPU of the group's rank `to`; with None, of every rank."""
         running = self._start()
         saved = running.session.gather(to)
+        running.is_gathered = True
         is_here = to in (None, running.layout.rank)
         self._gathered = self._state(running.layout).entries(saved, whole=True) if is_here else None
 
@@ -242,7 +247,12 @@ class HybridMuon(torch.optim.Optimizer):
         state_dict = dict(state_dict)
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, state_dict) or state_dict
-        groups = matching_groups(state_dict, self._routing.trained)
+        try:
+            groups = matching_groups(state_dict, self._routing.trained)
+        except ValueError as error:
+            if not self._is_on_meta():
+                self._refuse_on_all_ranks(str(error))
+            raise
         entries = [entry_in(state_dict["state"], key) for own in groups for key in own["params"]]
         if self._running is None and groups[0]["steps"] == 0:
             # There is nothing to take. Accelerate does this before it has placed the weights.
@@ -284,6 +294,13 @@ class HybridMuon(torch.optim.Optimizer):
         steps = running.layout.from_all_ranks(max(entry["step"] for entry in entries))
         self.param_groups[0]["steps"] = max(steps)
 
+    def _refuse_on_all_ranks(self, problem: str) -> None:
+        """Joins the load of the ranks whose state may be good, which would else wait for ever."""
+        running = self._start()
+        state = self._state(running.layout)
+        averages = self._routing.resolved["averages_momentum"]
+        state.load(running.session, state.entries(running.session.save()), averages, problem)
+
     def _load(self, entries: list[Entry], averages: bool, label: str | None) -> None:
         running = self._start()
         state = self._state(running.layout)
@@ -300,7 +317,7 @@ class HybridMuon(torch.optim.Optimizer):
                 "consolidate_state_dict()"
             )
         state.load(running.session, entries, averages, problem)
-        self._gathered = None
+        self._gathered, running.is_gathered = None, False
 
     def _tensors(self) -> list[torch.Tensor]:
         tensors = [tensor for group in self.param_groups for tensor in group["params"]]
@@ -358,7 +375,7 @@ class HybridMuon(torch.optim.Optimizer):
 
     @state.setter
     def state(self, value: Mapping[torch.Tensor, object]) -> None:
-        if value:
+        if value or self._running:
             raise ValueError("HybridMuon's state is set by load_state_dict")
 
     @property

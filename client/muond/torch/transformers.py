@@ -9,10 +9,7 @@ from muond.torch import HybridMuon
 
 
 class GatherState(TrainerCallback):
-    """Gathers the optimizer's state before each checkpoint, which one rank writes alone.
-
-    List it after any callback of your own that asks for a checkpoint.
-    """
+    """Gathers the optimizer's state before each checkpoint, which one rank writes alone."""
 
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if control.should_save:
