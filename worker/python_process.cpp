@@ -39,6 +39,8 @@ void PythonProcess::enter_for(const v1::Job& job) const {
   Command command{
       {python, "-u", "-c", kStart, fs::absolute(library.dli_fname), MUOND_VERSION, TORCH_VERSION}};
   command.arguments.insert(command.arguments.end(), command_.begin(), command_.end());
+  // The order of a set of strings must be the same on every rank, and after every restart.
+  command.environment["PYTHONHASHSEED"] = "0";
   remove_openmp_registration();
   // One that has come already is sent again, to wait for the interpreter.
   hold_back_user_signals(true);

@@ -46,7 +46,7 @@ def describe(model: Model, heads: Sequence[str] = (), roles: bool = True) -> lis
     for path, tensor in named:
         paths.setdefault(tensor, []).append(path)
     modules = dict(root.named_modules(remove_duplicate=False))
-    names = {path: _plain_name(path, modules) for own in paths.values() for path in own}
+    names = {path: plain_name(path, modules) for own in paths.values() for path in own}
     for pattern in heads:
         if not any(_is_named(name, pattern) for name in names.values()):
             raise ValueError(f"heads: {pattern} matches no parameter or module")
@@ -79,7 +79,7 @@ def named_tensors(model: Model) -> Iterator[tuple[str, torch.Tensor]]:
     if not isinstance(model, nn.Module):
         return iter(model)
     modules = dict(model.named_modules(remove_duplicate=False))
-    return ((_plain_name(path, modules), tensor) for path, tensor in model.named_parameters())
+    return ((plain_name(path, modules), tensor) for path, tensor in model.named_parameters())
 
 
 def _pairs(given: Iterable[Any]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -98,7 +98,7 @@ def _is_named(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern) or fnmatchcase(name, pattern + ".*")
 
 
-def _plain_name(path: str, modules: dict[str, nn.Module]) -> str:
+def plain_name(path: str, modules: dict[str, nn.Module]) -> str:
     """A layer of the user's own may be called `module`, so that goes only below a wrapper."""
     kept: list[str] = []
     parts = path.split(".")
@@ -153,8 +153,18 @@ def _head_modules(root: nn.Module) -> Iterator[nn.Module]:
     # Any other language model ends in a projection to its vocabulary.
     linears = [module for module in root.modules() if isinstance(module, nn.Linear)]
     sizes = {module.num_embeddings for module in root.modules() if isinstance(module, _EMBEDDINGS)}
-    if linears and linears[-1].out_features in sizes - {linears[-1].in_features}:
-        yield linears[-1]
+    if linears and (last := linears[-1]).out_features in sizes:
+        # A square one inside a block is hidden, and its size is a coincidence.
+        is_square = last.out_features == last.in_features
+        if not is_square or last in _outermost(root).children():
+            yield last
+
+
+def _outermost(module: nn.Module) -> nn.Module:
+    """The model within wrappers such as DDP's and torch.compile's."""
+    while len(children := list(module.children())) == 1:
+        module = children[0]
+    return module
 
 
 def _role(name: str, layers: list[nn.Module]) -> str:
@@ -171,7 +181,8 @@ def _role(name: str, layers: list[nn.Module]) -> str:
     if "Norm" in kind and not isinstance(layer, nn.Linear):
         return "norm"
     gates = [getattr(parent, own, None) for own in ("gate", "router", "shared_expert_gate")]
-    if kind.endswith("Router") or (hasattr(parent, "experts") and layer in gates):
+    is_router = kind.endswith("Router") or type(parent).__name__.endswith("TopKGating")
+    if is_router or (hasattr(parent, "experts") and layer in gates):
         return "router"
     if isinstance(layer, nn.modules.conv._ConvNd):
         return "convolution"

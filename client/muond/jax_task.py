@@ -43,6 +43,8 @@ class JaxTask(Task):
     `kernel` has its outputs last, as in Flax. The other arguments are a Task's.
     """
 
+    autocasts = False
+
     def __init__(
         self,
         parameters: Any,

@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, SupportsFloat
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, SupportsFloat
 
 if TYPE_CHECKING:
     import torch
@@ -46,6 +46,8 @@ class Task:
     heads: Sequence[str] = ()
     blocks: Sequence[str] = ()
     weight: float = 1.0
+    # Whether PyTorch's autocast reaches the loss.
+    autocasts: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         for name, data in (("train", self.train), ("validation", self.validation)):

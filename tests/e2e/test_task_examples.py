@@ -1,8 +1,11 @@
 """The tasks in configs/tasks: the same bits through faults, and a plain PyTorch loop's steps."""
 
 import json
+import os
+import re
 import runpy
 import shutil
+import subprocess
 
 import jax
 import numpy
@@ -15,6 +18,7 @@ from muond.tasks import Step, running
 from support.daemon import ROOT, changed
 from support.families import VOCAB, random_model
 from support.plain_loop import PlainLoop
+from support.tasks import task_job
 
 EXAMPLES = ROOT / "configs/tasks"
 STEPS = 6
@@ -103,6 +107,27 @@ def test_an_example(muond, tmp_path, name):
     if name != "force_field":
         samples = list(task.validation or [task.train[n] for n in range(36, 40)])
         assert alone["val_loss"] == pytest.approx(validation_loss(task, samples), rel=1e-4)
+
+
+def test_a_jax_tasks_bits_do_not_follow_the_hosts_cores(muond, tmp_path):
+    lines = """
+    def build():
+        own = {"kernel": np.random.randn(64, 64).astype("f") / 8, "bias": np.ones(64, "f")}
+        loss = lambda own, x, key: ((x @ own["kernel"] + own["bias"]) ** 2).mean()
+        return muond.JaxTask(own, torch.randn(6, 4096, 64), loss=loss)
+    """
+    job = task_job(tmp_path, lines, {"training.steps": 2, "resources.threads_per_rank": 1})
+    command = ["muonctl", "run", muond.write(job)]
+    one_core = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
+    first, second = (
+        subprocess.run(own, env=muond.env, capture_output=True, text=True, check=True)
+        for own in (command, one_core + command)
+    )
+    (fingerprint,) = re.findall(r"fingerprint (\w+)", first.stdout + first.stderr)
+    assert fingerprint in second.stdout + second.stderr
+    assert "does not reach a JAX loss" in muond.refusal(
+        changed(job, {"training.precision": "bf16"})
+    )
 
 
 def test_a_jax_tasks_gradients_are_pytorchs():

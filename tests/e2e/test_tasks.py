@@ -84,6 +84,25 @@ def test_eager_code_gives_the_same_bits_in_every_layout(muond, tmp_path):
     assert 4 * 2 <= module.seen <= 4 * 6 and module.level != 0
 
 
+def test_ranks_agree_on_the_order_of_a_set_and_a_wrapper_stays_out_of_the_export(muond, tmp_path):
+    lines = """
+    def plain():
+        return nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))
+
+    def loss(net, batch):
+        return (net(batch[0]) - list(set("abcdefghijklmnopqrstuvwxyz")).index("a")).square().mean()
+
+    def build():
+        from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+        return muond.Task(checkpoint_wrapper(plain()), samples(), loss=loss)
+    """
+    runs = [muond.train(task_job(tmp_path, lines, {"resources.ranks": n})) for n in (1, 2)]
+    assert muond.trajectory(runs[0]) == muond.trajectory(runs[1])
+    muond.ctl("export", runs[1]["id"], tmp_path / "out")
+    module = runpy.run_path(tmp_path / "mine.py")["plain"]()
+    module.load_state_dict(load_file(tmp_path / "out/model.safetensors"), strict=True)
+
+
 def test_several_threads_gather_a_gradient_in_one_order(muond, tmp_path):
     lines = """
     def loss(net, batch):
@@ -246,14 +265,30 @@ def test_an_interpreter_without_muond_is_named(own_muond, tmp_path):
     assert f"{tmp_path}/bare/bin/python cannot import muond" in refusal
 
 
-def test_sharded_weights_refuse_a_gradient_inside_the_loss(muond, tmp_path):
-    lines = """
-    def loss(net, batch):
-        x = batch[0].requires_grad_()
-        return torch.autograd.grad(net(x).sum(), x, create_graph=True)[0].square().mean()
-    """
-    run = muond.train(task_job(tmp_path, lines, {"resources.weights": "sharded"}), status=1)
-    assert "sharded cannot go with a loss that takes a gradient" in run["error"]
+@pytest.mark.parametrize(
+    ("body", "weights", "words"),
+    [
+        (
+            "x = batch[0].requires_grad_(); "
+            "return torch.autograd.grad(net(x).sum(), x, create_graph=True)[0].square().mean()",
+            "sharded",
+            "sharded cannot go with a loss that takes a gradient",
+        ),
+        (
+            "return net(batch[0]).mean() + sum(p.square().sum() for p in net.parameters())",
+            "sharded",
+            "a block's weights are empty outside it",
+        ),
+        (
+            "net.first.bias.data.mul_(muond.step().number); return net(batch[0]).mean()",
+            "replicated",
+            "its loss wrote to the parameter first.bias",
+        ),
+    ],
+)
+def test_a_loss_that_would_train_wrongly_fails_by_name(muond, tmp_path, body, weights, words):
+    job = task_job(tmp_path, f"def loss(net, batch): {body}", {"resources.weights": weights})
+    assert words in muond.train(job, status=1)["error"]
 
 
 def test_state_outside_the_buffers_gets_a_warning(muond, tmp_path):

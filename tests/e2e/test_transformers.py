@@ -8,6 +8,8 @@ import pytest
 import torch
 import transformers
 
+from muond._parameters import describe
+from muond._rank.fused import layouts
 from support import checkpoints
 from support.daemon import TINY_JOB, changed
 from support.families import GATED, INPUTS, LENGTH, TARGETS, TOKENS, job_for
@@ -82,6 +84,51 @@ def test_loss_gradients_routes_and_export(muond, tmp_path, family):
     muond.ctl("export", run["id"], tmp_path / "export")
     assert (tmp_path / "export/tokenizer.json").read_text() == "carried over"
     assert validation_loss(tmp_path / "export") == pytest.approx(run["val_loss"], rel=1e-6)
+
+
+FEW = {"num_local_experts": 2, "num_experts_per_tok": 2, "intermediate_size": 24}
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "layer", "pair"),
+    [
+        ("gpt_neox", {"intermediate_size": 8}, "query_key_value", (0, 1)),
+        ("bloom", {}, "query_key_value", (0, 1)),
+        ("falcon", {}, "query_key_value", (0, 1)),
+        ("falcon", {"multi_query": False}, "query_key_value", (0, 1)),
+        ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2}, "key_value", (0, 1)),
+        ("gpt2", {}, "c_attn", (0, 1)),
+        ("gpt_bigcode", {}, "c_attn", (0, 1)),
+        ("gpt_bigcode", {"multi_query": False}, "c_attn", (0, 1)),
+        ("mpt", {}, "Wqkv", (0, 1)),
+        ("codegen", {"rotary_dim": 4}, "qkv_proj", (0, 2)),
+        ("qwen3_next", {"num_experts": 0, "intermediate_size": 8}, "in_proj_qkvz", (2, 3)),
+        ("granitemoe", FEW, "input_linear", (0, 1)),
+        ("jetmoe", FEW | {"num_key_value_heads": 2, "kv_channels": 8}, "mlp.input_linear", (0, 1)),
+        ("llama4_text", FEW | {"num_key_value_heads": 2}, "experts.gate_up_proj", (0, 1)),
+    ],
+)
+def test_a_fused_projection_is_cut_where_the_model_cuts_it(family, keys, layer, pair):
+    """The model multiplies two of the parts, so zeros in either have the same effect."""
+    sizes = {"vocab_size": 16, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
+    config = transformers.AutoConfig.for_model(family, initializer_range=0.3, **sizes | keys)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    (weight,) = (p for name, p in model.named_parameters() if layer in name and p.dim() > 1)
+    layout, start = layouts(model)[weight], weight.clone()
+
+    def logits_without(part):
+        rows = layout.for_muon(start).clone(memory_format=torch.contiguous_format)
+        blocks = rows.flatten(0, -2).split(layout.blocks(weight.shape))
+        for block in blocks[part :: len(layout.parts)] if part is not None else ():
+            block.zero_()
+        weight.copy_(layout.for_module(rows))
+        return model(torch.arange(6)[None], use_cache=False).logits
+
+    first, second, whole = map(logits_without, (*pair, None))
+    assert weight.equal(start) and not first.allclose(whole, atol=1e-3)
+    torch.testing.assert_close(first, second)
+    assert {spec.role for spec in describe(model) if ".router." in spec.name} <= {"router"}
 
 
 def test_lora_trains_only_adapters_and_exports_them_merged_without_the_folder(muond, tmp_path):

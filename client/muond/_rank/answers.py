@@ -1,6 +1,7 @@
 """The calls that models/python/python_workload.cpp makes."""
 
 import json
+import os
 import re
 import time
 from collections.abc import Mapping
@@ -49,7 +50,7 @@ def _by_name(built: Any) -> dict[str, Task]:
 
 class Answers:
     def __init__(self) -> None:
-        self._key = "model"
+        self._key, self._is_sharded = "model", False
         self._batches: Batches | None = None
 
     def answer(self, name: str, about: str, tensors: Tensors) -> tuple[str, Tensors]:
@@ -57,11 +58,14 @@ class Answers:
             request = json.loads(about, object_pairs_hook=_sorted)
             reply, results = getattr(self, name)(tensors, **request) or ({}, [])
         except BaseException as error:
-            reply, results = {"failure": failures.describe(error, self._key)}, []
+            reply, results = {"failure": failures.describe(error, self._key, self._is_sharded)}, []
         return json.dumps(reply), results
 
     def build(self, _: Tensors, job: dict[str, Any], copy: str | None, trains: bool) -> Reply:
         self._steps = job["training"]["steps"]
+        self._is_sharded = job["resources"]["weights"] == "sharded"
+        # XLA would take a thread for each core that it sees, and their number moves its bits.
+        os.environ["PJRT_NPROC"] = str(torch.get_num_threads())
         if job["resources"]["device"] == "cpu" and torch.get_num_threads() > 1:
             # Threads would add the gradient of `x[indices]` in the order in which they arrive.
             torch.use_deterministic_algorithms(True)
@@ -89,6 +93,8 @@ class Answers:
         # Again, so that what the imports drew does not matter.
         seed_all(job["training"]["seed"])
         tasks = _by_name(function(**job["model"].get("args", {})))
+        if job["training"]["precision"] == "bf16" and not all(t.autocasts for t in tasks.values()):
+            raise Refusal("training.precision", "bf16 does not reach a JAX loss; cast within it")
         self._runner, self._batches = Runner(tasks, job), Batches(tasks, job)
         about = {
             "data": self._batches.sizes(),

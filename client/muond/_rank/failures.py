@@ -2,6 +2,7 @@
 
 import bdb
 import os
+import re
 import sys
 import traceback
 from concurrent.futures.process import BrokenProcessPool
@@ -31,7 +32,7 @@ def _traceback(error: BaseException) -> str:
     return "".join(summary.format())
 
 
-def describe(error: BaseException, key: str) -> dict[str, str]:
+def describe(error: BaseException, key: str, is_sharded: bool) -> dict[str, str]:
     """As models/python/interpreter.cpp reads it. `key` is the job's key that names the code."""
     if isinstance(error, KeyboardInterrupt | bdb.BdbQuit) and sys.stdin.isatty():
         os._exit(130)
@@ -45,6 +46,11 @@ def describe(error: BaseException, key: str) -> dict[str, str]:
         return {"kind": "out_of_memory", "message": message}
     if isinstance(error, ModuleNotFoundError):
         message += f"; install it for {sys.executable}, or name another interpreter in model.python"
+    if is_sharded and isinstance(error, RuntimeError) and re.search(r"[(\[]0[)\]]", message):
+        message += (
+            "; with resources.weights: sharded, a block's weights are empty outside it, and the "
+            "loss may use only what the block returns"
+        )
     text = _traceback(error)
     print(text, end="", file=sys.stderr)
     if len(text) > _LONGEST:

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 from muond._rank.failures import Refusal
+from muond._rank.fused import layouts
 from muond._rank.runner import Runner
-from muond._rank.tensors import Layout
 from muond.tasks import Task, step
 
 _NO_TARGET = -100
@@ -98,27 +98,6 @@ def _add_adapters(model: Any, lora: dict[str, Any]) -> Any:
     return peft.get_peft_model(model, config)
 
 
-def _layouts(model: nn.Module) -> dict[torch.Tensor, tuple[Layout, tuple[int, ...]]]:
-    """The matrices that transformers stores as [inputs, outputs], or with their blocks mixed."""
-    found: dict[torch.Tensor, tuple[Layout, tuple[int, ...]]] = {}
-    for name, module in model.named_modules():
-        if isinstance(module, transformers.pytorch_utils.Conv1D):
-            inputs, outputs = module.weight.shape
-            is_qkv = name.removesuffix(".base_layer").endswith("c_attn") and outputs == 3 * inputs
-            found[module.weight] = Layout(transposed=True), (inputs,) * 3 if is_qkv else ()
-        # transformers marks each stack of experts with these two.
-        elif hasattr(module, "is_transposed"):
-            transposed = bool(module.is_transposed)
-            for leaf, stack in module.named_parameters(recurse=False):
-                if stack.dim() == 3 and leaf == "gate_up_proj":
-                    layout = Layout(transposed, not getattr(module, "is_concatenated", True))
-                    half = stack.shape[2 if transposed else 1] // 2
-                    found[stack] = layout, (half,) * (2 * len(stack))
-                elif stack.dim() == 3:
-                    found[stack] = Layout(transposed), ()
-    return found
-
-
 class LanguageModel:
     def __init__(self, job: dict[str, Any], trains: bool, saved_config: str | None = None) -> None:
         """With `saved_config`, the weights are random, and the model's folder is not read."""
@@ -149,7 +128,7 @@ class LanguageModel:
         layers = model._no_split_modules or ()
         blocks = [name for name, module in model.named_modules() if type(module).__name__ in layers]
         task = Task(model.train(), [], loss=_loss, blocks=blocks)
-        self.runner = Runner({"": task}, job, _layouts(model))
+        self.runner = Runner({"": task}, job, layouts(model))
 
     def export(self, folder: Path) -> None:
         """Replaces the worker's file of the trained `state_dict` by the library's own files."""

@@ -18,6 +18,8 @@ from muond.tasks import Step, Task, running
 
 # A job with more shapes than this is better off without `model.compile`.
 _MOST_COMPILATIONS = 256
+# A write to a weight may change nothing at the first step, as when a teacher follows its student.
+_WATCHED_STEPS = 3
 
 
 def _default_loss(module: nn.Module, batch: Any) -> Any:
@@ -59,9 +61,9 @@ class Runner:
         self,
         tasks: Mapping[str, Task],
         job: dict[str, Any],
-        layouts: Mapping[torch.Tensor, tuple[Layout, tuple[int, ...]]] | None = None,
+        layouts: Mapping[torch.Tensor, Layout] | None = None,
     ) -> None:
-        """`layouts` has the matrices that Muon sees in another way, with their blocks' rows."""
+        """`layouts` has the matrices that Muon sees in another way."""
         self._tasks, self._job = tasks, job
         modules = {name: task.module for name, task in tasks.items()}
         is_one = len(set(modules.values())) == 1
@@ -70,11 +72,13 @@ class Runner:
         self.specs: list[Spec] = []
         self.weights: list[Weight] = []
         for number, spec in enumerate(self._describe()):
-            layout, rows = (layouts or {}).get(spec.tensor, (Layout(), spec.blocks))
+            layout = (layouts or {}).get(spec.tensor, Layout())
+            rows = spec.blocks if layout == Layout() else layout.blocks(spec.shape)
             shape = tuple(layout.for_muon(torch.empty(spec.shape, device="meta")).shape)
             self.specs.append(replace(spec, shape=shape, blocks=rows))
             self.weights.append(Weight(number, spec, layout))
         self.buffers = Buffers(self.root)
+        self._first_step: int | None = None
         self._blocks = {name: find_blocks(task.module, task.blocks) for name, task in tasks.items()}
         self.sharding = self._shard() if job["resources"]["weights"] == "sharded" else None
         # A pretrained module comes in eval mode. Any other keeps the modes that its parts have.
@@ -145,12 +149,16 @@ class Runner:
             module.training = mode
         if not step.training:
             self.root.eval()
+        self._first_step = self._first_step or step.number
+        is_watched = step.number < self._first_step + _WATCHED_STEPS
+        before = [weight.sample() for weight in self.weights] if is_watched else []
 
         total, targets, scalars = torch.zeros((), device=self._device, dtype=torch.float64), 0.0, {}
         for name, batch, samples in parts:
             seed = derive(self._job["training"]["seed"], "pass", name, step.training, index)
             seed_all(seed, self._device)
             loss, count, logged = self._forward(self._tasks[name], batch, samples, step)
+            self._check_unwritten(before)
             if name and count > 0:
                 logged["loss"] = loss.item() / count
             scalars |= {
@@ -161,6 +169,18 @@ class Runner:
             if backward:
                 self._backward(loss, count)
         return total, targets, scalars
+
+    def _check_unwritten(self, before: Sequence[torch.Tensor]) -> None:
+        """By the values, since a write through `.data` leaves no other trace."""
+        for spec, weight, then in zip(self.specs, self.weights, before, strict=False):
+            now = weight.sample()
+            # A sharded block's weights are empty but while it runs.
+            if len(now) == len(then) and not now.allclose(then, 0, 0, equal_nan=True):
+                raise Refusal(
+                    "model.entry",
+                    f"its loss wrote to the parameter {spec.name}, which no other rank would see; "
+                    "keep what the loss changes in a buffer",
+                )
 
     def _forward(
         self, task: Task, batch: Any, samples: int, step: Step

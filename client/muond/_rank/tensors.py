@@ -1,5 +1,6 @@
 """Ties a module's parameters and buffers to the worker's tensors."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from muond._parameters import Spec
+from muond._parameters import Spec, plain_name
 from muond._rank.failures import Refusal
+
+_SAMPLES = 64
 
 
 @dataclass(frozen=True)
@@ -16,16 +19,35 @@ class Layout:
     """How a module stores matrices that Muon sees as [outputs, inputs], block by block."""
 
     transposed: bool = False
-    # The outputs of two blocks alternate.
-    interleaved: bool = False
+    # The outputs are groups, each of so many of the first block's, then of the second's, and so on.
+    parts: tuple[int, ...] = ()
+
+    def fits(self, shape: Sequence[int]) -> bool:
+        return all(self.parts) and self._outputs(shape) % (sum(self.parts) or 1) == 0
+
+    def blocks(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """The row counts in Muon's view, through a whole stack."""
+        groups = self._outputs(shape) // (sum(self.parts) or 1)
+        return tuple(groups * part for part in self.parts) * math.prod(shape[:-2])
+
+    def moves_elements(self, shape: Sequence[int]) -> bool:
+        return self.transposed or (bool(self.parts) and sum(self.parts) != self._outputs(shape))
 
     def for_muon(self, x: torch.Tensor) -> torch.Tensor:
         x = x.mT if self.transposed else x
-        return x.unflatten(-2, (-1, 2)).transpose(-3, -2).flatten(-3, -2) if self.interleaved else x
+        if not self.parts or sum(self.parts) == x.shape[-2]:
+            return x
+        pieces = x.unflatten(-2, (-1, sum(self.parts))).split_with_sizes(self.parts, -2)
+        return torch.cat([piece.flatten(-3, -2) for piece in pieces], -2)
 
     def for_module(self, x: torch.Tensor) -> torch.Tensor:
-        x = x.unflatten(-2, (2, -1)).transpose(-3, -2).flatten(-3, -2) if self.interleaved else x
+        if self.parts and (groups := x.shape[-2] // sum(self.parts)) > 1:
+            blocks = x.split_with_sizes([groups * part for part in self.parts], -2)
+            x = torch.cat([own.unflatten(-2, (groups, -1)) for own in blocks], -2).flatten(-3, -2)
         return x.mT if self.transposed else x
+
+    def _outputs(self, shape: Sequence[int]) -> int:
+        return shape[-1 if self.transposed else -2]
 
 
 class Weight:
@@ -37,7 +59,9 @@ class Weight:
                 "model", f"{spec.name} is {spec.tensor.dtype}, and muond trains dense real numbers"
             )
         self._number, self.parameter, self.layout = number, spec.tensor, layout
-        self._is_copy = layout != Layout() or spec.tensor.dtype != torch.float32
+        self._is_copy = (
+            layout.moves_elements(spec.tensor.shape) or spec.tensor.dtype != torch.float32
+        )
         self._flat: torch.Tensor | None = None
 
     def initial_values(self, first: int, count: int) -> torch.Tensor:
@@ -68,6 +92,11 @@ class Weight:
         if self._is_copy:
             self._own.untyped_storage().resize_(0)
 
+    def sample(self) -> torch.Tensor:
+        """A few of the values that the module now sees."""
+        values = self.parameter.detach().flatten()
+        return values[:: len(values) // _SAMPLES + 1].clone()
+
     def _hand_over(self, parameter: torch.Tensor) -> None:
         gradient, parameter.grad = parameter.grad, None
         if gradient is not None:
@@ -82,9 +111,10 @@ class Buffers:
     def __init__(self, root: nn.Module) -> None:
         self._root = root
         self._places: dict[str, tuple[nn.Module, str]] = {}
-        for name, buffer in root.named_buffers(remove_duplicate=False):
-            path, _, leaf = name.rpartition(".")
-            owner = root.get_submodule(path)
+        modules = dict(root.named_modules(remove_duplicate=False))
+        for path, buffer in root.named_buffers(remove_duplicate=False):
+            place, _, leaf = path.rpartition(".")
+            name, owner = plain_name(path, modules), modules[place]
             if leaf in owner._non_persistent_buffers_set:
                 continue
             if buffer.is_complex() or buffer.layout != torch.strided:
