@@ -27,6 +27,8 @@ v1::Job experiment_of(v1::Job job) {
   job.mutable_training()->clear_optimizer_cpu_offload();
   job.mutable_data()->clear_workers();
   job.mutable_model()->clear_python();
+  // A job from before this key is deterministic.
+  if (!job.training().has_deterministic()) job.mutable_training()->set_deterministic(true);
   // Files may move. Their digest tells whether they are the same.
   job.mutable_model()->clear_from();
   job.mutable_data()->clear_train();

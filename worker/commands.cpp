@@ -62,6 +62,10 @@ v1::HostReport probe() {
 
 v1::KernelReport check(const std::string& name) {
   const c10::Device device = name == "cuda" ? c10::Device(at::kCUDA, 0) : at::kCPU;
+  // With the kernels that a job takes by default.
+  v1::Job job;
+  job.mutable_resources()->set_threads_per_rank(1);
+  prepare_process(job, device);
   v1::KernelReport report;
   const ops::SelfCheck in_use = ops::check_kernels(device);
   report.set_results(in_use.count);

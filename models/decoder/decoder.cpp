@@ -1,6 +1,5 @@
 #include "models/decoder/decoder.h"
 
-#include <ATen/ops/_grouped_mm.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/dropout.h>
@@ -191,15 +190,13 @@ at::Tensor Decoder::experts_in_turn(const Layout::Layer& layer, const at::Tensor
   return at::cat(parts);
 }
 
-// The counts stay on the device, so the host never waits for it.
 at::Tensor Decoder::experts_at_once(const Layout::Layer& layer, const at::Tensor& tokens,
                                     const at::Tensor& counts) const {
-  const at::Tensor ends = counts.cumsum(0, at::kInt);
   const auto product = [&](const at::Tensor& x, const auto& choose) {
     std::vector<at::Tensor> matrices;
     matrices.reserve(layer.mlps.size());
     for (const Layout::Mlp& mlp : layer.mlps) matrices.push_back(weights_[choose(mlp).weight]);
-    return at::_grouped_mm(x, at::stack(matrices).mT(), ends);
+    return ops::grouped_linear(x, at::stack(matrices), counts);
   };
   const at::Tensor gate =
       product(tokens, [](const auto& mlp) { return mlp.gate.value_or(mlp.up); });

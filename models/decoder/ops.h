@@ -26,6 +26,11 @@ struct Weight {
 [[nodiscard]] at::Tensor linear(const at::Tensor& x, const Weight& weight,
                                 const at::Tensor& addend = {});
 
+// In one product, for BF16: x W' with the i-th matrix of `stack` for the next `counts[i]` rows of
+// x. The counts stay on the device, so the host never waits for it.
+[[nodiscard]] at::Tensor grouped_linear(const at::Tensor& x, const at::Tensor& stack,
+                                        const at::Tensor& counts);
+
 // The row of `padding_token`, if that is not negative, gets no gradient.
 [[nodiscard]] at::Tensor embed(const at::Tensor& tokens, const Weight& table,
                                std::int64_t padding_token);

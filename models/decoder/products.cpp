@@ -1,5 +1,6 @@
 // The operators that read a Weight.
 
+#include <ATen/ops/_grouped_mm.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/embedding.h>
@@ -200,6 +201,10 @@ at::Tensor linear(const at::Tensor& x, const Weight& weight, const at::Tensor& a
   const at::Tensor rows = addend.dim() == 1 ? addend.expand({x.numel() / x.size(-1), -1})
                                             : addend.contiguous().flatten(0, -2);
   return apply_linears(x, {weight}, rows).front();
+}
+
+at::Tensor grouped_linear(const at::Tensor& x, const at::Tensor& stack, const at::Tensor& counts) {
+  return at::_grouped_mm(x, stack.mT(), counts.cumsum(0, at::kInt));
 }
 
 at::Tensor embed(const at::Tensor& tokens, const Weight& table, std::int64_t padding_token) {

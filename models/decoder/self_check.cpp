@@ -2,6 +2,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/embedding.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/nll_loss.h>
@@ -105,6 +106,18 @@ void check_operators(Checker& checker, c10::Device device) {
       });
 }
 
+// The first expert has no rows.
+void check_grouped_product(Checker& checker, c10::Device device) {
+  const at::Tensor counts = at::arange(3, at::device(device).dtype(at::kLong)).mul(23);
+  checker.check(
+      "the experts' product", {{69, 64}, {3, 48, 64}},
+      [&](const Tensors& x, Tensors&) { return grouped_linear(x[0], x[1], counts); },
+      [](const Tensors& x, Tensors&) {
+        return at::cat({at::linear(x[0].narrow(0, 0, 23), x[1][1]),
+                        at::linear(x[0].narrow(0, 23, 46), x[1][2])});
+      });
+}
+
 void check_symmetric_product(Checker& checker, c10::Device device) {
   const at::Tensor x = checker.draw({2, 1100, 40});
   const at::Tensor out = x.new_empty({2, 1100, 1100});
@@ -122,6 +135,8 @@ SelfCheck check_kernels(c10::Device device) {
     Checker checker(device, type, result);
     check_operators(checker, device);
     check_symmetric_product(checker, device);
+    if (type == at::kBFloat16 && (device.is_cpu() || uses_trial_kernels()))
+      check_grouped_product(checker, device);
   }
   return result;
 }

@@ -73,6 +73,8 @@ class Inspection {
       if (!report.failed_on_trial().empty()) {
         add("trial kernels", Finding::skipped,
             fmt::format("they are off, and must stay so: {}", names(report.failed_on_trial())));
+      } else if (device == "cuda") {
+        add("trial kernels", Finding::ok, "they agree with plain ATen too");
       }
     } catch (const Error& error) {
       add(topic, Finding::failed, error.what());

@@ -8,7 +8,6 @@ median `step_ms` and `optimizer_ms`, as muond defines them, and the peak memory 
 """
 
 import contextlib
-import functools
 import json
 import resource
 import statistics
@@ -19,7 +18,6 @@ import time
 import torch
 import transformers
 from torch import distributed
-from torch.optim import _muon
 
 from support import peer_muon
 
@@ -58,35 +56,6 @@ class Either(torch.nn.Module):
         return self.losses[compiled](tokens)
 
 
-class Muon:
-    """torch.optim.Muon, which sees a stack of experts as its matrices.
-
-    Compiled, it is that optimizer's whole update of one matrix. That is done once for each shape,
-    where compiling `step` would take minutes for every hundred matrices.
-    """
-
-    def __init__(self, parameters):
-        self.parameters = parameters
-        self.matrices = [m for p in parameters for m in p.detach().view(-1, *p.shape[-2:])]
-        self.optimizer = torch.optim.Muon(self.matrices)
-        keys = {key: value for key, value in self.optimizer.defaults.items() if key != "params"}
-        update = functools.partial(_muon._single_tensor_muon, has_complex=False, **keys)
-        self.update = torch.compile(update, dynamic=False)
-
-    @torch.no_grad()
-    def step(self, compiled):
-        gradients = [g for p in self.parameters for g in p.grad.view(-1, *p.shape[-2:])]
-        for matrix, gradient in zip(self.matrices, gradients, strict=True):
-            matrix.grad = gradient
-        if compiled and self.optimizer.state:
-            for matrix in self.matrices:
-                momentum = self.optimizer.state[matrix]["momentum_buffer"]
-                self.update([matrix.detach()], [matrix.grad.detach()], [momentum])
-        else:
-            self.optimizer.step()
-        self.optimizer.zero_grad()
-
-
 class Trainer:
     def __init__(self, job):
         self.training, self.length = job["training"], job["data"]["sequence_length"]
@@ -99,7 +68,7 @@ class Trainer:
             for name, p in trained.items()
             if p.dim() > 1 and (".layers." in name or ".h." in name) and "mlp.gate." not in name
         }
-        self.muon = Muon([p for name, p in trained.items() if name in hidden])
+        self.muon = peer_muon.Muon([p for name, p in trained.items() if name in hidden])
         rest = [p for name, p in trained.items() if name not in hidden]
         self.adamw = torch.optim.AdamW([{"params": rest}], fused=True)
         self.wrapped = self.model

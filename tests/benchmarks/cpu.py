@@ -1,4 +1,7 @@
-"""muond against baseline.py and against itself, in turns, at one thread per rank."""
+"""muond against baseline.py and against itself, in turns, at one thread per rank.
+
+On a processor without BF16 instructions, set PEER_MUON=fp32; see support/peer_muon.py.
+"""
 
 import argparse
 import os

@@ -1,15 +1,17 @@
-"""The optimizer step on one GPU, against torch.optim.Muon with fused AdamW.
+"""The optimizer step on one GPU, against fused AdamW with torch.optim.Muon, eager or compiled.
 
 Both sides start from FP32 gradients on the device and end with FP32 weights, and both clip.
 """
 
-import statistics
+import functools
 import sys
 import time
 
 import torch
 
 from support.core import Rank, muond_core
+from support.peer_muon import Muon
+from support.turns import in_turns, ratios, spread
 
 ROUNDS = 5
 # So high that the gradients, which both sides share, stay as they are.
@@ -44,20 +46,20 @@ MODELS = {
 }
 
 
-def torch_step(weights, gradients, with_muon):
+def torch_step(weights, gradients, with_muon, compiled=False):
     parameters = {name: torch.nn.Parameter(weight.clone()) for name, weight in weights.items()}
     for name, parameter in parameters.items():
         parameter.grad = gradients[name]
     hidden = [p for name, p in parameters.items() if with_muon and "matrix" in name]
     rest = [p for name, p in parameters.items() if not (with_muon and "matrix" in name)]
-    optimizers = [torch.optim.AdamW(rest, fused=True)] + (
-        [torch.optim.Muon(hidden)] if hidden else []
-    )
+    adamw = torch.optim.AdamW(rest, fused=True)
+    muon = Muon(hidden) if hidden else None
 
     def step():
         torch.nn.utils.clip_grad_norm_(parameters.values(), MAX_GRAD_NORM)
-        for optimizer in optimizers:
-            optimizer.step()
+        adamw.step()
+        if muon:
+            muon.step(compiled)
 
     return step
 
@@ -75,12 +77,16 @@ def muond_step(weights, gradients, with_muon):
     return step
 
 
-def milliseconds(step):
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    step()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) * 1000
+def timed(step):
+    def measure():
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(STEPS_PER_ROUND):
+            step()
+            torch.cuda.synchronize()
+        return {"ms": (time.perf_counter() - start) * 1000 / STEPS_PER_ROUND}
+
+    return measure
 
 
 def compare(shapes, with_muon):
@@ -88,31 +94,33 @@ def compare(shapes, with_muon):
         {name: 0.02 * torch.randn(shape, device="cuda") for name, shape in shapes.items()}
         for _ in range(2)
     )
+    makers = {"eager": torch_step, "muond": muond_step}
+    if with_muon:
+        makers["compiled"] = functools.partial(torch_step, compiled=True)
     steps, peaks = {}, {}
-    for side in (torch_step, muond_step):
+    for side, make in makers.items():
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
-        steps[side] = side(weights, gradients, with_muon)
+        steps[side] = make(weights, gradients, with_muon)
         for _ in range(3):
             steps[side]()
         peaks[side] = (torch.cuda.max_memory_allocated() - before) / 1e9
-    times = {side: [] for side in steps}
-    for _ in range(ROUNDS):
-        for side, step in steps.items():
-            times[side] += [milliseconds(step) for _ in range(STEPS_PER_ROUND)]
-    theirs, ours = (statistics.median(times[side]) for side in steps)
+    found = in_turns({side: timed(step) for side, step in steps.items()}, ROUNDS)
+    ours = found.pop("muond")
+    fastest = min(found, key=lambda side: found[side].median("ms"))
     if "--profile" in sys.argv and with_muon:
         with torch.profiler.profile() as profile:
-            steps[muond_step]()
+            steps["muond"]()
         print(profile.key_averages().table("self_device_time_total", row_limit=16))
     return (
-        f"PyTorch {theirs:.1f} ms, muond {ours:.1f} ms: {theirs / ours:.2f} times as fast; "
-        f"weights, state and workspace {peaks[torch_step]:.2f} GB against {peaks[muond_step]:.2f} "
-        "GB"
+        f"PyTorch, {fastest}, {found[fastest].median('ms'):.1f} ms, muond {ours.median('ms'):.1f} "
+        f"ms: {spread(ratios(found[fastest], ours, 'ms'))} times as fast; weights, state and "
+        f"workspace {peaks[fastest]:.2f} GB against {peaks['muond']:.2f} GB"
     )
 
 
 if __name__ == "__main__":
+    torch.compiler.config.recompile_limit = 64
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     for model, shapes in MODELS.items():
         print(f"{model}, Muon + AdamW: {compare(shapes, True)}")

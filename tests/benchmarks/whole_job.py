@@ -78,13 +78,15 @@ def compare(name, daemon, trial, job):
     )
     print("  " + ", ".join(f"{key} {own.median(key):.1f}" for key in PHASES), flush=True)
     loose = changed(job, {"training.deterministic": False})
-    for form, side in {
+    sides = {
+        "default": ours(daemon, job),
         "not deterministic": ours(daemon, loose),
         "with the trial kernels": ours(trial, job),
-    }.items():
-        print(
-            f"  {form}: {own.median('step_ms') / side()['step_ms']:.2f} times as fast", flush=True
-        )
+    }
+    found = in_turns(sides, ROUNDS)
+    default = found.pop("default")
+    for form, side in found.items():
+        print(f"  {form}: {spread(ratios(default, side, 'step_ms'))} times as fast", flush=True)
     print_profile(daemon, job)
 
 

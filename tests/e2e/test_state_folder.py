@@ -82,7 +82,8 @@ def test_runs_without_a_record_are_recovered_from_their_other_files(own_muond):
     recover(own_muond)
     runs = {run["name"]: run for run in own_muond.json("list")["runs"]}
     assert (runs["finished"]["state"], runs["paused"]["state"]) == ("succeeded", "paused")
-    resumed = own_muond.resume(runs["paused"], {"data.train": str(fixture / "text.txt")})
+    keys = {"data.train": str(fixture / "text.txt"), "training.deterministic": True}
+    resumed = own_muond.resume(runs["paused"], keys)
     assert resumed["loss"] == pytest.approx(runs["finished"]["loss"], rel=1e-4)
 
 

@@ -1,9 +1,10 @@
-"""torch.optim.Muon works in BF16, which a processor with AVX2 alone emulates many times slower.
+"""torch.optim.Muon, as the benchmarks' baseline.
 
-A ratio against that says little about muond, so with PEER_MUON=fp32 the benchmarks' baseline does
-the same products in FP32.
+It works in BF16, which a processor with AVX2 alone emulates many times slower. A ratio against
+that says little about muond, so with PEER_MUON=fp32 it does the same products in FP32.
 """
 
+import functools
 import os
 
 import torch
@@ -24,3 +25,32 @@ def _in_fp32(gradient, coefficients, steps, eps):
 def choose_precision():
     if os.environ.get("PEER_MUON") == "fp32":
         _muon._zeropower_via_newtonschulz = _in_fp32
+
+
+class Muon:
+    """torch.optim.Muon, which sees a stack of experts as its matrices.
+
+    Compiled, it is that optimizer's whole update of one matrix. That is done once for each shape,
+    where compiling `step` would take minutes for every hundred matrices.
+    """
+
+    def __init__(self, parameters):
+        self.parameters = parameters
+        self.matrices = [m for p in parameters for m in p.detach().view(-1, *p.shape[-2:])]
+        self.optimizer = torch.optim.Muon(self.matrices)
+        keys = {key: value for key, value in self.optimizer.defaults.items() if key != "params"}
+        update = functools.partial(_muon._single_tensor_muon, has_complex=False, **keys)
+        self.update = torch.compile(update, dynamic=False)
+
+    @torch.no_grad()
+    def step(self, compiled):
+        gradients = [g for p in self.parameters for g in p.grad.view(-1, *p.shape[-2:])]
+        for matrix, gradient in zip(self.matrices, gradients, strict=True):
+            matrix.grad = gradient
+        if compiled and self.optimizer.state:
+            for matrix in self.matrices:
+                momentum = self.optimizer.state[matrix]["momentum_buffer"]
+                self.update([matrix.detach()], [matrix.grad.detach()], [momentum])
+        else:
+            self.optimizer.step()
+        self.optimizer.zero_grad()
