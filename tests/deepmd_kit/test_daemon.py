@@ -34,6 +34,8 @@ def job_of(muond, config, frames=16):
 
 def test_one_fingerprint_on_any_ranks_and_a_checkpoint_that_dp_test_reads(muond):
     held = {"training.validation_data": {"systems": ["other"], "batch_size": 2, "numb_btch": 2}}
+    held["validating"] = {"full_validation": True}
+    (best := muond.folder / "best.ckpt-10.t-1.pt").touch()
     job = changed(job_of(muond, changed(CONFIG, held)), {"training.batch_size": 3})
     alone = muond.train(job)
     assert alone["warnings"] == [] and alone["scalars"]["val_rmse_f"] > 0
@@ -48,6 +50,8 @@ def test_one_fingerprint_on_any_ranks_and_a_checkpoint_that_dp_test_reads(muond)
     command(muond, "export", run["id"], "model.pt")
     # The energies' mean is -1.4 eV an atom, so a model without its statistics is far off.
     assert energy_error(muond.folder, "model.pt") < 0.2
+    command(muond, "job", "input.json", "next.json", "--init-model", "model.pt")
+    assert best.exists() and not (muond.folder / "input_v2_compat.json").exists()
 
 
 def test_the_steps_are_those_of_dp_train(muond):

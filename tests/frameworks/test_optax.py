@@ -92,6 +92,14 @@ def test_sharded_matrices_are_orthogonalized_whole_and_stay_sharded(axis_type):
             assert array.sharding.is_equivalent_to(sharding, array.ndim), name
 
 
+def test_apply_if_finite_skips_a_step_of_bf16_weights():
+    weights, steps = random_run(SHAPES, steps=3)
+    weights = jax.tree.map(lambda weight: weight.astype(jnp.bfloat16), weights)
+    steps[1]["a.w"][0, 0] = np.inf
+    guarded, _ = train(optax.apply_if_finite(hybrid_muon(MUON), 2), weights, steps)
+    assert_same_bits(guarded[::2], train(hybrid_muon(MUON), weights, steps[::2])[0])
+
+
 def test_all_state_goes_through_orbax(tmp_path):
     weights, steps = random_run(SHAPES, steps=8)
     weights["b.w"] = weights["b.w"].astype(jnp.bfloat16)

@@ -14,7 +14,12 @@ import muond
 from muond._programs import FOLDER, environment
 
 ENTRY = "muond.deepmd.task:build"
-_NOT_UNDER_THE_DAEMON = ("enable_ema", "change_bias_after_training", "zero_stage")
+_NOT_UNDER_THE_DAEMON = (
+    "training.enable_ema",
+    "training.change_bias_after_training",
+    "training.zero_stage",
+    "validating.full_validation",
+)
 
 
 def _job(path: Path, options: dict[str, Any]) -> dict[str, Any]:
@@ -24,16 +29,21 @@ def _job(path: Path, options: dict[str, Any]) -> dict[str, Any]:
     from muond.deepmd import task
 
     device = "cuda" if torch.cuda.is_available() and os.getenv("DEVICE") != "cpu" else "cpu"
-    text, folder = json.dumps(j_loader(path)), os.getcwd()
+    given = j_loader(path)
+    text, folder = json.dumps(given), os.getcwd()
     trainer, config = task.prepare(text, folder, device, options)
     if trainer.opt_type != "HybridMuon":
         raise ValueError(f"optimizer.type is {trainer.opt_type}; the daemon takes HybridMuon")
     validates = task.task_of(trainer).validation is not None
-    for key in filter(config["training"].get, _NOT_UNDER_THE_DAEMON):
-        print(f"warning: training.{key} has no effect under the daemon", file=sys.stderr)
+    for key in _NOT_UNDER_THE_DAEMON:
+        section, name = key.split(".")
+        if config.get(section, {}).get(name):
+            print(f"warning: {key} has no effect under the daemon", file=sys.stderr)
 
     def block(name: str) -> dict[str, Any]:
-        return {key: value for key, value in config[name].items() if value is not None}
+        """With upstream's defaults, but for those that a job does not have or heed."""
+        unwanted = {"num_steps", "scale_by_worker"} - given.get(name, {}).keys()
+        return {k: v for k, v in config[name].items() if v is not None and k not in unwanted}
 
     return {
         "name": path.stem,
@@ -106,7 +116,7 @@ def export(words: list[str]) -> None:
     text, folder, _ = (given.pop(key) for key in ("input", "folder", "device"))
     wrapper = task.prepare(text, folder, "cpu", given)[0].wrapper
     wrapper.load_state_dict(state | {"_extra_state": wrapper.get_extra_state()})
-    torch.save({"model": wrapper.state_dict()}, destination)
+    torch.save({"model": wrapper.state_dict(), "optimizer": None}, destination)
 
 
 COMMANDS = {"job": write_job, "export": export}

@@ -1,8 +1,10 @@
 """An input.json as a muond task. DeePMD-kit's own trainer prepares the model, loss and data."""
 
 import os
+import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -38,14 +40,24 @@ def prepare(text: str, folder: str, device: str, options: Mapping[str, Any]) -> 
             super().__init__(config, *data, **keywords)
             found.append((self, config))
 
+        def _create_full_validators(self, **_: Any) -> tuple[None, None]:
+            """Upstream's would delete the best checkpoints of earlier runs from the folder."""
+            return None, None
+
         def run(self) -> None:
             pass
+
+    update = main.update_deepmd_input
+
+    def without_a_dump(config: Any, **keywords: Any) -> Any:
+        return update(config, **keywords | {"dump": None})
 
     os.chdir(folder)
     unset = dict.fromkeys(("init_model", "restart", "finetune", "init_frz_model"))
     with (
         tempfile.TemporaryDirectory() as scratch,
         mock.patch.object(main.training, "Trainer", Prepared),
+        mock.patch.object(main, "update_deepmd_input", without_a_dump),
         mock.patch.dict(os.environ),
     ):
         os.environ.pop("LOCAL_RANK", None)  # It would start a process group.
@@ -55,28 +67,38 @@ def prepare(text: str, folder: str, device: str, options: Mapping[str, Any]) -> 
     return found[0]
 
 
-class _Draws:
-    """Batches as upstream deals them: a branch and a system by their probabilities, then frames.
+def _draw(branch: str, loader: Any) -> Sample:
+    """A batch as upstream deals it: a system by its probability, and then frames.
 
-    Upstream's loaders keep a position. These are drawn under the micro-batch's seed instead.
+    Upstream's loaders keep a position. This is drawn under the micro-batch's seed instead.
     """
+    number = int(loader.sampler.weights.cpu().multinomial(1))
+    own = loader.dataset.dataloaders[number]
+    with torch.device("cpu"):
+        frames = torch.randperm(len(own.dataset))[: own.batch_size].tolist()
+        return branch, own.collate_fn([own.dataset[frame] for frame in frames]) | {"sid": number}
 
-    def __init__(self, loaders: Mapping[str, Any], chances: Mapping[str, float], count: int):
-        self._loaders, self._count = loaders, count
-        self._chances = torch.tensor([chances[branch] for branch in loaders], device="cpu")
+
+@dataclass
+class _Draws:
+    """`count` batches, of which the i-th is from the branch `choose(i)`."""
+
+    loaders: Mapping[str, Any]
+    choose: Callable[[int], str]
+    count: int
 
     def __len__(self) -> int:
-        return self._count
+        return self.count
 
-    def __getitem__(self, _: int) -> Sample:
-        branch, loader = list(self._loaders.items())[int(self._chances.multinomial(1))]
-        number = int(loader.sampler.weights.cpu().multinomial(1))
-        own = loader.dataset.dataloaders[number]
-        with torch.device("cpu"):
-            frames = torch.randperm(len(own.dataset))[: own.batch_size].tolist()
-            return branch, own.collate_fn([own.dataset[frame] for frame in frames]) | {
-                "sid": number
-            }
+    def __getitem__(self, index: int) -> Sample:
+        branch = self.choose(index)
+        return _draw(branch, self.loaders[branch])
+
+
+def _prefix(branch: str) -> str:
+    """DeePMD-kit takes any name for a branch, and `muond.log` does not."""
+    name = re.sub(r"[^\w.-]", "_", branch, flags=re.ASCII)[:32]
+    return f"{name}/" if re.match("(?!val_)[A-Za-z]", name) else f"branch_{name}/"
 
 
 def _by_branch(trainer: Any, value: Any) -> dict[str, Any]:
@@ -91,9 +113,10 @@ def task_of(trainer: Any) -> muond.Task:
         isinstance(own, torch.utils.data.DataLoader) for own in [*train.values(), *held.values()]
     ):
         raise NotImplementedError("under the daemon, systems are npy or HDF5, and not LMDB")
-    chances = dict(zip(train, trainer.model_prob if trainer.multi_task else [1.0], strict=True))
+    chances = torch.tensor(trainer.model_prob if trainer.multi_task else [1.0], device="cpu")
     counts = _by_branch(trainer, trainer.valid_numb_batch)
-    validation = _Draws(held, chances, sum(counts[branch] for branch in held)) if held else None
+    turns = [branch for branch in held for _ in range(counts[branch])]
+    validation = _Draws(held, turns.__getitem__, len(turns)) if turns else None
 
     def loss(wrapper: Any, samples: list[Sample]) -> tuple[torch.Tensor, int]:
         now, losses = muond.step(), []
@@ -108,12 +131,12 @@ def task_of(trainer: Any) -> muond.Task:
             if inputs:
                 _, own, more = wrapper(**inputs, cur_lr=now.lr_muon, label=labels, task_key=branch)
                 losses.append(own)
-                prefix = f"{branch}/" if trainer.multi_task else ""
+                prefix = _prefix(branch) if trainer.multi_task else ""
                 muond.log(**{prefix + k: v for k, v in more.items() if "l2_" not in k and v == v})
         return sum(losses, torch.zeros(())), len(losses)
 
     batches = sum(own.dataset.total_batch for own in train.values())
-    data = _Draws(train, chances, batches)
+    data = _Draws(train, lambda _: list(train)[int(chances.multinomial(1))], batches)
     return muond.Task(trainer.wrapper, data, validation, loss=loss, collate=list)
 
 
