@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.dlpack import from_dlpack
 
 from muond.tasks import Dataset, Task, log, step
 
@@ -20,7 +21,7 @@ def _to_jax(value: Any) -> Any:
 
 def _to_torch(array: Any) -> torch.Tensor:
     # A copy, since muond may add to a gradient, and JAX's arrays must not change.
-    return torch.from_dlpack(array).clone()
+    return from_dlpack(array).clone()
 
 
 def _is_kernel(name: str) -> bool:

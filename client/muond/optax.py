@@ -1,6 +1,6 @@
 """The hybrid Muon + AdamW optimizer as an optax transformation. It needs no compiled part."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 try:
@@ -48,6 +48,9 @@ def _is_sparse(node: object) -> bool:
     return hasattr(node, "todense")
 
 
+_Update = Callable[..., tuple[Tree, HybridMuonState]]
+
+
 def _by_name(tree: Tree) -> dict[str, Array]:
     """A tree's leaves, in its order. None is no leaf."""
     found: dict[str, Array] = {}
@@ -71,7 +74,7 @@ def _routes(settings: Settings, params: Tree) -> Routes:
 
 
 def _type_of(leaf: Array) -> str:
-    return jnp.result_type(leaf).name
+    return str(jnp.result_type(leaf).name)
 
 
 def _init(settings: Settings, params: Tree) -> HybridMuonState:
@@ -185,7 +188,9 @@ def hybrid_muon(
     return transform
 
 
-def _on_any_mesh(update: Any, gradients: Tree, state: HybridMuonState, params: Tree) -> Any:
+def _on_any_mesh(
+    update: _Update, gradients: Tree, state: HybridMuonState, params: Tree
+) -> tuple[Tree, HybridMuonState]:
     """On a mesh with explicit axes, lets the compiler place the batches of matrices.
 
     JAX refuses to infer how a product over a sharded dimension is sharded.
@@ -197,7 +202,9 @@ def _on_any_mesh(update: Any, gradients: Tree, state: HybridMuonState, params: T
     shardings = jax.tree.map(
         lambda leaf: jax.NamedSharding(mesh, jax.typeof(leaf).sharding.spec), (params, state)
     )
-    automatic = jax.sharding.auto_axes(update, axes=mesh.explicit_axes, out_sharding=shardings)
+    automatic: _Update = jax.sharding.auto_axes(
+        update, axes=mesh.explicit_axes, out_sharding=shardings
+    )
     return automatic(gradients, state, params)
 
 

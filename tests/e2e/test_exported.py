@@ -72,6 +72,7 @@ def test_a_convolutional_classifier_with_dropout(muond, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_two_tasks_with_forces_share_one_descriptor(muond, tmp_path):
     models, job = example("potential", tmp_path)
     check_same_bits(muond, job)

@@ -70,7 +70,13 @@ def validation_loss(task, samples):
     return (found[0] / found[1] if isinstance(found, tuple) else found).item()
 
 
-@pytest.mark.parametrize("name", ON_MUON)
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name == "digits_resnet" else pytest.param(name, marks=pytest.mark.slow)
+        for name in ON_MUON
+    ],
+)
 def test_an_example(muond, tmp_path, name):
     job, notes = watched_job(name, tmp_path), tmp_path / "notes"
     (notes / "keep").touch()

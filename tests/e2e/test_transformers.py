@@ -57,7 +57,10 @@ def as_muon_sees(name, gradient):
     return gradient.mT if name.endswith("experts.down_proj") else gradient
 
 
-@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize(
+    "family",
+    [name if name in MATRICES else pytest.param(name, marks=pytest.mark.slow) for name in MODELS],
+)
 def test_loss_gradients_routes_and_export(muond, tmp_path, family):
     model = random_model(family)
     job = job_for(model, tmp_path)

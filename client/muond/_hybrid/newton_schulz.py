@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from muond._hybrid.arrays import Array, Arrays
 from muond._hybrid.settings import Muon
@@ -63,7 +64,7 @@ def _function(muon: Muon, gram_schedule: bool) -> Method:
         return Method(_POLAR_105, muon.eps, add_eps=True)
     if given == "polar_express":
         return Method(_NAMED[given], muon.eps, add_eps=True, norm_factor=1.02)
-    steps = _JORDAN if given == "jordan" else _NAMED.get(given, given)
+    steps: Any = _JORDAN if given == "jordan" else _NAMED.get(given, given)
     if not isinstance(steps[0], tuple):
         steps = (steps,) * muon.ns_steps
     return Method(steps, muon.eps, add_eps=muon.preset == "dion")

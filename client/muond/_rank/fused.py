@@ -12,7 +12,7 @@ from muond._rank.tensors import Layout
 def _of_attention(layer: str, owner: Any, rows: int, cols: int) -> Layout | None:
     """`layer` is the name under which `owner` holds the projection."""
     if layer in ("query_key_value", "c_attn"):
-        head = getattr(owner, "head_dim", None) or getattr(owner, "head_size", 0)
+        head: int = getattr(owner, "head_dim", 0) or getattr(owner, "head_size", 0)
         if getattr(owner, "new_decoder_architecture", False):
             return Layout(parts=(owner.num_heads // owner.num_kv_heads * head, head, head))
         if getattr(owner, "multi_query", False):
@@ -54,7 +54,7 @@ def _layout(path: str, tensor: torch.Tensor, modules: dict[str, nn.Module]) -> L
 
 def layouts(model: nn.Module) -> dict[torch.Tensor, Layout]:
     modules = dict(model.named_modules())
-    found = {}
+    found: dict[torch.Tensor, Layout] = {}
     for path, tensor in model.named_parameters():
         layout = _layout(path, tensor, modules) if tensor.dim() > 1 else None
         if layout is not None and layout.fits(tensor.shape):

@@ -59,9 +59,10 @@ def _unknown_keys(keys: dict[str, Any], config: Any) -> list[str]:
 
 
 def _load(folder: str, config: Any) -> Any:
-    model, found = transformers.AutoModelForCausalLM.from_pretrained(
+    loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
         folder, config=config, dtype=torch.float32, output_loading_info=True
     )
+    model, found = loaded
     if missing := sorted(found["missing_keys"]):
         raise Refusal(
             "model.from", f"it has no {', '.join(missing[:3])}, which would start at random"

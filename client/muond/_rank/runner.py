@@ -153,7 +153,8 @@ class Runner:
         is_watched = step.number < self._first_step + _WATCHED_STEPS
         before = [weight.sample() for weight in self.weights] if is_watched else []
 
-        total, targets, scalars = torch.zeros((), device=self._device, dtype=torch.float64), 0.0, {}
+        total, targets = torch.zeros((), device=self._device, dtype=torch.float64), 0.0
+        scalars: dict[str, tuple[float, float]] = {}
         for name, batch, samples in parts:
             seed = derive(self._job["training"]["seed"], "pass", name, step.training, index)
             seed_all(seed, self._device)
