@@ -106,7 +106,7 @@ MUOND_AVX512_BF16 __attribute__((flatten)) void multiply_tile(const Factors& fro
     }
 #pragma GCC unroll 8
     for (int i = 0; i < kTileRows; ++i)
-      __builtin_prefetch(from.rows[i] + at + from.ahead + 2 * i * (from.step - 1), 0, 2);
+      __builtin_prefetch(from.rows[i] + at + from.ahead + (from.step - 1) * 2 * i, 0, 2);
     const std::int64_t end = at + std::min(kLanes, from.words - first) * from.step;
     for (; at != end; at += from.step, right += kLanes) {
       __m512 columns[Vectors];
