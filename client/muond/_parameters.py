@@ -37,8 +37,9 @@ def describe(model: Model, heads: Sequence[str] = (), roles: bool = True) -> lis
     Raises ValueError.
     """
     root = model if isinstance(model, nn.Module) else nn.Module()
+    # Some wrappers override this, and give names that are no paths to their modules.
     named = (
-        model.named_parameters(remove_duplicate=False)
+        nn.Module.named_parameters(model, remove_duplicate=False)
         if isinstance(model, nn.Module)
         else _pairs(model)
     )
@@ -79,7 +80,9 @@ def named_tensors(model: Model) -> Iterator[tuple[str, torch.Tensor]]:
     if not isinstance(model, nn.Module):
         return iter(model)
     modules = dict(model.named_modules(remove_duplicate=False))
-    return ((plain_name(path, modules), tensor) for path, tensor in model.named_parameters())
+    return (
+        (plain_name(path, modules), tensor) for path, tensor in nn.Module.named_parameters(model)
+    )
 
 
 def _pairs(given: Iterable[Any]) -> Iterator[tuple[str, torch.Tensor]]:

@@ -96,8 +96,11 @@ def test_apply_if_finite_skips_a_step_of_bf16_weights():
     weights, steps = random_run(SHAPES, steps=3)
     weights = jax.tree.map(lambda weight: weight.astype(jnp.bfloat16), weights)
     steps[1]["a.w"][0, 0] = np.inf
-    guarded, _ = train(optax.apply_if_finite(hybrid_muon(MUON), 2), weights, steps)
-    assert_same_bits(guarded[::2], train(hybrid_muon(MUON), weights, steps[::2])[0])
+    guarded = optax.apply_if_finite(hybrid_muon(MUON), 2)
+    step, held = stepper(guarded), (weights, guarded.init(weights))
+    for gradients in steps:
+        held = step(*held, gradients)
+    assert_same_bits([held[0]], train(hybrid_muon(MUON), weights, steps[::2])[0][1:])
 
 
 def test_all_state_goes_through_orbax(tmp_path):
