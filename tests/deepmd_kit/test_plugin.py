@@ -16,7 +16,7 @@ SMALL = changed(
         "model": {
             "type_map": ["O", "H"],
             "descriptor": {"type": "se_e2_a", "sel": [2, 4], "rcut": 3.0, "neuron": [4, 8],
-                           "axis_neuron": 2, "seed": 1},
+                           "axis_neuron": 2, "type_one_side": True, "seed": 1},
             "fitting_net": {"neuron": [8], "seed": 2},
         },
         "training.numb_steps": 4, "training.save_freq": 2, "training.disp_freq": 1,
@@ -31,8 +31,7 @@ TABLE = "muond's HybridMuon:"
 def installed(tmp_path_factory):
     """An environment that has the package as pip installs it, and not the checkout's."""
     target = tmp_path_factory.mktemp("installed")
-    flags = ["--no-deps", "--no-build-isolation", "--no-index", "--target", target]
-    python(target, "-m", "pip", "install", *flags, ROOT / "client")
+    python(target, "-m", "pip", "install", "--no-deps", "--target", target, ROOT / "client")
     others = [own for own in os.environ["PYTHONPATH"].split(":") if not own.startswith(str(ROOT))]
     return {"PYTHONPATH": ":".join([str(target), *others])}
 

@@ -37,6 +37,7 @@ class Eager(Net):
         self.table = nn.Embedding(5, 6, sparse=True)
         self.register_buffer("seen", torch.zeros((), dtype=torch.long))
         self.register_buffer("level", torch.zeros(()))
+        self.register_buffer("view", torch.arange(4.0)[1:])
 
     def forward(self, x):
         self.seen += len(x)
@@ -45,7 +46,7 @@ class Eager(Net):
             if index != len(x) % 3:
                 x = x + layer(nn.functional.dropout(x, 0.3, self.training))
         if len(x) > 3:
-            self.level = self.level + x.detach().float().mean()
+            self.level = self.level + x.float().mean()
         return (self.head(x) + self.twin(x)).float() * self.scale.sum().float()
 
 def loss(net, rows):

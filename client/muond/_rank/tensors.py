@@ -132,11 +132,14 @@ class Buffers:
     def bind(self, of_step: Sequence[torch.Tensor], device: torch.device) -> None:
         self._of_step = of_step
         for buffer in self._root.buffers():
-            buffer.data = buffer.data.to(device)
+            buffer.data = buffer.data.to(device).contiguous()
 
     def rewind(self) -> None:
-        for buffer, values in zip(self.values(), self._of_step, strict=True):
-            buffer.detach_().copy_(values)
+        for (owner, leaf), values in zip(self._places.values(), self._of_step, strict=True):
+            # The last pass may have left its graph there.
+            if getattr(owner, leaf).requires_grad:
+                setattr(owner, leaf, getattr(owner, leaf).detach())
+            getattr(owner, leaf).copy_(values)
 
     def changed(self) -> dict[int, torch.Tensor]:
         found = {}
