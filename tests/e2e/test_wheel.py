@@ -101,7 +101,7 @@ def test_the_python_client_starts_the_wheels_daemon_without_path(user, venv):
 
 def test_muond_torch_trains_with_no_daemon_and_no_mpi(user):
     shutil.copy(ROOT / "configs/pytorch/plain_loop.py", user.folder)
-    assert "step 100: loss 0.0" in user.shell("python plain_loop.py", hiding=NO_MPI)
+    assert "step 300: loss 0.0" in user.shell("python plain_loop.py", hiding=NO_MPI)
 
 
 def test_a_python_task_trains_in_the_environments_own_interpreter(user):
