@@ -112,7 +112,7 @@ def whole_step(daemon, rounds, precision="fp32"):
     against_peer(f"whole step in {precision}", daemon, job, rounds)
 
 
-def smollm(daemon, rounds):
+def smollm(daemon, rounds, lora=None):
     import huggingface_hub
 
     files = ["config.json", "model.safetensors"]
@@ -125,8 +125,12 @@ def smollm(daemon, rounds):
         "training.batch_size": 2,
         "training.micro_batch_size": 1,
     }
-    for name, method in {"LoRA": {"model.lora": {"rank": 8}}, "full": {}}.items():
-        against_peer(f"SmolLM2, {name}", daemon, changed(WHOLE, keys | method), rounds)
+    title = f"SmolLM2, {'LoRA' if lora else 'all weights'}"
+    against_peer(title, daemon, changed(WHOLE, keys | {"model.lora": lora}), rounds)
+
+
+def smollm_lora(daemon, rounds):
+    smollm(daemon, rounds, {"rank": 8})
 
 
 def itself(daemon, rounds):
@@ -221,7 +225,7 @@ def growth(daemon, _):
 if __name__ == "__main__":
     parts = {
         part.__name__: part
-        for part in (optimizer, whole_step, itself, bf16, smollm, first_step, growth)
+        for part in (optimizer, whole_step, itself, bf16, smollm, smollm_lora, first_step, growth)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; default: all")

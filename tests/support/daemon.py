@@ -47,7 +47,7 @@ def changed(job, keys):
         block = job
         for name in path:
             block = block.setdefault(name, {})
-        block[last] = value
+        block[last] = copy.deepcopy(value)
         if value is None:
             del block[last]
     return job
