@@ -26,7 +26,11 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     if name in ("torch", "optax", "keras"):
-        return importlib.import_module(f"muond.{name}")
+        try:
+            return importlib.import_module(f"muond.{name}")
+        except ImportError as error:
+            # pickle asks every module for `torch`, and bears no other error.
+            raise AttributeError(f"muond.{name} cannot be imported: {error}") from error
     if name == "JaxTask":
         from muond.jax_task import JaxTask
 

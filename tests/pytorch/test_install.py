@@ -44,6 +44,12 @@ assert "libmuond_mpi" not in open("/proc/self/maps").read()
     assert "libmuond_optimizer" in needed and not re.search("python|mpi|grpc|proto|sqlite", needed)
 
 
+def test_without_the_core_muond_has_no_attribute_torch(tmp_path):
+    code = "import muond; assert not hasattr(muond, 'torch'); muond.torch"
+    printed = python("-c", code, status=1, env=os.environ | {"MUOND_LIBRARIES": str(tmp_path)})
+    assert "AttributeError: muond.torch cannot be imported: this muond was installed" in printed
+
+
 @pytest.mark.parametrize(
     ("version", "message"),
     [
