@@ -90,6 +90,8 @@ class Workload {
   // Elements `first` to `first + count` of a parameter before training, as FP32 on the CPU.
   [[nodiscard]] virtual at::Tensor initial_values(int parameter, std::int64_t first,
                                                   std::int64_t count) const = 0;
+  // No call of `initial_values` follows.
+  virtual void drop_initial_values() const {}
 
   // The tensors beside the weights that passes may change, with their names, on the CPU.
   [[nodiscard]] virtual std::vector<std::pair<std::string, at::Tensor>> initial_buffers() const {

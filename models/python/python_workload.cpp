@@ -87,6 +87,7 @@ class PythonWorkload final : public Workload {
                       {{{"parameter", parameter}, {"first", first}, {"count", count}}})
         .tensors.at(0);
   }
+  void drop_initial_values() const override { ask_python("drop_initial_values", {Json::object()}); }
   [[nodiscard]] std::vector<std::pair<std::string, at::Tensor>> initial_buffers() const override {
     return buffers_;
   }

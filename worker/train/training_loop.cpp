@@ -261,6 +261,7 @@ void run_attempt(const RunFolder& folder, const v1::Attempt& attempt, DaemonLink
       host, device, manifest != nullptr ? &manifest->environment() : nullptr, warnings);
   Engine engine(job, *workload, environment, device, host, on_device);
   engine.start_from(start);
+  workload->drop_initial_values();
 
   std::optional<v1::Checkpoint> loaded;
   if (manifest != nullptr && !start.is_origin)

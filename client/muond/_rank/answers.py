@@ -127,6 +127,10 @@ class Answers:
     def initial_values(self, _: Tensors, parameter: int, first: int, count: int) -> Reply:
         return {}, [self._runner.weights[parameter].initial_values(first, count)]
 
+    def drop_initial_values(self, _: Tensors) -> None:
+        for weight in self._runner.weights:
+            weight.drop_initial_values()
+
     def bind(self, tensors: Tensors, weights: int) -> None:
         self._runner.bind(tensors[:weights], tensors[weights:])
 

@@ -62,6 +62,7 @@ class Weight:
         self._is_copy = (
             layout.moves_elements(spec.tensor.shape) or spec.tensor.dtype != torch.float32
         )
+        self._shape = spec.tensor.shape
         self._flat: torch.Tensor | None = None
 
     def initial_values(self, first: int, count: int) -> torch.Tensor:
@@ -69,12 +70,13 @@ class Weight:
             self._flat = self.layout.for_muon(self.parameter.detach()).reshape(-1)
         return self._flat[first : first + count].to("cpu", torch.float32)
 
+    def drop_initial_values(self) -> None:
+        self._flat, self.parameter.data = None, self.parameter.new_empty(0)
+
     def bind(self, weight: torch.Tensor) -> None:
-        """Frees the values that the module was built with."""
-        self._flat, self._weight = None, weight.data
-        self._own = self._weight
+        self._own = self._weight = weight.data
         if self._is_copy:
-            self._own = weight.new_empty(self.parameter.shape, dtype=self.parameter.dtype)
+            self._own = weight.new_empty(self._shape, dtype=self.parameter.dtype)
         self.parameter.grad, self.parameter.data = None, self._own
         if self.parameter.requires_grad_(weight.requires_grad).requires_grad:
             self.parameter.register_post_accumulate_grad_hook(self._hand_over)
