@@ -146,6 +146,12 @@ void read_muon(Block& block, ResolvedKeys& to) {
   block.read("lr", to.rates.muon);
   block.read("weight_decay", muon.weight_decay);
   block.read("momentum", muon.momentum);
+  if (const IValue* pairs = block.find("momentum_warmup")) {
+    Block warmup("muon.momentum_warmup", *pairs);
+    warmup.read("from", muon.momentum_warmup.emplace().from);
+    warmup.read("steps", muon.momentum_warmup->steps);
+    warmup.refuse_the_rest();
+  }
   block.read("nesterov", muon.nesterov);
   block.read("dampening", muon.dampening);
   if (double divisor = 0; block.read("lr_adjust", divisor) && divisor > 0) {
@@ -185,12 +191,16 @@ RouteRule read_rule(const std::string& name, const IValue& pairs) {
   Block block(name, pairs);
   RouteRule rule;
   const bool has_match = block.read("match", rule.match);
-  const bool has_route = block.read("to", rule.to);
+  rule.keeps_route = !block.read("to", rule.to);
   block.read("split", rule.split);
   block.read("heads", rule.heads);
   block.read("view", rule.view);
+  block.read("lr_scale", rule.lr_scale);
+  block.read("weight_decay", rule.weight_decay);
   block.refuse_the_rest();
-  require(has_match && has_route, name, " needs both match and to");
+  require(
+      has_match && (!rule.keeps_route || rule.lr_scale || rule.weight_decay), name,
+      " needs both match and to; a rule with lr_scale or weight_decay may leave out the second");
   return rule;
 }
 

@@ -88,6 +88,9 @@ void Session::set_masters(const Values& values) {
     if (own.kind != kMasterKind) continue;
     assign(own, values(own.parameter, own.first_row * own.values.size(1), own.values.numel()));
   }
+  for (const PieceState& own : state_.pieces) {
+    if (own.average.defined()) own.average.copy_(own.master);
+  }
 }
 
 void Session::start(const Values& values) {
@@ -111,9 +114,10 @@ void Session::load(const std::vector<SavedParameter>& saved, const RowIndex& row
     return "";
   });
   for (const StateRows& own : state_.rows(plan_.shards)) {
-    if (!carried[own.parameter].takes(own.kind)) continue;
-    assign(own, rows.read(own.kind, parameters()[own.parameter].spec.name,
-                          own.first_row * own.values.size(1), own.values.numel()));
+    const std::string& name = parameters()[own.parameter].spec.name;
+    const std::optional<std::string_view> kind = carried[own.parameter].source(own.kind, rows);
+    if (!kind) continue;
+    assign(own, rows.read(*kind, name, own.first_row * own.values.size(1), own.values.numel()));
   }
   for (std::size_t index = 0; const Carried& own : carried) {
     SharedState& shared = state_.shared[index++];
@@ -140,7 +144,7 @@ void Session::check_fit(const std::vector<Carried>& carried, const RowIndex& row
   std::map<int, std::set<std::string_view>> kinds;
   for (const StateRows& own : state_.rows(plan_.shards)) {
     kinds[own.parameter].insert(own.kind);
-    if (!carried[own.parameter].takes(own.kind)) continue;
+    if (carried[own.parameter].source(own.kind, rows) != own.kind) continue;
     const Parameter& parameter = parameters()[own.parameter];
     const std::int64_t cols = own.values.size(1);
     const auto [saved_rows, saved_cols] = rows.extent(own.kind, parameter.spec.name);
@@ -244,6 +248,8 @@ StepReport Session::step(const Rates& rates, const StepExtras& extras) {
   weights_.publish(active);
 
   const at::Tensor collapsed = context_.comm.sum(own_collapsed);
+  // The sum has waited for the device, so the host may now read masters that it holds.
+  if (plan_.settings.average_decay) update_average(*plan_.settings.average_decay);
   for (const auto* flag = collapsed.const_data_ptr<std::int64_t>();
        const Matrix& matrix : plan_.shards.matrices) {
     if (*flag++ != 0 && (report.collapsed.empty() || report.collapsed.back() != matrix.tensor)) {
@@ -253,6 +259,23 @@ StepReport Session::step(const Rates& rates, const StepExtras& extras) {
   report.newton_schulz_ms = muon_.newton_schulz_ms();
   if (probe) report.health = probe->finish(active, gradient_squares_, rates.muon, rates.adam);
   return report;
+}
+
+// Products and a sum, each rounded: `lerp` may fuse them in one part of a piece and not in another.
+void Session::update_average(double decay) {
+  for (const PieceState& own : state_.pieces) {
+    if (own.average.defined()) own.average.mul_(decay).add_(own.master.mul(1 - decay));
+  }
+}
+
+void Session::swap_average() {
+  for (const PieceState& own : state_.pieces) {
+    if (!own.average.defined()) continue;
+    const at::Tensor master = own.master.clone();
+    own.master.copy_(own.average);
+    own.average.copy_(master);
+  }
+  publish_masters();
 }
 
 void Session::scale_rows(const std::map<int, at::Tensor>& factors,
@@ -305,13 +328,17 @@ std::vector<bool> Session::measure_gradients(double divisor, StepReport& report)
   return active;
 }
 
-void Session::update_adam(const std::vector<bool>& active, double lr, double gradient_factor) {
+void Session::update_adam(const std::vector<bool>& active, double group_lr,
+                          double gradient_factor) {
   const AdamSettings& adam = plan_.settings.optimizer.adam;
   std::vector<AdamOp> ops;
   for (const int index : own_pieces_) {
     const int tensor = plan_.shards.pieces[index].tensor;
-    const Route route = plan_.parameters[tensor].route;
-    if (!active[tensor] || route == Route::kMuon) continue;
+    const Parameter& parameter = plan_.parameters[tensor];
+    if (!active[tensor] || parameter.route == Route::kMuon) continue;
+    const double lr = group_lr * parameter.lr_scale;
+    const double decay =
+        parameter.weight_decay.value_or(parameter.route == Route::kAdamw ? adam.weight_decay : 0);
     const PieceState& own = state_.pieces[index];
     const auto updates = static_cast<double>(state_.shared[tensor].updates);
     ops.push_back({
@@ -329,7 +356,7 @@ void Session::update_adam(const std::vector<bool>& active, double lr, double gra
         .step_size = static_cast<float>(lr / (1 - std::pow(adam.beta1, updates))),
         .root_correction = static_cast<float>(std::sqrt(1 - std::pow(adam.beta2, updates))),
         .eps = static_cast<float>(adam.eps),
-        .retained = static_cast<float>(route == Route::kAdamw ? 1 - lr * adam.weight_decay : 1),
+        .retained = static_cast<float>(1 - lr * decay),
         .cautious = plan_.settings.optimizer.cautious_weight_decay,
         .cautious_by_sign = plan_.settings.optimizer.dialect == Dialect::kBurn,
     });

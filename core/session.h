@@ -112,6 +112,10 @@ class Session {
   StepReport step_held(std::span<const at::Tensor> weights, std::span<const at::Tensor> gradients,
                        const Rates& rates, const StepExtras& extras = {});
 
+  // Exchanges the masters and their average, and publishes. Call it again before anything but
+  // `hold_weights`.
+  void swap_average();
+
   [[nodiscard]] const SessionPlan& plan() const { return plan_; }
   [[nodiscard]] const std::vector<Parameter>& parameters() const { return plan_.parameters; }
   [[nodiscard]] std::int64_t own_state_bytes() const;
@@ -130,7 +134,8 @@ class Session {
   void release_held_weights();
   void borrow_cut_rows();
   void scale_rows(const std::map<int, at::Tensor>& factors, const std::vector<bool>& active);
-  void update_adam(const std::vector<bool>& active, double lr, double gradient_factor);
+  void update_adam(const std::vector<bool>& active, double group_lr, double gradient_factor);
+  void update_average(double decay);
 
   SessionPlan plan_;
   at::Device device_;

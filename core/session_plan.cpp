@@ -72,7 +72,10 @@ SessionPlan::SessionPlan(const std::vector<ParameterSpec>& specs, SessionSetting
   for (const Parameter& p : parameters) {
     const bool trainable = p.route != Route::kFrozen;
     const int moments = p.route == Route::kMuon ? 1 : 2;
-    tensors.push_back({p.rows, p.cols, p.matrix_rows, trainable ? 1 + moments : 1, trainable});
+    const bool is_averaged = trainable && settings.average_decay;
+    tensors.push_back({p.rows, p.cols, p.matrix_rows,
+                       1 + (trainable ? moments : 0) + (is_averaged ? 1 : 0), trainable,
+                       is_averaged});
   }
   PlanOptions options = plan_options(settings, world_size);
   for (const auto& [tensor, counts] : settings.fixed_rows)

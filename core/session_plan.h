@@ -27,6 +27,8 @@ struct SessionSettings {
   // By parameter, if the weights are another trainer's. Frozen ones then have no rows, and FP32
   // ones no masters.
   std::vector<Holding> holdings;
+  // Keeps an average of the masters, which after each step keeps this share. Not with holdings.
+  std::optional<double> average_decay;
 };
 
 // What one rank's part of a session takes, leaving out the model's own weights and gradients.

@@ -40,6 +40,9 @@ void check_muon(const MuonSettings& muon) {
     require(std::isfinite(a + b + c), "muon.ns_triples must be finite");
   above_zero("muon.eps", muon.eps);
   if (muon.normuon_beta2) below_one("muon.normuon_beta2", *muon.normuon_beta2);
+  if (!muon.momentum_warmup) return;
+  below_one("muon.momentum_warmup.from", muon.momentum_warmup->from);
+  at_least("muon.momentum_warmup.steps", static_cast<double>(muon.momentum_warmup->steps), 1);
 }
 
 void check_rule(const RouteRule& rule, bool use_muon) {
@@ -47,9 +50,16 @@ void check_rule(const RouteRule& rule, bool use_muon) {
   const auto views = std::ranges::count(
       std::array{!rule.split.empty(), rule.heads.has_value(), rule.view.has_value()}, true);
   require(views <= 1, name, " takes only one of split, heads and view");
-  require(views == 0 || rule.to == Route::kMuon, name,
+  const auto goes_to = [&](Route route) { return !rule.keeps_route && rule.to == route; };
+  require(views == 0 || goes_to(Route::kMuon), name,
           ": split, heads and view go with the Muon route");
-  require(use_muon || rule.to != Route::kMuon, name, ": the Muon route needs use_muon");
+  require(use_muon || !goes_to(Route::kMuon), name, ": the Muon route needs use_muon");
+  at_least((name + ": lr_scale").c_str(), rule.lr_scale.value_or(1), 0);
+  at_least((name + ": weight_decay").c_str(), rule.weight_decay.value_or(0), 0);
+  require(!goes_to(Route::kFrozen) || !(rule.lr_scale || rule.weight_decay), name,
+          ": a frozen parameter takes no lr_scale or weight_decay");
+  require(!goes_to(Route::kAdam) || !rule.weight_decay, name,
+          ": the adam route has no decay; send it to adamw");
   require(rule.view != StackView::kLeaveToAdamw, name, ": view is slice or flat");
   require(rule.heads.value_or(1) >= 1, name, ": heads must be at least 1, not ",
           rule.heads.value_or(1));

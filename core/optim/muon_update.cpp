@@ -180,20 +180,22 @@ at::Tensor MuonUpdate::run(const std::vector<bool>& active, double lr, double gr
 
 void MuonUpdate::update_momentum(std::span<const MuonPiece> pieces, double gradient_factor) const {
   const MuonSettings& muon = context_.settings.muon;
-  const double weight = averages_momentum(context_.settings.dialect) ? 1 - muon.momentum : 1;
   std::vector<MomentumOp> ops;
   for (const MuonPiece& own : pieces) {
-    const bool first = context_.state.shared[context_.plan.pieces[own.index].tensor].updates == 1;
+    const std::int64_t update =
+        context_.state.shared[context_.plan.pieces[own.index].tensor].updates;
+    const double momentum = momentum_at(muon, update);
+    const double weight = averages_momentum(context_.settings.dialect) ? 1 - momentum : 1;
     ops.push_back({
         .count = own.direction.numel(),
         .gradient = context_.gradients.gradient(own.index).const_data_ptr<float>(),
         .momentum = context_.state.pieces[own.index].momentum.data_ptr<float>(),
         .direction = elements_of(own.direction),
         .gradient_factor = static_cast<float>(gradient_factor),
-        .keep = static_cast<float>(muon.momentum),
-        .take = static_cast<float>(first ? weight : weight * (1 - muon.dampening)),
+        .keep = static_cast<float>(momentum),
+        .take = static_cast<float>(update == 1 ? weight : weight * (1 - muon.dampening)),
         .from_gradient = static_cast<float>(muon.nesterov ? weight : 0),
-        .from_momentum = static_cast<float>(muon.nesterov ? muon.momentum : 1),
+        .from_momentum = static_cast<float>(muon.nesterov ? momentum : 1),
     });
   }
   context_.kernels.run(ops);
@@ -229,7 +231,7 @@ void MuonUpdate::orthogonalize_wave(const Wave& wave, const std::vector<bool>& a
 }
 
 void MuonUpdate::apply(std::span<const int> matrices, std::span<const MuonPiece> pieces,
-                       double lr) const {
+                       double group_lr) const {
   const MuonSettings& muon = context_.settings.muon;
   std::vector<at::Tensor> neuron_scales;
   if (muon.normuon_beta2)
@@ -239,6 +241,8 @@ void MuonUpdate::apply(std::span<const int> matrices, std::span<const MuonPiece>
   for (std::size_t i = 0; i < pieces.size(); ++i) {
     const int index = pieces[i].index;
     const Matrix& matrix = context_.plan.matrices[context_.plan.pieces[index].matrix];
+    const Parameter& parameter = context_.parameters[matrix.tensor];
+    const double lr = group_lr * parameter.lr_scale;
     const std::vector<float>& scores = context_.state.shared[matrix.tensor].magma_scores;
     const double damping = muon.magma ? magma_damping(scores[matrix.index_in_tensor]) : 1;
     ops.push_back({
@@ -248,10 +252,10 @@ void MuonUpdate::apply(std::span<const int> matrices, std::span<const MuonPiece>
         .update = elements_of(pieces[i].update),
         .step_size =
             static_cast<float>(lr * update_scale(muon, matrix.rows, matrix.cols) * damping),
-        .retained = static_cast<float>(1 - lr * muon.weight_decay),
+        .retained = static_cast<float>(1 - lr * parameter.weight_decay.value_or(muon.weight_decay)),
         .cautious = context_.settings.cautious_weight_decay,
         .neuron_scale = neuron_scales.empty() ? nullptr : neuron_scales[i].const_data_ptr<float>(),
-        .neuron_size = neuron_size(context_.parameters[matrix.tensor]),
+        .neuron_size = neuron_size(parameter),
     });
   }
   context_.kernels.run(ops);

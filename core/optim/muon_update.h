@@ -60,7 +60,8 @@ class MuonUpdate {
 
   void update_momentum(std::span<const MuonPiece> pieces, double gradient_factor) const;
   void orthogonalize_wave(const Wave& wave, const std::vector<bool>& active, StepProbe* probe);
-  void apply(std::span<const int> matrices, std::span<const MuonPiece> pieces, double lr) const;
+  void apply(std::span<const int> matrices, std::span<const MuonPiece> pieces,
+             double group_lr) const;
 
   StepContext context_;
   std::vector<Wave> waves_;

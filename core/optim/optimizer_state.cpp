@@ -15,6 +15,7 @@ std::vector<StateRows> OptimizerState::rows(const ShardPlan& plan) const {
     add(kMomentumKind, pieces[index].momentum);
     add(kVarianceKind, pieces[index].variance);
     add(kNeuronVarianceKind, pieces[index].neuron_variance);
+    add(kAverageKind, pieces[index].average);
   }
   return all;
 }
@@ -39,6 +40,7 @@ OptimizerState allocate_state(const OptimizerSettings& settings,
     if (parameter.route == Route::kFrozen) continue;
     own.master = zeros();
     own.momentum = zeros();
+    if (plan.tensors[piece.tensor].is_averaged) own.average = zeros();
     if (parameter.route != Route::kMuon) {
       own.variance = zeros();
     } else if (settings.muon.normuon_beta2) {

@@ -19,6 +19,7 @@ struct PieceState {
   at::Tensor momentum;         // Muon's momentum, or Adam's first moment.
   at::Tensor variance;         // Adam's second moment.
   at::Tensor neuron_variance;  // NorMuon's mean squares, on the CPU.
+  at::Tensor average;          // Of the master, over the steps.
 };
 
 // A parameter's few numbers that every rank keeps.
@@ -50,9 +51,10 @@ inline constexpr std::string_view kMasterKind = "master";
 inline constexpr std::string_view kMomentumKind = "momentum";
 inline constexpr std::string_view kVarianceKind = "variance";
 inline constexpr std::string_view kNeuronVarianceKind = "neuron_variance";
+inline constexpr std::string_view kAverageKind = "ema";
 
 // The one place that allocates state, for a fresh start and for a load alike. All of it has its
-// starting value, except that the masters are left to the caller, and frozen pieces have none.
+// starting value, except that masters and averages are left to the caller. Frozen pieces have none.
 [[nodiscard]] OptimizerState allocate_state(const OptimizerSettings& settings,
                                             const std::vector<Parameter>& parameters,
                                             const ShardPlan& plan, int rank,

@@ -115,7 +115,10 @@ Choice by_rule(const RoutingSettings& settings, const RouteRule& rule) {
 Choice choose_for(const std::string& name, const ParameterSpec& spec,
                   const RoutingSettings& settings) {
   for (const RouteRule& rule : settings.rules) {
-    if (matches(rule, name)) return by_rule(settings, rule);
+    if (!matches(rule, name)) continue;
+    Choice choice = by_rule(settings, rule);
+    if (rule.keeps_route) choice.how.to = by_default(name, spec, settings).how.to;
+    return choice;
   }
   return by_default(name, spec, settings);
 }
@@ -176,12 +179,16 @@ Parameter apply(const Choice& choice, const ParameterSpec& spec, const RoutingSe
   p.spec = spec;
   p.route = choice.how.to;
   p.reason = choice.reason;
+  p.lr_scale = choice.how.lr_scale.value_or(1);
+  p.weight_decay = choice.how.weight_decay;
   const std::int64_t elements = c10::multiply_integers(spec.shape);
   p.cols = elements == 0 || spec.shape.empty() ? 1 : elements / spec.shape.front();
   p.rows = elements / p.cols;
   if (p.route == Route::kMuon) view_as_matrices(p, choice, settings);
   return p;
 }
+
+auto rates_of(const Parameter& p) { return std::pair(p.lr_scale, p.weight_decay); }
 
 void check_rule_matches(const RouteRule& rule, const std::vector<ParameterSpec>& specs,
                         const RoutingSettings& settings) {
@@ -219,6 +226,13 @@ std::vector<Parameter> route_parameters(const std::vector<ParameterSpec>& specs,
                p.reason, " and ", word_of(other.route), " by ", other.reason,
                "; give both names the same one");
       }
+      if (by_alias.key.empty() || rates_of(other) == rates_of(p)) continue;
+      if (own.key.empty()) {
+        p = other;
+        continue;
+      }
+      refuse(by_alias, " and ", p.reason, " give ", alias, " and ", spec.name,
+             ", which are one tied tensor, different lr_scale or weight_decay");
     }
     parameters.push_back(std::move(p));
   }

@@ -21,6 +21,9 @@ struct Parameter {
   std::vector<std::int64_t> matrix_rows;
   // Whether a row holds all of the stored dimensions after the first.
   bool flattened = false;
+  // From its rule: the factor on its group's rate, and a decay in place of the group's.
+  double lr_scale = 1;
+  std::optional<double> weight_decay;
 };
 
 // Gives each parameter exactly one route. It never sees the rank count. Throws kInvalid, with the

@@ -8,6 +8,9 @@ namespace muond {
 // The factor on the orthogonalized update of a `rows` x `cols` matrix.
 [[nodiscard]] double update_scale(const MuonSettings& muon, std::int64_t rows, std::int64_t cols);
 
+// The momentum of a parameter's `update`th update, counted from 1.
+[[nodiscard]] double momentum_at(const MuonSettings& muon, std::int64_t update);
+
 // Whether momentum is an average of gradients, rather than a sum that is 1 / (1 - mu) times larger.
 [[nodiscard]] inline bool averages_momentum(Dialect dialect) {
   return dialect == Dialect::kTorch || dialect == Dialect::kDeepmd;

@@ -100,8 +100,9 @@ std::vector<ParameterHealth> StepProbe::finish(const std::vector<bool>& active,
       return mean_square_root(
           exact_sum::value(squares[tensor][column].const_data_ptr<std::int64_t>()), parameter);
     };
-    ParameterHealth& health = all.emplace_back(ParameterHealth{
-        tensor, mean_square_root(gradient_squares[tensor], parameter), rms(0), rms(1), adam_lr});
+    ParameterHealth& health = all.emplace_back(
+        ParameterHealth{tensor, mean_square_root(gradient_squares[tensor], parameter), rms(0),
+                        rms(1), adam_lr * parameter.lr_scale});
     if (count == 0) continue;
 
     const MuonSettings& muon = context_.settings.muon;
@@ -113,7 +114,7 @@ std::vector<ParameterHealth> StepProbe::finish(const std::vector<bool>& active,
       dampings += damping;
       rates += muon_lr * update_scale(muon, parameter.matrix_rows[i], parameter.cols) * damping;
     }
-    health.effective_lr = rates / static_cast<double>(count);
+    health.effective_lr = parameter.lr_scale * rates / static_cast<double>(count);
     if (muon.magma) health.magma_damping = dampings / static_cast<double>(count);
     health.singular_values = {own_singular.min().item<double>(), own_singular.max().item<double>()};
   }

@@ -16,6 +16,8 @@ struct TensorRows {
   // FP32 numbers kept per element, the master included.
   int state_floats = 1;
   bool trainable = true;
+  // One of those numbers is an average of the master.
+  bool is_averaged = false;
 };
 
 enum class Layout : std::uint8_t { kOwner, kRows };

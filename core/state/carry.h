@@ -12,8 +12,13 @@ struct Carried {
   bool magma;
   bool neuron_variance;
 
-  [[nodiscard]] bool takes(std::string_view kind) const {
-    return kind == kMasterKind || (kind == kNeuronVarianceKind ? neuron_variance : moments);
+  // The saved kind that fills this one, if any. An average that was not saved starts at the master.
+  [[nodiscard]] std::optional<std::string_view> source(std::string_view kind,
+                                                       const RowIndex& rows) const {
+    if (kind == kAverageKind) return rows.extent(kind, saved->name).first > 0 ? kind : kMasterKind;
+    if (kind == kMasterKind || (kind == kNeuronVarianceKind ? neuron_variance : moments))
+      return kind;
+    return std::nullopt;
   }
 };
 

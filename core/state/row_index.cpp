@@ -17,6 +17,14 @@ void RowIndex::add(const std::string& key, at::IntArrayRef shape, Read read) {
   parts_[key.substr(0, slash)][first_row * shape[1]] = {shape[0], shape[1], std::move(read)};
 }
 
+void RowIndex::rename(std::string_view from, std::string_view to) {
+  const std::string start = c10::str(from, "/");
+  for (auto own = parts_.lower_bound(start); own != parts_.end() && own->first.starts_with(start);
+       own = parts_.erase(own)) {
+    parts_[c10::str(to, own->first.substr(from.size()))] = std::move(own->second);
+  }
+}
+
 std::pair<std::int64_t, std::int64_t> RowIndex::extent(std::string_view kind,
                                                        const std::string& parameter) const {
   const auto stored = parts_.find(c10::str(kind, "/", parameter));

@@ -18,6 +18,10 @@ class RowIndex {
   // the stored rows. Throws kInvalid for anything else.
   void add(const std::string& key, at::IntArrayRef shape, Read read);
 
+  // Wherever a parameter has rows of the kind `from`, they take the place of those of the kind
+  // `to`.
+  void rename(std::string_view from, std::string_view to);
+
   // The rows and the columns that the stored parts span, or zeros if there is none.
   [[nodiscard]] std::pair<std::int64_t, std::int64_t> extent(std::string_view kind,
                                                              const std::string& parameter) const;

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from support import vectors
+from support import recipes, vectors
 from support.frameworks import Core
 from support.updates import DPA4, DPA4_SHAPES, assert_same_changes, random_run
 
@@ -119,3 +119,15 @@ def test_each_slice_is_orthogonalized_alone_whatever_its_size(framework, ns_prec
     ((_, weights),) = framework.train({"w": 0 * gradient}, [{"w": gradient}], muon)[0].items()
     np.testing.assert_allclose(weights[:2], [-NS_OF_D] * 2, atol=error)
     assert not weights[2].any()
+
+
+@pytest.mark.parametrize("preset", ["torch", "burn"])
+def test_rates_and_decay_by_route_and_momentum_warmup(port, preset):
+    def arrays(tensors):
+        return {name: tensor.numpy() for name, tensor in tensors.items()}
+
+    muon = recipes.MUON | {"preset": preset}
+    steps = list(map(arrays, recipes.STEPS))
+    history = port.train(arrays(recipes.START), steps, muon, recipes.ADAMW, recipes.ROUTES)
+    for ours, expected in zip(history, recipes.plain_loop(muon), strict=True):
+        recipes.assert_near({name: np.array(own) for name, own in ours.items()}, expected)

@@ -10,7 +10,7 @@ from torch import distributed, nn
 from torch.optim import lr_scheduler
 
 from muond.torch import HybridMuon, from_deepmd
-from support import checkpoints
+from support import checkpoints, recipes
 from support.layouts import Given, assert_same_bits, lay_out, made_up, train, weights_of
 from support.ranks import on_ranks
 
@@ -423,3 +423,17 @@ def test_layers_give_the_roles_and_the_splits():
         square = nn.Sequential(nn.Embedding(8, 8), inner(nn.Linear(8, 8, bias=False)))
         assert [*HybridMuon(square).routes.values()][-1].to == route
     assert HybridMuon(Tied().named_parameters()).routes["table.weight"].to == "muon"
+
+
+def test_rates_and_decay_by_route_and_a_momentum_warmup_that_a_load_goes_on_with():
+    weights = {name: nn.Parameter(own.clone()) for name, own in recipes.START.items()}
+    saved = None
+    for gradients, expected in zip(recipes.STEPS, recipes.plain_loop(recipes.MUON), strict=True):
+        optimizer = HybridMuon(list(weights.items()), recipes.MUON, recipes.ADAMW, recipes.ROUTES)
+        if saved:
+            optimizer.load_state_dict(saved)
+        for name, weight in weights.items():
+            weight.grad = gradients[name]
+        optimizer.step()
+        saved = optimizer.state_dict()
+        recipes.assert_near({name: own.detach() for name, own in weights.items()}, expected)

@@ -141,6 +141,7 @@ MUON = _block(
         "lr": _rate,
         "weight_decay": _number(at_least=0),
         "momentum": _FACTOR,
+        "momentum_warmup": _block({"from": _FACTOR, "steps": _number(whole=True, at_least=1)}),
         "nesterov": _switch,
         "dampening": _number(at_least=0, at_most=1),
         "adjust_lr_fn": _choice("original", "match_rms_adamw", "spectral_unclamped", "none"),
@@ -176,8 +177,10 @@ ROUTES = _list(
             "split": _list(_number(whole=True, at_least=1)),
             "heads": _number(whole=True, at_least=1),
             "view": _choice("slice", "flat"),
+            "lr_scale": _number(at_least=0),
+            "weight_decay": _number(at_least=0),
         },
-        required=("match", "to"),
+        required=("match",),
     )
 )
 DEEPMD = _block(

@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from muond._hybrid.settings import Muon, Rule, Settings
@@ -39,6 +39,9 @@ class Parameter:
     transposed: bool = False
     # Whether the matrices are blocks of one, cut by a rule's `split` or `heads`.
     cut: bool = False
+    # From its rule: the factor on its group's rate, and a decay in place of the group's.
+    lr_scale: float = 1.0
+    weight_decay: float | None = None
 
 
 Routes = tuple[Parameter, ...]
@@ -99,14 +102,14 @@ def _matrix_shape(name: str, shape: Shape, preset: str) -> Shape:
 
 
 def _choose(name: str, shape: Shape, settings: Settings) -> tuple[Rule, str]:
-    for index, rule in enumerate(settings.rules):
-        if _matches(rule, name):
-            return rule, _name_of(rule, index)
     preset = settings.muon.preset
     to, reason = (_by_deepmd_rules if preset == "deepmd" else _by_role)(name, shape)
     is_stack = len(_matrix_shape(name, shape, preset)) > 2
     if to == "muon" and is_stack and settings.muon.muon_mode == "2d":
         to, reason = "adamw", "more than two dimensions, and muon_mode is 2d"
+    for index, rule in enumerate(settings.rules):
+        if _matches(rule, name):
+            return replace(rule, to=rule.to or to), _name_of(rule, index)
     return Rule(name, to), reason
 
 
@@ -140,8 +143,11 @@ def _blocks(name: str, rows: int, rule: Rule, reason: str) -> tuple[int, ...]:
 
 def _route_one(name: str, shape: Shape, settings: Settings) -> Parameter:
     rule, reason = _choose(name, shape, settings)
+    own = Parameter(
+        name, shape, str(rule.to), reason, lr_scale=rule.lr_scale, weight_decay=rule.weight_decay
+    )
     if rule.to != "muon":
-        return Parameter(name, shape, rule.to, reason)
+        return own
     deepmd = settings.muon.preset == "deepmd"
     sizes = _matrix_shape(name, shape, settings.muon.preset)
     if len(sizes) < 2:
@@ -151,7 +157,7 @@ def _route_one(name: str, shape: Shape, settings: Settings) -> Parameter:
         )
     elements = math.prod(sizes)
     if elements == 0:
-        return Parameter(name, shape, "muon", reason)
+        return own
 
     is_kernel = not deepmd and _leaf_of(name).endswith("kernel")
     view = rule.view or settings.muon.muon_mode or ("flat" if is_kernel else "slice")
@@ -170,7 +176,7 @@ def _route_one(name: str, shape: Shape, settings: Settings) -> Parameter:
         if len(matrix_rows) > 1 or (flat and not deepmd):
             raise ValueError(f"{reason} splits {name}, whose shape {list(shape)} is not one matrix")
         matrix_rows = _blocks(name, rows, rule, reason)
-    return Parameter(name, shape, "muon", reason, matrix_rows, cols, is_kernel, cut)
+    return replace(own, matrix_rows=matrix_rows, cols=cols, transposed=is_kernel, cut=cut)
 
 
 def route(shapes: Sequence[tuple[str, Shape]], settings: Settings) -> Routes:

@@ -19,6 +19,8 @@ class Muon:
     lr: Any = 1e-3
     weight_decay: float = 0.1
     momentum: float = 0.95
+    # The first update's momentum, and the updates that it takes to reach `momentum`.
+    momentum_warmup: tuple[float, int] | None = None
     nesterov: bool = True
     dampening: float = 0.0
     adjust_lr_fn: str = "original"
@@ -56,10 +58,13 @@ class AdamW:
 @dataclass(frozen=True)
 class Rule:
     match: str
-    to: str
+    # None leaves the parameters on their default routes.
+    to: str | None = None
     split: tuple[int, ...] = ()
     heads: int | None = None
     view: str | None = None
+    lr_scale: float = 1.0
+    weight_decay: float | None = None
 
 
 @dataclass(frozen=True)
@@ -112,6 +117,8 @@ def _resolve_muon(given: dict[str, Any]) -> Muon:
     # Otherwise the preset's Gram schedule would replace the user's own on most matrices.
     if given.get("ns_coefficients", "two_stage") != "two_stage":
         given.setdefault("enable_gram", False)
+    if (warmup := given.get("momentum_warmup")) is not None:
+        given["momentum_warmup"] = warmup.get("from", 0.85), warmup.get("steps", 300)
     muon = dataclasses.replace(_PRESETS[given.get("preset", "torch")][0], **given)
     length = _own_length(muon.ns_coefficients)
     if length is None:
@@ -129,8 +136,15 @@ def _resolve_rule(key: str, given: dict[str, Any]) -> Rule:
     views = sum(bool(given.get(name)) for name in ("split", "heads", "view"))
     if views > 1:
         keys.refuse(key, "takes only one of split, heads and view")
-    if views and given["to"] != "muon":
-        keys.refuse(key, f"split, heads and view go with the muon route, not with {given['to']}")
+    to, is_tuned = given.get("to"), bool({"lr_scale", "weight_decay"} & given.keys())
+    if to is None and (views or not is_tuned):
+        keys.refuse(f"{key}.to", "is missing")
+    if views and to != "muon":
+        keys.refuse(key, f"split, heads and view go with the muon route, not with {to}")
+    if to == "frozen" and is_tuned:
+        keys.refuse(key, "a frozen parameter takes no lr_scale or weight_decay")
+    if to == "adam" and "weight_decay" in given:
+        keys.refuse(key, "the adam route has no decay; send it to adamw")
     return Rule(**given)
 
 

@@ -90,38 +90,47 @@ class Step:
 
     def _muon_changes(self, works: Sequence[Work]) -> dict[int, Array]:
         muon, cast = self._muon, self._arrays.cast
-        share = 1 - muon.momentum if muon.preset in ("torch", "deepmd") else 1.0
+        directions = []
         for work in works:
-            taken = work.gradient * share
+            momentum = self._momentum(work)
+            own = work.gradient * (1 - momentum if muon.preset in ("torch", "deepmd") else 1.0)
+            taken = own
             if muon.dampening:
                 is_first = self._counts[work.index] == 0
-                taken = self._arrays.np.where(is_first, taken, taken * (1 - muon.dampening))
-            work.state["momentum"] = work.state["momentum"] * muon.momentum + taken
+                taken = self._arrays.np.where(is_first, own, own * (1 - muon.dampening))
+            kept = work.state["momentum"] = work.state["momentum"] * momentum + taken
+            directions.append(cast(own + kept * momentum if muon.nesterov else kept, "float32"))
 
         batching = Batching(self._arrays, [work.parameter for work in works])
-        gradients = batching.stack([cast(work.gradient, "float32") for work in works])
-        momenta = batching.stack([cast(work.state["momentum"], "float32") for work in works])
         if muon.magma:
+            gradients = batching.stack([cast(work.gradient, "float32") for work in works])
+            momenta = batching.stack([cast(work.state["momentum"], "float32") for work in works])
             old = batching.stack_numbers([work.state["magma_scores"] for work in works])
             scores = {k: self._magma_scores(old[k], gradients[k], momenta[k]) for k in old}
             for work, own in zip(works, batching.unstack_numbers(scores), strict=True):
                 work.state["magma_scores"] = own
 
         updates = {}
-        for kind, direction in momenta.items():
-            if muon.nesterov:
-                direction = gradients[kind] * share + direction * muon.momentum
+        for kind, direction in batching.stack(directions).items():
             size = cast(self._lr_muon, "float32") * -muon.scale(kind.rows, kind.cols)
             if muon.magma:
                 size = self._arrays.np.reshape(size * (scores[kind] * 0.9 + 0.1), (-1, 1, 1))
             method = choose_method(muon, kind.rows, kind.cols)
             updates[kind] = orthogonalize(self._arrays, method, direction) * size
 
-        decay = self._lr_muon * muon.weight_decay if muon.weight_decay else None
         return {
-            work.index: self._change(work, cast(update, _state_type(work.dtype)), decay)
+            work.index: self._change(
+                work, cast(update, _state_type(work.dtype)), self._lr_muon, muon.weight_decay
+            )
             for work, update in zip(works, batching.unstack(updates), strict=True)
         }
+
+    def _momentum(self, work: Work) -> Array:
+        if self._muon.momentum_warmup is None:
+            return self._muon.momentum
+        first, steps = self._muon.momentum_warmup
+        done = self._arrays.cast(self._counts[work.index], _state_type(work.dtype)) / steps
+        return first + self._arrays.np.minimum(done, 1.0) * (self._muon.momentum - first)
 
     def _magma_scores(self, scores: Array, gradients: Array, momenta: Array) -> Array:
         np = self._arrays.np
@@ -148,7 +157,6 @@ class Step:
 
         root = np.sqrt(correction(beta2))
         sizes, floors = root / correction(beta1) * -cast(self._lr_adamw, dtype), root * adamw.eps
-        decay = self._lr_adamw * adamw.weight_decay if adamw.weight_decay else None
         changes = {}
         for work in works:
             state, gradient = work.state, work.gradient
@@ -156,12 +164,18 @@ class Step:
             state["variance"] = state["variance"] * beta2 + gradient * (1 - beta2) * gradient
             spread = np.sqrt(state["variance"]) + floors[work.index]
             update = state["momentum"] / spread * sizes[work.index]
-            decays = work.parameter.to == "adamw"
-            changes[work.index] = self._change(work, update, decay if decays else None)
+            decay = adamw.weight_decay if work.parameter.to == "adamw" else 0.0
+            changes[work.index] = self._change(work, update, self._lr_adamw, decay)
         return changes
 
-    def _change(self, work: Work, update: Array, decay: Array | None) -> Array:
-        """Adds the decay to an update, and takes a 16-bit weight's change through its master."""
+    def _change(self, work: Work, update: Array, lr: Array, decay: float) -> Array:
+        """Scales and decays an update, and takes a 16-bit weight's change through its master.
+
+        `lr` and `decay` are the group's.
+        """
+        scale, own_decay = work.parameter.lr_scale, work.parameter.weight_decay
+        decay = scale * (decay if own_decay is None else own_decay)
+        update = update if scale == 1 else update * scale
         np, cast, dtype = self._arrays.np, self._arrays.cast, _state_type(work.dtype)
         weight = stored = cast(work.weight, dtype)
         if "master" in work.state:
@@ -169,8 +183,8 @@ class Step:
             relative, least = _SPACING[work.dtype]
             is_near = np.abs(work.state["master"] - stored) <= np.abs(stored) * relative + least
             weight = np.where(is_near, work.state["master"], stored)
-        if decay is not None:
-            lost = weight * cast(decay, dtype)
+        if decay:
+            lost = weight * cast(lr * decay, dtype)
             if self._muon.cautious_weight_decay:
                 lost = lost * cast(self._shrinks(work, weight, update), dtype)
             update = update - lost

@@ -100,7 +100,12 @@ def _matrices(records: list[dict[str, Any]]) -> tuple[Matrix, ...]:
 def _pairs(name: str, keys: object) -> tuple[tuple[str, object], ...]:
     if not isinstance(keys, Mapping):
         raise ValueError(f"{name} must be a dict of a job's keys, not {keys!r}")
-    return tuple((str(key), _plain(value)) for key, value in keys.items())
+
+    def plain(key: str, value: Any) -> object:
+        is_block = key == "momentum_warmup" and value is not None
+        return _pairs(f"{name}.{key}", value) if is_block else _plain(value)
+
+    return tuple((str(key), plain(key, value)) for key, value in keys.items())
 
 
 def _plain(value: Any) -> object:

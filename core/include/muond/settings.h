@@ -22,6 +22,12 @@ enum class NsPrecision : std::uint8_t { kAuto, kFp32, kBf16, kFp16, kReference }
 // (a, b, c) of one Newton-Schulz step: each singular value x becomes a x + b x^3 + c x^5.
 using NsTriple = std::array<double, 3>;
 
+// A parameter's first update has the momentum `from`, and after `steps` updates the usual one.
+struct MomentumWarmup {
+  double from = 0.85;
+  std::int64_t steps = 300;
+};
+
 struct MuonSettings {
   double weight_decay = 0;
   double momentum = 0;
@@ -39,6 +45,7 @@ struct MuonSettings {
 
   bool magma = false;
   std::optional<double> normuon_beta2;
+  std::optional<MomentumWarmup> momentum_warmup;
 };
 
 struct AdamSettings {
@@ -92,6 +99,10 @@ struct RouteRule {
   std::vector<std::int64_t> split;
   std::optional<std::int64_t> heads;
   std::optional<StackView> view;
+  std::optional<double> lr_scale;
+  std::optional<double> weight_decay;
+  // The parameters stay on their default routes, and `to` is not read.
+  bool keeps_route = false;
 };
 
 struct RoutingSettings {
