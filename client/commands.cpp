@@ -6,7 +6,6 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
-#include "client/incoming_folder.h"
 #include "client/reports.h"
 #include "client/requests.h"
 #include "client/text.h"
@@ -59,7 +58,7 @@ int submit(const Arguments& arguments) {
   request.set_request_id(request_id_of(arguments));
   if (arguments.until) request.set_until_step(*arguments.until);
   Connection daemon;
-  const v1::Run run = daemon.call(&Stub::SubmitRun, request);
+  const v1::Run run = call_showing_progress(daemon, &Stub::SubmitRun, request);
   if (!arguments.wait) warn(run);
   return announce(daemon, arguments, run);
 }
@@ -69,17 +68,17 @@ int resume(const Arguments& arguments) {
   *request.mutable_overrides() = overrides_of(arguments);
   if (arguments.until) request.set_until_step(*arguments.until);
   Connection daemon;
-  return announce(daemon, arguments, daemon.call(&Stub::ResumeRun, request));
+  return announce(daemon, arguments, call_showing_progress(daemon, &Stub::ResumeRun, request));
 }
 
 int fork(const Arguments& arguments) {
   auto request = about<v1::ForkRunRequest>(arguments.run);
   *request.mutable_overrides() = overrides_of(arguments);
   request.set_request_id(request_id_of(arguments));
-  if (arguments.step) request.set_step(*arguments.step);
   if (arguments.until) request.set_until_step(*arguments.until);
   Connection daemon;
-  const v1::Run run = daemon.call(&Stub::ForkRun, request);
+  if (const auto step = step_of(daemon, arguments)) request.set_step(*step);
+  const v1::Run run = call_showing_progress(daemon, &Stub::ForkRun, request);
   std::cerr << fmt::format("forked {} at step {}\n", run.forked_from().run(),
                            run.forked_from().step());
   for (const std::string& line : run.forked_from().kept())
@@ -127,7 +126,8 @@ int watch(const Arguments& arguments) {
 
 int plan(const Arguments& arguments) {
   const v1::JobSource source = job_of(arguments);
-  return print(arguments, Connection().call(&Stub::PlanJob, source));
+  Connection daemon;
+  return print(arguments, call_showing_progress(daemon, &Stub::PlanJob, source));
 }
 
 int list(const Arguments& arguments) {
@@ -222,24 +222,16 @@ int verify(const Arguments& arguments) {
   return std::ranges::all_of(verified.checkpoints(), is_good) ? 0 : 1;
 }
 
-int export_model(const Arguments& arguments) {
-  auto request = about<v1::ExportRunRequest>(arguments.run);
-  if (arguments.step) request.set_step(*arguments.step);
-  request.set_folder(as_utf8(fs::absolute(arguments.path).native()));
-  std::optional<IncomingFolder> folder;
-  std::string notes;
-  Connection().stream(
-      &Stub::ExportRun, request,
-      [&](const v1::FileChunk& chunk) {
-        if (!folder) folder.emplace(arguments.path);
-        if (!chunk.name().empty()) folder->append(chunk.name(), chunk.data());
-        for (const std::string& note : chunk.notes()) notes += printable(note) + "\n";
-      },
-      [&] { folder.reset(); });
-  if (folder) folder->commit();
-  std::cerr << notes;
-  std::cout << fs::absolute(arguments.path).string() << "\n";
-  return 0;
+int evaluate(const Arguments& arguments) {
+  auto request = about<v1::EvaluateRunRequest>(arguments.run);
+  *request.mutable_overrides() = overrides_of(arguments);
+  request.set_ema(arguments.ema);
+  Connection daemon;
+  if (const auto step = step_of(daemon, arguments)) request.set_step(*step);
+  const v1::Evaluation found = call_showing_progress(daemon, &Stub::EvaluateRun, request);
+  for (const std::string& note : found.notes()) std::cerr << "note: " + printable(note) + "\n";
+  print(arguments, found);
+  return found.has_val_loss() ? 0 : 1;
 }
 
 int backup(const Arguments& arguments) {

@@ -17,6 +17,10 @@ struct Arguments {
   std::vector<std::string> grid;
   std::string seeds;
   std::string data;
+  std::string from;
+  std::string base;
+  std::string dtype;
+  std::int64_t max_shard_bytes = 0;
   std::string shell;
   std::optional<std::int64_t> until;
   std::optional<std::int64_t> step;
@@ -30,6 +34,9 @@ struct Arguments {
   bool all = false;
   bool parameters = false;
   bool no_wait = false;
+  bool best = false;
+  bool adapter = false;
+  bool ema = false;
   bool json = false;
 };
 
@@ -55,6 +62,7 @@ int metrics(const Arguments& arguments);
 int logs(const Arguments& arguments);
 int verify(const Arguments& arguments);
 int export_model(const Arguments& arguments);
+int evaluate(const Arguments& arguments);
 int backup(const Arguments& arguments);
 int status(const Arguments& arguments);
 int doctor(const Arguments& arguments);

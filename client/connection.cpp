@@ -92,6 +92,15 @@ void Connection::connect(bool may_start) {
   stub_ = v1::Coordinator::NewStub(open_channel(address_, tls, tls_ca_pem_));
 }
 
+std::optional<v1::DaemonStatus> Connection::glance() {
+  if (!stub_) connect(/*may_start=*/false);
+  grpc::ClientContext context;
+  context.set_deadline(std::chrono::system_clock::now() + 1s);
+  if (!token_.empty()) present_token(context, token_);
+  v1::DaemonStatus status;
+  return stub_->GetStatus(&context, {}, &status).ok() ? std::optional(status) : std::nullopt;
+}
+
 void Connection::persist(const std::function<grpc::Status(Stub&, grpc::ClientContext&)>& attempt) {
   // A daemon that was told to stop is waited for, as in an upgrade, but not started again.
   bool was_stopped = false;

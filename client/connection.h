@@ -51,6 +51,9 @@ class Connection {
     });
   }
 
+  // The daemon's status, if it answers at once. This starts no daemon, and tries only once.
+  [[nodiscard]] std::optional<v1::DaemonStatus> glance();
+
  private:
   void persist(const std::function<grpc::Status(Stub&, grpc::ClientContext&)>& attempt);
   void connect(bool may_start);

@@ -47,7 +47,7 @@ class AddMetadata(MetadataHookInterface):
         project["optional-dependencies"] = {
             "optax": ["optax>=0.2.9", "jax>=0.10"],
             "keras": ["keras>=3.16,<4"],
-            "tokenize": ["tokenizers", "numpy"],
+            "tokenize": ["transformers>=5", "jinja2", "pyarrow", "numpy", "tqdm"],
             "export": [torch, "safetensors"],
             "torch": [torch],
         }

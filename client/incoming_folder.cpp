@@ -27,9 +27,14 @@ void IncomingFolder::append(const std::string& name, std::string_view bytes) {
   files_.try_emplace(name, partial(name), O_WRONLY | O_CREAT | O_TRUNC).first->second.write(bytes);
 }
 
-void IncomingFolder::commit() {
+std::set<std::string> IncomingFolder::commit() {
   for (auto& [name, file] : files_) file.sync();
-  for (const auto& [name, file] : files_) rename_durably(partial(name), folder_ / name);
+  std::set<std::string> names;
+  for (const auto& [name, file] : files_) {
+    rename_durably(partial(name), folder_ / name);
+    names.insert(name);
+  }
+  return names;
 }
 
 }  // namespace muond

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 
 #include "core/base/file.h"
@@ -18,7 +19,8 @@ class IncomingFolder {
 
   // Throws kInvalid for a name that is a path.
   void append(const std::string& name, std::string_view bytes);
-  void commit();
+  // Returns the names.
+  std::set<std::string> commit();
 
  private:
   [[nodiscard]] fs::path partial(const std::string& name) const;

@@ -34,6 +34,39 @@ void replace(std::string& text, std::string_view before, std::string_view after)
   text.replace(text.find(before), before.size(), after);
 }
 
+// A JSON string is a YAML string too.
+std::string quoted_text(const std::string& text, std::string_view flag) {
+  return nlohmann::json(checked(text, flag)).dump();
+}
+
+// Asks the daemon what kind of model it is, which also downloads one from the Hub.
+std::string fine_tuning_job(const fs::path& job, const Arguments& arguments) {
+  constexpr int kUsualLength = 1024;
+  v1::JobSource trial;
+  trial.set_yaml("{data: {train: none, sequence_length: 1}, training: {steps: 1, batch_size: 1}}");
+  trial.set_path(checked(fs::absolute(job), "the path"));
+  *trial.mutable_overrides() =
+      overrides_of({.set = {"model.from=" + quoted_text(arguments.from, "--from")}});
+
+  std::string text(kStarter[1].second);
+  int length = kUsualLength;
+  try {
+    Connection daemon;
+    const v1::Job found = call_showing_progress(daemon, &Stub::ResolveJob, trial);
+    length = std::min(length, found.model().max_position_embeddings());
+  } catch (const Error& error) {
+    if (std::string_view(error.what()).find("`model.type: transformers`") == std::string::npos)
+      throw;
+    replace(text, "  from:", "  type: transformers\n  from:");
+  }
+  const std::string model = quoted_text(
+      fs::exists(arguments.from) ? seen_from(job, arguments.from) : arguments.from, "--from");
+  replace(text, "LENGTH", std::to_string(length));
+  replace(text, "tokenizer: MODEL", "tokenizer: " + model);
+  replace(text, "from: MODEL", "from: " + model);
+  return text;
+}
+
 }  // namespace
 
 int init(const Arguments& arguments) {
@@ -42,12 +75,11 @@ int init(const Arguments& arguments) {
     fail(ErrorKind::kRefused, "{} exists; give another name, as in `muonctl init other.yaml`",
          job.string());
   }
-  std::string text(kStarter[0].second);
-  if (!arguments.data.empty()) {
-    // A JSON string is a YAML string too.
-    const nlohmann::json quoted = checked(seen_from(job, arguments.data), "--data");
-    replace(text, "input.txt", quoted.dump());
-  }
+  std::string text =
+      arguments.from.empty() ? std::string(kStarter[0].second) : fine_tuning_job(job, arguments);
+  if (!arguments.data.empty())
+    replace(text, "train: input.txt",
+            "train: " + quoted_text(seen_from(job, arguments.data), "--data"));
   if (daemon_has_gpus())
     replace(text, "fp32           # or bf16",
             "bf16           # or fp32, which is much slower on a GPU");

@@ -53,7 +53,13 @@ class CommandLine {
     return option("--set", arguments_.set, "KEY=VALUE on top of the job; repeatable");
   }
   CommandLine& step() {
-    return option("--step", arguments_.step, "Default: the newest good checkpoint");
+    option("--step", arguments_.step, "Default: the newest good checkpoint");
+    command_.add_flag("--best", arguments_.best, "The checkpoint with the lowest validation loss")
+        ->excludes("--step");
+    return *this;
+  }
+  CommandLine& ema() {
+    return flag("--ema", arguments_.ema, "Take the average that training.ema keeps");
   }
   CommandLine& json() { return flag("--json", arguments_.json, "Print JSON"); }
   CommandLine& follow() {
@@ -90,7 +96,8 @@ int run(int argc, char** argv) {
   };
 
   add("init", commands::init, "Write a commented starter job", "first.yaml --data my.txt")
-      .option("--data", a.data, "The text to train on");
+      .option("--data", a.data, "The text or the conversations to train on")
+      .option("--from", a.from, "A Hugging Face folder or an OWNER/NAME on the Hub, to fine-tune");
   app.get_subcommand("init")->add_option("JOB", a.path, "Default: job.yaml. It must not exist");
   add("submit", commands::submit, "Queue a job, and print the run's id",
       "job.yaml --set training.muon.lr=0.01 --wait")
@@ -158,7 +165,22 @@ int run(int argc, char** argv) {
       "3fa9 my-model")
       .run()
       .option("FOLDER", a.path, "Made if it is missing")
-      .step();
+      .step()
+      .ema()
+      .flag("--adapter", a.adapter, "Only LoRA's adapters, as peft loads them")
+      .option("--base", a.base, "Where a LoRA run's model.from is now, if it has moved");
+  CLI::App& exporting = *app.get_subcommand("export");
+  exporting.add_option("--dtype", a.dtype, "Default: fp32")
+      ->transform(CLI::IsMember({"fp32", "bf16", "fp16"}, CLI::ignore_case));
+  exporting.add_option("--max-shard-size", a.max_shard_bytes, "Such as 5GB. Default: one file")
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true));
+  add("eval", commands::evaluate, "Score a checkpoint; --step 0 is the model before training",
+      "3fa9 --step 0 --set data.validation=other.jsonl")
+      .run()
+      .step()
+      .ema()
+      .set()
+      .json();
   add("delete", commands::remove, "Remove a run that is not live, with its checkpoints", "3fa9")
       .run()
       .json();

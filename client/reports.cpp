@@ -96,6 +96,26 @@ std::vector<std::string> cells(const v1::Checkpoint& checkpoint) {
           checkpoint.problem().empty() ? checkpoint.path() : "damaged: " + checkpoint.problem()};
 }
 
+std::string conversations_text(const v1::Plan& plan) {
+  if (plan.conversations().empty()) return "";
+  Rows rows{
+      {"DATA", "CONVERSATIONS", "SEQUENCES", "UNUSED", "TOKENS", "TARGETS", "CUT", "DROPPED"}};
+  for (const v1::ConversationsPlan& own : plan.conversations()) {
+    rows.push_back({own.source(), std::to_string(own.conversations()),
+                    std::to_string(own.sequences()), fmt::format("{:.1f}%", 100 * own.unused()),
+                    std::to_string(own.tokens()), std::to_string(own.targets()),
+                    std::to_string(own.cut()), std::to_string(own.dropped())});
+  }
+  std::string sample;
+  bool is_open = false;
+  for (const v1::ConversationsPlan::Part& part : plan.conversations(0).sample()) {
+    if (part.is_target() != std::exchange(is_open, part.is_target())) sample += is_open ? "«" : "»";
+    sample += part.text();
+  }
+  return fmt::format("{}\nthe first conversation, with its «targets»:\n{}\n", table(rows),
+                     printable_lines(is_open ? sample + "»" : sample));
+}
+
 std::string matrices_text(const v1::ParameterPlan& parameter) {
   std::vector<std::string> parts;
   for (const v1::MatrixPlan& matrix : parameter.matrices()) {
@@ -128,8 +148,11 @@ std::string report(const v1::Run& run) {
                                "B on its GPU");
   }
   Rows checkpoints;
-  for (const v1::Checkpoint& checkpoint : run.checkpoints())
+  for (const v1::Checkpoint& checkpoint : run.checkpoints()) {
     checkpoints.push_back(cells(checkpoint));
+    if (checkpoint.has_val_loss())
+      checkpoints.back().push_back("val_loss " + number(true, checkpoint.val_loss()));
+  }
   const std::string traceback =
       run.traceback().empty() ? "" : "\n" + printable_lines(run.traceback());
   return table(summary(run)) + traceback + section("warnings", warnings) +
@@ -166,8 +189,9 @@ std::string report(const v1::Plan& plan) {
          with_prefix(static_cast<double>(rank.sent_bytes())) + "B"});
   }
   std::string text =
-      fmt::format("{}\n{}\n{} on device {}\n", table(parameters), table(ranks),
-                  counted(plan.parameter_count(), "parameter"), plan.job().resources().device());
+      fmt::format("{}\n{}\n{}{} on device {}, for {}\n", table(parameters), table(ranks),
+                  conversations_text(plan), counted(plan.parameter_count(), "parameter"),
+                  plan.job().resources().device(), counted(plan.job().training().steps(), "step"));
   for (const std::string& note : plan.notes()) text += fmt::format("note: {}\n", printable(note));
   return text;
 }
@@ -191,6 +215,16 @@ std::string report(const v1::DaemonStatus& status) {
                                 counted(run.environment().threads_per_rank(), "thread"))});
   }
   return table(rows) + section("hosts", hosts) + section("live runs", runs);
+}
+
+std::string report(const v1::Evaluation& found) {
+  Rows rows{{"step", std::to_string(found.step())},
+            {"val_loss", found.has_val_loss() ? number(true, found.val_loss()) : "not finite"},
+            {"targets", fmt::format("{}", found.targets())}};
+  for (const auto& [name, value] :
+       std::map<std::string, double>(found.scalars().begin(), found.scalars().end()))
+    rows.push_back({name, number(true, value)});
+  return table(rows);
 }
 
 std::string report(const v1::Checkpoint& checkpoint) { return table({cells(checkpoint)}); }

@@ -36,6 +36,7 @@ v1::Overrides overrides_of(const Arguments& arguments) {
   for (const std::string& assignment : arguments.set)
     overrides.add_set(checked(assignment, "--set"));
   overrides.set_directory(checked(fs::current_path(), "the folder"));
+  overrides.set_python(python_on_path());
   return overrides;
 }
 
@@ -52,6 +53,18 @@ v1::JobSource job_of(const Arguments& arguments) {
 std::string request_id_of(const Arguments& arguments) {
   return arguments.request_id.empty() ? random_hex(16)
                                       : checked(arguments.request_id, "--request-id");
+}
+
+std::optional<std::int64_t> step_of(Connection& daemon, const Arguments& arguments) {
+  if (!arguments.best) return arguments.step;
+  std::optional<std::pair<double, std::int64_t>> best;
+  const v1::Run run = daemon.call(&Stub::GetRun, about(arguments.run));
+  for (const v1::Checkpoint& saved : run.checkpoints()) {
+    if (saved.has_val_loss() && (!best || saved.val_loss() < best->first))
+      best.emplace(saved.val_loss(), saved.step());
+  }
+  if (!best) fail(ErrorKind::kRefused, "no checkpoint of run {} has a validation loss", run.id());
+  return best->second;
 }
 
 v1::Run follow(Connection& daemon, const std::string& id,

@@ -2,6 +2,7 @@
 
 #include "client/commands.h"
 #include "client/connection.h"
+#include "client/preparation_line.h"
 #include "common/text_file.h"
 
 // What several commands send.
@@ -24,6 +25,17 @@ template <typename Request = v1::RunRequest>
 // The user's request id, or else a new one. An id makes it safe to send a request again when the
 // daemon goes away.
 [[nodiscard]] std::string request_id_of(const Arguments& arguments);
+
+// What --step or --best says.
+[[nodiscard]] std::optional<std::int64_t> step_of(Connection& daemon, const Arguments& arguments);
+
+// Makes a call that may have to download or tokenize, and shows how that goes.
+template <typename Request, typename Response>
+Response call_showing_progress(Connection& daemon, Connection::Method<Request, Response> method,
+                               const Request& request) {
+  const PreparationLine line;
+  return daemon.call(method, request);
+}
 
 // Both return the run once it has ended or paused.
 v1::Run follow(

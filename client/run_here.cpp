@@ -40,7 +40,8 @@ int run_here(const Arguments& arguments) {
   v1::JobSource source = job_of(arguments);
   for (const char* alone : {"resources.ranks=1", "resources.min_ranks=null"})
     source.mutable_overrides()->add_set(alone);
-  v1::Job job = Connection().call(&Stub::ResolveJob, source);
+  Connection daemon;
+  v1::Job job = call_showing_progress(daemon, &Stub::ResolveJob, source);
   // A breakpoint in a dataset needs the terminal too.
   if (job.data().has_workers()) job.mutable_data()->set_workers(0);
 

@@ -68,7 +68,8 @@ std::vector<Candidate> distinct_candidates(Connection& daemon, const v1::JobSour
                                            const std::vector<Settings>& all) {
   std::vector<Candidate> candidates;
   for (const Settings& settings : all) {
-    const std::string resolved = to_json(daemon.call(&Stub::PlanJob, with(job, settings)).job());
+    const std::string resolved =
+        to_json(call_showing_progress(daemon, &Stub::PlanJob, with(job, settings)).job());
     const auto same = std::ranges::find(candidates, resolved, &Candidate::resolved_job);
     if (same == candidates.end()) {
       candidates.push_back({settings, resolved});

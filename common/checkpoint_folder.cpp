@@ -73,7 +73,8 @@ v1::Checkpoint describe_checkpoint(const fs::path& checkpoints, const v1::Manife
 }
 
 void write_manifest(const fs::path& checkpoint, v1::Manifest manifest, FileSystem& system) {
-  manifest.set_format_version(kCheckpointFormatVersion);
+  const bool is_plain = manifest.base_digest().empty() && !manifest.job().training().has_ema();
+  manifest.set_format_version(is_plain ? 1 : kCheckpointFormatVersion);
   manifest.set_checksum(std::string(kBlankChecksum));
   std::string text = to_json(manifest, 1) + "\n";
   text.replace(text.find(kBlankChecksum), kBlankChecksum.size(), Hasher().add(text).hex());

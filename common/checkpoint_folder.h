@@ -11,7 +11,8 @@
 // that cannot be read just now gives kUnreachable, never kDamaged.
 namespace muond {
 
-inline constexpr int kCheckpointFormatVersion = 1;
+// The newest. A checkpoint has 2 only if it needs a base or holds an average, and otherwise 1.
+inline constexpr int kCheckpointFormatVersion = 2;
 
 [[nodiscard]] fs::path checkpoint_path(const fs::path& checkpoints, std::int64_t step);
 

@@ -22,6 +22,8 @@ class DaemonHome {
   [[nodiscard]] fs::path database() const { return root_ / "muond.db"; }
   [[nodiscard]] fs::path socket() const { return root_ / "muond.sock"; }
   [[nodiscard]] fs::path runs() const { return root_ / "runs"; }
+  // Tokenized data, by digest. Any of it can be made again.
+  [[nodiscard]] fs::path tokens() const { return root_ / "tokens"; }
   // The dashboard's token, and the port that it was last served on.
   [[nodiscard]] fs::path dashboard_token() const { return root_ / "dashboard.token"; }
   [[nodiscard]] fs::path dashboard_port() const { return root_ / "dashboard.port"; }

@@ -27,13 +27,22 @@ v1::Job experiment_of(v1::Job job) {
   job.mutable_training()->clear_optimizer_cpu_offload();
   job.mutable_data()->clear_workers();
   job.mutable_model()->clear_python();
+  job.mutable_data()->clear_python();
   // A job from before this key is deterministic.
   if (!job.training().has_deterministic()) job.mutable_training()->set_deterministic(true);
   // Files may move. Their digest tells whether they are the same.
   job.mutable_model()->clear_from();
+  job.mutable_model()->clear_hub_name();
+  job.mutable_model()->clear_revision();
+  job.mutable_data()->clear_tokenizer();
+  job.mutable_data()->clear_chat_template();
+  job.mutable_data()->clear_tokenized();
   job.mutable_data()->clear_train();
   job.mutable_data()->clear_validation();
-  for (v1::Source& source : *job.mutable_data()->mutable_mixture()) source.clear_train();
+  for (v1::Source& source : *job.mutable_data()->mutable_mixture()) {
+    source.clear_train();
+    source.clear_validation();
+  }
   for (v1::Task& task : *job.mutable_data()->mutable_tasks()) {
     task.clear_train();
     task.clear_validation();
@@ -55,7 +64,12 @@ bool continues_experiment(const v1::Job& earlier, const v1::Job& later) {
 
 std::vector<std::string> changed_model_keys(const v1::Model& a, const v1::Model& b) {
   // A change of the last that matters also changes a parameter's shape, which is refused anyway.
-  constexpr std::array kHarmless{"from", "python", "bos_token_id", "eos_token_id",
+  constexpr std::array kHarmless{"from",
+                                 "hub_name",
+                                 "revision",
+                                 "python",
+                                 "bos_token_id",
+                                 "eos_token_id",
                                  "max_position_embeddings"};
   std::vector<std::string> keys;
   for (int index = 0; index < v1::Model::descriptor()->field_count(); ++index) {

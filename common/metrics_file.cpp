@@ -194,4 +194,11 @@ std::vector<v1::StepMetrics> read_metrics(const fs::path& path, std::int64_t aft
   return rows;
 }
 
+std::optional<double> val_loss_at(const fs::path& path, std::int64_t step) {
+  for (const v1::StepMetrics& row : read_metrics(path, step - 1, 1)) {
+    if (row.step() == step && row.has_val_loss()) return row.val_loss();
+  }
+  return std::nullopt;
+}
+
 }  // namespace muond

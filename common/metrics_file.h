@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "common/json.h"
@@ -36,6 +37,9 @@ void scan_rows(const fs::path& path, std::int64_t after_step,
 [[nodiscard]] std::vector<v1::StepMetrics> read_metrics(const fs::path& path,
                                                         std::int64_t after_step, std::int64_t limit,
                                                         const DamageReport& report = {});
+
+// Nothing if that step was not evaluated.
+[[nodiscard]] std::optional<double> val_loss_at(const fs::path& path, std::int64_t step);
 
 // Where the good lines up to some step end, and the step of the last of them.
 struct JournalPlace {

@@ -17,7 +17,8 @@ constexpr std::array kColumns{"loss",        "val_loss",
                               "lr_adamw",    "tokens_per_second",
                               "step_ms",     "optimizer_ms",
                               "aux_loss",    "max_attention_logit",
-                              "clip_factor", "mfu"};
+                              "clip_factor", "mfu",
+                              "val_loss_ema"};
 
 struct Row {
   std::int64_t step = 0;

@@ -1,10 +1,8 @@
 # Fine-tunes a Hugging Face model on your own text:
-#   hf download distilbert/distilgpt2 --local-dir distilgpt2 --include '*.json' --include model.safetensors
-#   python -m muond tokenize input.txt --tokenizer distilgpt2 --output tokens
-#   muonctl submit configs/finetune.yaml --set model.from=distilgpt2 --set data.train=tokens --wait
+#   muonctl submit configs/finetune.yaml --set data.train=input.txt --wait
 # For LoRA, add: --set 'model.lora={rank: 8}' --set training.muon.lr=1e-3
-model: {from: distilgpt2}
-data: {train: tokens, validation_fraction: 0.02, sequence_length: 128}
+model: {from: &model distilbert/distilgpt2}
+data: {train: input.txt, tokenizer: *model, validation_fraction: 0.02, sequence_length: 128}
 training:
   steps: 30
   batch_size: 4

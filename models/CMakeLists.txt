@@ -7,6 +7,7 @@ endif()
 
 # Shared, so that it can be rebuilt under a worker on a host that has no gRPC to link one with.
 add_library(muond_models SHARED
+  data/conversation_file.cpp data/conversations.cpp
   data/corpus.cpp data/input_file.cpp data/json_input.cpp data/patience.cpp data/safetensors.cpp
   data/sample_order.cpp data/tensor_dataset.cpp data/token_dataset.cpp data/token_file.cpp
   decoder/decoder.cpp decoder/decoder_cost.cpp decoder/decoder_layout.cpp decoder/decoder_pass.cpp

@@ -162,6 +162,12 @@ class ExportedWorkload final : public Workload {
     return digest.hex();
   }
 
+  [[nodiscard]] std::int64_t epoch_samples() const override {
+    std::int64_t most = 0;
+    for (const Task& task : tasks_) most = std::max(most, task.data.epoch_samples());
+    return most;
+  }
+
   [[nodiscard]] Figures train(Pass& pass) const override {
     const std::int64_t index = pass.index;
     const std::span<const at::Tensor> weights = pass.weights;

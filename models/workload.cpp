@@ -14,6 +14,10 @@ void Pass::add_gradient(int parameter, const at::Tensor& gradient) const {
   sum = sum.defined() ? sum.add_(gradient) : gradient.to(at::kFloat).contiguous();
 }
 
+void Figures::log_loss_of(const std::string& source) {
+  if (!source.empty()) scalars[source + "/loss"] = {loss.item<double>() / targets, targets};
+}
+
 std::vector<std::vector<int>> Workload::stages() const {
   std::vector<int> all(parameters().size());
   std::iota(all.begin(), all.end(), 0);

@@ -8,6 +8,7 @@
 
 #include "core/comm/communicator.h"
 #include "core/optim/routing.h"
+#include "models/data/data_spec.h"
 
 namespace muond {
 
@@ -15,7 +16,7 @@ class InputFile;
 
 // What all passes of a step share. In validation it is that of the step before.
 struct StepState {
-  // From 1.
+  // From 1; 0 in a validation before any training.
   std::int64_t number = 0;
   double lr_muon = 0;
   double lr_adamw = 0;
@@ -67,6 +68,9 @@ struct Figures {
   std::map<int, at::Tensor> buffers;
   // The pass's own.
   std::int64_t index = 0;
+
+  // Logs the loss as that of a mixture's source, unless `source` is empty.
+  void log_loss_of(const std::string& source);
 };
 
 // A model together with its data. Every result is a pure function of its spec and the arguments,
@@ -90,6 +94,9 @@ class Workload {
   // Elements `first` to `first + count` of a parameter before training, as FP32 on the CPU.
   [[nodiscard]] virtual at::Tensor initial_values(int parameter, std::int64_t first,
                                                   std::int64_t count) const = 0;
+  // Under LoRA on a pretrained model: a digest of that model's files, from which the parameters
+  // that it freezes can be read again. Otherwise empty.
+  [[nodiscard]] virtual std::string base_digest() const { return {}; }
   // No call of `initial_values` follows.
   virtual void drop_initial_values() const {}
 
@@ -109,6 +116,10 @@ class Workload {
 
   // A digest of the data, and of any weights that the run starts from.
   [[nodiscard]] virtual std::string data_digest() const = 0;
+
+  // The training samples of one epoch; with several tasks, of the largest. 0 without data.
+  [[nodiscard]] virtual std::int64_t epoch_samples() const { return 0; }
+  [[nodiscard]] virtual std::vector<ConversationCounts> conversations() const { return {}; }
 
   [[nodiscard]] virtual Figures train(Pass& pass) const = 0;
 

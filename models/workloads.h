@@ -49,13 +49,20 @@ struct PythonSpec {
   // Of a `transformers` model, which gives the vocabulary's size itself.
   std::optional<TokenDataSpec> tokens;
   std::optional<fs::path> from;
+  bool has_lora = false;
 };
 
 // A `muond.Task` or a model of `transformers`, in the Python process that this rank is.
 [[nodiscard]] std::unique_ptr<Workload> make_python_workload(PythonSpec spec);
 
-// Turns the `model.safetensors` in `folder` into the files that `transformers` loads.
+// The `base_digest` of a `transformers` model with LoRA on this folder.
+[[nodiscard]] std::string transformers_digest(const fs::path& folder);
+
+// Turns the `model.safetensors` in `folder` into the files that `transformers` or `peft` loads.
+// With `reads_base`, what that file lacks comes from the job's `model.from`. `options` is an
+// ExportOptions, as JSON.
 void export_through_transformers(const std::string& job, const std::string& model_config,
+                                 const std::string& options, bool reads_base,
                                  const fs::path& folder);
 
 // Recorded weights and gradients, as one lane.

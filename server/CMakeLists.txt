@@ -35,7 +35,8 @@ add_library(muond_server STATIC
   launch/host_prober.cpp launch/hosts.cpp launch/local_launcher.cpp launch/model_helper.cpp
   launch/mpirun.cpp launch/process_session.cpp
   rpc/gate.cpp rpc/services.cpp
-  runs/admission.cpp runs/backup.cpp runs/export_target.cpp runs/installation.cpp runs/intake.cpp
+  runs/admission.cpp runs/backup.cpp runs/export_files.cpp runs/export_target.cpp
+  runs/installation.cpp runs/intake.cpp runs/preparer.cpp runs/run_evaluation.cpp
   runs/run_checkpoints.cpp runs/run_records.cpp runs/run_state.cpp runs/run_store.cpp runs/scheduler.cpp runs/supervisor.cpp
   runs/supervisor_loop.cpp
   slurm/batch_job.cpp slurm/slurm_launcher.cpp slurm/slurm_queue.cpp)

@@ -19,6 +19,7 @@
 #include "worker/python_process.h"
 #include "worker/train/build.h"
 #include "worker/train/environment.h"
+#include "worker/train/evaluation.h"
 #include "worker/train/failures.h"
 #include "worker/train/planner.h"
 #include "worker/train/training_loop.h"
@@ -32,7 +33,8 @@ constexpr std::string_view kUsage = R"(muon-worker is started by muond; use muon
   muon-worker run FOLDER                          the job in it, on one rank without a daemon
   muon-worker plan JOB_JSON PLAN_OUT
   muon-worker admit JOB_JSON PLAN_OUT INPUTS_IN_AND_OUT [CHECKPOINT]
-  muon-worker export CHECKPOINT FOLDER
+  muon-worker export CHECKPOINT FOLDER [OPTIONS_JSON]
+  muon-worker evaluate JOB_JSON CODE RESULT_OUT [CHECKPOINT master|ema]
   muon-worker probe REPORT_OUT
   muon-worker check DEVICE REPORT_OUT
 )";
@@ -127,13 +129,8 @@ int train(const RunFolder& folder, int number, const PythonProcess& python) {
 }
 
 int train_in_foreground(const RunFolder& folder, const PythonProcess& python) {
-  v1::Attempt attempt;
-  const v1::Job& job = *attempt.mutable_job() = read_json_file<v1::Job>(folder.job());
-  python.enter_for(job);
-  attempt.set_number(1);
-  v1::RankPlace& place = *attempt.add_places();
-  place.set_host("this host");
-  if (job.resources().device() == "cuda") place.set_gpu(0);
+  const v1::Attempt attempt = attempt_alone(read_json_file<v1::Job>(folder.job()));
+  python.enter_for(attempt.job());
   DaemonLink link(folder, attempt, 0);
   World world(attempt, 0);
   run_attempt(folder, attempt, link, world);
@@ -162,10 +159,17 @@ int run_command(const std::vector<std::string>& words, bool is_in_python) {
     v1::Inputs inputs = read_inputs(words[3]);
     replace_file(words[2], plan(words[1], fork_from, &inputs, python).SerializeAsString());
     write_inputs(words[3], inputs);
-  } else if (is("export", 2)) {
+  } else if (is("export", 2) || is("export", 3)) {
     if (const v1::Manifest saved = read_manifest(words[1]); !saved.model_config().empty())
       python.enter_for(saved.job());
-    export_model(words[1], words[2]);
+    export_model(
+        words[1], words[2],
+        words.size() > 3 ? read_json_file<v1::ExportOptions>(words[3]) : v1::ExportOptions());
+  } else if (is("evaluate", 3) || is("evaluate", 5)) {
+    const auto job = read_json_file<v1::Job>(words[1]);
+    python.enter_for(job);
+    const auto checkpoint = words.size() > 4 ? std::optional<fs::path>(words[4]) : std::nullopt;
+    replace_file(words[3], to_json(evaluate_job(job, words[2], checkpoint, words.back() == "ema")));
   } else if (is("probe", 1)) {
     replace_file(words[1], to_json(probe()));
   } else if (is("check", 2)) {

@@ -15,6 +15,7 @@ from typing import Any
 
 import grpc
 
+from muond._home import home
 from muond._programs import FOLDER, environment
 from muond.errors import MuondError
 from muond.v1 import coordinator_pb2 as messages
@@ -34,27 +35,23 @@ def _is_local(address: str) -> bool:
     return host == "localhost" or address.startswith("unix:")
 
 
-def _home() -> Path:
-    state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
-    return Path(os.environ.get("MUOND_HOME") or Path(state) / "muond")
-
-
 def _as_json(value: object) -> str:
     return json.dumps(value, default=os.fspath, ensure_ascii=False)
 
 
 def _overrides(settings: Mapping[str, Any] | None) -> messages.Overrides:
     assignments = [f"{key}={_as_json(value)}" for key, value in (settings or {}).items()]
-    return messages.Overrides(set=assignments, directory=os.getcwd())
+    python = shutil.which("python") or shutil.which("python3") or sys.executable
+    return messages.Overrides(
+        set=assignments, directory=os.getcwd(), python=os.path.abspath(python)
+    )
 
 
 def _source(job: Job, settings: Mapping[str, Any] | None) -> messages.JobSource:
     path = Path("job" if isinstance(job, Mapping) else job).absolute()
     text = _as_json(job) if isinstance(job, Mapping) else path.read_text(encoding="utf-8")
-    python = shutil.which("python") or shutil.which("python3") or sys.executable
-    return messages.JobSource(
-        yaml=text, path=str(path), overrides=_overrides(settings), python=os.path.abspath(python)
-    )
+    given = _overrides(settings)
+    return messages.JobSource(yaml=text, path=str(path), overrides=given, python=given.python)
 
 
 def _id(run: Run | str) -> str:
@@ -152,7 +149,7 @@ class Client:
             if not address:
                 _start_daemon()
                 # Through a descriptor, since a socket's path holds only 107 bytes.
-                folder = os.open(_home(), os.O_PATH)
+                folder = os.open(home(), os.O_PATH)
                 stack.callback(os.close, folder)
                 address = f"unix:/proc/self/fd/{folder}/muond.sock"
             if address.startswith("unix:") or (_is_local(address) and not self._tls_ca):
@@ -175,9 +172,9 @@ def _start_daemon() -> None:
         )
         if started.returncode != 0:
             raise MuondError("UNAVAILABLE", started.stderr.strip())
-    elif not (_home() / "muond.sock").exists():
+    elif not (home() / "muond.sock").exists():
         raise MuondError(
             "UNAVAILABLE",
-            f"no daemon serves {_home()}, and muonctl is not on PATH to start one. "
+            f"no daemon serves {home()}, and muonctl is not on PATH to start one. "
             "This install has only the client; the wheel from `./dev wheel` has the programs too",
         )

@@ -1,121 +1,53 @@
-"""Text or JSON Lines to token shards in llm.c's format."""
+"""The command `python -m muond tokenize`."""
 
-import itertools
-import json
-import struct
+import argparse
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
-from tokenizers import Tokenizer
+from tqdm import tqdm
 
-_HEADER_BYTES = 1024
-# A long text is cut before a line's first word, where tokenizers start afresh anyway.
-_PIECE_CHARACTERS = 1 << 18
-_END_OF_TEXT_NAMES = ["<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"]
+from muond._data import TokenizeError, hub
+from muond._data.cache import Cache
+from muond._data.encoder import Encoder, Options
+from muond._data.pipeline import write_tokens
+from muond._data.records import list_files
+from muond._home import home
 
-
-class TokenizeError(Exception):
-    """Bad input, with its place."""
-
-
-def load_tokenizer(name: str) -> Tokenizer:
-    """From a tokenizer.json, a folder that has one, or a model's name on the Hugging Face Hub."""
-    path = Path(name) / "tokenizer.json" if Path(name).is_dir() else Path(name)
-    try:
-        tokenizer = (
-            Tokenizer.from_file(str(path))
-            if Path(name).exists()
-            else Tokenizer.from_pretrained(name)
-        )
-    except Exception as error:
-        raise TokenizeError(f"cannot load the tokenizer {path}: {error}") from error
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
+__all__ = ["TokenizeError", "run"]
 
 
-def find_separator(tokenizer: Tokenizer, name: str | None) -> int:
-    for candidate in [name] if name else _END_OF_TEXT_NAMES:
-        if (token := tokenizer.token_to_id(candidate)) is not None:
-            return int(token)
-    raise TokenizeError(
-        f"the tokenizer has no token {name or 'for the end of a text'}; name one with --separator"
-    )
-
-
-def _pieces(path: Path, field: str) -> Iterator[tuple[str, bool]]:
-    """Each with whether it ends a document: a text file, or one line of JSON Lines."""
-    with path.open(encoding="utf-8-sig") as lines:
-        if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
-            piece = ""
-            for line in lines:
-                if (
-                    len(piece) > _PIECE_CHARACTERS
-                    and not line[0].isspace()
-                    and not piece[-2].isspace()
-                ):
-                    yield piece, False
-                    piece = ""
-                piece += line
-            yield piece, True
-            return
-        for number, line in enumerate(lines, 1):
-            try:
-                record = json.loads(line) if line.strip() else {field: ""}
-            except ValueError as error:
-                raise TokenizeError(
-                    f"{path}:{number}: not one JSON object per line: {error}"
-                ) from None
-            if not isinstance(record, dict) or not isinstance(record.get(field), str):
-                raise TokenizeError(
-                    f"{path}:{number}: there is no text under {field!r}; name its key with --field"
-                )
-            yield record[field], True
-
-
-def encode(
-    paths: Sequence[Path], tokenizer: Tokenizer, separator: int, field: str
-) -> Iterator[list[int]]:
-    for path in paths:
-        pieces = (piece for piece in _pieces(path, field) if piece[0])
-        try:
-            while batch := list(itertools.islice(pieces, 64)):
-                encodings = tokenizer.encode_batch(
-                    [text for text, _ in batch], add_special_tokens=False
-                )
-                for encoding, (_, is_end) in zip(encodings, batch, strict=True):
-                    yield encoding.ids + [separator] * is_end
-        except UnicodeDecodeError as error:
-            raise TokenizeError(
-                f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8"
-            ) from None
-
-
-def write_shards(
-    pieces: Iterable[list[int]], folder: Path, vocab_size: int, shard_tokens: int
-) -> int:
-    """Returns the token count. The shards appear only once all are written."""
-    if folder.exists() and any(folder.iterdir()):
+def run(arguments: argparse.Namespace) -> None:
+    """Raises TokenizeError or OSError. An output folder appears only once it is whole."""
+    files = list_files(map(str, arguments.files))
+    tokenizer, folder = Path(arguments.tokenizer), arguments.output
+    if folder and folder.exists() and any(folder.iterdir()):
         raise TokenizeError(
             f"{folder} is not empty, and a job would read all that is in it; give a new folder"
         )
-    magic, version, dtype = (20240520, 1, "<u2") if vocab_size <= 1 << 16 else (20240801, 7, "<u4")
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    tokens = itertools.chain.from_iterable(pieces)
-    total = 0
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        staging = Path(scratch) / "shards"
-        staging.mkdir()
-        while len(shard := np.fromiter(itertools.islice(tokens, shard_tokens), dtype)):
-            with (staging / f"shard-{total // shard_tokens:06}.bin").open("wb") as file:
-                file.write(
-                    struct.pack("<3i", magic, version, len(shard)).ljust(_HEADER_BYTES, b"\0")
-                )
-                shard.tofile(file)
-            total += len(shard)
-        if total == 0:
-            raise TokenizeError("the input holds no text")
-        staging.replace(folder)
-    return total
+    if not tokenizer.exists():
+        tokenizer = hub.download(arguments.tokenizer, None, with_weights=False)
+    options = Options(
+        tokenizer, arguments.chat_template, arguments.field, arguments.bos, arguments.separator
+    )
+    sizes = {path: path.stat().st_size for path in files}
+    shares = dict.fromkeys(files, 0.0)
+    with tqdm(total=sum(sizes.values()), unit="B", unit_scale=True, delay=2, leave=False) as bar:
+
+        def progress(path: Path, share: float) -> None:
+            bar.update(max(0, share - shares[path]) * sizes[path])
+            shares[path] = share
+
+        if folder is None:
+            home().mkdir(0o700, parents=True, exist_ok=True)
+            folder, summary = Cache(home() / "tokens", options, progress).tokens_of(files)
+        else:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                (staging := Path(scratch, "tokens")).mkdir()
+                encoder = Encoder(options)
+                summary = write_tokens(files, encoder, staging, progress, arguments.shard_tokens)
+                staging.replace(folder)
+    print(
+        f"{summary.tokens} tokens in {folder}; "
+        f"model.vocab_size must be at least {summary.vocab_size}"
+    )

@@ -67,8 +67,8 @@ void add_files(const fs::path& path, std::vector<fs::path>& files) {
 
 }  // namespace
 
-Corpus::Corpus(const TokenSource& files, const TokenDataSpec& data) {
-  const std::string& key = files.key;
+std::vector<fs::path> list_files(const TokenFiles& files) {
+  std::vector<fs::path> all;
   for (const std::string& source : files.paths) {
     std::vector<fs::path> paths;
     for (const fs::path& match : matches_of(source)) add_files(match, paths);
@@ -77,16 +77,22 @@ Corpus::Corpus(const TokenSource& files, const TokenDataSpec& data) {
     for (fs::path& path : paths) {
       if (path.extension() == ".idx") path.replace_extension(".bin");
     }
-    if (paths.empty()) refuse_key(key, "there is no file at {}", source);
-    for (const fs::path& path : std::set(paths.begin(), paths.end())) {
-      files_.emplace_back(key, path, data.format, data.vocab_size);
-      ends_.push_back(size() + files_.back().size());
-      if (files_.back().is_text() == files_.front().is_text()) continue;
-      refuse_key(key,
-                 "of {} and {}, one is text and the other tokens; name the files that you mean, as "
-                 "in train*.bin",
-                 files_.front().path().string(), path.string());
-    }
+    if (paths.empty()) refuse_key(files.key, "there is no file at {}", source);
+    std::ranges::copy(std::set(paths.begin(), paths.end()), std::back_inserter(all));
+  }
+  return all;
+}
+
+Corpus::Corpus(const std::string& key, const std::vector<fs::path>& paths,
+               const TokenDataSpec& data) {
+  for (const fs::path& path : paths) {
+    files_.emplace_back(key, path, data.format, data.vocab_size);
+    ends_.push_back(size() + files_.back().size());
+    if (files_.back().is_text() == files_.front().is_text()) continue;
+    refuse_key(key,
+               "of {} and {}, one is text and the other tokens; name the files that you mean, as "
+               "in train*.bin",
+               files_.front().path().string(), path.string());
   }
 }
 

@@ -7,11 +7,14 @@
 
 namespace muond {
 
+// In the order in which they are joined. Throws kInvalid for a path that matches nothing.
+[[nodiscard]] std::vector<fs::path> list_files(const TokenFiles& files);
+
 // Token files joined end to end.
 class Corpus {
  public:
   // Throws kInvalid.
-  Corpus(const TokenSource& files, const TokenDataSpec& data);
+  Corpus(const std::string& key, const std::vector<fs::path>& paths, const TokenDataSpec& data);
 
   [[nodiscard]] std::int64_t size() const { return ends_.empty() ? 0 : ends_.back(); }
 

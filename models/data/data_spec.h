@@ -16,20 +16,44 @@ struct Batching {
 };
 
 // Files, folders, globs or Megatron prefixes, and the job's key that names them.
-struct TokenSource {
+struct TokenFiles {
   std::string key;
   std::vector<std::string> paths;
+};
+
+// Either of its sets of files may be empty.
+struct TokenSource {
+  TokenFiles training;
+  TokenFiles validation;
   double weight = 1;
+  // Only a mixture's sources have names.
+  std::string name;
 };
 
 struct TokenDataSpec {
-  std::vector<TokenSource> training;
-  std::optional<TokenSource> validation;
+  std::vector<TokenSource> sources;
   double validation_fraction = 0;
   // Empty to go by each file's name and header.
   std::string format;
   std::int64_t sequence_length = 0;
   std::int64_t vocab_size = 0;
+  bool packs = true;
+  // Empty for the default.
+  std::string loss_on;
+};
+
+// What became of one source's conversations. plan.proto describes the fields.
+struct ConversationCounts {
+  std::string key;
+  std::int64_t conversations = 0;
+  std::int64_t sequences = 0;
+  std::int64_t tokens = 0;
+  std::int64_t targets = 0;
+  std::int64_t cut = 0;
+  std::int64_t cut_tokens = 0;
+  std::int64_t dropped = 0;
+  double unused = 0;
+  std::vector<std::pair<std::string, bool>> sample;
 };
 
 // One loss of an exported model, with its files.

@@ -90,9 +90,15 @@ class InputFile::State {
       sampled_ = sampled;
       const bool is_known =
           known != nullptr && known->stamp == stamp_.text && known->sampled == sampled;
-      digest_ = is_known ? known->digest : digest_of(file);
+      digest_ = is_known ? known->digest : digest_of(file, sampled);
     });
     return {key_, path_, digest_, sampled_, stamp_.is_settled ? stamp_.text : ""};
+  }
+
+  std::string digest() {
+    std::string whole = sampled_ ? "" : digest_;
+    if (whole.empty()) with_file([&](const File& file) { whole = digest_of(file, false); });
+    return whole;
   }
 
   void check() {
@@ -129,9 +135,9 @@ class InputFile::State {
     });
   }
 
-  [[nodiscard]] std::string digest_of(const File& file) const {
+  [[nodiscard]] std::string digest_of(const File& file, bool sampled) const {
     Hasher digest;
-    visit_blocks(0, size_, sampled_, [&](std::int64_t offset, std::int64_t count) {
+    visit_blocks(0, size_, sampled, [&](std::int64_t offset, std::int64_t count) {
       digest.add(file.read_at(offset, count));
     });
     return digest.add(size_).hex();
@@ -140,7 +146,8 @@ class InputFile::State {
   // Takes the file's new stamp, if its contents are still the bound ones.
   void compare_contents(const File& file) {
     const Stamp now = stamp_of(file, path_);
-    if (now.size != size_ || (!digest_.empty() && digest_of(file) != digest_)) refuse_change();
+    if (now.size != size_ || (!digest_.empty() && digest_of(file, sampled_) != digest_))
+      refuse_change();
     stamp_ = now;
   }
 
@@ -204,6 +211,8 @@ void InputFile::add_to_digest(Hasher& digest, std::int64_t offset) const {
   sample_blocks(offset,
                 [&](std::int64_t first, std::int64_t count) { digest.add(read(first, count)); });
 }
+
+std::string InputFile::digest() const { return state_->digest(); }
 
 std::vector<InputRecord> bind_inputs(const std::vector<InputRecord>& known) {
   std::map<std::string, const InputRecord*> by_path;

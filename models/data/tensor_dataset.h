@@ -31,6 +31,7 @@ class TensorDataset {
     return validation_.count / batch_size_ + validation_.count % batch_size_;
   }
 
+  [[nodiscard]] std::int64_t epoch_samples() const { return training_.count; }
   void add_to_digest(Hasher& digest) const;
 
  private:

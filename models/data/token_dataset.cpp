@@ -1,98 +1,216 @@
 #include "models/data/token_dataset.h"
 
 #include <ATen/ops/full.h>
+#include <ATen/ops/zeros.h>
 
+#include <numeric>
 #include <regex>
 
 #include "core/base/fail.h"
+#include "core/base/wording.h"
 #include "models/data/sample_order.h"
 
 namespace muond {
+namespace {
+
+// Running text: tokens `first` to `end` of a corpus. Only validation takes a last, short sequence.
+class Stretch final : public Sequences {
+ public:
+  Stretch(const Corpus& corpus, std::int64_t first, std::int64_t end, std::int64_t length,
+          bool takes_rest)
+      : corpus_(corpus),
+        first_(first),
+        end_(end),
+        count_((end - first - 1 + (takes_rest ? length - 1 : 0)) / length) {}
+
+  [[nodiscard]] std::int64_t count() const override { return count_; }
+
+  void fill(std::int64_t sequence, const Row& row) const override {
+    const std::int64_t start = first_ + sequence * std::ssize(row.inputs);
+    std::vector<std::int64_t> tokens(std::min(std::ssize(row.inputs) + 1, end_ - start));
+    corpus_.read(start, tokens);
+    std::copy_n(tokens.begin(), std::min(tokens.size(), row.inputs.size()), row.inputs.begin());
+    std::copy(tokens.begin() + 1, tokens.end(), row.targets.begin());
+  }
+
+ private:
+  const Corpus& corpus_;
+  std::int64_t first_;
+  std::int64_t end_;
+  std::int64_t count_;
+};
+
+std::int64_t share_of(std::int64_t count, double fraction) {
+  return static_cast<std::int64_t>(static_cast<double>(count) * fraction);
+}
+
+}  // namespace
+
+at::Tensor TokenBatch::positions() const {
+  at::Tensor all = at::zeros(inputs.sizes(), at::kLong);
+  for (auto* row = all.data_ptr<std::int64_t>(); const std::vector<std::int64_t>& parts : lengths) {
+    std::int64_t* const end = row + inputs.size(1);
+    for (const std::int64_t length : parts) std::iota(std::exchange(row, row + length), end, 0);
+    row = end;
+  }
+  return all;
+}
 
 TokenDataset::TokenDataset(const TokenDataSpec& data, const Batching& batching)
-    : length_(data.sequence_length),
-      micro_batch_size_(batching.micro_batch_size),
-      seed_(batching.seed) {
-  for (const TokenSource& source : data.training) add_source(source, data, batching.batch_size);
-  if (data.validation) {
-    const Corpus& corpus = corpora_.emplace_back(*data.validation, data);
-    validation_.push_back({&corpus, 0, corpus.size()});
+    : data_(data), batching_(batching) {
+  const auto add = [&](const TokenFiles& files, const std::string& name, bool trains) {
+    const std::vector<fs::path> paths = list_files(files);
+    if (std::ranges::any_of(paths, ConversationFile::is_one)) {
+      add_conversations(files, paths, name, trains);
+    } else if (!paths.empty()) {
+      add_text(files, paths, name, trains);
+    }
+  };
+  for (const TokenSource& source : data.sources) {
+    add(source.training, source.name, true);
+    weights_.resize(training_.size(), source.weight);
   }
-  if (std::ranges::any_of(validation_, [](const Stretch& held) { return held.targets() < 1; })) {
-    refuse_key("data", "the validation data has fewer than two tokens");
-  }
+  for (const TokenSource& source : data.sources) add(source.validation, source.name, false);
+  if (data.loss_on == "answers" && counts_.empty() && !training_.empty())
+    refuse_key("data.loss_on", "is answers, but the data is running text, which has none");
 }
 
-void TokenDataset::add_source(const TokenSource& source, const TokenDataSpec& data,
-                              std::int64_t batch_size) {
-  const Corpus& corpus = corpora_.emplace_back(source, data);
-  const double fraction = data.validation_fraction;
+void TokenDataset::add_text(const TokenFiles& files, const std::vector<fs::path>& paths,
+                            const std::string& name, bool trains) {
+  const Corpus& corpus = corpora_.emplace_back(files.key, paths, data_);
+  const std::int64_t length = data_.sequence_length;
   const std::int64_t end =
-      corpus.size() - static_cast<std::int64_t>(static_cast<double>(corpus.size()) * fraction);
-  const std::int64_t batch_tokens = batch_size * length_ + 1;
-  if (end < batch_tokens) {
-    refuse_key(source.key,
-               "{} has {} tokens to train on, but one batch takes {}; give more data, or lower "
-               "training.batch_size or data.sequence_length",
-               source.paths[0], end, batch_tokens);
+      trains ? corpus.size() - share_of(corpus.size(), data_.validation_fraction) : 0;
+  if (trains) {
+    const std::int64_t batch_tokens = batching_.batch_size * length + 1;
+    if (end < batch_tokens) {
+      refuse_key(files.key,
+                 "{} has {} tokens to train on, but one batch takes {}; give more data, or lower "
+                 "training.batch_size or data.sequence_length",
+                 files.paths[0], end, batch_tokens);
+    }
+    training_.push_back({std::make_unique<Stretch>(corpus, 0, end, length, false)});
+    trained_corpora_.push_back(&corpus);
+    if (data_.validation_fraction == 0) return;
   }
-  training_.push_back({&corpus, 0, end});
-  weights_.push_back(source.weight);
-  if (fraction > 0) validation_.push_back({&corpus, end, corpus.size()});
+  if (corpus.size() - end < 2) refuse_key("data", "the validation data has fewer than two tokens");
+  validation_.push_back(
+      {std::make_unique<Stretch>(corpus, end, corpus.size(), length, true), name});
 }
 
-TokenBatch TokenDataset::read(const std::vector<Stretch>& rows) const {
-  const at::Tensor windows = at::full({std::ssize(rows), length_ + 1}, kNoTarget, at::kLong);
-  for (auto* window = windows.data_ptr<std::int64_t>(); const Stretch& row : rows) {
-    row.corpus->read(row.first, std::span(window, std::min(length_ + 1, row.end - row.first)));
-    window += length_ + 1;
+void TokenDataset::add_conversations(const TokenFiles& files, const std::vector<fs::path>& paths,
+                                     const std::string& name, bool trains) {
+  std::vector<Conversations::Item> items;
+  for (const fs::path& path : paths) {
+    if (!ConversationFile::is_one(path))
+      refuse_key(files.key, "{} stands among conversations; data.mixture takes both",
+                 path.string());
+    const ConversationFile& file =
+        conversation_files_.emplace_back(files.key, path, data_.vocab_size);
+    for (const auto& entry : file.read_entries()) items.push_back({&file, entry});
   }
-  return {windows.narrow(1, 0, length_).clamp_min(0), windows.narrow(1, 1, length_).contiguous()};
+  const auto add = [&](std::span<const Conversations::Item> own, const std::string& key,
+                       std::vector<Part>& parts) {
+    auto packed = std::make_unique<Conversations>(own, key, data_);
+    if (packed->count() == 0) {
+      refuse_key(key,
+                 "of its {}, none has an answer within data.sequence_length ({}); raise that, or "
+                 "give more data",
+                 counted(std::ssize(own), "conversation"), data_.sequence_length);
+    }
+    counts_.push_back(packed->counts());
+    parts.push_back({std::move(packed), name});
+  };
+  if (!trains) return add(items, files.key, validation_);
+  const double fraction = data_.validation_fraction;
+  const std::int64_t held =
+      fraction > 0 ? std::max<std::int64_t>(1, share_of(std::ssize(items), fraction)) : 0;
+  add(std::span(items).first(items.size() - held), files.key, training_);
+  if (held > 0) add(std::span(items).last(held), "data.validation_fraction", validation_);
+}
+
+TokenBatch TokenDataset::read(std::span<const std::pair<const Part*, std::int64_t>> rows) const {
+  const std::int64_t length = data_.sequence_length;
+  TokenBatch batch{at::zeros({std::ssize(rows), length}, at::kLong),
+                   at::full({std::ssize(rows), length}, kNoTarget, at::kLong)};
+  bool has_conversations = false;
+  for (std::int64_t offset = 0; const auto& [part, sequence] : rows) {
+    const auto places = [&](const at::Tensor& all) {
+      return std::span(all.data_ptr<std::int64_t>() + offset, length);
+    };
+    std::vector<std::int64_t>& lengths = batch.lengths.emplace_back();
+    part->sequences->fill(sequence, {places(batch.inputs), places(batch.targets), lengths});
+    has_conversations = has_conversations || !lengths.empty();
+    if (lengths.empty()) lengths.push_back(length);
+    offset += length;
+  }
+  if (!has_conversations) batch.lengths.clear();
+  return batch;
 }
 
 TokenBatch TokenDataset::training_batch(std::int64_t index) const {
-  std::vector<Stretch> rows;
-  for (std::int64_t row = 0; row < micro_batch_size_; ++row) {
-    const auto [source, position] = source_at(index * micro_batch_size_ + row, weights_);
-    Stretch& own = rows.emplace_back(training_[source]);
-    own.first =
-        sample_at(position, own.targets() / length_, seed_ + (std::uint64_t{source} << 40)) *
-        length_;
+  std::vector<std::pair<const Part*, std::int64_t>> rows;
+  for (std::int64_t row = 0; row < batching_.micro_batch_size; ++row) {
+    const auto [source, position] = source_at(index * batching_.micro_batch_size + row, weights_);
+    const Part& part = training_[source];
+    rows.emplace_back(&part, sample_at(position, part.sequences->count(),
+                                       batching_.seed + (std::uint64_t{source} << 40)));
   }
   return read(rows);
 }
 
-std::int64_t TokenDataset::batches_in(const Stretch& stretch) const {
-  const std::int64_t per_batch = micro_batch_size_ * length_;
-  return (stretch.targets() + per_batch - 1) / per_batch;
+std::int64_t TokenDataset::batches_in(const Part& part) const {
+  return (part.sequences->count() + batching_.micro_batch_size - 1) / batching_.micro_batch_size;
 }
 
 std::int64_t TokenDataset::validation_batches() const {
   std::int64_t batches = 0;
-  for (const Stretch& stretch : validation_) batches += batches_in(stretch);
+  for (const Part& part : validation_) batches += batches_in(part);
   return batches;
 }
 
 TokenBatch TokenDataset::validation_batch(std::int64_t index) const {
-  auto source = validation_.begin();
-  for (; index >= batches_in(*source); ++source) index -= batches_in(*source);
-  Stretch rest = *source;
-  rest.first += index * micro_batch_size_ * length_;
-  std::vector<Stretch> rows;
-  for (; rest.targets() > 0 && std::ssize(rows) < micro_batch_size_; rest.first += length_)
-    rows.push_back(rest);
-  return read(rows);
+  auto part = validation_.begin();
+  for (; index >= batches_in(*part); ++part) index -= batches_in(*part);
+  const std::int64_t first = index * batching_.micro_batch_size;
+  const std::int64_t end = std::min(first + batching_.micro_batch_size, part->sequences->count());
+  std::vector<std::pair<const Part*, std::int64_t>> rows;
+  for (std::int64_t sequence = first; sequence < end; ++sequence)
+    rows.emplace_back(&*part, sequence);
+  TokenBatch batch = read(rows);
+  batch.source = part->name;
+  return batch;
+}
+
+std::int64_t TokenDataset::epoch_samples() const {
+  std::int64_t samples = 0;
+  for (const Part& part : training_) samples += part.sequences->count();
+  return samples;
 }
 
 std::vector<std::string> TokenDataset::doubts(bool expects_tokens) const {
   static const std::regex held_out("(^|[^a-z])(val|valid|validation|test)([^a-z]|$)");
   std::vector<std::string> doubts;
-  for (const Stretch& source : training_) {
-    const std::vector<TokenFile>& files = source.corpus->files();
+  for (const ConversationCounts& own : counts_) {
+    if (own.cut + own.dropped == 0) continue;
+    doubts.push_back(fmt::format(
+        "{}: {} lost {} to data.sequence_length ({}), and {} without an answer in that length {} "
+        "left out",
+        own.key, counted(own.cut, "conversation"), counted(own.cut_tokens, "token"),
+        data_.sequence_length, own.dropped, own.dropped == 1 ? "is" : "are"));
+  }
+  if (!training_.empty() && epoch_samples() < batching_.batch_size) {
+    doubts.push_back(
+        fmt::format("the data fills only {}, so each step of {} takes some more than once",
+                    counted(epoch_samples(), "sequence"), batching_.batch_size));
+  }
+  for (const Corpus* corpus : trained_corpora_) {
+    const std::vector<TokenFile>& files = corpus->files();
     if (files.front().is_text() && expects_tokens) {
       doubts.push_back(fmt::format(
-          "{} is read as one token per byte, not through the model's tokenizer; `python -m muond "
-          "tokenize` makes its tokens, and `data.format: text` says that bytes are meant",
+          "{} is read as one token per byte, not through the model's tokenizer; `data.tokenizer` "
+          "or `python -m muond tokenize` makes its tokens, and `data.format: text` says that bytes "
+          "are meant",
           files.front().path().string()));
     }
     const auto suspect = std::ranges::find_if(files, [](const TokenFile& file) {
@@ -109,6 +227,7 @@ std::vector<std::string> TokenDataset::doubts(bool expects_tokens) const {
 
 void TokenDataset::add_to_digest(Hasher& digest) const {
   for (const Corpus& corpus : corpora_) corpus.add_to_digest(digest.add(corpus.size()));
+  for (const ConversationFile& file : conversation_files_) file.add_to_digest(digest);
 }
 
 }  // namespace muond

@@ -4,14 +4,23 @@
 
 #include <deque>
 
+#include "models/data/conversations.h"
 #include "models/data/corpus.h"
 
 namespace muond {
 
-// Two int64 [sequences, length] tensors on the CPU. A target past the data's end is kNoTarget.
+// Two int64 [sequences, length] tensors on the CPU. A place with nothing to predict has kNoTarget.
 struct TokenBatch {
   at::Tensor inputs;
   at::Tensor targets;
+  // If the batch has conversations: by sequence, the lengths of its parts, none of which may attend
+  // to another. What follows them is padding.
+  std::vector<std::vector<std::int64_t>> lengths;
+  // In validation, the name of a mixture's source.
+  std::string source;
+
+  // With `lengths`: each input's position in its part. A sequence's padding goes on from its last.
+  [[nodiscard]] at::Tensor positions() const;
 };
 
 // A job's tokens, cut into sequences that do not overlap. Every batch is a pure function of the
@@ -24,36 +33,40 @@ class TokenDataset {
   // `index` counts micro-batches from the start of the run.
   [[nodiscard]] TokenBatch training_batch(std::int64_t index) const;
 
-  // The validation batches predict each validation token but a source's first exactly once.
+  // The validation batches predict each validation target exactly once.
   [[nodiscard]] std::int64_t validation_batches() const;
   [[nodiscard]] TokenBatch validation_batch(std::int64_t index) const;
+
+  [[nodiscard]] std::int64_t epoch_samples() const;
+  [[nodiscard]] const std::vector<ConversationCounts>& conversations() const { return counts_; }
 
   // What looks like a mistake. `expects_tokens` says that the model has a tokenizer of its own.
   [[nodiscard]] std::vector<std::string> doubts(bool expects_tokens) const;
   void add_to_digest(Hasher& digest) const;
 
  private:
-  // Tokens `first` to `end` of a corpus.
-  struct Stretch {
-    const Corpus* corpus;
-    std::int64_t first;
-    std::int64_t end;
-
-    [[nodiscard]] std::int64_t targets() const { return end - first - 1; }
+  struct Part {
+    std::unique_ptr<Sequences> sequences;
+    std::string name;
   };
 
-  void add_source(const TokenSource& source, const TokenDataSpec& data, std::int64_t batch_size);
-  [[nodiscard]] std::int64_t batches_in(const Stretch& stretch) const;
-  // Each row is the sequence at a stretch's start.
-  [[nodiscard]] TokenBatch read(const std::vector<Stretch>& rows) const;
+  // Without `trains`, all of the files are for validation.
+  void add_text(const TokenFiles& files, const std::vector<fs::path>& paths,
+                const std::string& name, bool trains);
+  void add_conversations(const TokenFiles& files, const std::vector<fs::path>& paths,
+                         const std::string& name, bool trains);
+  [[nodiscard]] std::int64_t batches_in(const Part& part) const;
+  [[nodiscard]] TokenBatch read(std::span<const std::pair<const Part*, std::int64_t>> rows) const;
 
-  std::int64_t length_;
-  std::int64_t micro_batch_size_;
-  std::uint64_t seed_;
+  TokenDataSpec data_;
+  Batching batching_;
   std::deque<Corpus> corpora_;
-  std::vector<Stretch> training_;
+  std::vector<const Corpus*> trained_corpora_;
+  std::deque<ConversationFile> conversation_files_;
+  std::vector<ConversationCounts> counts_;
+  std::vector<Part> training_;
   std::vector<double> weights_;
-  std::vector<Stretch> validation_;
+  std::vector<Part> validation_;
 };
 
 }  // namespace muond

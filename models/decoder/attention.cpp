@@ -1,6 +1,8 @@
 #include <ATen/Parallel.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/full.h>
+#include <ATen/ops/ones.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -85,14 +87,21 @@ struct Attend : torch::autograd::Function<Attend> {
   }
 };
 
-}  // namespace
+// [queries, keys]: whether each of the last `queries` positions attends to each of `keys`.
+at::Tensor visible(std::int64_t queries, std::int64_t keys, std::int64_t window,
+                   at::Device device) {
+  const at::Tensor past =
+      at::ones({queries, keys}, at::device(device).dtype(at::kBool)).tril(keys - queries);
+  return window > 0 ? past.triu(keys - queries - window + 1) : past;
+}
 
-at::Tensor attend(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
-                  double dropout, at::Tensor* largest_logits) {
-  if (!keys.is_cpu() || dropout > 0 ||
+at::Tensor attend_whole(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
+                        double dropout, at::Tensor* largest_logits, std::int64_t window) {
+  if (window >= keys.size(1)) window = 0;
+  if (!keys.is_cpu() || dropout > 0 || window > 0 ||
       !causal_attention_gains(keys.scalar_type() == at::kBFloat16)) {
-    if (largest_logits != nullptr) *largest_logits = plain::largest_logits(queries, keys);
-    return plain::attend(queries, keys, values, dropout);
+    if (largest_logits != nullptr) *largest_logits = plain::largest_logits(queries, keys, window);
+    return plain::attend(queries, keys, values, dropout, window);
   }
   const at::Tensor largest = at::full({queries.size(0), queries.size(2)}, -INFINITY, at::kFloat);
   at::Tensor mixed = Attend::apply(queries.contiguous(), keys.contiguous(), values.contiguous(),
@@ -101,8 +110,28 @@ at::Tensor attend(const at::Tensor& queries, const at::Tensor& keys, const at::T
   return mixed;
 }
 
+}  // namespace
+
+at::Tensor attend(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
+                  double dropout, at::Tensor* largest_logits, const Reach& reach) {
+  if (reach.parts.size() < 2)
+    return attend_whole(queries, keys, values, dropout, largest_logits, reach.window);
+  Tensors parts = queries.split_with_sizes(reach.parts, 1);
+  const Tensors their_keys = keys.split_with_sizes(reach.parts, 1);
+  const Tensors their_values = values.split_with_sizes(reach.parts, 1);
+  for (std::size_t index = 0; index < parts.size(); ++index) {
+    at::Tensor largest;
+    parts[index] = attend_whole(parts[index], their_keys[index], their_values[index], dropout,
+                                largest_logits != nullptr ? &largest : nullptr, reach.window);
+    if (largest_logits != nullptr)
+      *largest_logits = index == 0 ? largest : largest.maximum(*largest_logits);
+  }
+  return at::cat(parts, 1);
+}
+
 // LibTorch's fused attention never forms the logits, so they are formed here, a strip at a time.
-at::Tensor plain::largest_logits(const at::Tensor& queries, const at::Tensor& keys) {
+at::Tensor plain::largest_logits(const at::Tensor& queries, const at::Tensor& keys,
+                                 std::int64_t window) {
   const c10::NoGradGuard no_gradients;
   const std::int64_t length = queries.size(1);
   const at::Tensor wide_keys =
@@ -110,13 +139,12 @@ at::Tensor plain::largest_logits(const at::Tensor& queries, const at::Tensor& ke
   at::Tensor largest;
   for (std::int64_t top = 0; top < length; top += kLogitStrip) {
     const std::int64_t end = std::min(length, top + kLogitStrip);
-    const at::Tensor future =
-        at::full({end - top, end}, -INFINITY, wide_keys.options()).triu(top + 1);
+    const at::Tensor hidden = visible(end - top, end, window, keys.device()).logical_not();
     const at::Tensor strip = queries.transpose(1, 2)
                                  .slice(2, top, end)
                                  .to(at::kFloat)
                                  .matmul(wide_keys.slice(2, 0, end).mT())
-                                 .add_(future)
+                                 .masked_fill_(hidden, -INFINITY)
                                  .amax({0, 2, 3});
     largest = largest.defined() ? largest.maximum(strip) : strip;
   }
@@ -124,18 +152,36 @@ at::Tensor plain::largest_logits(const at::Tensor& queries, const at::Tensor& ke
 }
 
 at::Tensor plain::attend(const at::Tensor& queries, const at::Tensor& keys,
-                         const at::Tensor& values, double dropout) {
+                         const at::Tensor& values, double dropout, std::int64_t window) {
   const std::int64_t group = queries.size(2) / keys.size(2);
-  // CUDA's only fused kernel for FP32 takes no grouped heads.
-  const bool expands = group > 1 && keys.is_cuda() && keys.scalar_type() == at::kFloat;
+  // CUDA's only fused kernel for FP32, or for a mask, takes no grouped heads.
+  const bool expands =
+      group > 1 && keys.is_cuda() && (keys.scalar_type() == at::kFloat || window > 0);
   const auto by_head = [&](const at::Tensor& x) {
     const at::Tensor heads = x.transpose(1, 2);
     return expands ? heads.unsqueeze(2).expand({-1, -1, group, -1, -1}).flatten(1, 2) : heads;
   };
-  return at::scaled_dot_product_attention(queries.transpose(1, 2), by_head(keys), by_head(values),
-                                          /*attn_mask=*/{}, dropout, /*is_causal=*/true,
-                                          /*scale=*/{}, /*enable_gqa=*/group > 1 && !expands)
-      .transpose(1, 2);
+  const auto mix = [&](const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                       const std::optional<at::Tensor>& mask) {
+    return at::scaled_dot_product_attention(q.transpose(1, 2), by_head(k), by_head(v), mask,
+                                            dropout,
+                                            /*is_causal=*/!mask, /*scale=*/{},
+                                            /*enable_gqa=*/group > 1 && !expands)
+        .transpose(1, 2);
+  };
+  if (window == 0) return mix(queries, keys, values, std::nullopt);
+
+  // A strip of queries at a time, with only the keys that it reaches, so that the work grows with
+  // the length and not with its square.
+  const std::int64_t height = std::max(window, kLogitStrip);
+  Tensors strips = queries.split(height, 1);
+  for (std::int64_t top = 0; at::Tensor& strip : strips) {
+    const std::int64_t first = std::max<std::int64_t>(0, top - window + 1);
+    top += strip.size(1);
+    strip = mix(strip, keys.slice(1, first, top), values.slice(1, first, top),
+                visible(strip.size(1), top - first, window, keys.device()));
+  }
+  return at::cat(strips, 1);
 }
 
 }  // namespace muond::ops

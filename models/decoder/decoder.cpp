@@ -23,11 +23,28 @@ at::Tensor rotary_frequencies(const DecoderSpec& spec) {
   if (!spec.rope_scaling) return frequencies;
   const DecoderSpec::RopeScaling& scaling = *spec.rope_scaling;
   at::Tensor slowed = frequencies.div(scaling.factor);
-  if (!scaling.by_frequency) return slowed;
-  const at::Tensor turns =
-      frequencies.mul(static_cast<double>(scaling.original_length) / (2 * std::numbers::pi));
-  return slowed.lerp(frequencies, turns.sub(scaling.low_freq_factor)
-                                      .div(scaling.high_freq_factor - scaling.low_freq_factor)
+  using Rule = DecoderSpec::RopeScaling::Rule;
+  if (scaling.rule == Rule::kLinear) return slowed;
+  const double turns_per_frequency =
+      static_cast<double>(scaling.original_length) / (2 * std::numbers::pi);
+  if (scaling.rule == Rule::kLlama3) {
+    return slowed.lerp(frequencies, frequencies.mul(turns_per_frequency)
+                                        .sub(scaling.few_turns)
+                                        .div(scaling.many_turns - scaling.few_turns)
+                                        .clamp(0, 1));
+  }
+  // YaRN's ramp is linear in a frequency's number, not in its turns.
+  const auto width = static_cast<double>(spec.head_dim);
+  const auto number_with = [&](double turns) {
+    return width / 2 * std::log(turns_per_frequency / turns) / std::log(spec.rope_theta);
+  };
+  const double fast = number_with(scaling.many_turns);
+  const double slow = number_with(scaling.few_turns);
+  const double first = std::max(0.0, scaling.truncates ? std::floor(fast) : fast);
+  const double last = std::min(width - 1, scaling.truncates ? std::ceil(slow) : slow);
+  return frequencies.lerp(slowed, at::arange(spec.head_dim / 2, at::kFloat)
+                                      .sub(first)
+                                      .div(last == first ? 0.001 : last - first)
                                       .clamp(0, 1));
 }
 
@@ -39,26 +56,36 @@ at::Tensor activate(const std::string& name, const at::Tensor& x) {
 }  // namespace
 
 Decoder::Decoder(const DecoderLayout& layout, std::span<const at::Tensor> weights,
-                 std::span<at::Tensor> sums, std::int64_t length)
-    : layout_(layout), spec_(layout.spec), weights_(weights), sums_(sums) {
-  if (layout.positions) return;
+                 std::span<at::Tensor> sums, std::int64_t length, std::vector<std::int64_t> parts)
+    : layout_(layout),
+      spec_(layout.spec),
+      weights_(weights),
+      sums_(sums),
+      parts_(std::move(parts)) {
   const at::Device device = weights.front().device();
-  const at::Tensor angles = at::arange(length, at::device(device).dtype(at::kFloat))
-                                .outer(send_to(device, rotary_frequencies(spec_)));
-  cos_ = angles.cos();
-  sin_ = angles.sin();
+  const at::Tensor positions = at::arange(length, at::kLong);
+  if (!parts_.empty()) {
+    for (at::Tensor& own : positions.split_with_sizes(parts_)) at::arange_out(own, own.size(0));
+  }
+  positions_ = send_to(device, positions);
+  if (layout.positions) return;
+  const at::Tensor angles =
+      positions_.to(at::kFloat).outer(send_to(device, rotary_frequencies(spec_)));
+  const double factor = spec_.rope_scaling ? spec_.rope_scaling->attention_factor : 1;
+  cos_ = angles.cos().mul_(factor);
+  sin_ = angles.sin().mul_(factor);
 }
 
 at::Tensor Decoder::embed(const at::Tensor& tokens) const {
   at::Tensor x = ops::embed(tokens, matrix(layout_.embedding), spec_.padding_token);
-  if (layout_.positions) x = x.add(weights_[*layout_.positions].narrow(0, 0, tokens.size(1)));
+  if (layout_.positions) x = x.add(weights_[*layout_.positions].index_select(0, positions_));
   return dropout(x, spec_.embedding_dropout);
 }
 
 Decoder::LayerOutput Decoder::layer(int index, const at::Tensor& x, bool measure_logits) const {
   const Layout::Layer& layer = layout_.layers[index];
   LayerOutput output;
-  const at::Tensor attended = attention(layer, norm(layer.attention_norm, x),
+  const at::Tensor attended = attention(index, norm(layer.attention_norm, x),
                                         measure_logits ? &output.largest_logits : nullptr);
   const at::Tensor middle = add_linear(x, layer.output, attended);
   const at::Tensor normed = norm(layer.mlp_norm, middle);
@@ -69,8 +96,10 @@ Decoder::LayerOutput Decoder::layer(int index, const at::Tensor& x, bool measure
   return output;
 }
 
-at::Tensor Decoder::loss(const at::Tensor& x, const at::Tensor& targets) const {
-  return ops::head_loss(norm(layout_.final_norm, x).flatten(0, 1), matrix(layout_.head),
+at::Tensor Decoder::loss(const at::Tensor& x, const at::Tensor& targets,
+                         const at::Tensor& places) const {
+  const at::Tensor scored = places.defined() ? x.index_select(1, places) : x;
+  return ops::head_loss(norm(layout_.final_norm, scored).flatten(0, 1), matrix(layout_.head),
                         targets.flatten());
 }
 
@@ -123,8 +152,8 @@ at::Tensor Decoder::dropout(const at::Tensor& x, double probability) const {
   return !sums_.empty() && probability > 0 ? at::dropout(x, probability, /*train=*/true) : x;
 }
 
-at::Tensor Decoder::attention(const Layout::Layer& layer, const at::Tensor& x,
-                              at::Tensor* largest_logits) const {
+at::Tensor Decoder::attention(int index, const at::Tensor& x, at::Tensor* largest_logits) const {
+  const Layout::Layer& layer = layout_.layers[index];
   std::vector<at::Tensor> qkv = linears(layer.qkv, x);
   if (qkv.size() == 1)
     qkv = qkv.front().split_with_sizes(layout_.parameters[layer.qkv.front().weight].blocks, 2);
@@ -138,7 +167,7 @@ at::Tensor Decoder::attention(const Layout::Layer& layer, const at::Tensor& x,
     ++part;
   }
   return ops::attend(qkv[0], qkv[1], qkv[2], sums_.empty() ? 0 : spec_.attention_dropout,
-                     largest_logits)
+                     largest_logits, {parts_, spec_.windows[index]})
       .flatten(2);
 }
 

@@ -9,7 +9,7 @@
 
 namespace muond {
 
-// The maths of a built-in model's stages, for sequences of one length.
+// The maths of a built-in model's stages, for one batch.
 class Decoder {
  public:
   struct LayerOutput {
@@ -22,14 +22,17 @@ class Decoder {
   };
 
   // The arguments outlive it. The matrices' gradients go into `sums`, and the others through
-  // autograd. Without sums it does not train, and has no dropout.
+  // autograd. Without sums it does not train, and has no dropout. With `parts`, the batch is one
+  // sequence of `length`, in parts of these lengths that each start at position 0.
   Decoder(const DecoderLayout& layout, std::span<const at::Tensor> weights,
-          std::span<at::Tensor> sums, std::int64_t length);
+          std::span<at::Tensor> sums, std::int64_t length, std::vector<std::int64_t> parts);
 
   [[nodiscard]] at::Tensor embed(const at::Tensor& tokens) const;
   [[nodiscard]] LayerOutput layer(int index, const at::Tensor& x, bool measure_logits) const;
-  // Summed over the targets that are not negative.
-  [[nodiscard]] at::Tensor loss(const at::Tensor& x, const at::Tensor& targets) const;
+  // Summed over the targets that are not negative. If `places` is defined, the targets are those of
+  // only these places in the flat batch.
+  [[nodiscard]] at::Tensor loss(const at::Tensor& x, const at::Tensor& targets,
+                                const at::Tensor& places) const;
 
  private:
   using Layout = DecoderLayout;
@@ -44,7 +47,7 @@ class Decoder {
                                       const at::Tensor& x) const;
   [[nodiscard]] at::Tensor dropout(const at::Tensor& x, double probability) const;
   // These two stop before the block's last linear layer.
-  [[nodiscard]] at::Tensor attention(const Layout::Layer& layer, const at::Tensor& x,
+  [[nodiscard]] at::Tensor attention(int index, const at::Tensor& x,
                                      at::Tensor* largest_logits) const;
   [[nodiscard]] at::Tensor activations(const Layout::Mlp& mlp, const at::Tensor& x) const;
   [[nodiscard]] at::Tensor gated(const at::Tensor& gate, const at::Tensor& up) const;
@@ -60,6 +63,9 @@ class Decoder {
   const DecoderSpec& spec_;
   std::span<const at::Tensor> weights_;
   std::span<at::Tensor> sums_;
+  std::vector<std::int64_t> parts_;
+  // [length], on the device.
+  at::Tensor positions_;
   // [length, head_dim / 2]; undefined for learned positions.
   at::Tensor cos_;
   at::Tensor sin_;

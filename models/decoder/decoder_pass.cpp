@@ -1,28 +1,59 @@
 #include "models/decoder/decoder_pass.h"
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
 #include <ATen/record_function.h>
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/autograd.h>
+
+#include <numeric>
 
 #include "models/decoder/decoder.h"
 
 namespace muond {
 namespace {
 
+// A batch without the work that conversations do not need: they are joined into one sequence with
+// no padding, and only their targets reach the head.
+struct LeanBatch {
+  explicit LeanBatch(const TokenBatch& batch) : inputs(batch.inputs), targets(batch.targets) {
+    if (batch.lengths.empty()) return;
+    std::vector<at::Tensor> all_inputs;
+    std::vector<at::Tensor> all_targets;
+    for (std::int64_t row = 0; const std::vector<std::int64_t>& lengths : batch.lengths) {
+      const std::int64_t used = std::reduce(lengths.begin(), lengths.end());
+      all_inputs.push_back(inputs[row].narrow(0, 0, used));
+      all_targets.push_back(targets[row++].narrow(0, 0, used));
+      parts.insert(parts.end(), lengths.begin(), lengths.end());
+    }
+    inputs = at::cat(all_inputs).unsqueeze(0);
+    targets = at::cat(all_targets);
+    places = targets.ne(kNoTarget).nonzero().flatten();
+    targets = targets.index_select(0, places);
+  }
+
+  // As Decoder takes them.
+  at::Tensor inputs;
+  at::Tensor targets;
+  at::Tensor places;
+  std::vector<std::int64_t> parts;
+};
+
 class DecoderPass {
  public:
-  DecoderPass(const LanguageSpec& spec, const DecoderLayout& layout, const TokenBatch& batch,
+  DecoderPass(const LanguageSpec& spec, const DecoderLayout& layout, const LeanBatch& batch,
               Pass& pass)
       : spec_(spec),
         layout_(layout),
         pass_(pass),
         weights_(pass.weights),
         training_(!pass.sums.empty()),
-        decoder_(layout, weights_, pass.sums, batch.inputs.size(1)),
+        decoder_(layout, weights_, pass.sums, batch.inputs.size(1), batch.parts),
+        tokens_(batch.inputs.numel()),
         targets_(send_to(weights_.front().device(), batch.targets)),
         stages_(layout.stages.size()) {
     stages_.front().input = send_to(targets_.device(), batch.inputs);
+    if (batch.places.defined()) places_ = send_to(targets_.device(), batch.places);
     figures_.targets = batch.targets.ne(kNoTarget).sum().item<double>();
   }
 
@@ -105,7 +136,7 @@ class DecoderPass {
     } else if (stage + 1 < std::ssize(stages_)) {
       own.output = decoder_.layer(stage - 1, own.input, measure_logits);
     } else {
-      own.output.hidden = decoder_.loss(own.input, targets_);
+      own.output.hidden = decoder_.loss(own.input, targets_, places_);
     }
   }
 
@@ -125,7 +156,7 @@ class DecoderPass {
       probabilities.push_back(stage.output.router_probabilities.detach());
     }
     if (counts.empty()) return;
-    const double rows = static_cast<double>(targets_.numel() * std::ssize(counts));
+    const double rows = static_cast<double>(tokens_ * std::ssize(counts));
     const at::Tensor slopes = at::stack(counts)
                                   .sum(0)
                                   .to(at::kFloat)
@@ -141,7 +172,9 @@ class DecoderPass {
   std::span<const at::Tensor> weights_;
   bool training_;
   Decoder decoder_;
+  std::int64_t tokens_;
   at::Tensor targets_;
+  at::Tensor places_;
   std::vector<Stage> stages_;
   std::vector<at::Tensor> logits_;
   Figures figures_;
@@ -154,7 +187,7 @@ class DecoderPass {
 
 Figures run_decoder(const LanguageSpec& spec, const DecoderLayout& layout, const TokenBatch& batch,
                     Pass& pass) {
-  return DecoderPass(spec, layout, batch, pass).run();
+  return DecoderPass(spec, layout, LeanBatch(batch), pass).run();
 }
 
 }  // namespace muond

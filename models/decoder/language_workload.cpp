@@ -48,6 +48,15 @@ class LanguageWorkload final : public Workload {
     return digest.hex();
   }
 
+  [[nodiscard]] std::string base_digest() const override {
+    return pretrained_ && spec_.decoder.lora ? pretrained_->digest() : "";
+  }
+
+  [[nodiscard]] std::int64_t epoch_samples() const override { return data_.epoch_samples(); }
+  [[nodiscard]] std::vector<ConversationCounts> conversations() const override {
+    return data_.conversations();
+  }
+
   [[nodiscard]] Figures train(Pass& pass) const override {
     const Stopwatch reading;
     const TokenBatch batch = data_.training_batch(pass.index);
@@ -61,7 +70,10 @@ class LanguageWorkload final : public Workload {
     return data_.validation_batches();
   }
   [[nodiscard]] Figures validate(Pass& pass) const override {
-    return run_decoder(spec_, layout_, data_.validation_batch(pass.index), pass);
+    const TokenBatch batch = data_.validation_batch(pass.index);
+    Figures figures = run_decoder(spec_, layout_, batch, pass);
+    figures.log_loss_of(batch.source);
+    return figures;
   }
 
   [[nodiscard]] Conclusion conclude(std::span<const Figures> own, bool is_measured,
@@ -102,6 +114,8 @@ class LanguageWorkload final : public Workload {
   }
 
   [[nodiscard]] double flops(std::span<const at::Tensor> weights) const override {
+    // The products of conversations differ from batch to batch.
+    if (!data_.conversations().empty()) return 0;
     const std::int64_t length = spec_.data.sequence_length;
     return static_cast<double>(spec_.batching.micro_batch_size * length) *
            decoder_flops_per_token(layout_, weights, length);

@@ -19,6 +19,14 @@ struct Weight {
   at::Tensor* sum = nullptr;
 };
 
+// What a query attends to, of the keys up to its own.
+struct Reach {
+  // If there are any, the batch is one sequence in parts of these lengths, and it stays in its own.
+  std::vector<std::int64_t> parts;
+  // If it is not 0, only this many.
+  std::int64_t window = 0;
+};
+
 // x W' for each of several matrices.
 [[nodiscard]] std::vector<at::Tensor> linears(const at::Tensor& x, std::vector<Weight> weights);
 
@@ -46,7 +54,7 @@ struct Weight {
 // `dropout` it is the plain form on the CPU too. `largest_logits`, if given, gets each head's.
 [[nodiscard]] at::Tensor attend(const at::Tensor& queries, const at::Tensor& keys,
                                 const at::Tensor& values, double dropout,
-                                at::Tensor* largest_logits = nullptr);
+                                at::Tensor* largest_logits = nullptr, const Reach& reach = {});
 
 // silu(gate) * up. Its backward pass overwrites both.
 [[nodiscard]] at::Tensor swiglu(const at::Tensor& gate, const at::Tensor& up);
@@ -71,8 +79,9 @@ namespace plain {
 [[nodiscard]] at::Tensor rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin);
 [[nodiscard]] at::Tensor swiglu(const at::Tensor& gate, const at::Tensor& up);
 [[nodiscard]] at::Tensor attend(const at::Tensor& queries, const at::Tensor& keys,
-                                const at::Tensor& values, double dropout);
-[[nodiscard]] at::Tensor largest_logits(const at::Tensor& queries, const at::Tensor& keys);
+                                const at::Tensor& values, double dropout, std::int64_t window = 0);
+[[nodiscard]] at::Tensor largest_logits(const at::Tensor& queries, const at::Tensor& keys,
+                                        std::int64_t window = 0);
 
 }  // namespace plain
 }  // namespace muond::ops

@@ -95,4 +95,10 @@ void Pretrained::add_to_digest(Hasher& digest) const {
   for (const SafetensorsFile& file : files_) file.file().add_to_digest(digest);
 }
 
+std::string Pretrained::digest() const {
+  Hasher all;
+  for (const SafetensorsFile& file : files_) all.add(file.file().digest());
+  return all.hex();
+}
+
 }  // namespace muond

@@ -21,6 +21,8 @@ class Pretrained {
 
   [[nodiscard]] bool is_bf16() const;
   void add_to_digest(Hasher& digest) const;
+  // Unlike that one, it covers every byte.
+  [[nodiscard]] std::string digest() const;
 
  private:
   struct Source {

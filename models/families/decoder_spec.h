@@ -35,12 +35,17 @@ struct DecoderSpec {
     std::string head;
   };
   struct RopeScaling {
+    enum class Rule : std::uint8_t { kLinear, kLlama3, kYarn };
+    Rule rule = Rule::kLinear;
     double factor = 1;
-    // Llama 3's rule, which slows only the low frequencies. Without it, all are slowed.
-    bool by_frequency = false;
-    double low_freq_factor = 0;
-    double high_freq_factor = 0;
+    // A frequency with fewer turns in the original length than the first is slowed in full, and one
+    // with more than the second is left alone.
+    double few_turns = 0;
+    double many_turns = 0;
     std::int64_t original_length = 0;
+    // YaRN's.
+    bool truncates = false;
+    double attention_factor = 1;
   };
   struct Lora {
     std::int64_t rank = 0;
@@ -73,6 +78,8 @@ struct DecoderSpec {
   double norm_eps = 0;
   double rope_theta = 0;
   std::optional<RopeScaling> rope_scaling;
+  // By layer: the positions that a token attends to, or 0 for all.
+  std::vector<std::int64_t> windows;
   bool ties_embeddings = false;
   double initializer_range = 0;
   std::string activation;

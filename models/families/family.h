@@ -41,6 +41,8 @@ struct Family {
   std::set<std::string> harmless;
   // Whether config.json goes by the keys' aliases, such as `n_embd`.
   bool config_uses_aliases = false;
+  // Whether config.json's window acts only under `use_sliding_window`.
+  bool has_window_switch = false;
 };
 
 namespace families {

@@ -16,8 +16,11 @@ Family qwen2() {
                             {"num_attention_heads", "32"},
                             {"num_key_value_heads", "32"},
                             {"max_position_embeddings", "32768"}};
-  // The window's keys act only under `use_sliding_window`, which is fixed to false.
-  family.harmless = {"max_window_layers", "sliding_window"};
+  family.keys.insert({"sliding_window", "layer_types"});
+  family.has_window_switch = true;
+  family.fixed.erase("layer_types");
+  family.fixed.erase("use_sliding_window");
+  family.harmless = {"max_window_layers", "use_sliding_window"};
   family.fixed["use_mrope"] = "false";
   return family;
 }

@@ -11,6 +11,8 @@ Family qwen3_moe() {
   family.keys.insert({"num_experts", "num_experts_per_tok", "moe_intermediate_size",
                       "norm_topk_prob", "decoder_sparse_step", "mlp_only_layers",
                       "router_aux_loss_coef"});
+  family.keys.erase("layer_types");
+  family.fixed["layer_types"] = "full_attention";
   family.defaults.erase("head_dim");
   family.config_defaults = {{"vocab_size", "151936"},
                             {"hidden_size", "2048"},

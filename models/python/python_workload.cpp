@@ -33,7 +33,7 @@ void copy_code(const Json& code, const fs::path& copy) {
 // The files that decide what `transformers` loads, in the order of their names.
 std::vector<InputFile> open_model_folder(const fs::path& folder) {
   std::set<fs::path> paths;
-  for (const fs::path path : fs::directory_iterator(folder)) {
+  for (const fs::path& path : fs::directory_iterator(folder)) {
     if (path.filename() == "config.json" || path.extension() == ".safetensors" ||
         path.filename().native().starts_with("pytorch_model"))
       paths.insert(path);
@@ -47,9 +47,16 @@ std::vector<InputFile> open_model_folder(const fs::path& folder) {
   return files;
 }
 
+std::string digest_of(const std::vector<InputFile>& files) {
+  Hasher all;
+  for (const InputFile& file : files) all.add(file.digest());
+  return all.hex();
+}
+
 class PythonWorkload final : public Workload {
  public:
-  explicit PythonWorkload(PythonSpec spec) : is_pretrained_(spec.from.has_value()) {
+  explicit PythonWorkload(PythonSpec spec)
+      : is_pretrained_(spec.from.has_value()), has_lora_(spec.has_lora) {
     if (spec.from) model_files_ = open_model_folder(*spec.from);
     const bool has_copy = fs::exists(spec.code);
     Message built = ask_python("build", {{{"job", Json::parse(spec.job)},
@@ -72,6 +79,11 @@ class PythonWorkload final : public Workload {
     spec.tokens->vocab_size = about_.at("vocab_size");
     names_format_ = !spec.tokens->format.empty();
     tokens_.emplace(*spec.tokens, spec.batching);
+    const auto shares = [](const ConversationCounts& own) {
+      return own.conversations > own.sequences;
+    };
+    if (spec.trains && std::ranges::any_of(tokens_->conversations(), shares))
+      ask_python("check_packing", {Json::object()});
   }
 
   [[nodiscard]] const std::vector<ParameterSpec>& parameters() const override {
@@ -104,6 +116,19 @@ class PythonWorkload final : public Workload {
     for (const InputFile& file : model_files_) file.add_to_digest(digest);
     if (tokens_) tokens_->add_to_digest(digest);
     return digest.hex();
+  }
+
+  [[nodiscard]] std::string base_digest() const override {
+    return is_pretrained_ && has_lora_ ? digest_of(model_files_) : "";
+  }
+
+  [[nodiscard]] std::int64_t epoch_samples() const override {
+    std::int64_t most = tokens_ ? tokens_->epoch_samples() : 0;
+    for (const Json& task : about_.at("data")) most = std::max<std::int64_t>(most, task.at(1));
+    return most;
+  }
+  [[nodiscard]] std::vector<ConversationCounts> conversations() const override {
+    return tokens_ ? tokens_->conversations() : std::vector<ConversationCounts>();
   }
 
   [[nodiscard]] Figures train(Pass& pass) const override {
@@ -140,10 +165,9 @@ class PythonWorkload final : public Workload {
                      {"step", pass.step.number},
                      {"lr_muon", pass.step.lr_muon},
                      {"lr_adamw", pass.step.lr_adamw}}};
-    if (tokens_) {
-      const TokenBatch batch = std::invoke(read, *tokens_, pass.index);
-      request.tensors = {batch.inputs, batch.targets};
-    }
+    const TokenBatch batch = tokens_ ? std::invoke(read, *tokens_, pass.index) : TokenBatch();
+    if (tokens_) request.tensors = {batch.inputs, batch.targets};
+    if (!batch.lengths.empty()) request.tensors.push_back(batch.positions());
     const double data_ms = reading.milliseconds();
 
     const Message found = ask_python("run", request, &pass);
@@ -158,10 +182,12 @@ class PythonWorkload final : public Workload {
     }
     for (std::size_t place = 2; const int buffer : found.about.at("buffers"))
       figures.buffers[buffer] = found.tensors.at(place++);
+    figures.log_loss_of(batch.source);
     return figures;
   }
 
   bool is_pretrained_;
+  bool has_lora_;
   bool names_format_ = false;
   std::vector<InputFile> model_files_;
   Json about_;
@@ -178,9 +204,18 @@ std::unique_ptr<Workload> make_python_workload(PythonSpec spec) {
   return std::make_unique<PythonWorkload>(std::move(spec));
 }
 
+std::string transformers_digest(const fs::path& folder) {
+  return digest_of(open_model_folder(folder));
+}
+
 void export_through_transformers(const std::string& job, const std::string& model_config,
+                                 const std::string& options, bool reads_base,
                                  const fs::path& folder) {
-  ask_python("export", {{{"job", Json::parse(job)}, {"config", model_config}, {"folder", folder}}});
+  ask_python("export", {{{"job", Json::parse(job)},
+                         {"config", model_config},
+                         {"options", Json::parse(options)},
+                         {"reads_base", reads_base},
+                         {"folder", folder}}});
 }
 
 }  // namespace muond

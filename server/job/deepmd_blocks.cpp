@@ -103,7 +103,8 @@ void translate_learning_rate(const v1::DeepmdLearningRate& from, v1::Training& t
 }  // namespace
 
 void translate_deepmd_blocks(WrittenJob& written) {
-  auto& [job, origins] = written;
+  v1::Job& job = written.job;
+  Origins& origins = written.origins;
   if (job.has_optimizer()) {
     fill_defaults(*job.mutable_optimizer(), "optimizer", "", origins);
     translate_optimizer(job.optimizer(), *job.mutable_training(), origins);

@@ -79,6 +79,26 @@ void add_rope(const Family& family, const YamlValue& rope, YamlValue& block, Ori
   if (!scaling.items.empty() && scaling.items.front().text != "default") put(block, scaling);
 }
 
+// Qwen's files name a window whether or not they use it. The model gets one only if it does.
+void apply_window_switch(const Family& family, const YamlValue& config, v1::Model& model) {
+  const YamlValue* used = config.entry("use_sliding_window");
+  const bool is_named = std::ranges::count(config.items, "sliding_window", &YamlValue::key) > 0;
+  if (!is_named) model.set_sliding_window(4096);
+  if (family.keys.contains("layer_types") && model.layer_types().empty()) {
+    const YamlValue* given = config.entry("max_window_layers");
+    const std::int64_t first = parse_integer(given != nullptr ? given->text : "").value_or(28);
+    for (int layer = 0; layer < model.num_hidden_layers(); ++layer)
+      model.add_layer_types(layer < first ? "full_attention" : "sliding_attention");
+  }
+  const bool has_layer = model.layer_types().empty() ||
+                         std::ranges::count(model.layer_types(), "sliding_attention") > 0;
+  if (used != nullptr && parse_switch(used->text) == true && has_layer &&
+      model.has_sliding_window())
+    return;
+  model.clear_sliding_window();
+  model.clear_layer_types();
+}
+
 const Family& family_of(const YamlValue& config, Origins& origins) {
   const YamlValue* type = config.entry("model_type");
   if (type == nullptr)
@@ -133,6 +153,7 @@ v1::Model read_hugging_face_config(const fs::path& path, std::vector<std::string
   } catch (const Error& error) {
     throw Error(error.kind(), error.what() + std::string(kWayOut), error.key());
   }
+  if (family.has_window_switch) apply_window_switch(family, config, model);
   return model;
 }
 

@@ -36,7 +36,8 @@ void read_exported(const fs::path& folder, v1::Job& job, const Origins& origins)
 }  // namespace
 
 void read_model_folder(WrittenJob& written, std::vector<std::string>& notes) {
-  auto& [job, origins] = written;
+  v1::Job& job = written.job;
+  const Origins& origins = written.origins;
   const v1::Model& given = job.model();
   if (!given.has_from() || given.type() == "replay" || given.type() == "python") return;
   const fs::path folder = given.from();
@@ -47,8 +48,8 @@ void read_model_folder(WrittenJob& written, std::vector<std::string>& notes) {
   if (!fs::exists(folder / "config.json")) {
     origins.refuse(
         "model.from",
-        "there is no config.json in {}; give a folder that holds a Hugging Face model, as "
-        "`hf download NAME --local-dir FOLDER` makes, or give model.type",
+        "there is no config.json in {}; give a folder that holds a Hugging Face model or an "
+        "OWNER/NAME on the Hub, or give model.type",
         folder.string());
   }
   if (given.type() == "transformers") return;
@@ -58,26 +59,10 @@ void read_model_folder(WrittenJob& written, std::vector<std::string>& notes) {
                    model.type());
   }
   if (!given.mlp_only_layers().empty()) model.clear_mlp_only_layers();
+  if (!given.layer_types().empty()) model.clear_layer_types();
   if (!given.eos_token_id().empty()) model.clear_eos_token_id();
   model.MergeFrom(given);
   *job.mutable_model() = model;
-}
-
-std::vector<fs::path> tokenizer_files(const v1::Model& model, std::vector<std::string>& notes) {
-  std::vector<fs::path> files;
-  if (!model.has_from() || !(model.has_hidden_size() || model.type() == "transformers"))
-    return files;
-  if (!fs::exists(model.from())) {
-    notes.push_back(fmt::format("{} has gone, so the export has no tokenizer", model.from()));
-  }
-  for (const char* name :
-       {"added_tokens.json", "chat_template.jinja", "chat_template.json", "generation_config.json",
-        "merges.txt", "special_tokens_map.json", "tokenizer.json", "tokenizer.model",
-        "tokenizer_config.json", "vocab.json"}) {
-    if (const fs::path path = fs::path(model.from()) / name; fs::exists(path))
-      files.push_back(path);
-  }
-  return files;
 }
 
 }  // namespace muond

@@ -11,8 +11,4 @@ namespace muond {
 // Fills in the keys that the folder decides and the job leaves unset. Throws kInvalid.
 void read_model_folder(WrittenJob& written, std::vector<std::string>& notes);
 
-// The files to carry over into an export. Adds to `notes` if the folder has gone.
-[[nodiscard]] std::vector<std::filesystem::path> tokenizer_files(const v1::Model& model,
-                                                                 std::vector<std::string>& notes);
-
 }  // namespace muond

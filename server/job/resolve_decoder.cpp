@@ -25,7 +25,22 @@ void resolve_heads(v1::Model& model, const DecoderSpec& spec, const Origins& ori
     origins.refuse("model.num_key_value_heads", "{} does not divide num_attention_heads ({})",
                    model.num_key_value_heads(), heads);
   }
+}
+
+void resolve_positions(v1::Model& model, const Origins& origins) {
   const v1::RopeScaling& scaling = model.rope_scaling();
+  if (scaling.type() == "yarn" && !scaling.has_original_max_position_embeddings()) {
+    model.mutable_rope_scaling()->set_original_max_position_embeddings(
+        model.max_position_embeddings());
+  }
+  if (scaling.type() == "llama3" && !scaling.has_original_max_position_embeddings())
+    origins.refuse("model.rope_scaling.original_max_position_embeddings", "is missing");
+  if (!model.layer_types().empty() && model.layer_types_size() != model.num_hidden_layers()) {
+    origins.refuse("model.layer_types", "has {} entries, for {} layers", model.layer_types_size(),
+                   model.num_hidden_layers());
+  }
+  if (!model.layer_types().empty() && !model.has_sliding_window())
+    origins.refuse("model.layer_types", "needs model.sliding_window");
   if (scaling.type() == "llama3" && scaling.high_freq_factor() <= scaling.low_freq_factor()) {
     origins.refuse("model.rope_scaling.high_freq_factor", "must be above low_freq_factor");
   }
@@ -53,6 +68,7 @@ void resolve_decoder(v1::Job& job, const Origins& origins) {
 
   const int length = job.data().sequence_length();
   if (!model.has_max_position_embeddings()) model.set_max_position_embeddings(length);
+  resolve_positions(model, origins);
   if (length > model.max_position_embeddings()) {
     origins.refuse("data.sequence_length", "{} is above model.max_position_embeddings ({})", length,
                    model.max_position_embeddings());

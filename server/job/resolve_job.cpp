@@ -1,6 +1,7 @@
 #include "server/job/resolve_job.h"
 
 #include <algorithm>
+#include <set>
 
 #include "models/families/family.h"
 #include "server/job/deepmd_blocks.h"
@@ -14,6 +15,40 @@ namespace muond {
 namespace {
 
 constexpr int kUsualMicroBatch = 8;
+
+void resolve_length(v1::Training& training, const Origins& origins) {
+  if (training.has_steps() && training.has_epochs())
+    origins.refuse("training.epochs", "stands beside training.steps; keep one");
+  if (training.has_epochs()) training.set_steps(kMostSteps);
+  if (!training.has_steps())
+    origins.refuse("training.steps",
+                   "is missing. Optimizer steps in all; or give training.epochs.");
+}
+
+void check_tokenizer_keys(const v1::Data& data, const Origins& origins) {
+  if (data.has_tokenizer() && data.has_format())
+    origins.refuse("data.format", "is for files that need no data.tokenizer; keep one");
+  for (const auto& [key, is_given] : {std::pair{"data.chat_template", data.has_chat_template()},
+                                      std::pair{"data.text_field", data.has_text_field()},
+                                      std::pair{"data.bos", data.has_bos()}}) {
+    if (is_given && !data.has_tokenizer()) origins.refuse(key, "needs data.tokenizer");
+  }
+}
+
+void check_sources(const v1::Data& data, const Origins& origins) {
+  std::set<std::string> names;
+  for (int index = 0; const v1::Source& source : data.mixture()) {
+    const std::string key = fmt::format("data.mixture[{}].", index++);
+    if (!source.validation().empty() && data.validation_fraction() > 0)
+      origins.refuse("data.validation_fraction", "stands beside {}validation; keep one", key);
+    if (!source.has_name()) continue;
+    const std::string& name = source.name();
+    const auto fits = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c == '-'; };
+    if (name.empty() || name.size() > 40 || !std::ranges::all_of(name, fits))
+      origins.refuse(key + "name", "takes up to 40 letters, digits, _ and -");
+    if (!names.insert(name).second) origins.refuse(key + "name", "is that of an earlier source");
+  }
+}
 
 void resolve_batches(v1::Training& training, const Origins& origins) {
   if (!training.has_batch_size()) {
@@ -49,14 +84,19 @@ void check_data(const v1::Job& job, const Origins& origins) {
     origins.refuse("data.validation_fraction", "stands beside data.validation; keep one");
   }
   if (!exported) {
+    check_tokenizer_keys(data, origins);
+    check_sources(data, origins);
     if (!data.tasks().empty())
       origins.refuse("data.tasks", "is for an exported model; use data.mixture");
     if (!data.has_sequence_length())
       origins.refuse("data.sequence_length", "is missing. Tokens per sequence.");
     return;
   }
-  if (!data.mixture().empty() || data.has_sequence_length() || data.has_format()) {
-    origins.refuse("data", "an exported model takes no mixture, format or sequence_length");
+  if (!data.mixture().empty() || data.has_sequence_length() || data.has_format() ||
+      data.has_tokenizer() || data.has_loss_on() || data.has_packing()) {
+    origins.refuse("data",
+                   "an exported model takes no mixture, format or sequence_length, and no "
+                   "tokenizer, loss_on or packing");
   }
   if (data.train_size() > 1 || data.validation_size() > (data.tasks().empty() ? 1 : 0)) {
     origins.refuse("data", "an exported model takes one train and one validation file per task");
@@ -78,6 +118,8 @@ void resolve_workload(v1::Job& job, const Origins& origins) {
   }
   if (type == "replay") {
     if (job.has_data()) origins.refuse("data", "a replay model reads no data; remove this block");
+    if (job.training().has_epochs())
+      origins.refuse("training.epochs", "a replay model has no samples; give training.steps");
     return;
   }
   if (type == "exported" && job.training().precision() != "fp32") {
@@ -145,10 +187,9 @@ std::vector<std::string> notes_on(const v1::Job& job) {
 
 ResolvedJob resolve_job(WrittenJob written, bool has_gpus) {
   std::vector<std::string> notes = notes_on(written.job);
-  auto& [job, origins] = written;
-  if (!job.training().has_steps()) {
-    origins.refuse("training.steps", "is missing. Optimizer steps in all.");
-  }
+  v1::Job& job = written.job;
+  Origins& origins = written.origins;
+  resolve_length(*job.mutable_training(), origins);
   translate_deepmd_blocks(written);
   resolve_optimizer(*job.mutable_training(), origins);
   read_model_folder(written, notes);

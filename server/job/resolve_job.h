@@ -7,6 +7,8 @@
 
 namespace muond {
 
+inline constexpr std::int64_t kMostSteps = 1'000'000'000'000;
+
 struct ResolvedJob {
   v1::Job job;
   Origins origins;
@@ -16,7 +18,8 @@ struct ResolvedJob {
 };
 
 // Fills in every default and checks the keys against each other, reading only a model's config. A
-// resolved job resolves to itself. Throws kInvalid.
+// resolved job resolves to itself, but for one with `training.epochs`, which gets kMostSteps until
+// its samples are counted. Throws kInvalid.
 [[nodiscard]] ResolvedJob resolve_job(WrittenJob written, bool has_gpus);
 
 }  // namespace muond

@@ -1,5 +1,7 @@
 #include "server/job/written_job.h"
 
+#include <algorithm>
+
 #include "core/base/fail.h"
 #include "server/job/resolve_python.h"
 #include "server/schema/binder.h"
@@ -8,7 +10,7 @@ namespace muond {
 
 WrittenJob WrittenJob::read(const v1::JobSource& source) {
   const std::filesystem::path path = source.path();
-  WrittenJob written{{}, Origins(path.empty() ? "job" : source.path())};
+  WrittenJob written{{}, Origins(path.empty() ? "job" : source.path()), source.python()};
   read_yaml(source.yaml(), path.parent_path(), written.job, written.origins);
   if (written.job.ByteSizeLong() == 0 && source.overrides().set().empty()) {
     fail(ErrorKind::kInvalid, "{} is empty; a job needs `model`, `data` and `training`",
@@ -23,9 +25,28 @@ WrittenJob WrittenJob::read(const v1::JobSource& source) {
 }
 
 void WrittenJob::apply(const v1::Overrides& overrides) {
+  if (!overrides.python().empty()) python = overrides.python();
   for (const std::string& assignment : overrides.set()) {
+    const v1::Job before = job;
     apply_override(assignment, overrides.directory(), job, origins);
+    // A new length takes the old one's place, in whichever unit that was.
+    if (job.training().epochs() != before.training().epochs() && job.training().has_epochs()) {
+      if (job.training().steps() == before.training().steps())
+        job.mutable_training()->clear_steps();
+    } else if (job.training().steps() != before.training().steps() && job.training().has_steps()) {
+      job.mutable_training()->clear_epochs();
+    }
+    if (job.model().from() == before.model().from() || !before.model().has_hub_name()) continue;
+    job.mutable_model()->clear_hub_name();
+    job.mutable_model()->clear_revision();
   }
+}
+
+bool sets_key(const v1::Overrides& overrides, const std::string& key) {
+  return std::ranges::any_of(overrides.set(), [&](const std::string& assignment) {
+    const std::string own = assignment.substr(0, assignment.find('='));
+    return (own + ".").starts_with(key + ".") || key.starts_with(own + ".");
+  });
 }
 
 }  // namespace muond

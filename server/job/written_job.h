@@ -9,10 +9,15 @@ namespace muond {
 struct WrittenJob {
   v1::Job job;
   Origins origins;
+  // The interpreter of whoever sent the request, or empty.
+  std::string python;
 
   // Throws kInvalid.
   [[nodiscard]] static WrittenJob read(const v1::JobSource& source);
   void apply(const v1::Overrides& overrides);
 };
+
+// Whether the overrides set `key`, a key within it, or a block around it.
+[[nodiscard]] bool sets_key(const v1::Overrides& overrides, const std::string& key);
 
 }  // namespace muond

@@ -11,8 +11,8 @@
 
 namespace muond {
 
-// Asks a short-lived muon-worker whatever needs the model, so that no model code runs in the
-// daemon. Calls block, and are thread-safe.
+// Asks a short-lived process whatever needs the model or a tokenizer, so that none of their code
+// runs in the daemon. Calls block, and are thread-safe.
 class ModelHelper {
  public:
   ModelHelper(DaemonHome home, Children& children) : home_(std::move(home)), children_(children) {}
@@ -26,7 +26,19 @@ class ModelHelper {
                                const fs::path& code,
                                const std::optional<fs::path>& fork_from) const;
 
-  void export_model(const fs::path& checkpoint, const fs::path& folder) const;
+  void export_model(const fs::path& checkpoint, const fs::path& folder,
+                    const v1::ExportOptions& options) const;
+  // Of the checkpoint, or without one of the initial weights. Throws as `plan` does.
+  [[nodiscard]] v1::Evaluation evaluate(const ResolvedJob& resolved, const fs::path& code,
+                                        const std::optional<fs::path>& checkpoint,
+                                        bool uses_average) const;
+
+  // Runs `command` of client/muond/_data/for_daemon.py in the job's `data.python`, and returns the
+  // keys that it sets. Throws as `plan` does.
+  [[nodiscard]] v1::Job ask_python(const std::string& command, const v1::Job& job,
+                                   const Origins& origins) const;
+  // What each such call is doing just now.
+  [[nodiscard]] std::vector<std::string> progress() const;
 
   // Throws if the worker cannot start.
   [[nodiscard]] v1::HostReport probe() const;
@@ -35,7 +47,10 @@ class ModelHelper {
   [[nodiscard]] v1::HostReport find_gpus() const;
 
  private:
-  void run(std::vector<std::string> arguments, const ScratchFolder& scratch) const;
+  // `name` is for messages.
+  void run(const std::vector<std::string>& command, const std::string& name,
+           const ScratchFolder& scratch) const;
+  void run_worker(std::vector<std::string> arguments, const ScratchFolder& scratch) const;
   [[nodiscard]] v1::Plan run_planner(const std::string& command, const ResolvedJob& resolved,
                                      const std::vector<std::string>& operands,
                                      const ScratchFolder& scratch) const;

@@ -7,11 +7,12 @@
 #include "core/base/wording.h"
 #include "muond/v1/coordinator.grpc.pb.h"
 #include "muond/v1/worker_link.grpc.pb.h"
-#include "server/job/model_folder.h"
 #include "server/runs/backup.h"
+#include "server/runs/export_files.h"
 #include "server/runs/export_target.h"
 #include "server/runs/installation.h"
 #include "server/runs/run_checkpoints.h"
+#include "server/runs/run_evaluation.h"
 #include "server/runs/run_state.h"
 
 namespace muond {
@@ -181,21 +182,35 @@ class CoordinatorService final : public v1::Coordinator::Service {
   Status ExportRun(Context* context, const v1::ExportRunRequest* request,
                    ServerWriter<v1::FileChunk>* out) override {
     return gate_.serve(*context, [&] {
-      check_export_target(home_, request->folder(), get(request->run()).id(), supervisor_.all());
+      v1::Run run = get(request->run());
+      check_export_target(home_, request->folder(), run.id(), supervisor_.all());
       const ScratchFolder scratch(home_);
       std::vector<std::string> notes;
       const v1::Manifest manifest =
-          borrow_checkpoint(RunFolder(get(request->run()).run_dir()),
+          borrow_checkpoint(RunFolder(run.run_dir()),
                             request->has_step() ? std::optional(request->step()) : std::nullopt,
                             scratch / "checkpoint", notes);
-      helper_.export_model(scratch / "checkpoint", scratch / "model");
+      v1::ExportOptions options = request->options();
+      v1::Job& job = *run.mutable_job();
+      if (options.base().empty()) options.set_base(job.model().from());
+      if (job.data().tokenizer() == job.model().from() && job.data().has_tokenizer())
+        job.mutable_data()->set_tokenizer(options.base());
+      if (!options.base().empty()) job.mutable_model()->set_from(options.base());
+      helper_.export_model(scratch / "checkpoint", scratch / "model", options);
+      add_tokenizer(job, scratch / "model", notes);
       for (const auto& entry : fs::directory_iterator(scratch / "model")) send_file(entry, 0, *out);
-      for (const fs::path& file : tokenizer_files(manifest.job().model(), notes))
-        send_file(file, 0, *out);
       notes.push_back(fmt::format("exported step {}", manifest.step()));
       v1::FileChunk last;
       last.mutable_notes()->Assign(notes.begin(), notes.end());
       out->Write(last);
+    });
+  }
+
+  Status EvaluateRun(Context* context, const v1::EvaluateRunRequest* request,
+                     v1::Evaluation* found) override {
+    return gate_.serve(*context, [&] {
+      *found = evaluate_run(*request, get(request->run()), supervisor_.status().slots(), home_,
+                            admission_, helper_);
     });
   }
 
@@ -205,6 +220,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
       *status = supervisor_.status();
       status->set_dashboard_url(dashboard_url_);
       status->set_auto_device(admission_.gpus() > 0 ? "cuda" : "cpu");
+      for (const std::string& line : helper_.progress()) status->add_preparing(line);
     });
   }
 

@@ -42,19 +42,14 @@ v1::StoredRun new_record(const Request& request) {
     essence.mutable_job()->clear_path();
     essence.mutable_job()->clear_python();
     essence.mutable_job()->mutable_overrides()->clear_directory();
+    essence.mutable_job()->mutable_overrides()->clear_python();
   } else {
     essence.mutable_overrides()->clear_directory();
+    essence.mutable_overrides()->clear_python();
   }
   record.set_request_digest(Hasher().add(essence.SerializeAsString()).hex());
   set_until(*record.mutable_run(), request);
   return record;
-}
-
-bool sets_key(const v1::Overrides& overrides, const std::string& key) {
-  return std::ranges::any_of(overrides.set(), [&](const std::string& assignment) {
-    const std::string own = assignment.substr(0, assignment.find('='));
-    return (own + ".").starts_with(key + ".") || key.starts_with(own + ".");
-  });
 }
 
 [[noreturn]] void refuse_changed_config(const v1::Run& run, const std::vector<std::string>& keys) {
@@ -105,14 +100,17 @@ Intake::Intake(DaemonHome home, const Admission& admission, RunStore& store, Sup
       admission_(admission),
       store_(store),
       supervisor_(supervisor),
-      helper_(helper) {}
+      helper_(helper),
+      preparer_(admission, helper) {}
 
 v1::Job Intake::resolve(const v1::JobSource& source) const {
-  return admission_.resolve(WrittenJob::read(source)).job;
+  WrittenJob written = WrittenJob::read(source);
+  return preparer_.prepare(written).job;
 }
 
 v1::Plan Intake::plan(const v1::JobSource& source) const {
-  const ResolvedJob resolved = admission_.resolve(WrittenJob::read(source));
+  WrittenJob written = WrittenJob::read(source);
+  const ResolvedJob resolved = preparer_.prepare(written);
   v1::Plan plan = helper_.plan(resolved);
   admission_.add_notes(resolved, plan);
   return plan;
@@ -168,12 +166,13 @@ v1::Run Intake::create(v1::StoredRun record, const v1::Plan& plan, const v1::Inp
 v1::Run Intake::submit(const v1::SubmitRunRequest& request) {
   v1::StoredRun record = new_record(request);
   if (std::optional<v1::Run> earlier = repeated(record)) return *earlier;
-  const WrittenJob written = WrittenJob::read(request.job());
+  WrittenJob written = WrittenJob::read(request.job());
+  const ResolvedJob resolved = preparer_.prepare(written);
   *record.mutable_written_job() = written.job;
   v1::Inputs inputs;
   const ScratchFolder scratch(home_);
   const RunFolder folder(scratch / "run");
-  const v1::Plan plan = admit(admission_.resolve(written), inputs, folder);
+  const v1::Plan plan = admit(resolved, inputs, folder);
   return create(std::move(record), plan, inputs, folder.root());
 }
 
@@ -210,7 +209,7 @@ v1::Run Intake::resume(const v1::ResumeRunRequest& request) {
          run.id(), run.steps());
   }
   check_until(request, start);
-  const ResolvedJob resolved = admission_.resolve(changed);
+  const ResolvedJob resolved = preparer_.prepare(changed);
   if (const auto keys = changed_model_keys(run.job().model(), resolved.job.model()); !keys.empty())
     refuse_changed_config(run, keys);
   if (run.job().model().has_entry() && !fs::exists(folder.code())) {
@@ -221,8 +220,12 @@ v1::Run Intake::resume(const v1::ResumeRunRequest& request) {
   const v1::Inputs recorded = read_inputs(folder.inputs());
   v1::Inputs inputs = recorded;
   const v1::Plan plan = admit(resolved, inputs, folder);
-  if (const std::optional<std::string> change = changed_input(recorded, inputs);
+  if (std::optional<std::string> change = changed_input(recorded, inputs);
       change || plan.data_digest() != before.data_digest()) {
+    for (const v1::Tokenized& cached : resolved.job.data().tokenized()) {
+      if (change && change->starts_with(cached.folder()))
+        change = cached.source() + " gives other tokens, through its files or data.tokenizer";
+    }
     fail(ErrorKind::kInvalid,
          "the data of run {0} has changed since it was submitted{1}; put it back, or go on with "
          "the new data through `muonctl fork {0}`",
@@ -231,6 +234,7 @@ v1::Run Intake::resume(const v1::ResumeRunRequest& request) {
 
   WrittenJob written{before.written_job(), Origins(folder.job())};
   written.apply(request.overrides());
+  preparer_.download(written);
   return supervisor_.requeue(run.id(), [&](v1::StoredRun& record) {
     set_until(*record.mutable_run(), request);
     *record.mutable_written_job() = written.job;
@@ -250,8 +254,8 @@ v1::Run Intake::fork(const v1::ForkRunRequest& request) {
   const v1::StoredRun parent = supervisor_.get(request.run());
   WrittenJob written{parent.written_job(), Origins("the job of run " + parent.run().id())};
   written.apply(request.overrides());
+  const ResolvedJob resolved = preparer_.prepare(written);
   *record.mutable_written_job() = written.job;
-  const ResolvedJob resolved = admission_.resolve(written);
   check_config_unchanged(parent, request.overrides());
 
   const ScratchFolder scratch(home_);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "server/launch/model_helper.h"
-#include "server/runs/admission.h"
+#include "server/runs/preparer.h"
 #include "server/runs/supervisor.h"
 
 namespace muond {
@@ -35,6 +35,7 @@ class Intake {
   RunStore& store_;
   Supervisor& supervisor_;
   const ModelHelper& helper_;
+  Preparer preparer_;
 };
 
 }  // namespace muond

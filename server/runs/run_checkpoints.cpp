@@ -7,6 +7,7 @@
 #include <ranges>
 
 #include "common/checkpoint_folder.h"
+#include "common/metrics_file.h"
 #include "common/text_file.h"
 #include "core/base/fail.h"
 
@@ -42,6 +43,11 @@ std::vector<v1::Checkpoint> list_checkpoints(const RunFolder& folder, bool read_
     } catch (const Error& error) {
       if (!fs::exists(path)) continue;
       checkpoint.set_problem(as_utf8(error.what()));
+    }
+    try {
+      if (const auto loss = val_loss_at(folder.metrics(), step)) checkpoint.set_val_loss(*loss);
+    } catch (const std::runtime_error&) {
+      checkpoint.clear_val_loss();  // Trouble with the metrics says nothing of the checkpoint.
     }
     list.push_back(std::move(checkpoint));
   }

@@ -2,6 +2,7 @@
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
+#include <absl/strings/str_split.h>
 #include <fmt/ranges.h>
 #include <google/protobuf/struct.pb.h>
 
@@ -214,6 +215,8 @@ class Binder {
 
   template <typename Integer>
   Integer integer(const YamlValue& value, const Field& field, const std::string& key) const {
+    if (const std::optional<bool> on = parse_switch(value.text); on && key_of(field).takes_switch())
+      return *on ? 1 : 0;
     const std::int64_t number =
         bounded(expect(parse_integer(value.text), "a whole number", value, key), field, key);
     if (!std::in_range<Integer>(number)) origins_.refuse(key, "{} is too large", number);
@@ -240,7 +243,22 @@ class Binder {
     if (value.text.size() > kLongestText || value.text.find('\0') != std::string::npos) {
       origins_.refuse(key, "takes up to {} bytes of text, none of them zero", kLongestText);
     }
+    if (rule.hub() && is_hub_name(value.text)) return value.text;
     return rule.path() ? absolute_path(value.text, key) : value.text;
+  }
+
+  // OWNER/NAME, unless there is a folder OWNER.
+  [[nodiscard]] bool is_hub_name(const std::string& text) const {
+    const std::vector<std::string> parts = absl::StrSplit(text, '/');
+    const auto is_name = [](const std::string& part) {
+      return !part.empty() && std::isalnum(static_cast<unsigned char>(part.front())) != 0 &&
+             std::ranges::all_of(part, [](unsigned char c) {
+               return std::isalnum(c) != 0 || c == '-' || c == '_' || c == '.';
+             });
+    };
+    std::error_code unreadable;
+    return parts.size() == 2 && std::ranges::all_of(parts, is_name) &&
+           !fs::exists(folder_ / parts[0], unreadable);
   }
 
   [[nodiscard]] std::string absolute_path(const std::string& text, const std::string& key) const {

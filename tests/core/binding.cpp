@@ -256,7 +256,9 @@ void bind_operators(py::module_& module) {
   module.def("attend",
              [](const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
                 double dropout) { return ops::attend(queries, keys, values, dropout); });
-  module.def("plain_attend", ops::plain::attend);
+  module.def("plain_attend",
+             [](const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
+                double dropout) { return ops::plain::attend(queries, keys, values, dropout); });
 }
 
 }  // namespace

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 import tokenizers
@@ -31,7 +32,8 @@ def test_an_example_job_trains(muond, name):
 
 
 def test_the_fine_tuning_example_works_as_its_comment_says(own_muond):
-    model = own_muond.folder / "distilgpt2"
+    """A folder of the Hub's name stands for it."""
+    model = own_muond.folder / "configs/distilbert/distilgpt2"
     config = transformers.GPT2Config(
         vocab_size=300, n_positions=128, n_embd=16, n_layer=1, n_head=2
     )
@@ -40,13 +42,10 @@ def test_the_fine_tuning_example_works_as_its_comment_says(own_muond):
     text = shutil.copy(own_muond.folder / "text.txt", own_muond.folder / "input.txt")
     tokenizer.train([str(text)], 300, special_tokens=["<|endoftext|>"], show_progress=False)
     tokenizer.save(str(model / "tokenizer.json"))
-    (own_muond.folder / "configs").symlink_to(ROOT / "configs")
+    example = shutil.copy(ROOT / "configs/finetune.yaml", own_muond.folder / "configs")
 
-    download, *commands = re.findall(
-        r"^#   (.*)", (ROOT / "configs/finetune.yaml").read_text(), re.M
-    )
-    assert download.startswith("hf download")
-    run_id = run_in_shell(own_muond, "\n".join(commands)).split()[-1]
+    (command,) = re.findall(r"^#   (.*)", Path(example).read_text(), re.M)
+    run_id = run_in_shell(own_muond, command).split()[-1]
     assert own_muond.json("inspect", run_id)["state"] == "succeeded"
 
 

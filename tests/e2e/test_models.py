@@ -3,6 +3,7 @@
 import json
 import math
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -10,19 +11,18 @@ from safetensors.torch import load_file
 
 from support import checkpoints
 from support.daemon import TINY_JOB, changed
-from support.families import FAMILIES, INPUTS, LENGTH, TARGETS, TOKENS, job_for, random_model
-
-
-def summed_loss(model, inputs, targets):
-    return torch.nn.functional.cross_entropy(
-        model(inputs).logits.flatten(0, 1), targets.flatten(), reduction="sum"
-    )
-
-
-def validation_loss(folder):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    rows = [TOKENS[None, : LENGTH + 1], TOKENS[None, LENGTH:18]]
-    return sum(summed_loss(model, row[:, :-1], row[:, 1:]).item() for row in rows) / 17
+from support.families import (
+    FAMILIES,
+    INPUTS,
+    LENGTH,
+    TARGETS,
+    VOCAB,
+    YARN,
+    job_for,
+    random_model,
+    summed_loss,
+    validation_loss,
+)
 
 
 def as_stored(name, tensor):
@@ -153,11 +153,49 @@ def test_lora_leaves_the_model_alone_and_export_merges_it(muond, tmp_path, famil
     last = run["checkpoints"][-1]
     assert all(".lora_" in name for name in checkpoints.state(last, "momentum"))
     masters = checkpoints.state(last)
-    for name, weight in load_file(tmp_path / "model" / "model.safetensors").items():
-        assert torch.equal(as_stored(name, masters[name]), weight.float())
     muond.ctl("export", run["id"], tmp_path / "export")
+    merged = load_file(tmp_path / "export" / "model.safetensors")
+    for name, weight in load_file(tmp_path / "model" / "model.safetensors").items():
+        a, b = (masters.get(name.replace(".weight", f".lora_{own}.weight")) for own in "AB")
+        change = 3 * as_stored(name, b @ a) if name.endswith(".weight") and a is not None else 0
+        torch.testing.assert_close(merged[name], weight.float() + change, rtol=0, atol=1e-7)
     assert validation_loss(tmp_path / "export") == pytest.approx(run["val_loss"], rel=1e-6)
     assert abs(validation_loss(tmp_path / "model") - run["val_loss"]) > 0.01
+
+
+SLIDING = {"use_sliding_window": True, "sliding_window": 7}
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("mistral", {"sliding_window": None}),
+        ("mistral", {"sliding_window": 140}),
+        ("qwen2", SLIDING | {"max_window_layers": 1}),
+        ("qwen3_moe", SLIDING),
+        ("qwen3", {"rope_parameters": YARN | {"beta_fast": 4, "beta_slow": 2, "truncate": False}}),
+        ("llama", {"rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
+        ("llama", {"rope_parameters": YARN | {"attention_factor": 1.5}}),
+    ],
+)
+def test_windows_and_yarn_over_a_long_sequence(muond, tmp_path, family, config):
+    tokens = torch.randint(VOCAB, (1, 301), generator=torch.Generator().manual_seed(0))
+    np.save(tmp_path / "long.npy", tokens.numpy())
+    model = random_model(family, **config | {"max_position_embeddings": 300})
+    keys = {
+        "data": {"train": str(tmp_path / "long.npy"), "sequence_length": 300},
+        "training": {"steps": 1, "batch_size": 1, "adamw": {"lr": 0}},
+    }
+    job = job_for(model, tmp_path, keys)
+    # Qwen's published files have no list of the layers.
+    saved = json.loads((tmp_path / "model/config.json").read_text())
+    saved.pop("layer_types", None)
+    (tmp_path / "model/config.json").write_text(json.dumps(saved))
+    run = muond.train(job)
+    muond.ctl("export", run["id"], tmp_path / "export")
+    for own in (model, transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export")):
+        loss = summed_loss(own, tokens[:, :-1], tokens[:, 1:]).item() / 300
+        assert run["loss"] == pytest.approx(loss, rel=1e-6)
 
 
 def largest_logits(model):
@@ -209,11 +247,12 @@ def test_qk_clip_brings_each_group_of_heads_down_to_the_threshold(muond, tmp_pat
 @pytest.mark.parametrize(
     ("config", "keys", "message"),
     [
-        ({"use_sliding_window": True}, {}, "use_sliding_window: would change the maths"),
+        ({"partial_rotary_factor": 0.5}, {}, "partial_rotary_factor: would change the maths"),
+        ({}, {"model.layer_types": ["full_attention"] * 2}, "needs model.sliding_window"),
         (
-            {"rope_parameters": {"factor": 4, "rope_type": "yarn"}},
+            {"rope_parameters": {"factor": 4, "rope_type": "longrope"}},
             {},
-            'takes linear or llama3, not "yarn"',
+            'takes linear or llama3 or yarn, not "longrope"',
         ),
         ({"quantization_config": {"bits": 4}}, {}, "quantization_config"),
         ({"model_type": "mamba"}, {}, 'not "mamba"'),

@@ -25,9 +25,17 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 50.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
 FAMILIES = {
     "llama": GATED
     | {"attention_bias": True, "mlp_bias": True, "pad_token_id": 5, "rope_parameters": LLAMA3},
+    "mistral": GATED
+    | {"sliding_window": 5, "max_position_embeddings": 256, "rope_parameters": YARN},
     "qwen2": GATED | {"tie_word_embeddings": True, "hidden_act": "gelu"},
     "qwen3": GATED
     | {
@@ -84,3 +92,15 @@ def job_for(model, folder, keys=None, **saving):
         "resources": {"device": "cpu"},
     }
     return changed(job, keys or {})
+
+
+def summed_loss(model, inputs, targets):
+    return torch.nn.functional.cross_entropy(
+        model(inputs).logits.flatten(0, 1), targets.flatten(), reduction="sum"
+    )
+
+
+def validation_loss(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    rows = [TOKENS[None, : LENGTH + 1], TOKENS[None, LENGTH:18]]
+    return sum(summed_loss(model, row[:, :-1], row[:, 1:]).item() for row in rows) / 17

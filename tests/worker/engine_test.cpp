@@ -48,7 +48,8 @@ TEST(Engine, AStepIsTheMeanOverItsTargetsHoweverTheyFallIntoMicroBatches) {
   environment.set_auto_ns_precision("fp32");
   const Masked workload({{4}, {2, 2, 2}, {}, {}, {}, {}});
   Engine engine(job, workload, environment, at::kCPU, *world, *world);
-  engine.start_from({});
+  StartingPoint start;
+  engine.start_from(start);
 
   const v1::StepMetrics first = engine.train_step().metrics;
   EXPECT_EQ(first.loss(), 2.5) << "a mean of means would be 3, or 2 with the empty one";
@@ -58,7 +59,7 @@ TEST(Engine, AStepIsTheMeanOverItsTargetsHoweverTheyFallIntoMicroBatches) {
     if (rows.kind != kMomentumKind) continue;
     EXPECT_NEAR(rows.values.item<double>(), 0.5 * 2, 1e-6);
   }
-  EXPECT_EQ(engine.evaluate([] { return false; }), 2.5);
+  EXPECT_EQ(engine.evaluate([] { return false; }).value_or(v1::Evaluation()).val_loss(), 2.5);
 
   const v1::StepMetrics empty = engine.train_step().metrics;
   EXPECT_FALSE(empty.has_loss());

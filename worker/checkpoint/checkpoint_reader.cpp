@@ -1,6 +1,10 @@
 #include "worker/checkpoint/checkpoint_reader.h"
 
+#include <c10/util/accumulate.h>
+
 #include "common/checkpoint_folder.h"
+#include "core/base/fail.h"
+#include "core/optim/optimizer_state.h"
 
 namespace muond {
 
@@ -25,6 +29,30 @@ CheckpointReader::CheckpointReader(const fs::path& checkpoint)
       });
     }
   }
+}
+
+void check_base(const v1::Manifest& manifest, const std::string& folder,
+                const std::string& digest) {
+  if (manifest.base_digest().empty() || manifest.base_digest() == digest) return;
+  refuse_key("model.from",
+             "the checkpoint of step {} holds only what trained, on the base model that was in {}, "
+             "and {} does not have that model's weights now",
+             manifest.step(), manifest.job().model().from(), folder);
+}
+
+void CheckpointReader::add_base(const std::function<RowIndex::Read(const std::string&)>& find) {
+  for (const v1::SavedParameter& saved : manifest_.parameters()) {
+    if (!saved.in_base()) continue;
+    const std::int64_t rows = c10::multiply_integers(saved.shape()) / saved.cols();
+    rows_.add(fmt::format("{}/{}/0", kMasterKind, saved.name()), {rows, saved.cols()},
+              find(saved.name()));
+  }
+}
+
+void CheckpointReader::use_average() {
+  if (!manifest_.job().training().has_ema())
+    fail(ErrorKind::kInvalid, "--ema needs a run with training.ema, and this one keeps no average");
+  rows_.rename(kAverageKind, kMasterKind);
 }
 
 }  // namespace muond

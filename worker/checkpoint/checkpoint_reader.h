@@ -14,6 +14,9 @@ namespace muond {
 // throw kDamaged if it is damaged.
 void verify_together(const fs::path& checkpoint, Communicator& comm);
 
+// Throws kInvalid if the checkpoint needs another base than `folder`, whose digest this is.
+void check_base(const v1::Manifest& manifest, const std::string& folder, const std::string& digest);
+
 // Reads any range of a checkpoint's state, whichever ranks wrote it. Verify the checkpoint first.
 class CheckpointReader {
  public:
@@ -23,6 +26,12 @@ class CheckpointReader {
   [[nodiscard]] const v1::Manifest& manifest() const { return manifest_; }
 
   [[nodiscard]] const RowIndex& rows() const { return rows_; }
+
+  // Adds the masters that the checkpoint leaves to its base, which has passed `check_base`. `find`
+  // takes a parameter's name.
+  void add_base(const std::function<RowIndex::Read(const std::string&)>& find);
+  // Puts the average in the masters' place. Throws kInvalid if the checkpoint has none.
+  void use_average();
 
  private:
   fs::path path_;

@@ -76,7 +76,10 @@ fs::path CheckpointWriter::staging() const {
 
 std::string CheckpointWriter::write_shard() {
   row_hashes_ = hash_rows(snapshot_.state);
-  const std::vector<StateRows> all_rows = std::move(snapshot_.state.rows);
+  std::vector<StateRows> all_rows = std::move(snapshot_.state.rows);
+  std::erase_if(all_rows, [&](const StateRows& rows) {
+    return snapshot_.manifest.parameters(rows.parameter).in_base();
+  });
   std::vector<NamedShape> tensors;
   tensors.reserve(all_rows.size());
   for (const StateRows& rows : all_rows) {
@@ -149,9 +152,10 @@ void CheckpointWriter::commit() const {
 void CheckpointWriter::tidy_up() const {
   const std::int64_t step = snapshot_.manifest.step();
   try {
+    const std::set<std::int64_t> spared = options_.spared();
     int kept = 0;
     for (const std::int64_t other : checkpoint_steps(options_.folder)) {
-      if (other <= step && ++kept > options_.keep) discard(other);
+      if (other <= step && ++kept > options_.keep && !spared.contains(other)) discard(other);
     }
     options_.after_commit(step);
   } catch (const std::runtime_error& error) {

@@ -3,6 +3,7 @@
 #include <functional>
 #include <future>
 #include <optional>
+#include <set>
 
 #include "core/base/file.h"
 #include "core/comm/communicator.h"
@@ -25,6 +26,8 @@ class CheckpointWriter {
     // writing.
     int attempt = 0;
     int keep = 1;
+    // Runs on rank 0, in the background. The steps that retention spares beside the newest.
+    std::function<std::set<std::int64_t>()> spared = [] { return std::set<std::int64_t>(); };
     // Runs on rank 0, in the background, to sync what must be on disk before the checkpoint is.
     std::function<void()> before_commit = [] {};
     // The same, once the checkpoint of this step is committed. A failure is passed over.

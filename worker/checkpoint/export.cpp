@@ -1,68 +1,123 @@
 #include "worker/checkpoint/export.h"
 
-#include <c10/util/accumulate.h>
-#include <fcntl.h>
-
-#include <nlohmann/json.hpp>
-
 #include "common/json.h"
-#include "models/families/family.h"
+#include "core/base/fail.h"
+#include "models/decoder/pretrained.h"
 #include "models/weights_file.h"
 #include "models/workloads.h"
 #include "worker/checkpoint/checkpoint_reader.h"
+#include "worker/checkpoint/export_config.h"
 #include "worker/job/job_workload.h"
 
 namespace muond {
 namespace {
 
-std::string hugging_face_config(const v1::Model& model) {
-  const Family& family = *find_family(model.type());
-  nlohmann::json config = nlohmann::json::parse(to_json(model));
-  for (const char* own : {"type", "from", "lora"}) config.erase(own);
-  config["model_type"] = model.type();
-  config["architectures"] = {family.architecture};
-  config["dtype"] = "float32";
-  // These are written as null. Left out, they would take the class's defaults, and an ordinary byte
-  // could then end a generated text.
-  for (const char* token : {"bos_token_id", "eos_token_id"}) config.emplace(token, nullptr);
-  if (model.eos_token_id_size() == 1) config["eos_token_id"] = model.eos_token_id(0);
-  if (model.has_rope_scaling()) config["rope_scaling"]["rope_type"] = model.rope_scaling().type();
-  if (!family.config_uses_aliases) return config.dump(2) + "\n";
-
-  for (int index = 0; index < v1::Model::descriptor()->field_count(); ++index) {
-    const auto* field = v1::Model::descriptor()->field(index);
-    const std::string name(field->name());
-    const std::string& alias = field->options().GetExtension(v1::key).alias();
-    if (alias.empty() || !config.contains(name)) continue;
-    config[alias] = config[name];
-    config.erase(name);
-  }
-  return config.dump(2) + "\n";
+// With PyTorch's name for it.
+std::pair<at::ScalarType, std::string> type_of(const v1::ExportOptions& options) {
+  if (options.dtype() == "bf16") return {at::kBFloat16, "bfloat16"};
+  if (options.dtype() == "fp16") return {at::kHalf, "float16"};
+  if (options.dtype().empty() || options.dtype() == "fp32") return {at::kFloat, "float32"};
+  fail(ErrorKind::kInvalid, "--dtype takes fp32, bf16 or fp16");
 }
 
-}  // namespace
-
-void export_model(const fs::path& checkpoint, const fs::path& folder) {
-  const CheckpointReader reader(checkpoint);
-  make_directories(folder);
-  File weights(folder / "model.safetensors", O_WRONLY | O_CREAT | O_TRUNC);
-  if (const v1::Model& model = reader.manifest().job().model(); model.has_hidden_size()) {
-    write_decoder(reader.rows(), DecoderLayout(decoder_spec(model)), weights);
-    replace_file(folder / "config.json", hugging_face_config(model));
-    return;
+void check_adapter_is_all(const v1::Manifest& manifest, const v1::ExportOptions& options) {
+  const v1::Model& model = manifest.job().model();
+  if (!model.has_lora() || !model.has_from())
+    fail(ErrorKind::kInvalid, "--adapter needs a run with model.lora and model.from");
+  if (options.max_shard_bytes() > 0)
+    fail(ErrorKind::kInvalid, "--adapter cannot go with --max-shard-size: peft reads one file");
+  for (const v1::SavedParameter& saved : manifest.parameters()) {
+    const bool is_adapter = saved.name().find(".lora_") != std::string::npos;
+    if (is_adapter && model.has_num_experts() &&
+        saved.name().find(".experts.") != std::string::npos) {
+      fail(ErrorKind::kInvalid,
+           "--adapter cannot hold {}, since transformers joins the experts into one tensor; export "
+           "the merged model",
+           saved.name());
+    }
+    const bool is_untouched =
+        manifest.base_digest().empty() ? saved.route() == "frozen" : saved.in_base();
+    if (!is_adapter && !is_untouched) {
+      fail(ErrorKind::kInvalid, "--adapter would lose what {} has learned; export the merged model",
+           saved.name());
+    }
   }
+}
+
+void require_base(const v1::Manifest& manifest, const v1::Model& model) {
+  if (fs::exists(model.from())) return;
+  refuse_key("model.from",
+             "the checkpoint of step {} holds only what trained, and its base model {} is missing; "
+             "put it back, or name its new place with --base",
+             manifest.step(), model.from());
+}
+
+void export_decoder(CheckpointReader& reader, const v1::Model& model,
+                    const v1::ExportOptions& options, const fs::path& folder) {
+  const DecoderLayout layout(decoder_spec(model));
+  const auto [type, type_name] = type_of(options);
+  if (options.adapter()) {
+    write_weights(adapter_tensors(reader.rows(), layout, type),
+                  folder / "adapter_model.safetensors", 0);
+    return replace_file(folder / "adapter_config.json", adapter_config(model, layout));
+  }
+  std::optional<Pretrained> base;
+  if (!reader.manifest().base_digest().empty()) {
+    require_base(reader.manifest(), model);
+    const Pretrained& weights = base.emplace(model.from(), layout);
+    check_base(reader.manifest(), model.from(), weights.digest());
+    reader.add_base([&](const std::string& name) -> RowIndex::Read {
+      const auto found = std::ranges::find(layout.parameters, name, &ParameterSpec::name);
+      return std::bind_front(&Pretrained::read, &weights,
+                             static_cast<int>(found - layout.parameters.begin()));
+    });
+  }
+  write_weights(decoder_tensors(reader.rows(), layout, type), folder / "model.safetensors",
+                options.max_shard_bytes());
+  replace_file(folder / "config.json", hugging_face_config(model, type_name));
+}
+
+void export_module(const CheckpointReader& reader, const v1::Job& job,
+                   const v1::ExportOptions& options, const fs::path& folder) {
+  const v1::Manifest& manifest = reader.manifest();
   std::vector<ParameterSpec> parameters;
-  for (const v1::SavedParameter& saved : reader.manifest().parameters()) {
+  for (const v1::SavedParameter& saved : manifest.parameters()) {
+    if (saved.in_base()) continue;
     parameters.push_back({.name = saved.name(),
                           .shape = {saved.shape().begin(), saved.shape().end()},
                           .aliases = {saved.aliases().begin(), saved.aliases().end()}});
   }
   std::optional<SafetensorsFile> buffers;
-  if (reader.manifest().has_buffers())
-    buffers.emplace("", checkpoint / reader.manifest().buffers().name());
-  write_module(reader.rows(), parameters, buffers ? &*buffers : nullptr, weights);
-  if (const v1::Manifest& manifest = reader.manifest(); !manifest.model_config().empty())
-    export_through_transformers(to_json(manifest.job()), manifest.model_config(), folder);
+  if (manifest.has_buffers()) buffers.emplace("", reader.path() / manifest.buffers().name());
+  const auto write = [&](at::ScalarType type, std::int64_t most_bytes) {
+    write_weights(module_tensors(reader.rows(), parameters, buffers ? &*buffers : nullptr, type),
+                  folder / "model.safetensors", most_bytes);
+  };
+  const at::ScalarType type = type_of(options).first;
+  if (manifest.model_config().empty()) return write(type, options.max_shard_bytes());
+
+  const bool reads_base = !manifest.base_digest().empty() && !options.adapter();
+  if (reads_base) {
+    require_base(manifest, job.model());
+    check_base(manifest, job.model().from(), transformers_digest(job.model().from()));
+  }
+  write(at::kFloat, 0);
+  export_through_transformers(to_json(job), manifest.model_config(), to_json(options), reads_base,
+                              folder);
+}
+
+}  // namespace
+
+void export_model(const fs::path& checkpoint, const fs::path& folder,
+                  const v1::ExportOptions& options) {
+  CheckpointReader reader(checkpoint);
+  v1::Job job = reader.manifest().job();
+  if (!options.base().empty()) job.mutable_model()->set_from(options.base());
+  if (options.adapter()) check_adapter_is_all(reader.manifest(), options);
+  if (options.ema()) reader.use_average();
+  make_directories(folder);
+  job.model().has_hidden_size() ? export_decoder(reader, job.model(), options, folder)
+                                : export_module(reader, job, options, folder);
 }
 
 }  // namespace muond

@@ -1,12 +1,13 @@
 #pragma once
 
 #include "core/base/file.h"
+#include "muond/v1/coordinator.pb.h"
 
 namespace muond {
 
-// Writes a verified checkpoint's masters as model.safetensors in `folder`, with the config.json
-// that `transformers` needs. It holds a few megabytes at a time, never the model, but a model
-// that `transformers` trained is loaded whole, and written by that library.
-void export_model(const fs::path& checkpoint, const fs::path& folder);
+// Writes the weights of a verified checkpoint to `folder`, with their config if the model is one of
+// `transformers`. Throws kInvalid for options that the run cannot meet.
+void export_model(const fs::path& checkpoint, const fs::path& folder,
+                  const v1::ExportOptions& options);
 
 }  // namespace muond

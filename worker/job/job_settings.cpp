@@ -57,7 +57,10 @@ RoutingSettings routing_settings(const v1::Job& job) {
   for (const v1::Route& route : training.routes()) {
     RouteRule& rule = settings.rules.emplace_back();
     rule.match = route.match();
-    rule.to = parse_word<Route>(route.to());
+    rule.keeps_route = !route.has_to();
+    if (route.has_to()) rule.to = parse_word<Route>(route.to());
+    if (route.has_lr_scale()) rule.lr_scale = route.lr_scale();
+    if (route.has_weight_decay()) rule.weight_decay = route.weight_decay();
     rule.split.assign(route.split().begin(), route.split().end());
     if (route.has_heads()) rule.heads = route.heads();
     if (route.has_view()) rule.view = parse_word<StackView>(route.view());
@@ -79,6 +82,8 @@ OptimizerSettings optimizer_settings(const v1::Job& job) {
   MuonSettings& to = settings.muon;
   to.weight_decay = muon.weight_decay();
   to.momentum = muon.momentum();
+  if (muon.has_momentum_warmup())
+    to.momentum_warmup = {muon.momentum_warmup().from(), muon.momentum_warmup().steps()};
   to.dampening = muon.dampening();
   to.nesterov = muon.nesterov();
   to.scale_rule = parse_word<ScaleRule>(muon.adjust_lr_fn());
@@ -105,11 +110,14 @@ Schedules schedules_of(const v1::Job& job) {
 }
 
 SessionSettings session_settings(const v1::Job& job, NsHardware hardware) {
-  return {optimizer_settings(job),
-          routing_settings(job),
-          hardware,
-          job.resources().layout() == "rows" ? Layout::kRows : Layout::kOwner,
-          {job.resources().weights() == "sharded", job.training().optimizer_cpu_offload()}};
+  SessionSettings settings{
+      optimizer_settings(job),
+      routing_settings(job),
+      hardware,
+      job.resources().layout() == "rows" ? Layout::kRows : Layout::kOwner,
+      {job.resources().weights() == "sharded", job.training().optimizer_cpu_offload()}};
+  if (job.training().has_ema()) settings.average_decay = job.training().ema().decay();
+  return settings;
 }
 
 }  // namespace muond

@@ -1,5 +1,7 @@
 #include "worker/job/job_workload.h"
 
+#include <cmath>
+
 #include "common/json.h"
 #include "core/base/fail.h"
 #include "models/families/family.h"
@@ -12,9 +14,25 @@ Batching batching_of(const v1::Training& training) {
           static_cast<std::uint64_t>(training.seed())};
 }
 
+// The files under `key`, or their tokens if those are in the cache.
 template <typename Paths>
-TokenSource source_of(std::string key, const Paths& paths, double weight = 1) {
-  return {std::move(key), {paths.begin(), paths.end()}, weight};
+TokenFiles files_of(const v1::Data& data, std::string key, const Paths& paths) {
+  const auto cached = std::ranges::find(data.tokenized(), key, &v1::Tokenized::source);
+  if (cached != data.tokenized().end()) return {std::move(key), {cached->folder()}};
+  return {std::move(key), {paths.begin(), paths.end()}};
+}
+
+// Only letters, digits, _ and - are in a scalar's name.
+std::string name_of(const v1::Source& source, const std::vector<TokenSource>& earlier) {
+  if (source.has_name()) return source.name();
+  fs::path path = source.train(0);
+  while (path.has_relative_path() &&
+         (!path.has_filename() || path.filename().native().find('*') != std::string::npos))
+    path = path.parent_path();
+  std::string name = path.stem().native().substr(0, 30);
+  std::ranges::replace_if(name, [](unsigned char c) { return !std::isalnum(c) && c != '-'; }, '_');
+  const bool is_taken = std::ranges::count(earlier, name, &TokenSource::name) > 0;
+  return is_taken ? fmt::format("{}-{}", name, earlier.size()) : name;
 }
 
 TokenDataSpec token_spec(const v1::Job& job) {
@@ -22,14 +40,37 @@ TokenDataSpec token_spec(const v1::Job& job) {
   TokenDataSpec spec{.validation_fraction = data.validation_fraction(),
                      .format = data.format(),
                      .sequence_length = data.sequence_length(),
-                     .vocab_size = job.model().vocab_size()};
-  if (!data.train().empty()) spec.training.push_back(source_of("data.train", data.train()));
-  for (int index = 0; const v1::Source& source : data.mixture()) {
-    spec.training.push_back(
-        source_of(fmt::format("data.mixture[{}].train", index++), source.train(), source.weight()));
+                     .vocab_size = job.model().vocab_size(),
+                     .packs = !data.has_packing() || data.packing(),
+                     .loss_on = data.loss_on()};
+  for (const v1::Source& source : data.mixture()) {
+    const std::string key = fmt::format("data.mixture[{}].", spec.sources.size());
+    spec.sources.push_back({files_of(data, key + "train", source.train()),
+                            files_of(data, key + "validation", source.validation()),
+                            source.weight(), name_of(source, spec.sources)});
   }
-  if (!data.validation().empty()) spec.validation = source_of("data.validation", data.validation());
+  spec.sources.push_back({files_of(data, "data.train", data.train()),
+                          files_of(data, "data.validation", data.validation())});
   return spec;
+}
+
+DecoderSpec::RopeScaling rope_scaling_of(const v1::RopeScaling& rope) {
+  using Rule = DecoderSpec::RopeScaling::Rule;
+  const std::int64_t length = rope.original_max_position_embeddings();
+  if (rope.type() == "linear") return {Rule::kLinear, rope.factor()};
+  if (rope.type() == "llama3")
+    return {Rule::kLlama3, rope.factor(), rope.low_freq_factor(), rope.high_freq_factor(), length};
+  const auto sharpness = [&](double weight) { return 1 + weight * std::log(rope.factor()) / 10; };
+  const double usual = rope.mscale() > 0 && rope.mscale_all_dim() > 0
+                           ? sharpness(rope.mscale()) / sharpness(rope.mscale_all_dim())
+                           : sharpness(1);
+  return {Rule::kYarn,
+          rope.factor(),
+          rope.beta_slow(),
+          rope.beta_fast(),
+          length,
+          rope.truncate(),
+          rope.has_attention_factor() ? rope.attention_factor() : usual};
 }
 
 LanguageSpec language_spec(const v1::Job& job) {
@@ -47,6 +88,7 @@ PythonSpec python_spec(const v1::Job& job, const fs::path& code, Purpose purpose
                   batching_of(job.training())};
   if (job.model().type() == "transformers") spec.tokens = token_spec(job);
   if (job.model().has_from()) spec.from = job.model().from();
+  spec.has_lora = job.model().has_lora();
   return spec;
 }
 
@@ -90,10 +132,7 @@ DecoderSpec decoder_spec(const v1::Model& model) {
   spec.max_positions = model.max_position_embeddings();
   spec.norm_eps = spec.norm_has_bias ? model.layer_norm_epsilon() : model.rms_norm_eps();
   spec.rope_theta = model.rope_theta();
-  if (const v1::RopeScaling& rope = model.rope_scaling(); model.has_rope_scaling()) {
-    spec.rope_scaling = {rope.factor(), rope.type() == "llama3", rope.low_freq_factor(),
-                         rope.high_freq_factor(), rope.original_max_position_embeddings()};
-  }
+  if (model.has_rope_scaling()) spec.rope_scaling = rope_scaling_of(model.rope_scaling());
   spec.ties_embeddings = model.tie_word_embeddings();
   spec.initializer_range = model.initializer_range();
   spec.activation = model.hidden_act();
@@ -108,6 +147,9 @@ DecoderSpec decoder_spec(const v1::Model& model) {
   spec.normalizes_shares = model.norm_topk_prob();
   spec.balancing_weight = model.router_aux_loss_coef();
   for (int layer = 0; layer < spec.layers; ++layer) {
+    const bool slides =
+        model.layer_types().empty() || model.layer_types(layer) == "sliding_attention";
+    spec.windows.push_back(slides ? model.sliding_window() : 0);
     spec.has_experts.push_back(spec.experts > 0 && (layer + 1) % model.decoder_sparse_step() == 0 &&
                                std::ranges::count(model.mlp_only_layers(), layer) == 0);
   }

@@ -57,7 +57,28 @@ Engine::Engine(const v1::Job& job, const Workload& workload, v1::Environment env
     ms_at_peak_ = 1000 * flops / exact_total(host, std::array{peak_flops(job, device)});
 }
 
-void Engine::start_from(const StartingPoint& start) {
+// A parameter is left to the base only if it has been frozen ever since it was read from there.
+void Engine::find_base(CheckpointReader* checkpoint) {
+  if (checkpoint != nullptr && checkpoint->manifest().base_digest().empty()) return;
+  base_digest_ = workload_.base_digest();
+  std::map<std::string, int> numbers;
+  for (int index = 0; const Parameter& parameter : session_->parameters()) {
+    numbers[parameter.spec.name] = index++;
+    if (!base_digest_.empty() && parameter.spec.frozen && parameter.route == Route::kFrozen)
+      in_base_.insert(parameter.spec.name);
+  }
+  if (checkpoint == nullptr) return;
+  check_base(checkpoint->manifest(), job_.model().from(), base_digest_);
+  checkpoint->add_base([&](const std::string& name) -> RowIndex::Read {
+    return std::bind_front(&Workload::initial_values, &workload_, numbers[name]);
+  });
+  for (const v1::SavedParameter& saved : checkpoint->manifest().parameters()) {
+    if (!saved.in_base()) in_base_.erase(saved.name());
+  }
+}
+
+void Engine::start_from(StartingPoint& start) {
+  find_base(start.checkpoint ? &*start.checkpoint : nullptr);
   if (!start.checkpoint) {
     session_->start(std::bind_front(&Workload::initial_values, &workload_));
     return;
@@ -86,6 +107,7 @@ void Engine::start_from(const StartingPoint& start) {
 
 StepState Engine::state() const {
   const v1::Training& training = job_.training();
+  if (step_ == 0) return {.buffers = buffers_.values()};
   return {step_, schedules_.muon ? schedules_.muon->at(step_) : 0, schedules_.adam.at(step_),
           training.stats_every() > 0 &&
               (step_ % training.stats_every() == 0 || step_ == training.steps()),
@@ -208,9 +230,8 @@ double Engine::total_targets(const std::vector<Figures>& own) {
   return exact_total(device_comm_, terms);
 }
 
-std::optional<double> Engine::evaluate(const std::function<bool()>& interrupted) {
+std::optional<v1::Evaluation> Engine::evaluate(const std::function<bool()>& interrupted) {
   constexpr std::int64_t kRoundsBetweenChecks = 4;
-  validation_scalars_.clear();
   std::vector<Figures> figures;
   for (std::int64_t round = 0; round * host_.world_size() < workload_.validation_batches();
        ++round) {
@@ -221,9 +242,21 @@ std::optional<double> Engine::evaluate(const std::function<bool()>& interrupted)
     if (own.loss.defined()) own.loss = own.loss.cpu();
     device_comm_.timer().reset();
   }
-  if (workload_.runs_users_code()) validation_scalars_ = mean_scalars(figures, host_);
-  const double loss = total_loss(figures);
-  return loss / total_targets(figures);
+  v1::Evaluation found;
+  found.set_step(step_);
+  for (const auto& [name, value] : mean_scalars(figures, host_))
+    (*found.mutable_scalars())["val_" + name] = value;
+  found.set_targets(total_targets(figures));
+  if (const double loss = total_loss(figures) / found.targets(); std::isfinite(loss))
+    found.set_val_loss(loss);
+  return found;
+}
+
+std::optional<v1::Evaluation> Engine::evaluate_average(const std::function<bool()>& interrupted) {
+  session_->swap_average();
+  std::optional<v1::Evaluation> found = evaluate(interrupted);
+  session_->swap_average();
+  return found;
 }
 
 Snapshot Engine::snapshot() const {
@@ -248,9 +281,11 @@ Snapshot Engine::snapshot() const {
   Snapshot snapshot(std::move(position), session_->save(at::Device(at::kCPU)));
   snapshot.buffers = buffers_.save();
   for (int index = 0; const ParameterSpec& spec : workload_.parameters()) {
-    snapshot.manifest.mutable_parameters(index++)->mutable_aliases()->Assign(spec.aliases.begin(),
-                                                                             spec.aliases.end());
+    v1::SavedParameter& saved = *snapshot.manifest.mutable_parameters(index++);
+    saved.mutable_aliases()->Assign(spec.aliases.begin(), spec.aliases.end());
+    saved.set_in_base(in_base_.contains(spec.name));
   }
+  if (!in_base_.empty()) snapshot.manifest.set_base_digest(base_digest_);
   return snapshot;
 }
 

@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <set>
 
 #include "core/comm/timed_communicator.h"
 #include "models/buffers.h"
@@ -36,8 +37,8 @@ class Engine {
   Engine(const v1::Job& job, const Workload& workload, v1::Environment environment,
          at::Device device, Communicator& host, Communicator& device_comm);
 
-  // Call once, before the others.
-  void start_from(const StartingPoint& start);
+  // Call once, before the others. A checkpoint that needs its base gets it from the workload.
+  void start_from(StartingPoint& start);
 
   // Steps finished or skipped.
   [[nodiscard]] std::int64_t step() const { return step_; }
@@ -46,19 +47,18 @@ class Engine {
 
   Step train_step();
 
-  // The mean loss over the whole validation set; nothing if `interrupted`, which is collective and
-  // is asked now and then, returned true.
-  [[nodiscard]] std::optional<double> evaluate(const std::function<bool()>& interrupted);
-
-  // What the model logged in the last `evaluate`.
-  [[nodiscard]] const std::map<std::string, double>& validation_scalars() const {
-    return validation_scalars_;
-  }
+  // Over the whole validation set; nothing if `interrupted`, which is collective and is asked now
+  // and then, returned true.
+  [[nodiscard]] std::optional<v1::Evaluation> evaluate(const std::function<bool()>& interrupted);
+  // The same, with the average of the weights in their place.
+  [[nodiscard]] std::optional<v1::Evaluation> evaluate_average(
+      const std::function<bool()>& interrupted);
 
   [[nodiscard]] Snapshot snapshot() const;
 
  private:
   [[nodiscard]] StepState state() const;
+  void find_base(CheckpointReader* checkpoint);
   void add_report(const StepReport& report, Step& step);
   // Collective. The sum of all ranks' losses, and of their targets.
   [[nodiscard]] double total_loss(const std::vector<Figures>& own);
@@ -80,7 +80,9 @@ class Engine {
   // What the model's products in a step would take at all ranks' peak rate, or 0.
   double ms_at_peak_ = 0;
   bool rehearses_;
-  std::map<std::string, double> validation_scalars_;
+  std::string base_digest_;
+  // By name, the parameters that checkpoints leave to the base.
+  std::set<std::string> in_base_;
   std::int64_t step_ = 0;
   // Not a multiple of the step in a fork that changed the batch size.
   std::int64_t micro_batches_taken_ = 0;

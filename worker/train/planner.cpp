@@ -2,6 +2,7 @@
 
 #include "common/checkpoint_folder.h"
 #include "core/base/fail.h"
+#include "worker/checkpoint/checkpoint_reader.h"
 #include "worker/checkpoint/snapshot.h"
 #include "worker/job/job_inputs.h"
 #include "worker/job/job_settings.h"
@@ -28,6 +29,25 @@ v1::ParameterPlan describe(const Parameter& parameter, const OptimizerSettings& 
       run->set_method(choose_ns_method(settings, hardware, rows, parameter.cols).describe());
     }
     run->set_count(run->count() + 1);
+  }
+  return plan;
+}
+
+v1::ConversationsPlan describe(const ConversationCounts& counts) {
+  v1::ConversationsPlan plan;
+  plan.set_source(counts.key);
+  plan.set_conversations(counts.conversations);
+  plan.set_sequences(counts.sequences);
+  plan.set_tokens(counts.tokens);
+  plan.set_targets(counts.targets);
+  plan.set_cut(counts.cut);
+  plan.set_cut_tokens(counts.cut_tokens);
+  plan.set_dropped(counts.dropped);
+  plan.set_unused(counts.unused);
+  for (const auto& [text, is_target] : counts.sample) {
+    v1::ConversationsPlan::Part& part = *plan.add_sample();
+    part.set_text(text);
+    part.set_is_target(is_target);
   }
   return plan;
 }
@@ -108,6 +128,15 @@ v1::Plan plan_job(const v1::Job& job, const fs::path& code,
     plan.set_parameter_count(plan.parameter_count() + parameter.rows * parameter.cols);
   }
   add_ranks(plan, session, *workload);
+  plan.set_epoch_samples(workload->epoch_samples());
+  for (const ConversationCounts& own : workload->conversations())
+    *plan.add_conversations() = describe(own);
+  if (workload->validation_batches() == 0 && job.checkpoint().keep_best() > 0)
+    refuse_key("checkpoint.keep_best",
+               "goes by the validation loss, and the job has no validation data");
+  if (job.training().eval_every() == 0 && job.checkpoint().keep_best() > 0)
+    plan.add_notes(
+        "checkpoint.keep_best has only the last step to choose from; set training.eval_every");
 
   if (job.training().has_muon() && session.shards.matrices.empty()) {
     plan.add_notes("training.optimizer is muon, but no parameter takes the Muon route");
@@ -128,11 +157,18 @@ v1::Plan plan_job(const v1::Job& job, const fs::path& code,
   for (const std::string& doubt : workload->doubts()) plan.add_notes(doubt);
   if (fork_from) {
     const v1::Manifest manifest = read_manifest(*fork_from);
+    if (!manifest.base_digest().empty())
+      check_base(manifest, job.model().from(), workload->base_digest());
     const std::vector<SavedParameter> saved = saved_parameters(manifest);
     const std::vector<Carried> carried =
         carry_compatible(saved, optimizer_settings(manifest.job()), parameters, settings);
     for (const std::string& line : describe_carried(carried, parameters, settings)) {
       plan.add_fork_keeps(line);
+    }
+    if (job.training().has_ema()) {
+      plan.add_fork_keeps(manifest.job().training().has_ema()
+                              ? "kept the average of the weights"
+                              : "started the average from the weights");
     }
   }
   return plan;

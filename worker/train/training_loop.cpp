@@ -7,6 +7,7 @@
 #include "core/base/wording.h"
 #include "models/data/input_file.h"
 #include "models/data/patience.h"
+#include "worker/checkpoint/best_checkpoints.h"
 #include "worker/checkpoint/checkpoint_writer.h"
 #include "worker/job/job_inputs.h"
 #include "worker/train/engine.h"
@@ -37,9 +38,11 @@ class TrainingLoop {
         comm_(world.host()),
         link_(link),
         journal_(journal),
+        best_(folder, journal != nullptr ? job_.checkpoint().keep_best() : 0),
         writer_({.folder = folder.checkpoints(),
                  .attempt = attempt.number(),
                  .keep = job_.checkpoint().keep(),
+                 .spared = [this] { return best_.steps(); },
                  .before_commit =
                      [journal] {
                        check_inputs_unchanged();
@@ -149,32 +152,41 @@ class TrainingLoop {
   }
 
   void finish_row(v1::StepMetrics row) {
-    if (evaluation_due()) {
-      // A save in flight is not held back by a long evaluation.
-      const std::optional<double> loss = engine_.evaluate([&] {
-        link_.update(
-            [](v1::RankReport&) {});  // Any update tells the daemon that the run is not stuck.
-        advance_save(/*wait=*/false);
-        return pause_ordered();
-      });
-      evaluation_cut_short_ = !loss;
-      if (loss && std::isfinite(*loss)) row.set_val_loss(*loss);
-      if (loss && !std::isfinite(*loss) && journal_ != nullptr) {
-        journal_->warn("validation", fmt::format("step {} has no val_loss: the loss of some batch "
-                                                 "is not finite, or no batch has a target",
-                                                 engine_.step()));
-      }
-      for (const auto& [name, value] : engine_.validation_scalars())
-        (*row.mutable_scalars())["val_" + name] = value;
-    }
+    if (evaluation_due()) evaluate(row);
+    is_among_best_ = row.has_val_loss() && best_.admit(row.val_loss());
     if (journal_ != nullptr) journal_->record(row);
+  }
+
+  // Leaves the row as it is if a pause cuts the evaluation short.
+  void evaluate(v1::StepMetrics& row) {
+    // A save in flight is not held back by a long evaluation.
+    const auto interrupted = [&] {
+      link_.update(
+          [](v1::RankReport&) {});  // Any update tells the daemon that the run is not stuck.
+      advance_save(/*wait=*/false);
+      return pause_ordered();
+    };
+    const std::optional<v1::Evaluation> plain = engine_.evaluate(interrupted);
+    const bool has_average = job_.training().has_ema();
+    const auto averaged =
+        plain && has_average ? engine_.evaluate_average(interrupted) : std::nullopt;
+    evaluation_cut_short_ = !plain || (has_average && !averaged);
+    if (!plain || evaluation_cut_short_) return;
+
+    if (plain->has_val_loss()) row.set_val_loss(plain->val_loss());
+    if (averaged && averaged->has_val_loss()) row.set_val_loss_ema(averaged->val_loss());
+    row.mutable_scalars()->insert(plain->scalars().begin(), plain->scalars().end());
+    if (plain->has_val_loss() || journal_ == nullptr) return;
+    journal_->warn("validation", fmt::format("step {} has no val_loss: the loss of some batch "
+                                             "is not finite, or no batch has a target",
+                                             engine_.step()));
   }
 
   [[nodiscard]] bool save_wanted() {
     if (user_signals().save.exchange(false) || is_multiple(job_.checkpoint().every())) return true;
     if (comm_.rank() != 0) return false;
     const double interval = job_.checkpoint().every_seconds();
-    return link_.orders().saves_requested() > saves_begun_ ||
+    return is_among_best_ || link_.orders().saves_requested() > saves_begun_ ||
            (interval > 0 && !writer_.busy() && since_save_.seconds() >= interval);
   }
 
@@ -204,6 +216,7 @@ class TrainingLoop {
   Communicator& comm_;
   DaemonLink& link_;
   Journal* journal_;
+  BestCheckpoints best_;
   CheckpointWriter writer_;
   HealthWatch watch_{job_};
 
@@ -213,6 +226,8 @@ class TrainingLoop {
   Stopwatch since_save_;
   double checkpoint_ms_ = 0;
   bool has_trained_ = false;
+  // On rank 0, of the last step.
+  bool is_among_best_ = false;
   bool evaluation_cut_short_ = false;
 };
 
@@ -255,7 +270,7 @@ void run_attempt(const RunFolder& folder, const v1::Attempt& attempt, DaemonLink
   });
 
   std::vector<std::string> warnings;
-  const StartingPoint start = find_starting_point(folder, attempt, host, warnings);
+  StartingPoint start = find_starting_point(folder, attempt, host, warnings);
   const v1::Manifest* manifest = start.checkpoint ? &start.checkpoint->manifest() : nullptr;
   const v1::Environment environment = settle_environment(
       host, device, manifest != nullptr ? &manifest->environment() : nullptr, warnings);

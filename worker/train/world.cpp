@@ -26,6 +26,16 @@ at::Device open_device(const v1::RankPlace& place) {
 
 }  // namespace
 
+v1::Attempt attempt_alone(const v1::Job& job) {
+  v1::Attempt attempt;
+  *attempt.mutable_job() = job;
+  attempt.set_number(1);
+  v1::RankPlace& place = *attempt.add_places();
+  place.set_host("this host");
+  if (job.resources().device() == "cuda") place.set_gpu(0);
+  return attempt;
+}
+
 void prepare_to_share_gpu(int rank) {
   if (!shares_gpu()) return;
   ::setenv("NCCL_HOSTID", fmt::format("muond-rank-{}", rank).c_str(), 1);

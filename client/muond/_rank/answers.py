@@ -111,7 +111,7 @@ class Answers:
         from muond._rank.language import LanguageModel
 
         seed_all(job["training"]["seed"])
-        model = LanguageModel(job, trains)
+        model = self._language_model = LanguageModel(job, trains)
         self._runner = model.runner
         return {
             "data": [],
@@ -119,6 +119,9 @@ class Answers:
             "config": model.config,
             "vocab_size": model.vocab_size,
         }
+
+    def check_packing(self, _: Tensors) -> None:
+        self._language_model.check_packing()
 
     def prepare(self, _: Tensors) -> None:
         if self._batches:
@@ -157,7 +160,19 @@ class Answers:
             *changed.values(),
         ]
 
-    def export(self, _: Tensors, job: dict[str, Any], config: str, folder: str) -> None:
+    def export(
+        self,
+        _: Tensors,
+        job: dict[str, Any],
+        config: str,
+        options: dict[str, Any],
+        reads_base: bool,
+        folder: str,
+    ) -> None:
         from muond._rank.language import LanguageModel
 
-        LanguageModel(job, trains=True, saved_config=config).export(Path(folder))
+        keys = job["model"] | {"config": json.loads(config)}
+        if not reads_base:
+            keys.pop("from", None)
+        model = LanguageModel(job | {"model": keys}, trains=True)
+        model.export(Path(folder), options, job["model"])

@@ -17,12 +17,20 @@ from muond._rank.runner import Runner
 from muond.tasks import Task, step
 
 _NO_TARGET = -100
+_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def _loss(model: Any, batch: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-    inputs, targets = batch
+    inputs, targets, *positions = batch
+    more = {}
+    if positions:
+        # The library keeps conversations apart wherever their positions start again.
+        used = int(targets.ne(_NO_TARGET).any(0).nonzero().max()) + 1
+        inputs, targets = inputs[:, :used], targets[:, :used]
+        if positions[0][:, 1:used].eq(0).any():
+            more["position_ids"] = positions[0][:, :used]
     with torch.set_grad_enabled(step().training):
-        output = model(input_ids=inputs, use_cache=False)
+        output = model(input_ids=inputs, use_cache=False, **more)
         logits = output.logits.flatten(0, 1).float()
         loss = nn.functional.cross_entropy(logits, targets.flatten(), reduction="sum")
     count = targets.ne(_NO_TARGET).sum()
@@ -100,11 +108,8 @@ def _add_adapters(model: Any, lora: dict[str, Any]) -> Any:
 
 
 class LanguageModel:
-    def __init__(self, job: dict[str, Any], trains: bool, saved_config: str | None = None) -> None:
-        """With `saved_config`, the weights are random, and the model's folder is not read."""
-        keys = job["model"] | ({"config": json.loads(saved_config)} if saved_config else {})
-        if saved_config:
-            keys.pop("from", None)
+    def __init__(self, job: dict[str, Any], trains: bool) -> None:
+        keys = job["model"]
         config = _read_config(keys)
         self.notes = [
             f"model.config.{key} is no key of {config.model_type}, and may have no effect"
@@ -131,16 +136,58 @@ class LanguageModel:
         task = Task(model.train(), [], loss=_loss, blocks=blocks)
         self.runner = Runner({"": task}, job, layouts(model))
 
-    def export(self, folder: Path) -> None:
-        """Replaces the worker's file of the trained `state_dict` by the library's own files."""
+    def check_packing(self) -> None:
+        """Refuses a model in which one conversation of a sequence would reach the next."""
+        model, modes = self._model, {module: module.training for module in self._model.modules()}
+        tokens = torch.arange(8).remainder(self.vocab_size)[None]
+        with torch.no_grad():
+            alone = model.eval()(input_ids=tokens[:, 4:], use_cache=False).logits
+            try:
+                positions = torch.arange(4).repeat(1, 2)
+                packed = model(input_ids=tokens, position_ids=positions, use_cache=False).logits
+                is_apart = (packed[:, 4:] - alone).norm() <= 1e-4 * alone.norm()
+            except TypeError:
+                is_apart = False
+        for module, mode in modes.items():
+            module.training = mode
+        if not is_apart:
+            raise Refusal(
+                "data.packing",
+                f"{model.config.model_type} lets one conversation of a sequence reach the next; "
+                "set data.packing: false",
+            )
+
+    def export(self, folder: Path, options: dict[str, Any], base: dict[str, Any]) -> None:
+        """Replaces the worker's file of what trained by the library's own files.
+
+        `options` are an ExportOptions, and `base` has the job's keys under `model`.
+        """
         state = load_file(folder / "model.safetensors")
         for spec, weight in zip(self.runner.specs, self.runner.weights, strict=True):
-            weight.parameter.data.copy_(weight.layout.for_module(state.pop(spec.name)))
+            if spec.name in state:
+                weight.parameter.data.copy_(weight.layout.for_module(state.pop(spec.name)))
         for name, buffer in zip(
             self.runner.buffers.names, self.runner.buffers.values(), strict=True
         ):
             buffer.copy_(state.pop(name))
         (folder / "model.safetensors").unlink()
-        getattr(self._model, "merge_and_unload", lambda: self._model)().save_pretrained(folder)
+
+        model = self._model
+        if options["adapter"]:
+            config = model.peft_config["default"]
+            config.base_model_name_or_path = base.get("hub_name", base["from"])
+            config.revision, config.task_type = base.get("revision"), "CAUSAL_LM"
+        elif "lora" in base:
+            model = model.merge_and_unload()
+        model.to(_TYPES[options["dtype"] or "fp32"])
+        for name, weight in model.named_parameters():
+            if not weight.isfinite().all():
+                problem = f"{name} has a value beyond the range of F16; export in bf16 or fp32"
+                raise Refusal("--dtype", problem)
+        if options["adapter"]:
+            model.save_pretrained(folder, save_embedding_layers=False)
+        else:
+            model.save_pretrained(folder, max_shard_size=options["max_shard_bytes"] or 2**62)
         # The daemon adds the original folder's own, with the tokenizer.
-        (folder / "generation_config.json").unlink(missing_ok=True)
+        for name in ("generation_config.json", "README.md"):
+            (folder / name).unlink(missing_ok=True)

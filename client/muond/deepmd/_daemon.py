@@ -15,7 +15,6 @@ from muond._programs import FOLDER, environment
 
 ENTRY = "muond.deepmd.task:build"
 _NOT_UNDER_THE_DAEMON = (
-    "training.enable_ema",
     "training.change_bias_after_training",
     "training.zero_stage",
     "validating.full_validation",
@@ -61,7 +60,8 @@ def _job(path: Path, options: dict[str, Any]) -> dict[str, Any]:
             "seed": (config["training"].get("seed") or 0) % 2**32,
             "max_grad_norm": trainer.gradient_max_norm or 0,
         }
-        | ({"eval_every": trainer.disp_freq} if validates else {}),
+        | ({"eval_every": trainer.disp_freq} if validates else {})
+        | ({"ema": {"decay": trainer.ema_decay}} if trainer.enable_ema else {}),
         "optimizer": block("optimizer"),
         "learning_rate": block("learning_rate"),
         "checkpoint": {"every": trainer.save_freq},
@@ -93,6 +93,7 @@ def export(words: list[str]) -> None:
     parser.add_argument("run")
     parser.add_argument("checkpoint", type=Path, help="such as model.pt")
     parser.add_argument("--step", type=int, help="default: the newest checkpoint's")
+    parser.add_argument("--ema", action="store_true", help="the average that enable_ema keeps")
     arguments = parser.parse_args(words)
     destination = arguments.checkpoint.absolute()
 
@@ -107,7 +108,7 @@ def export(words: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         step = [] if arguments.step is None else [f"--step={arguments.step}"]
         muonctl = shutil.which("muonctl", path=FOLDER) or "muonctl"
-        command = [muonctl, "export", run.id, folder, *step]
+        command = [muonctl, "export", run.id, folder, *step, *["--ema"] * arguments.ema]
         done = subprocess.run(command, capture_output=True, text=True, env=environment())
         if done.returncode != 0:
             sys.exit(done.stderr.strip())

@@ -1,0 +1,198 @@
+"""Jobs on conversations, against `transformers` on each conversation alone."""
+
+import json
+import math
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from muond._data.token_files import write_chats
+from support import checkpoints
+from support.chats import chat_job, expected, made_up_chats, mean_loss, save_tokenizer, write_jsonl
+from support.daemon import TINY_JOB, changed
+from support.families import random_model
+
+CHATS = made_up_chats(14)
+
+
+def save_chats(path, samples):
+    arrays = (np.array(t, "u4") | np.array(marks, "u4") << 31 for t, marks in samples)
+    write_chats(arrays, path, [])
+    return str(path)
+
+
+@pytest.fixture(scope="module")
+def samples(tmp_path_factory):
+    tokenizer = save_tokenizer(tmp_path_factory.mktemp("tokenizer"))
+    return [expected(tokenizer, chat) for chat in CHATS]
+
+
+def one_epoch_a_step(muond, job):
+    sequences = muond.json("plan", muond.write(job))["epoch_samples"]
+    size = next(size for size in (3, 2, 1) if sequences % size == 0)
+    return changed(job, {"training.batch_size": sequences, "training.micro_batch_size": size})
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("llama", {}),
+        ("llama", {"data.packing": False, "data.loss_on": "all"}),
+        ("mistral", {"resources.ranks": 2}),
+        ("gpt2", {}),
+        ("llama", {"model.type": "transformers"}),
+    ],
+)
+def test_the_loss_and_gradients_are_those_of_each_conversation_alone(
+    muond, tmp_path, samples, family, keys
+):
+    path = save_chats(tmp_path / "a.chats", samples)
+    model, job = chat_job(tmp_path, path, keys | {"training.steps": 1}, family)
+    job = one_epoch_a_step(muond, job)
+    assert (job["training"]["batch_size"] < len(CHATS)) == keys.get("data.packing", True)
+    run = muond.train(job)
+    if "data.loss_on" in keys:
+        samples = [(tokens, [True] * len(tokens)) for tokens, _ in samples]
+    loss = mean_loss(model, samples)
+    assert run["loss"] == pytest.approx(loss.item(), abs=1e-5)
+    loss.backward()
+    ours = checkpoints.state(run["checkpoints"][0], "momentum")
+    for name, parameter in model.named_parameters():
+        theirs = parameter.grad.T if ".h." in name and parameter.dim() == 2 else parameter.grad
+        torch.testing.assert_close(ours[name], theirs, rtol=1e-4, atol=2e-6)
+
+
+@pytest.mark.slow
+def test_a_model_that_cannot_keep_conversations_apart_is_refused_packing(muond, tmp_path, samples):
+    config = {
+        "model_type": "bloom",
+        "vocab_size": 301,
+        "hidden_size": 16,
+        "n_layer": 1,
+        "n_head": 2,
+    }
+    keys = {"model": {"type": "transformers", "config": config}}
+    _, job = chat_job(tmp_path, save_chats(tmp_path / "a.chats", samples), keys)
+    assert "set data.packing: false" in muond.train(job, status=1)["error"]
+    assert muond.train(changed(job, {"data.packing": False}))["state"] == "succeeded"
+
+
+def test_what_is_cut_or_dropped_is_counted_and_the_rest_is_scored(muond, tmp_path, samples):
+    unanswered = samples[0][0], [False] * len(samples[0][0])
+    path = save_chats(tmp_path / "a.chats", [unanswered, *samples])
+    model, job = chat_job(tmp_path, path, {"data.sequence_length": 26})
+    kept = [(tokens[:27], marks[:27]) for tokens, marks in samples if any(marks[:27])]
+    lost = [len(tokens) - 27 for tokens, marks in samples if any(marks[:27]) and len(tokens) > 27]
+    assert len(lost) > 0 and len(kept) < len(samples)
+    plan = muond.json("plan", muond.write(job))
+    counts = plan["conversations"][0]
+    assert (counts["cut"], counts["cut_tokens"]) == (len(lost), sum(lost))
+    assert counts["dropped"] == 1 + len(samples) - len(kept)
+    assert f"{len(lost)} conversations lost {sum(lost)} tokens" in plan["notes"][0]
+    run = muond.train(job)
+    found = muond.json("eval", run["id"], "--step=0")
+    assert found["targets"] == counts["targets"] == sum(sum(marks) for _, marks in kept)
+    assert found["val_loss"] == pytest.approx(mean_loss(model, kept).item(), abs=1e-5)
+
+
+def test_packing_wastes_under_three_percent(muond, tmp_path):
+    lengths = np.random.default_rng(0).lognormal(5.8, 0.8, 2000).astype(int).clip(20, 2049)
+    path = save_chats(tmp_path / "a.chats", (([7] * n, [True] * n) for n in lengths))
+    job = changed(TINY_JOB, {"data": {"train": path, "sequence_length": 2048}})
+    (counts,) = muond.json("plan", muond.write(job))["conversations"]
+    assert counts["tokens"] == (lengths - 1).sum()
+    assert counts["unused"] == pytest.approx(1 - counts["tokens"] / 2048 / counts["sequences"])
+    assert 0 <= counts["unused"] < 0.03
+
+
+def test_a_mixture_scores_each_source_with_the_same_bits_on_any_ranks(muond, tmp_path, samples):
+    text = np.random.default_rng(0).integers(301, size=700)
+    np.save(tmp_path / "books.npy", text)
+    np.save(tmp_path / "held.npy", text[:30])
+    chats = save_chats(tmp_path / "a.chats", samples)
+    mixture = [
+        {"train": chats, "validation": chats, "name": "chat", "weight": 2},
+        {"train": str(tmp_path / "books.npy"), "validation": str(tmp_path / "held.npy")},
+    ]
+    keys = {"data": {"mixture": mixture, "sequence_length": 160}, "training.steps": 4}
+    _, job = chat_job(tmp_path, chats, keys | {"training.micro_batch_size": 1})
+    run = muond.train(job)
+    sharded = {"resources.ranks": 3, "resources.weights": "sharded"}
+    other = muond.resume(muond.train(changed(job, sharded), "--until=2"), {"resources.ranks": 2})
+    assert muond.trajectory(other) == muond.trajectory(run)
+
+    muond.ctl("export", run["id"], tmp_path / "export")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export")
+    book = [(text[:30].tolist(), [True] * 30)]
+    assert (run["scalars"], run["val_loss"]) == (
+        {
+            "val_chat/loss": pytest.approx(mean_loss(model, samples).item(), abs=1e-5),
+            "val_books/loss": pytest.approx(mean_loss(model, book).item(), abs=1e-5),
+        },
+        pytest.approx(mean_loss(model, samples + book).item(), abs=1e-5),
+    )
+
+
+def test_from_a_chat_file_and_a_name_on_the_hub_to_an_export(own_muond):
+    """The Hub's own cache stands for it, as it does for a user without a network."""
+    daemon, folder = own_muond, own_muond.folder
+    repository, commit = folder / "hub/models--acme--tiny", "1" * 40
+    tokenizer = save_tokenizer(repository / "snapshots" / commit)
+    model = random_model("llama", vocab_size=301, max_position_embeddings=200)
+    model.save_pretrained(repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    daemon.env |= {"HF_HUB_CACHE": str(folder / "hub"), "HF_HUB_OFFLINE": "1"}
+    write_jsonl(folder / "chats.jsonl", [{"messages": chat} for chat in CHATS])
+
+    daemon.ctl("init", "--from=acme/tiny", "--data=chats.jsonl")
+    planned = daemon.ctl("plan", "job.yaml")
+    assert f"assistant\n  «{CHATS[0][1]['content']}<|end|>»" in planned.stdout
+    assert "tokenizing chats.jsonl" in planned.stderr
+    run = daemon.json("submit", "job.yaml", "--until=1", "--wait")
+    epoch = daemon.json("plan", "job.yaml")["epoch_samples"]
+    assert (run["steps"], run["job"]["model"]["revision"]) == (math.ceil(3 * epoch / 4), commit)
+    assert daemon.json("eval", run["id"], "--step=0")["val_loss"] == pytest.approx(
+        mean_loss(model, [expected(tokenizer, CHATS[-1])]).item(), abs=1e-5
+    )
+
+    # The name moves on, and the file changes and comes back. The run stays with what it had.
+    (repository / "refs/main").write_text("2" * 40)
+    assert "cannot be downloaded" in daemon.ctl("plan", "job.yaml", status=2).stderr
+    good = (folder / "chats.jsonl").read_text()
+    (folder / "chats.jsonl").write_text(good.replace("user", "system", 1))
+    assert "data.train gives other tokens" in daemon.ctl("resume", run["id"], status=2).stderr
+    (folder / "chats.jsonl").write_text(good)
+    shutil.rmtree(daemon.home / "tokens")
+    command = [sys.executable, "-m", "muond", "tokenize", "chats.jsonl", "--tokenizer"]
+    subprocess.run(
+        [*command, run["job"]["data"]["tokenizer"]], cwd=folder, env=daemon.env, check=True
+    )
+    (cached,) = (daemon.home / "tokens").glob("[!.]*")
+    assert daemon.resume(run)["job"]["data"]["tokenized"][0]["folder"] == str(cached)
+    assert daemon.json("fork", run["id"], "--set=training.steps=9", "--wait")["step"] == 9
+
+    daemon.ctl("export", run["id"], "tuned")
+    talk = transformers.pipeline("text-generation", str(folder / "tuned"))
+    assert talk(CHATS[0][:1], max_new_tokens=2)[0]["generated_text"][-1]["role"] == "assistant"
+    stops = json.loads((folder / "tuned/generation_config.json").read_text())["eos_token_id"]
+    assert stops == [2, tokenizer.convert_tokens_to_ids("<|end|>")]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"data.loss_on": "answers"}, "the data is running text"),
+        ({"data.text_field": "body"}, "data.text_field: needs data.tokenizer"),
+        ({"data.tokenizer": "missing"}, "data.tokenizer: there is no tokenizer at"),
+        ({"training.epochs": 2}, "stands beside training.steps"),
+        ({"model.revision": "main"}, "goes with an OWNER/NAME"),
+    ],
+)
+def test_keys_that_cannot_work_are_refused_by_name(muond, keys, message):
+    assert message in muond.refusal(changed(TINY_JOB, keys))

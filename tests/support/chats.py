@@ -1,0 +1,117 @@
+"""A small chat model with a tokenizer, and conversations for it."""
+
+import json
+import random
+
+import tokenizers
+import torch
+import transformers
+
+from support.daemon import changed, made_up_text
+from support.families import random_model
+
+# Each marks its answers as `transformers` wants, which is the tests' independent account of them.
+TEMPLATES = {
+    "turns": (
+        "{% if tools %}<|start|>tools\n{{ tools | tojson }}<|end|>\n{% endif %}"
+        "{% for m in messages %}<|start|>{{ m.role + '\n' }}{% if m.role == 'assistant' %}"
+        "{% generation %}{{ m.content }}{% for call in m.tool_calls %}"
+        "<call>{{ call.function | tojson }}</call>{% endfor %}<|end|>{% endgeneration %}"
+        "{% else %}{{ m.content }}<|end|>{% endif %}{{ '\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}<|start|>assistant{{ '\n' }}{% endif %}"
+    ),
+    # The system message goes with the last question, so no earlier part is a prefix of the whole.
+    "moving system": (
+        "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}[Q]"
+        "{% if loop.revindex <= 2 and messages[0].role == 'system' %}"
+        "{{ messages[0].content }} {% endif %}{{ m.content }}[/Q]{% elif m.role == 'assistant' %}"
+        "{% generation %}{{ m.content | trim }}{{ eos_token }}{% endgeneration %}"
+        "{% endif %}{% endfor %}"
+    ),
+    "reasoning in the last answer": (
+        "{% for m in messages %}<|start|>{{ m.role + '\n' }}{% if m.role == 'assistant' %}"
+        "{% generation %}{% if loop.last %}<think></think>{% endif %}{{ m.content }}<|end|>"
+        "{% endgeneration %}{% else %}{{ m.content }}<|end|>{% endif %}{{ '\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}<|start|>assistant{{ '\n' }}{% endif %}"
+    ),
+    "an end of text after the last turn": (
+        "{% for m in messages %}<|start|>{{ m.role + '\n' }}{% if m.role == 'assistant' %}"
+        "{% generation %}{{ m.content }}<|end|>{% endgeneration %}"
+        "{% else %}{{ m.content }}<|end|>{% endif %}{{ '\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}<|start|>assistant{{ '\n' }}"
+        "{% else %}{{ eos_token }}{% endif %}"
+    ),
+}
+
+
+def without_marks(template):
+    return template.replace("{% generation %}", "").replace("{% endgeneration %}", "")
+
+
+def save_tokenizer(folder, template="turns"):
+    """Its end of text is <stop>, and </s> is an ordinary entry. The template has no marks."""
+    own = tokenizers.ByteLevelBPETokenizer()
+    special = ["<go>", "<stop>", "<|start|>", "<|end|>"]
+    own.train_from_iterator([made_up_text(5000)], 300, special_tokens=special, show_progress=False)
+    own.add_tokens(["</s>"])
+    own.post_processor = tokenizers.processors.TemplateProcessing("<go> $A", None, [("<go>", 0)])
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer.from_str(own.to_str()),
+        bos_token="<go>",
+        eos_token="<stop>",
+        chat_template=template and without_marks(TEMPLATES[template]),
+    )
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def expected(tokenizer, messages, template="turns", **more):
+    """The tokens, and for each whether it is a target."""
+    found = tokenizer.apply_chat_template(
+        messages, chat_template=TEMPLATES[template], return_assistant_tokens_mask=True, **more
+    )
+    return found["input_ids"], list(map(bool, found["assistant_masks"]))
+
+
+def made_up_chats(count, seed=0):
+    draw, words = random.Random(seed), made_up_text(5000).split()
+    return [
+        [
+            {"role": role, "content": " ".join(draw.choices(words, k=draw.randint(1, 5)))}
+            for role in ["user", "assistant"] * draw.randint(1, 2)
+        ]
+        for _ in range(count)
+    ]
+
+
+def write_jsonl(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return str(path)
+
+
+def summed_loss(model, tokens, is_target):
+    """With its count of targets, by the model's own loss."""
+    labels = torch.tensor([tokens]).masked_fill(~torch.tensor([is_target]), -100)
+    count = sum(is_target[1:])
+    return model(torch.tensor([tokens]), labels=labels).loss * count, count
+
+
+def mean_loss(model, samples):
+    losses, counts = zip(*(summed_loss(model, *sample) for sample in samples), strict=True)
+    return sum(losses) / sum(counts)
+
+
+def chat_job(folder, data, keys=None, family="llama", **changes):
+    """The model, and a job that takes `data` for training and for validation."""
+    model = random_model(family, vocab_size=301, max_position_embeddings=256, **changes)
+    model.save_pretrained(folder / "model")
+    job = {
+        "model": {"from": str(folder / "model")},
+        "data": {"train": str(data), "validation": str(data), "sequence_length": 160},
+        "training": {
+            "steps": 2, "batch_size": 4, "micro_batch_size": 2, "optimizer": "muon",
+            "muon": {"lr": 0.02, "momentum": 0}, "adamw": {"betas": [0, 0.9]},
+        },
+        "resources": {"device": "cpu"},
+    }  # fmt: skip
+    return model, changed(job, keys or {})
