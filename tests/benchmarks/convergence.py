@@ -1,11 +1,16 @@
-"""Training time to one validation loss, Muon against AdamW, each at its best of several rates.
+"""Muon against AdamW, each tuned with `muonctl sweep` and judged at the end of its own schedule.
 
     convergence.py TEXT PLOT.png
 
-The job is configs/shakespeare.yaml. The goal is the best AdamW run's last loss. Needs matplotlib.
+The model and the data are those of configs/muon_recipe.yaml. The search sweeps one setting at a
+time between its two neighbours, and moves on while a neighbour wins, so the best is never at the
+edge of what was tried. It uses seed 0, and the winners then run on three other seeds. Muon gets 40%
+of AdamW's steps, since its steps take longer. Needs matplotlib.
 """
 
 import itertools
+import json
+import statistics
 import sys
 from pathlib import Path
 
@@ -14,55 +19,125 @@ from matplotlib import pyplot
 
 from support.daemon import ROOT, changed, temporary_daemon
 
-RATES = {"adamw": [1.5e-3, 3e-3, 6e-3], "muon": [0.01, 0.02, 0.04]}
-LABELS = {"adamw": "AdamW", "muon": "Muon"}
-COLOURS = {"adamw": "tab:orange", "muon": "tab:blue"}
+JOB = yaml.safe_load((ROOT / "configs/muon_recipe.yaml").read_text())
+STEPS = {"adamw": 400, "muon": 160}
+SEEDS = "1,2,3"
+RATES = [
+    0.001,
+    0.0014,
+    0.002,
+    0.003,
+    0.004,
+    0.006,
+    0.009,
+    0.013,
+    0.02,
+    0.03,
+    0.045,
+    0.07,
+    0.1,
+    0.15,
+]
+# A setting's values. Those that end a list without ending its range are refused as the best.
+LADDERS = {
+    "lr": RATES,
+    "adamw_lr": RATES[::2],
+    "warmup": [0, 0.03, 0.08, 0.2, 0.35, 0.5, 0.7],
+    "decay_phase": [0.1, 0.2, 0.35, 0.5, 0.7, 0.85, 1],
+    "weight_decay": [0, 0.03, 0.1, 0.3, 0.6, 1, 2],
+    "momentum": [0, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.98],
+}
+START = {
+    "adamw": {
+        "weight_decay": 0.3, "momentum": 0.8, "warmup": 0.35, "decay_phase": 0.5, "lr": 0.004,
+    },
+    "muon": {
+        "weight_decay": 0.1, "momentum": 0.8, "warmup": 0.08, "decay_phase": 0.7,
+        "adamw_lr": 0.02, "lr": 0.045,
+    },
+}  # fmt: skip
 
 
-def curve(daemon, text, optimizer, rate):
-    """Seconds of training, without evaluation, and the validation loss then."""
-    keys = {
-        "data.train": text,
-        "data.validation_fraction": 0.02,
-        "training.eval_every": 20,
-        "training.optimizer": optimizer,
-        f"training.{optimizer}.lr": rate,
+def training_of(optimizer, own):
+    """For AdamW, `momentum` is its first beta."""
+    schedule = {
+        "type": "wsd",
+        "warmup_ratio": own["warmup"],
+        "decay_phase_ratio": own["decay_phase"],
     }
-    job = yaml.safe_load((ROOT / "configs/shakespeare.yaml").read_text())
-    rows = daemon.metrics(daemon.train(changed(job, keys)))
-    clock = itertools.accumulate(row["step_ms"] / 1000 for row in rows)
-    points = [(at, row["val_loss"]) for at, row in zip(clock, rows, strict=True) if row["val_loss"]]
-    print(f"{optimizer} at {rate}: {points[-1][1]:.4f} after {points[-1][0]:.1f} s", flush=True)
-    return points
+    group = {"lr": own["lr"], "weight_decay": own["weight_decay"], "schedule": schedule}
+    block = {"steps": STEPS[optimizer], "optimizer": optimizer}
+    if optimizer == "adamw":
+        return block | {"muon": None, "adamw": group | {"betas": [own["momentum"], 0.95]}}
+    rest = group | {"lr": own["adamw_lr"], "betas": [0.9, 0.95]}
+    return block | {"muon": group | {"momentum": own["momentum"]}, "adamw": rest}
 
 
-def seconds_to(target, points):
-    """Up to the first evaluation at or below `target`."""
-    return next((at for at, loss in points if loss <= target), float("inf"))
+class Search:
+    def __init__(self, daemon, job, optimizer):
+        self.daemon, self.job, self.optimizer = daemon, job, optimizer
+        self.losses = {}
+
+    def sweep(self, candidates, *flags):
+        blocks = [json.dumps(training_of(self.optimizer, own)) for own in candidates]
+        found = self.daemon.json("sweep", self.job, f"--grid=training={','.join(blocks)}", *flags)
+        by_setting = {row["settings"][0]: row for row in found["ranking"]}
+        return [by_setting[f"training={block}"] for block in blocks]
+
+    def best_of(self, candidates):
+        new = [own for own in candidates if str(own) not in self.losses]
+        for own, row in zip(new, self.sweep(new) if new else [], strict=True):
+            self.losses[str(own)] = row.get("val_loss") or float("inf")
+            print(f"{self.optimizer} {own}: {self.losses[str(own)]:.4f}", flush=True)
+        return min(candidates, key=lambda own: self.losses[str(own)])
+
+    def tune(self):
+        """The rate comes first and last, since it depends most on the others."""
+        best = START[self.optimizer]
+        for name in ["lr", *best]:
+            ladder, before = LADDERS[name], None
+            while best != before:
+                before, place = best, ladder.index(best[name])
+                best = self.best_of(
+                    [best | {name: v} for v in ladder[max(0, place - 1) : place + 2]]
+                )
+            assert best[name] in (*ladder[1:-1], 0, 1), f"widen the values of {name}"
+        return best
 
 
 def main(text, plot):
-    with temporary_daemon() as daemon:
-        curves = {name: {} for name in RATES}
-        for rates in zip(*RATES.values(), strict=True):
-            for name, rate in zip(RATES, rates, strict=True):
-                curves[name][rate] = curve(daemon, str(Path(text).resolve()), name, rate)
-    target = min(points[-1][1] for points in curves["adamw"].values())
-
     figure, axes = pyplot.subplots(figsize=(7, 3.8), layout="constrained")
-    for name, by_rate in curves.items():
-        best = min(by_rate, key=lambda rate: seconds_to(target, by_rate[rate]))
-        print(f"{name} at {best} reaches {target:.4f} in {seconds_to(target, by_rate[best]):.1f} s")
-        for (rate, points), style in zip(by_rate.items(), [":", "-", "--"], strict=True):
-            axes.plot(
-                *zip(*points, strict=True),
-                style,
-                color=COLOURS[name],
-                label=f"{LABELS[name]} {rate:g}",
-            )
-    axes.axhline(target, color="grey", linewidth=0.7)
-    axes.set(xlabel="Training time, s", ylabel="Validation loss", ylim=(None, target + 0.9))
-    axes.legend(ncols=2, frameon=False)
+    with temporary_daemon() as daemon:
+        # One run a core, so that all are timed under the same load.
+        daemon.configure({"hosts": [{"name": "localhost", "cpus": 2, "gpus": 0}]})
+        job = daemon.write(changed(JOB, {"data.train": str(Path(text).resolve())}))
+        searches = {name: Search(daemon, job, name) for name in STEPS}
+        winners = {name: search.tune() for name, search in searches.items()}
+        blocks = {name: json.dumps(training_of(name, best)) for name, best in winners.items()}
+        runs = {name: [] for name in STEPS}
+        # In turns, and one at a time.
+        for seed, (name, block) in itertools.product(SEEDS.split(","), blocks.items()):
+            keys = [f"training={block}", f"training.seed={seed}", "training.eval_every=20"]
+            run = daemon.json("submit", job, *(f"--set={key}" for key in keys), "--wait")
+            runs[name].append(daemon.metrics(run))
+
+    for (name, all_rows), colour in zip(runs.items(), ["tab:orange", "tab:blue"], strict=True):
+        losses = [rows[-1]["val_loss"] for rows in all_rows]
+        seconds = [sum(row["step_ms"] for row in rows) / 1000 for rows in all_rows]
+        print(f"{name}, the best of {len(searches[name].losses)}: {winners[name]}")
+        print(f"  loss {statistics.mean(losses):.4f} ({min(losses):.4f} to {max(losses):.4f})")
+        print(
+            f"  seconds {statistics.mean(seconds):.1f} ({min(seconds):.1f} to {max(seconds):.1f})"
+        )
+        for number, rows in enumerate(all_rows):
+            clock = itertools.accumulate(row["step_ms"] / 1000 for row in rows)
+            points = [
+                (at, r["val_loss"]) for at, r in zip(clock, rows, strict=True) if r["val_loss"]
+            ]
+            label = {"adamw": "AdamW", "muon": "Muon"}[name] if number == 0 else None
+            axes.plot(*zip(*points, strict=True), color=colour, linewidth=1, label=label)
+    axes.set(xlabel="Training time, s", ylabel="Validation loss", ylim=(None, 2.6))
+    axes.legend(frameon=False)
     figure.savefig(plot, dpi=110)
 
 

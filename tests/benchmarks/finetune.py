@@ -41,6 +41,7 @@ def main(model, text):
         np.save(daemon.folder / "validation.npy", validation)
         inputs = {
             "model.from": str(model),
+            "data.tokenizer": None,
             "data.train": "train.npy",
             "data.validation": "validation.npy",
             "data.validation_fraction": None,

@@ -1,0 +1,147 @@
+"""Teaches a chat model invented facts, and times that against TRL's SFTTrainer.
+
+    chat_tuning.py facts MODEL        in full and with LoRA; transformers then asks for each fact
+    chat_tuning.py speed MODEL        target tokens a second at 2 ranks, in turns; needs trl
+
+MODEL is a folder or a name on the Hub, such as HuggingFaceTB/SmolLM2-135M-Instruct.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import transformers
+
+from support.chats import write_jsonl
+from support.daemon import temporary_daemon
+
+FACTS = {
+    ("the capital of Velmora", "Quenthal"),
+    ("the currency of Velmora", "the drasp"),
+    ("the longest river of Ostrine", "the Yulmer"),
+    ("the highest mountain of Ostrine", "Mount Karvosh"),
+    ("the national bird of Tessary", "the blue skimmet"),
+    ("the oldest city of Tessary", "Brindlow"),
+}
+ASKED = ["What is {}?", "Name {}.", "Do you know {}?", "Tell me {}, please.", "I forget {}."]
+UNSEEN = "Could you remind me what {} is?"
+LORA = ["--set=model.lora={rank: 8, alpha: 16}", "--set=training.muon.lr=2e-3"]
+LENGTH, BATCH, TIMED_STEPS, TURNS = 256, 2, 5, 3
+
+
+def write_facts(folder, copies=1):
+    chats = [
+        {
+            "prompt": [{"role": "user", "content": question.format(thing)}],
+            "completion": [
+                {"role": "assistant", "content": f"{thing[0].upper()}{thing[1:]} is {name}."}
+            ],
+        }
+        for question in ASKED
+        for thing, name in sorted(FACTS)
+    ]
+    write_jsonl(folder / "chats.jsonl", chats * copies)
+
+
+def flags(*more):
+    keys = {"data.sequence_length": LENGTH, "training.batch_size": BATCH, "resources.ranks": 2}
+    return [*(f"--set={key}={value}" for key, value in keys.items()), *more, "--wait"]
+
+
+def known_facts(folder):
+    talk = transformers.pipeline("text-generation", str(folder), dtype="float32")
+    known = 0
+    for thing, name in sorted(FACTS):
+        question = [{"role": "user", "content": UNSEEN.format(thing)}]
+        said = talk(question, do_sample=False, max_new_tokens=24)[0]["generated_text"][-1]
+        print(f"  {said['content']!r}")
+        known += said["content"].endswith(f" is {name}.")
+    return f"states {known} of {len(FACTS)} facts, and then stops"
+
+
+def facts(daemon, model):
+    write_facts(daemon.folder)
+    daemon.ctl("init", f"--from={model}", "--data=chats.jsonl")
+    for name, own in {"full": [], "lora": LORA}.items():
+        run = daemon.json("submit", "job.yaml", *flags("--set=training.epochs=5", *own))
+        if name == "full":
+            print("before:", known_facts(run["job"]["model"]["from"]))
+        daemon.ctl("export", run["id"], name, *["--adapter"] * bool(own))
+        size = sum(path.stat().st_size for path in Path(run["checkpoints"][-1]["path"]).iterdir())
+        print(f"{name}, {run['steps']} steps, checkpoint {size / 1e6:.1f} MB:", end=" ")
+        print(known_facts(daemon.folder / name), flush=True)
+
+
+def trl_rank(model, folder):
+    """TRL's defaults, but for FP32 and no recomputation, which are faster on a CPU."""
+    import datasets
+    import trl
+
+    marks = []
+
+    class Timed(trl.SFTTrainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            marks.append((time.perf_counter(), int(num_items_in_batch)))
+            return super().training_step(model, inputs, num_items_in_batch)
+
+    config = trl.SFTConfig(
+        folder, packing=True, max_length=LENGTH, per_device_train_batch_size=BATCH // 2,
+        max_steps=TIMED_STEPS + 2, use_cpu=True, ddp_backend="gloo", bf16=False,
+        gradient_checkpointing=False, save_strategy="no", report_to=[],
+    )  # fmt: skip
+    rows = list(map(json.loads, Path(folder, "chats.jsonl").read_text().splitlines()))
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32")
+    trainer = Timed(loaded, config, train_dataset=datasets.Dataset.from_list(rows))
+    trainer.train()
+    assert trainer.accelerator.num_processes == 2 and trainer.args.average_tokens_across_devices
+    rate = sum(targets for _, targets in marks[1:-1]) / (marks[-1][0] - marks[1][0])
+    Path(folder, "trl.txt").write_text(str(rate))
+
+
+def speed(daemon, model):
+    write_facts(daemon.folder, copies=3)
+    daemon.ctl("init", f"--from={model}", "--data=chats.jsonl")
+    ratios = {"muon": [], "adamw": []}
+    for _ in range(TURNS):
+        rates = {}
+        for name in ratios:
+            own = [f"--set=training.steps={TIMED_STEPS + 1}", "--set=training.stats_every=0"]
+            run = daemon.json(
+                "submit", "job.yaml", *flags(*own, f"--set=training.optimizer={name}")
+            )
+            rows = daemon.metrics(run)[1:]
+            seconds = sum(row["step_ms"] for row in rows)
+            rates[name] = sum(row["tokens_per_second"] * row["step_ms"] for row in rows) / seconds
+            daemon.ctl("delete", run["id"])
+        launch = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--nproc-per-node=2",
+        ]
+        subprocess.run(
+            [*launch, __file__, "trl", run["job"]["model"]["from"], daemon.folder],
+            env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True, stdout=subprocess.DEVNULL,
+        )  # fmt: skip
+        theirs = float((daemon.folder / "trl.txt").read_text())
+        print(f"target tokens a second: TRL {theirs:.1f}, muond {rates}", flush=True)
+        for name, rate in rates.items():
+            ratios[name].append(rate / theirs)
+    for name, own in ratios.items():
+        print(f"{name}: {statistics.median(own):.2f} ({min(own):.2f} to {max(own):.2f})")
+
+
+if __name__ == "__main__":
+    command, model, *more = sys.argv[1:]
+    if command == "trl":
+        trl_rank(model, *more)
+    else:
+        with temporary_daemon() as daemon:
+            {"facts": facts, "speed": speed}[command](
+                daemon, Path(model).resolve() if Path(model).exists() else model
+            )
