@@ -19,8 +19,8 @@ from support.chats import TEMPLATES, expected, made_up_chats, save_tokenizer, wr
 TALK = [
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": "Is it é or 🙂?"},
-    {"role": "assistant", "content": "Is it é"},
-    {"role": "user", "content": "Is it é"},
+    {"role": "assistant", "content": "Is it é or"},
+    {"role": "user", "content": "Is it é or"},
     {"role": "assistant", "content": "It is.\n\nTruly."},
 ]
 CALL = {"name": "add", "arguments": {"a": 1, "b": 2}}
@@ -69,6 +69,17 @@ def test_the_answers_are_found_without_generation_marks(tmp_path, template):
     found = tokenized(tmp_path / "a.jsonl", tmp_path / "tokenizer")
     assert found == [expected(tokenizer, chat, template) for chat in chats]
     assert found[0][0] == tokenizer.apply_chat_template(TALK)["input_ids"]
+
+
+def test_tool_calls_as_tables_and_older_apis_write_them(tmp_path, folder, tokenizer):
+    padded = [{"tool_calls": None, "name": None} | turn for turn in WITH_CALL]
+    older = [WITH_CALL[0], {"role": "assistant", "content": None, "function_call": CALL}]
+    older += [{"role": "function", "content": "3"}, WITH_CALL[3]]
+    structured = [*WITH_CALL[:2], {"role": "tool", "content": {"sum": 3}}, WITH_CALL[3]]
+    records = [{"messages": own} for own in (padded, older, structured)]
+    write_jsonl(tmp_path / "a.jsonl", [*records, {"prompt": TALK[:2], "completion": "Is it é or"}])
+    meant = [WITH_CALL, WITH_CALL, structured, TALK[:3]]
+    assert tokenized(tmp_path / "a.jsonl", folder) == [expected(tokenizer, own) for own in meant]
 
 
 def test_each_kind_of_record_is_the_conversation_that_it_means(tmp_path, folder, tokenizer):

@@ -34,6 +34,24 @@ TEMPLATES = {
         "{% endgeneration %}{% else %}{{ m.content }}<|end|>{% endif %}{{ '\n' }}{% endfor %}"
         "{% if add_generation_prompt %}<|start|>assistant{{ '\n' }}{% endif %}"
     ),
+    "another end for earlier answers": (
+        "{% for m in messages %}<|start|>{{ m.role + '\n' }}{% if m.role == 'assistant' %}"
+        "{% generation %}{{ m.content }}{{ eos_token if loop.last else '<|end|>' }}"
+        "{% endgeneration %}{% else %}{{ m.content }}<|end|>{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}<|start|>assistant{{ '\n' }}{% endif %}"
+    ),
+    "no token between turns": (
+        "{% for m in messages %}{{ m.role + ':\n' }}{% if m.role == 'assistant' %}"
+        "{% generation %}{{ m.content }}{% if loop.last %}{{ eos_token }}{% endif %}"
+        "{% endgeneration %}{% else %}{{ m.content }}{% endif %}{{ '\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{{ '\n' }}{% endif %}"
+    ),
+    "reasoning dropped, and asked for": (
+        "{% for m in messages %}<|start|>{{ m.role + '\n' }}{% if m.role == 'assistant' %}"
+        "{% generation %}{{ m.content.split('\n\n')[-1] }}<|end|>{% endgeneration %}"
+        "{% else %}{{ m.content }}<|end|>{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}<|start|>assistant{{ '\n' }}<think>{% endif %}"
+    ),
     "an end of text after the last turn": (
         "{% for m in messages %}<|start|>{{ m.role + '\n' }}{% if m.role == 'assistant' %}"
         "{% generation %}{{ m.content }}<|end|>{% endgeneration %}"

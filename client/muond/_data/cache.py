@@ -18,6 +18,8 @@ from muond._data.pipeline import Progress, Summary, write_tokens
 # Raise it whenever the same input would give other files.
 _VERSION = 1
 _SUMMARY = ".summary.json"
+# server/runs/intake.cpp keeps a copy with each run, for its exports.
+_TEMPLATE = ".chat_template.jinja"
 
 
 def _digest(files: Sequence[Path], options: Options) -> str:
@@ -69,6 +71,8 @@ class Cache:
             for path, then, now in zip(files, before, _stamps(files), strict=True):
                 if then != now:
                     raise TokenizeError(f"{path} was written to while it was tokenized")
+            if isinstance(template := self._encoder.chat_template, str):
+                (staging / _TEMPLATE).write_text(template, "utf-8")
             with (staging / _SUMMARY).open("w") as file:
                 json.dump(dataclasses.asdict(summary), file)
                 file.flush()

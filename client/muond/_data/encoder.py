@@ -82,6 +82,7 @@ class Encoder:
         self._options, self._tokenizer = options, _load(options)
         self._vocabulary: dict[str, int] = self._tokenizer.get_vocab()
         self.vocab_size = max(self._vocabulary.values()) + 1
+        self.chat_template: str | dict[str, str] | None = self._tokenizer.chat_template
         plain, whole = self._ids("a"), self._tokenizer("a")["input_ids"]
         self._opening = whole[: whole.index(plain[0])] if plain and options.bos else []
 

@@ -15,6 +15,7 @@ _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "t
     "model": "assistant",
     "function_call": "assistant",
     "observation": "tool",
+    "function": "tool",
 }
 
 
@@ -52,6 +53,8 @@ def understand(
         if isinstance(record["prompt"], str):
             return Completion(_text(record, "prompt"), _text(record, "completion"))
         prompt = _messages(record, "prompt")
+        if isinstance(answer := record["completion"], str) and not answer.startswith("[{"):
+            record = record | {"completion": [{"role": "assistant", "content": answer}]}
         return _conversation(record, prompt + _messages(record, "completion"), len(prompt))
     if "instruction" in keys and keys & {"output", "response"}:
         return _alpaca(record, has_template)
@@ -98,13 +101,22 @@ def _message(turn: Message, name: str) -> Message:
     if not isinstance(speaker, str):
         raise TokenizeError(f"{name} has no role; {_keys_of(turn)}")
     content = turn.get("content", turn.get("value"))
-    message = {key: own for key, own in turn.items() if key not in ("from", "value")}
+    # A table gives every message every key, and templates ask which keys a message has.
+    message = {
+        key: own
+        for key, own in turn.items()
+        if key not in ("from", "value") and own is not None and own != []
+    }
+    if call := message.pop("function_call", None):
+        message["tool_calls"] = [{"type": "function", "function": call}]
     message["role"] = _ROLES.get(speaker.lower(), speaker)
     if speaker == "function_call":
         calls = _parsed(content, name)
         calls = calls if isinstance(calls, list) else [calls]
         message["tool_calls"] = [{"type": "function", "function": call} for call in calls]
         content = ""
+    if message["role"] == "tool" and isinstance(content, dict):
+        return message | {"content": content}
     if isinstance(content, list):
         texts = [part.get("text") if isinstance(part, dict) else part for part in content]
         if not all(isinstance(text, str) for text in texts):
