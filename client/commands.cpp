@@ -125,7 +125,10 @@ int watch(const Arguments& arguments) {
 }
 
 int plan(const Arguments& arguments) {
-  const v1::JobSource source = job_of(arguments);
+  v1::JobSource source = job_of(arguments);
+  if (arguments.ranks_per_host < 0 || arguments.ranks_per_host > INT32_MAX)
+    fail(ErrorKind::kInvalid, "--ranks-per-host takes a count of ranks");
+  source.set_ranks_per_host(static_cast<int>(arguments.ranks_per_host));
   Connection daemon;
   return print(arguments, call_showing_progress(daemon, &Stub::PlanJob, source));
 }

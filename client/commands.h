@@ -24,6 +24,7 @@ struct Arguments {
   std::string shell;
   std::optional<std::int64_t> until;
   std::optional<std::int64_t> step;
+  std::int64_t ranks_per_host = 0;
   std::int64_t after = 0;
   std::int64_t limit = 0;
   std::string request_id;

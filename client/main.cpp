@@ -120,9 +120,11 @@ int run(int argc, char** argv) {
       .launch()
       .request_id();
   add("plan", commands::plan, "Show routes, and state, work and traffic per rank, without training",
-      "job.yaml --set resources.ranks=64")
+      "job.yaml --set resources.ranks=64 --ranks-per-host 8")
       .job()
       .set()
+      .option("--ranks-per-host", a.ranks_per_host,
+              "Default: as the daemon's hosts would take them")
       .json();
   add("list", commands::list, "List the newest runs", "--state running --label team=vision")
       .option("--state", a.state, "Only runs in this state")

@@ -180,13 +180,18 @@ std::string report(const v1::Plan& plan) {
                           fmt::format("[{}]", fmt::join(parameter.shape(), ", ")),
                           parameter.route(), parameter.reason(), matrices_text(parameter)});
   }
-  Rows ranks{{"RANK", "MEMORY", "STATE", "LANES", "MATRICES", "NEWTON-SCHULZ/STEP", "SENT/STEP"}};
+  Rows ranks{{"RANK", "HOST", "MEMORY", "STATE", "LANES", "MATRICES", "NEWTON-SCHULZ/STEP",
+              "SENT/STEP", "WITHIN HOST", "BETWEEN HOSTS"}};
   for (const v1::RankPlan& rank : plan.ranks()) {
-    ranks.push_back(
-        {std::to_string(rank.rank()), with_prefix(static_cast<double>(rank.memory_bytes())) + "B",
-         with_prefix(static_cast<double>(rank.state_bytes())) + "B", std::to_string(rank.lanes()),
-         std::to_string(rank.matrices()), with_prefix(rank.newton_schulz_flops()) + "FLOP",
-         with_prefix(static_cast<double>(rank.sent_bytes())) + "B"});
+    const auto bytes = [](std::int64_t count) {
+      return with_prefix(static_cast<double>(count)) + "B";
+    };
+    const std::int64_t away = rank.sent_between_hosts_bytes();
+    ranks.push_back({std::to_string(rank.rank()), std::to_string(rank.host()),
+                     bytes(rank.memory_bytes()), bytes(rank.state_bytes()),
+                     std::to_string(rank.lanes()), std::to_string(rank.matrices()),
+                     with_prefix(rank.newton_schulz_flops()) + "FLOP", bytes(rank.sent_bytes()),
+                     bytes(rank.sent_bytes() - away), bytes(away)});
   }
   std::string text =
       fmt::format("{}\n{}\n{}{} on device {}, for {}\n", table(parameters), table(ranks),

@@ -22,6 +22,9 @@ std::string gpu_memory_advice(const v1::Job& job) {
   std::string advice = fmt::format("these need less, and move no bit: {}", fmt::join(keys, "; "));
 
   keys.clear();
+  if (training.lanes() > 2 * job.resources().ranks() && job.resources().weights() == "replicated")
+    keys.push_back(
+        fmt::format("`training.lanes: {}`, which keeps no partial sums", job.resources().ranks()));
   if (training.micro_batch_size() > 1)
     keys.push_back(
         fmt::format("`training.micro_batch_size` below {}", training.micro_batch_size()));

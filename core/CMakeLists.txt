@@ -24,7 +24,7 @@ add_library(muond_optimizer SHARED
   optim/ns_method.cpp optim/optimizer_state.cpp optim/routing.cpp optim/schedule.cpp
   optim/settings.cpp optim/step_probe.cpp
   sharding/gradient_reducer.cpp sharding/holding.cpp sharding/holdings.cpp sharding/shard_plan.cpp
-  sharding/weight_publisher.cpp
+  sharding/lane_tree.cpp sharding/partial_sums.cpp sharding/weight_publisher.cpp
   state/carry.cpp state/row_gatherer.cpp state/row_index.cpp state/tensor_map.cpp
   optimizer.cpp session.cpp session_held.cpp session_plan.cpp $<TARGET_OBJECTS:muond_presets>)
 set_target_properties(muond_optimizer PROPERTIES EXPORT_NAME optimizer SOVERSION 0)

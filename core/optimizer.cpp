@@ -53,7 +53,7 @@ Optimizer::Step Optimizer::step(const std::vector<at::Tensor>& gradients, double
             "the gradient of ", name(i), " differs from it in shape or device");
     lane[i] = gradients[i].detach().to(at::kFloat).contiguous();
   }
-  session.add_round(lane, parts_->comm->world_size());
+  session.add_round(lane);
   const StepReport report = session.step({lr_muon, lr_adamw});
   Step result{report.grad_norm};
   for (const int index : report.non_finite) result.non_finite.push_back(name(index));

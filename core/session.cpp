@@ -4,6 +4,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include <cmath>
+#include <numeric>
 #include <set>
 
 #include "core/base/require.h"
@@ -61,11 +62,13 @@ Session::Session(SessionPlan plan, Communicator& comm, std::span<const at::Tenso
                             plan_.settings.residence.state_on_host
                                 ? at::TensorOptions().pinned_memory(true)
                                 : at::device(device_))),
-      reducer_(device ? nullptr : std::make_unique<GradientReducer>(plan_.shards, comm, device_)),
+      reducer_(
+          device ? nullptr
+                 : std::make_unique<GradientReducer>(plan_.shards, plan_.reduction, comm, device_)),
       publisher_(device ? nullptr
-                        : std::make_unique<WeightPublisher>(
-                              plan_.shards, comm, weights, plan_.settings.residence.sharded_weights,
-                              masters_of(state_))),
+                        : std::make_unique<WeightPublisher>(plan_.shards, comm, weights,
+                                                            plan_.settings.residence.weights,
+                                                            masters_of(state_))),
       holdings_(
           device ? std::make_unique<Holdings>(plan_.shards, plan_.settings.holdings, comm, device_)
                  : nullptr),
@@ -73,9 +76,10 @@ Session::Session(SessionPlan plan, Communicator& comm, std::span<const at::Tenso
       weights_(device ? static_cast<WeightRows&>(*holdings_) : *publisher_),
       context_{plan_.settings.optimizer, plan_.parameters, plan_.shards, comm,    device_,
                kernels_for(device_),     state_,           gradients_,   weights_},
-      muon_(context_, plan_.settings.hardware) {
+      muon_(context_, plan_.settings.hardware, plan_.overlaps_update()) {
   for (int index = 0; index < std::ssize(plan_.shards.pieces); ++index) {
     const Piece& piece = plan_.shards.pieces[index];
+    if (piece.matrix < 0) adam_pieces_.push_back(index);
     if (piece.rank != comm.rank()) continue;
     own_pieces_.push_back(index);
     if (plan_.shards.tensors[piece.tensor].trainable) continue;
@@ -212,11 +216,21 @@ void Session::publish_masters() {
   weights_.publish(std::vector<bool>(parameters().size(), true));
 }
 
-void Session::add_round(std::span<const at::Tensor> gradients, int lanes,
-                        const std::vector<bool>& chosen) {
+void Session::add_round(std::span<const at::Tensor> gradients) {
   const c10::DeviceGuard on_device(device_);
-  reducer_->add_round(gradients, lanes,
-                      chosen.empty() ? std::vector<bool>(parameters().size(), true) : chosen);
+  std::vector<int> all(parameters().size());
+  std::iota(all.begin(), all.end(), 0);
+  reducer_->add_round(gradients, all, /*gives_up=*/false);
+}
+
+void Session::give_round(std::span<const at::Tensor> gradients, std::span<const int> chosen) {
+  const c10::DeviceGuard on_device(device_);
+  reducer_->add_round(gradients, chosen, /*gives_up=*/true);
+}
+
+void Session::finish_rounds() {
+  const c10::DeviceGuard on_device(device_);
+  if (reducer_) reducer_->finish();
 }
 
 void Session::hold_weights(std::span<const int> now, std::span<const int> next) {
@@ -228,6 +242,7 @@ StepReport Session::step(const Rates& rates, const StepExtras& extras) {
   check_rate("the Muon rate", rates.muon);
   check_rate("the AdamW rate", rates.adam);
   const c10::DeviceGuard on_device(device_);
+  finish_rounds();
   StepReport report;
   const std::vector<bool> active = measure_gradients(extras.gradient_divisor, report);
   if (!report.non_finite.empty()) {
@@ -242,7 +257,10 @@ StepReport Session::step(const Rates& rates, const StepExtras& extras) {
   // The kernels take the division and the clipping as one factor on the gradient.
   const double factor = report.clip_factor / extras.gradient_divisor;
   update_adam(active, rates.adam, factor);
-  const at::Tensor own_collapsed = muon_.run(active, rates.muon, factor, probe ? &*probe : nullptr);
+  const auto applied = [&](std::span<const int> pieces) { publish_early(pieces, active, extras); };
+  applied(adam_pieces_);
+  const at::Tensor own_collapsed =
+      muon_.run(active, rates.muon, factor, probe ? &*probe : nullptr, applied);
   gradients_.reset();
   scale_rows(extras.row_factors, active);
   weights_.publish(active);
@@ -276,6 +294,17 @@ void Session::swap_average() {
     own.average.copy_(master);
   }
   publish_masters();
+}
+
+void Session::publish_early(std::span<const int> pieces, const std::vector<bool>& active,
+                            const StepExtras& extras) {
+  if (!plan_.overlaps_update()) return;
+  std::vector<int> done(pieces.begin(), pieces.end());
+  std::erase_if(done, [&](int piece) {
+    const int tensor = plan_.shards.pieces[piece].tensor;
+    return !active[tensor] || extras.row_factors.contains(tensor);
+  });
+  weights_.publish_early(done);
 }
 
 void Session::scale_rows(const std::map<int, at::Tensor>& factors,

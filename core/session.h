@@ -54,9 +54,9 @@ struct StepReport {
 // sharded by rows. The worker, muond::Optimizer and the tests all train through it. Its results do
 // not depend on the rank count, the layout or who holds which rows.
 //
-// Call `start` or `load` first. A step is then `add_round` once per round of lanes, and `step`. All
-// calls but `save` and `tune` are collective, and work on the weights' device whichever one is
-// current.
+// Call `start` or `load` first. A step is then `add_round` for each round of `plan().reduction`,
+// and `step`. All calls but `save` and `tune` are collective, and work on the weights' device
+// whichever one is current.
 //
 // In another trainer, which has laid out the weights and reduces the gradients, a step is
 // `step_held` alone. That trainer's weights are then the truth: each step starts from them, and
@@ -98,9 +98,11 @@ class Session {
   // Throws kInvalid, and then changes nothing.
   void tune(const Tuning& tuning);
 
-  // See GradientReducer::add_round. Without `chosen`, all parameters are.
-  void add_round(std::span<const at::Tensor> gradients, int lanes,
-                 const std::vector<bool>& chosen = {});
+  // See GradientReducer::add_round. The first takes all parameters, and does not write to them.
+  void add_round(std::span<const at::Tensor> gradients);
+  void give_round(std::span<const at::Tensor> gradients, std::span<const int> chosen);
+  // Waits for the gradients' sums, as `step` otherwise does.
+  void finish_rounds();
 
   // See WeightPublisher::hold.
   void hold_weights(std::span<const int> now, std::span<const int> next);
@@ -136,10 +138,14 @@ class Session {
   void scale_rows(const std::map<int, at::Tensor>& factors, const std::vector<bool>& active);
   void update_adam(const std::vector<bool>& active, double group_lr, double gradient_factor);
   void update_average(double decay);
+  void publish_early(std::span<const int> pieces, const std::vector<bool>& active,
+                     const StepExtras& extras);
 
   SessionPlan plan_;
   at::Device device_;
   std::vector<int> own_pieces_;
+  // Of all ranks.
+  std::vector<int> adam_pieces_;
   // By parameter, of the last step.
   std::vector<double> gradient_squares_;
   OptimizerState state_;

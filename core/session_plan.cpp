@@ -2,12 +2,10 @@
 
 #include <c10/util/accumulate.h>
 
-#include <numeric>
+#include <set>
 
 #include "core/base/require.h"
 #include "core/optim/checks.h"
-#include "core/sharding/gradient_reducer.h"
-#include "core/sharding/weight_publisher.h"
 
 namespace muond {
 namespace {
@@ -24,7 +22,8 @@ PlanOptions plan_options(const SessionSettings& settings, int world_size) {
                     .flops(rows, cols);
               },
           .batch_elements = settings.batch_elements.value_or(on_gpu ? 1 << 25 : 0),
-          .buffer_elements = settings.buffer_elements.value_or(on_gpu ? 1 << 26 : 1 << 23)};
+          .buffer_elements = settings.buffer_elements.value_or(on_gpu ? 1 << 26 : 1 << 23),
+          .hosts = settings.residence.hosts};
 }
 
 void check_holding(const Holding& holding, const Parameter& p, int world_size) {
@@ -63,7 +62,7 @@ void follow_holdings(std::span<const Holding> holdings, std::span<const Paramete
 
 SessionPlan::SessionPlan(const std::vector<ParameterSpec>& specs, SessionSettings given,
                          int world_size)
-    : settings(std::move(given)) {
+    : settings(std::move(given)), reduction{{1, Hosts({1}), Team::kRank}, settings.reduce_type} {
   check_specs(specs);
   check_settings(settings.optimizer, settings.routing);
   parameters = route_parameters(specs, settings.routing);
@@ -81,38 +80,68 @@ SessionPlan::SessionPlan(const std::vector<ParameterSpec>& specs, SessionSetting
   for (const auto& [tensor, counts] : settings.fixed_rows)
     options.fixed_rows[tensor] = in_rank_order(counts);
   if (!settings.holdings.empty()) follow_holdings(settings.holdings, parameters, tensors, options);
+  for (std::set<int> seen; std::vector<int> stage : settings.stages) {
+    std::erase_if(stage, [&](int index) { return !seen.insert(index).second; });
+    first_read.push_back(std::move(stage));
+  }
+  // Sharded weights travel a stage at a time, so each stage should load all links alike.
+  if (settings.residence.has_sharded_weights()) options.groups = first_read;
   shards = plan_shards(std::move(tensors), options);
+
+  reduction.schedule = {settings.lanes.value_or(world_size), shards.hosts,
+                        settings.residence.partial_sums};
+  // A whole stage must be on its way while the next is computed.
+  reduction.window = shards.buffer_elements;
+  if (first_read.size() < 2) return;
+  for (const std::vector<int>& stage : first_read) {
+    std::int64_t elements = 0;
+    for (const int index : stage) {
+      const TensorRows& tensor = shards.tensors[index];
+      if (tensor.trainable) elements += tensor.rows * tensor.cols;
+    }
+    reduction.window = std::max(reduction.window, elements);
+  }
 }
 
-std::vector<RankCost> SessionPlan::costs(int lanes, at::ScalarType weight_type,
-                                         bool measures) const {
-  const auto [sharded, on_host] = settings.residence;
-  const auto weight_bytes = static_cast<std::int64_t>(c10::elementSize(weight_type));
-  const int peers = shards.world_size - 1;
-  const int rounds = (lanes + peers) / shards.world_size;
+bool SessionPlan::overlaps_update() const {
+  return shards.world_size > 1 && settings.holdings.empty() &&
+         (shards.hosts.count() > 1 || settings.hardware == NsHardware::kGpu);
+}
+
+std::vector<RankCost> SessionPlan::costs(at::ScalarType weight_type, bool measures) const {
+  const bool on_host = settings.residence.state_on_host;
+  // A tensor is gathered for each run of consecutive stages that read it, there and back.
+  std::vector<int> gathers(parameters.size());
+  std::vector<int> last_place(parameters.size(), -2);
+  const int stages = static_cast<int>(settings.stages.size());
+  for (int place = 0; place < 2 * stages; ++place) {
+    for (const int index : settings.stages[place < stages ? place : 2 * stages - 1 - place]) {
+      if (std::exchange(last_place[index], place) < place - 1)
+        gathers[index] += reduction.schedule.rounds();
+    }
+  }
+
+  Traffic traffic(shards.hosts);
   const ByRank state = state_bytes(settings.optimizer, parameters, shards);
-  const ByRank reducer = GradientReducer::bytes(shards, rounds);
-  const ByRank publisher = WeightPublisher::bytes(shards, weight_bytes, on_host);
+  const auto gradients = GradientReducer::costs(shards, reduction, traffic);
+  const ByRank kept = WeightPublisher::costs(
+      shards, settings.residence.weights, static_cast<std::int64_t>(c10::elementSize(weight_type)),
+      on_host, gathers, traffic);
   const ByRank probe = StepProbe::bytes(shards, settings.hardware == NsHardware::kGpu, on_host);
   const std::vector<MuonUpdate::Cost> muon =
-      MuonUpdate::costs(settings.optimizer, settings.hardware, shards);
-  const ByRank owned = shards.by_rank([&](const Piece& piece) { return shards.elements(piece); });
-  const ByRank trained =
-      shards.by_rank([&](const Piece& piece) { return shards.trained_elements(piece); });
-  const std::int64_t all_trained = std::reduce(trained.begin(), trained.end());
+      MuonUpdate::costs(settings.optimizer, settings.hardware, shards, overlaps_update(), traffic);
 
   std::vector<RankCost> costs;
-  for (int rank = 0; rank <= peers; ++rank) {
-    const int own_lanes = (lanes + peers - rank) / shards.world_size;
-    // Sharded weights are gathered for each round's forward pass, and again for its backward pass.
-    const std::int64_t published = sharded ? owned[rank] * 2 * rounds : trained[rank];
+  costs.reserve(shards.world_size);
+  for (int rank = 0; rank < shards.world_size; ++rank) {
     costs.push_back({
         .state_bytes = state[rank],
-        .lasting_bytes = (on_host ? 0 : state[rank]) + reducer[rank] +
-                         (sharded ? publisher[rank] : 0) + muon[rank].buffer_bytes,
+        .lasting_bytes = (on_host ? 0 : state[rank]) + kept[rank] + muon[rank].buffer_bytes,
         .update_bytes = muon[rank].workspace_bytes + (measures ? probe[rank] : 0),
-        .sent_bytes = muon[rank].sent_bytes + published * weight_bytes * peers +
-                      own_lanes * (all_trained - trained[rank]) * kFloatBytes,
+        .gradients = gradients[rank],
+        .sent_bytes = traffic.sent[rank],
+        .sent_away_bytes = traffic.sent_away[rank],
+        .received_from_away_bytes = traffic.received_from_away[rank],
         .matrices = muon[rank].matrices,
         .newton_schulz_flops = muon[rank].flops,
     });

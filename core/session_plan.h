@@ -1,16 +1,22 @@
 #pragma once
 
 #include "core/optim/muon_update.h"
+#include "core/sharding/gradient_reducer.h"
 #include "core/sharding/holding.h"
+#include "core/sharding/weight_publisher.h"
 
 namespace muond {
 
-// Where things are kept. Neither changes a result.
+// Where things are kept. None of it changes a result.
 struct Residence {
-  // See WeightPublisher::hold.
-  bool sharded_weights = false;
+  [[nodiscard]] bool has_sharded_weights() const { return weights != Copies::kOnEachRank; }
+
+  Copies weights = Copies::kOnEachRank;
   // With weights on a GPU: masters and moments lie in pinned host memory, which its kernels reach.
   bool state_on_host = false;
+  Team partial_sums = Team::kRank;
+  // Each host's rank count. Empty for one host.
+  std::vector<int> hosts;
 };
 
 struct SessionSettings {
@@ -29,6 +35,11 @@ struct SessionSettings {
   std::vector<Holding> holdings;
   // Keeps an average of the masters, which after each step keeps this share. Not with holdings.
   std::optional<double> average_decay;
+  // A step's lanes, by default one for each rank, and the type of their sums.
+  std::optional<int> lanes;
+  at::ScalarType reduce_type = at::kFloat;
+  // For a model that works stage by stage: the parameters that each stage reads.
+  std::vector<std::vector<int>> stages;
 };
 
 // What one rank's part of a session takes, leaving out the model's own weights and gradients.
@@ -37,8 +48,11 @@ struct RankCost {
   // On the weights' device: at all times, and in addition during the update.
   std::int64_t lasting_bytes = 0;
   std::int64_t update_bytes = 0;
-  // In a step.
+  GradientReducer::Bytes gradients;
+  // In a step: all that it sends, and its traffic with other hosts.
   std::int64_t sent_bytes = 0;
+  std::int64_t sent_away_bytes = 0;
+  std::int64_t received_from_away_bytes = 0;
   std::int64_t matrices = 0;
   double newton_schulz_flops = 0;
 };
@@ -48,13 +62,19 @@ struct SessionPlan {
   // Checks the arguments as a job's are checked, and throws kInvalid.
   SessionPlan(const std::vector<ParameterSpec>& specs, SessionSettings given, int world_size);
 
-  // By rank, for steps of this many lanes. With `measures`, some of them are measured.
-  [[nodiscard]] std::vector<RankCost> costs(int lanes, at::ScalarType weight_type,
-                                            bool measures) const;
+  // By rank. With `measures`, some steps are measured.
+  [[nodiscard]] std::vector<RankCost> costs(at::ScalarType weight_type, bool measures) const;
+
+  // Whether the update's transfers go on beside its arithmetic. Between the CPU ranks of one host,
+  // they are copies that would only take turns with it.
+  [[nodiscard]] bool overlaps_update() const;
 
   SessionSettings settings;
   std::vector<Parameter> parameters;
+  // By stage: the parameters that no earlier stage reads.
+  std::vector<std::vector<int>> first_read;
   ShardPlan shards;
+  Reduction reduction;
 };
 
 }  // namespace muond

@@ -2,21 +2,59 @@
 
 namespace muond {
 
-// Makes the same collective calls on every rank, whichever stages its model announces.
+namespace {
+
+// Autograd ends the gradients of most models in the reverse order of their parameters.
+std::vector<std::vector<int>> buckets_of(const SessionPlan& plan) {
+  if (plan.first_read.size() > 1) return {plan.first_read.rbegin(), plan.first_read.rend()};
+  constexpr std::int64_t kBuckets = 16;
+  std::int64_t all = 0;
+  for (const Piece& piece : plan.shards.pieces) all += plan.shards.trained_elements(piece);
+  std::vector<std::vector<int>> buckets(1);
+  std::int64_t filled = 0;
+  for (int index = static_cast<int>(plan.parameters.size()) - 1; index >= 0; --index) {
+    const Parameter& parameter = plan.parameters[index];
+    if (parameter.route == Route::kFrozen) continue;
+    if (filled * kBuckets > all) {
+      buckets.emplace_back();
+      filled = 0;
+    }
+    buckets.back().push_back(index);
+    filled += parameter.rows * parameter.cols;
+  }
+  return buckets;
+}
+
+}  // namespace
+
+// Makes the same collective calls on every rank, whatever its model announces.
 class LaneRunner::Walk final : public Pass {
  public:
-  // `lanes` run in this round; none in validation.
-  Walk(const LaneRunner& runner, int lanes)
+  // Only the last pass of a lane `hands_over` its sums, and only one that `trains` goes back.
+  Walk(const LaneRunner& runner, bool trains, bool hands_over)
       : runner_(runner),
-        lanes_(lanes),
         stages_(static_cast<int>(runner.stages_.size())),
-        end_(lanes > 0 ? 2 * stages_ : stages_) {
+        end_(trains ? 2 * stages_ : stages_),
+        handed_(hands_over ? 0 : runner.buckets_.size()),
+        is_finished_(runner.weights_.size()) {
     weights = runner.weights_;
   }
 
   void forward(int stage) override { go_to(stage); }
   void backward(int stage) override { go_to(2 * stages_ - 1 - stage); }
-  void finish() { go_to(end_); }
+  void finish() {
+    go_to(end_);
+    hand_over(runner_.buckets_.size());
+  }
+
+  void finish_gradient(int parameter) override {
+    if (stages_ > 1) return;
+    is_finished_[parameter] = true;
+    const auto is_finished = [&](int index) -> bool { return is_finished_[index]; };
+    while (handed_ < runner_.buckets_.size() &&
+           std::ranges::all_of(runner_.buckets_[handed_], is_finished))
+      hand_over(handed_ + 1);
+  }
 
  private:
   // The places are the stages, and then the stages in reverse.
@@ -25,10 +63,9 @@ class LaneRunner::Walk final : public Pass {
   }
 
   void go_to(int place) {
-    if (!runner_.sharded_) return;
     TORCH_CHECK(place >= place_, "a model came back to a stage that it had left");
     while (place_ < place) {
-      if (place_ >= stages_) reduce(stage_at(place_));
+      if (place_ >= stages_) hand_over(place_ - stages_ + 1);
       if (++place_ == end_) return;
       // The last stage takes two places in a row, so the one to gather meanwhile is further on.
       const int next = std::min(end_ - 1, place_ + (place_ == stages_ - 1 ? 2 : 1));
@@ -37,41 +74,36 @@ class LaneRunner::Walk final : public Pass {
     }
   }
 
-  void reduce(int stage) const {
-    const std::vector<int>& parameters = runner_.stages_[stage];
-    std::vector<bool> whole(sums.size());
-    for (const int index : parameters) whole[index] = runner_.first_stage_[index] == stage;
-    runner_.session_.add_round(sums, lanes_, whole);
-    for (const int index : parameters) {
-      if (whole[index]) sums[index].reset();
+  // Until this many buckets have gone.
+  void hand_over(std::size_t buckets) {
+    for (; handed_ < buckets; ++handed_) {
+      runner_.session_.give_round(sums, runner_.buckets_[handed_]);
+      for (const int index : runner_.buckets_[handed_]) sums[index].reset();
     }
   }
 
   const LaneRunner& runner_;
-  int lanes_;
   int stages_;
   int end_;
   int place_ = -1;
+  std::size_t handed_;
+  std::vector<bool> is_finished_;
 };
 
-LaneRunner::LaneRunner(Lanes lanes, const Workload& workload, std::span<const at::Tensor> weights,
-                       Session& session, const Communicator& comm)
+LaneRunner::LaneRunner(int micro_batches, const Workload& workload,
+                       std::span<const at::Tensor> weights, Session& session,
+                       const Communicator& comm)
     : workload_(workload),
       weights_(weights),
       session_(session),
       comm_(comm),
-      lanes_(lanes.count),
-      micro_batches_(lanes.micro_batches),
-      sharded_(session.plan().settings.residence.sharded_weights),
-      stages_(workload.stages()),
-      first_stage_(weights.size()) {
-  for (int stage = static_cast<int>(stages_.size()) - 1; stage >= 0; --stage) {
-    for (const int parameter : stages_[stage]) first_stage_[parameter] = stage;
-  }
-}
+      schedule_(session.plan().reduction.schedule),
+      micro_batches_(micro_batches),
+      stages_(session.plan().settings.stages),
+      buckets_(buckets_of(session.plan())) {}
 
 LaneRunner::Bytes LaneRunner::bytes(const Workload& workload, const SessionPlan& plan,
-                                    at::ScalarType weight_type, bool measures) {
+                                    int micro_batches, at::ScalarType weight_type, bool measures) {
   const std::vector<Parameter>& parameters = plan.parameters;
   const auto elements = [&](const Parameter& p) { return p.rows * p.cols; };
   const auto trained = [&](const Parameter& p) {
@@ -90,41 +122,42 @@ LaneRunner::Bytes LaneRunner::bytes(const Workload& workload, const SessionPlan&
     weights = std::max(weights, std::exchange(before, own) + own);
     stage_gradients = std::max(stage_gradients, own_trained);
   }
-  const bool sharded = plan.settings.residence.sharded_weights;
+  const bool sharded = plan.settings.residence.has_sharded_weights();
+  const bool has_one_stage = plan.settings.stages.size() == 1;
+  const bool keeps_all = has_one_stage || micro_batches > plan.reduction.schedule.lanes();
   if (!sharded) weights = 0;
+  if (!keeps_all) gradients = stage_gradients;
   for (const Parameter& parameter : parameters) {
     if (!sharded) weights += elements(parameter);
     // A tied tensor's gradient waits from the head to the embedding.
-    if (!sharded || !parameter.spec.aliases.empty()) gradients += trained(parameter);
+    if (keeps_all || !parameter.spec.aliases.empty()) gradients += trained(parameter);
   }
-  // Replicated, a stage's gradients go straight into the lane's.
   return {weights * static_cast<std::int64_t>(c10::elementSize(weight_type)),
           gradients * kFloatBytes,
-          (sharded || workload.stages().size() == 1 ? stage_gradients * kFloatBytes : 0) +
+          (has_one_stage ? stage_gradients * kFloatBytes : 0) +
               workload.activation_bytes(weight_type, plan.settings.hardware == NsHardware::kGpu,
                                         measures)};
 }
 
 std::vector<Figures> LaneRunner::train(std::int64_t first_micro_batch, const StepState& step) {
   std::vector<Figures> figures;
-  for (int first = 0; first < lanes_; first += comm_.world_size()) {
-    const int lanes = std::min(comm_.world_size(), lanes_ - first);
+  for (int round = 0; round < schedule_.rounds(); ++round) {
     std::vector<at::Tensor> sums(weights_.size());
     // A rank without a lane still walks once, for the others' sake.
-    const bool has_lane = comm_.rank() < lanes;
-    for (int index = has_lane ? first + comm_.rank() : 0; index < (has_lane ? micro_batches_ : 1);
-         index += lanes_) {
-      Walk walk(*this, lanes);
+    const std::optional<int> lane = schedule_.lane_of(comm_.rank(), round);
+    const int end = lane ? micro_batches_ : 1;
+    for (int index = lane.value_or(0); index < end; index += schedule_.lanes()) {
+      Walk walk(*this, /*trains=*/true, /*hands_over=*/index + schedule_.lanes() >= end);
       walk.index = first_micro_batch + index;
       walk.step = step;
       walk.sums = sums;
       walk.forward(0);
-      if (has_lane) figures.emplace_back(workload_.train(walk)).index = walk.index;
+      if (lane) figures.emplace_back(workload_.train(walk)).index = walk.index;
       walk.finish();
     }
-    if (!sharded_) session_.add_round(sums, lanes);
   }
   session_.hold_weights({}, {});
+  session_.finish_rounds();
   return figures;
 }
 
@@ -139,7 +172,7 @@ Figures LaneRunner::validate(std::int64_t index, const StepState& step) {
 
 Figures LaneRunner::go_forward(Figures (Workload::*run)(Pass&) const, std::int64_t index,
                                const StepState& step) {
-  Walk walk(*this, 0);
+  Walk walk(*this, /*trains=*/false, /*hands_over=*/false);
   walk.index = index;
   walk.step = step;
   walk.forward(0);

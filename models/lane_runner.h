@@ -11,24 +11,25 @@ struct Lanes {
   int micro_batches = 1;
 };
 
-// Takes this rank's micro-batches through the model, and hands their gradients to the session.
-// With sharded weights it gathers one stage ahead and reduces after each stage, so
-// every call is collective, also for a rank that has nothing to run.
+// Takes this rank's micro-batches through the model, and hands their gradients to the session
+// during the backward pass. With sharded weights it also gathers one stage ahead. Every call is
+// collective, also for a rank that has nothing to run.
 class LaneRunner {
  public:
-  // All arguments outlive it.
-  LaneRunner(Lanes lanes, const Workload& workload, std::span<const at::Tensor> weights,
+  // All arguments outlive it. The session has the lanes' count and the workload's stages.
+  LaneRunner(int micro_batches, const Workload& workload, std::span<const at::Tensor> weights,
              Session& session, const Communicator& comm);
 
   // What a rank holds of whole tensors at its peak: the weights, and the rest if it runs a lane.
   struct Bytes {
     std::int64_t weights = 0;
+    // Of the lane that it is running, and that it has not yet handed over.
     std::int64_t gradients = 0;
-    // Activations, and one stage's gradients on their way into the lane's.
+    // Activations, and any gradients on their way into the lane's.
     std::int64_t pass = 0;
   };
   [[nodiscard]] static Bytes bytes(const Workload& workload, const SessionPlan& plan,
-                                   at::ScalarType weight_type, bool measures);
+                                   int micro_batches, at::ScalarType weight_type, bool measures);
 
   // All rounds of the step that starts at the run's `first_micro_batch`. Returns the figures of
   // this rank's micro-batches.
@@ -51,12 +52,12 @@ class LaneRunner {
   std::span<const at::Tensor> weights_;
   Session& session_;
   const Communicator& comm_;
-  int lanes_;
+  const LaneSchedule& schedule_;
   int micro_batches_;
-  bool sharded_;
-  std::vector<std::vector<int>> stages_;
-  // By parameter: the first stage that reads it, after whose backward pass its gradient is whole.
-  std::vector<int> first_stage_;
+  const std::vector<std::vector<int>>& stages_;
+  // The parameters that are handed over together, in the order in which their gradients end: a
+  // stage's, or parts of a model's single stage.
+  std::vector<std::vector<int>> buckets_;
 };
 
 }  // namespace muond

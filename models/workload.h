@@ -38,6 +38,10 @@ class Pass {
   // The gradients of the later stages must be in their sums by now.
   virtual void backward(int stage) = 0;
 
+  // A model with a single stage may say that the pass adds no more to a parameter's sum, which can
+  // then start to travel.
+  virtual void finish_gradient(int parameter) = 0;
+
   // The sum may keep `gradient`, and write to it.
   void add_gradient(int parameter, const at::Tensor& gradient) const;
 

@@ -39,7 +39,7 @@ add_library(muond_server STATIC
   runs/installation.cpp runs/intake.cpp runs/preparer.cpp runs/run_evaluation.cpp
   runs/run_checkpoints.cpp runs/run_records.cpp runs/run_state.cpp runs/run_store.cpp runs/scheduler.cpp runs/supervisor.cpp
   runs/supervisor_loop.cpp
-  slurm/batch_job.cpp slurm/slurm_launcher.cpp slurm/slurm_queue.cpp)
+  slurm/batch_job.cpp slurm/slurm_launcher.cpp slurm/slurm_queue.cpp slurm/slurm_request.cpp)
 set_source_files_properties(launch/mpirun.cpp PROPERTIES
   COMPILE_DEFINITIONS MUOND_MPIRUN="${MUOND_MPIRUN}")
 target_link_libraries(muond_server

@@ -137,12 +137,15 @@ int train_in_foreground(const RunFolder& folder, const PythonProcess& python) {
   return EXIT_SUCCESS;
 }
 
-// A task's own modules are in, or go to, the folder of the job's file.
+// A task's own modules are in, or go to, the folder of the job's file. Any placement.json is there
+// too.
 v1::Plan plan(const fs::path& job_file, const std::optional<fs::path>& fork_from,
               v1::Inputs* inputs, const PythonProcess& python) {
   const auto job = read_json_file<v1::Job>(job_file);
   python.enter_for(job);
-  return plan_job(job, RunFolder(job_file.parent_path()).code(), fork_from, inputs);
+  const fs::path hosts = job_file.parent_path() / "placement.json";
+  return plan_job(job, fs::exists(hosts) ? read_json_file<v1::Placement>(hosts) : v1::Placement(),
+                  RunFolder(job_file.parent_path()).code(), fork_from, inputs);
 }
 
 int run_command(const std::vector<std::string>& words, bool is_in_python) {

@@ -3,7 +3,10 @@
 
 #include <algorithm>
 #include <array>
+#include <condition_variable>
 #include <exception>
+#include <map>
+#include <mutex>
 #include <thread>
 
 #include "core/base/error.h"
@@ -36,21 +39,47 @@ void for_each_chunk(const at::Tensor& tensor, Post post) {
   }
 }
 
+// The transfers of one call.
+struct Requests {
+  std::vector<MPI_Request> open;
+  std::vector<int> peers;
+
+  MPI_Request* add(int peer) {
+    peers.push_back(peer);
+    return &open.emplace_back();
+  }
+
+  // How many have finished since the last call, or MPI_UNDEFINED once all had.
+  int test() {
+    std::vector<int> finished(open.size());
+    int count = 0;
+    check(MPI_Testsome(static_cast<int>(open.size()), open.data(), &count, finished.data(),
+                       MPI_STATUSES_IGNORE));
+    return count;
+  }
+};
+
+// Open MPI moves a large transfer only during its own calls. So while a numbered exchange is open,
+// a thread makes such calls. The mutex keeps all calls apart.
 class MpiCommunicator final : public Communicator {
  public:
   explicit MpiCommunicator(std::chrono::duration<double> timeout) : timeout_(timeout) {
-    int provided = 0;
+    int provided = MPI_THREAD_SINGLE;
     check(MPI_Initialized(&was_started_));
-    if (was_started_ == 0) check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided));
+    if (was_started_ == 0)
+      check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided));
     // A copy, so that these transfers never meet the program's own.
     check(MPI_Comm_dup(MPI_COMM_WORLD, &world_));
     check(MPI_Comm_set_errhandler(world_, MPI_ERRORS_RETURN));
     check(MPI_Comm_rank(world_, &rank_));
     check(MPI_Comm_size(world_, &world_size_));
+    if (provided >= MPI_THREAD_SERIALIZED)
+      mover_ = std::jthread(std::bind_front(&MpiCommunicator::keep_moving, this));
   }
 
   ~MpiCommunicator() override {
-    if (was_started_ == 0 && std::uncaught_exceptions() == 0 && requests_.empty()) MPI_Finalize();
+    mover_ = {};
+    if (was_started_ == 0 && std::uncaught_exceptions() == 0 && exchanges_.empty()) MPI_Finalize();
   }
 
   [[nodiscard]] int rank() const override { return rank_; }
@@ -58,64 +87,106 @@ class MpiCommunicator final : public Communicator {
 
   void begin_exchange(std::span<const Transfer> sends,
                       std::span<const Transfer> receives) override {
-    for (const Transfer& receive : receives) {
-      for_each_chunk(receive.data, [&](char* bytes, int count) {
-        check(MPI_Irecv(bytes, count, MPI_BYTE, receive.peer, 0, world_, add(receive.peer)));
-      });
-    }
-    for (const Transfer& send : sends) {
-      for_each_chunk(send.data, [&](const char* bytes, int count) {
-        check(MPI_Isend(bytes, count, MPI_BYTE, send.peer, 0, world_, add(send.peer)));
-      });
-    }
+    const std::scoped_lock lock(mutex_);
+    post(sends, receives);
   }
 
-  void finish_exchanges() override { wait(); }
+  std::int64_t begin_numbered_exchange(std::span<const Transfer> sends,
+                                       std::span<const Transfer> receives) override {
+    const std::scoped_lock lock(mutex_);
+    has_work_ = true;
+    wake_.notify_one();
+    return post(sends, receives);
+  }
+
+  void finish_exchanges() override {
+    const std::scoped_lock lock(mutex_);
+    while (!exchanges_.empty()) wait(exchanges_.begin()->first);
+  }
+
+  void finish_exchange(std::int64_t number) override {
+    const std::scoped_lock lock(mutex_);
+    wait(number);
+  }
 
   at::Tensor sum(const at::Tensor& values) override {
+    const std::scoped_lock lock(mutex_);
     at::Tensor total = values.clone(at::MemoryFormat::Contiguous);
+    Requests& own = exchanges_[++last_number_];
     for_each_chunk(total, [&](char* bytes, int count) {
       check(MPI_Iallreduce(MPI_IN_PLACE, bytes, count / static_cast<int>(sizeof(std::int64_t)),
-                           MPI_INT64_T, MPI_SUM, world_, add(kEveryRank)));
+                           MPI_INT64_T, MPI_SUM, world_, own.add(kEveryRank)));
     });
-    wait();
+    wait(last_number_);
     return total;
   }
 
  private:
-  MPI_Request* add(int peer) {
-    peers_.push_back(peer);
-    return &requests_.emplace_back();
+  std::int64_t post(std::span<const Transfer> sends, std::span<const Transfer> receives) {
+    Requests& own = exchanges_[++last_number_];
+    for (const Transfer& receive : receives) {
+      for_each_chunk(receive.data, [&](char* bytes, int count) {
+        check(MPI_Irecv(bytes, count, MPI_BYTE, receive.peer, 0, world_, own.add(receive.peer)));
+      });
+    }
+    for (const Transfer& send : sends) {
+      for_each_chunk(send.data, [&](const char* bytes, int count) {
+        check(MPI_Isend(bytes, count, MPI_BYTE, send.peer, 0, world_, own.add(send.peer)));
+      });
+    }
+    return last_number_;
   }
 
   // Polls, since MPI_Waitall has no deadline and keeps a core from ranks that share it. A transfer
   // advances only while both ends poll, so sleeping starts only after a long silence.
-  void wait() {
+  void wait(std::int64_t number) {
     using namespace std::chrono_literals;
-    std::vector<int> finished(requests_.size());
-    for (auto last_progress = Clock::now(); !requests_.empty();) {
-      int count = 0;
-      check(MPI_Testsome(static_cast<int>(requests_.size()), requests_.data(), &count,
-                         finished.data(), MPI_STATUSES_IGNORE));
-      if (count == MPI_UNDEFINED) break;
+    if (failure_) std::rethrow_exception(failure_);
+    const auto found = exchanges_.find(number);
+    if (found == exchanges_.end()) return;
+    Requests& own = found->second;
+    auto last_progress = Clock::now();
+    for (int count = own.test(); count != MPI_UNDEFINED; count = own.test()) {
       const auto now = Clock::now();
       if (count > 0) {
         last_progress = now;
       } else if (now - last_progress > timeout_) {
-        throw Error(ErrorKind::kTransient, describe_wait());
+        failure_ = std::make_exception_ptr(Error(ErrorKind::kTransient, describe_wait(own)));
+        std::rethrow_exception(failure_);
       } else if (now - last_progress > 20ms) {
         std::this_thread::sleep_for(50us);
       } else {
         std::this_thread::yield();
       }
     }
-    requests_.clear();
-    peers_.clear();
+    exchanges_.erase(found);
   }
 
-  [[nodiscard]] std::string describe_wait() const {
-    const auto open = std::ranges::find_if(requests_, [](auto r) { return r != MPI_REQUEST_NULL; });
-    const int peer = peers_[open - requests_.begin()];
+  void keep_moving(const std::stop_token& stop) {
+    // Over TCP a call moves one fragment of 128 KiB, so this allows about 2 GB a second.
+    constexpr std::chrono::microseconds kRest(500);
+    constexpr int kCallsBetweenRests = 8;
+    for (std::unique_lock lock(mutex_);
+         wake_.wait(lock, stop, [&] { return has_work_; }) && !stop.stop_requested();) {
+      lock.unlock();
+      std::this_thread::sleep_for(kRest);
+      lock.lock();
+      if (failure_) return;
+      try {
+        for (int call = 0; call < kCallsBetweenRests && has_work_; ++call) {
+          while (!exchanges_.empty() && exchanges_.begin()->second.test() == MPI_UNDEFINED)
+            exchanges_.erase(exchanges_.begin());
+          has_work_ = !exchanges_.empty();
+        }
+      } catch (const Error&) {
+        failure_ = std::current_exception();
+      }
+    }
+  }
+
+  [[nodiscard]] std::string describe_wait(const Requests& own) const {
+    const auto open = std::ranges::find_if(own.open, [](auto r) { return r != MPI_REQUEST_NULL; });
+    const int peer = own.peers[open - own.open.begin()];
     return c10::str("waited ", timeout_.count(), " s for ",
                     peer == kEveryRank ? "the other ranks" : c10::str("rank ", peer),
                     " (resources.transfer_timeout_seconds)");
@@ -126,8 +197,14 @@ class MpiCommunicator final : public Communicator {
   MPI_Comm world_ = MPI_COMM_NULL;
   int rank_ = 0;
   int world_size_ = 0;
-  std::vector<MPI_Request> requests_;
-  std::vector<int> peers_;
+
+  std::mutex mutex_;
+  std::map<std::int64_t, Requests> exchanges_;
+  std::int64_t last_number_ = 0;
+  std::exception_ptr failure_;
+  bool has_work_ = false;
+  std::condition_variable_any wake_;
+  std::jthread mover_;
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <nccl.h>
 
 #include <cstring>
+#include <map>
 
 #include "core/base/error.h"
 #include "core/comm/communicator.h"
@@ -41,6 +42,7 @@ class NcclCommunicator final : public Communicator {
     if (std::uncaught_exceptions() > 0) abort();
     if (comm_ != nullptr) ncclCommDestroy(comm_);
     cudaEventDestroy(event_);
+    for (const auto& [number, end] : ends_) cudaEventDestroy(end);
   }
 
   [[nodiscard]] int rank() const override { return rank_; }
@@ -62,6 +64,24 @@ class NcclCommunicator final : public Communicator {
 
   void finish_exchanges() override {
     if (std::exchange(in_flight_, false)) order(stream_, compute_stream());
+  }
+
+  std::int64_t begin_numbered_exchange(std::span<const Transfer> sends,
+                                       std::span<const Transfer> receives) override {
+    begin_exchange(sends, receives);
+    const c10::cuda::CUDAGuard on_device(stream_.device());
+    cudaEvent_t& end = ends_[++last_number_];
+    C10_CUDA_CHECK(cudaEventCreateWithFlags(&end, cudaEventDisableTiming));
+    C10_CUDA_CHECK(cudaEventRecord(end, stream_));
+    return last_number_;
+  }
+
+  void finish_exchange(std::int64_t number) override {
+    const auto end = ends_.extract(number);
+    if (end.empty()) return;
+    const c10::cuda::CUDAGuard on_device(stream_.device());
+    C10_CUDA_CHECK(cudaStreamWaitEvent(compute_stream(), end.mapped(), 0));
+    C10_CUDA_CHECK(cudaEventDestroy(end.mapped()));
   }
 
   at::Tensor sum(const at::Tensor& values) override {
@@ -144,6 +164,9 @@ class NcclCommunicator final : public Communicator {
   cudaEvent_t event_ = nullptr;
   ncclComm_t comm_ = nullptr;
   bool in_flight_ = false;
+  // By number: where each open exchange ends in the stream.
+  std::map<std::int64_t, cudaEvent_t> ends_;
+  std::int64_t last_number_ = 0;
   // Last, since its thread uses the other members.
   std::optional<Watchdog> watchdog_;
 };

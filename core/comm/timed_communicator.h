@@ -25,6 +25,15 @@ class TimedCommunicator final : public Communicator {
   void finish_exchanges() override {
     timer_.time([&] { inner_.finish_exchanges(); });
   }
+  std::int64_t begin_numbered_exchange(std::span<const Transfer> sends,
+                                       std::span<const Transfer> receives) override {
+    std::int64_t number = 0;
+    timer_.time([&] { number = inner_.begin_numbered_exchange(sends, receives); });
+    return number;
+  }
+  void finish_exchange(std::int64_t number) override {
+    timer_.time([&] { inner_.finish_exchange(number); });
+  }
   at::Tensor sum(const at::Tensor& values) override {
     at::Tensor total;
     timer_.time([&] { total = inner_.sum(values); });

@@ -13,9 +13,14 @@
 namespace muond {
 namespace {
 
-// Where a wave's rows lie in the buffer that all waves share.
+// The waves that are under way at once, if they overlap.
+constexpr std::int64_t kOverlappingWaves = 3;
+
+// Where a wave's rows lie in the buffers that the waves take in turn.
 struct BufferLayout {
-  Arena arena;
+  [[nodiscard]] Arena& arena_of(std::size_t wave) { return arenas[wave % arenas.size()]; }
+
+  std::vector<Arena> arenas;
   std::vector<std::vector<int>> wave_batches;
   std::vector<std::vector<int>> batch_pieces;
   std::vector<NsMethod> methods;  // By batch.
@@ -28,10 +33,19 @@ std::int64_t batch_elements(const ShardPlan& plan, const Batch& batch) {
   return std::ssize(batch.matrices) * first.rows * first.cols;
 }
 
-BufferLayout lay_out_buffer(const StepContext& context, NsHardware hardware) {
+std::int64_t wave_elements(const ShardPlan& plan, bool overlaps) {
+  if (!overlaps) return plan.buffer_elements;
+  // The transfers of the last wave have nothing to hide behind, so it should be a small part.
+  constexpr std::int64_t kFewestWaves = 8;
+  std::int64_t all = 0;
+  for (const Batch& batch : plan.batches) all += batch_elements(plan, batch);
+  return std::min(plan.buffer_elements / kOverlappingWaves, all / plan.world_size / kFewestWaves);
+}
+
+BufferLayout lay_out_buffer(const StepContext& context, NsHardware hardware, bool overlaps) {
   const ShardPlan& plan = context.plan;
-  BufferLayout layout;
-  WaveDealer dealer(plan.world_size, plan.buffer_elements);
+  BufferLayout layout{std::vector<Arena>(overlaps ? kOverlappingWaves : 1)};
+  WaveDealer dealer(plan.world_size, wave_elements(plan, overlaps));
   for (int index = 0; const Batch& batch : plan.batches) {
     const std::size_t wave = dealer.deal(batch.rank, batch_elements(plan, batch));
     if (wave == layout.wave_batches.size()) layout.wave_batches.emplace_back();
@@ -47,39 +61,42 @@ BufferLayout lay_out_buffer(const StepContext& context, NsHardware hardware) {
 
   layout.batch_offsets.resize(plan.batches.size());
   layout.piece_offsets.resize(plan.pieces.size());
-  for (const std::vector<int>& batches : layout.wave_batches) {
-    layout.arena.rewind();
+  for (std::size_t wave = 0; const std::vector<int>& batches : layout.wave_batches) {
+    Arena& arena = layout.arena_of(wave++);
+    arena.rewind();
     for (const int index : batches) {
       const at::ScalarType type = layout.methods[index].input;
       if (plan.batches[index].rank == context.comm.rank()) {
         layout.batch_offsets[index] =
-            layout.arena.reserve(batch_elements(plan, plan.batches[index]), type);
+            arena.reserve(batch_elements(plan, plan.batches[index]), type);
         continue;
       }
       for (const int piece : layout.batch_pieces[index]) {
         if (plan.pieces[piece].rank != context.comm.rank()) continue;
-        layout.piece_offsets[piece] = layout.arena.reserve(plan.elements(plan.pieces[piece]), type);
+        layout.piece_offsets[piece] = arena.reserve(plan.elements(plan.pieces[piece]), type);
       }
     }
   }
-  layout.arena.allocate(context.device);
+  for (Arena& arena : layout.arenas) arena.allocate(context.device);
   return layout;
 }
 
 }  // namespace
 
-MuonUpdate::MuonUpdate(const StepContext& context, NsHardware hardware)
+MuonUpdate::MuonUpdate(const StepContext& context, NsHardware hardware, bool overlaps)
     : context_(context),
+      overlaps_(overlaps),
       norms_(at::zeros({std::ssize(context.plan.matrices)},
                        at::device(context.device).dtype(at::kDouble))),
       timer_(context.device, "newton_schulz") {
   const ShardPlan& plan = context.plan;
   const int me = context.comm.rank();
-  const BufferLayout layout = lay_out_buffer(context, hardware);
+  BufferLayout layout = lay_out_buffer(context, hardware, overlaps);
 
   std::vector<std::int64_t> places(plan.matrices.size());
   std::int64_t next_place = 0;
   for (const std::vector<int>& batches : layout.wave_batches) {
+    const Arena& arena = layout.arena_of(waves_.size());
     Wave& wave = waves_.emplace_back();
     for (const int index : batches) {
       const Batch& batch = plan.batches[index];
@@ -93,13 +110,13 @@ MuonUpdate::MuonUpdate(const StepContext& context, NsHardware hardware)
       at::Tensor stack;
       if (batch.rank == me) {
         const Matrix& first = plan.matrices[batch.matrices.front()];
-        stack = layout.arena
-                    .view(layout.batch_offsets[index], batch_elements(plan, batch), method.input)
+        stack = arena.view(layout.batch_offsets[index], batch_elements(plan, batch), method.input)
                     .view({-1, first.rows, first.cols});
         wave.batches.push_back({index, method, stack, norms_.slice(0, first_place, next_place)});
       }
       for (const int piece_index : layout.batch_pieces[index]) {
         const Piece& piece = plan.pieces[piece_index];
+        wave.all_pieces.push_back(piece_index);
         if (piece.rank != me && batch.rank != me) continue;
         const at::Tensor rows =
             batch.rank == me
@@ -107,8 +124,7 @@ MuonUpdate::MuonUpdate(const StepContext& context, NsHardware hardware)
                       .narrow(0, piece.first_row - plan.matrices[piece.matrix].first_row,
                               piece.rows)
                       .view({-1})
-                : layout.arena.view(layout.piece_offsets[piece_index], plan.elements(piece),
-                                    method.input);
+                : arena.view(layout.piece_offsets[piece_index], plan.elements(piece), method.input);
         if (piece.rank == me)
           wave.pieces.push_back({piece_index, rows, rows.view(method.output())});
         if (batch.rank != me) wave.outgoing.push_back({piece.tensor, {batch.rank, rows}});
@@ -121,9 +137,11 @@ MuonUpdate::MuonUpdate(const StepContext& context, NsHardware hardware)
 }
 
 std::vector<MuonUpdate::Cost> MuonUpdate::costs(const OptimizerSettings& settings,
-                                                NsHardware hardware, const ShardPlan& plan) {
+                                                NsHardware hardware, const ShardPlan& plan,
+                                                bool overlaps, Traffic& traffic) {
   std::vector<Cost> costs(plan.world_size);
   std::vector<std::int64_t> element_bytes;
+  ByRank travelling(plan.world_size);
   std::int64_t largest_batch = 0;
   for (const Batch& batch : plan.batches) {
     const Matrix& first = plan.matrices[batch.matrices.front()];
@@ -143,39 +161,66 @@ std::vector<MuonUpdate::Cost> MuonUpdate::costs(const OptimizerSettings& setting
     const std::int64_t trip =
         plan.elements(piece) * element_bytes[plan.matrices[piece.matrix].batch];
     costs[piece.rank].buffer_bytes += trip;
-    costs[piece.rank].sent_bytes += trip;
-    costs[plan.orthogonalizer(piece)].sent_bytes += trip;
+    travelling[piece.rank] += trip;
+    traffic.add(piece.rank, plan.orthogonalizer(piece), trip);
+    traffic.add(plan.orthogonalizer(piece), piece.rank, trip);
   }
   if (plan.batches.empty()) return costs;
-  // The buffer holds one wave: a rank's own batches, and its rows of the other ranks' batches.
-  const std::int64_t wave =
-      std::max(plan.buffer_elements, largest_batch) * std::ranges::max(element_bytes);
-  for (Cost& own : costs)
-    own.buffer_bytes = std::min(own.buffer_bytes, wave + std::min(wave, own.sent_bytes));
+  // A buffer holds one wave: a rank's own batches, and its rows of the other ranks' batches.
+  const std::int64_t waves = std::max(wave_elements(plan, overlaps), largest_batch) *
+                             std::ranges::max(element_bytes) * (overlaps ? kOverlappingWaves : 1);
+  for (std::size_t rank = 0; Cost& own : costs)
+    own.buffer_bytes = std::min(own.buffer_bytes, waves + std::min(waves, travelling[rank++]));
   return costs;
 }
 
 at::Tensor MuonUpdate::run(const std::vector<bool>& active, double lr, double gradient_factor,
-                           StepProbe* probe) {
+                           StepProbe* probe, const Applied& applied) {
   const ShardPlan& plan = context_.plan;
   timer_.reset();
   norms_.zero_();
+  std::vector<Turn> turns;
   for (const Wave& wave : waves_) {
-    std::vector<int> matrices = wave.matrices;
-    std::erase_if(matrices, [&](int matrix) { return !active[plan.matrices[matrix].tensor]; });
-    if (matrices.empty()) continue;
-    std::vector<MuonPiece> pieces = wave.pieces;
-    std::erase_if(pieces,
+    Turn& turn = turns.emplace_back(Turn{&wave, wave.matrices, wave.pieces});
+    std::erase_if(turn.matrices, [&](int matrix) { return !active[plan.matrices[matrix].tensor]; });
+    std::erase_if(turn.pieces,
                   [&](const MuonPiece& own) { return !active[plan.pieces[own.index].tensor]; });
-
-    update_momentum(pieces, gradient_factor);
-    if (context_.settings.muon.magma)
-      update_magma_scores(context_, matrices, pieces, gradient_factor);
-    orthogonalize_wave(wave, active, probe);
-    apply(matrices, pieces, lr);
+  }
+  const auto turn_at = [&](std::int64_t place) {
+    const bool has_work = place >= 0 && place < std::ssize(turns) && !turns[place].matrices.empty();
+    return has_work ? &turns[place] : nullptr;
+  };
+  const std::int64_t lag = overlaps_ ? 1 : 0;
+  for (std::int64_t place = -lag; place < std::ssize(turns) + lag; ++place) {
+    if (Turn* next = turn_at(place + lag)) {
+      update_momentum(next->pieces, gradient_factor);
+      if (context_.settings.muon.magma)
+        update_magma_scores(context_, next->matrices, next->pieces, gradient_factor);
+      send_rows(*next, active, /*returns=*/false);
+    }
+    if (Turn* now = turn_at(place)) {
+      now->exchange.finish(context_.comm);
+      orthogonalize_wave(*now->wave, active, probe);
+      send_rows(*now, active, /*returns=*/true);
+    }
+    if (Turn* last = turn_at(place - lag)) {
+      last->exchange.finish(context_.comm);
+      apply(last->matrices, last->pieces, lr);
+      applied(last->wave->all_pieces);
+    }
   }
   const at::Tensor norms = norms_.index_select(0, place_in_norms_);
   return norms.gt(0).logical_and_(norms.lt(context_.settings.muon.eps)).to(at::kLong);
+}
+
+void MuonUpdate::send_rows(Turn& turn, const std::vector<bool>& active, bool returns) const {
+  for (const auto& [tensor, rows] : returns ? turn.wave->incoming : turn.wave->outgoing) {
+    if (active[tensor]) turn.exchange.send(rows.peer, rows.data);
+  }
+  for (const auto& [tensor, rows] : returns ? turn.wave->outgoing : turn.wave->incoming) {
+    if (active[tensor]) turn.exchange.receive(rows.peer, rows.data);
+  }
+  turn.exchange.begin(context_.comm);
 }
 
 void MuonUpdate::update_momentum(std::span<const MuonPiece> pieces, double gradient_factor) const {
@@ -203,17 +248,6 @@ void MuonUpdate::update_momentum(std::span<const MuonPiece> pieces, double gradi
 
 void MuonUpdate::orthogonalize_wave(const Wave& wave, const std::vector<bool>& active,
                                     StepProbe* probe) {
-  const auto transfers = [&](const std::vector<Trip>& trips) {
-    std::vector<Transfer> list;
-    for (const Trip& trip : trips) {
-      if (active[trip.tensor]) list.push_back(trip.transfer);
-    }
-    return list;
-  };
-  const std::vector<Transfer> own_rows = transfers(wave.outgoing);
-  const std::vector<Transfer> others_rows = transfers(wave.incoming);
-
-  context_.comm.exchange(own_rows, others_rows);
   for (const OwnBatch& batch : wave.batches) {
     const std::vector<int>& matrices = context_.plan.batches[batch.index].matrices;
     const auto is_active = [&](int matrix) {
@@ -227,7 +261,6 @@ void MuonUpdate::orthogonalize_wave(const Wave& wave, const std::vector<bool>& a
     timer_.time([&] { batch.norms.copy_(orthogonalize(batch.method, batch.matrices)); });
     if (probe != nullptr) probe->see_update(matrices, batch.matrices.view(batch.method.output()));
   }
-  context_.comm.exchange(others_rows, own_rows);
 }
 
 void MuonUpdate::apply(std::span<const int> matrices, std::span<const MuonPiece> pieces,

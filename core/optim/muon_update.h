@@ -1,7 +1,9 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
+#include "core/comm/exchange.h"
 #include "core/kernels/device_timer.h"
 #include "core/optim/ns_method.h"
 #include "core/optim/step_probe.h"
@@ -13,25 +15,30 @@ namespace muond {
 // them. Where that rank owns the rows, they are written straight into its batch and nothing moves.
 class MuonUpdate {
  public:
-  MuonUpdate(const StepContext& context, NsHardware hardware);
+  // With `overlaps`, the waves are smaller and three are under way: one's rows arrive and another's
+  // return while the one between them is orthogonalized.
+  MuonUpdate(const StepContext& context, NsHardware hardware, bool overlaps);
 
   struct Cost {
     // The buffer, which lasts, and the workspace of the rank's largest batch.
     std::int64_t buffer_bytes = 0;
     std::int64_t workspace_bytes = 0;
-    std::int64_t sent_bytes = 0;
     std::int64_t matrices = 0;
     double flops = 0;
   };
-  // By rank, for a step.
+  // By rank, for a step, whose transfers it adds to `traffic`.
   [[nodiscard]] static std::vector<Cost> costs(const OptimizerSettings& settings,
-                                               NsHardware hardware, const ShardPlan& plan);
+                                               NsHardware hardware, const ShardPlan& plan,
+                                               bool overlaps, Traffic& traffic);
+
+  // Gets pieces of all ranks once this rank has updated its own among them.
+  using Applied = std::function<void(std::span<const int>)>;
 
   // Collective. Updates the parameters marked `active`, whose update counts are already raised.
   // Returns by matrix, as int64 on the device, 1 where this rank found a direction that is not zero
   // but smaller than the normaliser's epsilon. `probe` may be null.
   [[nodiscard]] at::Tensor run(const std::vector<bool>& active, double lr, double gradient_factor,
-                               StepProbe* probe);
+                               StepProbe* probe, const Applied& applied);
 
   // The time in the last run's iterations. Call it once the device has finished them.
   [[nodiscard]] double newton_schulz_ms() const { return timer_.milliseconds(); }
@@ -56,14 +63,25 @@ class MuonUpdate {
     std::vector<MuonPiece> pieces;
     std::vector<Trip> outgoing;
     std::vector<Trip> incoming;
+    std::vector<int> all_pieces;  // Of all ranks.
+  };
+
+  // A wave in one step, without what has no gradient.
+  struct Turn {
+    const Wave* wave;
+    std::vector<int> matrices;
+    std::vector<MuonPiece> pieces;
+    Exchange exchange;
   };
 
   void update_momentum(std::span<const MuonPiece> pieces, double gradient_factor) const;
+  void send_rows(Turn& turn, const std::vector<bool>& active, bool returns) const;
   void orthogonalize_wave(const Wave& wave, const std::vector<bool>& active, StepProbe* probe);
   void apply(std::span<const int> matrices, std::span<const MuonPiece> pieces,
              double group_lr) const;
 
   StepContext context_;
+  bool overlaps_;
   std::vector<Wave> waves_;
   // Each direction's norm, in batch order, and each matrix's place in that order.
   at::Tensor norms_;

@@ -1,146 +1,227 @@
 #include "core/sharding/gradient_reducer.h"
 
-#include <ATen/ops/_foreach_add.h>
-#include <ATen/ops/_foreach_copy.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
-#include "core/sharding/arena.h"
+#include <numeric>
 
 namespace muond {
 
-GradientReducer::GradientReducer(const ShardPlan& plan, Communicator& comm, at::Device device)
+GradientReducer::GradientReducer(const ShardPlan& plan, const Reduction& reduction,
+                                 Communicator& comm, at::Device device)
     : plan_(plan),
+      reduction_(reduction),
       comm_(comm),
-      options_(at::device(device).dtype(at::kFloat)),
+      options_(at::device(device).dtype(reduction.type)),
+      own_(plan.tensors.size()),
+      relayed_(plan.pieces.size()),
       sums_(plan.pieces.size()),
       present_(plan.tensors.size()),
-      rounds_(plan.tensors.size()) {
-  const int peers = plan.world_size - 1;
-  WaveDealer dealer(plan.world_size, plan.buffer_elements);
-  for (int index = 0; index < std::ssize(plan.pieces); ++index) {
-    const Piece& piece = plan.pieces[index];
-    if (!plan.tensors[piece.tensor].trainable) continue;
-    const std::size_t wave = dealer.deal(piece.rank, plan.elements(piece) * peers);
-    if (wave == waves_.size()) waves_.emplace_back();
-    waves_[wave].push_back({index, {}});
-  }
-  if (peers == 0) return;
+      rounds_(plan.tensors.size()) {}
 
-  Arena inbox;
-  std::vector<std::pair<Slot*, std::int64_t>> offsets;
-  for (std::vector<Slot>& wave : waves_) {
-    inbox.rewind();
-    for (Slot& slot : wave) {
-      const Piece& piece = plan.pieces[slot.piece];
-      if (piece.rank != comm.rank()) continue;
-      offsets.emplace_back(&slot, inbox.reserve(plan.elements(piece) * peers, at::kFloat));
+std::vector<GradientReducer::Bytes> GradientReducer::costs(const ShardPlan& plan,
+                                                           const Reduction& reduction,
+                                                           Traffic& traffic) {
+  const Hosts& hosts = plan.hosts;
+  const LaneSchedule& schedule = reduction.schedule;
+  const auto width = static_cast<std::int64_t>(at::elementSize(reduction.type));
+  const ByRank owned =
+      plan.by_rank([&](const Piece& piece) { return plan.trained_elements(piece); });
+  ByRank relayed(plan.world_size);
+  ByRank arriving(plan.world_size);
+  for (int host = 0; host < hosts.count(); ++host) {
+    std::int64_t from_host = 0;
+    ByRank from_rank(plan.world_size);
+    for (int round = 0; round < schedule.rounds(); ++round) {
+      from_host += std::ssize(schedule.from_host(host, round));
+      for (int rank = hosts.first(host); rank < hosts.end(host); ++rank)
+        from_rank[rank] += std::ssize(schedule.from_rank(rank, round));
+    }
+    const auto move = [&](int from, int to, std::int64_t elements) {
+      traffic.add(from, to, elements * width);
+      if (from != to) arriving[to] += elements;
+    };
+    for (int owner = 0; owner < plan.world_size; ++owner) {
+      relayed[hosts.relay(host, owner)] += owned[owner];
+      move(hosts.relay(host, owner), owner, from_host * owned[owner]);
+    }
+    for (int relay = hosts.first(host); relay < hosts.end(host); ++relay) {
+      for (int rank = hosts.first(host); rank < hosts.end(host); ++rank)
+        move(rank, relay, from_rank[rank] * relayed[relay]);
     }
   }
-  inbox.allocate(device);
-  for (const auto& [slot, offset] : offsets) {
-    const std::int64_t elements = plan.elements(plan.pieces[slot->piece]);
-    sums_[slot->piece] = at::zeros({elements}, options_);
-    slot->copies =
-        inbox.view(offset, elements * peers, at::kFloat).view({peers, elements}).unbind();
-    slot->copies.emplace(slot->copies.begin() + comm.rank());
-  }
-}
 
-ByRank GradientReducer::bytes(const ShardPlan& plan, int rounds) {
-  const int peers = plan.world_size - 1;
-  ByRank all = plan.by_rank([&](const Piece& piece) { return plan.trained_elements(piece); });
-  for (std::int64_t& own : all)
-    own = kFloatBytes *
-          ((peers > 0 || rounds > 1 ? own : 0) + std::min(plan.buffer_elements, own * peers));
-  return all;
+  const std::int64_t all = std::reduce(owned.begin(), owned.end());
+  const std::int64_t most_arriving = reduction.window * (hosts.count() > 1 ? 2 : 1);
+  std::vector<Bytes> costs;
+  for (int rank = 0; rank < plan.world_size; ++rank) {
+    const std::int64_t share = schedule.team() == Team::kRank   ? all
+                               : schedule.team() == Team::kHost ? relayed[rank]
+                                                                : owned[rank];
+    costs.push_back({share * schedule.most_kept(rank) * width,
+                     std::min(most_arriving, arriving[rank]) * width, owned[rank] * kFloatBytes});
+  }
+  return costs;
 }
 
 void GradientReducer::reset() {
   std::ranges::fill(present_, 0);
   std::ranges::fill(rounds_, 0);
-  if (plan_.world_size == 1) std::ranges::fill(sums_, at::Tensor());
+  std::ranges::fill(sums_, at::Tensor());
 }
 
-void GradientReducer::add_round(std::span<const at::Tensor> gradients, int lanes,
-                                const std::vector<bool>& chosen) {
-  const bool has_lane = comm_.rank() < lanes;
-  TORCH_CHECK(!has_lane || gradients.size() == plan_.tensors.size(),
-              "a lane gives one gradient per tensor");
-  std::vector<at::Tensor> flat(plan_.tensors.size());
-  for (std::size_t index = 0; has_lane && index < flat.size(); ++index) {
-    const TensorRows& tensor = plan_.tensors[index];
-    if (!tensor.trainable || !chosen[index]) continue;
-    const std::int64_t elements = tensor.rows * tensor.cols;
-    // An absent gradient travels as zeros, so that what is sent depends on the plan alone.
-    if (gradients[index].defined()) {
-      TORCH_CHECK(gradients[index].scalar_type() == at::kFloat, "lanes accumulate in FP32");
-      present_[index] = 1;
-      flat[index] = gradients[index].contiguous().view({elements});
-    } else {
-      flat[index] = at::zeros({elements}, options_);
-    }
-  }
-  for (const std::vector<Slot>& wave : waves_) {
-    std::vector<const Slot*> slots;
-    for (const Slot& slot : wave) {
-      if (chosen[plan_.pieces[slot.piece].tensor]) slots.push_back(&slot);
-    }
-    plan_.world_size == 1 ? add_alone(slots, flat) : reduce(slots, flat, lanes);
-  }
-  for (std::size_t index = 0; index < flat.size(); ++index) rounds_[index] += chosen[index] ? 1 : 0;
-}
+void GradientReducer::add_round(std::span<const at::Tensor> gradients, std::span<const int> tensors,
+                                bool gives_up) {
+  std::vector<int> trained(tensors.begin(), tensors.end());
+  std::erase_if(trained, [&](int tensor) { return !plan_.tensors[tensor].trainable; });
+  if (trained.empty()) return;
+  const LaneSchedule& schedule = reduction_.schedule;
+  const int round = rounds_[trained.front()];
+  TORCH_CHECK(round < schedule.rounds(), "a step has more rounds than its lanes fill");
+  for (const int tensor : trained) ++rounds_[tensor];
+  if (const std::optional<int> lane = schedule.lane_of(comm_.rank(), round))
+    add_lane(gradients, trained, *lane, gives_up);
+  if (schedule.team() == Team::kRank && round + 1 < schedule.rounds()) return;
 
-at::Tensor GradientReducer::rows_of(const Piece& piece, std::span<const at::Tensor> flat) const {
-  const std::int64_t cols = plan_.tensors[piece.tensor].cols;
-  return flat[piece.tensor].narrow(0, piece.first_row * cols, piece.rows * cols);
-}
-
-// A lone rank's first lane is its sum so far, which saves a copy of all gradients.
-void GradientReducer::add_alone(std::span<const Slot* const> slots,
-                                std::span<const at::Tensor> flat) {
-  for (const Slot* slot : slots) {
-    const Piece& piece = plan_.pieces[slot->piece];
-    at::Tensor& sum = sums_[slot->piece];
-    const int rounds = rounds_[piece.tensor];
-    const at::Tensor term = rows_of(piece, flat);
-    if (rounds > 1) {
-      sum.add_(term);
-    } else {
-      sum = rounds == 0 ? term : sum.add(term);
-    }
+  // What the last call sent within the host has had a stage's time to arrive.
+  const bool has_hosts = plan_.hosts.count() > 1;
+  while (has_hosts && !within_host_.empty()) send_to_owners();
+  std::map<int, std::vector<Term>> own;
+  for (const int tensor : trained) own[tensor] = own_[tensor].take();
+  for (Wave& wave : cut_into_waves(trained, round)) {
+    send_within_host(std::move(wave), own);
+    const bool is_alone_on_host = plan_.hosts.count() == plan_.world_size;
+    while (is_alone_on_host ? !within_host_.empty() : is_crowded(within_host_)) send_to_owners();
   }
 }
 
-void GradientReducer::reduce(std::span<const Slot* const> slots, std::span<const at::Tensor> flat,
-                             int lanes) {
-  struct Terms {
-    std::vector<at::Tensor> sums;
-    std::vector<at::Tensor> values;
-  };
+void GradientReducer::add_lane(std::span<const at::Tensor> gradients, std::span<const int> tensors,
+                               int lane, bool gives_up) {
+  TORCH_CHECK(gradients.size() == plan_.tensors.size(), "a lane gives one gradient per tensor");
+  Additions additions;
+  for (const int tensor : tensors) {
+    const std::int64_t elements = plan_.tensors[tensor].rows * plan_.tensors[tensor].cols;
+    const at::Tensor& given = gradients[tensor];
+    TORCH_CHECK(!given.defined() || given.scalar_type() == at::kFloat, "lanes accumulate in FP32");
+    if (given.defined()) present_[tensor] = 1;
+    // An absent gradient is zeros, so that what is sent and added depends on the plan alone.
+    const at::Tensor values = given.defined() ? given.to(options_).contiguous().view({elements})
+                                              : at::zeros({elements}, options_);
+    const bool is_own = gives_up || !given.defined() || !values.is_alias_of(given);
+    own_[tensor].add({{{lane, lane + 1}, values, is_own}}, reduction_.schedule.lanes(), additions);
+  }
+  additions.run();
+}
+
+std::vector<GradientReducer::Wave> GradientReducer::cut_into_waves(std::span<const int> tensors,
+                                                                   int round) const {
+  std::int64_t nodes = 0;
+  for (int rank = 0; rank < plan_.world_size; ++rank)
+    nodes += std::ssize(reduction_.schedule.from_rank(rank, round));
+  WaveDealer dealer(plan_.world_size, plan_.buffer_elements / 2);
+  std::vector<Wave> waves;
+  for (const int tensor : tensors) {
+    for (const int index : plan_.pieces_of(tensor)) {
+      const Piece& piece = plan_.pieces[index];
+      const std::size_t number =
+          dealer.deal(piece.rank, plan_.elements(piece) * std::max<std::int64_t>(1, nodes - 1));
+      if (number == waves.size()) waves.push_back({round});
+      waves[number].pieces.push_back(index);
+      waves[number].size = std::max(waves[number].size, dealer.filled(piece.rank));
+    }
+  }
+  return waves;
+}
+
+void GradientReducer::expect(Wave& wave, int peer, std::span<const LaneRange> nodes,
+                             int piece) const {
+  for (const LaneRange node : nodes) {
+    const at::Tensor values = at::empty({plan_.elements(plan_.pieces[piece])}, options_);
+    wave.terms.back().push_back({node, values, true});
+    wave.exchange.receive(peer, values);
+  }
+}
+
+void GradientReducer::send_within_host(Wave wave, const std::map<int, std::vector<Term>>& own) {
   const int me = comm_.rank();
-  std::vector<Transfer> sends;
-  std::vector<Transfer> receives;
-  Terms first;
-  std::vector<Terms> later(lanes);
-  for (const Slot* slot : slots) {
-    const Piece& piece = plan_.pieces[slot->piece];
-    if (piece.rank != me) {
-      if (me < lanes) sends.push_back({piece.rank, rows_of(piece, flat)});
-      continue;
+  const int host = plan_.hosts.of(me);
+  for (const int index : wave.pieces) {
+    const Piece& piece = plan_.pieces[index];
+    const int relay = plan_.hosts.relay(host, piece.rank);
+    wave.terms.emplace_back();
+    for (const Term& term : own.at(piece.tensor)) {
+      const at::Tensor rows = term.values.narrow(
+          0, piece.first_row * plan_.tensors[piece.tensor].cols, plan_.elements(piece));
+      relay == me ? wave.terms.back().push_back({term.lanes, rows})
+                  : wave.exchange.send(relay, rows);
     }
-    for (int lane = 0; lane < lanes; ++lane) {
-      Terms& terms = lane == 0 && rounds_[piece.tensor] == 0 ? first : later[lane];
-      terms.sums.push_back(sums_[slot->piece]);
-      terms.values.push_back(lane == me ? rows_of(piece, flat) : slot->copies[lane]);
-      if (lane != me) receives.push_back({lane, slot->copies[lane]});
+    for (int peer = plan_.hosts.first(host); relay == me && peer < plan_.hosts.end(host); ++peer) {
+      if (peer != me) expect(wave, peer, reduction_.schedule.from_rank(peer, wave.round), index);
     }
   }
-  if (sends.empty() && receives.empty() && first.sums.empty() && later.front().sums.empty()) return;
-  comm_.exchange(sends, receives);
+  wave.exchange.begin(comm_);
+  within_host_.push_back(std::move(wave));
+}
 
-  if (!first.sums.empty()) at::_foreach_copy_(first.sums, first.values);
-  for (const Terms& terms : later) {
-    if (!terms.sums.empty()) at::_foreach_add_(terms.sums, terms.values);
+void GradientReducer::send_to_owners() {
+  Wave wave = std::move(within_host_.front());
+  within_host_.pop_front();
+  add_arrivals(wave);
+  const Hosts& hosts = plan_.hosts;
+  const int me = comm_.rank();
+  const bool leaves = !reduction_.schedule.from_host(hosts.of(me), wave.round).empty();
+  for (const int index : wave.pieces) {
+    const int owner = plan_.pieces[index].rank;
+    wave.terms.emplace_back();
+    if (owner != me && leaves) {
+      for (const Term& term : relayed_[index].take()) wave.exchange.send(owner, term.values);
+    }
+    for (int host = 0; owner == me && host < hosts.count(); ++host) {
+      if (host != hosts.of(me))
+        expect(wave, hosts.relay(host, me), reduction_.schedule.from_host(host, wave.round), index);
+    }
+  }
+  wave.exchange.begin(comm_);
+  const bool has_left = hosts.count() > 1 && !reduction_.schedule.from_host(0, wave.round).empty();
+  between_hosts_.push_back(std::move(wave));
+  while (has_left ? is_crowded(between_hosts_) : !between_hosts_.empty()) settle();
+}
+
+void GradientReducer::settle() {
+  Wave& wave = between_hosts_.front();
+  add_arrivals(wave);
+  // A lone rank's rows are all of its gradient, so a copy would free nothing.
+  for (const int index : plan_.world_size > 1 ? std::span(wave.pieces) : std::span<int>())
+    relayed_[index].detach();
+  between_hosts_.pop_front();
+}
+
+void GradientReducer::add_arrivals(Wave& wave) {
+  wave.exchange.finish(comm_);
+  Additions additions;
+  for (std::size_t place = 0; std::vector<Term>& terms : std::exchange(wave.terms, {}))
+    relayed_[wave.pieces[place++]].add(std::move(terms), reduction_.schedule.lanes(), additions);
+  additions.run();
+}
+
+bool GradientReducer::is_crowded(const std::deque<Wave>& waves) const {
+  std::int64_t size = 0;
+  for (const Wave& wave : waves) size += wave.size;
+  return waves.size() > 1 && size > reduction_.window;
+}
+
+void GradientReducer::finish() {
+  while (!within_host_.empty()) send_to_owners();
+  while (!between_hosts_.empty()) settle();
+  for (std::size_t index = 0; index < sums_.size(); ++index) {
+    const Piece& piece = plan_.pieces[index];
+    if (piece.rank != comm_.rank() || !plan_.tensors[piece.tensor].trainable ||
+        sums_[index].defined())
+      continue;
+    const std::vector<Term> root = relayed_[index].take();
+    TORCH_CHECK(root.size() == 1 && rounds_[piece.tensor] == reduction_.schedule.rounds(),
+                "a step lacks some of its lanes");
+    sums_[index] = root.front().values.to(at::kFloat);
   }
 }
 

@@ -11,7 +11,7 @@ namespace muond {
 namespace {
 
 // How far past an even share of the state a rank may go to keep a matrix whole.
-constexpr double kOwnerSlack = 1.08;
+constexpr double kOwnerSlack = 0.08;
 
 // Each rank's load, with the least loaded one at hand. Ties go to the lower rank.
 template <typename Number>
@@ -76,14 +76,18 @@ void assign_batches(ShardPlan& plan) {
 class RowDealer {
  public:
   explicit RowDealer(ShardPlan& plan) : plan_(plan), state_(plan.world_size) {
-    for (const TensorRows& tensor : plan.tensors) {
-      even_share_ += tensor.rows * tensor.cols * tensor.state_floats;
-    }
-    even_share_ = (even_share_ + plan.world_size - 1) / plan.world_size;
     first_matrix_.resize(plan.tensors.size());
     for (int matrix = static_cast<int>(plan.matrices.size()) - 1; matrix >= 0; --matrix) {
       first_matrix_[plan.matrices[matrix].tensor] = matrix;
     }
+  }
+
+  // Raises each rank's even share by its part of these tensors.
+  void make_room_for(const std::vector<int>& tensors) {
+    for (const int index : tensors) all_ += plan_.tensors[index].rows * row_floats(index);
+    const std::int64_t before =
+        std::exchange(even_share_, (all_ + plan_.world_size - 1) / plan_.world_size);
+    slack_ = kOwnerSlack * static_cast<double>(even_share_ - before);
   }
 
   void deal(int tensor, const std::vector<RowRun>& runs) {
@@ -112,7 +116,7 @@ class RowDealer {
   [[nodiscard]] bool try_whole(const Matrix& matrix, int rank) {
     const auto load =
         static_cast<double>(state_.of(rank) + matrix.rows * row_floats(matrix.tensor));
-    if (load > kOwnerSlack * static_cast<double>(even_share_)) return false;
+    if (load > static_cast<double>(even_share_) + slack_) return false;
     give(matrix.tensor, matrix.first_row, matrix.rows, rank);
     return true;
   }
@@ -163,27 +167,49 @@ class RowDealer {
 
   ShardPlan& plan_;
   Loads<std::int64_t> state_;
+  std::int64_t all_ = 0;
   std::int64_t even_share_ = 0;
+  double slack_ = 0;
   std::vector<int> first_matrix_;
 };
 
-void deal_to_owners(ShardPlan& plan, const PlanOptions& options, RowDealer& dealer) {
+// `matrices` are those of `tensors`, the costliest first.
+void deal_group(const ShardPlan& plan, const std::vector<int>& tensors,
+                const std::vector<Matrix>& matrices, const PlanOptions& options,
+                RowDealer& dealer) {
+  dealer.make_room_for(tensors);
   std::vector<Matrix> too_large;
-  for (const Batch& batch : plan.batches) {
-    for (const int index : batch.matrices) {
-      const Matrix& matrix = plan.matrices[index];
-      if (options.fixed_rows.contains(matrix.tensor)) continue;
-      if (!dealer.try_whole(matrix, batch.rank)) too_large.push_back(matrix);
-    }
+  for (const Matrix& matrix : matrices) {
+    if (options.fixed_rows.contains(matrix.tensor)) continue;
+    if (!dealer.try_whole(matrix, plan.batches[matrix.batch].rank)) too_large.push_back(matrix);
   }
   for (const Matrix& matrix : too_large) {
     dealer.fill(matrix.tensor, matrix.first_row, matrix.rows, plan.batches[matrix.batch].rank);
   }
-  for (int tensor = 0; tensor < std::ssize(plan.tensors); ++tensor) {
+  for (const int tensor : tensors) {
     if (plan.tensors[tensor].matrix_rows.empty() && !options.fixed_rows.contains(tensor)) {
       dealer.fill(tensor, 0, plan.tensors[tensor].rows, -1);
     }
   }
+}
+
+void deal_to_owners(const ShardPlan& plan, const PlanOptions& options, RowDealer& dealer) {
+  std::vector<std::vector<int>> groups = options.groups;
+  if (groups.empty()) {
+    groups.emplace_back(plan.tensors.size());
+    std::iota(groups.front().begin(), groups.front().end(), 0);
+  }
+  std::vector<std::size_t> group_of(plan.tensors.size());
+  for (std::size_t group = 0; group < groups.size(); ++group) {
+    for (const int tensor : groups[group]) group_of[tensor] = group;
+  }
+  std::vector<std::vector<Matrix>> matrices(groups.size());
+  for (const Batch& batch : plan.batches) {
+    for (const int index : batch.matrices)
+      matrices[group_of[plan.matrices[index].tensor]].push_back(plan.matrices[index]);
+  }
+  for (std::size_t group = 0; group < groups.size(); ++group)
+    deal_group(plan, groups[group], matrices[group], options, dealer);
 }
 
 }  // namespace
@@ -201,6 +227,9 @@ std::vector<RowRun> in_rank_order(const std::vector<std::int64_t>& counts) {
 ShardPlan plan_shards(std::vector<TensorRows> tensors, const PlanOptions& options) {
   ShardPlan plan;
   plan.world_size = options.world_size;
+  plan.hosts = Hosts(options.hosts.empty() ? std::vector{options.world_size} : options.hosts);
+  if (plan.hosts.ranks() != plan.world_size)
+    throw std::invalid_argument("the hosts' ranks must add up to the world's");
   plan.buffer_elements = options.buffer_elements;
   plan.tensors = std::move(tensors);
   form_batches(plan, options);
@@ -218,6 +247,13 @@ ShardPlan plan_shards(std::vector<TensorRows> tensors, const PlanOptions& option
   std::ranges::sort(plan.pieces, {},
                     [](const Piece& p) { return std::tuple(p.tensor, p.first_row); });
   return plan;
+}
+
+std::vector<int> ShardPlan::pieces_of(int tensor) const {
+  const auto own = std::ranges::equal_range(pieces, tensor, {}, &Piece::tensor);
+  std::vector<int> indices(own.size());
+  std::iota(indices.begin(), indices.end(), static_cast<int>(own.begin() - pieces.begin()));
+  return indices;
 }
 
 ByRank ShardPlan::by_rank(const std::function<std::int64_t(const Piece&)>& amount) const {

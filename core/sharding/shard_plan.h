@@ -5,6 +5,8 @@
 #include <map>
 #include <vector>
 
+#include "core/sharding/hosts.h"
+
 namespace muond {
 
 // A parameter as the sharding sees it: `rows` rows of `cols` elements.
@@ -39,6 +41,11 @@ struct PlanOptions {
   std::int64_t buffer_elements = std::int64_t{1} << 24;
   // By tensor index: runs that cover its rows once, in place of the layout's choice.
   std::map<int, std::vector<RowRun>> fixed_rows;
+  // Each host's rank count. Empty for one host.
+  std::vector<int> hosts;
+  // If there are any, the `owner` layout spreads each group's tensors evenly over the ranks. Each
+  // tensor is in one group.
+  std::vector<std::vector<int>> groups;
 };
 
 // The runs of a row count for each rank, in rank order.
@@ -82,7 +89,10 @@ struct ShardPlan {
   std::vector<Piece> pieces;
   std::vector<Matrix> matrices;
   std::vector<Batch> batches;
+  Hosts hosts{{1}};
 
+  // Indices into `pieces`.
+  [[nodiscard]] std::vector<int> pieces_of(int tensor) const;
   [[nodiscard]] std::int64_t elements(const Piece& piece) const {
     return piece.rows * tensors[piece.tensor].cols;
   }
@@ -108,6 +118,8 @@ class WaveDealer {
 
   // Returns the wave of an item that takes `size` on `rank`.
   [[nodiscard]] std::size_t deal(int rank, std::int64_t size);
+  // Of the rank's last wave.
+  [[nodiscard]] std::int64_t filled(int rank) const { return ranks_[rank].size; }
 
  private:
   struct Fill {

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <span>
 #include <vector>
 
 // What a step reads and writes, by the plan's piece index. GradientReducer and WeightPublisher give
@@ -26,6 +27,8 @@ class WeightRows {
 
   // Where the owner of a piece writes its new weights, flat.
   [[nodiscard]] virtual const at::Tensor& rows(int piece) const = 0;
+  // Collective. May start to send these pieces, whose rows will not change before `publish`.
+  virtual void publish_early(std::span<const int> /*pieces*/) {}
   // Collective. Sends the rows of the tensors marked in `changed`, which is the same on all ranks.
   virtual void publish(const std::vector<bool>& changed) = 0;
 };

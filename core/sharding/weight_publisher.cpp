@@ -18,89 +18,158 @@ void resize_storage(const at::Tensor& tensor, std::size_t bytes) {
 void free_storage(const at::Tensor& tensor) { resize_storage(tensor, 0); }
 
 WeightPublisher::WeightPublisher(const ShardPlan& plan, Communicator& comm,
-                                 std::span<const at::Tensor> weights, bool sharded,
+                                 std::span<const at::Tensor> weights, Copies copies,
                                  std::span<const at::Tensor> masters)
-    : plan_(plan), comm_(comm), sharded_(sharded), weights_(weights.begin(), weights.end()) {
-  rows_.resize(plan.pieces.size());
-  for (std::size_t index = 0; index < rows_.size(); ++index) {
+    : plan_(plan),
+      comm_(comm),
+      copies_(copies),
+      weights_(weights.begin(), weights.end()),
+      rows_(plan.pieces.size()),
+      is_sent_(plan.pieces.size()) {
+  const int me = comm.rank();
+  for (int index = 0; index < std::ssize(rows_); ++index) {
     const Piece& piece = plan.pieces[index];
-    if (!sharded) {
-      rows_[index] = place_in_weights(piece);
-    } else if (piece.rank == comm.rank()) {
+    const int keeper =
+        copies == Copies::kOne ? piece.rank : plan.hosts.relay(plan.hosts.of(me), piece.rank);
+    if (copies == Copies::kOnEachRank) {
+      rows_[index] = place_in_weights(index);
+    } else if (keeper == me) {
       // For FP32 weights on the masters' device, this is the masters themselves.
       const at::TensorOptions place = weights[piece.tensor].options();
       rows_[index] = masters[index].defined() ? masters[index].view({-1}).to(place)
                                               : at::empty({plan.elements(piece)}, place);
     }
   }
-  if (sharded) std::ranges::for_each(weights_, free_storage);
+  if (copies != Copies::kOnEachRank) std::ranges::for_each(weights_, free_storage);
 }
 
-ByRank WeightPublisher::bytes(const ShardPlan& plan, std::int64_t element_bytes,
-                              bool masters_on_host) {
-  const bool is_a_copy = element_bytes != kFloatBytes || masters_on_host;
-  return plan.by_rank([&](const Piece& piece) {
-    return (plan.elements(piece) - (is_a_copy ? 0 : plan.trained_elements(piece))) * element_bytes;
-  });
+ByRank WeightPublisher::costs(const ShardPlan& plan, Copies copies, std::int64_t element_bytes,
+                              bool masters_on_host, const std::vector<int>& gathers,
+                              Traffic& traffic) {
+  const auto bytes = [&](const auto& elements) {
+    return plan.by_rank([&](const Piece& piece) { return elements(piece) * element_bytes; });
+  };
+  const ByRank owned = bytes([&](const Piece& own) { return plan.elements(own); });
+  const ByRank published = bytes([&](const Piece& own) { return plan.trained_elements(own); });
+  const ByRank gathered =
+      bytes([&](const Piece& own) { return plan.elements(own) * gathers[own.tensor]; });
+  const Hosts& hosts = plan.hosts;
+  ByRank kept(plan.world_size);
+  ByRank spread(plan.world_size);
+  for (int owner = 0; owner < plan.world_size; ++owner) {
+    for (int host = 0; host < hosts.count(); ++host) {
+      const int relay = hosts.relay(host, owner);
+      traffic.add(owner, relay, (copies == Copies::kOne ? gathered : published)[owner]);
+      spread[relay] += (copies == Copies::kOnEachRank ? published : gathered)[owner];
+      if (copies == Copies::kOnEachHost || relay == owner) kept[relay] += owned[owner];
+    }
+    if (element_bytes == kFloatBytes && !masters_on_host) kept[owner] -= published[owner];
+  }
+  for (int relay = 0; relay < plan.world_size; ++relay) {
+    for (int rank = hosts.first(hosts.of(relay)); rank < hosts.end(hosts.of(relay)); ++rank)
+      traffic.add(relay, rank, spread[relay]);
+  }
+  return copies == Copies::kOnEachRank ? ByRank(plan.world_size) : kept;
 }
 
 // `detach` would not do: writes through it count as changes to a tensor that a graph has saved.
-at::Tensor WeightPublisher::place_in_weights(const Piece& piece) const {
-  const std::int64_t first = piece.first_row * plan_.tensors[piece.tensor].cols;
-  return weights_[piece.tensor].variable_data().view({-1}).narrow(0, first, plan_.elements(piece));
+at::Tensor WeightPublisher::place_in_weights(int piece) const {
+  const Piece& own = plan_.pieces[piece];
+  const std::int64_t first = own.first_row * plan_.tensors[own.tensor].cols;
+  return weights_[own.tensor].variable_data().view({-1}).narrow(0, first, plan_.elements(own));
 }
 
-void WeightPublisher::add_transfers(int index, const at::Tensor& place,
-                                    std::vector<Transfer>& sends,
-                                    std::vector<Transfer>& receives) const {
-  const int owner = plan_.pieces[index].rank;
-  if (owner != comm_.rank()) {
-    receives.push_back({owner, place});
-    return;
+at::Tensor WeightPublisher::source_of(int piece) const {
+  return rows_[piece].defined() ? rows_[piece] : place_in_weights(piece);
+}
+
+// Here and below, each sender starts with another peer, so that they do not all queue at the first.
+void WeightPublisher::cross(int piece, Exchange& exchange) const {
+  const Hosts& hosts = plan_.hosts;
+  const int me = comm_.rank();
+  const int owner = plan_.pieces[piece].rank;
+  if (owner != me && hosts.relay(hosts.of(me), owner) == me)
+    exchange.receive(owner, source_of(piece));
+  for (int hop = 1; owner == me && hop < hosts.count(); ++hop)
+    exchange.send(hosts.relay((hosts.of(me) + hop) % hosts.count(), me), rows_[piece]);
+}
+
+void WeightPublisher::spread(int piece, Exchange& exchange) const {
+  const int me = comm_.rank();
+  const int host = plan_.hosts.of(me);
+  const int relay = plan_.hosts.relay(host, plan_.pieces[piece].rank);
+  if (relay != me) return exchange.receive(relay, place_in_weights(piece));
+  const int first = plan_.hosts.first(host);
+  const int size = plan_.hosts.end(host) - first;
+  for (int hop = 1; hop < size; ++hop)
+    exchange.send(first + (me - first + hop) % size, source_of(piece));
+}
+
+void WeightPublisher::begin(std::span<const int> pieces, bool crosses, bool spreads) {
+  if (plan_.world_size == 1) return;
+  crosses = crosses && plan_.hosts.count() > 1;
+  Flight& flight = flights_.emplace_back();
+  if (crosses && spreads) flight.spreading.assign(pieces.begin(), pieces.end());
+  for (const int piece : pieces) {
+    if (crosses) {
+      cross(piece, flight.exchange);
+    } else if (spreads) {
+      spread(piece, flight.exchange);
+    }
   }
-  // Each owner starts with another peer, so that they do not all queue at rank 0.
-  for (int hop = 1; hop < plan_.world_size; ++hop) {
-    sends.push_back({(owner + hop) % plan_.world_size, rows_[index]});
+  flight.exchange.begin(comm_);
+}
+
+void WeightPublisher::finish() {
+  for (Flight& flight : flights_) {
+    flight.exchange.finish(comm_);
+    for (const int piece : flight.spreading) spread(piece, flight.exchange);
+    flight.exchange.begin(comm_);
   }
+  for (Flight& flight : flights_) flight.exchange.finish(comm_);
+  flights_.clear();
+}
+
+void WeightPublisher::publish_early(std::span<const int> pieces) {
+  if (copies_ == Copies::kOne) return;
+  for (const int piece : pieces) is_sent_[piece] = true;
+  begin(pieces, /*crosses=*/true, /*spreads=*/copies_ == Copies::kOnEachRank);
 }
 
 void WeightPublisher::publish(const std::vector<bool>& changed) {
-  if (sharded_) return;
-  std::vector<Transfer> sends;
-  std::vector<Transfer> receives;
+  std::vector<int> rest;
   for (int index = 0; index < std::ssize(rows_); ++index) {
-    if (changed[plan_.pieces[index].tensor]) add_transfers(index, rows_[index], sends, receives);
+    if (changed[plan_.pieces[index].tensor] && !is_sent_[index]) rest.push_back(index);
   }
-  comm_.exchange(sends, receives);
+  publish_early(rest);
+  finish();
+  is_sent_.assign(is_sent_.size(), false);
 }
 
 void WeightPublisher::hold(std::span<const int> now, std::span<const int> next) {
-  if (!sharded_) return;
-  comm_.finish_exchanges();
+  if (copies_ == Copies::kOnEachRank) return;
+  finish();
   std::erase_if(held_, [&](int tensor) {
     if (std::ranges::count(now, tensor) + std::ranges::count(next, tensor) > 0) return false;
     free_storage(weights_[tensor]);
     return true;
   });
   begin_gather(now);
-  comm_.finish_exchanges();
+  finish();
   begin_gather(next);
 }
 
 void WeightPublisher::begin_gather(std::span<const int> tensors) {
-  std::vector<Transfer> sends;
-  std::vector<Transfer> receives;
+  std::vector<int> pieces;
   for (const int tensor : tensors) {
     if (!held_.insert(tensor).second) continue;
     resize_storage(weights_[tensor], weights_[tensor].nbytes());
-    for (const Piece& piece : std::ranges::equal_range(plan_.pieces, tensor, {}, &Piece::tensor)) {
-      const auto index = static_cast<int>(&piece - plan_.pieces.data());
-      const at::Tensor place = place_in_weights(piece);
-      if (piece.rank == comm_.rank()) place.copy_(rows_[index]);
-      add_transfers(index, place, sends, receives);
+    for (const int piece : plan_.pieces_of(tensor)) {
+      if (rows_[piece].defined()) place_in_weights(piece).copy_(rows_[piece]);
+      pieces.push_back(piece);
     }
   }
-  comm_.begin_exchange(sends, receives);
+  begin(pieces, /*crosses=*/copies_ == Copies::kOne, /*spreads=*/true);
 }
 
 }  // namespace muond

@@ -45,6 +45,9 @@ TORCH_LIBRARY(muond_rank, library) {
   library.def("add_gradient", [](std::int64_t parameter, const at::Tensor& gradient) {
     on_pass([&](Pass& pass) { pass.add_gradient(static_cast<int>(parameter), gradient); });
   });
+  library.def("finish_gradient", [](std::int64_t parameter) {
+    on_pass([&](Pass& pass) { pass.finish_gradient(static_cast<int>(parameter)); });
+  });
   library.def("samples",
               [](std::int64_t first, std::int64_t count, std::int64_t of, std::int64_t seed) {
                 std::vector<std::int64_t> chosen(count);

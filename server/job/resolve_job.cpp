@@ -142,7 +142,7 @@ void check_memory_keys(const v1::Job& job, const Origins& origins) {
     origins.refuse("training.optimizer_cpu_offload",
                    "needs `resources.device: cuda`, and this job's device is cpu");
   }
-  const bool sharded = job.resources().weights() == "sharded";
+  const bool sharded = job.resources().weights() != "replicated";
   if (!job.model().has_hidden_size() && !runs_in_python(job.model()) &&
       (sharded || training.activation_checkpointing())) {
     origins.refuse(

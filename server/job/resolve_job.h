@@ -15,6 +15,8 @@ struct ResolvedJob {
   // Warnings about keys that have no effect, or that muond does not know.
   std::vector<std::string> notes;
   bool device_was_auto = false;
+  // Where its ranks would be on this daemon. `Admission::resolve` fills it in.
+  v1::Placement placement;
 };
 
 // Fills in every default and checks the keys against each other, reading only a model's config. A

@@ -122,6 +122,7 @@ v1::Plan ModelHelper::run_planner(const std::string& command, const ResolvedJob&
                                   const std::vector<std::string>& operands,
                                   const ScratchFolder& scratch) const {
   replace_file(scratch / "job.json", to_json(resolved.job));
+  replace_file(scratch / "placement.json", to_json(resolved.placement));
   std::vector<std::string> arguments{command, scratch / "job.json", scratch / "plan"};
   arguments.insert(arguments.end(), operands.begin(), operands.end());
   naming_the_place(resolved.origins, [&] { run_worker(arguments, scratch); });

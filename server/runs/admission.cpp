@@ -9,6 +9,8 @@
 #include "core/base/wording.h"
 #include "server/launch/hosts.h"
 #include "server/launch/mpirun.h"
+#include "server/runs/scheduler.h"
+#include "server/slurm/slurm_request.h"
 
 namespace muond {
 namespace {
@@ -19,10 +21,14 @@ constexpr double kBytesPerIdleGpu = 1e9;
 // A plan may be too high by a fifth.
 constexpr double kLeastShareNeeded = 0.8;
 
-void check_host_memory(const v1::Plan& plan, const Origins& origins) {
+double host_bytes() {
   struct sysinfo system{};
-  if (sysinfo(&system) != 0) return;
-  const double has = static_cast<double>(system.totalram + system.totalswap) * system.mem_unit;
+  sysinfo(&system);
+  return static_cast<double>(system.totalram + system.totalswap) * system.mem_unit;
+}
+
+void check_host_memory(const v1::Plan& plan, const Origins& origins) {
+  const double has = host_bytes();
   double needs = 0;
   for (const v1::RankPlan& rank : plan.ranks()) {
     needs += kBytesPerIdleRank + static_cast<double>(rank.memory_bytes());
@@ -75,7 +81,39 @@ ResolvedJob Admission::resolve(const WrittenJob& written) const {
         "so that a new daemon looks again, or set `resources.device: cpu`",
         found_.gpu_problem());
   }
+  resolved.placement = place(resolved.job.resources());
   return resolved;
+}
+
+void fill_hosts(v1::Placement& placement, int ranks, int most) {
+  placement.clear_ranks_by_host();
+  for (; ranks > 0; ranks -= most) placement.add_ranks_by_host(std::min(ranks, most));
+}
+
+v1::Placement Admission::place(const v1::Resources& resources) const {
+  const bool on_gpus = resources.device() == "cuda";
+  const int ranks = resources.ranks();
+  v1::Placement placement;
+  if (on_gpus && std::isfinite(gpu_bytes_))
+    placement.set_memory_bytes(std::llround(std::max(1.0, gpu_bytes_ - kBytesPerIdleGpu)));
+  if (config_.launcher() == "slurm") {
+    if (on_gpus) fill_hosts(placement, ranks, gpu_ranks_per_node(config_.slurm(), ranks));
+    return placement;
+  }
+  std::vector<HostSlots> hosts;
+  for (const v1::Host& host : config_.hosts())
+    hosts.push_back({host.name(), host.cpus(), host.gpus()});
+  const Demand demand{.ranks = ranks, .threads = resources.threads_per_rank(), .gpu = on_gpus};
+  for (const Holding& start : schedule(hosts, {}, {demand}).starts) {
+    for (const HostSlots& host : hosts) {
+      if (const auto count = std::ranges::count(start.seats, host.name, &Seat::host))
+        placement.add_ranks_by_host(static_cast<int>(count));
+    }
+  }
+  if (!on_gpus && hosts.size() == 1 && is_this_host(hosts.front().name))
+    placement.set_memory_bytes(
+        std::llround(std::max(1.0, host_bytes() / ranks - kBytesPerIdleRank)));
+  return placement;
 }
 
 std::string Admission::check_mpi() const { return check_mpirun(config_, children_); }

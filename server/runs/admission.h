@@ -32,6 +32,9 @@ class Admission {
   void check_memory(const v1::Plan& plan, const Origins& origins) const;
 
  private:
+  // On hosts that are all up and idle.
+  [[nodiscard]] v1::Placement place(const v1::Resources& resources) const;
+
   v1::DaemonConfig config_;
   v1::HostReport found_;
   Children& children_;
@@ -39,5 +42,8 @@ class Admission {
   // Of the largest GPU, or infinite if a host's is not known.
   double gpu_bytes_ = 0;
 };
+
+// Hosts of `most` ranks, and one with the rest.
+void fill_hosts(v1::Placement& placement, int ranks, int most);
 
 }  // namespace muond

@@ -110,7 +110,9 @@ v1::Job Intake::resolve(const v1::JobSource& source) const {
 
 v1::Plan Intake::plan(const v1::JobSource& source) const {
   WrittenJob written = WrittenJob::read(source);
-  const ResolvedJob resolved = preparer_.prepare(written);
+  ResolvedJob resolved = preparer_.prepare(written);
+  if (source.ranks_per_host() > 0)
+    fill_hosts(resolved.placement, resolved.job.resources().ranks(), source.ranks_per_host());
   v1::Plan plan = helper_.plan(resolved);
   admission_.add_notes(resolved, plan);
   return plan;

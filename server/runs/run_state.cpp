@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "core/base/wording.h"
+#include "server/slurm/slurm_request.h"
 
 namespace muond {
 namespace {
@@ -55,6 +56,8 @@ void take_plan(v1::StoredRun& record, const v1::Plan& plan) {
   run.set_priority(job.priority());
   *run.mutable_labels() = job.labels();
   run.set_steps(job.training().steps());
+  record.set_partial_sums(plan.placement().partial_sums());
+  record.set_slurm_rank_bytes(rank_bytes_to_ask_for(plan));
 
   auto& warnings = *run.mutable_warnings();
   for (const std::string& outdated : record.placement_warnings()) {
@@ -148,6 +151,7 @@ void apply_outcome(v1::StoredRun& record, const v1::Progress& outcome) {
     settle(record, v1::Run::paused);
   } else {
     std::string_view cause = "gave way to a higher priority";
+    if (record.launch().grows()) cause = "a lost host has returned, so the run takes more ranks";
     if (stop != v1::Launch::STOP_PREEMPT) {
       cause = record.launch().has_slurm_job() ? "requeued slurm.save_seconds before the time limit"
                                               : "requeued on SIGUSR2";
@@ -171,6 +175,7 @@ void apply_failure(v1::StoredRun& record, const v1::Failure& failure) {
     add_warning(run, "paused at its last checkpoint, not at a new one: " + failure.message());
     settle(record, v1::Run::paused);
   } else if (failure.preempted()) {
+    if (failure.cause() == v1::Failure::OUT_OF_MEMORY) record.clear_slurm_rank_bytes();
     add_warning(run, failure.message());
     settle(record, v1::Run::queued);
   } else if (failure.cause() == v1::Failure::UNREACHABLE) {

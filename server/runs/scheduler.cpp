@@ -124,6 +124,25 @@ std::string describe_shortage(const Hosts& hosts, const Holdings& holdings, cons
       room(hosts, holdings, demand) * slots_per_rank, first_few(runs, 3));
 }
 
+// The first run that would start again with more ranks than it has. It must not have to wait for
+// them, so one grows at a time.
+std::optional<std::string> choose_grower(const Hosts& hosts, const Hosts& up,
+                                         const Holdings& holdings) {
+  if (std::ranges::count(hosts, HostHealth::kUnknown, &HostSlots::health) > 0 ||
+      std::ranges::any_of(holdings, &Holding::leaving))
+    return std::nullopt;
+  for (const Holding& own : holdings) {
+    if (own.wanted_ranks <= std::ssize(own.seats) || own.alone) continue;
+    Demand demand{.threads = own.threads, .gpu = own.seats.front().gpu.has_value()};
+    demand.ranks = std::min(own.wanted_ranks, room(up, {}, demand));
+    Holdings others = holdings;
+    std::erase_if(others, [&](const Holding& other) { return other.run == own.run; });
+    if (demand.ranks > std::ssize(own.seats) && !place(up, others, demand, false).empty())
+      return own.run;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 Schedule schedule(const Hosts& hosts, Holdings holdings, std::vector<Demand> queue) {
@@ -157,6 +176,8 @@ Schedule schedule(const Hosts& hosts, Holdings holdings, std::vector<Demand> que
     first_waiting.emplace(demand.gpu, demand.run);
     if (alone) first_waiting.emplace(true, demand.run);
   }
+  if (const auto run = first_waiting.empty() ? choose_grower(hosts, up, holdings) : std::nullopt)
+    result.growing.push_back(*run);
   return result;
 }
 

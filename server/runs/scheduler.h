@@ -40,11 +40,15 @@ struct Holding {
   bool leaving = false;
   // It is on its way into Slurm's queue.
   bool unlisted = false;
+  // What it asked for, which is more than its seats if a host was lost.
+  int wanted_ranks = 0;
 };
 
 struct Schedule {
   std::vector<Holding> starts;
   std::vector<std::string> preempted;
+  // Live runs that should save and start again, since there is room for more of their ranks.
+  std::vector<std::string> growing;
   // Why each of the other queued runs waits.
   std::map<std::string, std::string> reasons;
 };

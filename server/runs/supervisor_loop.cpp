@@ -46,6 +46,8 @@ Holding holding_of(const v1::StoredRun& record) {
   holding.alone = record.launch().alone();
   holding.leaving = record.launch().stop() != v1::Launch::STOP_NONE;
   holding.unlisted = record.launch().has_slurm_job() && record.launch().slurm_job() == 0;
+  // A run that is still starting may be about to fail, on a host that has just been lost.
+  if (record.run().state() == v1::Run::running) holding.wanted_ranks = demand.ranks;
   return holding;
 }
 
@@ -227,14 +229,17 @@ void Supervisor::follow_schedule() {
     if (active.seconds_held > 0 && active.record.run().state() == v1::Run::queued)
       active.record.mutable_run()->set_waiting_reason(active.held_for);
   }
-  for (const std::string& id : plan.preempted) {
+  const auto pause = [&](const std::string& id, bool grows) {
     Active& active = active_.at(id);
-    if (!active.record.has_launch()) continue;
-    spdlog::info("run {}: pausing for a higher priority", id);
+    if (!active.record.has_launch()) return;
+    spdlog::info("run {}: pausing {}", id, grows ? "to take more ranks" : "for a higher priority");
     active.record.mutable_launch()->set_stop(v1::Launch::STOP_PREEMPT);
+    active.record.mutable_launch()->set_grows(grows);
     active.record.mutable_run()->set_state(v1::Run::pausing);
     try_to_store(active);
-  }
+  };
+  for (const std::string& id : plan.preempted) pause(id, false);
+  for (const std::string& id : plan.growing) pause(id, true);
 }
 
 void Supervisor::launch(Active& active, const Holding& holding) {
@@ -286,6 +291,7 @@ v1::Attempt Supervisor::describe_attempt(const v1::StoredRun& record) const {
   attempt.set_data_digest(record.data_digest());
   attempt.set_has_saved(has_saved(record));
   attempt.set_origin_fingerprint(record.origin_fingerprint());
+  attempt.set_partial_sums(record.partial_sums());
   attempt.set_forked(run.has_forked_from());
   *attempt.mutable_places() = record.launch().places();
   attempt.set_daemon_home(home_.root());

@@ -8,6 +8,7 @@
 
 #include "common/daemon_home.h"
 #include "server/launch/diagnosis.h"
+#include "server/slurm/slurm_request.h"
 
 namespace muond {
 namespace {
@@ -46,6 +47,15 @@ std::optional<v1::Failure> verdict_on(const SlurmQueue::Job& job) {
   return preempted;
 }
 
+// muond's own request for memory must fail no job that would have run without it.
+v1::Failure without_memory(const std::string& cause) {
+  v1::Failure again = failure(
+      cause + "; going on without asking for the memory that the plan predicts", /*retry=*/true);
+  again.set_preempted(true);
+  again.set_cause(v1::Failure::OUT_OF_MEMORY);
+  return again;
+}
+
 // Only squeue's listing proves that there is a job, since sbatch may fail or be killed after Slurm
 // has taken it. The job is found by its name, which no other attempt has.
 class SlurmLauncher final : public Launcher {
@@ -61,6 +71,9 @@ class SlurmLauncher final : public Launcher {
         id_(record.launch().slurm_job()),
         submitted_(id_ != 0) {
     sbatch_.insert(sbatch_.begin(), "sbatch");
+    const std::optional<std::string> memory = sbatch_memory(config, record);
+    asks_for_memory_ = memory.has_value();
+    if (memory) sbatch_.push_back(*memory);
     sbatch_.insert(sbatch_.end(), config.sbatch_args().begin(), config.sbatch_args().end());
     // These come last, so that they override the config's arguments.
     sbatch_.insert(
@@ -115,6 +128,7 @@ class SlurmLauncher final : public Launcher {
 
   Status without_job() {
     if (submitted_ || stopping_) return {Phase::kGone, "its Slurm job ended", std::nullopt, true};
+    if (!refusal_.empty() && asks_for_memory_) return {Phase::kGone, "", without_memory(refusal_)};
     if (!refusal_.empty()) return {Phase::kGone, "", failure(refusal_, false)};
     errand_.emplace(children_, sbatch_, kSlurmDeadlineSeconds);
     return without_news();
@@ -124,6 +138,8 @@ class SlurmLauncher final : public Launcher {
     if (std::exchange(id_, job.id) != job.id) spdlog::info("{} is Slurm job {}", name_, id_);
     submitted_ = true;
     const std::string text = fmt::format("Slurm job {} is {}", id_, job.state);
+    if (job.state == "OUT_OF_MEMORY" && asks_for_memory_)
+      return {Phase::kGone, "", without_memory(text), true};
     if (std::ranges::count(kFinalStates, job.state) > 0) {
       return {Phase::kGone, fmt::format("Slurm job {} ended as {}", id_, job.state),
               verdict_on(job), true};
@@ -152,6 +168,7 @@ class SlurmLauncher final : public Launcher {
   std::int64_t ticket_;
   std::int64_t id_;
   bool submitted_;
+  bool asks_for_memory_ = false;
   bool stopping_ = false;
   std::optional<Errand> errand_;
   std::string refusal_;
@@ -159,21 +176,6 @@ class SlurmLauncher final : public Launcher {
 };
 
 }  // namespace
-
-std::vector<std::string> sbatch_resources(const v1::Slurm& config, const v1::Resources& resources) {
-  std::vector<std::string> words{fmt::format("--ntasks={}", resources.ranks()),
-                                 fmt::format("--cpus-per-task={}", resources.threads_per_rank())};
-  if (resources.device() != "cuda") return words;
-  // GPUs are asked for by node, since GPUs that are tied to tasks would be hidden from all but one
-  // of mpirun's ranks.
-  const int most = std::max(1, config.gpus_per_node());
-  const int nodes = (resources.ranks() + most - 1) / most;
-  const int per_node = (resources.ranks() + nodes - 1) / nodes;
-  words.insert(words.end(),
-               {fmt::format("--nodes={}", nodes), fmt::format("--ntasks-per-node={}", per_node),
-                fmt::format("--gres=gpu:{}", per_node)});
-  return words;
-}
 
 std::unique_ptr<Launcher> make_slurm_launcher(const v1::Slurm& config, const v1::StoredRun& record,
                                               RunFolder folder, SlurmQueue& queue,

@@ -15,8 +15,4 @@ namespace muond {
                                                             RunFolder folder, SlurmQueue& queue,
                                                             Children& children);
 
-// What a run asks of sbatch.
-[[nodiscard]] std::vector<std::string> sbatch_resources(const v1::Slurm& config,
-                                                        const v1::Resources& resources);
-
 }  // namespace muond

@@ -3,12 +3,16 @@ autocast, fused AdamW and torch.optim.Muon, with peft for LoRA.
 
     baseline.py JOB_JSON STEPS
 
+The job's own key `peer` may give `namespaces`, the network namespace of each rank, and `fsdp`, for
+FSDP2 in the place of DDP.
+
 Each line of input names what to compile: any of `model` and `muon`. It answers with a line of the
 median `step_ms` and `optimizer_ms`, as muond defines them, and the peak memory so far.
 """
 
 import contextlib
 import json
+import os
 import resource
 import statistics
 import sys
@@ -18,6 +22,7 @@ import time
 import torch
 import transformers
 from torch import distributed
+from torch.distributed.fsdp import fully_shard
 
 from support import peer_muon
 
@@ -62,17 +67,23 @@ class Trainer:
         self.device, ranks = job["resources"]["device"], job["resources"]["ranks"]
         with torch.device(self.device):
             self.model = Either(build(job["model"]))
+        self.is_sharded = job.get("peer", {}).get("fsdp", False)
+        if self.is_sharded:
+            # It gathers the weights once a step, which is its least traffic.
+            for part in (*self.model.model.model.layers, self.model):
+                fully_shard(part, reshard_after_forward=False)
         trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         hidden = {
             name
             for name, p in trained.items()
             if p.dim() > 1 and (".layers." in name or ".h." in name) and "mlp.gate." not in name
         }
-        self.muon = peer_muon.Muon([p for name, p in trained.items() if name in hidden])
+        matrices = [p for name, p in trained.items() if name in hidden]
+        self.muon = (torch.optim.Muon if self.is_sharded else peer_muon.Muon)(matrices)
         rest = [p for name, p in trained.items() if name not in hidden]
         self.adamw = torch.optim.AdamW([{"params": rest}], fused=True)
         self.wrapped = self.model
-        if ranks > 1:
+        if ranks > 1 and not self.is_sharded:
             self.wrapped = torch.nn.parallel.DistributedDataParallel(
                 self.model, gradient_as_bucket_view=True
             )
@@ -87,7 +98,11 @@ class Trainer:
         start = self.now()
         shape = (self.training["micro_batch_size"], self.length)
         for index in range(self.batches):
-            waits = self.wrapped is not self.model and index + 1 < self.batches
+            is_last = index + 1 == self.batches
+            if self.is_sharded:
+                self.model.set_requires_gradient_sync(is_last)
+                self.model.set_reshard_after_backward(is_last)
+            waits = self.wrapped is not self.model and not is_last
             with self.wrapped.no_sync() if waits else contextlib.nullcontext():
                 is_bf16 = self.training.get("precision") == "bf16"
                 with torch.autocast(self.device, torch.bfloat16, enabled=is_bf16):
@@ -96,7 +111,7 @@ class Trainer:
                 (loss / self.batches).backward()
         reduced = self.now()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.training["max_grad_norm"])
-        self.muon.step("muon" in compiled)
+        self.muon.step() if self.is_sharded else self.muon.step("muon" in compiled)
         self.adamw.step()
         self.model.zero_grad()
         end = self.now()
@@ -123,6 +138,10 @@ def measure(trainer, compiled, steps):
 def serve(rank, job, steps, meeting_place, orders):
     torch.set_num_threads(1)
     torch.compiler.config.recompile_limit = 64
+    if namespaces := job.get("peer", {}).get("namespaces"):
+        with open(f"/run/netns/{namespaces[rank]}") as namespace:
+            os.setns(namespace)
+        os.environ["GLOO_SOCKET_IFNAME"] = "cable"
     distributed.init_process_group(
         "gloo", f"file://{meeting_place}/store", rank=rank, world_size=job["resources"]["ranks"]
     )

@@ -71,7 +71,7 @@ def muond_step(weights, gradients, with_muon):
     lane = list(gradients.values())
 
     def step():
-        rank.optimizer.add_round(lane, 1)
+        rank.optimizer.add_round(lane)
         rank.optimizer.step(*rank.rates)
 
     return step

@@ -1,4 +1,8 @@
-"""Kills, freezes and failing file calls at random. The run is then held against a clean one."""
+"""Kills, freezes and failing file calls at random. The run is then held against a clean one.
+
+With --hosts, the ranks are in that many network namespaces, which are also cut off, lost and
+brought back. That needs root.
+"""
 
 import argparse
 import contextlib
@@ -15,8 +19,10 @@ import yaml
 
 from support.daemon import ROOT, TINY_JOB, changed, eventually, processes_of, temporary_daemon
 from support.faults import ERRORS, with_faults
+from support.network import Hosts
 
 STALL_SECONDS = 1
+MOST_IN_A_BURST = 30
 BLOWS = [
     (victim, blow)
     for victim in ("rank", "launcher", "daemon")
@@ -109,6 +115,61 @@ def soak(daemon, faults, seed):
             )
 
     control.step_microseconds = 0
+    hold_against_a_clean_run(daemon, job, run_id, dealt)
+
+
+def lose_host(hosts, host, run_id):
+    """As a power cut does: the link goes, and then all that the run has there."""
+    hosts.set_link(host, "down")
+    namespace = os.stat(f"/run/netns/{hosts.names[host]}").st_ino
+    for pid in processes_of(run_id):
+        with contextlib.suppress(OSError):
+            if os.stat(f"/proc/{pid}/ns/net").st_ino == namespace:
+                os.kill(pid, signal.SIGKILL)
+
+
+def soak_hosts(daemon, hosts, faults, seed):
+    """Faults come in bursts, so most meet a run that is starting, shrinking or growing."""
+    draw, count = random.Random(seed), len(hosts.names)
+    daemon.configure(hosts.config(daemon.folder, cpus=1))
+    daemon.start(prefix=hosts.inside(0))
+    keys = {"ranks": count, "min_ranks": 1, "stall_seconds": STALL_SECONDS, "device": "cpu"}
+    keys["max_restarts"] = 10 * faults
+    job = changed(TINY_JOB, {"training.steps": 10**6, "checkpoint.every": 7, "resources": keys})
+    run_id, dealt, down = daemon.submit(job), Counter(), set()
+
+    def deal():
+        host = draw.randrange(1, count)
+        kind = draw.choice(["host lost", "link cut", "link flapped", "rank", "launcher", "daemon"])
+        if kind in ("rank", "launcher", "daemon"):
+            dealt[f"{kind} killed"] += strike(daemon, run_id, kind, signal.SIGKILL, draw)
+            if kind == "daemon":
+                daemon.start(prefix=hosts.inside(0))
+        elif host in down:
+            down.remove(host)
+            hosts.set_link(host, "up")
+        else:
+            dealt[kind] += 1
+            lose_host(hosts, host, run_id) if kind == "host lost" else hosts.set_link(host, "down")
+            if kind == "link flapped":
+                time.sleep(draw.uniform(0, 0.3))
+                hosts.set_link(host, "up")
+            else:
+                down.add(host)
+
+    while dealt.total() < faults:
+        live = daemon.training(run_id, daemon.json("inspect", run_id)["step"])
+        print(f"{dealt.total()} faults; step {live['step']} on {len(live['workers'])}", flush=True)
+        for _ in range(draw.randint(1, MOST_IN_A_BURST)):
+            deal()
+            time.sleep(draw.uniform(0, 0.2))
+    for host in down:
+        hosts.set_link(host, "up")
+    daemon.when(run_id, lambda run: len(run["workers"]) == count and run["state"] == "running")
+    hold_against_a_clean_run(daemon, job, run_id, dealt)
+
+
+def hold_against_a_clean_run(daemon, job, run_id, dealt):
     paused = daemon.json("pause", run_id)
     until = f"--until={paused['step'] + 10}"
     run = daemon.resume(paused, {}, until)
@@ -154,8 +215,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=1000, help="with 0, only the timings")
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--hosts", type=int)
     arguments = parser.parse_args()
-    with temporary_daemon() as daemon:
-        if arguments.faults > 0:
-            soak(daemon, arguments.faults, arguments.seed)
-        recovery_and_saving(daemon)
+    if arguments.hosts:
+        with Hosts(arguments.hosts) as hosts, temporary_daemon() as daemon:
+            soak_hosts(daemon, hosts, arguments.faults, arguments.seed)
+    else:
+        with temporary_daemon() as daemon:
+            if arguments.faults > 0:
+                soak(daemon, arguments.faults, arguments.seed)
+            recovery_and_saving(daemon)

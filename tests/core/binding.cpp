@@ -82,8 +82,10 @@ std::unique_ptr<Session> make_session(const std::vector<py::dict>& specs,
   const Reader read{sharding};
   read("layout", to.layout)("fixed_rows", to.fixed_rows);
   read("batch_elements", to.batch_elements)("buffer_elements", to.buffer_elements);
-  read("sharded_weights", to.residence.sharded_weights)("state_on_host",
-                                                        to.residence.state_on_host);
+  read("weights", to.residence.weights)("state_on_host", to.residence.state_on_host);
+  read("partial_sums", to.residence.partial_sums)("hosts", to.residence.hosts);
+  read("lanes", to.lanes)("stages", to.stages);
+  if (sharding.contains("reduces_in_bf16")) to.reduce_type = at::kBFloat16;
   return std::make_unique<Session>(specs_of(specs), to, comm, weights);
 }
 
@@ -113,6 +115,7 @@ void bind_communicators(py::module_& module) {
           },
           WithoutGil());
   module.def("thread_world", thread_world);
+  module.def("take_sent_bytes", take_sent_bytes);
   module.def(
       "nccl_world",
       [](Communicator& host, at::Device device, std::chrono::duration<double> timeout) -> Shared {
@@ -176,10 +179,28 @@ void bind_optimizer(py::module_& module) {
           WithoutGil())
       .def(
           "add_round",
-          [](Session& session, const std::vector<std::optional<at::Tensor>>& given, int lanes) {
-            session.add_round(or_undefined(given), lanes);
+          [](Session& session, const std::vector<std::optional<at::Tensor>>& given) {
+            session.add_round(or_undefined(given));
           },
           WithoutGil())
+      .def(
+          "give_round",
+          [](Session& session, const std::vector<std::optional<at::Tensor>>& given,
+             const std::vector<int>& chosen) { session.give_round(or_undefined(given), chosen); },
+          WithoutGil())
+      .def("own_lanes",
+           [](const Session& session, int rank) {
+             const LaneSchedule& schedule = session.plan().reduction.schedule;
+             std::vector<std::optional<int>> lanes(schedule.rounds());
+             for (int round = 0; round < schedule.rounds(); ++round)
+               lanes[round] = schedule.lane_of(rank, round);
+             return lanes;
+           })
+      .def("planned_bytes",
+           [](const Session& session, int rank) {
+             const RankCost cost = session.plan().costs(at::kFloat, false).at(rank);
+             return std::pair(cost.sent_bytes, cost.sent_away_bytes);
+           })
       .def(
           "step",
           [](Session& session, double muon, double adam) { return session.step({muon, adam}); },

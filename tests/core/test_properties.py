@@ -132,7 +132,7 @@ def test_topology_never_moves_a_bit(seed, device):
         partitions[index] = [end - start for start, end in pairwise(edges)]
     for sharding in (
         {"layout": "owner"},
-        {"layout": draw.choice(["owner", "rows"]), "sharded_weights": True},
+        {"layout": draw.choice(["owner", "rows"]), "weights": "sharded", "partial_sums": "all"},
         {"layout": "rows", "buffer_elements": 100},
         {"fixed_rows": partitions, "buffer_elements": 500},
     ):

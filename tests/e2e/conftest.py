@@ -1,6 +1,10 @@
+import contextlib
+import subprocess
+
 import pytest
 
 from support.daemon import TINY_JOB, Daemon, changed
+from support.network import Hosts
 
 
 @pytest.fixture(scope="session")
@@ -36,3 +40,16 @@ def long_job():
 @pytest.fixture(scope="session")
 def undisturbed(muond, long_job):
     return muond.trajectory(muond.train(changed(long_job, {"resources.ranks": 1})))
+
+
+@pytest.fixture
+def hosts():
+    """Two of them."""
+    with contextlib.ExitStack() as stack:
+        try:
+            made = stack.enter_context(Hosts(2))
+        except FileNotFoundError:
+            pytest.skip("the `ip` program is not installed")
+        except subprocess.CalledProcessError as error:
+            pytest.skip(f"network namespaces are not allowed here: {error.stderr}")
+        yield made

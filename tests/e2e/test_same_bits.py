@@ -19,6 +19,27 @@ def test_ranks_layouts_and_resumes_change_nothing(muond, precision):
     assert muond.trajectory(muond.resume(run, {"resources.ranks": 1})) == expected
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_hosts_and_the_keepers_of_sums_change_nothing(muond, own_muond, precision):
+    own_muond.env["MUOND_TEST_RANKS_PER_HOST"] = "2"
+    job = changed(TINY_JOB, {"training.batch_size": 14, "training.reduce_precision": precision})
+    whole = muond.train(job)
+    run = own_muond.train(changed(job, {"resources.ranks": 3}), "--until=4")
+    for until, ranks, weights, keeper in [
+        (8, 4, "sharded_per_host", "host"),
+        (12, 3, "sharded", "all"),
+        (16, 3, "sharded_per_host", "rank"),
+        (20, 4, "replicated", "host"),
+    ]:
+        keys = {"resources": {"ranks": ranks, "weights": weights, "partial_sums": keeper}}
+        run = own_muond.resume(run, keys, f"--until={until}")
+    assert own_muond.trajectory(run) == muond.trajectory(whole)
+    if precision == "bf16":
+        exact = muond.train(changed(job, {"training.reduce_precision": None}))
+        assert exact["fingerprint"] != whole["fingerprint"]
+        assert whole["loss"] == pytest.approx(exact["loss"], rel=1e-2)
+
+
 def test_adamw_with_fewer_lanes_than_micro_batches_or_ranks(muond):
     job = changed(
         TINY_JOB, {"training.optimizer": None, "training.muon": None, "training.lanes": 2}

@@ -9,6 +9,7 @@ import time
 import pytest
 
 from support.daemon import TINY_JOB, Daemon, changed, eventually, processes_of
+from support.network import listener
 from support.slurm import Slurm
 from support.tasks import task_job
 
@@ -105,6 +106,46 @@ def test_a_python_task_gives_the_local_bits(daemon, muond, tmp_path):
     job = task_job(tmp_path)
     run = daemon.train(changed(job, {"resources.ranks": 2}))
     assert run["slurm_job"] and daemon.trajectory(run) == muond.trajectory(muond.train(job))
+
+
+def test_a_job_asks_for_the_plans_memory_unless_the_config_does(slurm, daemon, tmp_path):
+    def asked(job):
+        run = daemon.train(job)
+        words = slurm.run("scontrol", "show", "job", run["slurm_job"]).split()
+        return next(word for word in words if word.startswith("MinMemory"))
+
+    (rank,) = daemon.json("plan", daemon.write(TINY_JOB))["ranks"]
+    assert asked(TINY_JOB) == f"MinMemoryCPU={int(1.5 * rank['memory_bytes'] / 2**20) + 1025}M"
+    assert asked(task_job(tmp_path)) == "MinMemoryCPU=100M"
+    daemon.ctl("shutdown")
+    configure(daemon, sbatch_args=["--mem=700M"])
+    assert asked(TINY_JOB) == "MinMemoryNode=700M"
+
+
+def test_a_job_runs_where_no_node_lists_that_much_memory(tmp_path):
+    with (
+        contextlib.closing(Slurm(tmp_path, megabytes=400)) as slurm,
+        contextlib.closing(Daemon(tmp_path / "daemon")) as daemon,
+    ):
+        slurm.open()
+        daemon.env |= slurm.variables
+        configure(daemon)
+        assert daemon.train(TINY_JOB)["restarts"] == 0
+
+
+def test_a_run_spans_two_nodes(hosts, tmp_path, long_job, undisturbed):
+    with (
+        contextlib.closing(Slurm(tmp_path, hosts)) as slurm,
+        contextlib.closing(Daemon(tmp_path / "daemon")) as daemon,
+    ):
+        slurm.open()
+        daemon.env |= slurm.variables
+        tcp = listener(tmp_path, f"{hosts.addresses[0]}:7070", tls=True)
+        daemon.configure({"launcher": "slurm", "slurm": {"poll_seconds": 0.3}, "tcp": tcp})
+        daemon.start(prefix=hosts.inside(0))
+        run = daemon.train(long_job)
+        assert sorted(worker["host"] for worker in run["last_workers"]) == sorted(slurm.nodes)
+        assert run["restarts"] == 0 and daemon.trajectory(run) == undisturbed
 
 
 def test_slurms_refusal_is_the_runs_error(daemon):

@@ -1,36 +1,16 @@
-import subprocess
 from pathlib import Path
 
 import pytest
 
-from support.daemon import TINY_JOB, Daemon, changed, eventually, is_running
-from support.network import TwoHosts, listener
+from support.daemon import TINY_JOB, Daemon, as_flags, changed, eventually, is_running
 from support.tasks import task_job
 
 
 @pytest.fixture
-def hosts():
-    hosts = TwoHosts()
-    try:
-        hosts.create()
-    except FileNotFoundError:
-        pytest.skip("the `ip` program is not installed")
-    except subprocess.CalledProcessError as error:
-        hosts.remove()
-        pytest.skip(f"network namespaces are not allowed here: {error.stderr}")
-    yield hosts
-    hosts.remove()
-
-
-@pytest.fixture
-def cluster(hosts, tmp_path):
-    daemon = Daemon(tmp_path, {
-        "hosts": [{"name": "localhost", "cpus": 1, "gpus": 0}, {"name": hosts.FAR, "cpus": 1}],
-        "launch_agent": hosts.agent(tmp_path),
-        "tcp": listener(tmp_path, f"{hosts.NEAR}:7070", tls=True),
-    })  # fmt: skip
+def cluster(hosts, tmp_path, request):
+    daemon = Daemon(tmp_path, hosts.config(tmp_path, cpus=getattr(request, "param", 1)))
     daemon.env["NCCL_DEBUG"] = "WARN"
-    daemon.start(prefix=["ip", "netns", "exec", hosts.near])
+    daemon.start(prefix=hosts.inside(0))
     yield daemon
     daemon.close()
 
@@ -40,9 +20,9 @@ def test_a_run_that_loses_a_host_goes_on_with_fewer_ranks(hosts, cluster, long_j
         changed(long_job, {"resources.min_ranks": 1, "resources.stall_seconds": 3})
     )
     live = cluster.when(run_id, lambda run: run["step"] > 30 and len(run["workers"]) == 2)
-    assert [worker["host"] for worker in live["workers"]] == ["localhost", hosts.FAR]
+    assert [worker["host"] for worker in live["workers"]] == ["localhost", hosts.addresses[1]]
     assert b"NCCL_DEBUG=WARN" in Path(f"/proc/{live['workers'][1]['pid']}/environ").read_bytes()
-    hosts.set_link("down")
+    hosts.set_link(1, "down")
 
     run = cluster.json("wait", run_id)
     assert run["restarts"] == 1
@@ -51,15 +31,53 @@ def test_a_run_that_loses_a_host_goes_on_with_fewer_ranks(hosts, cluster, long_j
     eventually(lambda: not is_running(live["workers"][1]["pid"]), "the lost rank to end itself")
 
     waiting = cluster.submit(changed(TINY_JOB, {"resources.ranks": 2}))
-    assert f"host {hosts.FAR} does not answer" in cluster.json("inspect", waiting)["waiting_reason"]
-    hosts.set_link("up")
+    assert (
+        f"host {hosts.addresses[1]} does not answer"
+        in cluster.json("inspect", waiting)["waiting_reason"]
+    )
+    hosts.set_link(1, "up")
     assert cluster.json("wait", waiting)["restarts"] == 0
+
+
+def test_a_run_grows_again_when_its_host_returns(hosts, cluster, muond, long_job):
+    job = changed(long_job, {"training.steps": 10**6, "resources.stall_seconds": 3})
+    hosts.set_link(1, "down")
+    eventually(lambda: not cluster.json("status")["hosts"][1]["reachable"])
+    run_id = cluster.submit(changed(job, {"resources.min_ranks": 1}))
+    assert len(cluster.training(run_id)["workers"]) == 1
+    hosts.set_link(1, "up")
+    grown = cluster.when(run_id, lambda run: len(run["workers"]) == 2)
+    assert "a lost host has returned" in grown["warnings"][-1] and grown["restarts"] == 0
+    cluster.training(run_id, past_step=grown["step"] + 10)
+    run = cluster.json("pause", run_id)
+    unbroken = muond.train(changed(job, {"resources.ranks": 1}), f"--until={run['step']}")
+    assert cluster.trajectory(run) == muond.trajectory(unbroken)
+
+
+@pytest.mark.parametrize("cluster", [2], indirect=True)
+@pytest.mark.parametrize("weights", ["replicated", "sharded_per_host"])
+def test_the_plan_has_the_bytes_on_the_wire(hosts, cluster, weights):
+    keys = {"model.hidden_size": 128, "model.intermediate_size": 512, "training.stats_every": 0}
+    keys |= {"resources.ranks": 4, "resources.weights": weights, "training.batch_size": 16}
+    job = changed(TINY_JOB, keys)
+
+    def sent(steps):
+        before = hosts.sent_bytes()
+        cluster.train(job, f"--set=training.steps={steps}")
+        return hosts.sent_bytes() - before
+
+    def planned(more):
+        plan = cluster.json("plan", cluster.write(job), *as_flags(more))
+        return sum(rank["sent_between_hosts_bytes"] for rank in plan["ranks"])
+
+    assert (sent(15) - sent(5)) / 10 == pytest.approx(planned({}), rel=0.05)
+    assert planned({"training.batch_size": 128}) == planned({})
 
 
 def test_a_python_task_gives_one_hosts_bits(hosts, cluster, muond, tmp_path):
     job = task_job(tmp_path)
     run = cluster.train(changed(job, {"resources.ranks": 2}))
-    assert [worker["host"] for worker in run["last_workers"]] == ["localhost", hosts.FAR]
+    assert [worker["host"] for worker in run["last_workers"]] == ["localhost", hosts.addresses[1]]
     assert cluster.trajectory(run) == muond.trajectory(muond.train(job))
 
 
@@ -67,4 +85,4 @@ def test_a_host_without_the_run_folder_is_named(hosts, cluster):
     hosts.agent(cluster.folder, before=f"mount -t tmpfs none {cluster.home}")
     run = cluster.train(changed(TINY_JOB, {"resources.ranks": 2}), status=1)
     assert (run["step"], run["restarts"]) == (0, 0)
-    assert f"rank 1 on host far cannot see {run['run_dir']}" in run["error"]
+    assert f"rank 1 on host host2 cannot see {run['run_dir']}" in run["error"]

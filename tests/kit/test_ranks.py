@@ -40,6 +40,17 @@ def test_1_2_and_3_ranks_give_one_fingerprint(muond, keys):
     assert muond.trajectory(muond.resume(paused, sharded)) == expected
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_hosts_of_2_and_1_ranks_give_one_fingerprint(muond, tmp_path, precision):
+    job = changed(JOB, {"training.batch_size": 14, "training.reduce_precision": precision})
+    with contextlib.closing(device_daemon(tmp_path, ranks=3)) as uneven:
+        uneven.env["MUOND_TEST_RANKS_PER_HOST"] = "2"
+        run = uneven.train(changed(job, {"resources.ranks": 3}), "--until=8")
+        run = uneven.resume(run, {"resources.weights": "sharded_per_host"})
+        found = uneven.trajectory(run)
+    assert found == muond.trajectory(muond.train(job))
+
+
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_lost_rank_costs_one_restart_and_no_bit(muond, blow):
     job = changed(JOB, {"training.steps": 300, "training.batch_size": 4, "checkpoint.every": 25})

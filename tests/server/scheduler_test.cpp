@@ -85,5 +85,16 @@ TEST(Schedule, ALostHostShrinksOnlyTheRunsThatAllowIt) {
             "checking host b");
 }
 
+TEST(Scheduler, ARunThatShrankGrowsOnlyIntoRoomThatItWouldGetAtOnce) {
+  const Holding shrunk{.run = "small", .seats = {2, Seat{"a", {}}}, .wanted_ranks = 5};
+  EXPECT_THAT(schedule(two_hosts(), {shrunk}, {}).growing, ElementsAre("small"));
+  EXPECT_THAT(schedule(two_hosts(), {shrunk, on_b("other", 0, 1)}, {}).growing,
+              ElementsAre("small"));
+  EXPECT_THAT(schedule(two_hosts(), {shrunk, on_b("other", 0, 2)}, {}).growing, IsEmpty());
+  EXPECT_THAT(schedule(two_hosts(), {shrunk}, {{"waiting", 0, 6}}).growing, IsEmpty());
+  for (const HostHealth health : {HostHealth::kDown, HostHealth::kUnknown})
+    EXPECT_THAT(schedule(two_hosts(health), {shrunk}, {}).growing, IsEmpty());
+}
+
 }  // namespace
 }  // namespace muond

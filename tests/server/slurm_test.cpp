@@ -2,7 +2,7 @@
 
 #include "server/launch/hosts.h"
 #include "server/runs/scheduler.h"
-#include "server/slurm/slurm_launcher.h"
+#include "server/slurm/slurm_request.h"
 
 namespace muond {
 namespace {

@@ -25,6 +25,8 @@ _ENUMS = {
     "to": ["muon", "adamw", "adam", "frozen"],
     "role": ["undeclared", "hidden", "convolution", "embedding", "head", "norm", "bias", "router"],
     "layout": ["owner", "rows"],
+    "weights": ["replicated", "sharded_per_host", "sharded"],
+    "partial_sums": ["rank", "host", "all"],
 }
 
 
@@ -60,7 +62,9 @@ def specs_of(weights):
 class Rank:
     """One rank's optimizer over `weights`, a dict of tensors that it copies."""
 
-    def __init__(self, comm, weights, muon, adamw=None, routes=(), dtype=torch.float32, **sharding):
+    def __init__(
+        self, comm, weights, /, muon, adamw=None, routes=(), dtype=torch.float32, **sharding
+    ):
         self.comm, self.names = comm, list(weights)
         self.weights = [torch.empty_like(w, dtype=dtype) for w in weights.values()]
         self.optimizer = muond_core.Session(
@@ -69,7 +73,7 @@ class Rank:
             routing(muon, routes),
             comm,
             self.weights,
-            _encoded(sharding),
+            _encoded({"lanes": 1} | sharding),
         )
         muon, adamw = with_defaults(muon, adamw or {})
         self.rates = muon["lr"], adamw["lr"] / (muon.get("lr_adjust") or 1)
@@ -77,11 +81,8 @@ class Rank:
 
     def step(self, lanes):
         """`lanes` has a dict of gradients for each lane of the step."""
-        rank, world = self.comm.rank, self.comm.world_size
-        for first in range(0, len(lanes), world):
-            lanes_now = lanes[first : first + world]
-            own = [lanes_now[rank].get(n) for n in self.names] if rank < len(lanes_now) else []
-            self.optimizer.add_round(own, len(lanes_now))
+        for lane in self.optimizer.own_lanes(self.comm.rank):
+            self.optimizer.add_round([] if lane is None else list(map(lanes[lane].get, self.names)))
         return self.optimizer.step(*self.rates)
 
     def published(self):
@@ -107,13 +108,15 @@ def in_threads(work, comms):
         return list(pool.map(work, comms))
 
 
-def train(weights, steps, muon, ranks=1, **options):
+def train(weights, /, steps, muon, ranks=1, **options):
     """Runs `steps`, each a dict of gradients or a list of them by lane, on ranks in threads."""
 
     def one_rank(comm):
         torch.set_num_threads(1)
-        rank = Rank(comm, weights, muon, **options)
-        history = [(rank.step(s if isinstance(s, list) else [s]), rank.published()) for s in steps]
+        by_lane = [step if isinstance(step, list) else [step] for step in steps]
+        (lanes,) = set(map(len, by_lane)) or {1}
+        rank = Rank(comm, weights, muon, lanes=lanes, **options)
+        history = [(rank.step(step), rank.published()) for step in by_lane]
         return rank, history
 
     results = in_threads(one_rank, muond_core.thread_world(ranks))

@@ -1,5 +1,6 @@
-"""Listeners, and two hosts as network namespaces."""
+"""Listeners, and hosts as network namespaces."""
 
+import json
 import os
 import socket
 import subprocess
@@ -46,55 +47,79 @@ def listener(folder, address, tls):
     return tcp
 
 
-def _ip(*words):
-    subprocess.run(["ip", *words], check=True, capture_output=True, text=True)
+def _run(command):
+    return subprocess.run(command.split(), check=True, capture_output=True, text=True).stdout
 
 
-class TwoHosts:
-    """Two namespaces joined by one cable, and by nothing to any other network."""
+class Hosts:
+    """Namespaces with a cable each to one switch, and none to any other network.
 
-    NEAR, FAR = "10.77.0.1", "10.77.0.2"
+    The first is the daemon's.
+    """
 
-    def __init__(self):
-        self.near, self.far = (f"muond-{os.getpid()}-{name}" for name in ("near", "far"))
+    def __init__(self, count):
+        self._prefix = f"muond-{os.getpid()}"
+        self.names = [f"{self._prefix}-{number + 1}" for number in range(count)]
+        self.addresses = [f"10.77.0.{number + 1}" for number in range(count)]
 
-    def create(self):
-        for name in (self.near, self.far):
-            _ip("netns", "add", name)
-        _ip(
-            "-n",
-            self.near,
-            "link",
-            "add",
-            "cable",
-            "type",
-            "veth",
-            "peer",
-            "name",
-            "cable",
-            "netns",
-            self.far,
-        )
-        for name, address in ((self.near, self.NEAR), (self.far, self.FAR)):
-            _ip("-n", name, "address", "add", f"{address}/24", "dev", "cable")
-            _ip("-n", name, "link", "set", "lo", "up")
-            _ip("-n", name, "link", "set", "cable", "up")
+    def __enter__(self):
+        switch = f"ip -n {self._prefix}-0"
+        try:
+            _run(f"ip netns add {self._prefix}-0")
+            _run(f"{switch} link add switch up type bridge")
+            for port, (name, address) in enumerate(zip(self.names, self.addresses, strict=True)):
+                _run(f"ip netns add {name}")
+                _run(f"{switch} link add port{port} type veth peer name cable netns {name}")
+                _run(f"{switch} link set port{port} master switch up")
+                _run(f"ip -n {name} address add {address}/24 dev cable")
+                _run(f"ip -n {name} link set lo up")
+                _run(f"ip -n {name} link set cable up")
+        except subprocess.CalledProcessError:
+            self.__exit__()
+            raise
+        return self
 
-    def remove(self):
-        for name in (self.near, self.far):
+    def __exit__(self, *_):
+        for name in (*self.names, f"{self._prefix}-0"):
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)
 
-    def set_link(self, state):
-        _ip("-n", self.far, "link", "set", "cable", state)
+    def inside(self, host):
+        """What goes before a command."""
+        return ["ip", "netns", "exec", self.names[host]]
+
+    def set_link(self, host, state):
+        _run(f"ip -n {self.names[host]} link set cable {state}")
+
+    def limit(self, bytes_a_second):
+        """Of what each host sends. None lifts it."""
+        shape = f"tbf rate {bytes_a_second or 0:.0f}bps burst 256k latency 50ms"
+        for name in self.names:
+            _run(
+                f"tc -n {name} qdisc replace dev cable root {shape if bytes_a_second else 'pfifo'}"
+            )
+
+    def sent_bytes(self):
+        links = (json.loads(_run(f"ip -n {name} -j -s link show cable")) for name in self.names)
+        return sum(link[0]["stats64"]["tx"]["bytes"] for link in links)
 
     def agent(self, folder, before=":"):
         """Stands in for ssh: it fails while the cable is out, and passes on no environment."""
         path = Path(folder) / "agent"
         path.write_text(f"""#!/bin/sh
-ip -n {self.far} link show cable | grep -q 'state UP' || exit 255
+number=${{1##*.}}
+ip -n {self._prefix}-$number link show cable | grep -q 'state UP' || exit 255
 shift
-exec env -i PATH="$PATH" HOME="$HOME" ip netns exec {self.far} \\
-  unshare --uts sh -c "hostname far; {before}; $*"
+exec env -i PATH="$PATH" HOME="$HOME" ip netns exec {self._prefix}-$number \\
+  unshare --uts sh -c "hostname host$number; {before}; $*"
 """)
         path.chmod(0o755)
         return str(path)
+
+    def config(self, folder, cpus):
+        """A daemon's, with that many slots on each host."""
+        names = ["localhost", *self.addresses[1:]]
+        return {
+            "hosts": [{"name": name, "cpus": cpus, "gpus": 0} for name in names],
+            "launch_agent": self.agent(folder),
+            "tcp": listener(folder, f"{self.addresses[0]}:7070", tls=True),
+        }

@@ -1,4 +1,4 @@
-"""A one-node Slurm of its own, from Debian's packages, with nothing outside its folder."""
+"""A Slurm of its own, from Debian's packages, with nothing outside its folder."""
 
 import os
 import socket
@@ -10,19 +10,20 @@ from support.network import free_address
 
 CONFIG = """
 ClusterName=test
-SlurmctldHost={host}(127.0.0.1)
+SlurmctldHost={host}({address})
 SlurmctldPort={controller_port}
 SlurmdPort={node_port}
 CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 AuthInfo=socket={folder}/munge.socket
 SlurmUser=root
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
+SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=100
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 SlurmdParameters=config_overrides
 PreemptType=preempt/partition_prio
@@ -30,20 +31,29 @@ PreemptMode=CANCEL
 MessageTimeout=2
 KillWait=2
 ReturnToService=2
-NodeName={host} NodeAddr=127.0.0.1 CPUs=4
-PartitionName=main Nodes={host} Default=YES
-PartitionName=urgent Nodes={host} PriorityTier=2
+{nodes}
+PartitionName=main Nodes=ALL Default=YES
+PartitionName=urgent Nodes=ALL PriorityTier=2
 """
 
 
 class Slurm:
-    def __init__(self, folder):
+    """One node of 4 CPUs, or with `hosts`, one of a single CPU on each."""
+
+    def __init__(self, folder, hosts=None, megabytes=16000):
         self.folder, self.processes = Path(folder), {}
         self.host = socket.gethostname().partition(".")[0]
         self.variables = {"SLURM_CONF": str(self.folder / "slurm.conf")}
+        addresses = hosts.addresses if hosts else ["127.0.0.1"]
+        self.nodes = [self.host, *(f"node{number}" for number in range(1, len(addresses)))]
+        self._inside = hosts.inside if hosts else lambda _: []
+        nodes = "\n".join(
+            f"NodeName={name} NodeAddr={address} CPUs={1 if hosts else 4} RealMemory={megabytes}"
+            for name, address in zip(self.nodes, addresses, strict=True)
+        )
         ports = {f"{who}_port": free_address().split(":")[1] for who in ("controller", "node")}
         (self.folder / "slurm.conf").write_text(
-            CONFIG.format(host=self.host, folder=folder, **ports)
+            CONFIG.format(host=self.host, address=addresses[0], nodes=nodes, folder=folder, **ports)
         )
         (self.folder / "munge.key").write_bytes(os.urandom(64))
         (self.folder / "munge.key").chmod(0o600)
@@ -54,14 +64,17 @@ class Slurm:
         self.start("munged", "--foreground", "--force", *flags)
         eventually((self.folder / "munge.socket").exists, "munged")
         self.start("slurmctld", "-D")
-        self.start("slurmd", "-D")
-        eventually(lambda: self.run("sinfo", "-h", "-o%T", check=False) == "idle", "Slurm's node")
+        for node in range(len(self.nodes)):
+            self.start("slurmd", "-D", node=node)
+        eventually(lambda: self.run("sinfo", "-h", "-o%T", check=False) == "idle", "Slurm's nodes")
 
-    def start(self, program, *flags):
-        with (self.folder / f"{program}.log").open("a") as log:
-            self.processes[program] = subprocess.Popen(
-                [f"/usr/sbin/{program}", *flags], env=os.environ | self.variables,
-                stdout=log, stderr=log,
+    def start(self, program, *flags, node=0):
+        name = f"{program}{node or ''}"
+        renamed = ["unshare", "--uts", "sh", "-c", f'hostname {self.nodes[node]}; exec "$@"', "-"]
+        with (self.folder / f"{name}.log").open("a") as log:
+            self.processes[name] = subprocess.Popen(
+                [*self._inside(node), *renamed * bool(node), f"/usr/sbin/{program}", *flags],
+                env=os.environ | self.variables, stdout=log, stderr=log,
             )  # fmt: skip
 
     def stop(self, program):
@@ -75,8 +88,8 @@ class Slurm:
 
     def run(self, *words, check=True):
         done = subprocess.run(
-            list(map(str, words)), env=os.environ | self.variables, cwd=self.folder,
-            capture_output=True, text=True,
+            [*self._inside(0), *map(str, words)], env=os.environ | self.variables,
+            cwd=self.folder, capture_output=True, text=True,
         )  # fmt: skip
         assert not check or done.returncode == 0, done.stderr
         return done.stdout.strip()

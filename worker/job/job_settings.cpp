@@ -109,14 +109,31 @@ Schedules schedules_of(const v1::Job& job) {
   return schedules;
 }
 
-SessionSettings session_settings(const v1::Job& job, NsHardware hardware) {
-  SessionSettings settings{
-      optimizer_settings(job),
-      routing_settings(job),
-      hardware,
-      job.resources().layout() == "rows" ? Layout::kRows : Layout::kOwner,
-      {job.resources().weights() == "sharded", job.training().optimizer_cpu_offload()}};
+Lanes lanes_of(const v1::Job& job) {
+  if (!job.has_data()) return {};
+  return {job.training().lanes(), job.training().batch_size() / job.training().micro_batch_size()};
+}
+
+SessionSettings session_settings(const v1::Job& job, const Workload& workload,
+                                 const v1::Placement& placement, NsHardware hardware) {
+  const v1::Resources& resources = job.resources();
+  SessionSettings settings{optimizer_settings(job), routing_settings(job), hardware,
+                           resources.layout() == "rows" ? Layout::kRows : Layout::kOwner};
+  Residence& residence = settings.residence;
+  if (resources.weights() == "sharded") residence.weights = Copies::kOne;
+  if (resources.weights() == "sharded_per_host") residence.weights = Copies::kOnEachHost;
+  residence.state_on_host = job.training().optimizer_cpu_offload();
+  const std::string& team = placement.partial_sums();
+  // A run that an older muond took in has made no choice.
+  if (team == "all" || (team.empty() && residence.has_sharded_weights()))
+    residence.partial_sums = Team::kAll;
+  if (team == "host") residence.partial_sums = Team::kHost;
+  residence.hosts.assign(placement.ranks_by_host().begin(), placement.ranks_by_host().end());
+
   if (job.training().has_ema()) settings.average_decay = job.training().ema().decay();
+  settings.lanes = lanes_of(job).count;
+  if (job.training().reduce_precision() == "bf16") settings.reduce_type = at::kBFloat16;
+  settings.stages = workload.stages();
   return settings;
 }
 

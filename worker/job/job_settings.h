@@ -1,8 +1,9 @@
 #pragma once
 
 #include "core/session_plan.h"
+#include "models/lane_runner.h"
 #include "muond/schedule.h"
-#include "muond/v1/job.pb.h"
+#include "muond/v1/plan.pb.h"
 
 namespace muond {
 
@@ -14,7 +15,9 @@ struct Schedules {
 };
 
 [[nodiscard]] OptimizerSettings optimizer_settings(const v1::Job& job);
-[[nodiscard]] SessionSettings session_settings(const v1::Job& job, NsHardware hardware);
+[[nodiscard]] Lanes lanes_of(const v1::Job& job);
+[[nodiscard]] SessionSettings session_settings(const v1::Job& job, const Workload& workload,
+                                               const v1::Placement& placement, NsHardware hardware);
 [[nodiscard]] Schedules schedules_of(const v1::Job& job);
 
 }  // namespace muond

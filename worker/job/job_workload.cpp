@@ -167,11 +167,6 @@ std::unique_ptr<Workload> make_workload(const v1::Job& job, const fs::path& code
   return make_language_workload(language_spec(job));
 }
 
-Lanes lanes_of(const v1::Job& job) {
-  if (!job.has_data()) return {};
-  return {job.training().lanes(), job.training().batch_size() / job.training().micro_batch_size()};
-}
-
 at::ScalarType weight_type_of(const v1::Job& job) {
   // A Python model keeps FP32 weights, and computes under autocast.
   return job.training().precision() == "bf16" && !job.model().has_python() ? at::kBFloat16

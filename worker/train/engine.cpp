@@ -29,7 +29,8 @@ void check_built_alike(const Workload& workload, const Buffers& buffers, Communi
 }  // namespace
 
 Engine::Engine(const v1::Job& job, const Workload& workload, v1::Environment environment,
-               at::Device device, Communicator& host, Communicator& device_comm)
+               at::Device device, Communicator& host, Communicator& device_comm,
+               const v1::Placement& placement)
     : job_(job),
       workload_(workload),
       data_digest_(workload.data_digest()),
@@ -43,16 +44,18 @@ Engine::Engine(const v1::Job& job, const Workload& workload, v1::Environment env
       rehearses_(workload.runs_users_code() &&
                  (device.is_cpu() || job.training().deterministic())) {
   if (workload.runs_users_code()) check_built_alike(workload, buffers_, host);
-  const SessionSettings settings = session_settings(job, hardware_of(environment_));
+  const SessionSettings settings =
+      session_settings(job, workload, placement, hardware_of(environment_));
   for (const ParameterSpec& spec : workload.parameters()) {
     weights_.push_back(at::empty(spec.shape, at::device(device).dtype(weight_type_of(job))));
-    if (settings.residence.sharded_weights) free_storage(weights_.back());
+    if (settings.residence.has_sharded_weights()) free_storage(weights_.back());
   }
   session_ = std::make_unique<Session>(workload.parameters(), settings, device_comm_, weights_);
   for (std::size_t index = 0; const Parameter& parameter : session_->parameters()) {
     weights_[index++].set_requires_grad(parameter.route != Route::kFrozen);
   }
-  lanes_ = std::make_unique<LaneRunner>(lanes_of(job), workload, weights_, *session_, host);
+  lanes_ = std::make_unique<LaneRunner>(lanes_of(job).micro_batches, workload, weights_, *session_,
+                                        host);
   if (const double flops = workload.flops(weights_) * lanes_of(job).micro_batches; flops > 0)
     ms_at_peak_ = 1000 * flops / exact_total(host, std::array{peak_flops(job, device)});
 }

@@ -35,7 +35,8 @@ class Engine {
   // `host` moves CPU tensors and `device_comm` those on `device`; they may be one. Both outlive the
   // engine, as does `workload`.
   Engine(const v1::Job& job, const Workload& workload, v1::Environment environment,
-         at::Device device, Communicator& host, Communicator& device_comm);
+         at::Device device, Communicator& host, Communicator& device_comm,
+         const v1::Placement& placement = {});
 
   // Call once, before the others. A checkpoint that needs its base gets it from the workload.
   void start_from(StartingPoint& start);

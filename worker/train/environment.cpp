@@ -30,7 +30,7 @@ void remove_openmp_registration() {
 void prepare_process(const v1::Job& job, c10::Device device) {
   at::set_num_threads(job.resources().threads_per_rank());
   remove_openmp_registration();
-  if (job.resources().weights() == "sharded") {
+  if (job.resources().weights().starts_with("sharded")) {
     // Layers that come and go would leave the heap full of holes.
     mallopt(M_MMAP_THRESHOLD, 1 << 20);
   } else {

@@ -56,17 +56,16 @@ void add_ranks(v1::Plan& plan, const SessionPlan& session, const Workload& workl
   const v1::Job& job = plan.job();
   const bool on_gpu = session.settings.hardware == NsHardware::kGpu;
   const bool measures = job.training().stats_every() > 0;
-  const int lanes = lanes_of(job).count;
-  const int ranks = session.shards.world_size;
-  const LaneRunner::Bytes whole =
-      LaneRunner::bytes(workload, session, weight_type_of(job), measures);
+  const LaneSchedule& schedule = session.reduction.schedule;
+  const LaneRunner::Bytes whole = LaneRunner::bytes(workload, session, lanes_of(job).micro_batches,
+                                                    weight_type_of(job), measures);
   const ShardPlan& shards = session.shards;
   const ByRank frozen_in_fp32 = shards.by_rank([&](const Piece& piece) {
     const bool is_frozen = !shards.tensors[piece.tensor].trainable;
     return is_frozen && weight_type_of(job) != at::kFloat ? shards.elements(piece) * kFloatBytes
                                                           : 0;
   });
-  for (int rank = 0; RankCost cost : session.costs(lanes, weight_type_of(job), measures)) {
+  for (int rank = 0; RankCost cost : session.costs(weight_type_of(job), measures)) {
     const std::int64_t snapshot =
         cost.state_bytes + (workload.starts_in_bf16() ? frozen_in_fp32[rank] : 0);
     // Frozen weights that BF16 would round have masters after all.
@@ -76,33 +75,77 @@ void add_ranks(v1::Plan& plan, const SessionPlan& session, const Workload& workl
     }
     v1::RankPlan& row = *plan.add_ranks();
     row.set_rank(rank);
-    row.set_lanes((lanes + ranks - 1 - rank++) / ranks);
+    row.set_host(shards.hosts.of(rank));
+    row.set_lanes(schedule.count_of(rank++));
     row.set_state_bytes(cost.state_bytes);
     row.set_matrices(cost.matrices);
     row.set_newton_schulz_flops(cost.newton_schulz_flops);
     row.set_sent_bytes(cost.sent_bytes);
-    // A lone rank's one lane is also its sum, so those gradients stay during the update.
-    const std::int64_t update =
-        cost.update_bytes + (ranks == 1 && lanes == 1 ? whole.gradients : 0);
+    row.set_sent_between_hosts_bytes(cost.sent_away_bytes);
+    row.set_received_between_hosts_bytes(cost.received_from_away_bytes);
+
+    // A rank's only lane is itself the sum that it keeps.
+    const auto [kept, arriving, result] = cost.gradients;
+    const bool is_kept = schedule.team() == Team::kRank && row.lanes() == 1;
+    const std::int64_t gradients =
+        is_kept ? std::max(kept, whole.gradients) : kept + (row.lanes() > 0 ? whole.gradients : 0);
+    const std::int64_t passes =
+        std::max(gradients, result) + arriving + (row.lanes() > 0 ? whole.pass : 0);
     const std::int64_t tensors =
-        cost.lasting_bytes + whole.weights +
-        std::max(row.lanes() > 0 ? whole.gradients + whole.pass : 0, update);
+        cost.lasting_bytes + whole.weights + std::max(passes, result + cost.update_bytes);
     // A GPU's allocator holds about a tenth more than its tensors take. A save's snapshot is on the
     // host, where it lives beside the next step.
     row.set_memory_bytes(tensors + (on_gpu ? tensors / 10 : snapshot));
   }
 }
 
+// The choices of `resources.partial_sums`, from the least traffic to the least memory. Sharded
+// weights are chosen to save memory, so a rank keeps no whole gradient beside them.
+std::vector<std::string> teams_to_try(const v1::Job& job, const v1::Placement& placement) {
+  const v1::Resources& resources = job.resources();
+  if (resources.has_partial_sums()) return {resources.partial_sums()};
+  std::vector<std::string> teams;
+  if (resources.weights() == "replicated") teams.emplace_back("rank");
+  const bool has_rounds = lanes_of(job).count > resources.ranks() && resources.ranks() > 1;
+  const bool may_fit = placement.memory_bytes() > 0 || resources.weights() != "sharded";
+  if (resources.weights() == "sharded_per_host" ||
+      (has_rounds && may_fit && placement.ranks_by_host_size() > 1))
+    teams.emplace_back("host");
+  if (has_rounds || teams.empty()) teams.emplace_back("all");
+  return teams;
+}
+
+// Fills in the plan's ranks, for the first choice that fits, or else the last.
+SessionPlan choose_session(v1::Plan& plan, const Workload& workload, NsHardware hardware) {
+  v1::Placement& placement = *plan.mutable_placement();
+  const std::vector<std::string> teams = teams_to_try(plan.job(), placement);
+  for (auto team = teams.begin();; ++team) {
+    placement.set_partial_sums(*team);
+    SessionPlan session(workload.parameters(),
+                        session_settings(plan.job(), workload, placement, hardware),
+                        plan.job().resources().ranks());
+    plan.clear_ranks();
+    add_ranks(plan, session, workload);
+    const auto fits = [&](const v1::RankPlan& rank) {
+      return placement.memory_bytes() == 0 || rank.memory_bytes() <= placement.memory_bytes();
+    };
+    if (team + 1 == teams.end() || std::ranges::all_of(plan.ranks(), fits)) return session;
+  }
+}
+
 }  // namespace
 
-v1::Plan plan_job(const v1::Job& job, const fs::path& code,
+v1::Plan plan_job(const v1::Job& job, const v1::Placement& placement, const fs::path& code,
                   const std::optional<fs::path>& fork_from, v1::Inputs* inputs) {
   const std::unique_ptr<Workload> workload =
       make_workload(job, code, inputs != nullptr ? Purpose::kAdmit : Purpose::kPlan);
   const NsHardware hardware =
       detect_hardware(job.resources().device() == "cuda" ? at::kCUDA : at::kCPU);
   const int ranks = job.resources().ranks();
-  const SessionPlan session(workload->parameters(), session_settings(job, hardware), ranks);
+  v1::Plan plan;
+  *plan.mutable_job() = job;
+  *plan.mutable_placement() = placement;
+  const SessionPlan session = choose_session(plan, *workload, hardware);
   const OptimizerSettings& settings = session.settings.optimizer;
   const std::vector<Parameter>& parameters = session.parameters;
   if (std::ranges::all_of(parameters,
@@ -112,8 +155,6 @@ v1::Plan plan_job(const v1::Job& job, const fs::path& code,
                 "training.routes");
   }
 
-  v1::Plan plan;
-  *plan.mutable_job() = job;
   if (inputs != nullptr) {
     *inputs = bind_job_inputs(*inputs);
     if (std::ranges::any_of(inputs->files(), &v1::Inputs::File::sampled)) {
@@ -127,7 +168,6 @@ v1::Plan plan_job(const v1::Job& job, const fs::path& code,
     *plan.add_parameters() = describe(parameter, settings, hardware);
     plan.set_parameter_count(plan.parameter_count() + parameter.rows * parameter.cols);
   }
-  add_ranks(plan, session, *workload);
   plan.set_epoch_samples(workload->epoch_samples());
   for (const ConversationCounts& own : workload->conversations())
     *plan.add_conversations() = describe(own);

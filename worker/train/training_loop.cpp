@@ -274,7 +274,7 @@ void run_attempt(const RunFolder& folder, const v1::Attempt& attempt, DaemonLink
   const v1::Manifest* manifest = start.checkpoint ? &start.checkpoint->manifest() : nullptr;
   const v1::Environment environment = settle_environment(
       host, device, manifest != nullptr ? &manifest->environment() : nullptr, warnings);
-  Engine engine(job, *workload, environment, device, host, on_device);
+  Engine engine(job, *workload, environment, device, host, on_device, placement_of(attempt));
   engine.start_from(start);
   workload->drop_initial_values();
 

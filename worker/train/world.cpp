@@ -26,6 +26,20 @@ at::Device open_device(const v1::RankPlace& place) {
 
 }  // namespace
 
+v1::Placement placement_of(const v1::Attempt& attempt) {
+  const int most = std::stoi(environment_variable("MUOND_TEST_RANKS_PER_HOST").value_or("0"));
+  v1::Placement placement;
+  placement.set_partial_sums(attempt.partial_sums());
+  auto& sizes = *placement.mutable_ranks_by_host();
+  for (int rank = 0; rank < attempt.places_size(); ++rank) {
+    if (rank == 0 || attempt.places(rank).host() != attempt.places(rank - 1).host() ||
+        *sizes.rbegin() == most)
+      sizes.Add(0);
+    ++*sizes.rbegin();
+  }
+  return placement;
+}
+
 v1::Attempt attempt_alone(const v1::Job& job) {
   v1::Attempt attempt;
   *attempt.mutable_job() = job;

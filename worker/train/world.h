@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "core/comm/communicator.h"
+#include "muond/v1/plan.pb.h"
 #include "muond/v1/worker_link.pb.h"
 
 namespace muond {
@@ -31,6 +32,10 @@ class World {
   std::unique_ptr<Communicator> host_;
   std::unique_ptr<Communicator> gpus_;
 };
+
+// With $MUOND_TEST_RANKS_PER_HOST set, the ranks work as if their hosts had that many each, so that
+// one host can test the ways between hosts.
+[[nodiscard]] v1::Placement placement_of(const v1::Attempt& attempt);
 
 // The attempt of a job that has one rank and no daemon.
 [[nodiscard]] v1::Attempt attempt_alone(const v1::Job& job);

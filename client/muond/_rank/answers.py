@@ -63,7 +63,7 @@ class Answers:
 
     def build(self, _: Tensors, job: dict[str, Any], copy: str | None, trains: bool) -> Reply:
         self._steps = job["training"]["steps"]
-        self._is_sharded = job["resources"]["weights"] == "sharded"
+        self._is_sharded = job["resources"]["weights"] != "replicated"
         # XLA would take a thread for each core that it sees, and their number moves its bits.
         os.environ["PJRT_NPROC"] = str(torch.get_num_threads())
         if job["resources"]["device"] == "cpu" and torch.get_num_threads() > 1:

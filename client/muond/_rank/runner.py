@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.function import BackwardCFunction
 from torch.utils._pytree import tree_map
 
 from muond._parameters import Spec, describe
@@ -51,6 +52,21 @@ def _sum_and_count(found: Any, samples: int) -> tuple[torch.Tensor, float]:
     return loss, count
 
 
+def _runs_python(loss: torch.Tensor) -> bool:
+    """Such a step of the backward pass may start another, as reentrant checkpointing does."""
+    seen, waiting = {loss.grad_fn}, [loss.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        # A compiled graph is one step, and starts no other.
+        if isinstance(node, BackwardCFunction) and node.name() != "CompiledFunctionBackward":
+            return True
+        for earlier, _ in node.next_functions if node else ():
+            if earlier not in seen:
+                seen.add(earlier)
+                waiting.append(earlier)
+    return False
+
+
 def _to(device: torch.device, leaf: Any) -> Any:
     """Tensors have `to`, and so do the batches of several libraries."""
     return leaf.to(device) if hasattr(leaf, "to") else leaf
@@ -80,7 +96,7 @@ class Runner:
         self.buffers = Buffers(self.root)
         self._first_step: int | None = None
         self._blocks = {name: find_blocks(task.module, task.blocks) for name, task in tasks.items()}
-        self.sharding = self._shard() if job["resources"]["weights"] == "sharded" else None
+        self.sharding = self._shard() if job["resources"]["weights"] != "replicated" else None
         # A pretrained module comes in eval mode. Any other keeps the modes that its parts have.
         for module in modules.values():
             if not module.training:
@@ -197,12 +213,19 @@ class Runner:
                 (task.loss or _default_loss)(task.module, batch), samples
             ), logged
 
+    def _expect_once(self, comes_once: bool) -> None:
+        for weight in self.weights:
+            weight.comes_once = comes_once
+
     def _backward(self, loss: torch.Tensor, count: float) -> None:
         if self.sharding:
             self.sharding.goes_back = True
         if loss.requires_grad:
             # The hooks call the worker, which talks to the other ranks from this thread alone.
+            has_peers = self._job["resources"]["ranks"] > 1 and not self.sharding
+            self._expect_once(has_peers and len(self._tasks) == 1 and not _runs_python(loss))
             with torch.autograd.set_multithreading_enabled(False):
                 loss.backward()
+            self._expect_once(False)
         elif count > 0:
             raise Refusal("model.entry", "its loss depends on no parameter that trains")

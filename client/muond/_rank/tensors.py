@@ -64,6 +64,8 @@ class Weight:
         )
         self._shape = spec.tensor.shape
         self._flat: torch.Tensor | None = None
+        # Whether the next gradient is sure to be the pass's last.
+        self.comes_once = False
 
     def initial_values(self, first: int, count: int) -> torch.Tensor:
         if self._flat is None:
@@ -105,6 +107,8 @@ class Weight:
             torch.ops.muond_rank.add_gradient(
                 self._number, self.layout.for_muon(gradient.to_dense())
             )
+        if self.comes_once:
+            torch.ops.muond_rank.finish_gradient(self._number)
 
 
 class Buffers:

@@ -40,6 +40,15 @@ class Communicator {
   // Collective. Returns on the CPU the element-wise sum over all ranks of an int64 tensor, which is
   // on the CPU or on the communicator's device. Waits for the device's earlier work.
   [[nodiscard]] virtual at::Tensor sum(const at::Tensor& values) = 0;
+
+  // An exchange that can be finished while others go on. `finish_exchanges` finishes it too. A
+  // communicator that keeps these defaults gives the same results, with less overlap.
+  [[nodiscard]] virtual std::int64_t begin_numbered_exchange(std::span<const Transfer> sends,
+                                                             std::span<const Transfer> receives) {
+    begin_exchange(sends, receives);
+    return 0;
+  }
+  virtual void finish_exchange(std::int64_t /*number*/) { finish_exchanges(); }
 };
 
 }  // namespace muond

@@ -12,7 +12,8 @@ namespace muond {
 //
 // It starts MPI, unless the program has, and then its destructor ends MPI. That is collective, and
 // is skipped during stack unwinding: a rank that fails must exit without waiting for the others,
-// which makes mpirun end them.
+// which makes mpirun end them. If it has started MPI, a thread of its own calls MPI while a
+// numbered exchange is open, so the program must make no MPI call of its own then.
 [[nodiscard]] std::unique_ptr<Communicator> join_mpi_world(std::chrono::duration<double> timeout);
 
 }  // namespace muond

@@ -40,8 +40,8 @@ class Optimizer {
   Optimizer& operator=(Optimizer&&) noexcept;
   ~Optimizer();
 
-  // One gradient per weight, undefined where there is none. The ranks' gradients are added, in rank
-  // order.
+  // One gradient per weight, undefined where there is none. The ranks' gradients are added in
+  // pairs, over a fixed tree of their numbers.
   Step step(const std::vector<at::Tensor>& gradients, double lr_muon, double lr_adamw);
 
   // A copy of this rank's share of the state, masters included, keyed by parameter name and rows.

@@ -1,0 +1,152 @@
+"""Traffic and step time between two hosts, which are network namespaces. Needs root and `tc`.
+
+network.py bytes       bytes on the links a step, against DDP's and against the plan
+network.py time        steps on a link that `tbf` has slowed, against DDP and FSDP2
+network.py large       computed from the plan: Llama 70B on 64 to 1,024 GPUs
+"""
+
+import contextlib
+import statistics
+import sys
+import tempfile
+
+from support.daemon import TINY_JOB, Daemon, as_flags, changed, temporary_daemon
+from support.network import Hosts
+from support.turns import in_turns, ours, peer, report, spread
+
+JOB = changed(
+    TINY_JOB,
+    {
+        "model": {
+            "type": "llama", "hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 8,
+            "num_attention_heads": 4,
+        },
+        "data.validation_fraction": None,
+        "training.stats_every": 0,
+        "training.muon.schedule": None,
+        "training.adamw.schedule": None,
+    },
+)  # fmt: skip
+ROUNDS = 3
+
+LLAMA_70B = {
+    "model": {
+        "type": "llama", "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80,
+        "num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128256,
+    },
+    "data": {"train": "text.txt", "sequence_length": 8192},
+    "training": {
+        "steps": 1, "micro_batch_size": 2, "precision": "bf16", "optimizer": "muon",
+        "activation_checkpointing": True,
+    },
+    "resources": {"device": "cuda", "weights": "sharded"},
+}  # fmt: skip
+# A GPU's achieved FLOP/s, and its bytes a second each way to other hosts and within its own.
+FLOPS, NETWORK, NVLINK = 600e12, 50e9, 450e9
+
+
+@contextlib.contextmanager
+def cluster(ranks_each):
+    with Hosts(2) as hosts, tempfile.TemporaryDirectory() as folder:
+        daemon = Daemon(folder, hosts.config(folder, ranks_each))
+        daemon.start(prefix=hosts.inside(0))
+        with contextlib.closing(daemon):
+            yield hosts, daemon, [name for name in hosts.names for _ in range(ranks_each)]
+
+
+def planned_bytes(daemon, job):
+    ranks = daemon.json("plan", daemon.write(job))["ranks"]
+    return sum(rank["sent_between_hosts_bytes"] for rank in ranks)
+
+
+def count_bytes():
+    with cluster(2) as (hosts, daemon, namespaces):
+
+        def sent_by(work, *arguments):
+            before = hosts.sent_bytes()
+            work(*arguments)
+            return hosts.sent_bytes() - before
+
+        base = changed(JOB, {"resources.ranks": 4, "training.micro_batch_size": 1})
+        for batches in (16, 64):
+            job = changed(base, {"training.batch_size": batches, "training.steps": 1})
+            with peer(job | {"peer": {"namespaces": namespaces}}, ["eager"]) as sides:
+                for _ in range(2):
+                    theirs = sent_by(sides["eager"])
+            print(f"{batches} micro-batches, DDP: {theirs / 1e6:.1f} MB a step")
+            for keys in (
+                {},
+                {"training.reduce_precision": "bf16"},
+                {"resources.weights": "sharded_per_host"},
+            )[: 3 if batches == 16 else 1]:
+                own = changed(job, keys)
+                few, many = (
+                    sent_by(daemon.train, own, f"--set=training.steps={n}") for n in (1, 4)
+                )
+                counted = (many - few) / 3
+                print(
+                    f"  muond {keys}: {counted / 1e6:.1f} MB, {counted / theirs:.2f} of DDP's; "
+                    f"the plan is off by {planned_bytes(daemon, own) / counted - 1:+.1%}",
+                    flush=True,
+                )
+
+
+def time_steps():
+    keys = {"resources.ranks": 2, "data.sequence_length": 256, "training.steps": 6}
+    job = changed(JOB, keys | {"training.micro_batch_size": 4, "training.batch_size": 8})
+    with cluster(1) as (hosts, daemon, namespaces), contextlib.ExitStack() as stack:
+        own = ours(daemon, job)
+        # Each host sends the half of its gradient that the other owns.
+        reduced_bytes = 4 * daemon.json("plan", daemon.write(job))["parameter_count"] / 2
+        reduction_ms = own()["forward_backward_ms"]
+        rate = 1000 * reduced_bytes / reduction_ms
+        print(
+            f"the passes take {reduction_ms:.0f} ms, and so does the reduction at {rate / 1e6:.0f} MB/s"
+        )
+
+        def on(limit, side):
+            return lambda: hosts.limit(limit) or side()
+
+        sides = {"fast link": on(None, own), "muond": on(rate, own)}
+        for name in ("DDP", "FSDP2"):
+            about = {"peer": {"namespaces": namespaces, "fsdp": name == "FSDP2"}}
+            sides[name] = on(rate, stack.enter_context(peer(job | about, ["eager"]))["eager"])
+        found = in_turns(sides, ROUNDS)
+    for name in ("DDP", "FSDP2"):
+        report(f"against {name}", found[name], found["muond"], "step_ms")
+    until_reduced = (
+        [row["step_ms"] - row["optimizer_ms"] for row in found[name]]
+        for name in ("muond", "fast link")
+    )
+    hidden = [1 - (slow - fast) / reduction_ms for slow, fast in zip(*until_reduced, strict=True)]
+    print(f"hidden of the reduction: {spread(hidden, '.0%')}")
+    print(f"a step on the fast link: {statistics.median(found['fast link'].of('step_ms')):.0f} ms")
+
+
+def compute_large():
+    """For the fullest rank, and as if no transfer were hidden."""
+    with temporary_daemon() as daemon:
+        for ranks in (64, 256, 1024):
+            keys = {"resources.ranks": ranks, "training.batch_size": 2 * ranks}
+            plan = daemon.json(
+                "plan", daemon.write(LLAMA_70B), *as_flags(keys), "--ranks-per-host=8"
+            )
+            rows = plan["ranks"]
+            # The forward pass twice and the backward pass, without attention's products.
+            passes = 8 * plan["parameter_count"] * 2 * 8192 / FLOPS
+            away = max(
+                max(r["sent_between_hosts_bytes"], r["received_between_hosts_bytes"]) for r in rows
+            )
+            near = max(r["sent_bytes"] - r["sent_between_hosts_bytes"] for r in rows)
+            transfers = away / NETWORK + near / NVLINK
+            print(
+                f"{ranks} GPUs: {max(r['memory_bytes'] for r in rows) / 1e9:.0f} GB of memory, "
+                f"{away / 1e9:.0f} GB between hosts and {near / 1e9:.0f} GB within; "
+                f"{transfers:.1f} s beside {passes:.1f} s of passes, "
+                f"{transfers / (passes + transfers):.1%} of the step",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    {"bytes": count_bytes, "time": time_steps, "large": compute_large}[sys.argv[1]]()
