@@ -19,6 +19,9 @@ using Clock = std::chrono::steady_clock;
 
 // MPI counts in `int`.
 constexpr std::int64_t kChunkBytes = std::int64_t{1} << 30;
+// Open MPI sends a message this small over TCP at once. A larger one waits for the receiver's
+// answer, which queues behind all that the receiver is sending, and the link idles meanwhile.
+constexpr std::int64_t kChunkBytesBetweenHosts = std::int64_t{63} << 10;
 constexpr int kEveryRank = -1;
 
 void check(int code) {
@@ -30,13 +33,26 @@ void check(int code) {
 }
 
 template <typename Post>
-void for_each_chunk(const at::Tensor& tensor, Post post) {
+void for_each_chunk(const at::Tensor& tensor, std::int64_t most_bytes, Post post) {
   TORCH_CHECK(tensor.is_cpu() && tensor.is_contiguous(), "MPI moves contiguous CPU tensors");
   const auto size = static_cast<std::int64_t>(tensor.nbytes());
-  for (std::int64_t offset = 0; offset < size; offset += kChunkBytes) {
+  for (std::int64_t offset = 0; offset < size; offset += most_bytes) {
     post(static_cast<char*>(tensor.data_ptr()) + offset,
-         static_cast<int>(std::min(kChunkBytes, size - offset)));
+         static_cast<int>(std::min(most_bytes, size - offset)));
   }
+}
+
+std::vector<int> ranks_on_this_host(MPI_Comm world) {
+  int rank = 0;
+  int count = 0;
+  MPI_Comm host = MPI_COMM_NULL;
+  check(MPI_Comm_rank(world, &rank));
+  check(MPI_Comm_split_type(world, MPI_COMM_TYPE_SHARED, rank, MPI_INFO_NULL, &host));
+  check(MPI_Comm_size(host, &count));
+  std::vector<int> ranks(count);
+  check(MPI_Allgather(&rank, 1, MPI_INT, ranks.data(), 1, MPI_INT, host));
+  check(MPI_Comm_free(&host));
+  return ranks;
 }
 
 // The transfers of one call.
@@ -73,6 +89,8 @@ class MpiCommunicator final : public Communicator {
     check(MPI_Comm_set_errhandler(world_, MPI_ERRORS_RETURN));
     check(MPI_Comm_rank(world_, &rank_));
     check(MPI_Comm_size(world_, &world_size_));
+    chunk_bytes_.assign(world_size_, kChunkBytesBetweenHosts);
+    for (const int neighbour : ranks_on_this_host(world_)) chunk_bytes_[neighbour] = kChunkBytes;
     if (provided >= MPI_THREAD_SERIALIZED)
       mover_ = std::jthread(std::bind_front(&MpiCommunicator::keep_moving, this));
   }
@@ -113,7 +131,7 @@ class MpiCommunicator final : public Communicator {
     const std::scoped_lock lock(mutex_);
     at::Tensor total = values.clone(at::MemoryFormat::Contiguous);
     Requests& own = exchanges_[++last_number_];
-    for_each_chunk(total, [&](char* bytes, int count) {
+    for_each_chunk(total, kChunkBytes, [&](char* bytes, int count) {
       check(MPI_Iallreduce(MPI_IN_PLACE, bytes, count / static_cast<int>(sizeof(std::int64_t)),
                            MPI_INT64_T, MPI_SUM, world_, own.add(kEveryRank)));
     });
@@ -125,12 +143,12 @@ class MpiCommunicator final : public Communicator {
   std::int64_t post(std::span<const Transfer> sends, std::span<const Transfer> receives) {
     Requests& own = exchanges_[++last_number_];
     for (const Transfer& receive : receives) {
-      for_each_chunk(receive.data, [&](char* bytes, int count) {
+      for_each_chunk(receive.data, chunk_bytes_[receive.peer], [&](char* bytes, int count) {
         check(MPI_Irecv(bytes, count, MPI_BYTE, receive.peer, 0, world_, own.add(receive.peer)));
       });
     }
     for (const Transfer& send : sends) {
-      for_each_chunk(send.data, [&](const char* bytes, int count) {
+      for_each_chunk(send.data, chunk_bytes_[send.peer], [&](const char* bytes, int count) {
         check(MPI_Isend(bytes, count, MPI_BYTE, send.peer, 0, world_, own.add(send.peer)));
       });
     }
@@ -163,7 +181,7 @@ class MpiCommunicator final : public Communicator {
   }
 
   void keep_moving(const std::stop_token& stop) {
-    // Over TCP a call moves one fragment of 128 KiB, so this allows about 2 GB a second.
+    // Over TCP a call moves at least one chunk, so this allows about 1 GB a second.
     constexpr std::chrono::microseconds kRest(500);
     constexpr int kCallsBetweenRests = 8;
     for (std::unique_lock lock(mutex_);
@@ -197,6 +215,8 @@ class MpiCommunicator final : public Communicator {
   MPI_Comm world_ = MPI_COMM_NULL;
   int rank_ = 0;
   int world_size_ = 0;
+  // By peer.
+  std::vector<std::int64_t> chunk_bytes_;
 
   std::mutex mutex_;
   std::map<std::int64_t, Requests> exchanges_;

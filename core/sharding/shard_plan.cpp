@@ -51,10 +51,11 @@ void form_batches(ShardPlan& plan, const PlanOptions& options) {
     const std::int64_t count = std::ssize(matrices);
     const std::int64_t batches = (count + most - 1) / most;
     const double cost = options.cost(rows, cols);
+    // Dealt in turns, so that each layer's gradients go to several ranks, and use all links at
+    // once.
     for (std::int64_t i = 0; i < batches; ++i) {
       Batch& batch = plan.batches.emplace_back();
-      batch.matrices.assign(matrices.begin() + i * count / batches,
-                            matrices.begin() + (i + 1) * count / batches);
+      for (std::int64_t at = i; at < count; at += batches) batch.matrices.push_back(matrices[at]);
       batch.cost = cost * static_cast<double>(batch.matrices.size());
     }
   }

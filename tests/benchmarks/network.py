@@ -98,11 +98,9 @@ def time_steps():
         own = ours(daemon, job)
         # Each host sends the half of its gradient that the other owns.
         reduced_bytes = 4 * daemon.json("plan", daemon.write(job))["parameter_count"] / 2
-        reduction_ms = own()["forward_backward_ms"]
+        reduction_ms = min(own()["forward_backward_ms"] for _ in range(2))
         rate = 1000 * reduced_bytes / reduction_ms
-        print(
-            f"the passes take {reduction_ms:.0f} ms, and so does the reduction at {rate / 1e6:.0f} MB/s"
-        )
+        print(f"the passes, and the reduction at {rate / 1e6:.0f} MB/s: {reduction_ms:.0f} ms")
 
         def on(limit, side):
             return lambda: hosts.limit(limit) or side()

@@ -42,7 +42,8 @@ def test_a_run_that_loses_a_host_goes_on_with_fewer_ranks(hosts, cluster, long_j
 def test_a_run_grows_again_when_its_host_returns(hosts, cluster, muond, long_job):
     job = changed(long_job, {"training.steps": 10**6, "resources.stall_seconds": 3})
     hosts.set_link(1, "down")
-    eventually(lambda: not cluster.json("status")["hosts"][1]["reachable"])
+    cluster.kill()
+    cluster.start(prefix=hosts.inside(0))
     run_id = cluster.submit(changed(job, {"resources.min_ranks": 1}))
     assert len(cluster.training(run_id)["workers"]) == 1
     hosts.set_link(1, "up")
