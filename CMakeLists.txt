@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(muond VERSION 0.1.0 LANGUAGES C CXX)
+project(muond VERSION 0.2.0 LANGUAGES C CXX)
 
 option(MUOND_CUDA "Build the CUDA and NCCL path" OFF)
 option(MUOND_WORKER "Build what needs LibTorch: the core, and with MUOND_SERVICE muon-worker" ON)
@@ -92,6 +92,8 @@ if(MUOND_TESTS)
 endif()
 if(MUOND_SERVICE AND MUOND_WORKER)
   add_custom_target(programs DEPENDS muond muonctl muon-worker muond_torch)
+  install(FILES README.md DESTINATION "${CMAKE_INSTALL_DATADIR}/muond")
+  install(DIRECTORY proto/muond/v1 DESTINATION "${CMAKE_INSTALL_DATADIR}/muond/proto/muond")
   install(DIRECTORY configs deploy docs DESTINATION "${CMAKE_INSTALL_DATADIR}/muond"
     PATTERN made EXCLUDE PATTERN __pycache__ EXCLUDE)
 endif()

@@ -1,12 +1,11 @@
 #include "client/commands.h"
 
-#include <absl/strings/ascii.h>
-
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <thread>
 
-#include "client/reports.h"
+#include "client/plan_report.h"
+#include "client/printing.h"
 #include "client/requests.h"
 #include "client/text.h"
 #include "common/json.h"
@@ -18,36 +17,12 @@
 namespace muond::commands {
 namespace {
 
-template <typename Message>
-int print(const Arguments& arguments, const Message& message) {
-  std::cout << (arguments.json ? to_json(message, 2) + "\n" : report(message));
-  return 0;
-}
-
-int exit_status(const v1::Run& run) {
-  return run.state() == v1::Run::succeeded || run.state() == v1::Run::paused ? 0 : 1;
-}
-
 // Prints the run's id and, with --wait, follows the run. Submit, resume and fork all end with this.
 int announce(Connection& daemon, const Arguments& arguments, const v1::Run& run) {
   if (!arguments.json) std::cout << run.id() << "\n" << std::flush;
   const v1::Run last = arguments.wait ? follow_with_bar(daemon, run.id()) : run;
   if (arguments.json) print(arguments, last);
   return arguments.wait ? exit_status(last) : 0;
-}
-
-template <typename Message>
-void warn(const Message& message) {
-  for (const std::string& warning : message.warnings())
-    std::cerr << "warning: " + printable(warning) + "\n";
-}
-
-int tell_state(const Arguments& arguments, const v1::Run& run) {
-  if (arguments.json) return print(arguments, run);
-  std::cout << v1::Run::State_Name(run.state()) << "\n";
-  if (!run.error().empty())
-    std::cerr << "muonctl: " + printable(run.error()) + "\n" + printable_lines(run.traceback());
-  return 0;
 }
 
 }  // namespace
@@ -87,24 +62,6 @@ int fork(const Arguments& arguments) {
   return announce(daemon, arguments, run);
 }
 
-int pause(const Arguments& arguments) {
-  Connection daemon;
-  const v1::Run run = follow(daemon, daemon.call(&Stub::PauseRun, about(arguments.run)).id());
-  tell_state(arguments, run);
-  return exit_status(run);
-}
-
-int cancel(const Arguments& arguments) {
-  return tell_state(arguments, Connection().call(&Stub::CancelRun, about(arguments.run)));
-}
-
-int remove(const Arguments& arguments) {
-  const v1::Run run = Connection().call(&Stub::DeleteRun, about(arguments.run));
-  if (arguments.json) return print(arguments, run);
-  std::cout << run.id() << "\n";
-  return 0;
-}
-
 int checkpoint(const Arguments& arguments) {
   return print(arguments, Connection().call(&Stub::CheckpointRun, about(arguments.run)));
 }
@@ -112,7 +69,12 @@ int checkpoint(const Arguments& arguments) {
 int wait(const Arguments& arguments) {
   Connection daemon;
   const v1::Run run = follow(daemon, arguments.run);
-  tell_state(arguments, run);
+  if (arguments.json) {
+    print(arguments, run);
+  } else {
+    std::cout << v1::Run::State_Name(run.state()) << "\n";
+    tell_error(run);
+  }
   return exit_status(run);
 }
 
@@ -120,7 +82,8 @@ int watch(const Arguments& arguments) {
   Connection daemon;
   if (!arguments.json) return exit_status(follow_with_bar(daemon, arguments.run));
   return exit_status(follow(daemon, arguments.run, [](const v1::Run& run) {
-    std::cout << to_json(run) << "\n" << std::flush;
+    print_json(to_json(run));
+    std::cout << std::flush;
   }));
 }
 
@@ -130,34 +93,8 @@ int plan(const Arguments& arguments) {
     fail(ErrorKind::kInvalid, "--ranks-per-host takes a count of ranks");
   source.set_ranks_per_host(static_cast<int>(arguments.ranks_per_host));
   Connection daemon;
-  return print(arguments, call_showing_progress(daemon, &Stub::PlanJob, source));
-}
-
-int list(const Arguments& arguments) {
-  v1::ListRunsRequest request;
-  v1::Run::State state = v1::Run::unspecified;
-  if (!arguments.state.empty() &&
-      !v1::Run::State_Parse(absl::AsciiStrToLower(arguments.state), &state)) {
-    fail(
-        ErrorKind::kInvalid,
-        "--state takes queued, starting, running, pausing, paused, succeeded, failed or cancelled");
-  }
-  request.set_state(state);
-  for (const std::string& label : arguments.labels) {
-    const std::size_t equals = checked(label, "--label").find('=');
-    if (equals == std::string::npos)
-      fail(ErrorKind::kInvalid, "--label {}: write NAME=VALUE", label);
-    (*request.mutable_labels())[label.substr(0, equals)] = label.substr(equals + 1);
-  }
-  Connection daemon;
-  v1::ListRunsResponse runs = daemon.call(&Stub::ListRuns, request);
-  while (arguments.all && !runs.next_page_token().empty()) {
-    request.set_page_token(runs.next_page_token());
-    runs.clear_next_page_token();
-    runs.MergeFrom(daemon.call(&Stub::ListRuns, request));
-  }
-  warn(runs);
-  return print(arguments, runs);
+  const v1::Plan found = call_showing_progress(daemon, &Stub::PlanJob, source);
+  return print(arguments, arguments.json || arguments.all ? found : with_layers_folded(found));
 }
 
 int inspect(const Arguments& arguments) {

@@ -15,7 +15,13 @@ struct Arguments {
   std::vector<std::string> labels;
   std::vector<std::string> runs;
   std::vector<std::string> grid;
+  std::vector<std::string> ranges;
+  std::vector<std::string> log_ranges;
+  std::int64_t draws = 0;
+  std::int64_t draw_seed = 0;
   std::string seeds;
+  std::string sweep;
+  std::string sort;
   std::string data;
   std::string from;
   std::string base;
@@ -33,6 +39,7 @@ struct Arguments {
   bool wait = false;
   bool follow = false;
   bool all = false;
+  bool reverse = false;
   bool parameters = false;
   bool no_wait = false;
   bool best = false;
@@ -69,6 +76,7 @@ int status(const Arguments& arguments);
 int doctor(const Arguments& arguments);
 int dashboard(const Arguments& arguments);
 int sweep(const Arguments& arguments);
+int rank(const Arguments& arguments);
 int compare(const Arguments& arguments);
 int shutdown(const Arguments& arguments);
 

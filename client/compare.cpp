@@ -4,10 +4,10 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
-#include "client/reports.h"
+#include "client/printing.h"
 #include "client/requests.h"
 #include "client/text.h"
-#include "common/json.h"
+#include "core/base/wording.h"
 
 namespace muond::commands {
 namespace {
@@ -32,10 +32,10 @@ std::optional<std::int64_t> first_difference(Connection& daemon, const v1::Run& 
 
 // By key, each run's value.
 std::map<std::string, std::vector<std::string>> differing_settings(
-    const std::vector<v1::Run>& runs) {
+    const std::vector<v1::Run>& runs, const v1::Job& (v1::Run::*job_of_run)() const) {
   std::map<std::string, std::vector<std::string>> settings;
   for (std::size_t index = 0; index < runs.size(); ++index) {
-    for (const std::vector<std::string>& row : settings_of(runs[index].job())) {
+    for (const std::vector<std::string>& row : settings_of((runs[index].*job_of_run)())) {
       settings.try_emplace(row[0], runs.size(), "-").first->second[index] = row[1];
     }
   }
@@ -67,9 +67,10 @@ int compare(const Arguments& arguments) {
         std::max<std::int64_t>(0, std::min(runs.front().step(), run.step()) - first);
     result["parts_at_step"] = step ? Json(*step) : Json();
   }
-  const auto settings = differing_settings(runs);
+  const auto settings = differing_settings(runs, &v1::Run::job);
+  const auto written = differing_settings(runs, &v1::Run::written_job);
   if (arguments.json) {
-    std::cout << Json{{"runs", results}, {"settings", settings}}.dump(2) << "\n";
+    print_json(Json{{"runs", results}, {"settings", settings}, {"written", written}}.dump(2));
     return 0;
   }
 
@@ -95,12 +96,31 @@ int compare(const Arguments& arguments) {
       }
     }
   }
-  rows.emplace_back();
-  for (const auto& [key, values] : settings) {
-    std::vector<std::string>& row = rows.emplace_back(values);
+  // What the users set comes first, under the ids, and what follows from that comes last.
+  std::vector<std::vector<std::string>> leading;
+  std::vector<std::vector<std::string>> following;
+  const auto add = [](auto& to, const std::string& key, const std::vector<std::string>& values) {
+    std::vector<std::string>& row = to.emplace_back(values);
     row.insert(row.begin(), key);
+  };
+  for (const auto& [key, values] : written) {
+    if (!settings.contains(key)) continue;
+    add(leading, key, settings.at(key));
+  }
+  for (const auto& [key, values] : settings) {
+    if (!written.contains(key)) add(following, key, values);
+  }
+  if (!leading.empty()) leading.emplace_back();
+  rows.insert(rows.begin() + 1, leading.begin(), leading.end());
+  if (arguments.all || leading.empty()) {
+    rows.emplace_back();
+    rows.insert(rows.end(), following.begin(), following.end());
   }
   std::cout << table(rows) << (settings.empty() ? "their settings are the same\n" : "");
+  if (!arguments.all && !leading.empty() && !following.empty()) {
+    std::cout << fmt::format("\n`--all` also shows {} that no user wrote\n",
+                             counted(std::ssize(following), "differing setting"));
+  }
   return 0;
 }
 

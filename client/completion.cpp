@@ -98,7 +98,7 @@ Words candidates(const CLI::App& app, const Words& words) {
     return option != nullptr && option->get_items_expected_max() > 0;
   };
   const std::string& before = words[words.size() - 2];
-  if (before == "--set" || before == "--grid") return job_keys(typed);
+  if (before == "--set" || before == "--grid" || before.ends_with("-range")) return job_keys(typed);
   if (before == "--format") return {"csv", "jsonl"};
   if (before == "--state") return states();
   if (takes_value(before)) return {};

@@ -3,6 +3,7 @@
 #include "client/incoming_folder.h"
 #include "client/requests.h"
 #include "client/text.h"
+#include "common/tokenizer_files.h"
 #include "core/base/fail.h"
 
 namespace muond::commands {
@@ -18,14 +19,19 @@ void check_kind_of_export(const Arguments& arguments) {
        arguments.adapter ? "a whole model" : "an adapter");
 }
 
-// An earlier export's weights, in other files than this one's, would be loaded in their place.
-void remove_stale_weights(const fs::path& folder, const std::set<std::string>& written) {
+// An earlier export's files that this one lacks would be loaded in the place of this one's.
+void remove_stale_files(const fs::path& folder, const std::set<std::string>& written) {
+  const bool has_model = !written.contains("adapter_config.json");
+  const bool has_tokenizer =
+      written.contains("tokenizer.json") || written.contains("tokenizer_config.json");
   for (const fs::path& path : fs::directory_iterator(folder)) {
     const std::string name = path.filename();
-    const bool is_shard = name.starts_with("model-") && name.ends_with(".safetensors") &&
-                          name.find("-of-") != std::string::npos;
-    if ((is_shard || name == "model.safetensors" || name == "model.safetensors.index.json") &&
-        !written.contains(name) && !written.contains("adapter_config.json"))
+    const bool is_weights = name == "model.safetensors" || name == "model.safetensors.index.json" ||
+                            (name.starts_with("model-") && name.ends_with(".safetensors") &&
+                             name.find("-of-") != std::string::npos);
+    const bool is_for_text =
+        std::ranges::count(kTokenizerFiles, name) > 0 || name == "generation_config.json";
+    if (!written.contains(name) && ((is_weights && has_model) || (is_for_text && has_tokenizer)))
       fs::remove(path);
   }
 }
@@ -54,7 +60,7 @@ int export_model(const Arguments& arguments) {
         for (const std::string& note : chunk.notes()) notes += printable(note) + "\n";
       },
       [&] { folder.reset(); });
-  if (folder) remove_stale_weights(arguments.path, folder->commit());
+  if (folder) remove_stale_files(arguments.path, folder->commit());
   std::cerr << notes;
   std::cout << fs::absolute(arguments.path).string() << "\n";
   return 0;

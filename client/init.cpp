@@ -84,6 +84,10 @@ int init(const Arguments& arguments) {
     replace(text, "fp32           # or bf16",
             "bf16           # or fp32, which is much slower on a GPU");
   File(job, O_WRONLY | O_CREAT | O_EXCL).write(text);
+  const std::string& data = arguments.data;
+  if (!data.empty() && data.find_first_of("*?[~") == std::string::npos && !fs::exists(data) &&
+      !fs::exists(data + ".idx"))
+    std::cerr << printable("warning: there is no file or folder " + data) << "\n";
   std::cerr << printable(fmt::format("wrote {0}; {1}`muonctl submit {0} --wait` trains it",
                                      job.string(),
                                      arguments.data.empty() ? "set its data.train, and " : ""))

@@ -15,8 +15,8 @@ constexpr const char* kFooter = R"(Start with:
   muonctl init --data my.txt
   muonctl submit job.yaml --wait
 
-A RUN is a run's id, or the start of one. Exit status: 0 done, 1 the run or request
-failed, 2 bad usage or a bad job.
+A RUN is a run's id, the start of one, or a name that only one run has. Exit status:
+0 done, 1 the run or request failed, 2 bad usage or a bad job.
 
 Environment:
   MUOND_HOME      The state folder, where a daemon is started on demand
@@ -45,7 +45,13 @@ class CommandLine {
     return *this;
   }
 
-  CommandLine& run() { return option("RUN", arguments_.run, "The run's id, or the start of it"); }
+  CommandLine& run() {
+    return option("RUN", arguments_.run, "The run's id, its start, or the run's name");
+  }
+  CommandLine& runs() {
+    command_.add_option("RUN", arguments_.runs, "Ids, their starts, or names");
+    return option("--label", arguments_.labels, "The runs with this NAME=VALUE; repeatable").json();
+  }
   CommandLine& job() {
     return option("JOB", arguments_.path, "A job file, or - for standard input");
   }
@@ -125,12 +131,19 @@ int run(int argc, char** argv) {
       .set()
       .option("--ranks-per-host", a.ranks_per_host,
               "Default: as the daemon's hosts would take them")
+      .flag("--all", a.all, "A row for each parameter, also of layers that repeat")
       .json();
   add("list", commands::list, "List the newest runs", "--state running --label team=vision")
       .option("--state", a.state, "Only runs in this state")
       .option("--label", a.labels, "Only runs with this NAME=VALUE; repeatable")
-      .flag("--all", a.all, "Not only the newest 100")
+      .flag("--all", a.all, "Not only the first 100")
+      .flag("--reverse", a.reverse, "The other way round")
       .json();
+  app.get_subcommand("list")
+      ->add_option("--sort", a.sort, "The lowest first. Default: the newest first")
+      ->transform(CLI::IsMember({"name", "state", "step", "loss", "val_loss", "peak_lr_muon",
+                                 "peak_lr_adamw", "created_at"},
+                                CLI::ignore_case));
   add("inspect", commands::inspect, "Show a run, with its resolved job", "3fa9 --json")
       .run()
       .json();
@@ -157,8 +170,8 @@ int run(int argc, char** argv) {
       .run()
       .follow()
       .json();
-  add("pause", commands::pause, "Save and stop, to be resumed later", "3fa9").run().json();
-  add("cancel", commands::cancel, "Stop at once, without saving", "3fa9").run().json();
+  add("pause", commands::pause, "Save and stop, to be resumed later", "3fa9 77c1").runs();
+  add("cancel", commands::cancel, "Stop at once, without saving", "--label sweep=5d41b0c2").runs();
   add("checkpoint", commands::checkpoint, "Save now, and go on training", "3fa9").run().json();
   add("verify", commands::verify, "Read every checkpoint against its checksums", "3fa9")
       .run()
@@ -183,9 +196,8 @@ int run(int argc, char** argv) {
       .ema()
       .set()
       .json();
-  add("delete", commands::remove, "Remove a run that is not live, with its checkpoints", "3fa9")
-      .run()
-      .json();
+  add("delete", commands::remove, "Remove runs that are not live, with their checkpoints", "3fa9")
+      .runs();
   add("backup", commands::backup, "Copy every run into a new state folder, while runs train on",
       "/backups/muond-monday")
       .option("FOLDER", a.path, "On the daemon's host. It must be new or empty")
@@ -200,12 +212,22 @@ int run(int argc, char** argv) {
       .job()
       .set()
       .option("--grid", a.grid, "KEY=A,B,C; repeatable")
+      .option("--range", a.ranges, "KEY=LOW..HIGH, to draw from evenly; repeatable")
+      .option("--log-range", a.log_ranges, "The same on a logarithmic scale, as for a rate")
+      .option("--draws", a.draws, "How many points to draw from the ranges")
+      .option("--draw-seed", a.draw_seed, "Another one gives other points. Default: 0")
+      .option("--request-id", a.request_id, "A repeat with this id gives the same sweep")
       .option("--seeds", a.seeds, "A,B,C: each combination is ranked by its mean over these")
       .flag("--wait", a.wait, "Wait for the runs and rank them, which is the default")
       .flag("--no-wait", a.no_wait, "Only queue the runs, and print their ids")
       .json();
+  add("rank", commands::rank, "Rank a sweep's settings as they stand now", "5d41b0c2")
+      .option("SWEEP", a.sweep, "The sweep's id")
+      .flag("--wait", a.wait, "First wait for its runs")
+      .json();
   add("compare", commands::compare, "Show how runs differ, and the step at which they part",
       "3fa9 77c1")
+      .flag("--all", a.all, "Also the settings that differ only through defaults")
       .json();
   app.get_subcommand("compare")
       ->add_option("RUN", a.runs, "Two or more runs")

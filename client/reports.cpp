@@ -57,6 +57,7 @@ Rows summary(const v1::Run& run) {
   };
   add("id", run.id());
   add("name", run.name());
+  add("sweep", run.sweep().id());
   add("state", v1::Run::State_Name(run.state()));
   add("waiting_reason", run.waiting_reason());
   add("error", run.error());
@@ -96,36 +97,6 @@ std::vector<std::string> cells(const v1::Checkpoint& checkpoint) {
           checkpoint.problem().empty() ? checkpoint.path() : "damaged: " + checkpoint.problem()};
 }
 
-std::string conversations_text(const v1::Plan& plan) {
-  if (plan.conversations().empty()) return "";
-  Rows rows{
-      {"DATA", "CONVERSATIONS", "SEQUENCES", "UNUSED", "TOKENS", "TARGETS", "CUT", "DROPPED"}};
-  for (const v1::ConversationsPlan& own : plan.conversations()) {
-    rows.push_back({own.source(), std::to_string(own.conversations()),
-                    std::to_string(own.sequences()), fmt::format("{:.1f}%", 100 * own.unused()),
-                    std::to_string(own.tokens()), std::to_string(own.targets()),
-                    std::to_string(own.cut()), std::to_string(own.dropped())});
-  }
-  std::string sample;
-  bool is_open = false;
-  for (const v1::ConversationsPlan::Part& part : plan.conversations(0).sample()) {
-    if (part.is_target() != std::exchange(is_open, part.is_target())) sample += is_open ? "«" : "»";
-    sample += part.text();
-  }
-  return fmt::format("{}\nthe first conversation, with its «targets»:\n{}\n", table(rows),
-                     printable_lines(is_open ? sample + "»" : sample));
-}
-
-std::string matrices_text(const v1::ParameterPlan& parameter) {
-  std::vector<std::string> parts;
-  for (const v1::MatrixPlan& matrix : parameter.matrices()) {
-    parts.push_back(fmt::format("{}{}x{} scale {:.4g} ({})",
-                                matrix.count() > 1 ? fmt::format("{} of ", matrix.count()) : "",
-                                matrix.rows(), matrix.cols(), matrix.scale(), matrix.method()));
-  }
-  return fmt::format("{}", fmt::join(parts, "; "));
-}
-
 std::string slots_text(const v1::Slots& slots) {
   return fmt::format("{} of {} CPU slots and {} of {} GPUs in use", slots.cpus_in_use(),
                      slots.cpus(), slots.gpus_in_use(), slots.gpus());
@@ -161,44 +132,18 @@ std::string report(const v1::Run& run) {
 }
 
 std::string report(const v1::ListRunsResponse& list) {
-  Rows rows{{"ID", "NAME", "STATE", "STEP", "LOSS", "LR_MUON", "LR_ADAMW", "CREATED", "NOTE"}};
+  Rows rows{{"ID", "NAME", "STATE", "STEP", "LOSS", "VAL_LOSS", "PEAK_LR_MUON", "PEAK_LR_ADAMW",
+             "CREATED", "NOTE"}};
   for (const v1::Run& run : list.runs()) {
-    rows.push_back({run.id(), fmt::format("{:.40}", run.name()), v1::Run::State_Name(run.state()),
+    rows.push_back({run.id(), fmt::format("{:.80}", run.name()), v1::Run::State_Name(run.state()),
                     fmt::format("{}/{}", run.step(), run.steps()),
-                    number(run.has_loss(), run.loss()), number(run.has_lr_muon(), run.lr_muon()),
-                    number(run.has_lr_adamw(), run.lr_adamw()), time_text(run.created_at()),
+                    number(run.has_loss(), run.loss()), number(run.has_val_loss(), run.val_loss()),
+                    number(run.has_peak_lr_muon(), run.peak_lr_muon()),
+                    number(run.has_peak_lr_adamw(), run.peak_lr_adamw()),
+                    time_text(run.created_at()),
                     fmt::format("{:.100}", run.waiting_reason() + run.error())});
   }
   return table(rows) + (list.next_page_token().empty() ? "" : "... `--all` shows the older runs\n");
-}
-
-std::string report(const v1::Plan& plan) {
-  Rows parameters{{"PARAMETER", "SHAPE", "ROUTE", "REASON", "MATRICES"}};
-  for (const v1::ParameterPlan& parameter : plan.parameters()) {
-    const std::string aliases = fmt::format(" (also {})", fmt::join(parameter.aliases(), ", "));
-    parameters.push_back({parameter.name() + (parameter.aliases().empty() ? "" : aliases),
-                          fmt::format("[{}]", fmt::join(parameter.shape(), ", ")),
-                          parameter.route(), parameter.reason(), matrices_text(parameter)});
-  }
-  Rows ranks{{"RANK", "HOST", "MEMORY", "STATE", "LANES", "MATRICES", "NEWTON-SCHULZ/STEP",
-              "SENT/STEP", "WITHIN HOST", "BETWEEN HOSTS"}};
-  for (const v1::RankPlan& rank : plan.ranks()) {
-    const auto bytes = [](std::int64_t count) {
-      return with_prefix(static_cast<double>(count)) + "B";
-    };
-    const std::int64_t away = rank.sent_between_hosts_bytes();
-    ranks.push_back({std::to_string(rank.rank()), std::to_string(rank.host()),
-                     bytes(rank.memory_bytes()), bytes(rank.state_bytes()),
-                     std::to_string(rank.lanes()), std::to_string(rank.matrices()),
-                     with_prefix(rank.newton_schulz_flops()) + "FLOP", bytes(rank.sent_bytes()),
-                     bytes(rank.sent_bytes() - away), bytes(away)});
-  }
-  std::string text =
-      fmt::format("{}\n{}\n{}{} on device {}, for {}\n", table(parameters), table(ranks),
-                  conversations_text(plan), counted(plan.parameter_count(), "parameter"),
-                  plan.job().resources().device(), counted(plan.job().training().steps(), "step"));
-  for (const std::string& note : plan.notes()) text += fmt::format("note: {}\n", printable(note));
-  return text;
 }
 
 std::string report(const v1::DaemonStatus& status) {

@@ -11,7 +11,6 @@ namespace muond {
 
 [[nodiscard]] std::string report(const v1::Run& run);
 [[nodiscard]] std::string report(const v1::ListRunsResponse& list);
-[[nodiscard]] std::string report(const v1::Plan& plan);
 [[nodiscard]] std::string report(const v1::DaemonStatus& status);
 [[nodiscard]] std::string report(const v1::Evaluation& found);
 [[nodiscard]] std::string report(const v1::Checkpoint& checkpoint);

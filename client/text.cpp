@@ -1,14 +1,33 @@
 #include "client/text.h"
 
+#include <absl/strings/str_replace.h>
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>
+#include <map>
+#include <nlohmann/json.hpp>
 
 namespace muond {
 
+std::string escaped_controls(std::string_view text) {
+  static const auto escapes = [] {
+    std::map<std::string, std::string> all;
+    // The controls of Latin-1, and those that turn the direction of the text or end a line.
+    for (const auto& [first, last] : {std::pair{0x80, 0x9f}, {0x2028, 0x202e}, {0x2066, 0x2069}}) {
+      for (int code = first; code <= last; ++code) {
+        const std::string escape = fmt::format("\\u{:04x}", code);
+        all[nlohmann::json::parse('"' + escape + '"').get<std::string>()] = escape;
+      }
+    }
+    return all;
+  }();
+  const bool may_have_one = text.find_first_of("\xc2\xe2") != std::string_view::npos;
+  return may_have_one ? absl::StrReplaceAll(std::string(text), escapes) : std::string(text);
+}
+
 std::string printable(std::string_view text) {
-  std::string clean(text);
+  std::string clean = escaped_controls(text);
   std::ranges::replace_if(clean, [](unsigned char c) { return c < ' ' || c == 0x7f; }, ' ');
   return clean;
 }
@@ -42,7 +61,8 @@ std::string table(const std::vector<std::vector<std::string>>& rows, std::string
   std::vector<std::size_t> widths;
   for (const auto& row : rows) {
     widths.resize(std::max(widths.size(), row.size()));
-    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+    for (std::size_t i = 0; i < row.size(); ++i)
+      widths[i] = std::max(widths[i], printable(row[i]).size());
   }
   std::string text;
   for (const auto& row : rows) {

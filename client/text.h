@@ -7,6 +7,8 @@
 // Pieces of muonctl's output for people.
 namespace muond {
 
+// Writes the controls beyond ASCII as JSON would escape them, so JSON text keeps its meaning.
+[[nodiscard]] std::string escaped_controls(std::string_view text);
 // Replaces control characters, through which a name or a log could send commands to a terminal.
 [[nodiscard]] std::string printable(std::string_view text);
 // The same for each line, which it indents and ends.

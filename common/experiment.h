@@ -10,6 +10,9 @@
 // Whether a run is still the experiment that it was: its job, and the files that it reads.
 namespace muond {
 
+// A run fails after this many steps whose gradients were not finite.
+inline constexpr int kMostSkipsInARow = 10;
+
 // Whether two jobs are one experiment, given that their files hold the same data.
 [[nodiscard]] bool same_experiment(const v1::Job& a, const v1::Job& b);
 

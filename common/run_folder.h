@@ -19,6 +19,9 @@ class RunFolder {
   [[nodiscard]] std::filesystem::path inputs() const { return root_ / "inputs.pb"; }
   [[nodiscard]] std::filesystem::path attempt() const { return root_ / "attempt.json"; }
   [[nodiscard]] std::filesystem::path batch_script() const { return root_ / "batch.sh"; }
+  [[nodiscard]] std::filesystem::path chat_template() const {
+    return root_ / "chat_template.jinja";
+  }
   // The copy of a Python task's own modules.
   [[nodiscard]] std::filesystem::path code() const { return root_ / "code"; }
   // The checkpoint that a fork starts from. Retention leaves it alone.

@@ -20,6 +20,11 @@ constexpr std::array kColumns{"loss",        "val_loss",
                               "clip_factor", "mfu",
                               "val_loss_ema"};
 
+constexpr std::size_t kRate = 5;
+constexpr std::size_t kStepMs = 6;
+static_assert(kColumns[kRate] == std::string_view("tokens_per_second") &&
+              kColumns[kStepMs] == std::string_view("step_ms"));
+
 struct Row {
   std::int64_t step = 0;
   // NaN where there is none.
@@ -137,14 +142,23 @@ std::map<std::string, std::vector<Point>> read_series(const RunFolder& folder,
       std::max<std::int64_t>(1, (file.size() / std::int64_t{sizeof(Row)} + buckets - 1) / buckets);
 
   std::array<Extremes, kColumns.size()> columns;
+  std::map<std::string, Extremes> all;
+  Extremes& all_seconds = all["@seconds"];
+  Extremes& all_tokens = all["@tokens"];
   std::int64_t first = 0;
+  double seconds = 0;
+  double tokens = 0;
   scan<Row>(file, [&](const Row& row) {
     if (first == 0) first = row.step;
+    const double taken = row.values[kStepMs] / 1000;
+    if (std::isfinite(taken)) seconds += taken;
+    if (const double own = taken * row.values[kRate]; std::isfinite(own)) tokens += std::round(own);
+    all_seconds.add((row.step - first) / steps_each, {row.step, seconds});
+    all_tokens.add((row.step - first) / steps_each, {row.step, tokens});
     for (std::size_t column = 0; column < kColumns.size(); ++column)
       columns[column].add((row.step - first) / steps_each, {row.step, row.values[column]});
     return true;
   });
-  std::map<std::string, Extremes> all;
   for (std::size_t column = 0; column < kColumns.size(); ++column)
     all[kColumns[column]] = std::move(columns[column]);
   if (fs::exists(folder.scalar_series())) {

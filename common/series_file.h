@@ -29,7 +29,8 @@ class SeriesWriter {
 };
 
 // By metric: (step, value) points. The steps are cut into at most `buckets` runs, and each gives
-// its least and its greatest value, so no spike is lost. Safe beside a writer.
+// its least and its greatest value, so no spike is lost. `@seconds` and `@tokens` are
+// the sums over the run's own steps so far. Safe beside a writer.
 [[nodiscard]] std::map<std::string, std::vector<std::pair<std::int64_t, float>>> read_series(
     const RunFolder& folder, std::int64_t buckets);
 

@@ -25,6 +25,13 @@ files '*.cpp' '*.h' '*.cu' | xargs clang-format --dry-run --Werror
 ruff check --quiet
 ruff format --quiet --check
 files dev .ci/run client/wheel/muon-worker '*.sh' '*.bash' | xargs shellcheck --external-sources
+if conda_tool >/dev/null; then
+  once "$cache/biome/.complete" scripts/javascript-linter.yml -- \
+    create_conda_environment "$cache/biome" scripts/javascript-linter.yml
+  "$cache/biome/bin/biome" lint --error-on-warnings --colors=off server/dashboard
+else
+  say "there is no micromamba, mamba or conda to install Biome with: the JavaScript gets no check"
+fi
 mypy --python-executable "$python" --cache-dir "$cache/mypy"
 
 build all

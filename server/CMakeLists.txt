@@ -19,7 +19,8 @@ endif()
 # From a job's text to the resolved job.
 add_library(muond_job STATIC
   job/deepmd_blocks.cpp job/hugging_face_config.cpp job/model_folder.cpp job/resolve_decoder.cpp
-  job/resolve_job.cpp job/resolve_optimizer.cpp job/resolve_python.cpp job/written_job.cpp
+  job/resolve_job.cpp job/resolve_optimizer.cpp job/resolve_python.cpp job/search_space.cpp
+  job/written_job.cpp
   schema/arguments.cpp schema/binder.cpp schema/key_reference.cpp schema/keys.cpp schema/origins.cpp schema/scalars.cpp
   schema/yaml_tree.cpp)
 # yaml-cpp's target has a namespace from 0.8 on.
@@ -36,9 +37,9 @@ add_library(muond_server STATIC
   launch/mpirun.cpp launch/process_session.cpp
   rpc/gate.cpp rpc/services.cpp
   runs/admission.cpp runs/backup.cpp runs/export_files.cpp runs/export_target.cpp
-  runs/installation.cpp runs/intake.cpp runs/preparer.cpp runs/run_evaluation.cpp
+  runs/installation.cpp runs/intake.cpp runs/intake_sweep.cpp runs/named_links.cpp runs/preparer.cpp runs/run_evaluation.cpp
   runs/run_checkpoints.cpp runs/run_records.cpp runs/run_state.cpp runs/run_store.cpp runs/scheduler.cpp runs/supervisor.cpp
-  runs/supervisor_loop.cpp
+  runs/supervisor_loop.cpp runs/sweep_ranking.cpp
   slurm/batch_job.cpp slurm/slurm_launcher.cpp slurm/slurm_queue.cpp slurm/slurm_request.cpp)
 set_source_files_properties(launch/mpirun.cpp PROPERTIES
   COMPILE_DEFINITIONS MUOND_MPIRUN="${MUOND_MPIRUN}")
@@ -48,7 +49,7 @@ target_link_libraries(muond_server
     httplib::httplib nlohmann_json::nlohmann_json prometheus-cpp::core ${CMAKE_DL_LIBS})
 muond_embed(muond_server dashboard_files
   dashboard/index.html dashboard/style.css dashboard/app.js dashboard/charts.js dashboard/dom.js
-  dashboard/run.js)
+  dashboard/curves.js dashboard/list.js dashboard/run.js dashboard/sweep.js)
 set_source_files_properties(http/http_server.cpp PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
 target_precompile_headers(muond_server PRIVATE
   <filesystem> <fmt/ranges.h> <spdlog/spdlog.h> <google/protobuf/descriptor.pb.h>

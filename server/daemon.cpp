@@ -12,6 +12,7 @@
 #include <csignal>
 
 #include "common/channel.h"
+#include "common/secrets.h"
 #include "core/base/stopwatch.h"
 #include "grpc/health/v1/health.pb.h"
 #include "server/daemon_config.h"
@@ -34,6 +35,13 @@ File take_lock(const DaemonHome& home) {
          home.root().string());
   }
   return lock;
+}
+
+// Kept in a file, so that links and Prometheus outlast the daemon.
+std::string reader_token(const DaemonHome& home) {
+  if (!fs::exists(home.dashboard_token()))
+    replace_file(home.dashboard_token(), random_hex(16) + "\n", 0600);
+  return read_token(home.dashboard_token());
 }
 
 sigset_t block_signals() {
@@ -101,7 +109,7 @@ void run_daemon(const DaemonHome& home, const DaemonOptions& options) {
   const v1::DaemonConfig config =
       load_daemon_config(has_own_config ? home.config() : options.config, find_gpus, children);
   const Admission admission(config, gpus.value_or(v1::HostReport()), children);
-  Gate gate(config.has_tcp() ? read_token(config.tcp().token_file()) : "");
+  Gate gate(config.has_tcp() ? read_token(config.tcp().token_file()) : "", reader_token(home));
   Supervisor supervisor(home, config, store, children);
   Intake intake(home, admission, store, supervisor, helper);
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from muond.errors import ExportError, MuondError
 from muond.exporting import export, export_tasks
+from muond.tables import as_dict, state, table
 from muond.tasks import Step, Task, log, step
 
 if TYPE_CHECKING:
@@ -17,10 +18,13 @@ __all__ = [
     "MuondError",
     "Step",
     "Task",
+    "as_dict",
     "export",
     "export_tasks",
     "log",
+    "state",
     "step",
+    "table",
 ]
 
 

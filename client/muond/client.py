@@ -1,180 +1,302 @@
 """A client of the daemon's gRPC service."""
 
-import contextlib
-import ipaddress
+import builtins
+import codecs
 import json
 import os
-import shutil
-import subprocess
-import sys
 import uuid
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import grpc
-
-from muond._home import home
-from muond._programs import FOLDER, environment
+from muond import _requests as requests
+from muond._connection import Connection, Deadline
+from muond._requests import Job, Settings
 from muond.errors import MuondError
 from muond.v1 import coordinator_pb2 as messages
-from muond.v1.coordinator_pb2_grpc import CoordinatorStub
+from muond.v1.coordinator_pb2 import Sweep
 from muond.v1.plan_pb2 import Plan
-from muond.v1.run_pb2 import Run, StepMetrics
+from muond.v1.run_pb2 import Checkpoint, Evaluation, ParameterStats, Run, StepMetrics
 
-Job = str | os.PathLike[str] | Mapping[str, Any]
-
-_CHANNEL_OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", 256 << 20)]
+Place = str | os.PathLike[str]
 
 
-def _is_local(address: str) -> bool:
-    host = address.rpartition(":")[0].strip("[]")
-    with contextlib.suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost" or address.startswith("unix:")
+def _id(thing: Run | Sweep | str) -> str:
+    return thing if isinstance(thing, str) else thing.id
 
 
-def _as_json(value: object) -> str:
-    return json.dumps(value, default=os.fspath, ensure_ascii=False)
+def _about(run: Run | str) -> messages.RunRequest:
+    return messages.RunRequest(run=_id(run))
 
 
-def _overrides(settings: Mapping[str, Any] | None) -> messages.Overrides:
-    assignments = [f"{key}={_as_json(value)}" for key, value in (settings or {}).items()]
-    python = shutil.which("python") or shutil.which("python3") or sys.executable
-    return messages.Overrides(
-        set=assignments, directory=os.getcwd(), python=os.path.abspath(python)
-    )
-
-
-def _source(job: Job, settings: Mapping[str, Any] | None) -> messages.JobSource:
-    path = Path("job" if isinstance(job, Mapping) else job).absolute()
-    text = _as_json(job) if isinstance(job, Mapping) else path.read_text(encoding="utf-8")
-    given = _overrides(settings)
-    return messages.JobSource(yaml=text, path=str(path), overrides=given, python=given.python)
-
-
-def _id(run: Run | str) -> str:
-    return run if isinstance(run, str) else run.id
+def _flags(**given: object) -> list[str]:
+    return [
+        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+        for name, value in given.items()
+        if value is not None and value is not False
+    ]
 
 
 class Client:
     """Finds the daemon as muonctl does, from the same variables, unless it is given an `address`.
 
-    A job is a file's path or a dict. `set` has dotted keys, as `--set` does. Each call returns the
-    service's own messages, and raises `MuondError`.
+    A job is a file's path or a dict, and `set` has dotted keys, as `--set` does. A run is a `Run`,
+    an id or a unique name. Calls return the service's own messages, which `muond.table` turns into
+    columns, and raise `MuondError`. They wait across a restart of the daemon.
+
+    `timeout` limits each call, in seconds. Calls that wait for runs have their own instead.
     """
 
     def __init__(
-        self, address: str | None = None, token: str | None = None, tls_ca: str | None = None
+        self,
+        address: str | None = None,
+        token: str | None = None,
+        tls_ca: Place | None = None,
+        timeout: float | None = None,
     ) -> None:
-        self._address = address or os.environ.get("MUOND_ADDRESS")
-        self._tls_ca = tls_ca or os.environ.get("MUOND_TLS_CA")
-        token = token or os.environ.get("MUOND_TOKEN")
-        if not token and (token_file := os.environ.get("MUOND_TOKEN_FILE")):
-            token = Path(token_file).read_text().strip()
-        self._metadata = [("authorization", f"Bearer {token}")] if token else []
+        self._connection, self._timeout = Connection(address, token, tls_ca), timeout
 
     def submit(
         self,
         job: Job,
-        set: Mapping[str, Any] | None = None,
+        set: Settings | None = None,
         until: int | None = None,
         request_id: str | None = None,
     ) -> Run:
         request = messages.SubmitRunRequest(
-            job=_source(job, set), until_step=until, request_id=request_id or uuid.uuid4().hex
+            job=requests.source(job, set),
+            until_step=until,
+            request_id=request_id or uuid.uuid4().hex,
         )
         return self._run("SubmitRun", request)
 
-    def plan(self, job: Job, set: Mapping[str, Any] | None = None) -> Plan:
-        with self._connect() as stub:
-            plan: Plan = stub.PlanJob(_source(job, set), metadata=self._metadata)
+    def plan(self, job: Job, set: Settings | None = None, ranks_per_host: int = 0) -> Plan:
+        source = requests.source(job, set)
+        source.ranks_per_host = ranks_per_host
+        plan: Plan = self._call("PlanJob", source)
         return plan
 
-    def resume(
-        self, run: Run | str, set: Mapping[str, Any] | None = None, until: int | None = None
-    ) -> Run:
-        return self._run(
-            "ResumeRun",
-            messages.ResumeRunRequest(run=_id(run), overrides=_overrides(set), until_step=until),
+    def resume(self, run: Run | str, set: Settings | None = None, until: int | None = None) -> Run:
+        request = messages.ResumeRunRequest(
+            run=_id(run), overrides=requests.overrides(set), until_step=until
         )
+        return self._run("ResumeRun", request)
 
     def fork(
-        self, run: Run | str, set: Mapping[str, Any] | None = None, step: int | None = None
+        self,
+        run: Run | str,
+        set: Settings | None = None,
+        step: int | None = None,
+        until: int | None = None,
+        best: bool = False,
+        request_id: str | None = None,
     ) -> Run:
-        return self._run(
-            "ForkRun", messages.ForkRunRequest(run=_id(run), overrides=_overrides(set), step=step)
+        request = messages.ForkRunRequest(
+            run=_id(run),
+            overrides=requests.overrides(set),
+            step=self._best_step(run) if best else step,
+            until_step=until,
+            request_id=request_id or uuid.uuid4().hex,
         )
+        return self._run("ForkRun", request)
+
+    def sweep(
+        self,
+        job: Job,
+        grid: Mapping[str, Iterable[Any]] | None = None,
+        *,
+        ranges: Mapping[str, tuple[float, float]] | None = None,
+        log_ranges: Mapping[str, tuple[float, float]] | None = None,
+        draws: int = 0,
+        draw_seed: int = 0,
+        seeds: Iterable[int] = (),
+        set: Settings | None = None,
+        request_id: str | None = None,
+    ) -> Sweep:
+        """Queues all of its runs, or none. `rank` waits for them."""
+        request = messages.StartSweepRequest(
+            job=requests.source(job, set),
+            grid=[f"{key}={requests.joined(values)}" for key, values in (grid or {}).items()],
+            ranges=requests.ranges(ranges),
+            log_ranges=requests.ranges(log_ranges),
+            draws=draws,
+            draw_seed=draw_seed,
+            seeds=requests.joined(seeds),
+            request_id=request_id or uuid.uuid4().hex,
+        )
+        sweep: Sweep = self._call("StartSweep", request)
+        return sweep
+
+    def rank(self, sweep: Sweep | str, wait: bool = False, timeout: float | None = None) -> Sweep:
+        request, deadline = messages.GetSweepRequest(sweep=_id(sweep)), Deadline(timeout)
+        for candidate in self._call("GetSweep", request).ranking if wait else []:
+            for run in candidate.runs:
+                self.wait(run, deadline.left())
+        ranked: Sweep = self._call("GetSweep", request)
+        return ranked
 
     def get(self, run: Run | str) -> Run:
-        return self._run("GetRun", messages.RunRequest(run=_id(run)))
+        return self._run("GetRun", _about(run))
 
-    def pause(self, run: Run | str) -> Run:
-        return self.wait(self._run("PauseRun", messages.RunRequest(run=_id(run))))
+    def list(
+        self, state: str | None = None, labels: Mapping[str, str] | None = None
+    ) -> builtins.list[Run]:
+        """All that are in that state and have those labels, the newest first."""
+        request = messages.ListRunsRequest(page_size=1000, state=state, labels=labels)
+        runs: builtins.list[Run] = []
+        while True:
+            page = self._call("ListRuns", request)
+            runs += page.runs
+            if not page.next_page_token:
+                return runs
+            request.page_token = page.next_page_token
+
+    def pause(self, run: Run | str, timeout: float | None = None) -> Run:
+        return self.wait(self._run("PauseRun", _about(run)), timeout)
 
     def cancel(self, run: Run | str) -> Run:
-        return self._run("CancelRun", messages.RunRequest(run=_id(run)))
+        return self._run("CancelRun", _about(run))
 
-    def watch(self, run: Run | str) -> Iterator[Run]:
+    def delete(self, run: Run | str) -> Run:
+        return self._run("DeleteRun", _about(run))
+
+    def watch(self, run: Run | str, timeout: float | None = None) -> Iterator[Run]:
         """The run as it changes, until it ends or pauses."""
-        with self._connect() as stub:
-            yield from stub.WatchRun(messages.RunRequest(run=_id(run)), metadata=self._metadata)
+        return self._connection.answers("WatchRun", _about(run), Deadline(timeout))
 
-    def wait(self, run: Run | str) -> Run:
+    def wait(self, run: Run | str, timeout: float | None = None) -> Run:
         """The run once it has ended or paused. Look at its `state`: a failed run raises nothing."""
-        for last in self.watch(run):  # noqa: B007
+        for last in self.watch(run, timeout):  # noqa: B007
             pass
         return last
 
     def metrics(
-        self, run: Run | str, after: int = 0, follow: bool = False
+        self, run: Run | str, after: int = 0, follow: bool = False, timeout: float | None = None
     ) -> Iterator[StepMetrics]:
         request = messages.ReadMetricsRequest(run=_id(run), after_step=after, follow=follow)
-        with self._connect() as stub:
-            for page in stub.ReadMetrics(request, metadata=self._metadata):
-                for line in page.damaged:
-                    warnings.warn(line, stacklevel=2)
-                yield from page.rows
+        for page in self._connection.answers("ReadMetrics", request, self._until(follow, timeout)):
+            for line in page.damaged:
+                warnings.warn(line, stacklevel=2)
+            for row in page.rows:
+                request.after_step = row.step
+                yield row
+
+    def parameter_stats(self, run: Run | str, after: int = 0) -> Iterator[ParameterStats]:
+        request = messages.ReadMetricsRequest(run=_id(run), after_step=after)
+        # After a restart, the rows of one step come again.
+        given: builtins.set[str] = builtins.set()
+        for row in self._connection.answers("ReadParameterStats", request, self._deadline()):
+            if row.step - 1 > request.after_step:
+                request.after_step, given = row.step - 1, builtins.set()
+            if row.name not in given:
+                given.add(row.name)
+                yield row
+
+    def logs(
+        self, run: Run | str, follow: bool = False, timeout: float | None = None
+    ) -> Iterator[str]:
+        """What the workers printed, in pieces."""
+        request = messages.ReadLogRequest(run=_id(run), follow=follow)
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        for chunk in self._connection.answers("ReadLog", request, self._until(follow, timeout)):
+            request.offset += len(chunk.data)
+            yield decoder.decode(chunk.data)
+
+    def checkpoint(self, run: Run | str) -> Checkpoint:
+        saved: Checkpoint = self._call("CheckpointRun", _about(run))
+        return saved
+
+    def verify(self, run: Run | str) -> builtins.list[Checkpoint]:
+        """A damaged one has a `problem`."""
+        return [*self._call("VerifyRun", _about(run)).checkpoints]
+
+    def evaluate(
+        self,
+        run: Run | str,
+        set: Settings | None = None,
+        step: int | None = None,
+        best: bool = False,
+        ema: bool = False,
+    ) -> Evaluation:
+        request = messages.EvaluateRunRequest(
+            run=_id(run),
+            step=self._best_step(run) if best else step,
+            overrides=requests.overrides(set),
+            ema=ema,
+        )
+        found: Evaluation = self._call("EvaluateRun", request)
+        return found
+
+    def backup(self, folder: Place) -> messages.BackupResponse:
+        request = messages.BackupRequest(folder=os.path.abspath(folder))
+        done: messages.BackupResponse = self._call("Backup", request)
+        return done
+
+    def status(self) -> messages.DaemonStatus:
+        """It has the dashboard's link too."""
+        status: messages.DaemonStatus = self._call("GetStatus", messages.GetStatusRequest())
+        return status
+
+    def shutdown(self) -> None:
+        self._call("Shutdown", messages.ShutdownRequest())
+
+    # The rest is muonctl's own work, and needs that program.
+
+    def export(self, run: Run | str, folder: Place, **flags: object) -> Path:
+        """`flags` are those of `muonctl export`, such as `dtype="bf16"` or `adapter=True`."""
+        self._muonctl("export", *_flags(**flags), "--", _id(run), os.fspath(folder))
+        return Path(folder).absolute()
+
+    def compare(self, *runs: Run | str) -> Any:
+        return json.loads(self._muonctl("compare", "--json", "--", *map(_id, runs)))
+
+    def init(
+        self, job: Place = "job.yaml", data: Place | None = None, model: Place | None = None
+    ) -> Path:
+        """Writes a starter job. `model` is `--from`."""
+        self._muonctl("init", *_flags(data=data, **{"from": model}), "--", os.fspath(job))
+        return Path(job).absolute()
+
+    def doctor(self) -> Any:
+        """The findings, also where one has failed."""
+        done = self._connection.muonctl(["doctor", "--json"], self._deadline())
+        if not done.stdout:
+            raise MuondError("FAILED_PRECONDITION", done.stderr.strip())
+        return json.loads(done.stdout)
+
+    def run_here(self, job: Job, set: Settings | None = None) -> bool:
+        """As `muonctl run`, which prints to this process's output. Returns whether it succeeded."""
+        words = ["run", *(f"--set={own}" for own in requests.overrides(set).set), "--"]
+        path, text = ("-", requests.as_json(job)) if isinstance(job, Mapping) else (job, None)
+        done = self._connection.muonctl([*words, os.fspath(path)], Deadline(None), text, shows=True)
+        return done.returncode == 0
+
+    def _best_step(self, run: Run | str) -> int:
+        scored = [own for own in self.get(run).checkpoints if own.HasField("val_loss")]
+        if not scored:
+            raise MuondError(
+                "FAILED_PRECONDITION", f"no checkpoint of run {_id(run)} has a validation loss"
+            )
+        return int(min(scored, key=lambda own: own.val_loss).step)
+
+    def _deadline(self) -> Deadline:
+        return Deadline(self._timeout)
+
+    def _until(self, follows: bool, timeout: float | None) -> Deadline:
+        return Deadline(timeout) if follows or timeout is not None else self._deadline()
+
+    def _call(self, method: str, request: object) -> Any:
+        (response,) = self._connection.answers(method, request, self._deadline())
+        return response
 
     def _run(self, method: str, request: object) -> Run:
-        with self._connect() as stub:
-            run: Run = getattr(stub, method)(request, metadata=self._metadata)
+        run: Run = self._call(method, request)
         return run
 
-    @contextlib.contextmanager
-    def _connect(self) -> Iterator[Any]:
-        with contextlib.ExitStack() as stack:
-            address = self._address
-            if not address:
-                _start_daemon()
-                # Through a descriptor, since a socket's path holds only 107 bytes.
-                folder = os.open(home(), os.O_PATH)
-                stack.callback(os.close, folder)
-                address = f"unix:/proc/self/fd/{folder}/muond.sock"
-            if address.startswith("unix:") or (_is_local(address) and not self._tls_ca):
-                channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
-            else:
-                roots = Path(self._tls_ca).read_bytes() if self._tls_ca else None
-                channel = grpc.secure_channel(
-                    address, grpc.ssl_channel_credentials(roots), _CHANNEL_OPTIONS
-                )
-            try:
-                yield CoordinatorStub(stack.enter_context(channel))
-            except grpc.RpcError as error:
-                raise MuondError(error.code().name, error.details() or "") from None
-
-
-def _start_daemon() -> None:
-    if muonctl := shutil.which("muonctl", path=FOLDER) or shutil.which("muonctl"):
-        started = subprocess.run(
-            [muonctl, "status"], capture_output=True, text=True, env=environment()
-        )
-        if started.returncode != 0:
-            raise MuondError("UNAVAILABLE", started.stderr.strip())
-    elif not (home() / "muond.sock").exists():
-        raise MuondError(
-            "UNAVAILABLE",
-            f"no daemon serves {home()}, and muonctl is not on PATH to start one. "
-            "This install has only the client; the wheel from `./dev wheel` has the programs too",
-        )
+    def _muonctl(self, *words: str) -> str:
+        done = self._connection.muonctl(words, self._deadline())
+        if done.returncode != 0:
+            code = "INVALID_ARGUMENT" if done.returncode == 2 else "FAILED_PRECONDITION"
+            raise MuondError(code, done.stderr.strip().removeprefix("muonctl: "))
+        return done.stdout

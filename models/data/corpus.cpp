@@ -76,6 +76,9 @@ std::vector<fs::path> list_files(const TokenFiles& files) {
     if (paths.empty() && fs::exists(source + ".idx")) paths.emplace_back(source + ".idx");
     for (fs::path& path : paths) {
       if (path.extension() == ".idx") path.replace_extension(".bin");
+      // datatrove's .ds.index, .ds.metadata and .ds.loss tell of their .ds file.
+      if (path.stem().extension() == ".ds" && fs::exists(fs::path(path).replace_extension()))
+        path.replace_extension();
     }
     if (paths.empty()) refuse_key(files.key, "there is no file at {}", source);
     std::ranges::copy(std::set(paths.begin(), paths.end()), std::back_inserter(all));

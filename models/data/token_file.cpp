@@ -13,6 +13,7 @@ constexpr std::int32_t kShardMagic16 = 20240520;
 constexpr std::int32_t kShardMagic32 = 20240801;
 constexpr std::int64_t kShardHeaderBytes = 1024;
 constexpr std::int64_t kMegatronHeaderBytes = 34;
+constexpr std::int64_t kProbedBytes = 1 << 14;
 
 // Reads a little-endian number, or 0 past the end.
 template <typename Number>
@@ -76,13 +77,39 @@ void TokenFile::find_tokens(const std::string& format) {
     find_by_megatron_index(index);
   } else if (magic == kShardMagic16 || magic == kShardMagic32) {
     find_after_shard_header();
-  } else if (extension == ".bin") {
+  } else if (extension == ".ds" && fs::exists(path_.string() + ".index")) {
+    find_by_datatrove_index(path_.string() + ".index");
+  } else if (extension == ".bin" || extension == ".ds") {
     type_.bytes = 2;
+    check_not_wider();
   } else if (std::ranges::count(
                  std::array{".gz", ".zst", ".parquet", ".arrow", ".safetensors", ".pkl", ".pt"},
                  extension) > 0) {
     refuse("is neither text nor tokens, going by its name; name the files that are, with a glob");
+  } else if (file_.read(0, kProbedBytes).find('\0') != std::string::npos) {
+    is_binary_ = true;
   }
+}
+
+// Two tokens of 16 bits, read as one of 32, are almost never within the vocabulary.
+void TokenFile::check_not_wider() const {
+  const std::string start = file_.read(0, kProbedBytes);
+  std::vector<std::int64_t> wide(start.size() / 4);
+  widen<std::uint32_t>(start, false, wide);
+  if (wide.size() < 16 || file_.size() % 4 != 0) return;
+  if (const std::int64_t most = std::ranges::max(wide); most > 0 && most < vocab_size_) {
+    refuse(
+        "has no header, and its tokens seem to have 32 bits; say which with `data.format: uint32` "
+        "or `uint16`");
+  }
+}
+
+// The index has the end of each document, so its last number is the count of tokens.
+void TokenFile::find_by_datatrove_index(const fs::path& index_path) {
+  const InputFile& index = index_.emplace(key_, index_path);
+  const auto count = load<std::uint64_t>(index, std::max<std::int64_t>(0, index.size() - 8));
+  type_.bytes = static_cast<std::uint64_t>(file_.size()) > 2 * count ? 4 : 2;
+  require_tokens(count);
 }
 
 void TokenFile::find_after_shard_header() {
@@ -99,7 +126,10 @@ void TokenFile::find_after_shard_header() {
 
 void TokenFile::find_after_npy_header() {
   constexpr std::int64_t kLongestHeader = 4096;
-  if (file_.read(0, 6) != "\x93NUMPY") refuse("is no NumPy array");
+  if (file_.read(0, 6) != "\x93NUMPY")
+    refuse(
+        "is no NumPy array; if it holds bare tokens, say so with `data.format: uint16` or "
+        "`uint32`");
   const bool is_first_version = load<std::uint8_t>(file_, 6) == 1;
   const std::int64_t start = is_first_version ? 10 : 12;
   const std::int64_t length =

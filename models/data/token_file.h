@@ -20,6 +20,8 @@ class TokenFile {
   [[nodiscard]] bool is_text() const {
     return type_.bytes == 1 && start_ == 0 && path_.extension() != ".bin";
   }
+  // It is taken for text only for want of a known name, and has zero bytes.
+  [[nodiscard]] bool is_binary() const { return is_binary_; }
   // Checks each token.
   void read(std::int64_t first, std::span<std::int64_t> tokens) const;
   void add_to_digest(Hasher& digest) const;
@@ -35,6 +37,8 @@ class TokenFile {
   void find_tokens(const std::string& format);
   void find_after_npy_header();
   void find_after_shard_header();
+  void check_not_wider() const;
+  void find_by_datatrove_index(const fs::path& index_path);
   void find_by_megatron_index(const fs::path& index_path);
 
   std::string key_;
@@ -43,9 +47,10 @@ class TokenFile {
   InputFile file_;
   // Where the tokens begin, after any header.
   std::int64_t start_ = 0;
-  // A Megatron pair's other file, which stays open so that the run is bound to it.
+  // A pair's other file, which stays open so that the run is bound to it.
   std::optional<InputFile> index_;
   Integer type_;
+  bool is_binary_ = false;
 };
 
 }  // namespace muond

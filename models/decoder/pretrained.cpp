@@ -9,6 +9,8 @@
 namespace muond {
 namespace {
 
+constexpr std::int64_t kMostExperts = 100'000;
+
 std::set<std::string> weight_files(const fs::path& folder) {
   if (fs::exists(folder / "model.safetensors")) return {"model.safetensors"};
   const fs::path index = folder / "model.safetensors.index.json";
@@ -34,14 +36,62 @@ bool is_derived(const std::string& name) {
          name.ends_with(".inv_freq");
 }
 
+using Entry = SafetensorsFile::Entry;
+
+// `torch.compile` leaves its wrapper in the names of a model, or of each block.
+std::string without_wrappers(std::string name) {
+  constexpr std::string_view kWrapper = "_orig_mod.";
+  for (std::size_t at = name.find(kWrapper); at != std::string::npos; at = name.find(kWrapper))
+    name.erase(at, kWrapper.size());
+  return name;
+}
+
+// Each expert's own matrices, where all experts are saved as one tensor. Otherwise the entry
+// itself.
+std::map<std::string, Entry> unstacked(const std::string& name, const Entry& entry) {
+  const std::string block = name.substr(0, name.rfind('.') + 1);
+  std::vector<std::string> parts{"down_proj"};
+  if (name.ends_with(".experts.gate_up_proj")) parts = {"gate_proj", "up_proj"};
+  const bool is_stack = parts.size() == 2 || name.ends_with(".experts.down_proj");
+  if (!is_stack || entry.shape.size() != 3 || entry.size == 0 || entry.shape[0] > kMostExperts ||
+      entry.shape[1] % std::ssize(parts) != 0)
+    return {{name, entry}};
+  Entry own = entry;
+  own.shape = {entry.shape[1] / std::ssize(parts), entry.shape[2]};
+  own.size = entry.size / entry.shape[0] / std::ssize(parts);
+  std::map<std::string, Entry> matrices;
+  for (std::int64_t expert = 0; expert < entry.shape[0]; ++expert) {
+    for (const std::string& part : parts) {
+      matrices.emplace(fmt::format("{}{}.{}.weight", block, expert, part), own);
+      own.offset += own.size;
+    }
+  }
+  return matrices;
+}
+
+// Compares blocks that are spread from the first value to the last.
+bool look_alike(const Entry& one, const Entry& other) {
+  constexpr std::int64_t kBlocks = 64;
+  if (one.shape != other.shape || !at::isFloatingType(one.type) || !at::isFloatingType(other.type))
+    return false;
+  const std::int64_t all = one.size / static_cast<std::int64_t>(at::elementSize(one.type));
+  const std::int64_t count = std::min<std::int64_t>(all, 1 << 14);
+  for (std::int64_t block = 0; block <= kBlocks; ++block) {
+    const std::int64_t first = (all - count) * block / kBlocks;
+    if (!SafetensorsFile::read(one, first, count).equal(SafetensorsFile::read(other, first, count)))
+      return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 Pretrained::Pretrained(const fs::path& folder, const DecoderLayout& layout)
     : sources_(layout.parameters.size()) {
-  std::map<std::string, const SafetensorsFile::Entry*> unused;
+  std::map<std::string, Entry> unused;
   for (const std::string& name : weight_files(folder)) {
     for (const auto& [key, entry] : files_.emplace_back("model.from", folder / name).entries()) {
-      if (!is_derived(key)) unused[key] = &entry;
+      if (!is_derived(key)) unused.merge(unstacked(without_wrappers(key), entry));
     }
   }
 
@@ -57,12 +107,20 @@ Pretrained::Pretrained(const fs::path& folder, const DecoderLayout& layout)
     Source& source = sources_[index];
     source.is_transposed = layout.starts[index].is_stored_transposed;
     for (const std::string& name : names) {
-      if (const auto node = unused.extract(name)) source.entry = node.mapped();
+      const auto node = unused.extract(name);
+      if (!node) continue;
+      if (source.entry && !look_alike(*source.entry, node.mapped())) {
+        differences.push_back(fmt::format(
+            "{} is tied to the head, but saved with other values; set `model.tie_word_embeddings: "
+            "false` to keep both",
+            name));
+      }
+      source.entry = node.mapped();
     }
 
     std::vector<std::int64_t> shape = spec.shape;
     if (source.is_transposed) std::ranges::reverse(shape);
-    if (source.entry == nullptr) {
+    if (!source.entry) {
       differences.push_back(spec.name + " is missing");
     } else if (source.entry->shape != shape) {
       differences.push_back(fmt::format("{} has shape {}, not {}", spec.name,
@@ -80,15 +138,15 @@ Pretrained::Pretrained(const fs::path& folder, const DecoderLayout& layout)
 
 at::Tensor Pretrained::read(int parameter, std::int64_t first, std::int64_t count) const {
   const auto& [entry, is_transposed] = sources_[parameter];
+  TORCH_CHECK(entry, "an adapter has no pretrained values");
   if (!is_transposed) return SafetensorsFile::read(*entry, first, count);
   const at::Tensor stored = SafetensorsFile::read(*entry, 0, entry->shape[0] * entry->shape[1]);
   return stored.view(entry->shape).t().flatten().narrow(0, first, count);
 }
 
 bool Pretrained::is_bf16() const {
-  return std::ranges::all_of(sources_, [](const Source& own) {
-    return own.entry == nullptr || own.entry->type == at::kBFloat16;
-  });
+  return std::ranges::all_of(
+      sources_, [](const Source& own) { return !own.entry || own.entry->type == at::kBFloat16; });
 }
 
 void Pretrained::add_to_digest(Hasher& digest) const {

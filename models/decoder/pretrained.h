@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <optional>
 
 #include "core/base/hash.h"
 #include "models/data/safetensors.h"
@@ -26,7 +27,7 @@ class Pretrained {
 
  private:
   struct Source {
-    const SafetensorsFile::Entry* entry = nullptr;
+    std::optional<SafetensorsFile::Entry> entry;
     bool is_transposed = false;
   };
 

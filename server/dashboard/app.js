@@ -1,50 +1,35 @@
 import { lineChart } from "./charts.js";
-import { address, card, get, html, linkWith, number, state, table } from "./dom.js";
+import { axisName, curveControls, lineOf, withSeries } from "./curves.js";
+import { address, card, get, html, linkWith, table } from "./dom.js";
+import { listPage } from "./list.js";
 import { chartsOf, runPage, settingsOf } from "./run.js";
+import { sweepPage } from "./sweep.js";
 
 const REFRESH_MS = 1500;
 
-async function listPage() {
-  const { runs, next_page_token } = await get("runs");
-  const chosen = address().options.get("chosen")?.split(",") ?? [];
-  function toggle(id) {
-    const now = chosen.includes(id) ? chosen.filter((other) => other !== id) : [...chosen, id];
-    location.replace(linkWith("chosen", now.join(",") || null));
-  }
-  const name = (run) => html("a", { href: `#/run/${run.id}` }, run.name || run.id);
-  const queue = runs.filter((run) => run.state === "queued").reverse().sort((a, b) => b.priority - a.priority);
-  return [
-    html("div", { class: "row" }, html("h1", {}, "Runs"),
-      chosen.length > 1 ? html("a", { href: `#/compare/${chosen}` }, `Compare ${chosen.length} runs`) : html("span", { class: "faint" }, "Tick runs to compare them")),
-    queue.length > 0 && card("Queue", table(["Run", "Priority", "Why it waits"], queue.map((run) => [name(run), run.priority, run.waiting_reason]))),
-    card(null, runs.length === 0 ? "There are none yet. Start one with muonctl submit." : table(
-      ["", "Run", "State", "Step", "Loss", "val_loss", "lr_muon", "lr_adamw", "Warnings", "Id", "Created"],
-      runs.map((run) => [
-        html("input", { type: "checkbox", "aria-label": `compare ${run.id}`, checked: chosen.includes(run.id), change: () => toggle(run.id) }),
-        name(run), state(run), [html("progress", { max: run.steps, value: run.step }), `${run.step} / ${run.steps}`],
-        number(run.loss), number(run.val_loss), number(run.lr_muon, 3), number(run.lr_adamw, 3),
-        run.warnings.length > 0 && html("span", { class: "warning" }, `⚠ ${run.warnings.length}`),
-        html("span", { class: "faint" }, run.id), new Date(run.created_at).toLocaleString(),
-      ]))),
-    next_page_token !== "" && html("p", { class: "faint" }, "These are the newest. muonctl list --all has the rest."),
-  ];
-}
-
 async function comparePage(list) {
-  const fetchAll = (part) => Promise.all(list.split(",").map((id) => get(`runs/${encodeURIComponent(id)}${part}`)));
-  const [runs, series] = await Promise.all([fetchAll(""), fetchAll("/series")]);
+  const all = await Promise.all(list.split(",").map(async (id) => withSeries(await get(`runs/${encodeURIComponent(id)}`))));
+  const runs = all.map((own) => own.run);
   const label = (run) => `${run.name} ${run.id.slice(0, 4)}`;
-  const settings = runs.map((run) => new Map(settingsOf(run.job)));
-  const keys = [...new Set(settings.flatMap((own) => [...own.keys()]))];
-  const differing = keys.map((key) => [key, ...settings.map((own) => own.get(key) ?? "–")]).filter((row) => new Set(row.slice(1)).size > 1);
+  function differing(field) {
+    const settings = runs.map((run) => new Map(settingsOf(run[field])));
+    const keys = [...new Set(settings.flatMap((own) => [...own.keys()]))];
+    return keys.map((key) => [key, ...settings.map((own) => own.get(key) ?? "–")]).filter((row) => new Set(row.slice(1)).size > 1);
+  }
+  const written = new Set(differing("written_job").map(([key]) => key));
+  const rows = differing("job").sort((a, b) => written.has(b[0]) - written.has(a[0]));
   return [
     html("h1", {}, "Comparison"),
+    curveControls(),
     html("div", { class: "charts" }, chartsOf(runs).flatMap(([, , names]) => names).map((metric) =>
-      lineChart(metric, metric, runs.map((run, index) => ({ name: label(run), points: series[index][metric] }))))),
-    card("Settings that differ", table(["Key", ...runs.map((run) => html("a", { href: `#/run/${run.id}` }, label(run)))], differing)),
+      lineChart(metric, metric, all.map((own) => lineOf(own, metric, label(own.run))), axisName()))),
+    card("Settings that differ", table(["Key", ...runs.map((run) => html("a", { href: `#/run/${run.id}` }, label(run)))],
+      rows.map(([key, ...values]) => [written.has(key) ? html("b", {}, key) : key, ...values]))),
   ];
 }
 
+// It lies outside the part that is redrawn, so that typing is never cut off.
+const search = document.getElementById("search");
 let newest = 0;
 let timer;
 let shown;
@@ -55,12 +40,14 @@ async function show() {
   const trouble = document.getElementById("trouble");
   try {
     const [view, ...rest] = address().path;
-    const page = { run: runPage, compare: comparePage }[view] ?? listPage;
+    const page = { run: runPage, compare: comparePage, sweep: sweepPage }[view] ?? listPage;
+    search.hidden = page !== listPage;
+    if (document.activeElement !== search) search.value = address().options.get("search") ?? "";
     const [{ slots }, content] = await Promise.all([get("status"), page(...rest)]);
     if (turn !== newest) return;
     trouble.hidden = true;
     document.getElementById("slots").textContent =
-      `${slots.cpus_in_use} of ${slots.cpus} CPU slots` + (slots.gpus > 0 ? `, ${slots.gpus_in_use} of ${slots.gpus} GPUs` : "") + " in use";
+      `${slots.cpus_in_use} of ${slots.cpus} CPU slots${slots.gpus > 0 ? `, ${slots.gpus_in_use} of ${slots.gpus} GPUs` : ""} in use`;
     replaceIfChanged(html("main", {}, content));
   } catch (error) {
     if (turn !== newest) return;
@@ -79,8 +66,8 @@ function replaceIfChanged(main) {
   shown = now;
   const [top, lefts] = [scrollY, [...old.querySelectorAll(".card")].map((own) => own.scrollLeft)];
   old.replaceWith(main);
-  main.querySelectorAll(".fitted").forEach((box) => box.draw());
-  main.querySelectorAll(".card").forEach((own, index) => (own.scrollLeft = lefts[index] ?? 0));
+  for (const box of main.querySelectorAll(".fitted")) box.draw();
+  for (const [index, own] of main.querySelectorAll(".card").entries()) own.scrollLeft = lefts[index] ?? 0;
   scrollTo(0, top);
 }
 
@@ -90,6 +77,7 @@ if (token) {
   localStorage.token = token;
   history.replaceState(null, "", location.pathname + location.hash);
 }
+search.addEventListener("input", () => location.replace(linkWith("search", search.value || null)));
 addEventListener("hashchange", show);
 addEventListener("resize", show);
 show();

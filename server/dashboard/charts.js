@@ -21,10 +21,12 @@ function fitted(data, draw) {
   return box;
 }
 
-function drawLines(lines, isLog, width) {
+const classOf = (line) => (line.isTrunk ? "trunk" : `series-${line.colour % 6}`);
+
+function drawLines(lines, isLog, axis, width) {
   const [height, left, right, top, bottom] = [190, 52, 14, 8, 22];
   const lift = isLog ? Math.log10 : (value) => value;
-  const points = lines.flatMap((line) => line.points);
+  const points = lines.flatMap((line) => line.raw ?? line.points);
   const [firstStep, lastStep] = extent(points.map(([step]) => step));
   const [low, high] = extent(points.map(([, value]) => lift(value)));
   const x = (step) => left + ((step - firstStep) / (lastStep - firstStep)) * (width - left - right);
@@ -40,35 +42,67 @@ function drawLines(lines, isLog, width) {
     const [step] = nearest(points);
     for (const end of ["x1", "x2"]) cursor.setAttribute(end, at > width ? -1 : x(step));
     legend.replaceChildren(
-      html("span", { class: "faint" }, `step ${step}`),
-      ...lines.map((line) => html("span", { class: `series-${line.colour % 6}` }, `● ${line.name} ${number(nearest(line.points)[1])}`)));
+      html("span", { class: "faint" }, axis === "step" ? `step ${step}` : `${number(step)} ${axis}`),
+      ...lines.map((line) => html("span", { class: classOf(line) }, `● ${line.name} ${number(nearest(line.points)[1])}`)));
   }
   showValues(width + 1);
 
+  const path = (own) => `M${own.map(([step, value]) => `${x(step).toFixed(1)},${y(value).toFixed(1)}`).join("L")}`;
   const plot = svg("svg", { width, height, role: "img", pointermove: (event) => showValues(event.offsetX), pointerleave: () => showValues(width + 1) },
     levels.map((level) => [
       svg("line", { x1: left, x2: width - right, y1: y(level), y2: y(level) }),
       svg("text", { x: left - 6, y: y(level) + 4, "text-anchor": "end" }, number(level))]),
-    ticks(firstStep, lastStep, 5).filter(Number.isInteger).map((step) =>
+    ticks(firstStep, lastStep, 5).filter((at) => axis !== "step" || Number.isInteger(at)).map((step) =>
       svg("text", { x: x(step), y: height - 5, "text-anchor": "middle" }, number(step))),
-    lines.map((line) => svg("g", { class: `series-${line.colour % 6}` },
-      svg("path", { d: "M" + line.points.map(([step, value]) => `${x(step).toFixed(1)},${y(value).toFixed(1)}`).join("L") }),
+    lines.map((line) => svg("g", { class: classOf(line) },
+      line.raw && svg("path", { class: "raw", d: path(line.raw) }),
+      svg("path", { d: path(line.points) }),
       line.points.length <= 20 && line.points.map(([step, value]) => svg("circle", { cx: x(step), cy: y(value), r: 2.5 })))),
     cursor);
   return [plot, legend];
 }
 
-// Each of `lines` has a name, and [step, value] points or none.
-export function lineChart(key, title, lines) {
+// Each of `lines` has a name, and [place, value] points or none. A smoothed one has its `raw` points too.
+export function lineChart(key, title, lines, axis) {
   const isLog = address().options.has(`log-${key}`);
+  const drawable = (points) => points?.filter(([, value]) => !isLog || value > 0);
+  const own = lines.filter((line) => !line.isTrunk);
   const shown = lines
-    .map((line, colour) => ({ ...line, colour, points: (line.points ?? []).filter(([, value]) => !isLog || value > 0) }))
+    .map((line) => ({ ...line, colour: own.indexOf(line), points: drawable(line.points) ?? [], raw: drawable(line.raw) }))
     .filter((line) => line.points.length > 0);
-  if (!lines.some((line) => line.points?.length)) return null;
+  if (!own.some((line) => line.points?.length)) return null;
   return html("section", { class: "card", "data-chart": key },
     html("div", { class: "row" }, html("h2", {}, title),
       html("a", { href: linkWith(`log-${key}`, isLog ? null : 1) }, isLog ? "linear scale" : "log scale")),
-    shown.length > 0 && fitted(shown.map((line) => line.points.at(-1)), (width) => drawLines(shown, isLog, width)));
+    shown.length > 0 && fitted(shown.map((line) => line.points.at(-1)), (width) => drawLines(shown, isLog, axis, width)));
+}
+
+// Each dot has a `setting`, which is text, a `value`, a `spread` or none, a `link` and a `title`. Numbers that
+// span a factor of ten get a log scale, and other settings a column each.
+export function dotChart(key, title, dots) {
+  const numbers = dots.map((dot) => Number(dot.setting));
+  const isNumeric = numbers.every(Number.isFinite);
+  const isLog = isNumeric && Math.min(...numbers) > 0 && Math.max(...numbers) >= 10 * Math.min(...numbers);
+  const settings = [...new Set(dots.map((dot) => dot.setting))].sort();
+  const lift = (setting) => (isLog ? Math.log10(setting) : isNumeric ? Number(setting) : settings.indexOf(setting));
+  const [first, last] = extent(settings.map(lift));
+  const [low, high] = extent(dots.flatMap((dot) => [dot.value - dot.spread, dot.value + dot.spread]));
+  const marks = isNumeric && settings.length > 6 ? ticks(first, last, 5).map((at) => [at, number(isLog ? 10 ** at : at, 2)]) : settings.map((own) => [lift(own), own.slice(0, 14)]);
+  return html("section", { class: "card", "data-chart": key }, html("h2", {}, title),
+    fitted(dots.map((dot) => dot.value), (width) => {
+      const [height, left, right, top, bottom] = [190, 80, 40, 10, 30];
+      const x = (at) => left + ((at - first) / (last - first)) * (width - left - right);
+      const y = (value) => height - bottom - ((value - low) / (high - low)) * (height - top - bottom);
+      return [svg("svg", { width, height, role: "img" },
+        ticks(low, high, 4).map((level) => [
+          svg("line", { x1: 52, x2: width, y1: y(level), y2: y(level) }),
+          svg("text", { x: 46, y: y(level) + 4, "text-anchor": "end" }, number(level))]),
+        marks.map(([at, text]) => svg("text", { x: x(at), y: height - 5, "text-anchor": "middle" }, text)),
+        dots.map((dot, rank) => svg("a", { href: dot.link, class: `series-${rank === 0 ? 1 : 0}` },
+          svg("title", {}, dot.title),
+          svg("path", { d: `M${x(lift(dot.setting))},${y(dot.value - dot.spread)}V${y(dot.value + dot.spread)}` }),
+          svg("circle", { cx: x(lift(dot.setting)), cy: y(dot.value), r: 4 }))).reverse())];
+    }));
 }
 
 // From dark blue to yellow, rising in lightness, so that it also reads without colour vision.

@@ -48,6 +48,16 @@ export function linkWith(option, value) {
   return `#/${path.join("/")}?${options}`;
 }
 
+// A row of links, of which the address holds one. The first is the default.
+export function choice(option, titles) {
+  const chosen = address().options.get(option) ?? Object.keys(titles)[0];
+  return Object.entries(titles).map(([value, title]) => html("a", { href: linkWith(option, value), "aria-current": value === chosen }, title));
+}
+
+export const runLink = (run) => html("a", { href: `#/run/${run.id}`, title: run.name }, run.name || run.id);
+
+export const sweepLink = (id) => html("a", { href: `#/sweep/${encodeURIComponent(id)}` }, `sweep ${id}`);
+
 export async function get(path) {
   const response = await fetch(`api/${path}`, { headers: { Authorization: `Bearer ${localStorage.token}` } });
   if (!response.ok) throw new Error(await response.text());

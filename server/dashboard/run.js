@@ -1,10 +1,11 @@
 // The pages of one run.
 
 import { heatMap, lineChart } from "./charts.js";
-import { address, amount, card, get, html, linkWith, number, state, table } from "./dom.js";
+import { axisName, curveControls, lineOf, trunksOf, withSeries } from "./curves.js";
+import { address, amount, card, get, html, linkWith, number, state, sweepLink, table } from "./dom.js";
 
 const CHARTS = [
-  ["loss", "Loss", ["loss", "val_loss"]],
+  ["loss", "Loss", ["loss", "val_loss", "val_loss_ema"]],
   ["rates", "Learning rates", ["lr_muon", "lr_adamw"]],
   ["norm", "Gradient norm", ["grad_norm"]],
   ["speed", "Tokens per second", ["tokens_per_second"]],
@@ -31,9 +32,9 @@ export const settingsOf = (block, prefix = "") =>
     value?.constructor === Object ? settingsOf(value, `${prefix}${key}.`) : [[prefix + key, typeof value === "string" ? value : JSON.stringify(value)]]);
 
 async function charts(run) {
-  const series = await get(`runs/${run.id}/series`);
-  return html("div", { class: "charts" },
-    chartsOf([run]).map(([key, title, names]) => lineChart(key, title, names.map((name) => ({ name, points: series[name] })))));
+  const own = await withSeries(run);
+  const linesOf = (names) => [...trunksOf(own, names[0]), ...names.map((name) => lineOf(own, name, name))];
+  return [curveControls(), html("div", { class: "charts" }, chartsOf([run]).map(([key, title, names]) => lineChart(key, title, linesOf(names), axisName())))];
 }
 
 async function parameters(run) {
@@ -50,8 +51,8 @@ async function plan(run) {
   const { ranks, parameters } = await get(`runs/${run.id}/plan`);
   const matrices = (own) => own.matrices.map((m) => `${m.count} × [${m.rows}, ${m.cols}], scale ${number(m.scale)}, ${m.method}`).join("; ");
   return [
-    card("Shards", table(["Rank", "Predicted memory", "State", "Lanes", "Matrices", "Newton-Schulz per step", "Sent per step"],
-      ranks.map((r) => [r.rank, amount(r.memory_bytes, "B"), amount(r.state_bytes, "B"), r.lanes, r.matrices, amount(r.newton_schulz_flops, "FLOP"), amount(r.sent_bytes, "B")]))),
+    card("Shards", table(["Rank", "Host", "Predicted memory", "State", "Lanes", "Matrices", "Newton-Schulz per step", "Sent per step", "Of that, to other hosts"],
+      ranks.map((r) => [r.rank, r.host ?? 0, amount(r.memory_bytes, "B"), amount(r.state_bytes, "B"), r.lanes, r.matrices, amount(r.newton_schulz_flops, "FLOP"), amount(r.sent_bytes, "B"), amount(r.sent_between_hosts_bytes ?? 0, "B")]))),
     card("Routes", table(["Parameter", "Shape", "Route", "Reason", "Matrices"],
       parameters.map((p) => [p.name, p.shape.join(" × "), p.route, p.reason, matrices(p)]))),
   ];
@@ -83,7 +84,9 @@ export async function runPage(id, page = "charts") {
   };
   return [
     html("h1", {}, run.name),
-    html("div", {}, state(run), html("span", { class: "faint" }, ` · ${run.id} ${run.waiting_reason}`)),
+    html("div", {}, state(run), html("span", { class: "faint" }, ` · ${run.id} ${run.waiting_reason}`),
+      run.sweep && [" · ", sweepLink(run.sweep.id)],
+      run.forked_from?.run && [" · ", html("a", { href: `#/run/${run.forked_from.run}` }, `forked from ${run.forked_from.run} at step ${run.forked_from.step}`)]),
     html("div", { class: "figures" }, Object.entries(figures).map(([name, value]) => html("div", {}, html("span", { class: "faint" }, name), html("b", {}, value)))),
     run.error !== "" && html("p", { class: "error" }, run.error),
     run.traceback !== "" && html("pre", {}, run.traceback),

@@ -11,6 +11,7 @@
 #include "common/text_file.h"
 #include "core/base/fail.h"
 #include "server/runs/run_checkpoints.h"
+#include "server/runs/sweep_ranking.h"
 
 namespace muond {
 namespace {
@@ -55,14 +56,17 @@ std::string answer_api(const std::string& path, const Supervisor& supervisor) {
   if (path == "/api/status") return to_json(supervisor.status());
   if (path == "/api/runs") {
     v1::ListRunsRequest request;
-    request.set_page_size(500);
+    request.set_page_size(1000);
     return to_json(supervisor.list(request));
   }
   const std::vector<std::string> parts = absl::StrSplit(path, '/', absl::SkipEmpty());
+  if (path.starts_with("/api/sweeps/") && parts.size() == 3)
+    return to_json(rank_sweep(parts[2], supervisor));
   if (path.starts_with("/api/runs/") && (parts.size() == 3 || parts.size() == 4)) {
-    const v1::Run run = supervisor.get(parts[2]).run();
+    const v1::StoredRun record = supervisor.get(parts[2]);
+    const v1::Run& run = record.run();
     const RunFolder folder(run.run_dir());
-    if (parts.size() == 3) return to_json(with_checkpoints(run));
+    if (parts.size() == 3) return to_json(in_full(record));
     if (parts[3] == "series") return nlohmann::json(read_series(folder, kChartBuckets)).dump();
     if (parts[3] == "parameters") return parameter_rows(run);
     if (parts[3] == "plan") return read_file(folder.plan());

@@ -27,13 +27,6 @@ std::string host_of(const std::string& address) {
   return address.ends_with(']') ? address : address.substr(0, colon);
 }
 
-// Kept in a file, so that links and Prometheus outlast the daemon. It lets its holder only read.
-std::string dashboard_token(const DaemonHome& home) {
-  if (!fs::exists(home.dashboard_token()))
-    replace_file(home.dashboard_token(), random_hex(16) + "\n", 0600);
-  return read_token(home.dashboard_token());
-}
-
 class Responder {
  public:
   Responder(const v1::DaemonConfig& config, std::string token, Gate& gate,
@@ -136,7 +129,7 @@ HttpServer::HttpServer(const DaemonHome& home, const v1::DaemonConfig& config, G
        {"X-Content-Type-Options", "nosniff"},
        {"Referrer-Policy", "no-referrer"},
        {"Cache-Control", "no-store"}});
-  const std::string token = dashboard_token(home);
+  const std::string& token = gate.reader_token();
   server_->Get("/.{0,200}", Responder(config, token, gate, supervisor));
 
   std::string host = config.has_http_address() ? host_of(address) : "127.0.0.1";

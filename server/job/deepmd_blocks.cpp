@@ -17,8 +17,36 @@ void claim(Origins& origins, const std::string& pasted, const std::string& nativ
   origins.record(native, origins.place_of(pasted));
 }
 
+// With the defaults that DeePMD-kit gives PyTorch's optimizers of these names.
+void translate_adam(const v1::DeepmdOptimizer& from, v1::Training& training, Origins& origins) {
+  std::vector<const google::protobuf::FieldDescriptor*> given;
+  v1::DeepmdOptimizer::GetReflection()->ListFields(from, &given);
+  for (const auto* field : given) {
+    const std::string key(field->name());
+    if (key != "type" && key != "lr" && key != "weight_decay" && !key.starts_with("adam_"))
+      origins.refuse("optimizer." + key, "is a key of HybridMuon, and the type is {}", from.type());
+  }
+  if (from.type() == "Adam" && from.weight_decay() > 0) {
+    origins.refuse("optimizer.weight_decay",
+                   "Adam would add it to the gradient, which muond does not do; write `type: "
+                   "AdamW`, which decays the weights");
+  }
+  v1::AdamW& adamw = *training.mutable_adamw();
+  claim(origins, "optimizer.type", "training.optimizer", training.has_optimizer());
+  claim(origins, "optimizer.type", "training.adamw.betas", !adamw.betas().empty());
+  claim(origins, "optimizer.type", "training.adamw.weight_decay", adamw.has_weight_decay());
+  training.set_optimizer("adamw");
+  adamw.add_betas(from.has_adam_beta1() ? from.adam_beta1() : 0.9);
+  adamw.add_betas(from.has_adam_beta2() ? from.adam_beta2() : 0.999);
+  adamw.set_weight_decay(std::max(0.0, from.weight_decay()));
+  if (!from.has_lr()) return;
+  claim(origins, "optimizer.lr", "training.adamw.lr", adamw.has_lr());
+  adamw.set_lr(from.lr());
+}
+
 void translate_optimizer(const v1::DeepmdOptimizer& from, v1::Training& training,
                          Origins& origins) {
+  if (from.type() != "HybridMuon") return translate_adam(from, training, origins);
   v1::Muon& muon = *training.mutable_muon();
   claim(origins, "optimizer.type", "training.optimizer", training.has_optimizer());
   claim(origins, "optimizer.type", "training.muon.preset", muon.has_preset());
@@ -68,13 +96,14 @@ void translate_optimizer(const v1::DeepmdOptimizer& from, v1::Training& training
 }
 
 v1::Schedule to_schedule(const v1::DeepmdLearningRate& from, const Origins& origins) {
-  if (from.has_stop_lr() == from.has_stop_lr_ratio()) {
+  constexpr double kUsualStopRate = 5e-8;
+  if (from.has_stop_lr() && from.has_stop_lr_ratio())
     origins.refuse("learning_rate", "give exactly one of stop_lr and stop_lr_ratio");
-  }
   v1::Schedule to;
   to.set_type(from.has_type() ? from.type() : "exp");
   to.set_count_from(0);
-  to.set_final_lr(from.has_stop_lr() ? from.stop_lr() : from.stop_lr_ratio() * from.start_lr());
+  to.set_final_lr(from.has_stop_lr() ? from.stop_lr() : kUsualStopRate);
+  if (from.has_stop_lr_ratio()) to.set_final_lr(from.stop_lr_ratio() * from.start_lr());
   if (from.has_warmup_steps()) to.set_warmup_steps(from.warmup_steps());
   if (from.has_warmup_ratio()) to.set_warmup_ratio(from.warmup_ratio());
   if (from.has_warmup_start_factor()) to.set_warmup_start_factor(from.warmup_start_factor());

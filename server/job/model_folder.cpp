@@ -58,6 +58,18 @@ void read_model_folder(WrittenJob& written, std::vector<std::string>& notes) {
     origins.refuse("model.type", "is {}, but {} holds a {}", given.type(), folder.string(),
                    model.type());
   }
+  if (model.type() == "qwen3_moe" && !given.has_router_aux_loss_coef() &&
+      (!model.has_router_aux_loss_coef() || model.router_aux_loss_coef() > 0)) {
+    const YamlValue config =
+        parse_yaml(read_settings_file(folder / "config.json"), folder / "config.json");
+    const YamlValue* balances = config.entry("output_router_logits");
+    if (balances == nullptr || parse_switch(balances->text) != true) {
+      notes.emplace_back(
+          "the experts' balancing loss is added, which `transformers` would leave out, since the "
+          "config does not set output_router_logits; set model.router_aux_loss_coef, to 0 or to "
+          "the weight that you mean");
+    }
+  }
   if (!given.mlp_only_layers().empty()) model.clear_mlp_only_layers();
   if (!given.layer_types().empty()) model.clear_layer_types();
   if (!given.eos_token_id().empty()) model.clear_eos_token_id();

@@ -65,6 +65,7 @@ void resolve_decoder(v1::Job& job, const Origins& origins) {
     model.set_intermediate_size(4 * model.hidden_size());
   }
   resolve_heads(model, spec, origins);
+  if (model.hidden_act() == "swish") model.set_hidden_act("silu");
 
   const int length = job.data().sequence_length();
   if (!model.has_max_position_embeddings()) model.set_max_position_embeddings(length);

@@ -199,6 +199,14 @@ ResolvedJob resolve_job(WrittenJob written, bool has_gpus) {
   resolve_workload(job, origins);
   const bool device_was_auto = job.resources().device() == "auto";
   if (device_was_auto) job.mutable_resources()->set_device(has_gpus ? "cuda" : "cpu");
+  keep_one_decay_length(*job.mutable_training());
+  if (const v1::Model& model = job.model();
+      model.type() == "llama" && model.hidden_size() % model.num_attention_heads() != 0) {
+    notes.push_back(fmt::format(
+        "`transformers` will not load this model's export: a llama's num_attention_heads ({}) must "
+        "divide its hidden_size ({}) there, and a mistral's need not",
+        model.num_attention_heads(), model.hidden_size()));
+  }
   check_ranks(job.resources(), origins);
   check_memory_keys(job, origins);
   return {std::move(job), std::move(origins), std::move(notes), device_was_auto};

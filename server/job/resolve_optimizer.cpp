@@ -60,6 +60,11 @@ void resolve_schedule(v1::Schedule& schedule, double lr, std::int64_t steps, con
     origins.refuse(key + ".final_lr", "{} is above the peak rate, {}", schedule.final_lr(), lr);
   }
   if (schedule.type() != "wsd") return;
+  if (schedule.has_decay_phase_steps() &&
+      schedule.decay_phase_steps() > steps - schedule.warmup_steps()) {
+    origins.refuse(key + ".decay_phase_steps", "{} is more than the {} steps after warm-up",
+                   schedule.decay_phase_steps(), steps - schedule.warmup_steps());
+  }
   if (!schedule.has_decay_type()) {
     schedule.set_decay_type(schedule.final_lr() > 0 ? "inverse_linear" : "linear");
   }
@@ -124,7 +129,20 @@ void check_routes(const v1::Training& training, const Origins& origins) {
 
 }  // namespace
 
+void keep_one_decay_length(v1::Training& training) {
+  if (training.muon().schedule().has_decay_phase_steps())
+    training.mutable_muon()->mutable_schedule()->clear_decay_phase_ratio();
+  if (training.adamw().schedule().has_decay_phase_steps())
+    training.mutable_adamw()->mutable_schedule()->clear_decay_phase_ratio();
+}
+
 void resolve_optimizer(v1::Training& training, const Origins& origins) {
+  for (const auto& [key, schedule] :
+       {std::pair{"training.muon.schedule.decay_phase_steps", &training.muon().schedule()},
+        std::pair{"training.adamw.schedule.decay_phase_steps", &training.adamw().schedule()}}) {
+    if (schedule->has_decay_phase_steps() && schedule->has_decay_phase_ratio())
+      origins.refuse(key, "stands beside decay_phase_ratio; keep one");
+  }
   if (training.has_muon() && !training.has_optimizer()) {
     origins.refuse("training.muon",
                    "is given, but training.optimizer is not, and its default is adamw; add "

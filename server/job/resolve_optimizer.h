@@ -9,4 +9,7 @@ namespace muond {
 // present exactly if the job uses Muon. Throws kInvalid.
 void resolve_optimizer(v1::Training& training, const Origins& origins);
 
+// After the last defaults are filled in: drops `decay_phase_ratio` where there are steps instead.
+void keep_one_decay_length(v1::Training& training);
+
 }  // namespace muond

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/experiment.h"
 #include "core/base/fail.h"
 #include "server/job/resolve_python.h"
 #include "server/schema/binder.h"
@@ -36,7 +37,12 @@ void WrittenJob::apply(const v1::Overrides& overrides) {
     } else if (job.training().steps() != before.training().steps() && job.training().has_steps()) {
       job.mutable_training()->clear_epochs();
     }
-    if (job.model().from() == before.model().from() || !before.model().has_hub_name()) continue;
+    if (job.model().from() == before.model().from()) continue;
+    // A model's own tokenizer goes where the model goes.
+    if (job.model().has_from() && job.data().has_tokenizer() &&
+        job.data().tokenizer() == before.model().from())
+      job.mutable_data()->set_tokenizer(job.model().from());
+    if (!before.model().has_hub_name()) continue;
     job.mutable_model()->clear_hub_name();
     job.mutable_model()->clear_revision();
   }
@@ -47,6 +53,20 @@ bool sets_key(const v1::Overrides& overrides, const std::string& key) {
     const std::string own = assignment.substr(0, assignment.find('='));
     return (own + ".").starts_with(key + ".") || key.starts_with(own + ".");
   });
+}
+
+std::optional<std::string> unasked_change(v1::Inputs before, v1::Inputs now,
+                                          const std::string& block,
+                                          const v1::Overrides& overrides) {
+  for (auto* files : {before.mutable_files(), now.mutable_files()}) {
+    files->erase(std::remove_if(files->begin(), files->end(),
+                                [&](const auto& file) {
+                                  return !file.key().starts_with(block) ||
+                                         sets_key(overrides, file.key());
+                                }),
+                 files->end());
+  }
+  return changed_input(before, now);
 }
 
 }  // namespace muond

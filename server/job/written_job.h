@@ -1,6 +1,9 @@
 #pragma once
 
+#include <optional>
+
 #include "muond/v1/coordinator.pb.h"
+#include "muond/v1/stored_run.pb.h"
 #include "server/schema/origins.h"
 
 namespace muond {
@@ -19,5 +22,10 @@ struct WrittenJob {
 
 // Whether the overrides set `key`, a key within it, or a block around it.
 [[nodiscard]] bool sets_key(const v1::Overrides& overrides, const std::string& key);
+
+// The change to the files of keys that start with `block`, but for keys that the overrides set.
+[[nodiscard]] std::optional<std::string> unasked_change(v1::Inputs before, v1::Inputs now,
+                                                        const std::string& block,
+                                                        const v1::Overrides& overrides);
 
 }  // namespace muond

@@ -62,9 +62,20 @@ std::string bearer_token(const grpc::ServerContext& context) {
   return std::string(value.starts_with(kScheme) ? value.substr(kScheme.size()) : "");
 }
 
-grpc::Status Gate::serve(const grpc::ServerContext& context, const std::function<void()>& handler) {
+bool Gate::is_owner(const grpc::ServerContext& context) const {
   // The socket's mode has already checked a local caller.
-  if (!context.peer().starts_with("unix") && !is_same_secret(bearer_token(context), token_)) {
+  return context.peer().starts_with("unix") || is_same_secret(bearer_token(context), token_);
+}
+
+grpc::Status Gate::serve(const grpc::ServerContext& context, const std::function<void()>& handler) {
+  if (!is_owner(context) && is_same_secret(bearer_token(context), reader_token_))
+    return {grpc::PERMISSION_DENIED, "this token only reads; the one in tcp.token_file does more"};
+  return serve_reader(context, handler);
+}
+
+grpc::Status Gate::serve_reader(const grpc::ServerContext& context,
+                                const std::function<void()>& handler) {
+  if (!is_owner(context) && !is_same_secret(bearer_token(context), reader_token_)) {
     return {grpc::UNAUTHENTICATED,
             "the token is missing or wrong; set MUOND_TOKEN or MUOND_TOKEN_FILE"};
   }

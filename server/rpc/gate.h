@@ -13,11 +13,17 @@ namespace muond {
 // whether the daemon is in use or on its way out. Thread-safe.
 class Gate {
  public:
-  // `token` is what a caller over TCP must present.
-  explicit Gate(std::string token) : token_(std::move(token)) {}
+  // A caller over TCP must present `token`, or for a call that only reads, `reader_token`.
+  Gate(std::string token, std::string reader_token)
+      : token_(std::move(token)), reader_token_(std::move(reader_token)) {}
+
+  [[nodiscard]] const std::string& reader_token() const { return reader_token_; }
 
   [[nodiscard]] grpc::Status serve(const grpc::ServerContext& context,
                                    const std::function<void()>& handler);
+  // For a handler that changes nothing and starts no process.
+  [[nodiscard]] grpc::Status serve_reader(const grpc::ServerContext& context,
+                                          const std::function<void()>& handler);
 
   // For a handler that waits on something. Throws once its caller has left or the daemon is
   // closing.
@@ -33,7 +39,10 @@ class Gate {
  private:
   using Clock = std::chrono::steady_clock;
 
+  [[nodiscard]] bool is_owner(const grpc::ServerContext& context) const;
+
   std::string token_;
+  std::string reader_token_;
   std::atomic<bool> closing_ = false;
   std::atomic<int> calls_ = 0;
   std::atomic<Clock::time_point> last_call_ = Clock::now();

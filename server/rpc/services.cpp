@@ -14,6 +14,7 @@
 #include "server/runs/run_checkpoints.h"
 #include "server/runs/run_evaluation.h"
 #include "server/runs/run_state.h"
+#include "server/runs/sweep_ranking.h"
 
 namespace muond {
 namespace {
@@ -91,18 +92,29 @@ class CoordinatorService final : public v1::Coordinator::Service {
     return gate_.serve(*context, [&] { *run = supervisor_.remove(request->run()); });
   }
 
+  Status StartSweep(Context* context, const v1::StartSweepRequest* request,
+                    v1::Sweep* sweep) override {
+    return gate_.serve(*context,
+                       [&] { *sweep = rank_sweep(intake_.sweep(*request), supervisor_); });
+  }
+
+  Status GetSweep(Context* context, const v1::GetSweepRequest* request, v1::Sweep* sweep) override {
+    return gate_.serve_reader(*context,
+                              [&] { *sweep = rank_sweep(request->sweep(), supervisor_); });
+  }
+
   Status GetRun(Context* context, const v1::RunRequest* request, v1::Run* run) override {
-    return gate_.serve(*context, [&] { *run = with_checkpoints(get(request->run())); });
+    return gate_.serve_reader(*context, [&] { *run = in_full(supervisor_.get(request->run())); });
   }
 
   Status ListRuns(Context* context, const v1::ListRunsRequest* request,
                   v1::ListRunsResponse* page) override {
-    return gate_.serve(*context, [&] { *page = supervisor_.list(*request); });
+    return gate_.serve_reader(*context, [&] { *page = supervisor_.list(*request); });
   }
 
   Status WatchRun(Context* context, const v1::RunRequest* request,
                   ServerWriter<v1::Run>* out) override {
-    return gate_.serve(*context, [&] {
+    return gate_.serve_reader(*context, [&] {
       v1::Run run = get(request->run());
       for (v1::Run sent; is_live(run.state()); run = get(run.id())) {
         run.clear_job();
@@ -115,7 +127,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
 
   Status ReadMetrics(Context* context, const v1::ReadMetricsRequest* request,
                      ServerWriter<v1::MetricsPage>* out) override {
-    return gate_.serve(*context, [&] {
+    return gate_.serve_reader(*context, [&] {
       std::int64_t after = request->after_step();
       std::int64_t left = request->limit() > 0 ? request->limit() : INT64_MAX;
       std::set<std::string> reported;
@@ -141,7 +153,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
 
   Status ReadParameterStats(Context* context, const v1::ReadMetricsRequest* request,
                             ServerWriter<v1::ParameterStats>* out) override {
-    return gate_.serve(*context, [&] {
+    return gate_.serve_reader(*context, [&] {
       std::int64_t left = request->limit() > 0 ? request->limit() : INT64_MAX;
       std::vector<std::string> damaged;
       scan_rows<v1::ParameterStats>(
@@ -155,7 +167,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
 
   Status ReadLog(Context* context, const v1::ReadLogRequest* request,
                  ServerWriter<v1::FileChunk>* out) override {
-    return gate_.serve(*context, [&] {
+    return gate_.serve_reader(*context, [&] {
       std::int64_t offset = std::max<std::int64_t>(0, request->offset());
       follow(*context, request->run(), request->follow(), [&](const RunFolder& folder) {
         offset = send_file(folder.log(), offset, *out);
@@ -171,7 +183,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
 
   Status VerifyRun(Context* context, const v1::RunRequest* request,
                    v1::VerifyRunResponse* response) override {
-    return gate_.serve(*context, [&] {
+    return gate_.serve_reader(*context, [&] {
       for (const auto& checkpoint :
            list_checkpoints(RunFolder(get(request->run()).run_dir()), true)) {
         *response->add_checkpoints() = checkpoint;
@@ -197,7 +209,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
         job.mutable_data()->set_tokenizer(options.base());
       if (!options.base().empty()) job.mutable_model()->set_from(options.base());
       helper_.export_model(scratch / "checkpoint", scratch / "model", options);
-      add_tokenizer(job, scratch / "model", notes);
+      add_tokenizer(job, RunFolder(run.run_dir()), scratch / "model", notes);
       for (const auto& entry : fs::directory_iterator(scratch / "model")) send_file(entry, 0, *out);
       notes.push_back(fmt::format("exported step {}", manifest.step()));
       v1::FileChunk last;
@@ -216,7 +228,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
 
   Status GetStatus(Context* context, const v1::GetStatusRequest* /*request*/,
                    v1::DaemonStatus* status) override {
-    return gate_.serve(*context, [&] {
+    return gate_.serve_reader(*context, [&] {
       *status = supervisor_.status();
       status->set_dashboard_url(dashboard_url_);
       status->set_auto_device(admission_.gpus() > 0 ? "cuda" : "cpu");

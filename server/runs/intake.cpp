@@ -6,14 +6,14 @@
 #include "common/experiment.h"
 #include "common/json.h"
 #include "common/secrets.h"
-#include "core/base/hash.h"
+#include "server/runs/named_links.h"
+#include "server/runs/request_record.h"
 #include "server/runs/run_checkpoints.h"
 #include "server/runs/run_state.h"
+#include "server/runs/sweep_ranking.h"
 
 namespace muond {
 namespace {
-
-constexpr std::size_t kLongestRequestId = 200;
 
 template <typename Request>
 void set_until(v1::Run& run, const Request& request) {
@@ -31,23 +31,7 @@ void check_until(const Request& request, std::int64_t start) {
 
 template <typename Request>
 v1::StoredRun new_record(const Request& request) {
-  if (request.request_id().size() > kLongestRequestId) {
-    fail(ErrorKind::kInvalid, "a request id has at most {} bytes", kLongestRequestId);
-  }
-  v1::StoredRun record;
-  record.set_request_id(request.request_id());
-  // The digest leaves out the paths, which differ when a script is run again from another folder.
-  Request essence = request;
-  if constexpr (std::is_same_v<Request, v1::SubmitRunRequest>) {
-    essence.mutable_job()->clear_path();
-    essence.mutable_job()->clear_python();
-    essence.mutable_job()->mutable_overrides()->clear_directory();
-    essence.mutable_job()->mutable_overrides()->clear_python();
-  } else {
-    essence.mutable_overrides()->clear_directory();
-    essence.mutable_overrides()->clear_python();
-  }
-  record.set_request_digest(Hasher().add(essence.SerializeAsString()).hex());
+  v1::StoredRun record = record_of_request(request);
   set_until(*record.mutable_run(), request);
   return record;
 }
@@ -71,25 +55,15 @@ void check_config_unchanged(const v1::StoredRun& parent, const v1::Overrides& ov
   if (!keys.empty()) refuse_changed_config(parent.run(), keys);
 }
 
-// The change to the files of keys that start with `block`, but for keys that the overrides set.
-std::optional<std::string> unasked_change(v1::Inputs before, v1::Inputs now,
-                                          const std::string& block,
-                                          const v1::Overrides& overrides) {
-  for (auto* files : {before.mutable_files(), now.mutable_files()}) {
-    files->erase(std::remove_if(files->begin(), files->end(),
-                                [&](const auto& file) {
-                                  return !file.key().starts_with(block) ||
-                                         sets_key(overrides, file.key());
-                                }),
-                 files->end());
-  }
-  return changed_input(before, now);
-}
-
 void write_job(const RunFolder& folder, const v1::Plan& plan, const v1::Inputs& inputs) {
   write_inputs(folder.inputs(), inputs);
   replace_file(folder.job(), to_json(plan.job(), 2) + "\n");
   replace_file(folder.plan(), to_json(plan) + "\n");
+  // Users edit a template for their next run, and an export must have the one that was trained on.
+  for (const v1::Tokenized& source : plan.job().data().tokenized()) {
+    const fs::path template_file = fs::path(source.folder()) / ".chat_template.jinja";
+    if (fs::exists(template_file)) replace_file(folder.chat_template(), read_file(template_file));
+  }
 }
 
 }  // namespace
@@ -139,30 +113,38 @@ std::optional<v1::Run> Intake::repeated(const v1::StoredRun& record) const {
   return supervisor_.get(earlier->run().id()).run();
 }
 
-v1::Run Intake::create(v1::StoredRun record, const v1::Plan& plan, const v1::Inputs& inputs,
-                       const fs::path& folder) {
-  v1::Run& run = *record.mutable_run();
-  run.set_id(random_hex(6));
-  *run.mutable_created_at() = google::protobuf::util::TimeUtil::GetCurrentTime();
-  take_plan(record, plan);
-  record.set_data_digest(plan.data_digest());
-
-  // The folder comes first. After a crash, a folder without a record only wastes space, while a
-  // record without a folder would be a run that cannot start.
-  const fs::path run_dir = home_.runs() / run.id();
-  make_directories(folder);
-  write_job(RunFolder(folder), plan, inputs);
-  rename_durably(folder, run_dir);
+v1::Run Intake::create(const std::vector<Admitted>& runs) {
+  std::vector<v1::StoredRun> records;
+  const auto remove_folders = [&] {
+    for (const v1::StoredRun& own : records) fs::remove_all(home_.runs() / own.run().id());
+  };
   try {
-    v1::Run added = supervisor_.add(record).run();
-    if (added.id() == run.id()) return added;
+    // The folders come first. After a crash, a folder without a record only wastes space, while a
+    // record without a folder would be a run that cannot start.
+    for (const Admitted& own : runs) {
+      v1::StoredRun& record = records.emplace_back(own.record);
+      v1::Run& run = *record.mutable_run();
+      run.set_id(random_hex(6));
+      *run.mutable_created_at() = google::protobuf::util::TimeUtil::GetCurrentTime();
+      take_plan(record, own.plan);
+      record.set_data_digest(own.plan.data_digest());
+      make_directories(own.folder);
+      write_job(RunFolder(own.folder), own.plan, own.inputs);
+      rename_durably(own.folder, home_.runs() / run.id());
+    }
+    v1::Run added = supervisor_.add_all(records).run();
+    if (added.id() == records.front().run().id()) {
+      for (const v1::StoredRun& own : records) add_named_link(home_, own.run());
+      return added;
+    }
   } catch (const Error&) {
-    fs::remove_all(run_dir);
+    remove_folders();
     throw;
   }
-  fs::remove_all(run_dir);
-  if (std::optional<v1::Run> earlier = repeated(record)) return *earlier;
-  fail(ErrorKind::kRefused, "the run of request id {} has just been deleted", record.request_id());
+  remove_folders();
+  if (std::optional<v1::Run> earlier = repeated(records.front())) return *earlier;
+  fail(ErrorKind::kRefused, "the run of request id {} has just been deleted",
+       records.front().request_id());
 }
 
 v1::Run Intake::submit(const v1::SubmitRunRequest& request) {
@@ -175,7 +157,7 @@ v1::Run Intake::submit(const v1::SubmitRunRequest& request) {
   const ScratchFolder scratch(home_);
   const RunFolder folder(scratch / "run");
   const v1::Plan plan = admit(resolved, inputs, folder);
-  return create(std::move(record), plan, inputs, folder.root());
+  return create({{std::move(record), plan, inputs, folder.root()}});
 }
 
 v1::Run Intake::resume(const v1::ResumeRunRequest& request) {
@@ -237,7 +219,7 @@ v1::Run Intake::resume(const v1::ResumeRunRequest& request) {
   WrittenJob written{before.written_job(), Origins(folder.job())};
   written.apply(request.overrides());
   preparer_.download(written);
-  return supervisor_.requeue(run.id(), [&](v1::StoredRun& record) {
+  v1::Run queued = supervisor_.requeue(run.id(), [&](v1::StoredRun& record) {
     set_until(*record.mutable_run(), request);
     *record.mutable_written_job() = written.job;
     take_plan(record, plan);
@@ -248,6 +230,11 @@ v1::Run Intake::resume(const v1::ResumeRunRequest& request) {
     add_warning(*record.mutable_run(),
                 "resumed without a checkpoint, so it starts from its beginning");
   });
+  if (queued.name() != run.name()) {
+    remove_named_link(home_, run);
+    add_named_link(home_, queued);
+  }
+  return queued;
 }
 
 v1::Run Intake::fork(const v1::ForkRunRequest& request) {
@@ -255,6 +242,8 @@ v1::Run Intake::fork(const v1::ForkRunRequest& request) {
   if (std::optional<v1::Run> earlier = repeated(record)) return *earlier;
   const v1::StoredRun parent = supervisor_.get(request.run());
   WrittenJob written{parent.written_job(), Origins("the job of run " + parent.run().id())};
+  if (written.job.mutable_labels()->erase(kSweepLabel) > 0)
+    written.job.set_name("fork-of-" + parent.run().id());
   written.apply(request.overrides());
   const ResolvedJob resolved = preparer_.prepare(written);
   *record.mutable_written_job() = written.job;
@@ -267,6 +256,12 @@ v1::Run Intake::fork(const v1::ForkRunRequest& request) {
       RunFolder(parent.run().run_dir()),
       request.has_step() ? std::optional(request.step()) : std::nullopt, folder.origin(), warnings);
   if (resolved.job.training().steps() <= manifest.step()) {
+    if (written.job.training().has_epochs()) {
+      resolved.origins.refuse("training.epochs",
+                              "counts from step 0, and so ends at step {}, but the fork starts "
+                              "after step {}; raise it, or give training.steps",
+                              resolved.job.training().steps(), manifest.step());
+    }
     resolved.origins.refuse(
         "training.steps",
         "is {}, and the fork starts after step {}; raise it with --set, or choose "
@@ -293,7 +288,7 @@ v1::Run Intake::fork(const v1::ForkRunRequest& request) {
   run.mutable_forked_from()->set_step(manifest.step());
   *run.mutable_forked_from()->mutable_kept() = plan.fork_keeps();
   for (const std::string& line : warnings) add_warning(run, line);
-  return create(std::move(record), plan, inputs, folder.root());
+  return create({{std::move(record), plan, inputs, folder.root()}});
 }
 
 }  // namespace muond

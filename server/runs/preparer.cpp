@@ -1,5 +1,6 @@
 #include "server/runs/preparer.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace muond {
@@ -27,6 +28,7 @@ ResolvedJob Preparer::prepare(WrittenJob& written) const {
   counted.job.mutable_training()->set_steps(static_cast<std::int64_t>(steps));
   ResolvedJob whole = admission_.resolve(counted);
   *whole.job.mutable_data() = resolved.job.data();
+  whole.notes = resolved.notes;
   return whole;
 }
 
@@ -58,6 +60,11 @@ void Preparer::tokenize(ResolvedJob& resolved) const {
   if (job.has_data()) job.mutable_data()->clear_tokenized();
   if (job.data().has_tokenizer())
     job.MergeFrom(helper_.ask_python("tokenize", job, resolved.origins));
+  if (std::ranges::any_of(job.data().tokenized(), &v1::Tokenized::never_stops)) {
+    resolved.notes.emplace_back(
+        "the chat template writes no token after the last answer, so nothing teaches the model to "
+        "stop; add one in data.chat_template");
+  }
 }
 
 }  // namespace muond

@@ -133,4 +133,10 @@ v1::Manifest borrow_checkpoint(const RunFolder& folder, std::optional<std::int64
   fail(ErrorKind::kDamaged, "run {} has no good checkpoint: {}", run, fmt::join(passed_over, "; "));
 }
 
+v1::Run in_full(const v1::StoredRun& record) {
+  v1::Run run = with_checkpoints(record.run());
+  *run.mutable_written_job() = record.written_job();
+  return run;
+}
+
 }  // namespace muond

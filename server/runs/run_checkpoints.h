@@ -5,6 +5,7 @@
 
 #include "common/run_folder.h"
 #include "muond/v1/checkpoint.pb.h"
+#include "muond/v1/stored_run.pb.h"
 
 // The daemon's view of a run's checkpoints. All of it is safe beside a worker that saves and
 // prunes.
@@ -31,5 +32,8 @@ void borrow_checkpoints(const RunFolder& folder, const std::filesystem::path& de
 v1::Manifest borrow_checkpoint(const RunFolder& folder, std::optional<std::int64_t> step,
                                const std::filesystem::path& destination,
                                std::vector<std::string>& passed_over);
+
+// With its checkpoints and its written job.
+[[nodiscard]] v1::Run in_full(const v1::StoredRun& record);
 
 }  // namespace muond

@@ -1,5 +1,6 @@
 #include "server/runs/run_evaluation.h"
 
+#include "common/experiment.h"
 #include "common/nvidia_driver.h"
 #include "server/runs/run_checkpoints.h"
 
@@ -47,6 +48,15 @@ v1::Evaluation evaluate_run(const v1::EvaluateRunRequest& request, const v1::Run
   if (!request.has_step() || request.step() != 0) {
     borrow_checkpoint(folder, request.has_step() ? std::optional(request.step()) : std::nullopt,
                       checkpoint.emplace(scratch / "checkpoint"), notes);
+  } else if (job.model().has_from() && job.model().type() != "python") {
+    // No checkpoint vouches for the model here, so the run's record of its files does.
+    const v1::Inputs recorded = read_inputs(folder.inputs());
+    v1::Inputs now = recorded;
+    std::ignore = helper.admit(resolved, now, folder.code(), std::nullopt);
+    if (const auto change = unasked_change(recorded, now, "model.from", request.overrides())) {
+      fail(ErrorKind::kInvalid, "the model of run {} has changed since it was submitted: {}",
+           run.id(), *change);
+    }
   }
   v1::Evaluation found = helper.evaluate(resolved, folder.code(), checkpoint, request.ema());
   for (const std::string& note : notes) found.add_notes(note);

@@ -11,6 +11,7 @@
 #include "common/secrets.h"
 #include "core/base/fail.h"
 #include "core/base/wording.h"
+#include "server/runs/named_links.h"
 #include "server/runs/run_checkpoints.h"
 #include "server/runs/run_state.h"
 
@@ -120,6 +121,7 @@ std::vector<std::string> reconcile_with_folders(const DaemonHome& home, RunStore
       } else if (!known.contains(name)) {
         if (holds_a_run(entry)) missing.push_back(name);
       } else {
+        add_named_link(home, known.at(name).run());
         take_the_newer(home, store, known.at(name));
       }
     } catch (const std::runtime_error& error) {

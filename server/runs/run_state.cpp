@@ -49,6 +49,13 @@ void add_placement_warning(v1::StoredRun& record, const std::string& warning) {
     record.add_placement_warnings(warning);
 }
 
+void set_peak_rates(v1::Run& run) {
+  const v1::Training& training = run.job().training();
+  if (training.has_muon()) run.set_peak_lr_muon(training.muon().lr());
+  const double divisor = training.muon().lr_adjust() > 0 ? training.muon().lr_adjust() : 1;
+  if (training.has_adamw()) run.set_peak_lr_adamw(training.adamw().lr() / divisor);
+}
+
 void take_plan(v1::StoredRun& record, const v1::Plan& plan) {
   v1::Run& run = *record.mutable_run();
   const v1::Job& job = *run.mutable_job() = plan.job();
@@ -56,6 +63,7 @@ void take_plan(v1::StoredRun& record, const v1::Plan& plan) {
   run.set_priority(job.priority());
   *run.mutable_labels() = job.labels();
   run.set_steps(job.training().steps());
+  set_peak_rates(run);
   record.set_partial_sums(plan.placement().partial_sums());
   record.set_slurm_rank_bytes(rank_bytes_to_ask_for(plan));
 

@@ -21,6 +21,9 @@ void add_warning(v1::Run& run, const std::string& warning);
 // Adds a warning that holds only for the run's present device and rank count.
 void add_placement_warning(v1::StoredRun& record, const std::string& warning);
 
+// From the run's job. A record of release 0.1.0 lacks them.
+void set_peak_rates(v1::Run& run);
+
 // Takes the plan's job and notes, and drops the warnings about an earlier placement.
 void take_plan(v1::StoredRun& record, const v1::Plan& plan);
 

@@ -12,6 +12,7 @@
 
 #include "core/base/fail.h"
 #include "core/base/wording.h"
+#include "server/runs/run_state.h"
 #include "server/schema/scalars.h"
 
 namespace muond {
@@ -64,13 +65,13 @@ std::optional<v1::StoredRun> read_row(SQLite::Database& database, const std::str
   return query.executeStep() ? std::optional(record_of(query)) : std::nullopt;
 }
 
-void write_row(SQLite::Database& database, const std::string& id, const v1::StoredRun* record) {
-  SQLite::Transaction transaction(database);
-  SQLite::Statement clear(database, record == nullptr ? "DELETE FROM runs WHERE id = ?"
-                                                      : "DELETE FROM labels WHERE run = ?");
+void write_row(SQLite::Database& database, const std::string& id,
+               const std::optional<v1::StoredRun>& record) {
+  SQLite::Statement clear(
+      database, record ? "DELETE FROM labels WHERE run = ?" : "DELETE FROM runs WHERE id = ?");
   clear.bind(1, id);
   clear.exec();
-  if (record == nullptr) return transaction.commit();
+  if (!record) return;
 
   const std::string bytes = record->SerializeAsString();
   SQLite::Statement upsert(
@@ -89,7 +90,6 @@ void write_row(SQLite::Database& database, const std::string& id, const v1::Stor
     label.bind(3, value);
     label.exec();
   }
-  transaction.commit();
 }
 
 void restore_row(SQLite::Database& database, const std::string& id,
@@ -98,7 +98,7 @@ void restore_row(SQLite::Database& database, const std::string& id,
   const bool is_same = now && before
                            ? google::protobuf::util::MessageDifferencer::Equals(*now, *before)
                            : !now && !before;
-  if (!is_same) write_row(database, id, before ? &*before : nullptr);
+  if (!is_same) write_row(database, id, before);
 }
 
 std::unique_ptr<SQLite::Database> open_database(const fs::path& path) {
@@ -160,8 +160,12 @@ auto RunStore::guarded(Work work) const {
   const std::scoped_lock lock(mutex_);
   try {
     if (!database_) database_ = open_database(path_);
-    if (undo_) restore_row(*database_, undo_->first, undo_->second);
-    undo_.reset();
+    if (!undo_.empty()) {
+      SQLite::Transaction transaction(*database_);
+      for (const auto& [id, before] : undo_) restore_row(*database_, id, before);
+      transaction.commit();
+      undo_.clear();
+    }
     return work();
   } catch (const SQLite::Exception& error) {
     fail_with(error.getErrorCode(), error.what());
@@ -176,37 +180,58 @@ RunStore::RunStore(fs::path path) : path_(std::move(path)) {
 
 RunStore::~RunStore() = default;
 
-void RunStore::change(const std::string& id, const v1::StoredRun* record) {
+void RunStore::change(const Rows& rows) {
   guarded([&] {
-    undo_.emplace(id, read_row(*database_, id));
-    write_row(*database_, id, record);
-    undo_.reset();
+    SQLite::Transaction transaction(*database_);
+    for (const auto& [id, record] : rows) {
+      undo_.emplace_back(id, read_row(*database_, id));
+      write_row(*database_, id, record);
+    }
+    transaction.commit();
+    undo_.clear();
   });
 }
 
-void RunStore::put(const v1::StoredRun& record) { change(record.run().id(), &record); }
+void RunStore::put_all(std::span<const v1::StoredRun> records) {
+  Rows rows;
+  for (const v1::StoredRun& record : records) rows.emplace_back(record.run().id(), record);
+  change(rows);
+}
 
-void RunStore::remove(const std::string& id) { change(id, nullptr); }
+void RunStore::remove(const std::string& id) { change({{id, std::nullopt}}); }
 
-v1::StoredRun RunStore::get(const std::string& prefix) const {
-  if (prefix.empty()) fail(ErrorKind::kInvalid, "name a run; `muonctl list` shows them");
+v1::StoredRun RunStore::get(const std::string& run) const {
+  constexpr std::size_t kMostShown = 4;
+  if (run.empty()) fail(ErrorKind::kInvalid, "name a run; `muonctl list` shows them");
+  // A record has its name behind the field's tag and the name's length, as this message has.
+  v1::Run named;
+  named.set_name(run);
+  const std::string field = named.SerializeAsString();
   return guarded([&] {
-    if (std::optional<v1::StoredRun> exact = read_row(*database_, prefix)) return *exact;
-    SQLite::Statement query(*database_,
-                            "SELECT record FROM runs WHERE id >= ?1 AND id < ?1 || '~' LIMIT 4");
-    query.bind(1, prefix);
-    v1::StoredRun record;
+    if (std::optional<v1::StoredRun> exact = read_row(*database_, run)) return *exact;
+    SQLite::Statement query(
+        *database_,
+        "SELECT record FROM runs WHERE (id >= ?1 AND id < ?1 || '~') OR instr(record, ?2)");
+    query.bind(1, run);
+    query.bind(2, field.data(), static_cast<int>(field.size()));
+    v1::StoredRun found;
     std::vector<std::string> ids;
-    while (query.executeStep()) ids.push_back((record = record_of(query)).run().id());
-    if (ids.empty()) {
+    bool is_a_name = false;
+    while (ids.size() < kMostShown && query.executeStep()) {
+      const v1::StoredRun record = record_of(query);
+      if (record.run().name() != run && !record.run().id().starts_with(run)) continue;
+      is_a_name = is_a_name || record.run().name() == run;
+      ids.push_back((found = record).run().id());
+    }
+    if (ids.empty())
       fail(ErrorKind::kNotFound, "there is no run {:.100}; `muonctl list` shows the runs' ids",
-           prefix);
-    }
+           run);
     if (ids.size() > 1) {
-      fail(ErrorKind::kInvalid, "several runs start with {}, such as {}; give more of the id",
-           prefix, first_few(ids, 4));
+      fail(ErrorKind::kInvalid, "several runs {} {:.100}, such as {}; give {}",
+           is_a_name ? "go by" : "start with", run, first_few(ids, kMostShown),
+           is_a_name ? "an id" : "more of the id");
     }
-    return record;
+    return found;
   });
 }
 
@@ -268,6 +293,7 @@ v1::ListRunsResponse RunStore::list(const v1::ListRunsRequest& request) const {
       }
       v1::Run& run = *page.add_runs();
       run.Swap(record_of(query).mutable_run());
+      set_peak_rates(run);
       run.clear_job();
     }
     return page;

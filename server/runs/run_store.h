@@ -3,6 +3,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <string>
 #include <thread>
 #include <vector>
@@ -31,11 +32,13 @@ class RunStore {
   ~RunStore();
 
   // Adds the run, or replaces the one with its id.
-  void put(const v1::StoredRun& record);
+  void put(const v1::StoredRun& record) { put_all({&record, 1}); }
+  // All of them, or none.
+  void put_all(std::span<const v1::StoredRun> records);
   void remove(const std::string& id);
 
-  // By id or unique prefix. Throws kNotFound, or kInvalid for a prefix that several share.
-  [[nodiscard]] v1::StoredRun get(const std::string& prefix) const;
+  // By id, the start of one, or name. Throws kNotFound, or kInvalid if that fits several runs.
+  [[nodiscard]] v1::StoredRun get(const std::string& run) const;
   [[nodiscard]] std::optional<v1::StoredRun> find_request(const std::string& request_id) const;
   // The runs that are queued or have processes.
   [[nodiscard]] std::vector<v1::StoredRun> unfinished() const;
@@ -46,16 +49,17 @@ class RunStore {
   // Runs `work` under the lock, and turns SQLite's errors into the project's.
   template <typename Work>
   auto guarded(Work work) const;
-  // Null removes the run.
-  void change(const std::string& id, const v1::StoredRun* record);
+  // By id. An empty one removes the run.
+  using Rows = std::vector<std::pair<std::string, std::optional<v1::StoredRun>>>;
+  void change(const Rows& rows);
   [[noreturn]] void fail_with(int code, const std::string& message) const;
 
   fs::path path_;
   mutable std::mutex mutex_;
   // Null after an error, since a stale handle stays stale.
   mutable std::unique_ptr<SQLite::Database> database_;
-  // A commit that reports a failure may have taken effect. This is what its run was before.
-  mutable std::optional<std::pair<std::string, std::optional<v1::StoredRun>>> undo_;
+  // A commit that reports a failure may have taken effect. This is what its runs were before.
+  mutable Rows undo_;
 };
 
 // Runs `work` again while it finds the database locked, for up to a minute.

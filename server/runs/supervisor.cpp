@@ -6,6 +6,7 @@
 #include "common/json.h"
 #include "common/secrets.h"
 #include "core/base/fail.h"
+#include "server/runs/named_links.h"
 #include "server/runs/run_records.h"
 #include "server/runs/run_state.h"
 
@@ -91,6 +92,7 @@ v1::StoredRun Supervisor::find(const std::string& run) const {
   if (active != active_.end()) record = active->second.record;
   // The stored path is not used, so that a state folder can be moved.
   record.mutable_run()->set_run_dir(home_.runs() / record.run().id());
+  set_peak_rates(*record.mutable_run());
   return record;
 }
 
@@ -160,15 +162,18 @@ bool Supervisor::is_idle() const {
 }
 
 // The store comes first, so that a change which it refuses has not happened.
-v1::Run Supervisor::commit(v1::StoredRun record) {
-  record.set_revision(record.revision() + 1);
-  store_.put(record);
-  const std::string& id = record.run().id();
-  spdlog::info("run {}: {}", id, v1::Run::State_Name(record.run().state()));
-  Active& active = active_[id];
-  active.record = record;
-  active.seconds_held = 0;
-  try_to_store(active, /*is_in_database=*/true);
+v1::Run Supervisor::commit(std::vector<v1::StoredRun> records) {
+  for (v1::StoredRun& record : records) record.set_revision(record.revision() + 1);
+  store_.put_all(records);
+  for (const v1::StoredRun& record : records) {
+    spdlog::info("run {}: {}", record.run().id(), v1::Run::State_Name(record.run().state()));
+    Active& active = active_[record.run().id()];
+    active.record = record;
+    active.seconds_held = 0;
+    try_to_store(active, /*is_in_database=*/true);
+  }
+  const std::string& id = records.front().run().id();
+  const Active& active = active_.at(id);
   follow_schedule();
   // Not through `find`, since no failure may follow a change that has been made.
   v1::Run run = active.record.run();
@@ -188,21 +193,38 @@ std::int64_t Supervisor::queue_length() const {
   return count_queued();
 }
 
-v1::Run Supervisor::enqueue(v1::StoredRun record) {
-  if (count_queued() >= config_.max_queued()) {
+void Supervisor::require_room(std::size_t runs) const {
+  const std::int64_t queued = count_queued();
+  if (queued + static_cast<std::int64_t>(runs) <= config_.max_queued()) return;
+  if (runs == 1) {
     fail(ErrorKind::kRefused, "{} runs are queued, which is the daemon's max_queued; try later",
          config_.max_queued());
   }
-  settle(record, v1::Run::queued);
-  record.set_queue_position(next_position_++);
-  record.set_home(home_.root());
-  return commit(std::move(record));
+  fail(ErrorKind::kRefused,
+       "{} runs beside the {} that are queued would pass the daemon's max_queued ({}), so none was "
+       "queued",
+       runs, queued, config_.max_queued());
 }
 
-v1::StoredRun Supervisor::add(const v1::StoredRun& record) {
+void Supervisor::check_room(std::size_t runs) const {
+  const std::scoped_lock lock(mutex_);
+  require_room(runs);
+}
+
+v1::Run Supervisor::enqueue(std::vector<v1::StoredRun> records) {
+  require_room(records.size());
+  for (v1::StoredRun& record : records) {
+    settle(record, v1::Run::queued);
+    record.set_queue_position(next_position_++);
+    record.set_home(home_.root());
+  }
+  return commit(std::move(records));
+}
+
+v1::StoredRun Supervisor::add_all(const std::vector<v1::StoredRun>& records) {
   return locked([&] {
-    const std::optional<v1::StoredRun> earlier = store_.find_request(record.request_id());
-    return find(earlier ? earlier->run().id() : enqueue(record).id());
+    const std::optional<v1::StoredRun> earlier = store_.find_request(records.front().request_id());
+    return find(earlier ? earlier->run().id() : enqueue(records).id());
   });
 }
 
@@ -216,7 +238,7 @@ v1::Run Supervisor::requeue(const std::string& run,
     record.mutable_run()->set_setbacks(0);
     record.mutable_run()->clear_error();
     record.mutable_run()->clear_traceback();
-    return enqueue(std::move(record));
+    return enqueue({record});
   });
 }
 
@@ -231,7 +253,7 @@ v1::Run Supervisor::pause(const std::string& run) {
     } else {
       settle(record, v1::Run::paused);
     }
-    return commit(std::move(record));
+    return commit({record});
   });
 }
 
@@ -249,7 +271,7 @@ v1::Run Supervisor::cancel(const std::string& run) {
     } else {
       settle(record, v1::Run::cancelled);
     }
-    return commit(std::move(record));
+    return commit({record});
   });
 }
 
@@ -271,6 +293,7 @@ v1::Run Supervisor::remove(const std::string& run) {
     return found;
   });
   spdlog::info("run {}: deleted", removed.id());
+  remove_named_link(home_, removed);
   fs::remove_all(doomed_folder(home_, removed.id()));
   return removed;
 }

@@ -20,7 +20,7 @@ namespace muond {
 // starts, adopts, preempts and restarts them. Destroying it leaves their processes running.
 //
 // Thread-safe. No call waits for a worker, and a request waits up to a minute for a database that
-// another process has locked. A `run` is an id or a unique prefix of one.
+// another process has locked. A `run` is as for `RunStore::get`.
 class Supervisor {
  public:
   using MakeLauncher = std::function<std::unique_ptr<Launcher>(const v1::StoredRun&)>;
@@ -42,7 +42,11 @@ class Supervisor {
   [[nodiscard]] std::int64_t queue_length() const;
 
   // Queues a new run and returns it, unless a run has its request id: then it returns that one.
-  v1::StoredRun add(const v1::StoredRun& record);
+  v1::StoredRun add(const v1::StoredRun& record) { return add_all({record}); }
+  // The same for the first of several, which are queued all or not at all.
+  v1::StoredRun add_all(const std::vector<v1::StoredRun>& records);
+  // Throws kRefused unless the queue has room for that many.
+  void check_room(std::size_t runs) const;
   // Queues a run that is not live, after `change` has edited its record.
   v1::Run requeue(const std::string& run, const std::function<void(v1::StoredRun&)>& change);
   v1::Run pause(const std::string& run);
@@ -83,8 +87,10 @@ class Supervisor {
   // All of these run under the lock.
   [[nodiscard]] v1::StoredRun find(const std::string& run) const;
   [[nodiscard]] std::int64_t count_queued() const;
-  v1::Run commit(v1::StoredRun record);
-  v1::Run enqueue(v1::StoredRun record);
+  void require_room(std::size_t runs) const;
+  // Both return the first run.
+  v1::Run commit(std::vector<v1::StoredRun> records);
+  v1::Run enqueue(std::vector<v1::StoredRun> records);
   void try_to_store(Active& active, bool is_in_database = false);
   void tick(double seconds);
   void tend(Active& active, double seconds);

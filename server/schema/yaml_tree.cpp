@@ -2,6 +2,8 @@
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_replace.h>
 #include <absl/strings/str_split.h>
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/exceptions.h>
@@ -190,10 +192,34 @@ std::string join_surrogates(const std::string& text) {
   return joined + text.substr(rest);
 }
 
+// Undoes what copying a text from a page or a chat does to it, or else names it.
+std::string as_typed(const std::string& saved, const std::string& source) {
+  std::vector<std::string> lines =
+      absl::StrSplit(absl::StrReplaceAll(saved, {{"\r\n", "\n"}, {"\r", "\n"}}), '\n');
+  for (int number = 1; std::string& line : lines) {
+    if (line.starts_with("```")) line.clear();
+    // Up to the first character of a value, or of a comment.
+    const std::size_t colon = std::min(line.find_first_of("#\"'"), line.find(':'));
+    const bool is_key = colon != std::string::npos && line[colon] == ':';
+    const std::size_t start =
+        is_key ? line.find_first_not_of(' ', colon + 1) : line.find_first_not_of(" -");
+    if (const std::size_t place = line.find("\u00a0");
+        place <= start && place != std::string::npos) {
+      fail(ErrorKind::kInvalid,
+           "{}:{}: this line has a no-break space (U+00A0), as text from a web page may; type a "
+           "plain space in its place",
+           source, number);
+    }
+    ++number;
+  }
+  return absl::StrJoin(lines, "\n");
+}
+
 }  // namespace
 
-YamlValue parse_yaml(const std::string& text, const std::string& source) {
-  check_settings_text(text, source);
+YamlValue parse_yaml(const std::string& saved, const std::string& source) {
+  check_settings_text(saved, source);
+  const std::string text = as_typed(saved, source);
   // The parser lets a quote run to the end of the text, but not past the end of a document.
   std::istringstream stream(join_surrogates(text) + (text.ends_with('\n') ? "...\n" : "\n...\n"));
   TreeBuilder builder(source);

@@ -29,6 +29,6 @@ struct YamlValue {
 };
 
 // Throws kInvalid as "SOURCE:LINE: problem". Size, depth and the growth by aliases are bounded.
-[[nodiscard]] YamlValue parse_yaml(const std::string& text, const std::string& source);
+[[nodiscard]] YamlValue parse_yaml(const std::string& saved, const std::string& source);
 
 }  // namespace muond

@@ -3,7 +3,7 @@
     convergence.py TEXT PLOT.png
 
 The model and the data are those of configs/muon_recipe.yaml. The search sweeps one setting at a
-time between its two neighbours, and moves on while a neighbour wins, so the best is never at the
+time between its two neighbours, and goes round until none wins by 0.01, so the best is never at the
 edge of what was tried. It uses seed 0, and the winners then run on three other seeds. Muon gets 40%
 of AdamW's steps, since its steps take longer. Needs matplotlib.
 """
@@ -22,53 +22,46 @@ from support.daemon import ROOT, changed, temporary_daemon
 JOB = yaml.safe_load((ROOT / "configs/muon_recipe.yaml").read_text())
 STEPS = {"adamw": 400, "muon": 160}
 SEEDS = "1,2,3"
-RATES = [
-    0.001,
-    0.0014,
-    0.002,
-    0.003,
-    0.004,
-    0.006,
-    0.009,
-    0.013,
-    0.02,
-    0.03,
-    0.045,
-    0.07,
-    0.1,
-    0.15,
-]
+# Seeds differ by more than this, so a smaller gain is chance.
+LEAST_GAIN = 0.01
+RATES = [0.0014, 0.002, 0.003, 0.004, 0.006, 0.009, 0.013, 0.02, 0.03, 0.045, 0.07, 0.1]
 # A setting's values. Those that end a list without ending its range are refused as the best.
 LADDERS = {
     "lr": RATES,
-    "adamw_lr": RATES[::2],
+    "adamw_lr": RATES[1::2],
+    "outer_scale": [0.3, 1, 3, 10, 30],
+    "beta2": [0.8, 0.9, 0.95, 0.99, 0.999],
     "warmup": [0, 0.03, 0.08, 0.2, 0.35, 0.5, 0.7],
-    "decay_phase": [0.1, 0.2, 0.35, 0.5, 0.7, 0.85, 1],
+    # Of the steps after warm-up.
+    "decay_phase": [0.1, 0.25, 0.5, 0.75, 1],
     "weight_decay": [0, 0.03, 0.1, 0.3, 0.6, 1, 2],
     "momentum": [0, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.98],
 }
 START = {
     "adamw": {
-        "weight_decay": 0.3, "momentum": 0.8, "warmup": 0.35, "decay_phase": 0.5, "lr": 0.004,
+        "lr": 0.004, "outer_scale": 3, "beta2": 0.95, "weight_decay": 0.3, "momentum": 0.8,
+        "warmup": 0.35, "decay_phase": 0.75,
     },
     "muon": {
-        "weight_decay": 0.1, "momentum": 0.8, "warmup": 0.08, "decay_phase": 0.7,
-        "adamw_lr": 0.02, "lr": 0.045,
+        "lr": 0.045, "adamw_lr": 0.02, "weight_decay": 0.1, "momentum": 0.8, "warmup": 0.08,
+        "decay_phase": 0.75,
     },
 }  # fmt: skip
 
 
 def training_of(optimizer, own):
-    """For AdamW, `momentum` is its first beta."""
+    """For AdamW, `momentum` is its first beta, and `outer_scale` the embedding's and the head's."""
     schedule = {
         "type": "wsd",
         "warmup_ratio": own["warmup"],
-        "decay_phase_ratio": own["decay_phase"],
+        "decay_phase_ratio": round(own["decay_phase"] * (1 - own["warmup"]), 4),
     }
     group = {"lr": own["lr"], "weight_decay": own["weight_decay"], "schedule": schedule}
     block = {"steps": STEPS[optimizer], "optimizer": optimizer}
     if optimizer == "adamw":
-        return block | {"muon": None, "adamw": group | {"betas": [own["momentum"], 0.95]}}
+        routes = [{"match": name, "lr_scale": own["outer_scale"]} for name in ("*embed*", "lm_*")]
+        group["betas"] = [own["momentum"], own["beta2"]]
+        return block | {"muon": None, "adamw": group, "routes": routes}
     rest = group | {"lr": own["adamw_lr"], "betas": [0.9, 0.95]}
     return block | {"muon": group | {"momentum": own["momentum"]}, "adamw": rest}
 
@@ -92,16 +85,17 @@ class Search:
         return min(candidates, key=lambda own: self.losses[str(own)])
 
     def tune(self):
-        """The rate comes first and last, since it depends most on the others."""
-        best = START[self.optimizer]
-        for name in ["lr", *best]:
-            ladder, before = LADDERS[name], None
-            while best != before:
-                before, place = best, ladder.index(best[name])
-                best = self.best_of(
-                    [best | {name: v} for v in ladder[max(0, place - 1) : place + 2]]
-                )
-            assert best[name] in (*ladder[1:-1], 0, 1), f"widen the values of {name}"
+        best, at_start = START[self.optimizer], None
+        while best != at_start:
+            at_start = best
+            for name in best:
+                ladder, place = LADDERS[name], LADDERS[name].index(best[name])
+                neighbours = ladder[max(0, place - 1) : place + 2]
+                tried = self.best_of([best | {name: value} for value in neighbours])
+                if self.losses[str(tried)] < self.losses[str(best)] - LEAST_GAIN:
+                    best = tried
+        for name, value in best.items():
+            assert value in (*LADDERS[name][1:-1], 0, 1), f"widen the values of {name}"
         return best
 
 

@@ -2,6 +2,7 @@
 
 network.py bytes       bytes on the links a step, against DDP's and against the plan
 network.py time        steps on a link that `tbf` has slowed, against DDP and FSDP2
+network.py hidden      how much of the reduction the backward pass hides on that link
 network.py large       computed from the plan: Llama 70B on 64 to 1,024 GPUs
 """
 
@@ -25,6 +26,13 @@ JOB = changed(
         "training.stats_every": 0,
         "training.muon.schedule": None,
         "training.adamw.schedule": None,
+    },
+)  # fmt: skip
+TIMED_JOB = changed(
+    JOB,
+    {
+        "model.num_hidden_layers": 16, "data.sequence_length": 256, "resources.ranks": 2,
+        "training.steps": 5, "training.batch_size": 4, "training.micro_batch_size": 2,
     },
 )  # fmt: skip
 ROUNDS = 3
@@ -91,34 +99,37 @@ def count_bytes():
                 )
 
 
-def time_steps():
-    keys = {"resources.ranks": 2, "data.sequence_length": 256, "training.steps": 6}
-    job = changed(JOB, keys | {"training.micro_batch_size": 4, "training.batch_size": 8})
-    with cluster(1) as (hosts, daemon, namespaces), contextlib.ExitStack() as stack:
-        own = ours(daemon, job)
+@contextlib.contextmanager
+def slow_link():
+    """A link on which the reduction alone would take as long as the passes."""
+    with cluster(1) as (hosts, daemon, namespaces):
+        own = ours(daemon, TIMED_JOB)
         # Each host sends the half of its gradient that the other owns.
-        reduced_bytes = 4 * daemon.json("plan", daemon.write(job))["parameter_count"] / 2
-        reduction_ms = min(own()["forward_backward_ms"] for _ in range(2))
+        reduced_bytes = 4 * daemon.json("plan", daemon.write(TIMED_JOB))["parameter_count"] / 2
+        reduction_ms = statistics.median(own()["forward_backward_ms"] for _ in range(2))
         rate = 1000 * reduced_bytes / reduction_ms
         print(f"the passes, and the reduction at {rate / 1e6:.0f} MB/s: {reduction_ms:.0f} ms")
+        hosts.limit(rate)
+        yield own, namespaces, reduction_ms
 
-        def on(limit, side):
-            return lambda: hosts.limit(limit) or side()
 
-        sides = {"fast link": on(None, own), "muond": on(rate, own)}
+def time_steps():
+    with slow_link() as (own, namespaces, _), contextlib.ExitStack() as stack:
+        sides = {"muond": own}
         for name in ("DDP", "FSDP2"):
             about = {"peer": {"namespaces": namespaces, "fsdp": name == "FSDP2"}}
-            sides[name] = on(rate, stack.enter_context(peer(job | about, ["eager"]))["eager"])
+            sides[name] = stack.enter_context(peer(TIMED_JOB | about, ["eager"]))["eager"]
         found = in_turns(sides, ROUNDS)
     for name in ("DDP", "FSDP2"):
         report(f"against {name}", found[name], found["muond"], "step_ms")
-    until_reduced = (
-        [row["step_ms"] - row["optimizer_ms"] for row in found[name]]
-        for name in ("muond", "fast link")
-    )
-    hidden = [1 - (slow - fast) / reduction_ms for slow, fast in zip(*until_reduced, strict=True)]
-    print(f"hidden of the reduction: {spread(hidden, '.0%')}")
-    print(f"a step on the fast link: {statistics.median(found['fast link'].of('step_ms')):.0f} ms")
+
+
+def measure_hiding():
+    """All of a step that is neither a pass nor the update counts as waiting for the reduction."""
+    with slow_link() as (own, _, reduction_ms):
+        rows = [own() for _ in range(ROUNDS)]
+    waits = [row["step_ms"] - row["forward_backward_ms"] - row["optimizer_ms"] for row in rows]
+    print(f"hidden of the reduction: {spread([1 - wait / reduction_ms for wait in waits], '.0%')}")
 
 
 def compute_large():
@@ -147,4 +158,5 @@ def compute_large():
 
 
 if __name__ == "__main__":
-    {"bytes": count_bytes, "time": time_steps, "large": compute_large}[sys.argv[1]]()
+    parts = {"bytes": count_bytes, "time": time_steps, "hidden": measure_hiding}
+    (parts | {"large": compute_large})[sys.argv[1]]()

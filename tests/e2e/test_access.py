@@ -34,6 +34,27 @@ def test_a_second_daemon_leaves_the_first_its_socket(muond):
     assert muond.json("status")["pid"] == pid
 
 
+def test_the_dashboards_token_only_reads(own_muond):
+    tcp = listener(own_muond.folder, free_address(), tls=False)
+    own_muond.configure({"tcp": tcp})
+    own_muond.start()
+    run = own_muond.train(TINY_JOB, "--until=2")["id"]
+    reader = {"MUOND_ADDRESS": tcp["address"], "MUOND_TOKEN_FILE": "home/dashboard.token"}
+    for words in (
+        "list",
+        "status",
+        *(f"{own} {run}" for own in ("inspect", "wait", "metrics", "logs")),
+    ):
+        assert (
+            own_muond.ctl(*words.split(), env=reader).stdout == own_muond.ctl(*words.split()).stdout
+        )
+    job = own_muond.write(TINY_JOB)
+    about_the_run = [f"{own} {run}" for own in ("resume", "fork", "cancel", "delete", "eval")]
+    others = ["shutdown", "backup copy", f"export {run} out", f"sweep {job} --seeds=1"]
+    for words in (*about_the_run, *others, f"plan {job}", f"submit {job}"):
+        assert "only reads" in own_muond.ctl(*words.split(), env=reader, status=1).stderr
+
+
 @pytest.mark.parametrize("tls", [False, True])
 def test_tcp_needs_the_token(own_muond, tls):
     tcp = listener(own_muond.folder, free_address(), tls)

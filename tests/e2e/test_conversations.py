@@ -184,6 +184,26 @@ def test_from_a_chat_file_and_a_name_on_the_hub_to_an_export(own_muond):
     assert stops == [2, tokenizer.convert_tokens_to_ids("<|end|>")]
 
 
+@pytest.mark.slow
+def test_a_run_keeps_its_template_and_follows_its_model(muond, tmp_path):
+    trained_with = save_tokenizer(tmp_path / "model").chat_template
+    data = write_jsonl(tmp_path / "a.jsonl", [{"messages": own} for own in CHATS])
+    model, job = chat_job(tmp_path, data, {"data.tokenizer": str(tmp_path / "model")})
+    run = muond.train(job)
+    (tmp_path / "model").rename(tmp_path / "moved")
+    assert muond.json("eval", run["id"], f"--set=model.from={tmp_path}/moved")["step"] == 2
+    (tmp_path / "moved").rename(tmp_path / "model")
+
+    model.lm_head.weight.data += 1
+    model.save_pretrained(tmp_path / "model")
+    assert "has changed" in muond.ctl("eval", run["id"], "--step=0", status=2).stderr
+    endless = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    (tmp_path / "model/chat_template.jinja").write_text(endless)
+    assert "nothing teaches the model to stop" in muond.ctl("plan", muond.write(job)).stdout
+    muond.ctl("export", run["id"], tmp_path / "out")
+    assert (tmp_path / "out/chat_template.jinja").read_text() == trained_with
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [

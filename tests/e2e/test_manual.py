@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 import tokenizers
 import transformers
+import yaml
 
-from support.daemon import ROOT
+from support.daemon import ROOT, TINY_JOB, changed
 from support.manual import shell_block
 
 # test_exported.py runs those in configs/exported.
@@ -54,8 +55,33 @@ def test_the_readmes_first_run(own_muond):
     assert "http://127.0.0.1:" in run_in_shell(own_muond, shell_block("README.md", "muonctl init"))
     (run,) = own_muond.json("list")["runs"]
     assert (run["state"], len(run["last_workers"]), run["warnings"]) == ("succeeded", 1, [])
-    model = transformers.AutoModelForCausalLM.from_pretrained(own_muond.folder / "my-model")
-    assert model.config.hidden_size == 64
+    talk = transformers.pipeline("text-generation", str(own_muond.folder / "my-model"))
+    (said,) = talk("the ", max_new_tokens=30, do_sample=False)
+    assert len(said["generated_text"]) == 34 and set(said["generated_text"]) <= set("etaoinshrdlu ")
+
+
+@pytest.mark.parametrize("page", ["experiments", "notebooks"])
+def test_a_page_works_from_top_to_bottom(own_muond, page):
+    """Its job is the starter, made short."""
+    own_muond.ctl("init", "--data=text.txt")
+    job = yaml.safe_load((own_muond.folder / "job.yaml").read_text())
+    keys = {"training.steps": 12, "training.batch_size": 2, "training.micro_batch_size": None}
+    keys |= {f"training.{group}.schedule": {"type": "cosine"} for group in ("muon", "adamw")}
+    (own_muond.folder / "job.yaml").write_text(yaml.safe_dump(changed(job, keys)))
+    text = (ROOT / f"docs/{page}.md").read_text()
+    (own_muond.folder / "page.py").write_text(
+        "".join(re.findall(r"```python\n(.*?)```", text, re.S))
+    )
+    run_in_shell(own_muond, "".join(re.findall(r"```sh\n(.*?)```", text, re.S)) + "python page.py")
+    assert own_muond.json("list", "--state=succeeded")["runs"]
+    assert not own_muond.json("list", "--state=failed")["runs"]
+
+
+def test_the_manuals_backup_commands(own_muond):
+    run = own_muond.train(TINY_JOB)
+    script = shell_block("docs/checkpoints.md", "muonctl backup").replace("/backups", "$PWD")
+    printed = run_in_shell(own_muond, script + "MUOND_HOME=monday muonctl shutdown")
+    assert run["id"] in printed and "now has 1 run" in printed
 
 
 def test_the_manuals_task_trains_in_the_terminal_and_as_a_run(own_muond):
@@ -78,8 +104,13 @@ def test_the_manuals_grpcurl_commands_submit_and_resume(own_muond):
     assert own_muond.json("wait", run["id"])["state"] == "succeeded"
 
 
-def test_every_link_in_the_manual_leads_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+def test_every_link_in_the_installed_manual_leads_somewhere(tmp_path):
+    build = Path(shutil.which("muonctl")).parents[1]
+    subprocess.run(
+        ["cmake", "--install", build, "--prefix", tmp_path], check=True, capture_output=True
+    )
+    manual = tmp_path / "share/muond"
+    for page in [manual / "README.md", *manual.glob("docs/*.md")]:
         for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), (page, path)

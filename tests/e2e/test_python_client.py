@@ -1,13 +1,25 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
 import pytest
 
+import muond
 from muond import Client, MuondError
-from support.daemon import TINY_JOB
+from support.daemon import ROOT, TINY_JOB, changed
 
 
-def test_submit_wait_resume_and_metrics(own_muond, monkeypatch):
+@pytest.fixture
+def client(own_muond, monkeypatch):
     monkeypatch.setenv("MUOND_HOME", str(own_muond.home))
     monkeypatch.chdir(own_muond.folder)
-    client = Client()
+    return Client()
+
+
+def test_submit_wait_resume_and_metrics(own_muond, client):
     run = client.wait(
         client.submit(TINY_JOB, set={"name": "café", "training.muon.lr": 1e-5}, until=5)
     )
@@ -26,3 +38,68 @@ def test_submit_wait_resume_and_metrics(own_muond, monkeypatch):
     with pytest.raises(MuondError, match="did you mean seed") as refusal:
         client.submit(own_muond.write(TINY_JOB), set={"training.sed": 1})
     assert refusal.value.code == "INVALID_ARGUMENT"
+
+
+def test_it_has_each_of_muonctls_commands(own_muond):
+    listed = re.findall(r"^  ([a-z]+)  ", own_muond.ctl("--help").stdout, re.M)
+    names = {"inspect": "get", "eval": "evaluate", "run": "run_here", "dashboard": "status"}
+    missing = [own for own in listed if not hasattr(Client, names.get(own, own))]
+    assert missing == ["completion"]
+
+
+def test_numpy_goes_in_and_tables_come_out(own_muond, client):
+    keys = {"training.muon.lr": np.float32(0.01), "training.eval_every": np.int64(5)}
+    keys |= {"training.adamw.betas": np.array([0.8, 0.9]), "data.train": Path("text.txt")}
+    keys |= {"name": "mine", "labels.a": "b", "checkpoint.keep_best": 1, "training.stats_every": 5}
+    run = client.wait(client.submit(client.init(data=Path("text.txt")), keys, until=np.int64(10)))
+    assert (muond.state(run), run.peak_lr_muon, run.job.training.adamw.betas) == (
+        "paused",
+        0.01,
+        [0.8, 0.9],
+    )
+    steps = pd.DataFrame(muond.table(client.metrics("mine")))
+    assert steps.dropna(subset="val_loss").step.tolist() == [5, 10]
+    assert steps.loss.tolist() == [row["loss"] for row in own_muond.metrics({"id": run.id})]
+    runs = pd.DataFrame(muond.table(client.list("paused", {"a": "b"})))
+    assert runs[["name", "state"]].values.tolist() == [["mine", "paused"]]
+    assert muond.as_dict(run)["job"]["training"]["muon"]["ns_coefficients"] == "jordan"
+
+    stats = own_muond.ctl("metrics", run.id, "--parameters").stdout.splitlines()
+    assert len(list(client.parameter_stats(run))) == len(stats) > 0
+    assert "".join(client.logs(run)) == own_muond.ctl("logs", run.id).stdout
+    assert client.evaluate(run, best=True).val_loss == pytest.approx(steps.val_loss.min())
+    assert [own.problem for own in client.verify(run)] == [""] * len(run.checkpoints)
+    assert (
+        '"bfloat16"' in (client.export(run, Path("out"), dtype="bf16") / "config.json").read_text()
+    )
+    assert client.compare(run, run)["settings"] == {}
+    assert client.backup("copy").runs == 1 and client.delete(run).id == run.id
+    with pytest.raises(MuondError, match="there is no run"):
+        client.export(run, "out")
+
+
+def test_it_times_out_and_waits_across_a_restart(own_muond, client):
+    run = client.submit(changed(TINY_JOB, {"training.steps": 10**7}))
+    with pytest.raises(MuondError, match="timed out") as late:
+        client.wait(run, timeout=0.3)
+    assert late.value.code == "DEADLINE_EXCEEDED"
+    steps, is_paused = [], False
+    for row in client.metrics(run, follow=True, timeout=170):
+        steps.append(row.step)
+        if row.step == 1:
+            own_muond.kill()
+            later = own_muond.training(run.id)["step"] + 50
+        elif row.step > later and not is_paused:
+            is_paused = muond.state(client.pause(run)) == "paused"
+    assert is_paused and steps == list(range(1, client.get(run).step + 1))
+
+
+def test_the_example_sweeps_and_plots(own_muond):
+    script = ROOT / "configs/notebooks/muon_against_adamw.py"
+    subprocess.run(
+        [sys.executable, script, "text.txt", "plot.png", "10"],
+        cwd=own_muond.folder, env=own_muond.env, check=True,
+    )  # fmt: skip
+    runs = own_muond.json("list", "--state=succeeded")["runs"]
+    assert len(runs) == 6 and "rates,muon.lr=0.02" in [run["name"] for run in runs]
+    assert (own_muond.folder / "plot.png").read_bytes().startswith(b"\x89PNG")

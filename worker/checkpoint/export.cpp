@@ -57,6 +57,9 @@ void export_decoder(CheckpointReader& reader, const v1::Model& model,
   const DecoderLayout layout(decoder_spec(model));
   const auto [type, type_name] = type_of(options);
   if (options.adapter()) {
+    // The adapter's config names the base. It need not be here, but must not be another model.
+    if (!reader.manifest().base_digest().empty() && fs::exists(model.from()))
+      check_base(reader.manifest(), model.from(), Pretrained(model.from(), layout).digest());
     write_weights(adapter_tensors(reader.rows(), layout, type),
                   folder / "adapter_model.safetensors", 0);
     return replace_file(folder / "adapter_config.json", adapter_config(model, layout));
@@ -97,10 +100,9 @@ void export_module(const CheckpointReader& reader, const v1::Job& job,
   if (manifest.model_config().empty()) return write(type, options.max_shard_bytes());
 
   const bool reads_base = !manifest.base_digest().empty() && !options.adapter();
-  if (reads_base) {
-    require_base(manifest, job.model());
+  if (reads_base) require_base(manifest, job.model());
+  if (!manifest.base_digest().empty() && fs::exists(job.model().from()))
     check_base(manifest, job.model().from(), transformers_digest(job.model().from()));
-  }
   write(at::kFloat, 0);
   export_through_transformers(to_json(job), manifest.model_config(), to_json(options), reads_base,
                               folder);

@@ -43,6 +43,11 @@ LrSchedule schedule_of(const v1::Schedule& from, double lr, double divisor, std:
   if (from.has_decay_rate()) to.decay_rate = from.decay_rate();
   to.smooth = from.smooth();
   to.decay_phase_ratio = from.decay_phase_ratio();
+  if (from.has_decay_phase_steps()) {
+    // The schedule rounds down, so the half step makes it come out exactly.
+    const double phase = static_cast<double>(from.decay_phase_steps()) + 0.5;
+    to.decay_phase_ratio = std::min(1.0, phase / static_cast<double>(steps));
+  }
   to.decay_type = parse_word<LrSchedule::Decay>(from.decay_type());
   return to;
 }

@@ -6,6 +6,7 @@
 #include <bit>
 #include <chrono>
 
+#include "common/json.h"
 #include "muond/tensorboard/event.pb.h"
 #include "muond/v1/run.pb.h"
 
@@ -41,6 +42,19 @@ File create(const fs::path& folder, int attempt) {
   return {folder / fmt::format("events.out.tfevents.{:06}", attempt), O_WRONLY | O_CREAT | O_TRUNC};
 }
 
+void add_settings(const google::protobuf::Struct& block, const std::string& prefix,
+                  tensorboard::Hyperparameters::Session& session) {
+  for (const auto& [key, value] : block.fields()) {
+    if (value.has_struct_value()) {
+      add_settings(value.struct_value(), prefix + key + ".", session);
+    } else if (value.has_list_value()) {
+      (*session.mutable_values())[prefix + key].set_string_value(to_json(value));
+    } else {
+      (*session.mutable_values())[prefix + key] = value;
+    }
+  }
+}
+
 }  // namespace
 
 EventFile::EventFile(const fs::path& folder, int attempt) : file_(create(folder, attempt)) {
@@ -53,6 +67,17 @@ void EventFile::restart_after(std::int64_t step) {
   tensorboard::Event event;
   event.set_step(step + 1);
   event.mutable_session_log()->set_status(1);
+  write(file_, event);
+}
+
+void EventFile::add_hyperparameters(const fs::path& job) {
+  tensorboard::Event event;
+  tensorboard::Scalar& value = *event.mutable_summary()->add_values();
+  value.set_tag("_hparams_/session_start_info");
+  tensorboard::Metadata::Plugin& plugin = *value.mutable_metadata()->mutable_plugin();
+  plugin.set_name("hparams");
+  add_settings(read_json_file<google::protobuf::Struct>(job), "",
+               *plugin.mutable_content()->mutable_session());
   write(file_, event);
 }
 

@@ -7,6 +7,7 @@
 #include "worker/job/job_inputs.h"
 #include "worker/job/job_settings.h"
 #include "worker/job/job_workload.h"
+#include "worker/train/rate_notes.h"
 
 namespace muond {
 namespace {
@@ -195,8 +196,10 @@ v1::Plan plan_job(const v1::Job& job, const v1::Placement& placement, const fs::
     break;
   }
   for (const std::string& doubt : workload->doubts()) plan.add_notes(doubt);
+  const v1::Manifest manifest = fork_from ? read_manifest(*fork_from) : v1::Manifest();
+  for (const std::string& note : rate_notes(job, parameters, fork_from ? &manifest : nullptr))
+    plan.add_notes(note);
   if (fork_from) {
-    const v1::Manifest manifest = read_manifest(*fork_from);
     if (!manifest.base_digest().empty())
       check_base(manifest, job.model().from(), workload->base_digest());
     const std::vector<SavedParameter> saved = saved_parameters(manifest);

@@ -25,7 +25,14 @@ void SideFiles::follow_series(std::int64_t step) {
 
 void SideFiles::begin(std::int64_t step) {
   follow_series(step);
-  guarded(events_, [&] { events_.emplace(folder_.tensorboard(), attempt_).restart_after(step); });
+  guarded(events_, [&] { open_events(step); });
+}
+
+EventFile& SideFiles::open_events(std::int64_t step) {
+  EventFile& events = events_.emplace(folder_.tensorboard(), attempt_);
+  events.restart_after(step);
+  events.add_hyperparameters(folder_.job());
+  return events;
 }
 
 void SideFiles::add(const v1::StepMetrics& row) {
@@ -42,6 +49,7 @@ void SideFiles::replace_last(const v1::StepMetrics& row) {
   if (!events_) return;
   guarded(events_, [&, &events = *events_] {
     std::vector<std::pair<std::string, double>> added{{"val_loss", row.val_loss()}};
+    if (row.has_val_loss_ema()) added.emplace_back("val_loss_ema", row.val_loss_ema());
     for (const auto& [name, value] : row.scalars()) {
       if (name.starts_with("val_")) added.emplace_back(name, value);
     }
@@ -53,8 +61,7 @@ void SideFiles::mend(std::int64_t step) {
   if (!series_) follow_series(step);
   if (events_) return;
   guarded(events_, [&] {
-    EventFile& events = events_.emplace(folder_.tensorboard(), attempt_);
-    events.restart_after(0);
+    EventFile& events = open_events(0);
     scan_rows<v1::StepMetrics>(folder_.metrics(), 0, [&](const v1::StepMetrics& row) {
       events.add_row(row, "");
       return true;

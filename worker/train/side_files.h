@@ -29,6 +29,7 @@ class SideFiles {
 
  private:
   void follow_series(std::int64_t step);
+  EventFile& open_events(std::int64_t step);
   template <typename Writer, typename Work>
   void guarded(std::optional<Writer>& writer, Work work);
 

@@ -21,8 +21,6 @@
 namespace muond {
 namespace {
 
-constexpr int kMostSkipsInARow = 10;
-
 // Decides when to evaluate, save and stop. Each decision is agreed, so the ranks stay in step.
 class TrainingLoop {
  public:

@@ -20,7 +20,7 @@ from muond._data.records import kind_of, list_files
 
 Keys = dict[str, Any]
 
-_TOKEN_FILES = (".bin", ".idx", ".npy", ".chats", ".ds", ".index", ".metadata")
+_TOKEN_FILES = (".bin", ".idx", ".npy", ".chats", ".ds", ".index", ".metadata", ".loss")
 _TABLES = (".csv", ".tsv", ".xlsx", ".arrow")
 
 
@@ -106,7 +106,9 @@ def _tokenize_source(cache: Cache, patterns: list[str]) -> Keys | None:
         if kind_of(path) in _TABLES:
             raise TokenizeError(f"{path} is a table; save it as JSON Lines or Parquet")
     folder, summary = cache.tokens_of(files)
-    return {"folder": str(folder), "end_of_turn": summary.end_of_turn}
+    keys: Keys = {"folder": str(folder), "end_of_turn": summary.end_of_turn}
+    never_stops = summary.end_of_turn is None and any(folder.glob("*.chats"))
+    return keys | {"never_stops": True} if never_stops else keys
 
 
 def main(command: str, scratch: str, cache: str) -> None:

@@ -66,11 +66,14 @@ def _unknown_keys(keys: dict[str, Any], config: Any) -> list[str]:
     ]
 
 
-def _load(folder: str, config: Any) -> Any:
+def _load(folder: str, config: Any, **more: Any) -> Any:
     loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, config=config, dtype=torch.float32, output_loading_info=True
+        folder, config=config, dtype=torch.float32, output_loading_info=True, **more
     )
     model, found = loaded
+    # `torch.compile` leaves its wrapper in the names that are saved.
+    if not more and any("_orig_mod." in key for key in found["unexpected_keys"]):
+        return _load(folder, config, key_mapping={r"_orig_mod\.": ""})
     if missing := sorted(found["missing_keys"]):
         raise Refusal(
             "model.from", f"it has no {', '.join(missing[:3])}, which would start at random"

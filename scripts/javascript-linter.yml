@@ -1,0 +1,2 @@
+channels: [conda-forge]
+dependencies: [biome=2.4]
