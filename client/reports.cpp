@@ -97,6 +97,12 @@ std::vector<std::string> cells(const v1::Checkpoint& checkpoint) {
           checkpoint.problem().empty() ? checkpoint.path() : "damaged: " + checkpoint.problem()};
 }
 
+std::string note_on(const v1::Run& run) {
+  const bool has_diverged =
+      !run.warnings().empty() && run.warnings().rbegin()->starts_with("diverged");
+  return has_diverged ? *run.warnings().rbegin() : run.waiting_reason() + run.error();
+}
+
 std::string slots_text(const v1::Slots& slots) {
   return fmt::format("{} of {} CPU slots and {} of {} GPUs in use", slots.cpus_in_use(),
                      slots.cpus(), slots.gpus_in_use(), slots.gpus());
@@ -135,13 +141,12 @@ std::string report(const v1::ListRunsResponse& list) {
   Rows rows{{"ID", "NAME", "STATE", "STEP", "LOSS", "VAL_LOSS", "PEAK_LR_MUON", "PEAK_LR_ADAMW",
              "CREATED", "NOTE"}};
   for (const v1::Run& run : list.runs()) {
-    rows.push_back({run.id(), fmt::format("{:.80}", run.name()), v1::Run::State_Name(run.state()),
+    rows.push_back({run.id(), fmt::format("{:.200}", run.name()), v1::Run::State_Name(run.state()),
                     fmt::format("{}/{}", run.step(), run.steps()),
                     number(run.has_loss(), run.loss()), number(run.has_val_loss(), run.val_loss()),
                     number(run.has_peak_lr_muon(), run.peak_lr_muon()),
                     number(run.has_peak_lr_adamw(), run.peak_lr_adamw()),
-                    time_text(run.created_at()),
-                    fmt::format("{:.100}", run.waiting_reason() + run.error())});
+                    time_text(run.created_at()), fmt::format("{:.100}", note_on(run))});
   }
   return table(rows) + (list.next_page_token().empty() ? "" : "... `--all` shows the older runs\n");
 }

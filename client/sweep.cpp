@@ -58,7 +58,7 @@ int print_ranking(const Arguments& arguments, const v1::Sweep& sweep) {
     std::cout << table(rows) << std::flush;
     for (const std::string& note : sweep.notes()) std::cerr << "note: " + printable(note) + "\n";
   }
-  return std::ranges::any_of(sweep.ranking(), &Candidate::has_mean) ? 0 : 1;
+  return sweep.ranking(0).state() == "finished" ? 0 : 1;
 }
 
 }  // namespace

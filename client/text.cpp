@@ -14,7 +14,11 @@ std::string escaped_controls(std::string_view text) {
   static const auto escapes = [] {
     std::map<std::string, std::string> all;
     // The controls of Latin-1, and those that turn the direction of the text or end a line.
-    for (const auto& [first, last] : {std::pair{0x80, 0x9f}, {0x2028, 0x202e}, {0x2066, 0x2069}}) {
+    for (const auto& [first, last] : {std::pair{0x80, 0x9f},
+                                      {0x61c, 0x61c},
+                                      {0x200e, 0x200f},
+                                      {0x2028, 0x202e},
+                                      {0x2066, 0x2069}}) {
       for (int code = first; code <= last; ++code) {
         const std::string escape = fmt::format("\\u{:04x}", code);
         all[nlohmann::json::parse('"' + escape + '"').get<std::string>()] = escape;
@@ -22,7 +26,7 @@ std::string escaped_controls(std::string_view text) {
     }
     return all;
   }();
-  const bool may_have_one = text.find_first_of("\xc2\xe2") != std::string_view::npos;
+  const bool may_have_one = text.find_first_of("\xc2\xd8\xe2") != std::string_view::npos;
   return may_have_one ? absl::StrReplaceAll(std::string(text), escapes) : std::string(text);
 }
 

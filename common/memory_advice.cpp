@@ -16,6 +16,9 @@ std::string gpu_memory_advice(const v1::Job& job) {
   if (!training.has_muon() && !training.optimizer_cpu_offload())
     keys.emplace_back("`training.optimizer_cpu_offload: true`");
   if (training.stats_every() > 0) keys.emplace_back("`training.stats_every: 0`");
+  if (job.resources().ranks() > 1 && training.lanes() > job.resources().ranks() &&
+      job.resources().partial_sums() != "all")
+    keys.emplace_back("`resources.partial_sums: all`");
   keys.emplace_back(is_decoder && job.resources().weights() != "sharded"
                         ? "more `resources.ranks`, with `resources.weights: sharded`"
                         : "more `resources.ranks`");

@@ -11,7 +11,10 @@ namespace muond {
 
 void Pass::add_gradient(int parameter, const at::Tensor& gradient) const {
   at::Tensor& sum = sums[parameter];
-  sum = sum.defined() ? sum.add_(gradient) : gradient.to(at::kFloat).contiguous();
+  // A sum is added to in place, and autograd may give two parameters one gradient.
+  sum = sum.defined() ? sum.add_(gradient)
+                      : gradient.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true,
+                                    at::MemoryFormat::Contiguous);
 }
 
 void Figures::log_loss_of(const std::string& source) {

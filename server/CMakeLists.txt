@@ -36,7 +36,7 @@ add_library(muond_server STATIC
   launch/host_prober.cpp launch/hosts.cpp launch/local_launcher.cpp launch/model_helper.cpp
   launch/mpirun.cpp launch/process_session.cpp
   rpc/gate.cpp rpc/services.cpp
-  runs/admission.cpp runs/backup.cpp runs/export_files.cpp runs/export_target.cpp
+  runs/admission.cpp runs/backup.cpp runs/divergence.cpp runs/export_files.cpp runs/export_target.cpp
   runs/installation.cpp runs/intake.cpp runs/intake_sweep.cpp runs/named_links.cpp runs/preparer.cpp runs/run_evaluation.cpp
   runs/run_checkpoints.cpp runs/run_records.cpp runs/run_state.cpp runs/run_store.cpp runs/scheduler.cpp runs/supervisor.cpp
   runs/supervisor_loop.cpp runs/sweep_ranking.cpp

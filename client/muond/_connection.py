@@ -93,6 +93,8 @@ class Connection:
             is_known = self._has_heard or was_stopped or not self._address
             patience = _RETURN_SECONDS if is_known else _APPEAR_SECONDS
             if failure.code not in _INTERRUPTIONS or time.monotonic() - missing_since > patience:
+                if was_stopped and failure.code in _INTERRUPTIONS:
+                    raise MuondError("UNAVAILABLE", "the daemon was stopped, and has not come back")
                 raise failure
             time.sleep(0.1)
 

@@ -140,10 +140,14 @@ class Client:
         return self._run("GetRun", _about(run))
 
     def list(
-        self, state: str | None = None, labels: Mapping[str, str] | None = None
+        self, state: str | None = None, labels: Mapping[str, object] | None = None
     ) -> builtins.list[Run]:
         """All that are in that state and have those labels, the newest first."""
-        request = messages.ListRunsRequest(page_size=1000, state=state, labels=labels)
+        request = messages.ListRunsRequest(
+            page_size=1000,
+            state=state and state.lower(),
+            labels={name: str(value) for name, value in (labels or {}).items()},
+        )
         runs: builtins.list[Run] = []
         while True:
             page = self._call("ListRuns", request)

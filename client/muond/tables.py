@@ -37,7 +37,7 @@ def as_dict(message: Any) -> dict[str, Any]:
 
 def state(run: Any) -> str:
     """Such as "succeeded"."""
-    return str(run.State.Name(run.state))
+    return run.state if isinstance(run.state, str) else str(run.State.Name(run.state))
 
 
 def table(messages: Iterable[Any]) -> dict[str, list[Any]]:

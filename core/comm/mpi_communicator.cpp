@@ -59,18 +59,26 @@ std::vector<int> ranks_on_this_host(MPI_Comm world) {
 struct Requests {
   std::vector<MPI_Request> open;
   std::vector<int> peers;
+  // An error may free a caller's tensors while the transfers go on.
+  std::vector<c10::Storage> kept;
+  // All before this one have finished.
+  std::size_t first_open = 0;
 
   MPI_Request* add(int peer) {
     peers.push_back(peer);
     return &open.emplace_back();
   }
 
-  // How many have finished since the last call, or MPI_UNDEFINED once all had.
+  // How many were seen to finish since the last call, or MPI_UNDEFINED once all had. MPI moves all
+  // of them whichever it is asked about, so this looks only at the next few.
   int test() {
-    std::vector<int> finished(open.size());
+    constexpr std::size_t kMostTested = 256;
+    while (first_open < open.size() && open[first_open] == MPI_REQUEST_NULL) ++first_open;
+    if (first_open == open.size()) return MPI_UNDEFINED;
+    std::array<int, kMostTested> finished{};
     int count = 0;
-    check(MPI_Testsome(static_cast<int>(open.size()), open.data(), &count, finished.data(),
-                       MPI_STATUSES_IGNORE));
+    check(MPI_Testsome(static_cast<int>(std::min(kMostTested, open.size() - first_open)),
+                       &open[first_open], &count, finished.data(), MPI_STATUSES_IGNORE));
     return count;
   }
 };
@@ -143,11 +151,13 @@ class MpiCommunicator final : public Communicator {
   std::int64_t post(std::span<const Transfer> sends, std::span<const Transfer> receives) {
     Requests& own = exchanges_[++last_number_];
     for (const Transfer& receive : receives) {
+      own.kept.push_back(receive.data.storage());
       for_each_chunk(receive.data, chunk_bytes_[receive.peer], [&](char* bytes, int count) {
         check(MPI_Irecv(bytes, count, MPI_BYTE, receive.peer, 0, world_, own.add(receive.peer)));
       });
     }
     for (const Transfer& send : sends) {
+      own.kept.push_back(send.data.storage());
       for_each_chunk(send.data, chunk_bytes_[send.peer], [&](const char* bytes, int count) {
         check(MPI_Isend(bytes, count, MPI_BYTE, send.peer, 0, world_, own.add(send.peer)));
       });

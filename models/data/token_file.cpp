@@ -82,9 +82,13 @@ void TokenFile::find_tokens(const std::string& format) {
   } else if (extension == ".bin" || extension == ".ds") {
     type_.bytes = 2;
     check_not_wider();
-  } else if (std::ranges::count(
-                 std::array{".gz", ".zst", ".parquet", ".arrow", ".safetensors", ".pkl", ".pt"},
-                 extension) > 0) {
+  } else if (std::ranges::count(std::array{".gz", ".zst", ".xz", ".bz2", ".parquet"}, extension) >
+             0) {
+    refuse(
+        "is compressed, so it is neither text nor tokens; unpack it, or give data.tokenizer, which "
+        "reads it");
+  } else if (std::ranges::count(std::array{".arrow", ".safetensors", ".pkl", ".pt"}, extension) >
+             0) {
     refuse("is neither text nor tokens, going by its name; name the files that are, with a glob");
   } else if (file_.read(0, kProbedBytes).find('\0') != std::string::npos) {
     is_binary_ = true;
@@ -98,6 +102,12 @@ void TokenFile::check_not_wider() const {
   widen<std::uint32_t>(start, false, wide);
   if (wide.size() < 16 || file_.size() % 4 != 0) return;
   if (const std::int64_t most = std::ranges::max(wide); most > 0 && most < vocab_size_) {
+    bool has_high_half = false;
+    for (std::size_t index = 1; index < wide.size(); index += 2) has_high_half |= wide[index] != 0;
+    if (!has_high_half)
+      refuse(
+          "has no header, and its tokens seem to have 64 bits; save them with `numpy.save`, or as "
+          "uint32 and with `data.format: uint32`");
     refuse(
         "has no header, and its tokens seem to have 32 bits; say which with `data.format: uint32` "
         "or `uint16`");

@@ -110,9 +110,12 @@ v1::Placement Admission::place(const v1::Resources& resources) const {
         placement.add_ranks_by_host(static_cast<int>(count));
     }
   }
-  if (!on_gpus && hosts.size() == 1 && is_this_host(hosts.front().name))
-    placement.set_memory_bytes(
-        std::llround(std::max(1.0, host_bytes() / ranks - kBytesPerIdleRank)));
+  if (on_gpus) return placement;
+  // Other hosts are taken to have this one's memory.
+  const int together =
+      placement.ranks_by_host().empty() ? ranks : std::ranges::max(placement.ranks_by_host());
+  placement.set_memory_bytes(
+      std::llround(std::max(1.0, host_bytes() / together - kBytesPerIdleRank)));
   return placement;
 }
 

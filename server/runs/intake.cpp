@@ -151,6 +151,11 @@ v1::Run Intake::submit(const v1::SubmitRunRequest& request) {
   v1::StoredRun record = new_record(request);
   if (std::optional<v1::Run> earlier = repeated(record)) return *earlier;
   WrittenJob written = WrittenJob::read(request.job());
+  // The job.json of a sweep's run has the label, and one who submits it again means another run.
+  if (const auto label = written.job.labels().find(kSweepLabel);
+      label != written.job.labels().end() && !sets_key(request.job().overrides(), "labels") &&
+      is_a_sweep(label->second, supervisor_))
+    written.job.mutable_labels()->erase(kSweepLabel);
   const ResolvedJob resolved = preparer_.prepare(written);
   *record.mutable_written_job() = written.job;
   v1::Inputs inputs;

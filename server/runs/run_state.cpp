@@ -196,6 +196,8 @@ void apply_failure(v1::StoredRun& record, const v1::Failure& failure) {
                               counted(most_restarts, "restart")));
     settle(record, v1::Run::failed);
   } else {
+    // A rank that passed muond's request for memory may be seen to die before Slurm says why.
+    record.clear_slurm_rank_bytes();
     record.set_restarts_used(record.restarts_used() + 1);
     run.set_setbacks(0);
     run.set_restarts(run.restarts() + 1);

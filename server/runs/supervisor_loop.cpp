@@ -7,6 +7,7 @@
 #include "core/base/wording.h"
 #include "server/launch/hosts.h"
 #include "server/launch/local_launcher.h"
+#include "server/runs/divergence.h"
 #include "server/runs/run_checkpoints.h"
 #include "server/runs/run_records.h"
 #include "server/runs/run_state.h"
@@ -176,7 +177,12 @@ void Supervisor::conclude(Active& active, const AttemptMonitor::Ending& ending) 
   v1::StoredRun& record = active.record;
   v1::Run& run = *record.mutable_run();
   if (ending.outcome) {
+    const auto divergence =
+        ending.outcome->outcome() == v1::Run::succeeded
+            ? divergence_of(RunFolder(home_.runs() / run.id()), ending.outcome->step())
+            : std::nullopt;
     apply_outcome(record, *ending.outcome);
+    if (divergence) add_warning(run, *divergence);
   } else {
     for (const v1::RankPlace& place : record.launch().places()) prober_.doubt(place.host());
     // A checkpoint may have been committed since the last report.

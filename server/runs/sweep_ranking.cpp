@@ -8,6 +8,7 @@
 #include "common/experiment.h"
 #include "common/metrics_file.h"
 #include "core/base/fail.h"
+#include "server/runs/divergence.h"
 #include "server/schema/scalars.h"
 
 namespace muond {
@@ -32,21 +33,18 @@ std::vector<v1::Run> runs_of(const std::string& id, const Supervisor& supervisor
 }
 
 bool has_diverged(const v1::Run& run) {
-  const fs::path metrics = RunFolder(run.run_dir()).metrics();
   if (run.state() == v1::Run::failed) {
     // The record may end before the last steps.
     std::int64_t skipped = run.skipped_steps();
-    scan_rows<v1::StepMetrics>(metrics, run.step(), [&](const v1::StepMetrics& row) {
-      skipped = row.skipped_steps();
-      return true;
-    });
+    scan_rows<v1::StepMetrics>(RunFolder(run.run_dir()).metrics(), run.step(),
+                               [&](const v1::StepMetrics& row) {
+                                 skipped = row.skipped_steps();
+                                 return true;
+                               });
     return skipped >= kMostSkipsInARow;
   }
-  if (run.state() != v1::Run::succeeded) return false;
-  if (!run.has_loss()) return true;
-  const auto first = read_metrics(metrics, 0, 1);
-  const double last = run.has_val_loss() ? std::min(run.loss(), run.val_loss()) : run.loss();
-  return !first.empty() && last - first.front().loss() > std::abs(first.front().loss()) / 4;
+  return run.state() == v1::Run::succeeded &&
+         (!run.has_loss() || divergence_of(RunFolder(run.run_dir()), run.step()));
 }
 
 Candidate judge(const std::vector<v1::Run>& runs, bool by_validation) {
@@ -98,6 +96,10 @@ void note_edges(v1::Sweep& sweep) {
 }
 
 }  // namespace
+
+bool is_a_sweep(const std::string& id, const Supervisor& supervisor) {
+  return std::ranges::any_of(runs_of(id, supervisor), &v1::Run::has_sweep);
+}
 
 v1::Sweep rank_sweep(const std::string& id, const Supervisor& supervisor) {
   const std::vector<v1::Run> runs = runs_of(id, supervisor);

@@ -5,6 +5,7 @@
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_replace.h>
 #include <absl/strings/str_split.h>
+#include <absl/strings/strip.h>
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/exceptions.h>
 #include <yaml-cpp/parser.h>
@@ -197,17 +198,22 @@ std::string as_typed(const std::string& saved, const std::string& source) {
   std::vector<std::string> lines =
       absl::StrSplit(absl::StrReplaceAll(saved, {{"\r\n", "\n"}, {"\r", "\n"}}), '\n');
   for (int number = 1; std::string& line : lines) {
-    if (line.starts_with("```")) line.clear();
-    // Up to the first character of a value, or of a comment.
-    const std::size_t colon = std::min(line.find_first_of("#\"'"), line.find(':'));
-    const bool is_key = colon != std::string::npos && line[colon] == ':';
-    const std::size_t start =
-        is_key ? line.find_first_not_of(' ', colon + 1) : line.find_first_not_of(" -");
-    if (const std::size_t place = line.find("\u00a0");
-        place <= start && place != std::string::npos) {
+    const std::string bare(absl::StripLeadingAsciiWhitespace(absl::StripPrefix(line, "\ufeff")));
+    if (bare.starts_with("```") || bare.starts_with("~~~")) line.clear();
+    // Within quotes, in a comment, or between the words of a value, such a space is text.
+    const std::string plain = line.substr(0, line.find_first_of("#\"'"));
+    const std::string marked = absl::StrReplaceAll(plain, {{"\u00a0", "\n"}, {"\u202f", "\n"}});
+    const bool ends_line = plain.size() == line.size() && marked.ends_with('\n');
+    for (std::size_t at = marked.find('\n'); at != std::string::npos;
+         at = marked.find('\n', at + 1)) {
+      const std::size_t before = marked.find_last_not_of(" \n", at);
+      const bool is_syntax = before == std::string::npos || ends_line ||
+                             std::string_view(":,-[{").find(marked[before]) != std::string::npos ||
+                             marked[at + 1] == ':';
+      if (!is_syntax) continue;
       fail(ErrorKind::kInvalid,
-           "{}:{}: this line has a no-break space (U+00A0), as text from a web page may; type a "
-           "plain space in its place",
+           "{}:{}: this line has a no-break space, as text from a web page may; type a plain space "
+           "in its place",
            source, number);
     }
     ++number;

@@ -1,6 +1,7 @@
 #include "server/slurm/slurm_launcher.h"
 
 #include <absl/strings/str_replace.h>
+#include <fcntl.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
@@ -134,24 +135,41 @@ class SlurmLauncher final : public Launcher {
     return without_news();
   }
 
+  [[nodiscard]] bool passed_its_memory() const {
+    constexpr std::int64_t kTailBytes = 1 << 12;
+    if (!fs::exists(folder_.log())) return false;
+    const File log(folder_.log(), O_RDONLY);
+    return log.read_at(std::max<std::int64_t>(0, log.size() - kTailBytes), kTailBytes)
+               .find("Exceeded job memory limit") != std::string::npos;
+  }
+
   Status follow(const SlurmQueue::Job& job) {
     if (std::exchange(id_, job.id) != job.id) spdlog::info("{} is Slurm job {}", name_, id_);
     submitted_ = true;
     const std::string text = fmt::format("Slurm job {} is {}", id_, job.state);
-    if (job.state == "OUT_OF_MEMORY" && asks_for_memory_)
+    // Without cgroups, Slurm ends a job that passes its memory in another state, and only says so.
+    const bool has_ended = std::ranges::count(kFinalStates, job.state) > 0;
+    if (asks_for_memory_ && (job.state == "OUT_OF_MEMORY" || (has_ended && passed_its_memory())))
       return {Phase::kGone, "", without_memory(text), true};
-    if (std::ranges::count(kFinalStates, job.state) > 0) {
+    // A limit on memory, such as QOSMaxMemoryPerJob, may hold a job for ever.
+    if (asks_for_memory_ && !stopping_ && job.state == "PENDING" &&
+        job.reason.find("MaxMem") != std::string::npos) {
+      held_for_memory_ = fmt::format("{} ({})", text, job.reason);
+    }
+    if (has_ended && !held_for_memory_.empty())
+      return {Phase::kGone, "", without_memory(held_for_memory_), true};
+    if (has_ended) {
       return {Phase::kGone, fmt::format("Slurm job {} ended as {}", id_, job.state),
               verdict_on(job), true};
     }
     if (job.state == "COMPLETING") return {Phase::kEnding};
-    if (stopping_) {
+    if (stopping_ || !held_for_memory_.empty()) {
       if (next_cancel_in_ <= 0) {
         errand_.emplace(children_, std::vector<std::string>{"scancel", std::to_string(id_)},
                         kSlurmDeadlineSeconds);
         next_cancel_in_ = kSecondsBetweenCancels;
       }
-      return {Phase::kEnding};
+      return stopping_ ? Status{Phase::kEnding} : Status{Phase::kQueued, held_for_memory_};
     }
     if (job.state == "RUNNING") return {};
     if (job.state == "SUSPENDED" || job.state == "STOPPED") return {Phase::kSuspended, text};
@@ -172,6 +190,7 @@ class SlurmLauncher final : public Launcher {
   bool stopping_ = false;
   std::optional<Errand> errand_;
   std::string refusal_;
+  std::string held_for_memory_;
   double next_cancel_in_ = 0;
 };
 

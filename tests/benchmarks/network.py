@@ -4,6 +4,8 @@ network.py bytes       bytes on the links a step, against DDP's and against the 
 network.py time        steps on a link that `tbf` has slowed, against DDP and FSDP2
 network.py hidden      how much of the reduction the backward pass hides on that link
 network.py large       computed from the plan: Llama 70B on 64 to 1,024 GPUs
+
+On a processor without BF16, set PEER_MUON=fp32.
 """
 
 import contextlib
@@ -125,10 +127,10 @@ def time_steps():
 
 
 def measure_hiding():
-    """All of a step that is neither a pass nor the update counts as waiting for the reduction."""
+    """All that comes before the update, beyond the passes' time on a fast link, is not hidden."""
     with slow_link() as (own, _, reduction_ms):
         rows = [own() for _ in range(ROUNDS)]
-    waits = [row["step_ms"] - row["forward_backward_ms"] - row["optimizer_ms"] for row in rows]
+    waits = [row["step_ms"] - reduction_ms - row["optimizer_ms"] for row in rows]
     print(f"hidden of the reduction: {spread([1 - wait / reduction_ms for wait in waits], '.0%')}")
 
 

@@ -136,7 +136,7 @@ def soak_hosts(daemon, hosts, faults, seed):
     keys = {"ranks": count, "min_ranks": 1, "stall_seconds": STALL_SECONDS, "device": "cpu"}
     keys["max_restarts"] = 10 * faults
     job = changed(TINY_JOB, {"training.steps": 10**6, "checkpoint.every": 7, "resources": keys})
-    run_id, dealt, down = daemon.submit(job), Counter(), set()
+    run_id, dealt, sizes, down = daemon.submit(job), Counter(), Counter(), set()
 
     def deal():
         host = draw.randrange(1, count)
@@ -159,13 +159,17 @@ def soak_hosts(daemon, hosts, faults, seed):
 
     while dealt.total() < faults:
         live = daemon.training(run_id, daemon.json("inspect", run_id)["step"])
-        print(f"{dealt.total()} faults; step {live['step']} on {len(live['workers'])}", flush=True)
+        sizes[len(live["workers"])] += 1
+        print(f"{dealt.total()} faults; step {live['step']}", flush=True)
         for _ in range(draw.randint(1, MOST_IN_A_BURST)):
             deal()
             time.sleep(draw.uniform(0, 0.2))
     for host in down:
         hosts.set_link(host, "up")
     daemon.when(run_id, lambda run: len(run["workers"]) == count and run["state"] == "running")
+    growths = (daemon.home / "muond.log").read_text().count("to take more ranks")
+    print(f"between bursts it trained on these rank counts: {dict(sizes)}; it grew {growths} times")
+    assert len(sizes) > 1, "the run never shrank"
     hold_against_a_clean_run(daemon, job, run_id, dealt)
 
 

@@ -21,7 +21,7 @@ def rewrite(folder, change):
     save_file(change(load_file(path)), path, {"format": "pt"})
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "llama"])
+@pytest.mark.parametrize("family", ["qwen3_moe", pytest.param("llama", marks=pytest.mark.slow)])
 def test_stacked_experts_and_compiled_names_are_the_same_model(muond, tmp_path, family):
     model = random_model(family)
     job = job_for(model, tmp_path, {"model.type": "transformers"} if family == "llama" else {})
@@ -65,13 +65,24 @@ def test_bare_tokens_of_an_unknown_width_name_the_way_out(muond, tmp_path, name)
     assert muond.json("plan", job, "--set=data.format=uint32")["notes"] == []
 
 
+def test_tokens_of_64_bits_and_compressed_text_are_named(muond, tmp_path):
+    for name, cause in [("train.bin", "seem to have 64 bits"), ("train.txt.xz", "is compressed")]:
+        TOKENS.tofile(tmp_path / name)
+        assert cause in muond.refusal(changed(TOKEN_JOB, {"data.train": str(tmp_path / name)}))
+
+
 def test_a_job_that_was_copied_from_a_page(muond):
     text = yaml.safe_dump(changed(TINY_JOB, {"name": "a\u00a0b"}), allow_unicode=True)
     expected = muond.json("plan", muond.write(text))["job"]
     swish = text.replace("model:\n", "model:\n  hidden_act: swish\n")
-    for same in (text.replace("\n", "\r"), f"```yaml\n{text}```\n", swish):
+    for same in (
+        text.replace("\n", "\r"),
+        f"```yaml\n{text}```\n",
+        f"\ufeff ~~~\n{text}~~~",
+        swish,
+    ):
         assert muond.json("plan", muond.write(same))["job"] == expected
-    for slip in ("\n  seed:\u00a0", "\n  seed\u00a0: ", "\n\u00a0 seed: "):
+    for slip in ("\n  seed:\u00a0", "\n  seed\u00a0: ", "\n\u00a0 seed: ", "\n  seed:\u202f"):
         line = text[: text.index("  seed: ")].count("\n") + 1
         refusal = muond.refusal(text.replace("\n  seed: ", slip))
         assert f":{line}: this line has a no-break space" in refusal

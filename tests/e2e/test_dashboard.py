@@ -15,6 +15,12 @@ playwright = pytest.importorskip("playwright.sync_api", reason="Playwright is no
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
 
 HOSTILE = "<img src=x onerror=alert(1)>"
+LOGGING = """
+    def loss(net, batch):
+        error = net(batch[0]) - batch[1]
+        muond.log(bias=error.mean())
+        return error.square().mean()
+"""
 expect = playwright.expect
 
 
@@ -100,7 +106,7 @@ def test_each_view_among_200_runs(own_muond, page):
     sweep = daemon.json("sweep", job, *grid, "--set=checkpoint.every=20")
     parent = daemon.json("inspect", sweep["ranking"][0]["runs"][0])
     fork = daemon.json("fork", parent["id"], "--step=20", "--set=training.steps=60", "--wait")
-    task = daemon.train(task_job(daemon.folder))
+    task = daemon.train(task_job(daemon.folder, LOGGING))
     copy_run(daemon, parent, 194)
     url, rows = daemon.json("status")["dashboard_url"], page.locator("tr:has(input)")
 
@@ -145,7 +151,5 @@ def test_each_view_among_200_runs(own_muond, page):
     look(page, "fork")
 
     page.goto(f"{url}#/run/{task['id']}")
-    expect(
-        page.locator(f"[data-chart='scalar-{min(task['scalars'])}'] path").first
-    ).to_be_attached()
+    expect(page.locator("[data-chart=scalar-bias] .legend")).to_contain_text("val_bias")
     look(page, "task")

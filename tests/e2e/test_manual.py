@@ -8,10 +8,13 @@ from pathlib import Path
 
 import pytest
 import tokenizers
+import torch
 import transformers
 import yaml
 
+from support.chats import made_up_chats, save_tokenizer, write_jsonl
 from support.daemon import ROOT, TINY_JOB, changed
+from support.families import random_model
 from support.manual import shell_block
 
 # test_exported.py runs those in configs/exported.
@@ -75,6 +78,26 @@ def test_a_page_works_from_top_to_bottom(own_muond, page):
     run_in_shell(own_muond, "".join(re.findall(r"```sh\n(.*?)```", text, re.S)) + "python page.py")
     assert own_muond.json("list", "--state=succeeded")["runs"]
     assert not own_muond.json("list", "--state=failed")["runs"]
+
+
+@pytest.mark.slow
+def test_the_fine_tuning_page_works_from_top_to_bottom(own_muond):
+    """A folder of the Hub's name stands for it."""
+    model = own_muond.folder / "HuggingFaceTB/SmolLM2-135M-Instruct"
+    save_tokenizer(model)
+    random_model("llama", vocab_size=301, max_position_embeddings=512).save_pretrained(model)
+    write_jsonl(own_muond.folder / "chats.jsonl", [{"messages": own} for own in made_up_chats(60)])
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/fine-tuning.md").read_text(), re.S)
+    assert "'role': 'assistant'" in run_in_shell(own_muond, "".join(blocks))
+    assert (own_muond.folder / "best/model.safetensors").exists()
+
+
+def test_the_readmes_optimizer_takes_a_step():
+    (block,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 2))
+    before = model[0].weight.detach().clone()
+    exec(block, {"model": model, "loss": model(torch.ones(4)).sum()})
+    assert not torch.equal(before, model[0].weight)
 
 
 def test_the_manuals_backup_commands(own_muond):

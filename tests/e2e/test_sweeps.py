@@ -30,6 +30,8 @@ def test_a_sweep_is_named_ranked_again_and_left_by_its_forks(own_muond):
     fork = daemon.json("fork", best["runs"][0], "--set=training.steps=12", "--wait")
     assert fork["labels"] == {} and fork["sweep"] is None
     assert "lr_muon jumps from 0 at step 6 to 0.0138 in the fork's first step" in fork["warnings"]
+    again = daemon.json("submit", f"{runs[0]['run_dir']}/job.json", "--set=name=again", "--wait")
+    assert again["labels"] == {}
     daemon.ctl("shutdown")
     assert daemon.json("rank", found["sweep"]) == daemon.json("sweep", job, *flags) == found
     assert "diverged" in daemon.ctl("rank", found["sweep"]).stdout.splitlines()[-1]
@@ -92,6 +94,15 @@ def test_draws_cover_their_ranges_and_a_label_stops_and_deletes_them(own_muond):
 
     daemon.train(JOB)
     assert "several runs go by tiny" in daemon.ctl("delete", "tiny", status=2).stderr
+
+
+def test_a_run_whose_loss_grew_says_that_it_diverged(muond):
+    found = muond.json("sweep", muond.write(JOB), "--grid=training.adamw.lr=10", status=1)
+    assert found["ranking"][0]["state"] == "diverged"
+    assert (
+        "diverged: its loss went from 5.5"
+        in muond.ctl("list", f"--label=sweep={found['sweep']}").stdout
+    )
 
 
 def test_compare_leads_with_what_was_written(muond):

@@ -362,3 +362,18 @@ def test_compiled_blocks_give_the_same_bits_in_every_layout(muond, tmp_path):
     spread = muond.train(changed(job, {"resources.ranks": 2, "resources.weights": "sharded"}))
     assert muond.trajectory(spread) == muond.trajectory(alone)
     assert alone["loss"] == pytest.approx(muond.train(task_job(tmp_path))["loss"], rel=1e-4)
+
+
+def test_two_parameters_that_autograd_gives_one_gradient(muond, tmp_path):
+    lines = """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.a, self.b = nn.Parameter(torch.zeros(4)), nn.Parameter(torch.zeros(4))
+
+        def build():
+            loss = lambda net, x: (x * (net.a.unsqueeze(0) + net.b.unsqueeze(0))).sum(1).mean()
+            return muond.Task(Net(), [torch.ones(4)] * 8, loss=loss)
+    """
+    run = muond.train(task_job(tmp_path, lines, {"training.batch_size": 8, "training.steps": 1}))
+    assert muond.metrics(run)[0]["grad_norm"] == pytest.approx(8**0.5)

@@ -129,9 +129,8 @@ SessionSettings session_settings(const v1::Job& job, const Workload& workload,
   if (resources.weights() == "sharded_per_host") residence.weights = Copies::kOnEachHost;
   residence.state_on_host = job.training().optimizer_cpu_offload();
   const std::string& team = placement.partial_sums();
-  // A run that an older muond took in has made no choice.
-  if (team == "all" || (team.empty() && residence.has_sharded_weights()))
-    residence.partial_sums = Team::kAll;
+  // A run that an older muond took in has made no choice, and may have no memory to spare.
+  if (team == "all" || team.empty()) residence.partial_sums = Team::kAll;
   if (team == "host") residence.partial_sums = Team::kHost;
   residence.hosts.assign(placement.ranks_by_host().begin(), placement.ranks_by_host().end());
 

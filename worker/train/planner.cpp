@@ -106,8 +106,10 @@ std::vector<std::string> teams_to_try(const v1::Job& job, const v1::Placement& p
   const v1::Resources& resources = job.resources();
   if (resources.has_partial_sums()) return {resources.partial_sums()};
   std::vector<std::string> teams;
-  if (resources.weights() == "replicated") teams.emplace_back("rank");
   const bool has_rounds = lanes_of(job).count > resources.ranks() && resources.ranks() > 1;
+  // A GPU of unknown size may have no room for more gradients.
+  const bool is_wary = has_rounds && placement.memory_bytes() == 0 && resources.device() == "cuda";
+  if (resources.weights() == "replicated" && !is_wary) teams.emplace_back("rank");
   const bool may_fit = placement.memory_bytes() > 0 || resources.weights() != "sharded";
   if (resources.weights() == "sharded_per_host" ||
       (has_rounds && may_fit && placement.ranks_by_host_size() > 1))
