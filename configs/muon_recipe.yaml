@@ -10,8 +10,8 @@ training:
   stats_every: 0
   optimizer: muon
   muon:
-    lr: 0.04
+    lr: 0.045
     momentum: 0.8
     weight_decay: 0.1
-    schedule: &schedule {type: wsd, warmup_ratio: 0.05, decay_phase_ratio: 0.6}
-  adamw: {lr: 0.024, betas: [0.9, 0.95], weight_decay: 0.1, schedule: *schedule}
+    schedule: &schedule {type: wsd, warmup_ratio: 0.08, decay_phase_ratio: 0.69}
+  adamw: {lr: 0.02, betas: [0.9, 0.95], weight_decay: 0.1, schedule: *schedule}

@@ -121,7 +121,9 @@ class CoordinatorService final : public v1::Coordinator::Service {
         if (!google::protobuf::util::MessageDifferencer::Equals(run, sent)) out->Write(sent = run);
         gate_.sleep(*context, 100ms);
       }
-      out->Write(with_checkpoints(run));
+      run = with_checkpoints(run);
+      *run.mutable_written_job() = supervisor_.get(run.id()).written_job();
+      out->Write(run);
     });
   }
 

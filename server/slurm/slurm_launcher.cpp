@@ -151,6 +151,9 @@ class SlurmLauncher final : public Launcher {
     const bool has_ended = std::ranges::count(kFinalStates, job.state) > 0;
     if (asks_for_memory_ && (job.state == "OUT_OF_MEMORY" || (has_ended && passed_its_memory())))
       return {Phase::kGone, "", without_memory(text), true};
+    // Slurm may list a job that it has refused.
+    if (asks_for_memory_ && job.state == "FAILED" && !refusal_.empty())
+      return {Phase::kGone, "", without_memory(refusal_), true};
     // A limit on memory, such as QOSMaxMemoryPerJob, may hold a job for ever.
     if (asks_for_memory_ && !stopping_ && job.state == "PENDING" &&
         job.reason.find("MaxMem") != std::string::npos) {

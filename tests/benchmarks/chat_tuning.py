@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 import transformers
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from support.chats import write_jsonl
 from support.daemon import temporary_daemon
@@ -30,7 +31,9 @@ FACTS = {
 ASKED = ["What is {}?", "Name {}.", "Do you know {}?", "Tell me {}, please.", "I forget {}."]
 UNSEEN = "Could you remind me what {} is?"
 LORA = ["--set=model.lora={rank: 8, alpha: 16}", "--set=training.muon.lr=2e-3"]
-LENGTH, BATCH, TIMED_STEPS, TURNS = 256, 2, 5, 3
+# On a CPU, Newton-Schulz on all weights would take most of so small a step.
+FULL = ["--set=training.optimizer=adamw", "--set=training.adamw.lr=4e-4"]
+LENGTH, BATCH, TIMED_STEPS, TURNS = 256, 2, 4, 2
 
 
 def write_facts(folder, copies=1):
@@ -66,14 +69,14 @@ def known_facts(folder):
 def facts(daemon, model):
     write_facts(daemon.folder)
     daemon.ctl("init", f"--from={model}", "--data=chats.jsonl")
-    for name, own in {"full": [], "lora": LORA}.items():
-        run = daemon.json("submit", "job.yaml", *flags("--set=training.epochs=5", *own))
-        if name == "full":
-            print("before:", known_facts(run["job"]["model"]["from"]))
+    short = ["--set=training.epochs=6", "--set=data.sequence_length=128"]
+    for name, own in {"lora": LORA, "full": FULL}.items():
+        run = daemon.json("submit", "job.yaml", *flags(*short, *own))
         daemon.ctl("export", run["id"], name, *["--adapter"] * bool(own))
         size = sum(path.stat().st_size for path in Path(run["checkpoints"][-1]["path"]).iterdir())
         print(f"{name}, {run['steps']} steps, checkpoint {size / 1e6:.1f} MB:", end=" ")
         print(known_facts(daemon.folder / name), flush=True)
+    print("before:", known_facts(run["job"]["model"]["from"]))
 
 
 def trl_rank(model, folder):
@@ -114,8 +117,10 @@ def speed(daemon, model):
                 "submit", "job.yaml", *flags(*own, f"--set=training.optimizer={name}")
             )
             rows = daemon.metrics(run)[1:]
-            seconds = sum(row["step_ms"] for row in rows)
-            rates[name] = sum(row["tokens_per_second"] * row["step_ms"] for row in rows) / seconds
+            targets = sum(row["tokens_per_second"] * row["step_ms"] / 1000 for row in rows)
+            # By the clock, as TRL's, so that work between the steps counts too.
+            ends = EventAccumulator(f"{run['run_dir']}/tensorboard").Reload().Scalars("loss")
+            rates[name] = targets / (ends[-1].wall_time - ends[0].wall_time)
             daemon.ctl("delete", run["id"])
         launch = [
             sys.executable,

@@ -44,7 +44,7 @@ LLAMA_70B = {
         "type": "llama", "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80,
         "num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128256,
     },
-    "data": {"train": "text.txt", "sequence_length": 8192},
+    "data": {"train": "zeros.bin", "sequence_length": 8192},
     "training": {
         "steps": 1, "micro_batch_size": 2, "precision": "bf16", "optimizer": "muon",
         "activation_checkpointing": True,
@@ -137,6 +137,7 @@ def measure_hiding():
 def compute_large():
     """For the fullest rank, and as if no transfer were hidden."""
     with temporary_daemon() as daemon:
+        (daemon.folder / "zeros.bin").write_bytes(bytes(40 << 20))
         for ranks in (64, 256, 1024):
             keys = {"resources.ranks": ranks, "training.batch_size": 2 * ranks}
             plan = daemon.json(

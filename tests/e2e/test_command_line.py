@@ -167,7 +167,7 @@ def test_bash_completes_commands_flags_keys_and_runs(muond, run):
 
     assert completions("res") == ["resume"]
     assert completions("submit", "job.yaml", "--w") == ["--wait"]
-    assert completions("submit", "--set", "training.muon.mom") == ["training.muon.momentum="]
+    assert completions("submit", "--set", "training.muon.nest") == ["training.muon.nesterov="]
     assert completions("submit", "--set", "training.optimizer=m") == ["muon"]
     assert completions("submit", "--set", "data.train=text.t") == ["text.txt"]
     assert completions("list", "--state", "pau") == ["pausing", "paused"]

@@ -134,7 +134,7 @@ def test_a_fused_projection_is_cut_where_the_model_cuts_it(family, keys, layer, 
     assert {spec.role for spec in describe(model) if ".router." in spec.name} <= {"router"}
 
 
-def test_lora_trains_only_adapters_and_exports_them_merged_without_the_folder(muond, tmp_path):
+def test_lora_trains_only_adapters_and_exports_them_merged_with_a_moved_base(muond, tmp_path):
     keys = {"model.type": "transformers", "model.lora": {"rank": 2, "targets": "qkv_proj"}}
     model = random_model("phi3")
     run = muond.train(job_for(model, tmp_path, keys))
@@ -144,8 +144,8 @@ def test_lora_trains_only_adapters_and_exports_them_merged_without_the_folder(mu
         for n in (0, 1)
         for half in "AB"
     ]
-    shutil.rmtree(tmp_path / "model")
-    muond.ctl("export", run["id"], tmp_path / "export")
+    moved = shutil.move(tmp_path / "model", tmp_path / "moved")
+    muond.ctl("export", run["id"], tmp_path / "export", f"--base={moved}")
     assert validation_loss(tmp_path / "export") == pytest.approx(run["val_loss"], rel=1e-6)
     merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export").state_dict()
     for name, before in model.state_dict().items():

@@ -71,7 +71,8 @@ TEST(Job, ARefusalGivesThePlaceTheKeyAndTheFix) {
   const std::vector<std::pair<std::string, std::string>> cases{
       {"  sed: 1", ":7: training.sed: unknown key; did you mean seed?"},
       {"  grad_clip: 1", ":7: training.grad_clip: unknown key; here it is called max_grad_norm"},
-      {"  lr: 1", "did you mean training.muon.lr or training.adamw.lr?"},
+      {"  lr: 1",
+       "did you mean training.muon.lr or training.adamw.lr or training.routes.lr_scale?"},
       {"  steps: 5", ":7: training.steps is given twice, on lines 5 and 7"},
       {"  seed: 1.5", ":7: training.seed: takes a whole number, not \"1.5\""},
       {"  seed: 1,000", "takes a whole number"},

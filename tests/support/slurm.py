@@ -13,7 +13,6 @@ ClusterName=test
 SlurmctldHost={host}({address})
 SlurmctldPort={controller_port}
 SlurmdPort={node_port}
-CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 AuthInfo=socket={folder}/munge.socket
 SlurmUser=root
 StateSaveLocation={folder}/state
@@ -46,11 +45,17 @@ class Slurm:
         self.variables = {"SLURM_CONF": str(self.folder / "slurm.conf")}
         addresses = hosts.addresses if hosts else ["127.0.0.1"]
         self.nodes = [self.host, *(f"node{number}" for number in range(1, len(addresses)))]
-        self._inside = hosts.inside if hosts else lambda _: []
+        # `ip netns exec` would hide the cgroups, which slurmd needs.
+        self._inside = lambda node: (
+            ["nsenter", f"--net=/run/netns/{hosts.names[node]}"] if hosts else []
+        )
         nodes = "\n".join(
             f"NodeName={name} NodeAddr={address} CPUs={1 if hosts else 4} RealMemory={megabytes}"
             for name, address in zip(self.nodes, addresses, strict=True)
         )
+        if not hosts:
+            # Outside a namespace, it must listen on loopback alone.
+            nodes += "\nCommunicationParameters=NoInAddrAny,NoCtldInAddrAny"
         ports = {f"{who}_port": free_address().split(":")[1] for who in ("controller", "node")}
         (self.folder / "slurm.conf").write_text(
             CONFIG.format(host=self.host, address=addresses[0], nodes=nodes, folder=folder, **ports)

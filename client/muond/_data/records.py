@@ -49,7 +49,7 @@ def list_files(patterns: Iterable[str]) -> list[Path]:
         # The part of the path that exists is taken literally, even if it has brackets.
         path = Path(pattern)
         start = next(own for own in (path, *path.parents) if own.exists())
-        matches = glob.glob(str(glob.escape(start) / path.relative_to(start)))
+        matches = glob.glob(str(glob.escape(str(start)) / path.relative_to(start)))
         found = sorted(file for match in matches for file in _walk(Path(match)))
         if not found:
             raise TokenizeError(f"there is no file at {pattern}")
