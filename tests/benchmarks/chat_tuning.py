@@ -72,7 +72,7 @@ def facts(daemon, model):
     short = ["--set=training.epochs=6", "--set=data.sequence_length=128"]
     for name, own in {"lora": LORA, "full": FULL}.items():
         run = daemon.json("submit", "job.yaml", *flags(*short, *own))
-        daemon.ctl("export", run["id"], name, *["--adapter"] * bool(own))
+        daemon.ctl("export", run["id"], name, *["--adapter"] * (name == "lora"))
         size = sum(path.stat().st_size for path in Path(run["checkpoints"][-1]["path"]).iterdir())
         print(f"{name}, {run['steps']} steps, checkpoint {size / 1e6:.1f} MB:", end=" ")
         print(known_facts(daemon.folder / name), flush=True)
