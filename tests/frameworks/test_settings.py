@@ -97,7 +97,7 @@ def test_what_a_job_refuses_is_refused_under_the_same_key(plan, blocks):
 
 @pytest.mark.parametrize(
     "change",
-    [{"type": "Adam"}, {"adam_beta1": 1}, {"momentum": 0.5, "muon_momentum": 0.5}, {"nesterov": 1}],
+    [{"type": "LKF"}, {"adam_beta1": 1}, {"momentum": 0.5, "muon_momentum": 0.5}, {"nesterov": 1}],
 )
 def test_a_bad_deepmd_block_is_refused_as_in_a_job(plan, change):
     block = {"type": "HybridMuon"} | change

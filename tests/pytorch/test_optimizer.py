@@ -334,7 +334,7 @@ def test_every_key_of_a_job_is_taken_or_refused_with_a_reason():
                 HybridMuon(Given(WEIGHTS), **{block: {key: "?"}})
     for key in job_pb2.Route.DESCRIPTOR.fields_by_name:
         with pytest.raises(ValueError, match=rf"routes\[0\]\.{key} must"):
-            HybridMuon(Given(WEIGHTS), routes=[{key: 0.5}])
+            HybridMuon(Given(WEIGHTS), routes=[{key: [0.5]}])
 
 
 def test_other_bad_input_is_refused_and_changes_nothing():
