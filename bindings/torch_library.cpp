@@ -85,13 +85,14 @@ IValue describe(const Parameter& p, const OptimizerSettings& settings, NsHardwar
                  {"matrices", list_of(p.matrix_rows, matrix)}});
 }
 
-// The groups' first values, and each parameter's route.
+// The groups' first values, each parameter's route, and warnings about the rules.
 IValue resolve(const IValue& keys, const IValue& given_specs, at::Device device) {
   return refusing([&] {
     const ResolvedKeys resolved = resolve_keys(keys);
     const OptimizerSettings& settings = resolved.optimizer;
     const std::vector<ParameterSpec> specs = each(given_specs, spec_of);
     check_specs(specs);
+    const std::vector<Parameter> parameters = route_parameters(specs, resolved.routing);
     const auto group = [](double lr, double momentum, double weight_decay) {
       return record({{"lr", lr}, {"momentum", momentum}, {"weight_decay", weight_decay}});
     };
@@ -101,7 +102,8 @@ IValue resolve(const IValue& keys, const IValue& given_specs, at::Device device)
         {"adamw_divisor", resolved.adam_divisor},
         {"averages_momentum", averages_momentum(settings.dialect)},
         {"magma", settings.muon.magma},
-        {"routes", list_of(route_parameters(specs, resolved.routing),
+        {"warnings", list_of(shadowed_rules(parameters, resolved.routing), std::identity())},
+        {"routes", list_of(parameters,
                            [&](const Parameter& p) {
                              return describe(p, settings, detect_hardware(device));
                            })},

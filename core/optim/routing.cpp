@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cctype>
 #include <numeric>
+#include <set>
 
 #include "core/base/require.h"
 
@@ -112,15 +113,20 @@ Choice by_rule(const RoutingSettings& settings, const RouteRule& rule) {
   return {rule, c10::str(key, " (\"", rule.match, "\")"), key};
 }
 
+// Or null.
+const RouteRule* first_rule(const std::string& name, const RoutingSettings& settings) {
+  const auto found = std::ranges::find_if(
+      settings.rules, [&](const RouteRule& rule) { return matches(rule, name); });
+  return found == settings.rules.end() ? nullptr : &*found;
+}
+
 Choice choose_for(const std::string& name, const ParameterSpec& spec,
                   const RoutingSettings& settings) {
-  for (const RouteRule& rule : settings.rules) {
-    if (!matches(rule, name)) continue;
-    Choice choice = by_rule(settings, rule);
-    if (rule.keeps_route) choice.how.to = by_default(name, spec, settings).how.to;
-    return choice;
-  }
-  return by_default(name, spec, settings);
+  const RouteRule* rule = first_rule(name, settings);
+  if (rule == nullptr) return by_default(name, spec, settings);
+  Choice choice = by_rule(settings, *rule);
+  if (rule->keeps_route) choice.how.to = by_default(name, spec, settings).how.to;
+  return choice;
 }
 
 void cut_into_blocks(Parameter& p, const Choice& choice) {
@@ -237,6 +243,23 @@ std::vector<Parameter> route_parameters(const std::vector<ParameterSpec>& specs,
     parameters.push_back(std::move(p));
   }
   return parameters;
+}
+
+std::vector<std::string> shadowed_rules(const std::vector<Parameter>& parameters,
+                                        const RoutingSettings& settings) {
+  std::set<const RouteRule*> used;
+  for (const Parameter& p : parameters) {
+    used.insert(first_rule(p.spec.name, settings));
+    for (const std::string& alias : p.spec.aliases) used.insert(first_rule(alias, settings));
+  }
+  std::vector<std::string> warnings;
+  for (const RouteRule& rule : settings.rules) {
+    if (used.contains(&rule)) continue;
+    warnings.push_back(by_rule(settings, rule).reason +
+                       " has no effect, since earlier rules take all that it matches; the first "
+                       "match wins, so move it up");
+  }
+  return warnings;
 }
 
 }  // namespace muond

@@ -31,6 +31,10 @@ struct Parameter {
 [[nodiscard]] std::vector<Parameter> route_parameters(const std::vector<ParameterSpec>& specs,
                                                       const RoutingSettings& settings);
 
+// A warning for each rule that has no effect, since earlier ones take all that it matches.
+[[nodiscard]] std::vector<std::string> shadowed_rules(const std::vector<Parameter>& parameters,
+                                                      const RoutingSettings& settings);
+
 // "[3, 4]".
 [[nodiscard]] std::string shape_text(const std::vector<std::int64_t>& shape);
 

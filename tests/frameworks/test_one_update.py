@@ -89,6 +89,14 @@ def test_a_rule_that_cannot_apply_is_refused_with_the_names(framework, rule, wor
         framework.route(SHAPES, {}, [rule])
 
 
+def test_a_rule_behind_a_wider_one_is_warned_of(port, recwarn):
+    wide, narrow = {"match": "a.*", "to": "adamw"}, {"match": "a.w", "to": "muon"}
+    port.route(SHAPES, {}, [narrow, wide])
+    assert not [own for own in recwarn if "no effect" in str(own.message)]
+    with pytest.warns(RuntimeWarning, match=r'HybridMuon: routes\[1\] \("a.w"\) has no effect'):
+        port.route(SHAPES, {}, [wide, narrow])
+
+
 @pytest.mark.parametrize(
     ("muon", "adamw", "rules"),
     [

@@ -198,6 +198,8 @@ v1::Plan plan_job(const v1::Job& job, const v1::Placement& placement, const fs::
     break;
   }
   for (const std::string& doubt : workload->doubts()) plan.add_notes(doubt);
+  for (const std::string& note : shadowed_rules(parameters, session.settings.routing))
+    plan.add_notes(note);
   const v1::Manifest manifest = fork_from ? read_manifest(*fork_from) : v1::Manifest();
   for (const std::string& note : rate_notes(job, parameters, fork_from ? &manifest : nullptr))
     plan.add_notes(note);

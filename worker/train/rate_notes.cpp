@@ -1,7 +1,6 @@
 #include "worker/train/rate_notes.h"
 
 #include <fmt/format.h>
-#include <fnmatch.h>
 
 #include <algorithm>
 
@@ -9,28 +8,6 @@
 
 namespace muond {
 namespace {
-
-void note_shadowed_routes(const v1::Training& training, const std::vector<Parameter>& parameters,
-                          std::vector<std::string>& notes) {
-  std::vector<bool> is_used(training.routes_size());
-  const auto use = [&](const std::string& name) {
-    const auto first = std::ranges::find_if(training.routes(), [&](const v1::Route& route) {
-      return fnmatch(route.match().c_str(), name.c_str(), 0) == 0;
-    });
-    if (first != training.routes().end()) is_used[first - training.routes().begin()] = true;
-  };
-  for (const Parameter& parameter : parameters) {
-    use(parameter.spec.name);
-    std::ranges::for_each(parameter.spec.aliases, use);
-  }
-  for (int index = 0; index < training.routes_size(); ++index) {
-    if (is_used[index]) continue;
-    notes.push_back(fmt::format(
-        "training.routes[{}] (\"{}\") has no effect, since earlier rules take all that it matches; "
-        "the first match wins, so move it up",
-        index, training.routes(index).match()));
-  }
-}
 
 // Against the step that the parent would have taken next, so that a schedule's own slope is no
 // jump.
@@ -49,7 +26,6 @@ void note_jump(std::string_view rate, const LrSchedule& before, const LrSchedule
 std::vector<std::string> rate_notes(const v1::Job& job, const std::vector<Parameter>& parameters,
                                     const v1::Manifest* parent) {
   std::vector<std::string> notes;
-  note_shadowed_routes(job.training(), parameters, notes);
   const auto takes = [&](Route route) {
     return std::ranges::count(parameters, route, &Parameter::route) > 0;
   };

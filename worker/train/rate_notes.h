@@ -8,7 +8,7 @@
 
 namespace muond {
 
-// Warnings about rates and routes that are allowed, and seldom meant. `parent` is the manifest that
+// Warnings about rates that are allowed, and seldom meant. `parent` is the manifest that
 // a fork starts from, or null.
 [[nodiscard]] std::vector<std::string> rate_notes(const v1::Job& job,
                                                   const std::vector<Parameter>& parameters,

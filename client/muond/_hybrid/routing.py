@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -184,11 +185,21 @@ def route(shapes: Sequence[tuple[str, Shape]], settings: Settings) -> Routes:
     names = [name for name, _ in shapes]
     if not names:
         raise ValueError("there are no parameters")
+    taken: set[str] = set()
     for index, rule in enumerate(settings.rules):
-        if not any(_matches(rule, name) for name in names):
+        matched = {name for name in names if _matches(rule, name)}
+        if not matched:
             shown = ", ".join(names[:_NAMES_SHOWN] + ["..."] * (len(names) > _NAMES_SHOWN))
             raise ValueError(
                 f"{_name_of(rule, index)} matches no parameter; "
                 f"it must match a whole name, such as {shown}"
             )
+        if matched <= taken:
+            warnings.warn(
+                f"HybridMuon: {_name_of(rule, index)} has no effect, since earlier rules take all "
+                "that it matches; the first match wins, so move it up",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        taken |= matched
     return tuple(_route_one(name, tuple(shape), settings) for name, shape in shapes)

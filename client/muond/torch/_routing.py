@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import warnings
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -71,6 +72,9 @@ class Routing:
         self.specs = tuple((s.name, s.shape, s.role, s.aliases, s.blocks, s.frozen) for s in specs)
 
         self.resolved: dict[str, Any] = ops.resolve(self.keys, self.specs, torch.device("cpu"))
+        for warning in self.resolved["warnings"]:
+            message = warning.removeprefix("training.")
+            warnings.warn(f"HybridMuon: {message}", RuntimeWarning, stacklevel=3)
         routed = zip(self.routes_on(torch.device("cpu")), self.resolved["routes"], strict=True)
         trained = [
             Trained(route, i, own["cols"], own["neuron_size"], specs[i].tensor.is_contiguous())
