@@ -209,29 +209,35 @@ v1::StoredRun RunStore::get(const std::string& run) const {
   const std::string field = named.SerializeAsString();
   return guarded([&] {
     if (std::optional<v1::StoredRun> exact = read_row(*database_, run)) return *exact;
-    SQLite::Statement query(
-        *database_,
-        "SELECT record FROM runs WHERE (id >= ?1 AND id < ?1 || '~') OR instr(record, ?2)");
-    query.bind(1, run);
-    query.bind(2, field.data(), static_cast<int>(field.size()));
-    v1::StoredRun found;
-    std::vector<std::string> ids;
-    bool is_a_name = false;
-    while (ids.size() < kMostShown && query.executeStep()) {
-      const v1::StoredRun record = record_of(query);
-      if (record.run().name() != run && !record.run().id().starts_with(run)) continue;
-      is_a_name = is_a_name || record.run().name() == run;
-      ids.push_back((found = record).run().id());
+    SQLite::Statement by_id(*database_,
+                            "SELECT record FROM runs WHERE id >= ?1 AND id < ?1 || '~' LIMIT ?2");
+    by_id.bind(1, run);
+    by_id.bind(2, static_cast<int>(kMostShown));
+    const std::vector<v1::StoredRun> starting = records_of(by_id);
+    SQLite::Statement by_name(*database_, "SELECT record FROM runs WHERE instr(record, ?)");
+    by_name.bind(1, field.data(), static_cast<int>(field.size()));
+    std::vector<v1::StoredRun> found;
+    while (found.size() < kMostShown && by_name.executeStep()) {
+      v1::StoredRun record = record_of(by_name);
+      if (record.run().name() == run) found.push_back(std::move(record));
     }
-    if (ids.empty())
+    const bool is_a_name = !found.empty();
+    // The start of several ids names no run, so it is no rival to a name.
+    if (!is_a_name) {
+      found = starting;
+    } else if (starting.size() == 1 && starting.front().run().name() != run) {
+      found.push_back(starting.front());
+    }
+    if (found.empty())
       fail(ErrorKind::kNotFound, "there is no run {:.100}; `muonctl list` shows the runs' ids",
            run);
-    if (ids.size() > 1) {
-      fail(ErrorKind::kInvalid, "several runs {} {:.100}, such as {}; give {}",
-           is_a_name ? "go by" : "start with", run, first_few(ids, kMostShown),
-           is_a_name ? "an id" : "more of the id");
-    }
-    return found;
+    if (found.size() == 1) return found.front();
+    std::vector<std::string> ids;
+    ids.reserve(found.size());
+    for (const v1::StoredRun& record : found) ids.push_back(record.run().id());
+    fail(ErrorKind::kInvalid, "several runs {} {:.100}, such as {}; give {}",
+         is_a_name ? "go by" : "start with", run, first_few(ids, kMostShown),
+         is_a_name ? "an id" : "more of the id");
   });
 }
 

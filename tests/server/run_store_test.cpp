@@ -29,6 +29,19 @@ TEST(RunStore, FindsARunByAUniquePrefixAfterReopening) {
   EXPECT_FALSE(store.find_request("").has_value());
 }
 
+TEST(RunStore, ANameCountsUnlessItAlsoStartsExactlyOneOtherId) {
+  const TemporaryFolder folder;
+  RunStore store(folder / "db");
+  for (const auto& [id, name] : {std::pair("a1", "c"), {"a2", "x"}, {"b1", "a"}, {"c1", "x"}}) {
+    v1::StoredRun record = record_of(id);
+    record.mutable_run()->set_name(name);
+    store.put(record);
+  }
+  EXPECT_EQ(store.get("a").run().id(), "b1");
+  EXPECT_THAT(error_of([&] { std::ignore = store.get("c"); }), HasSubstr("a1, c1"));
+  EXPECT_THAT(error_of([&] { std::ignore = store.get("x"); }), HasSubstr("a2, c1"));
+}
+
 TEST(RunStore, PagesNeitherSkipNorRepeatWhileRunsComeAndGo) {
   const TemporaryFolder folder;
   RunStore store(folder / "db");
