@@ -14,12 +14,14 @@ from muond import _requests as requests
 from muond._connection import Connection, Deadline
 from muond._requests import Job, Settings
 from muond.errors import MuondError
+from muond.tables import in_order, state
 from muond.v1 import coordinator_pb2 as messages
 from muond.v1.coordinator_pb2 import Sweep
 from muond.v1.plan_pb2 import Plan
 from muond.v1.run_pb2 import Checkpoint, Evaluation, ParameterStats, Run, StepMetrics
 
 Place = str | os.PathLike[str]
+Runs = Iterable[Run | str]
 
 
 def _id(thing: Run | Sweep | str) -> str:
@@ -140,9 +142,16 @@ class Client:
         return self._run("GetRun", _about(run))
 
     def list(
-        self, state: str | None = None, labels: Mapping[str, object] | None = None
+        self,
+        state: str | None = None,
+        labels: Mapping[str, object] | None = None,
+        sort: str | None = None,
+        reverse: bool = False,
     ) -> builtins.list[Run]:
-        """All that are in that state and have those labels, the newest first."""
+        """All that are in that state and have those labels, the newest first.
+
+        With `sort`, such as "val_loss", the lowest come first, and runs without a value last.
+        """
         request = messages.ListRunsRequest(
             page_size=1000,
             state=state and state.lower(),
@@ -153,7 +162,7 @@ class Client:
             page = self._call("ListRuns", request)
             runs += page.runs
             if not page.next_page_token:
-                return runs
+                return in_order(runs, sort, reverse)
             request.page_token = page.next_page_token
 
     def pause(self, run: Run | str, timeout: float | None = None) -> Run:
@@ -164,6 +173,25 @@ class Client:
 
     def delete(self, run: Run | str) -> Run:
         return self._run("DeleteRun", _about(run))
+
+    def pause_all(self, runs: Runs, timeout: float | None = None) -> builtins.list[Run]:
+        """Those of `runs` that are live. None starts in the slots that another leaves."""
+        asked = [self._run("PauseRun", _about(run)) for run in self._found(runs, Run.pausing)]
+        deadline = Deadline(timeout)
+        return [self.wait(run, deadline.left()) for run in asked]
+
+    def cancel_all(self, runs: Runs) -> builtins.list[Run]:
+        """Those of `runs` that have not ended."""
+        return [self.cancel(run) for run in self._found(runs, Run.paused)]
+
+    def delete_all(self, runs: Runs) -> builtins.list[Run]:
+        """Deletes none if one is live."""
+        found = self._found(runs, Run.cancelled)
+        for run in found:
+            if run.state < Run.paused:
+                problem = f"run {run.id} is {state(run)}, so none was deleted; cancel it first"
+                raise MuondError("FAILED_PRECONDITION", problem)
+        return [self.delete(run) for run in found]
 
     def watch(self, run: Run | str, timeout: float | None = None) -> Iterator[Run]:
         """The run as it changes, until it ends or pauses."""
@@ -275,6 +303,11 @@ class Client:
         path, text = ("-", requests.as_json(job)) if isinstance(job, Mapping) else (job, None)
         done = self._connection.muonctl([*words, os.fspath(path)], Deadline(None), text, shows=True)
         return done.returncode == 0
+
+    def _found(self, runs: Runs, last: int) -> builtins.list[Run]:
+        """Those up to the state `last`, waiting ones first. A slip in one name raises."""
+        found = {own.id: own for own in map(self.get, [runs] if isinstance(runs, str) else runs)}
+        return in_order([run for run in found.values() if run.state <= last], "state")
 
     def _best_step(self, run: Run | str) -> int:
         scored = [own for own in self.get(run).checkpoints if own.HasField("val_loss")]

@@ -4,6 +4,10 @@ from collections.abc import Iterable
 from datetime import timezone
 from typing import Any
 
+_SORT_KEYS = (
+    "name", "state", "step", "loss", "val_loss", "peak_lr_muon", "peak_lr_adamw", "created_at"
+)  # fmt: skip
+
 
 def _value(field: Any, value: Any) -> Any:
     if field.enum_type:
@@ -38,6 +42,22 @@ def as_dict(message: Any) -> dict[str, Any]:
 def state(run: Any) -> str:
     """Such as "succeeded"."""
     return run.state if isinstance(run.state, str) else str(run.State.Name(run.state))
+
+
+def in_order(runs: list[Any], key: str | None, reverse: bool = False) -> list[Any]:
+    """As `muonctl list --sort` has them."""
+    if key is None:
+        return runs[::-1] if reverse else runs
+    if key not in _SORT_KEYS:
+        raise ValueError(f"sort takes one of {', '.join(_SORT_KEYS)}, not {key!r}")
+
+    def lacks(run: Any) -> bool:
+        return run.DESCRIPTOR.fields_by_name[key].has_presence and not run.HasField(key)
+
+    def value(run: Any) -> Any:
+        return run.created_at.ToNanoseconds() if key == "created_at" else getattr(run, key)
+
+    return sorted(sorted(runs, key=value, reverse=reverse), key=lacks)
 
 
 def table(messages: Iterable[Any]) -> dict[str, list[Any]]:

@@ -94,6 +94,27 @@ def test_it_times_out_and_waits_across_a_restart(own_muond, client):
     assert is_paused and steps == list(range(1, client.get(run).step + 1))
 
 
+def test_it_sorts_and_stops_many_runs_as_muonctl_does(own_muond, client):
+    own_muond.configure({"hosts": [{"name": "localhost", "cpus": 1, "gpus": 0}]})
+    done = [client.wait(client.submit(TINY_JOB, {"training.muon.lr": lr})) for lr in (0.02, 0.002)]
+    client.sweep(TINY_JOB, seeds=[1, 2], set={"training.steps": 10**7})
+    for key, flags in [("val_loss", []), ("val_loss", ["--reverse"]), ("created_at", [])]:
+        theirs = own_muond.json("list", f"--sort={key}", *flags)["runs"]
+        ours = client.list(sort=key, reverse=bool(flags))
+        assert [run.id for run in ours] == [run["id"] for run in theirs]
+
+    with pytest.raises(MuondError, match="none was deleted"):
+        client.delete_all(client.list())
+    with pytest.raises(MuondError, match="there is no run"):
+        client.cancel_all([*client.list(), "nothing"])
+    waiting, started = client.pause_all(client.list())
+    assert (muond.state(waiting), waiting.step, muond.state(started)) == ("paused", 0, "paused")
+    cancelled = client.cancel_all(client.list())
+    assert [muond.state(run) for run in cancelled] == ["cancelled"] * 2
+    client.delete_all(cancelled)
+    assert [run.id for run in client.list(reverse=True)] == [run.id for run in done]
+
+
 def test_the_example_sweeps_and_plots(own_muond):
     script = ROOT / "configs/notebooks/muon_against_adamw.py"
     subprocess.run(
