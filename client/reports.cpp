@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "client/text.h"
+#include "common/experiment.h"
 #include "common/json.h"
 #include "core/base/wording.h"
 
@@ -98,9 +99,8 @@ std::vector<std::string> cells(const v1::Checkpoint& checkpoint) {
 }
 
 std::string note_on(const v1::Run& run) {
-  const bool has_diverged =
-      !run.warnings().empty() && run.warnings().rbegin()->starts_with("diverged");
-  return has_diverged ? *run.warnings().rbegin() : run.waiting_reason() + run.error();
+  return is_warned_of_divergence(run) ? *run.warnings().rbegin()
+                                      : run.waiting_reason() + run.error();
 }
 
 std::string slots_text(const v1::Slots& slots) {

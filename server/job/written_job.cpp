@@ -25,11 +25,11 @@ WrittenJob WrittenJob::read(const v1::JobSource& source) {
   return written;
 }
 
-void WrittenJob::apply(const v1::Overrides& overrides) {
+void WrittenJob::apply(const v1::Overrides& overrides, const std::string& place) {
   if (!overrides.python().empty()) python = overrides.python();
   for (const std::string& assignment : overrides.set()) {
     const v1::Job before = job;
-    apply_override(assignment, overrides.directory(), job, origins);
+    apply_override(assignment, overrides.directory(), job, origins, place);
     // A new length takes the old one's place, in whichever unit that was.
     if (job.training().epochs() != before.training().epochs() && job.training().has_epochs()) {
       if (job.training().steps() == before.training().steps())
@@ -38,14 +38,17 @@ void WrittenJob::apply(const v1::Overrides& overrides) {
       job.mutable_training()->clear_epochs();
     }
     if (job.model().from() == before.model().from()) continue;
-    // A model's own tokenizer goes where the model goes.
-    if (job.model().has_from() && job.data().has_tokenizer() &&
-        job.data().tokenizer() == before.model().from())
-      job.mutable_data()->set_tokenizer(job.model().from());
+    if (job.model().has_from()) move_model(job, before.model().from(), job.model().from());
     if (!before.model().has_hub_name()) continue;
     job.mutable_model()->clear_hub_name();
     job.mutable_model()->clear_revision();
   }
+}
+
+void move_model(v1::Job& job, const std::string& from, const std::string& to) {
+  if (job.data().has_tokenizer() && job.data().tokenizer() == from)
+    job.mutable_data()->set_tokenizer(to);
+  job.mutable_model()->set_from(to);
 }
 
 bool sets_key(const v1::Overrides& overrides, const std::string& key) {

@@ -17,8 +17,12 @@ struct WrittenJob {
 
   // Throws kInvalid.
   [[nodiscard]] static WrittenJob read(const v1::JobSource& source);
-  void apply(const v1::Overrides& overrides);
+  // An error in them starts with `place`.
+  void apply(const v1::Overrides& overrides, const std::string& place = "--set");
 };
+
+// Gives the model another folder. Its own tokenizer goes with it.
+void move_model(v1::Job& job, const std::string& from, const std::string& to);
 
 // Whether the overrides set `key`, a key within it, or a block around it.
 [[nodiscard]] bool sets_key(const v1::Overrides& overrides, const std::string& key);

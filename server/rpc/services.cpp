@@ -7,6 +7,7 @@
 #include "core/base/wording.h"
 #include "muond/v1/coordinator.grpc.pb.h"
 #include "muond/v1/worker_link.grpc.pb.h"
+#include "server/job/written_job.h"
 #include "server/runs/backup.h"
 #include "server/runs/export_files.h"
 #include "server/runs/export_target.h"
@@ -115,15 +116,14 @@ class CoordinatorService final : public v1::Coordinator::Service {
   Status WatchRun(Context* context, const v1::RunRequest* request,
                   ServerWriter<v1::Run>* out) override {
     return gate_.serve_reader(*context, [&] {
-      v1::Run run = get(request->run());
-      for (v1::Run sent; is_live(run.state()); run = get(run.id())) {
+      v1::StoredRun record = supervisor_.get(request->run());
+      for (v1::Run sent; is_live(record.run().state()); record = supervisor_.get(sent.id())) {
+        v1::Run& run = *record.mutable_run();
         run.clear_job();
         if (!google::protobuf::util::MessageDifferencer::Equals(run, sent)) out->Write(sent = run);
         gate_.sleep(*context, 100ms);
       }
-      run = with_checkpoints(run);
-      *run.mutable_written_job() = supervisor_.get(run.id()).written_job();
-      out->Write(run);
+      out->Write(in_full(record));
     });
   }
 
@@ -207,9 +207,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
       v1::ExportOptions options = request->options();
       v1::Job& job = *run.mutable_job();
       if (options.base().empty()) options.set_base(job.model().from());
-      if (job.data().tokenizer() == job.model().from() && job.data().has_tokenizer())
-        job.mutable_data()->set_tokenizer(options.base());
-      if (!options.base().empty()) job.mutable_model()->set_from(options.base());
+      if (!options.base().empty()) move_model(job, job.model().from(), options.base());
       helper_.export_model(scratch / "checkpoint", scratch / "model", options);
       add_tokenizer(job, RunFolder(run.run_dir()), scratch / "model", notes);
       for (const auto& entry : fs::directory_iterator(scratch / "model")) send_file(entry, 0, *out);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "common/experiment.h"
 #include "common/metrics_file.h"
 
 namespace muond {
@@ -25,7 +26,7 @@ std::optional<std::string> divergence_of(const RunFolder& folder, std::int64_t s
     return !row.has_loss() || row.loss() - start > std::abs(start) / 4;
   };
   if (last.size() < 3 || !std::ranges::all_of(last, is_high)) return std::nullopt;
-  return fmt::format("diverged: its loss went from {:.4g} to {:.4g}", start,
+  return fmt::format("{}: its loss went from {:.4g} to {:.4g}", kDiverged, start,
                      last.back().has_loss() ? last.back().loss() : NAN);
 }
 

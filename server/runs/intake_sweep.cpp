@@ -13,7 +13,7 @@ namespace {
 
 WrittenJob with(WrittenJob job, v1::Overrides overrides, const Settings& settings) {
   overrides.mutable_set()->Assign(settings.begin(), settings.end());
-  job.apply(overrides);
+  job.apply(overrides, "the sweep");
   return job;
 }
 
@@ -29,10 +29,9 @@ std::vector<Candidate> distinct_candidates(const v1::JobSource& source,
                                            const std::vector<Settings>& points,
                                            const Preparer& preparer) {
   std::vector<Candidate> candidates;
+  const WrittenJob shared = WrittenJob::read(source);
   for (const Settings& point : points) {
-    v1::JobSource own = source;
-    own.mutable_overrides()->mutable_set()->Add(point.begin(), point.end());
-    WrittenJob job = WrittenJob::read(own);
+    WrittenJob job = with(shared, source.overrides(), point);
     const std::string resolved = to_json(preparer.prepare(job).job);
     const auto same = std::ranges::find(candidates, resolved, &Candidate::resolved);
     if (same == candidates.end()) {

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "common/experiment.h"
 #include "core/base/wording.h"
 #include "server/slurm/slurm_request.h"
 
@@ -52,8 +53,7 @@ void add_placement_warning(v1::StoredRun& record, const std::string& warning) {
 void set_peak_rates(v1::Run& run) {
   const v1::Training& training = run.job().training();
   if (training.has_muon()) run.set_peak_lr_muon(training.muon().lr());
-  const double divisor = training.muon().lr_adjust() > 0 ? training.muon().lr_adjust() : 1;
-  if (training.has_adamw()) run.set_peak_lr_adamw(training.adamw().lr() / divisor);
+  if (training.has_adamw()) run.set_peak_lr_adamw(training.adamw().lr() / adamw_divisor(training));
 }
 
 void take_plan(v1::StoredRun& record, const v1::Plan& plan) {

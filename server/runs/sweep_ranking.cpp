@@ -7,8 +7,8 @@
 
 #include "common/experiment.h"
 #include "common/metrics_file.h"
+#include "common/run_folder.h"
 #include "core/base/fail.h"
-#include "server/runs/divergence.h"
 #include "server/schema/scalars.h"
 
 namespace muond {
@@ -43,8 +43,7 @@ bool has_diverged(const v1::Run& run) {
                                });
     return skipped >= kMostSkipsInARow;
   }
-  return run.state() == v1::Run::succeeded &&
-         (!run.has_loss() || divergence_of(RunFolder(run.run_dir()), run.step()));
+  return run.state() == v1::Run::succeeded && (!run.has_loss() || is_warned_of_divergence(run));
 }
 
 Candidate judge(const std::vector<v1::Run>& runs, bool by_validation) {

@@ -47,8 +47,13 @@ void to_free_value(const YamlValue& from, google::protobuf::Value& to) {
 
 class Binder {
  public:
-  Binder(const Block& root, fs::path folder, Origins& origins, bool is_override)
-      : root_(root), folder_(std::move(folder)), origins_(origins), is_override_(is_override) {}
+  // An override has a place, where a document has lines.
+  Binder(const Block& root, fs::path folder, Origins& origins, std::string override_place = "")
+      : root_(root),
+        folder_(std::move(folder)),
+        origins_(origins),
+        override_place_(std::move(override_place)),
+        is_override_(!override_place_.empty()) {}
 
   void bind_block(const YamlValue& block, Message& message, const std::string& path, bool pasted) {
     std::set<const Field*> seen;
@@ -100,8 +105,8 @@ class Binder {
 
  private:
   void record(const std::string& key, const YamlValue& value) {
-    origins_.record(key,
-                    is_override_ ? "--set" : fmt::format("{}:{}", origins_.source(), value.line));
+    origins_.record(
+        key, is_override_ ? override_place_ : fmt::format("{}:{}", origins_.source(), value.line));
   }
 
   // An empty value could mean "the default" or "off", so it stands only where the two agree.
@@ -279,6 +284,7 @@ class Binder {
   const Block& root_;
   fs::path folder_;
   Origins& origins_;
+  std::string override_place_;
   bool is_override_;
 };
 
@@ -321,7 +327,7 @@ void fill_field(Message& message, const Field& field, const std::string& key,
   if (rule.required()) origins.refuse(key, "is missing. {}", rule.doc());
   if (const std::string* text = default_of(rule, preset)) {
     Origins schema("the schema");
-    Binder(block, {}, schema, false).bind_field(parse_yaml(*text, key), message, field, key);
+    Binder(block, {}, schema).bind_field(parse_yaml(*text, key), message, field, key);
   }
 }
 
@@ -336,29 +342,29 @@ void read_yaml(const std::string& text, const fs::path& folder, Message& message
   }
   // As in Compose, these hold anchors.
   std::erase_if(document.items, [](const YamlValue& entry) { return entry.key.starts_with("x-"); });
-  Binder(*message.GetDescriptor(), folder, origins, false).bind_block(document, message, "", false);
+  Binder(*message.GetDescriptor(), folder, origins).bind_block(document, message, "", false);
 }
 
 void read_tree(const YamlValue& block, const std::string& key, Message& message, Origins& origins) {
-  Binder(*message.GetDescriptor(), {}, origins, false).bind_block(block, message, key, false);
+  Binder(*message.GetDescriptor(), {}, origins).bind_block(block, message, key, false);
 }
 
 void apply_override(const std::string& assignment, const fs::path& folder, Message& message,
-                    Origins& origins) {
+                    Origins& origins, const std::string& place) {
   const std::size_t equals = assignment.find('=');
   if (equals == std::string::npos || equals == 0 || equals + 1 == assignment.size()) {
     fail(ErrorKind::kInvalid,
-         "--set {}: write KEY=VALUE, such as resources.ranks=2; the value null unsets a key",
+         "{} {}: write KEY=VALUE, such as resources.ranks=2; the value null unsets a key", place,
          assignment);
   }
   const std::string key = assignment.substr(0, equals);
   const std::string text = assignment.substr(equals + 1);
   // Only brackets and quotes call for YAML, so that `name=a: b #1` and `train=*.txt` stay text.
   const bool is_yaml = text == "null" || text.find_first_of("[{\"'") == 0;
-  YamlValue value =
-      is_yaml ? parse_yaml(text, "--set " + key) : YamlValue{.kind = Kind::kScalar, .text = text};
+  YamlValue value = is_yaml ? parse_yaml(text, place + " " + key)
+                            : YamlValue{.kind = Kind::kScalar, .text = text};
   const Block& root = *message.GetDescriptor();
-  Binder(root, folder, origins, true)
+  Binder(root, folder, origins, place)
       .bind_block(nest(&root, key, std::move(value)), message, "", false);
 }
 

@@ -20,9 +20,10 @@ void read_yaml(const std::string& text, const std::filesystem::path& folder,
 void read_tree(const YamlValue& block, const std::string& key, google::protobuf::Message& message,
                Origins& origins);
 
-// Applies one `KEY=VALUE`. A block is merged, a list is replaced, and null unsets the key.
+// Applies one `KEY=VALUE`. A block is merged, a list is replaced, and null unsets the key. `place`
+// says who gave it, such as "--set".
 void apply_override(const std::string& assignment, const std::filesystem::path& folder,
-                    google::protobuf::Message& message, Origins& origins);
+                    google::protobuf::Message& message, Origins& origins, const std::string& place);
 
 // Gives unset keys their defaults under `preset`, which may also be a model family, and checks that
 // each required key is there and that none belongs to another `type`. `key` is where `message`

@@ -62,6 +62,7 @@ def test_a_sweep_is_queued_whole_or_not_at_all(own_muond):
     job = own_muond.write(JOB)
     for flags, status, cause in [
         (["--grid=data.train=text.txt,missing.txt"], 2, "there is no file"),
+        (["--grid=training.muon.lr=0.1,fast"], 2, "the sweep: training.muon.lr: "),
         (["--seeds=1,2,3"], 1, "so none was queued"),
         (["--range=training.muon.lr=0.2..0.1", "--draws=2"], 2, "the lower number first"),
         (["--log-range=training.muon.lr=0..1", "--draws=2"], 2, "above 0"),

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "common/experiment.h"
+
 namespace muond {
 namespace {
 
@@ -104,9 +106,8 @@ OptimizerSettings optimizer_settings(const v1::Job& job) {
 
 Schedules schedules_of(const v1::Job& job) {
   const v1::Training& training = job.training();
-  const double adam_divisor = training.muon().lr_adjust() > 0 ? training.muon().lr_adjust() : 1;
   Schedules schedules{std::nullopt, schedule_of(training.adamw().schedule(), training.adamw().lr(),
-                                                adam_divisor, training.steps())};
+                                                adamw_divisor(training), training.steps())};
   if (training.has_muon()) {
     schedules.muon =
         schedule_of(training.muon().schedule(), training.muon().lr(), 1, training.steps());
