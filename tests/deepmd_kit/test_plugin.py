@@ -1,11 +1,10 @@
 """Plain `dp` with muond installed beside it, on a descriptor that compiles in seconds."""
 
-import os
 import shutil
 
 import pytest
 
-from support.daemon import ROOT, changed
+from support.daemon import changed
 from support.deepmd_kit import INPUT, prepare, python
 
 pytestmark = pytest.mark.deepmd
@@ -25,15 +24,6 @@ SMALL = changed(
 ADAM = changed(SMALL, {"optimizer": {"type": "Adam"}})
 DP = "-m", "deepmd"
 TABLE = "muond's HybridMuon:"
-
-
-@pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    """An environment that has the package as pip installs it, and not the checkout's."""
-    target = tmp_path_factory.mktemp("installed")
-    python(target, "-m", "pip", "install", "--no-deps", "--target", target, ROOT / "client")
-    others = [own for own in os.environ["PYTHONPATH"].split(":") if not own.startswith(str(ROOT))]
-    return {"PYTHONPATH": ":".join([str(target), *others])}
 
 
 @pytest.mark.parametrize(("backend", "is_ours"), [("jax", True), ("tf2", True), ("pt", False)])

@@ -11,11 +11,13 @@ import tokenizers
 import torch
 import transformers
 import yaml
+from safetensors.torch import save_file
 
 from support.chats import made_up_chats, save_tokenizer, write_jsonl
 from support.daemon import ROOT, TINY_JOB, changed
 from support.families import random_model
-from support.manual import shell_block
+from support.manual import block, blocks, shell_block
+from support.network import listener
 
 # test_exported.py runs those in configs/exported.
 EXAMPLES = sorted(path.stem for path in ROOT.glob("configs/*.yaml") if path.stem != "finetune")
@@ -71,11 +73,8 @@ def test_a_page_works_from_top_to_bottom(own_muond, page):
     keys = {"training.steps": 12, "training.batch_size": 2, "training.micro_batch_size": None}
     keys |= {f"training.{group}.schedule": {"type": "cosine"} for group in ("muon", "adamw")}
     (own_muond.folder / "job.yaml").write_text(yaml.safe_dump(changed(job, keys)))
-    text = (ROOT / f"docs/{page}.md").read_text()
-    (own_muond.folder / "page.py").write_text(
-        "".join(re.findall(r"```python\n(.*?)```", text, re.S))
-    )
-    run_in_shell(own_muond, "".join(re.findall(r"```sh\n(.*?)```", text, re.S)) + "python page.py")
+    (own_muond.folder / "page.py").write_text("".join(blocks(f"docs/{page}.md", "python")))
+    run_in_shell(own_muond, "".join(blocks(f"docs/{page}.md", "sh")) + "python page.py")
     assert own_muond.json("list", "--state=succeeded")["runs"]
     assert not own_muond.json("list", "--state=failed")["runs"]
 
@@ -87,17 +86,82 @@ def test_the_fine_tuning_page_works_from_top_to_bottom(own_muond):
     save_tokenizer(model)
     random_model("llama", vocab_size=301, max_position_embeddings=512).save_pretrained(model)
     write_jsonl(own_muond.folder / "chats.jsonl", [{"messages": own} for own in made_up_chats(60)])
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/fine-tuning.md").read_text(), re.S)
-    assert "'role': 'assistant'" in run_in_shell(own_muond, "".join(blocks))
+    script = "".join(blocks("docs/fine-tuning.md", "sh"))
+    assert "'role': 'assistant'" in run_in_shell(own_muond, script)
     assert (own_muond.folder / "best/model.safetensors").exists()
 
 
-def test_the_readmes_optimizer_takes_a_step():
-    (block,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
-    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 2))
-    before = model[0].weight.detach().clone()
-    exec(block, {"model": model, "loss": model(torch.ones(4)).sum()})
-    assert not torch.equal(before, model[0].weight)
+def test_the_pytorch_pages_optimizer_explains_itself(capsys):
+    exec(block("docs/pytorch.md", "python", "HybridMuon"), {"model": torch.nn.Linear(4, 4)})
+    routes = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
+    assert routes[1:3] == ["weight", "bias"]
+
+
+def test_the_optimizer_pages_blocks_are_parts_of_jobs(muond):
+    def planned(job, more=""):
+        (path := muond.folder / "page.yaml").write_text(yaml.safe_dump(job) + more)
+        return muond.json("plan", path)
+
+    def part(holding):
+        return block("docs/optimizer.md", "yaml", holding)
+
+    bare = changed(TINY_JOB, {"training": {"steps": 2000, "batch_size": 2}})
+    assert planned(bare, part("HybridMuon"))["job"]["training"]["muon"]["preset"] == "deepmd"
+    recipe = yaml.safe_load(part("momentum_warmup"))
+    recipe["training"] |= {"steps": 2000, "batch_size": 2, "optimizer": "muon"}
+    assert planned(TINY_JOB | recipe)["job"]["training"]["ema"] == {"decay": 0.999}
+
+    shapes = {"a.qkv.weight": (192, 8), "a.q_proj.weight": (8, 8), "a.confidence_head.w": (8, 8)}
+    prefixes = ["param", *(f"grad/{step}" for step in range(1, 5))]
+    tensors = {f"{own}/{name}": torch.randn(shapes[name]) for own in prefixes for name in shapes}
+    save_file(tensors, muond.folder / "recorded.safetensors")
+    replay = yaml.safe_load(part("replay"))
+    assert [own["step"] for own in muond.train(replay)["checkpoints"]] == [1, 2, 3, 4]
+    replay["training"] |= yaml.safe_load(part("split"))
+    routes = {own["name"]: own["route"] for own in planned(replay)["parameters"]}
+    assert [routes[name] for name in shapes] == ["muon", "muon", "adamw"]
+
+
+def test_the_service_pages_config_and_commands(hosts, own_muond):
+    """Its addresses become those of the tests' own hosts."""
+    address = f"{hosts.addresses[0]}:7070"
+    listener(own_muond.home, address, tls=True)
+    config = block("docs/cluster.md", "yaml", "launch_agent").replace("10.0.0.1:7070", address)
+    config = config.replace("node2", hosts.addresses[1])
+    config = config.replace("agent: ssh", f"agent: {hosts.agent(own_muond.folder)}")
+    (own_muond.home / "muond.yaml").write_text(config)
+    own_muond.start(prefix=hosts.inside(0))
+    script = shell_block("docs/cluster.md", "MUOND_TLS_CA").replace("10.0.0.1:7070", address)
+    elsewhere = {"PATH": own_muond.env["PATH"], "MUOND_HOME": str(own_muond.folder / "none")}
+    printed = subprocess.check_output(
+        [*hosts.inside(1), "bash", "-euc", script], cwd=own_muond.home, env=elsewhere, text=True
+    )
+    assert str(own_muond.process.pid) in printed and hosts.addresses[1] in printed
+
+
+def test_the_install_pages_completion(muond):
+    script = shell_block("docs/install.md", "completion") + "complete -p muonctl"
+    assert " -F " in run_in_shell(muond, script)
+
+
+@pytest.mark.slow
+def test_the_models_pages_exported_module_trains(own_muond, monkeypatch):
+    class Classifier(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head = torch.nn.Linear(8, 8), torch.nn.Linear(8, 2)
+
+        def forward(self, image, label):
+            return torch.nn.functional.cross_entropy(self.head(self.body(image)), label)
+
+    monkeypatch.chdir(own_muond.folder)
+    images, labels = torch.randn(40, 8), torch.arange(40) % 2
+    save_file({"image": images, "label": labels}, "samples.safetensors")
+    scope = {"model": Classifier(), "images": images[:4], "labels": labels[:4]}
+    exec(block("docs/models.md", "python", "muond.export"), scope)
+    job = yaml.safe_load(block("docs/models.md", "yaml", "exported"))
+    run = own_muond.train(job | {"training": {"steps": 2, "batch_size": 4, "optimizer": "muon"}})
+    assert run["step"] == 2 and run["val_loss"] > 0
 
 
 def test_the_manuals_backup_commands(own_muond):

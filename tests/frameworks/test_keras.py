@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from muond.keras import HybridMuon, from_deepmd
 from support.frameworks import Core, assert_tiny_steps_count, tf_variables
+from support.manual import block
 from support.updates import assert_same_bits, assert_same_changes, random_arrays, random_run
 
 SHAPES = {"a.w": (8, 4), "b.w": (8, 4), "stack": (3, 4, 8), "a.bias": (4,), "adamw_gain": (8, 4)}
@@ -287,3 +288,11 @@ def test_what_would_be_ignored_is_refused():
         HybridMuon().exclude_from_weight_decay(var_names=["bias"])
     with pytest.raises(ValueError, match=r"matches no parameter.*net\.hidden\.kernel"):
         fit(make_model(HybridMuon(routes=[{"match": "net/head/*", "to": "adamw"}])), 1)
+
+
+def test_the_manuals_lines_compile_a_model(capsys):
+    layers = [keras.Input((6,)), keras.layers.Dense(4), keras.layers.Dense(3, name="head")]
+    model = keras.Sequential(layers)
+    exec(block("docs/frameworks.md", "python", "muond.keras"), {"model": model})
+    assert 'routes[0] ("*head.*")' in capsys.readouterr().out
+    assert isinstance(model.optimizer, HybridMuon)

@@ -11,6 +11,7 @@ from jax.experimental import sparse
 
 from muond.optax import from_deepmd, hybrid_muon
 from support.frameworks import Core, assert_tiny_steps_count
+from support.manual import block
 from support.updates import assert_same_bits, assert_same_changes, random_run
 
 SHAPES = {"a.w": (8, 4), "b.w": (8, 4), "stack": (4, 8, 4), "a.bias": (4,), "adamw_gain": (8, 4)}
@@ -244,3 +245,12 @@ def test_what_does_not_fit_is_refused_by_name():
             transform.update(*arguments)
     with pytest.raises(ValueError, match=r"w holds int32.*frozen"):
         transform.init({"w": jnp.ones(2, int)})
+
+
+def test_the_manuals_lines_give_updates(capsys):
+    params = {name: {"kernel": jnp.eye(4)} for name in ("body", "head")}
+    scope = {"params": params, "gradients": params}
+    exec(block("docs/frameworks.md", "python", "muond.optax"), scope)
+    assert 'routes[0] ("*head.*")' in capsys.readouterr().out
+    # Adam's first step is its rate, and the default decay adds a hundredth.
+    assert scope["updates"]["head"]["kernel"][0, 0] == pytest.approx(-3e-3 * 1.01, rel=1e-4)

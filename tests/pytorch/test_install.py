@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from support.daemon import ROOT, made_up_text
+from support.manual import block
 
 EXAMPLES = ROOT / "configs/pytorch"
 LIBRARIES = Path(os.environ["MUOND_LIBRARIES"])
@@ -76,7 +77,7 @@ def test_the_plain_loop_and_the_readmes_lines_train(capsys):
     first, *_, last = losses(capsys.readouterr().out)
     assert last < first / 10
 
-    (lines,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    lines = block("README.md", "python", "HybridMuon")
     model = scope["model"]
     before = model[2].weight.clone()
     exec(lines, {"model": model, "loss": model(scope["inputs"]).sum()})

@@ -3,8 +3,15 @@ import re
 from support.daemon import ROOT
 
 
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def block(page, language, holding):
+    """The one block of a page that holds these words."""
+    (found,) = (own for own in blocks(page, language) if holding in own)
+    return found
+
+
 def shell_block(page, holding):
-    """The one `sh` block of a page that holds these words."""
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    (block,) = (block for block in blocks if holding in block)
-    return block
+    return block(page, "sh", holding)
