@@ -1,14 +1,17 @@
+import json
+import shutil
 from pathlib import Path
 
 import pytest
 
-from support.daemon import TINY_JOB, Daemon, as_flags, changed, eventually, is_running
+from support.daemon import ROOT, TINY_JOB, Daemon, as_flags, changed, eventually, is_running
 from support.tasks import task_job
 
 
 @pytest.fixture
 def cluster(hosts, tmp_path, request):
-    daemon = Daemon(tmp_path, hosts.config(tmp_path, cpus=getattr(request, "param", 1)))
+    (folder := tmp_path / "cluster").mkdir()
+    daemon = Daemon(folder, hosts.config(folder, cpus=getattr(request, "param", 1)))
     daemon.env["NCCL_DEBUG"] = "WARN"
     daemon.start(prefix=hosts.inside(0))
     yield daemon
@@ -73,6 +76,21 @@ def test_the_plan_has_the_bytes_on_the_wire(hosts, cluster, weights):
 
     assert (sent(15) - sent(5)) / 10 == pytest.approx(planned({}), rel=0.05)
     assert planned({"training.batch_size": 128}) == planned({})
+
+
+def test_a_run_of_the_first_release_goes_on_across_hosts_as_on_one(hosts, cluster, own_muond):
+    fixture = ROOT / "tests/data/state-format-1"
+    cluster.ctl("shutdown")
+    for daemon in (cluster, own_muond):
+        shutil.copytree(fixture / "home", daemon.home, dirs_exist_ok=True)
+    cluster.start(prefix=hosts.inside(0))
+    keys = {"data.train": str(fixture / "text.txt")}
+    spread, whole = (own.resume({"id": "paused"}, keys) for own in (cluster, own_muond))
+    assert len({worker["host"] for worker in spread["last_workers"]}) == 2
+    assert cluster.trajectory(spread) == own_muond.trajectory(whole)
+    assert any("the build changed from" in warning for warning in spread["warnings"])
+    losses = json.loads((fixture / "expected.json").read_text())["finished"]["losses"]
+    assert [row["loss"] for row in cluster.metrics(spread)] == pytest.approx(losses, rel=1e-4)
 
 
 def test_a_python_task_gives_one_hosts_bits(hosts, cluster, muond, tmp_path):
