@@ -10,7 +10,7 @@ import pytest
 
 from support.daemon import TINY_JOB, Daemon, changed, eventually, processes_of
 from support.network import listener
-from support.slurm import Slurm
+from support.slurm import Slurm, ballast
 from support.tasks import task_job
 
 pytestmark = pytest.mark.slurm
@@ -122,15 +122,52 @@ def test_a_job_asks_for_the_plans_memory_unless_the_config_does(slurm, daemon, t
     assert asked(TINY_JOB) == "MinMemoryNode=700M"
 
 
-def test_a_job_runs_where_no_node_lists_that_much_memory(tmp_path):
+@contextlib.contextmanager
+def strict_slurm(folder, **limits):
     with (
-        contextlib.closing(Slurm(tmp_path, megabytes=400)) as slurm,
-        contextlib.closing(Daemon(tmp_path / "daemon")) as daemon,
+        contextlib.closing(Slurm(folder, **limits)) as slurm,
+        contextlib.closing(Daemon(folder / "daemon")) as daemon,
     ):
         slurm.open()
         daemon.env |= slurm.variables
         configure(daemon)
-        assert daemon.train(TINY_JOB)["restarts"] == 0
+        yield slurm, daemon
+
+
+def assert_went_on_without_the_request(run, cause):
+    (warning,) = run["warnings"]
+    assert run["restarts"] == 0 and cause in warning and "going on without asking" in warning
+
+
+def test_a_job_runs_where_no_node_lists_that_much_memory(tmp_path):
+    with strict_slurm(tmp_path, megabytes=400) as (_, daemon):
+        assert_went_on_without_the_request(daemon.train(TINY_JOB), "refused")
+
+
+def test_a_job_that_is_held_for_its_memory_runs_without_the_request(tmp_path):
+    with strict_slurm(tmp_path) as (slurm, daemon):
+        filler = slurm.fill()
+        run_id = pending(daemon, daemon.submit(TINY_JOB))["id"]
+        slurm.run("scontrol", "update", "PartitionName=main", "MaxMemPerNode=500")
+        slurm.run("scancel", filler)
+        assert_went_on_without_the_request(daemon.json("wait", run_id), "MaxMem")
+
+
+def test_a_job_that_is_killed_for_its_memory_runs_without_the_request(tmp_path, muond):
+    """Its ranks are made to hold 1.2 GB that the plan does not know of."""
+    enforces = "JobAcctGatherType=jobacct_gather/linux\nJobAcctGatherParams=OverMemoryKill\n"
+    enforces += "JobAcctGatherFrequency=task=1\nDefMemPerCPU=4000"
+    job = changed(ENDLESS, {"resources.ranks": 1, "checkpoint.every": 50})
+    with strict_slurm(tmp_path, more=enforces) as (_, daemon):
+        daemon.env["LD_PRELOAD"] = ballast(tmp_path, 1200)
+        run_id = daemon.submit(job)
+        killed = daemon.when(run_id, lambda run: run["warnings"])
+        daemon.training(run_id, past_step=killed["step"] + 1000)
+        run = daemon.json("pause", run_id)
+        assert_went_on_without_the_request(run, "Slurm job")
+        assert daemon.trajectory(run) == muond.trajectory(
+            muond.train(job, f"--until={run['step']}")
+        )
 
 
 def test_a_run_spans_two_nodes(hosts, tmp_path, long_job, undisturbed):

@@ -31,15 +31,31 @@ MessageTimeout=2
 KillWait=2
 ReturnToService=2
 {nodes}
+{more}
 PartitionName=main Nodes=ALL Default=YES
 PartitionName=urgent Nodes=ALL PriorityTier=2
 """
 
 
+def ballast(folder, megabytes):
+    """A library for LD_PRELOAD, which makes each training rank hold that much more memory."""
+    source = f"""
+    #include <string.h>
+    #include <sys/mman.h>
+    __attribute__((constructor)) static void hold(int count, char** words) {{
+      if (count > 1 && strcmp(words[1], "train") == 0)
+        mmap(0, {megabytes}L << 20, PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+    }}"""
+    library = f"{folder}/ballast.so"
+    command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library]
+    subprocess.run(command, input=source, text=True, check=True)
+    return library
+
+
 class Slurm:
     """One node of 4 CPUs, or with `hosts`, one of a single CPU on each."""
 
-    def __init__(self, folder, hosts=None, megabytes=16000):
+    def __init__(self, folder, hosts=None, megabytes=16000, more=""):
         self.folder, self.processes = Path(folder), {}
         self.host = socket.gethostname().partition(".")[0]
         self.variables = {"SLURM_CONF": str(self.folder / "slurm.conf")}
@@ -58,7 +74,9 @@ class Slurm:
             nodes += "\nCommunicationParameters=NoInAddrAny,NoCtldInAddrAny"
         ports = {f"{who}_port": free_address().split(":")[1] for who in ("controller", "node")}
         (self.folder / "slurm.conf").write_text(
-            CONFIG.format(host=self.host, address=addresses[0], nodes=nodes, folder=folder, **ports)
+            CONFIG.format(
+                host=self.host, address=addresses[0], nodes=nodes, folder=folder, more=more, **ports
+            )
         )
         (self.folder / "munge.key").write_bytes(os.urandom(64))
         (self.folder / "munge.key").chmod(0o600)
