@@ -107,17 +107,28 @@ def slow_link():
     with cluster(1) as (hosts, daemon, namespaces):
         own = ours(daemon, TIMED_JOB)
         # Each host sends the half of its gradient that the other owns.
-        reduced_bytes = 4 * daemon.json("plan", daemon.write(TIMED_JOB))["parameter_count"] / 2
-        reduction_ms = statistics.median(own()["forward_backward_ms"] for _ in range(2))
-        rate = 1000 * reduced_bytes / reduction_ms
-        print(f"the passes, and the reduction at {rate / 1e6:.0f} MB/s: {reduction_ms:.0f} ms")
+        size = 4 * daemon.json("plan", daemon.write(TIMED_JOB))["parameter_count"] // 2
+        passes_ms = statistics.median(own()["forward_backward_ms"] for _ in range(2))
+        rate = 1000 * size / passes_ms
+        # The link also carries headers and acknowledgements, so its rate is set by trial.
         hosts.limit(rate)
-        yield own, namespaces, reduction_ms
+        rate *= 1000 * hosts.exchange_seconds(size) / passes_ms
+        hosts.limit(rate)
+        reduction_ms = 1000 * hosts.exchange_seconds(size)
+        print(f"the passes: {passes_ms:.0f} ms; the reduction's bytes alone: {reduction_ms:.0f} ms")
+
+        def on_a_fast_link():
+            hosts.limit(None)
+            row = own()
+            hosts.limit(rate)
+            return row
+
+        yield {"slow": own, "fast": on_a_fast_link}, namespaces, reduction_ms
 
 
 def time_steps():
     with slow_link() as (own, namespaces, _), contextlib.ExitStack() as stack:
-        sides = {"muond": own}
+        sides = {"muond": own["slow"]}
         for name in ("DDP", "FSDP2"):
             about = {"peer": {"namespaces": namespaces, "fsdp": name == "FSDP2"}}
             sides[name] = stack.enter_context(peer(TIMED_JOB | about, ["eager"]))["eager"]
@@ -129,8 +140,11 @@ def time_steps():
 def measure_hiding():
     """All that comes before the update, beyond the passes' time on a fast link, is not hidden."""
     with slow_link() as (own, _, reduction_ms):
-        rows = [own() for _ in range(ROUNDS)]
-    waits = [row["step_ms"] - reduction_ms - row["optimizer_ms"] for row in rows]
+        found = in_turns(own, 2 * ROUNDS + 1)
+    waits = [
+        slow["step_ms"] - slow["optimizer_ms"] - fast["forward_backward_ms"]
+        for slow, fast in zip(found["slow"], found["fast"], strict=True)
+    ]
     print(f"hidden of the reduction: {spread([1 - wait / reduction_ms for wait in waits], '.0%')}")
 
 

@@ -4,6 +4,9 @@ import json
 import os
 import socket
 import subprocess
+import sys
+import threading
+import time
 from pathlib import Path
 
 TOKEN = "a-token-for-the-tests-alone"
@@ -102,6 +105,25 @@ class Hosts:
         links = (json.loads(_run(f"ip -n {name} -j -s link show cable")) for name in self.names)
         return sum(link[0]["stats64"]["tx"]["bytes"] for link in links)
 
+    def exchange_seconds(self, size):
+        """How long the first two hosts take to send each other that many bytes, over plain TCP."""
+        ends = [
+            subprocess.Popen(
+                [
+                    *self.inside(host),
+                    sys.executable,
+                    "-I",
+                    __file__,
+                    self.addresses[0],
+                    f"{host}",
+                    f"{size}",
+                ],
+                stdout=subprocess.PIPE,
+            )
+            for host in (0, 1)
+        ]
+        return max(float(end.communicate()[0]) for end in ends)
+
     def agent(self, folder, before=":"):
         """Stands in for ssh: it fails while the cable is out, and passes on no environment."""
         path = Path(folder) / "agent"
@@ -123,3 +145,23 @@ exec env -i PATH="$PATH" HOME="$HOME" ip netns exec {self._prefix}-$number \\
             "launch_agent": self.agent(folder),
             "tcp": listener(folder, f"{self.addresses[0]}:7070", tls=True),
         }
+
+
+def _exchange(address, host, size):
+    """One end of `exchange_seconds`."""
+    place = address, 7171
+    if host == 0:
+        link = socket.create_server(place).accept()[0]
+    else:
+        while (link := socket.socket()).connect_ex(place):
+            time.sleep(0.01)
+    sender = threading.Thread(target=link.sendall, args=[bytes(size)])
+    start = time.perf_counter()
+    sender.start()
+    assert len(link.makefile("rb").read(size)) == size
+    print(time.perf_counter() - start)
+    sender.join()
+
+
+if __name__ == "__main__":
+    _exchange(sys.argv[1], *map(int, sys.argv[2:]))
