@@ -213,11 +213,11 @@ std::vector<std::string> TokenDataset::doubts(bool expects_tokens) const {
           "are meant",
           files.front().path().string()));
     }
-    if (const auto odd = std::ranges::find_if(files, &TokenFile::is_binary); odd != files.end()) {
-      doubts.push_back(fmt::format(
-          "{} is read as text, a token per byte, but has zero bytes, as tokens and UTF-16 do; say "
-          "what it holds with `data.format`, or save it as UTF-8",
-          odd->path().string()));
+    const auto odd =
+        std::ranges::find_if(files, [](const TokenFile& file) { return !file.doubt().empty(); });
+    if (odd != files.end()) {
+      doubts.push_back(fmt::format("{} is read as text, a token per byte, but {}",
+                                   odd->path().string(), odd->doubt()));
     }
     const auto suspect = std::ranges::find_if(files, [](const TokenFile& file) {
       return std::regex_search(file.path().stem().string(), held_out);

@@ -91,7 +91,14 @@ void TokenFile::find_tokens(const std::string& format) {
              0) {
     refuse("is neither text nor tokens, going by its name; name the files that are, with a glob");
   } else if (file_.read(0, kProbedBytes).find('\0') != std::string::npos) {
-    is_binary_ = true;
+    doubt_ =
+        "has zero bytes, as tokens and UTF-16 do; say what it holds with `data.format`, or save it "
+        "as UTF-8";
+  } else if (std::ranges::count(std::array{".json", ".jsonl", ".ndjson"}, extension) > 0) {
+    doubt_ =
+        "is JSON, whose braces and keys the model would learn; `data.tokenizer` reads its records, "
+        "as in the job of `muonctl init --from MODEL`, and `data.format: text` says that bytes are "
+        "meant";
   }
 }
 

@@ -20,8 +20,8 @@ class TokenFile {
   [[nodiscard]] bool is_text() const {
     return type_.bytes == 1 && start_ == 0 && path_.extension() != ".bin";
   }
-  // It is taken for text only for want of a known name, and has zero bytes.
-  [[nodiscard]] bool is_binary() const { return is_binary_; }
+  // If it is taken for text only for want of another way, why that may be wrong and what to do.
+  [[nodiscard]] std::string_view doubt() const { return doubt_; }
   // Checks each token.
   void read(std::int64_t first, std::span<std::int64_t> tokens) const;
   void add_to_digest(Hasher& digest) const;
@@ -50,7 +50,7 @@ class TokenFile {
   // A pair's other file, which stays open so that the run is bound to it.
   std::optional<InputFile> index_;
   Integer type_;
-  bool is_binary_ = false;
+  std::string_view doubt_;
 };
 
 }  // namespace muond

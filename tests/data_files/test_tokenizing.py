@@ -83,7 +83,7 @@ def test_tool_calls_as_tables_and_older_apis_write_them(tmp_path, folder, tokeni
 
 
 def test_each_kind_of_record_is_the_conversation_that_it_means(tmp_path, folder, tokenizer):
-    names = {"system": "system", "user": "human", "assistant": "gpt"}
+    names = {"system": "system", "user": " Human ", "assistant": "gpt"}
     system, first, second, question, answer = (turn["content"] for turn in TALK)
     shared_call = zip(
         ["human", "function_call", "observation", "gpt"],
@@ -163,6 +163,8 @@ GOOD = json.dumps({"messages": TALK}) + "\n"
 @pytest.mark.parametrize(
     ("name", "contents", "message"),
     [
+        ("a.jsonl", "[\n" + GOOD + "]\n", "a.jsonl:1: not one JSON object .* name it .json"),
+        ("a.txt", "one\ntw\0o", "a.txt:2: this has a zero byte"),
         ("a.jsonl", GOOD * 300 + GOOD[:-9], "a.jsonl:301: not one JSON object per line"),
         ("a.jsonl", GOOD + '\n{"question": 1}', "a.jsonl:3: a record needs .* has question"),
         ("a.jsonl", GOOD + '{"text": "a"}', "a.jsonl:2: this is running text, and .*:1 is a con"),
@@ -177,7 +179,7 @@ GOOD = json.dumps({"messages": TALK}) + "\n"
         ("a.parquet", "PAR1", "cannot read .*a.parquet"),
         ("a.txt", "", "holds no text"),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_a_bad_record_is_named_with_its_line(tmp_path, folder, tokenizer, name, contents, message):
     (tmp_path / name).write_bytes(contents.encode() if isinstance(contents, str) else contents)

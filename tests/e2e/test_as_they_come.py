@@ -42,6 +42,14 @@ def test_a_tied_head_with_values_of_its_own_is_not_dropped(muond, tmp_path):
     muond.ctl("plan", muond.write(job), "--set=model.tie_word_embeddings=false")
 
 
+def test_json_without_a_tokenizer_is_not_taken_for_text_in_silence(muond, tmp_path):
+    (tmp_path / "chats.jsonl").write_text('{"messages": []}\n' * 2000)
+    job = muond.write(changed(TINY_JOB, {"data.train": str(tmp_path / "chats.jsonl")}))
+    (note,) = muond.json("plan", job)["notes"]
+    assert "chats.jsonl is read as text" in note and "`data.tokenizer` reads its records" in note
+    assert muond.json("plan", job, "--set=data.format=text")["notes"] == []
+
+
 @pytest.mark.parametrize("kind", ["<u2", "<u4"])
 def test_datatroves_folder_is_its_tokens(muond, tmp_path, kind):
     TOKENS.astype(kind).tofile(tmp_path / "000.ds")

@@ -136,7 +136,13 @@ class Encoder:
         try:
             value = json.loads(record.body) if isinstance(record.body, str) else record.body[0]
         except (ValueError, RecursionError) as error:
-            raise TokenizeError(f"not one JSON object per line: {error}") from None
+            cause = str(error)
+            if isinstance(error, json.JSONDecodeError):
+                cause = f"{error.msg}: column {error.pos + 1}"
+            raise TokenizeError(
+                f"not one JSON object per line: {cause}; if the file is a list, or its records "
+                "span lines, name it .json"
+            ) from None
         return understand(value, self._options.text_field, bool(self._tokenizer.chat_template))
 
     def _split(self, text: str, **asked: bool) -> Any:

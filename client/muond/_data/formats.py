@@ -109,7 +109,7 @@ def _message(turn: Message, name: str) -> Message:
     }
     if call := message.pop("function_call", None):
         message["tool_calls"] = [{"type": "function", "function": call}]
-    message["role"] = _ROLES.get(speaker.lower(), speaker)
+    message["role"] = _ROLES.get(speaker.strip().lower(), speaker)
     if speaker == "function_call":
         calls = _parsed(content, name)
         calls = calls if isinstance(calls, list) else [calls]

@@ -108,6 +108,10 @@ def read_records(path: Path) -> Iterator[Record]:
 def _checked(path: Path, line: int, text: str) -> str:
     if bad := re.search("[\0\udc80-\udcff]", text):
         line += text.count("\n", 0, bad.start())
+        if bad[0] == "\0":
+            raise TokenizeError(
+                f"{path}:{line}: this has a zero byte, as UTF-16 does; save it as UTF-8 without one"
+            )
         raise TokenizeError(f"{path}:{line}: this is not UTF-8 text; save it as UTF-8")
     return text
 
