@@ -21,7 +21,7 @@ from muond.v1.plan_pb2 import Plan
 from muond.v1.run_pb2 import Checkpoint, Evaluation, ParameterStats, Run, StepMetrics
 
 Place = str | os.PathLike[str]
-Runs = Iterable[Run | str]
+Runs = Iterable[Run | str] | Run | Sweep | str
 
 
 def _id(thing: Run | Sweep | str) -> str:
@@ -306,7 +306,11 @@ class Client:
 
     def _found(self, runs: Runs, last: int) -> builtins.list[Run]:
         """Those up to the state `last`, waiting ones first. A slip in one name raises."""
-        found = {own.id: own for own in map(self.get, [runs] if isinstance(runs, str) else runs)}
+        if isinstance(runs, Sweep):
+            runs = self.list(labels={"sweep": runs.id})
+        elif isinstance(runs, Run | str):
+            runs = [runs]
+        found = {own.id: own for own in map(self.get, runs)}
         return in_order([run for run in found.values() if run.state <= last], "state")
 
     def _best_step(self, run: Run | str) -> int:

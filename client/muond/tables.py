@@ -1,5 +1,6 @@
-"""The service's messages as plain values, in which an absent value is None and a state a word."""
+"""The service's messages as plain values, in which an absent value is absent and a state a word."""
 
+import math
 from collections.abc import Iterable
 from datetime import timezone
 from typing import Any
@@ -60,12 +61,21 @@ def in_order(runs: list[Any], key: str | None, reverse: bool = False) -> list[An
     return sorted(sorted(runs, key=value, reverse=reverse), key=lacks)
 
 
+def _row(message: Any) -> dict[str, Any]:
+    """An absent number is NaN, since pandas takes a column of None alone for one of objects."""
+    row = as_dict(message)
+    for name, value in row.items():
+        if value is None and type(getattr(message, name)) in (int, float):
+            row[name] = math.nan
+    return row
+
+
 def table(messages: Iterable[Any]) -> dict[str, list[Any]]:
     """Columns for `pandas.DataFrame`, with a row for each run, step or candidate of a sweep.
 
     Each of a task's scalars has a column, and so has each key that a sweep varies.
     """
-    rows = [as_dict(message) for message in messages]
+    rows = [_row(message) for message in messages]
     for row in rows:
         row |= row.pop("scalars", {})
         for key, _, text in (own.partition("=") for own in row.get("settings", [])):

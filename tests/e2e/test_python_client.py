@@ -59,6 +59,7 @@ def test_numpy_goes_in_and_tables_come_out(own_muond, client):
     )
     steps = pd.DataFrame(muond.table(client.metrics("mine")))
     assert steps.dropna(subset="val_loss").step.tolist() == [5, 10]
+    assert steps.aux_loss.dtype == float and steps.aux_loss.isna().all()
     assert steps.loss.tolist() == [row["loss"] for row in own_muond.metrics({"id": run.id})]
     runs = pd.DataFrame(muond.table(client.list("paused", {"a": "b"})))
     assert runs[["name", "state"]].values.tolist() == [["mine", "paused"]]
@@ -97,7 +98,7 @@ def test_it_times_out_and_waits_across_a_restart(own_muond, client):
 def test_it_sorts_and_stops_many_runs_as_muonctl_does(own_muond, client):
     own_muond.configure({"hosts": [{"name": "localhost", "cpus": 1, "gpus": 0}]})
     done = [client.wait(client.submit(TINY_JOB, {"training.muon.lr": lr})) for lr in (0.02, 0.002)]
-    client.sweep(TINY_JOB, seeds=[1, 2], set={"training.steps": 10**7})
+    sweep = client.sweep(TINY_JOB, seeds=[1, 2], set={"training.steps": 10**7})
     for key, flags in [("val_loss", []), ("val_loss", ["--reverse"]), ("created_at", [])]:
         theirs = own_muond.json("list", f"--sort={key}", *flags)["runs"]
         ours = client.list(sort=key, reverse=bool(flags))
@@ -109,8 +110,9 @@ def test_it_sorts_and_stops_many_runs_as_muonctl_does(own_muond, client):
         client.cancel_all([*client.list(), "nothing"])
     waiting, started = client.pause_all(client.list())
     assert (muond.state(waiting), waiting.step, muond.state(started)) == ("paused", 0, "paused")
-    cancelled = client.cancel_all(client.list())
+    cancelled = client.cancel_all(sweep)
     assert [muond.state(run) for run in cancelled] == ["cancelled"] * 2
+    assert client.pause_all(done[0]) == []
     client.delete_all(cancelled)
     assert [run.id for run in client.list(reverse=True)] == [run.id for run in done]
 
