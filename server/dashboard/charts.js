@@ -43,7 +43,7 @@ function drawLines(lines, isLog, axis, width) {
     for (const end of ["x1", "x2"]) cursor.setAttribute(end, at > width ? -1 : x(step));
     legend.replaceChildren(
       html("span", { class: "faint" }, axis === "step" ? `step ${step}` : `${number(step)} ${axis}`),
-      ...lines.map((line) => html("span", { class: classOf(line) }, `● ${line.name} ${number(nearest(line.points)[1])}`)));
+      ...lines.map((line) => html("span", { class: classOf(line) }, `● ${line.name}: ${number(nearest(line.points)[1])}`)));
   }
   showValues(width + 1);
 

@@ -19,7 +19,7 @@ const COLUMNS = {
   peak_lr_muon: ["Peak lr_muon", (run) => number(run.peak_lr_muon, 3)],
   peak_lr_adamw: ["Peak lr_adamw", (run) => number(run.peak_lr_adamw, 3)],
   id: ["Id", (run) => html("span", { class: "faint" }, run.id)],
-  created_at: ["Created", (run) => new Date(run.created_at).toLocaleString()],
+  created_at: ["Created", (run) => new Date(run.created_at).toLocaleString([], { dateStyle: "short", timeStyle: "short" })],
 };
 
 // Each word must be somewhere in the run's name, id, state or labels.

@@ -15,10 +15,14 @@ const CHARTS = [
   ["aux", "Balancing loss", ["aux_loss"]],
 ];
 
+const countsSamples = (run) => ["python", "exported"].includes(run.job?.model.type);
+
 // The loss, then each scalar that the runs' tasks logged, beside its validation twin, then the rest.
 export function chartsOf(runs) {
   const logged = new Set(runs.flatMap((run) => Object.keys(run.scalars).map((name) => name.replace(/^val_/, ""))));
-  return [CHARTS[0], ...[...logged].sort().map((name) => [`scalar-${name}`, name, [name, `val_${name}`]]), ...CHARTS.slice(1)];
+  const rest = CHARTS.slice(1).map(([key, title, metrics]) =>
+    [key, key === "speed" && runs.every(countsSamples) ? "Samples per second" : title, metrics]);
+  return [CHARTS[0], ...[...logged].sort().map((name) => [`scalar-${name}`, name, [name, `val_${name}`]]), ...rest];
 }
 
 const MEASURES = {
@@ -80,7 +84,8 @@ export async function runPage(id, page = "charts") {
   const run = await get(`runs/${encodeURIComponent(id)}`);
   const figures = {
     step: `${run.step} / ${run.steps}`, loss: number(run.loss), val_loss: number(run.val_loss),
-    lr_muon: number(run.lr_muon, 3), lr_adamw: number(run.lr_adamw, 3), "tokens/s": number(run.tokens_per_second, 3), restarts: run.restarts,
+    lr_muon: number(run.lr_muon, 3), lr_adamw: number(run.lr_adamw, 3),
+    [countsSamples(run) ? "samples/s" : "tokens/s"]: number(run.tokens_per_second, 3), restarts: run.restarts,
   };
   return [
     html("h1", {}, run.name),

@@ -145,11 +145,12 @@ def test_each_view_among_200_runs(own_muond, page):
     losses = [row["loss"] for row in daemon.metrics(parent)[:20] + daemon.metrics(fork)]
     weights = [0.9**age for age in reversed(range(60))]
     mean = sum(a * b for a, b in zip(losses, weights, strict=True)) / sum(weights)
-    expect(chart.locator(".legend .series-0")).to_have_text(f"● loss {mean:.4g}")
+    expect(chart.locator(".legend .series-0")).to_have_text(f"● loss: {mean:.4g}")
     page.get_by_role("link", name="Training time").click()
     expect(chart.locator(".legend")).to_contain_text("seconds")
     look(page, "fork")
 
     page.goto(f"{url}#/run/{task['id']}")
     expect(page.locator("[data-chart=scalar-bias] .legend")).to_contain_text("val_bias")
+    expect(page.locator("[data-chart=speed]")).to_contain_text("Samples per second")
     look(page, "task")
