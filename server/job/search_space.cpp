@@ -89,8 +89,10 @@ void draw_from(const std::string& range, bool is_logarithmic, std::mt19937_64& r
 
 std::vector<Settings> draws_of(const v1::StartSweepRequest& request) {
   const bool has_ranges = !request.ranges().empty() || !request.log_ranges().empty();
-  if (has_ranges != (request.draws() != 0) || request.draws() < 0)
-    fail(ErrorKind::kInvalid, "--draws takes a count, and goes with --range or --log-range");
+  if (has_ranges && request.draws() <= 0)
+    fail(ErrorKind::kInvalid, "a range needs --draws N, the number of values to take from it");
+  if (!has_ranges && request.draws() != 0)
+    fail(ErrorKind::kInvalid, "--draws goes with --range or --log-range");
   std::vector<Settings> draws(std::clamp<std::size_t>(request.draws(), 1, kMostRuns + 1));
   std::mt19937_64 random(request.draw_seed());
   for (const std::string& range : request.ranges()) draw_from(range, false, random, draws);

@@ -66,7 +66,8 @@ def test_a_sweep_is_queued_whole_or_not_at_all(own_muond):
         (["--seeds=1,2,3"], 1, "so none was queued"),
         (["--range=training.muon.lr=0.2..0.1", "--draws=2"], 2, "the lower number first"),
         (["--log-range=training.muon.lr=0..1", "--draws=2"], 2, "above 0"),
-        (["--range=training.muon.lr=0..1"], 2, "--draws takes a count"),
+        (["--range=training.muon.lr=0..1"], 2, "a range needs --draws N"),
+        (["--seeds=1", "--draws=2"], 2, "--draws goes with --range"),
         (["--range=training.muon.lr=0..1", "--draws=1001"], 2, "at most 1000 runs"),
         (["--grid=training.seed=1,2", "--seeds=3"], 2, "varies training.seed twice"),
     ]:
