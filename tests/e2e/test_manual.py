@@ -67,12 +67,14 @@ def test_the_readmes_first_run(own_muond):
 
 @pytest.mark.parametrize("page", ["experiments", "notebooks"])
 def test_a_page_works_from_top_to_bottom(own_muond, page):
-    """Its job is the starter, made short."""
+    """Its job is the starter, made short. Two earlier runs share its name, and did worse."""
     own_muond.ctl("init", "--data=text.txt")
     job = yaml.safe_load((own_muond.folder / "job.yaml").read_text())
     keys = {"training.steps": 12, "training.batch_size": 2, "training.micro_batch_size": None}
     keys |= {f"training.{group}.schedule": {"type": "cosine"} for group in ("muon", "adamw")}
     (own_muond.folder / "job.yaml").write_text(yaml.safe_dump(changed(job, keys)))
+    for _ in range(2 * (page == "experiments")):
+        own_muond.ctl("submit", "job.yaml", "--set=training.steps=1", "--wait")
     (own_muond.folder / "page.py").write_text("".join(blocks(f"docs/{page}.md", "python")))
     run_in_shell(own_muond, "".join(blocks(f"docs/{page}.md", "sh")) + "python page.py")
     assert own_muond.json("list", "--state=succeeded")["runs"]
