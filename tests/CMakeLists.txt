@@ -28,7 +28,7 @@ endif()
 if(MUOND_SERVICE AND MUOND_WORKER)
   add_executable(worker_tests worker/checkpoint_test.cpp worker/data_test.cpp
     worker/engine_test.cpp worker/gpu_path_test.cpp worker/health_watch_test.cpp worker/main.cpp
-    worker/session_plan_test.cpp)
+    worker/overlap_test.cpp worker/session_plan_test.cpp)
   target_compile_options(worker_tests PRIVATE -O0)
   target_link_libraries(worker_tests PRIVATE muond_worker muond_mpi GTest::gmock)
   target_precompile_headers(worker_tests PRIVATE

@@ -113,7 +113,12 @@ void bind_communicators(py::module_& module) {
           [=](Communicator& comm, const Transfers& sends, const Transfers& receives) {
             comm.exchange(convert(sends), convert(receives));
           },
-          WithoutGil());
+          WithoutGil())
+      .def("begin_exchange",
+           [=](Communicator& comm, const Transfers& sends, const Transfers& receives) {
+             return comm.begin_numbered_exchange(convert(sends), convert(receives));
+           })
+      .def("finish_exchange", &Communicator::finish_exchange, WithoutGil());
   module.def("thread_world", thread_world);
   module.def("take_sent_bytes", take_sent_bytes);
   module.def(

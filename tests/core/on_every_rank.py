@@ -80,6 +80,18 @@ def run_all(comm, device):
     uneven_shards_follow_torch_optim_muon(comm, device)
 
 
+def a_transfer_arrives_while_no_rank_calls_mpi(comm):
+    """Far too large for MPI to send unasked. Without a thread that moves it, it never arrives."""
+    sent, received = torch.ones(1 << 22), torch.zeros(1 << 22)
+    after, before = ((comm.rank + step) % comm.world_size for step in (1, -1))
+    number = comm.begin_exchange([(after, sent)], [(before, received)])
+    deadline = time.monotonic() + 60
+    while not received.all():
+        assert time.monotonic() < deadline, "it did not arrive"
+        time.sleep(0.01)
+    comm.finish_exchange(number)
+
+
 def wait_for_a_silent_peer(comm):
     try:
         comm.exchange([], [(1 - comm.rank, torch.zeros(1))])
@@ -117,7 +129,8 @@ def copy_behind_a_silent_peer():
 if __name__ == "__main__":
     torch.set_num_threads(1)
     if sys.argv[1] == "mpi":
-        run_all(muond_core.mpi_world(60.0), "cpu")
+        run_all(world := muond_core.mpi_world(60.0), "cpu")
+        a_transfer_arrives_while_no_rank_calls_mpi(world)
     elif sys.argv[1] == "nccl":
         host, *world = join_nccl(60.0)
         run_all(*world)
