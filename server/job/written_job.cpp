@@ -9,15 +9,18 @@
 
 namespace muond {
 
-WrittenJob WrittenJob::read(const v1::JobSource& source) {
+WrittenJob WrittenJob::read(const v1::JobSource& source, const std::vector<std::string>& swept) {
   const std::filesystem::path path = source.path();
   WrittenJob written{{}, Origins(path.empty() ? "job" : source.path()), source.python()};
   read_yaml(source.yaml(), path.parent_path(), written.job, written.origins);
-  if (written.job.ByteSizeLong() == 0 && source.overrides().set().empty()) {
+  if (written.job.ByteSizeLong() == 0 && source.overrides().set().empty() && swept.empty()) {
     fail(ErrorKind::kInvalid, "{} is empty; a job needs `model`, `data` and `training`",
          written.origins.source());
   }
   written.apply(source.overrides());
+  v1::Overrides point = source.overrides();
+  point.mutable_set()->Assign(swept.begin(), swept.end());
+  written.apply(point, "the sweep");
   if (runs_in_python(written.job.model()) && !written.job.model().has_python() &&
       !source.python().empty())
     written.job.mutable_model()->set_python(source.python());

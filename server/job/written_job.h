@@ -15,8 +15,9 @@ struct WrittenJob {
   // The interpreter of whoever sent the request, or empty.
   std::string python;
 
-  // Throws kInvalid.
-  [[nodiscard]] static WrittenJob read(const v1::JobSource& source);
+  // `swept` are a sweep's further overrides. Throws kInvalid.
+  [[nodiscard]] static WrittenJob read(const v1::JobSource& source,
+                                       const std::vector<std::string>& swept = {});
   // An error in them starts with `place`.
   void apply(const v1::Overrides& overrides, const std::string& place = "--set");
 };

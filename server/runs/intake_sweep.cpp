@@ -29,9 +29,8 @@ std::vector<Candidate> distinct_candidates(const v1::JobSource& source,
                                            const std::vector<Settings>& points,
                                            const Preparer& preparer) {
   std::vector<Candidate> candidates;
-  const WrittenJob shared = WrittenJob::read(source);
   for (const Settings& point : points) {
-    WrittenJob job = with(shared, source.overrides(), point);
+    WrittenJob job = WrittenJob::read(source, point);
     const std::string resolved = to_json(preparer.prepare(job).job);
     const auto same = std::ranges::find(candidates, resolved, &Candidate::resolved);
     if (same == candidates.end()) {

@@ -98,6 +98,14 @@ def test_draws_cover_their_ranges_and_a_label_stops_and_deletes_them(own_muond):
     assert "several runs go by tiny" in daemon.ctl("delete", "tiny", status=2).stderr
 
 
+def test_a_sweep_may_turn_the_model_into_one_that_runs_in_python(muond):
+    model = {"type": "transformers", "config": {"model_type": "gpt2", "n_layer": 1, "n_embd": 12}}
+    job = muond.write(changed(JOB, {"model": None}))
+    found = muond.json("sweep", job, f"--grid=model={json.dumps(model)}", "--no-wait")
+    (run,) = found["ranking"][0]["runs"]
+    assert muond.json("cancel", run)["job"]["model"]["python"]
+
+
 def test_a_run_whose_loss_grew_says_that_it_diverged(muond):
     found = muond.json("sweep", muond.write(JOB), "--grid=training.adamw.lr=10", status=1)
     assert found["ranking"][0]["state"] == "diverged"
