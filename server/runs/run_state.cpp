@@ -65,7 +65,9 @@ void take_plan(v1::StoredRun& record, const v1::Plan& plan) {
   run.set_steps(job.training().steps());
   set_peak_rates(run);
   record.set_partial_sums(plan.placement().partial_sums());
-  record.set_slurm_rank_bytes(rank_bytes_to_ask_for(plan));
+  // A run that has trained without the request goes on without it.
+  if (record.attempts() == 0 || record.slurm_rank_bytes() > 0)
+    record.set_slurm_rank_bytes(rank_bytes_to_ask_for(plan));
 
   auto& warnings = *run.mutable_warnings();
   for (const std::string& outdated : record.placement_warnings()) {

@@ -141,7 +141,9 @@ def assert_went_on_without_the_request(run, cause):
 
 def test_a_job_runs_where_no_node_lists_that_much_memory(tmp_path):
     with strict_slurm(tmp_path, megabytes=400) as (_, daemon):
-        assert_went_on_without_the_request(daemon.train(TINY_JOB), "refused")
+        run = daemon.train(TINY_JOB, "--until=5")
+        assert_went_on_without_the_request(run, "refused")
+        assert daemon.resume(run)["slurm_job"] == run["slurm_job"] + 1
 
 
 def test_a_job_that_is_held_for_its_memory_runs_without_the_request(tmp_path):
