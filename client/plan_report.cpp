@@ -117,8 +117,13 @@ std::string report(const v1::Plan& plan) {
   }
   std::string notes;
   for (const std::string& note : plan.notes()) notes += fmt::format("note: {}\n", printable(note));
-  return fmt::format("{}{}{}\n{}\n{}{} on device {}, for {}\n", notes, notes.empty() ? "" : "\n",
-                     table(parameters), table(ranks), conversations_text(plan),
+  const bool keeps_sums =
+      plan.ranks_size() > 1 && plan.job().training().lanes() > plan.ranks_size();
+  const std::string sums =
+      keeps_sums ? fmt::format("with resources.partial_sums: {}\n", plan.placement().partial_sums())
+                 : "";
+  return fmt::format("{}{}{}\n{}{}\n{}{} on device {}, for {}\n", notes, notes.empty() ? "" : "\n",
+                     table(parameters), table(ranks), sums, conversations_text(plan),
                      counted(plan.parameter_count(), "parameter"), plan.job().resources().device(),
                      counted(plan.job().training().steps(), "step"));
 }

@@ -151,8 +151,8 @@ void check_memory_keys(const v1::Job& job, const Origins& origins) {
   }
   if (sharded && training.lanes() * training.micro_batch_size() != training.batch_size()) {
     origins.refuse("resources.weights",
-                   "sharded needs one micro-batch per lane; remove training.lanes, or set it to {}",
-                   training.batch_size() / training.micro_batch_size());
+                   "{} needs one micro-batch per lane; remove training.lanes, or set it to {}",
+                   job.resources().weights(), training.batch_size() / training.micro_batch_size());
   }
 }
 

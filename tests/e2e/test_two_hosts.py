@@ -76,6 +76,10 @@ def test_the_plan_has_the_bytes_on_the_wire(hosts, cluster, weights):
 
     assert (sent(15) - sent(5)) / 10 == pytest.approx(planned({}), rel=0.05)
     assert planned({"training.batch_size": 128}) == planned({})
+    team = cluster.json("plan", cluster.write(job))["placement"]["partial_sums"]
+    assert (
+        f"with resources.partial_sums: {team}\n" in cluster.ctl("plan", cluster.write(job)).stdout
+    )
 
 
 def test_a_run_of_the_first_release_goes_on_across_hosts_as_on_one(hosts, cluster, own_muond):
