@@ -1,11 +1,12 @@
 """Muon against AdamW, each tuned with `muonctl sweep` and judged at the end of its own schedule.
 
-    convergence.py TEXT PLOT.png
+    convergence.py TEXT PLOT.png [OPTIMIZER...]
 
 The model and the data are those of configs/muon_recipe.yaml. The search sweeps one setting at a
 time between its two neighbours, and goes round until none wins by 0.01, so the best is never at the
-edge of what was tried. It uses seed 0, and the winners then run on three other seeds. Muon gets 40%
-of AdamW's steps, since its steps take longer. Needs matplotlib.
+edge of what was tried. It uses seed 0, and the winners then run on three other seeds. Muon gets 42%
+of AdamW's steps, since its steps take longer. If optimizers are named, only they are tuned, and the
+other takes START, which holds the last search's winners. Needs matplotlib.
 """
 
 import itertools
@@ -20,7 +21,7 @@ from matplotlib import pyplot
 from support.daemon import ROOT, changed, temporary_daemon
 
 JOB = yaml.safe_load((ROOT / "configs/muon_recipe.yaml").read_text())
-STEPS = {"adamw": 400, "muon": 160}
+STEPS = {"adamw": 400, "muon": 170}
 SEEDS = "1,2,3"
 # Seeds differ by more than this, so a smaller gain is chance.
 LEAST_GAIN = 0.01
@@ -43,7 +44,7 @@ START = {
         "warmup": 0.35, "decay_phase": 0.75,
     },
     "muon": {
-        "lr": 0.045, "adamw_lr": 0.02, "weight_decay": 0.1, "momentum": 0.8, "warmup": 0.08,
+        "lr": 0.045, "adamw_lr": 0.02, "weight_decay": 0.03, "momentum": 0.7, "warmup": 0.08,
         "decay_phase": 0.75,
     },
 }  # fmt: skip
@@ -99,14 +100,14 @@ class Search:
         return best
 
 
-def main(text, plot):
+def main(text, plot, *tuned):
     figure, axes = pyplot.subplots(figsize=(7, 3.8), layout="constrained")
     with temporary_daemon() as daemon:
         # One run a core, so that all are timed under the same load.
         daemon.configure({"hosts": [{"name": "localhost", "cpus": 2, "gpus": 0}]})
         job = daemon.write(changed(JOB, {"data.train": str(Path(text).resolve())}))
         searches = {name: Search(daemon, job, name) for name in STEPS}
-        winners = {name: search.tune() for name, search in searches.items()}
+        winners = START | {name: searches[name].tune() for name in tuned or STEPS}
         blocks = {name: json.dumps(training_of(name, best)) for name, best in winners.items()}
         runs = {name: [] for name in STEPS}
         # In turns, and one at a time.
@@ -118,7 +119,7 @@ def main(text, plot):
     for (name, all_rows), colour in zip(runs.items(), ["tab:orange", "tab:blue"], strict=True):
         losses = [rows[-1]["val_loss"] for rows in all_rows]
         seconds = [sum(row["step_ms"] for row in rows) / 1000 for rows in all_rows]
-        print(f"{name}, the best of {len(searches[name].losses)}: {winners[name]}")
+        print(f"{name}, after {len(searches[name].losses)} trials: {winners[name]}")
         print(f"  loss {statistics.mean(losses):.4f} ({min(losses):.4f} to {max(losses):.4f})")
         print(
             f"  seconds {statistics.mean(seconds):.1f} ({min(seconds):.1f} to {max(seconds):.1f})"
