@@ -6,7 +6,7 @@ find_package(yaml-cpp CONFIG REQUIRED GLOBAL)
 find_package(prometheus-cpp CONFIG REQUIRED GLOBAL)
 # Debian's package has no CMake file.
 find_package(httplib CONFIG QUIET GLOBAL)
-if(NOT httplib_FOUND)
+if(NOT TARGET httplib::httplib)
   find_package(PkgConfig REQUIRED)
   pkg_check_modules(httplib REQUIRED IMPORTED_TARGET GLOBAL cpp-httplib)
   add_library(httplib::httplib ALIAS PkgConfig::httplib)
