@@ -1,4 +1,4 @@
-"""The service's messages as plain values, in which an absent value is absent and a state a word."""
+"""The service's messages as plain values: what is absent is None or NaN, and a state a word."""
 
 import math
 from collections.abc import Iterable

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from support.daemon import ROOT, Daemon
-from support.manual import shell_block
+from support.manual import block, shell_block
 
 pytestmark = pytest.mark.stranger
 BARE = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHONPATH", "CCACHE", "MUOND"))}
@@ -64,3 +64,13 @@ def test_the_python_package_installs(clone, tmp_path, muond, source):
     muond.ctl("status")
     code = 'c = muond.Client(); assert c.wait(c.submit("job.yaml", until=3)).step == 3'
     shell(f"venv/bin/python -c 'import muond; {code}'", tmp_path, MUOND_HOME=str(muond.home))
+
+
+def test_the_optax_extra_is_all_that_its_page_needs(clone, tmp_path):
+    shell(f"{sys.executable} -m venv venv", tmp_path)
+    path = f"{tmp_path}/venv/bin:{BARE['PATH']}"
+    shell(shell_block("docs/frameworks.md", "[optax]"), clone, PATH=path)
+    shutil.rmtree(clone)
+    start = 'import jax\nparams = gradients = {"head": {"kernel": jax.numpy.eye(4)}}\n'
+    (tmp_path / "page.py").write_text(start + block("docs/frameworks.md", "python", "muond.optax"))
+    shell("python page.py | grep head.kernel && ! python -c 'import torch'", tmp_path, PATH=path)

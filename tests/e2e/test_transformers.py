@@ -64,7 +64,8 @@ def as_muon_sees(name, gradient):
 def test_loss_gradients_routes_and_export(muond, tmp_path, family):
     model = random_model(family)
     job = job_for(model, tmp_path)
-    assert "`model.type: transformers` trains" in muond.refusal(job)
+    if family != "mistral":  # That one is built in too.
+        assert "`model.type: transformers` trains" in muond.refusal(job)
     (tmp_path / "model/tokenizer.json").write_text("carried over")
     run = muond.train(changed(job, {"model.type": "transformers"}))
     assert run["warnings"] == []

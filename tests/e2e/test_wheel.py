@@ -55,7 +55,9 @@ def make_venv(folder, *packages):
 
 @pytest.fixture(scope="module")
 def venv(tmp_path_factory, wheel):
-    folder = make_venv(tmp_path_factory.mktemp("venv"), f"{wheel}[torch]")
+    """Filled as the README says."""
+    folder = make_venv(tmp_path_factory.mktemp("venv"), "pip")
+    User(Path(wheel).parent, folder).shell(shell_block("README.md", "pip install"))
     yield folder
     shutil.rmtree(folder)
 
