@@ -1,6 +1,7 @@
 """The commands of docs/frameworks.md, as they are written, on its example made short."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -19,10 +20,12 @@ def test_the_example_trains_on_three_back_ends_and_under_the_daemon(installed, t
     example = shutil.copytree(EXAMPLE, tmp_path / "configs/deepmd")
     (example / "input.json").write_text(json.dumps(changed(INPUT, {"training.numb_steps": 4})))
     script = "".join(shell_block("docs/frameworks.md", own) for own in ("dp --jax", "dp test"))
+    # The package is installed without a compiler, so muond.torch takes the build's core.
+    env = installed | {"MUOND_LIBRARIES": os.environ["MUOND_LIBRARIES"]}
     with closing(Daemon(tmp_path)) as daemon:
         done = subprocess.run(
             ["bash", "-euc", f'dp() {{ python -m deepmd "$@"; }}\n{script}'],
-            cwd=tmp_path, env=daemon.env | installed | {"NUM_WORKERS": "0", "OMP_NUM_THREADS": "1"},
+            cwd=tmp_path, env=daemon.env | env | {"NUM_WORKERS": "0", "OMP_NUM_THREADS": "1"},
             stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True,
         )  # fmt: skip
     assert done.returncode == 0, done.stdout[-6000:]
