@@ -122,6 +122,17 @@ set_up_deepmd() {
   PYTHONPATH+=$(printf ':%s' "$prefix"/lib/python*/site-packages)
 }
 
+# After `set_up`: the commands that follow find four simulated GPUs. They get a daemon of their own,
+# so that no other job comes to train on the simulator.
+use_simulated_gpu() {
+  has_simulated_gpu || die "the GPU simulator needs a PyTorch without CUDA: install micromamba, and run ./dev build"
+  export MUOND_SIMULATED_GPU=$build_folder/lib/libsimulated_gpu.so
+  export PYTHONPATH=$root/tests/simulated_gpu/python:$PYTHONPATH
+  export MUOND_HOME=${MUOND_HOME:-$cache/simulated-gpu}
+}
+
+has_simulated_gpu() { [[ $build_folder == */conda ]]; }
+
 # configure FOLDER [CMAKE OPTION]...
 configure() {
   local folder=$1

@@ -35,6 +35,11 @@ if(MUOND_SERVICE AND MUOND_WORKER)
     <ATen/core/Tensor.h> <gmock/gmock.h> <filesystem> <google/protobuf/struct.pb.h>)
 endif()
 
+# The simulator takes the place of LibTorch's CUDA half, so it needs a LibTorch without one.
+if(MUOND_SERVICE AND MUOND_WORKER AND NOT TARGET LibTorch::cuda)
+  add_subdirectory(simulated_gpu)
+endif()
+
 if(MUOND_FUZZ)
   add_executable(fuzz fuzz/targets.cpp
     ../models/data/input_file.cpp ../models/data/json_input.cpp ../models/data/patience.cpp

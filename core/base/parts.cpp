@@ -20,7 +20,9 @@ void* load_library(const std::string& path, const std::string& advice) {
 
 void* load_part(const std::string& name, const std::string& advice) {
   const std::string folder = folder_of_library(reinterpret_cast<const void*>(&checked));
-  void* library = load_library(folder + "libmuond_" + name + ".so", advice);
+  const char* simulator = name == "mpi" ? nullptr : simulated_gpu_library();
+  void* library =
+      load_library(simulator != nullptr ? simulator : folder + "libmuond_" + name + ".so", advice);
   return checked(::dlsym(library, ("muond_" + name + "_entry").c_str()), advice);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdlib>
 #include <string>
 
 namespace muond {
@@ -10,6 +11,11 @@ namespace muond {
 
 // Loads a library for good, and makes its symbols available to later ones.
 void* load_library(const std::string& path, const std::string& advice);
+
+// The library of the tests' GPU simulator, which replaces the parts `cuda` and `nccl`; or null.
+[[nodiscard]] inline const char* simulated_gpu_library() {
+  return std::getenv("MUOND_SIMULATED_GPU");
+}
 
 // Loads libmuond_NAME.so, and returns the address of its symbol muond_NAME_entry.
 [[nodiscard]] void* load_part(const std::string& name, const std::string& advice);

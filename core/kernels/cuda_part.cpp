@@ -17,16 +17,18 @@ const CudaPart& load() {
   const std::string advice =
       c10::str("install the PyTorch that is built for CUDA ", MUOND_CUDA_MAJOR);
   // It goes first, so that the CUDA libraries are PyTorch's own and not those of a toolkit.
-  load_library(folder_of_library(reinterpret_cast<const void*>(&at::get_cpu_capability)) +
-                   "libtorch_cuda.so",
-               advice);
+  if (simulated_gpu_library() == nullptr) {
+    load_library(folder_of_library(reinterpret_cast<const void*>(&at::get_cpu_capability)) +
+                     "libtorch_cuda.so",
+                 advice);
+  }
   const auto entry = reinterpret_cast<const CudaPart* (*)()>(load_part("cuda", advice));
   return *entry();
 }
 
 }  // namespace
 
-bool is_built_with_cuda() { return MUOND_CUDA_MAJOR > 0; }
+bool is_built_with_cuda() { return MUOND_CUDA_MAJOR > 0 || simulated_gpu_library() != nullptr; }
 
 const CudaPart& cuda_part() {
   static const CudaPart& part = load();

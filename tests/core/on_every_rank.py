@@ -7,6 +7,7 @@ import time
 import torch
 
 from support.core import Rank, muond_core
+from support.ranks import sharing_a_gpu
 
 
 def transfers_arrive_in_order_at_every_size(comm, device):
@@ -104,9 +105,7 @@ def join_nccl(timeout):
     host = muond_core.mpi_world(120.0)
     is_shared = host.world_size > torch.cuda.device_count()
     if is_shared:
-        os.environ.update(
-            NCCL_HOSTID=f"rank-{host.rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1"
-        )
+        os.environ |= sharing_a_gpu(host.rank)
     device = torch.device("cuda", 0 if is_shared else host.rank)
     return host, muond_core.nccl_world(host, device, timeout), device
 

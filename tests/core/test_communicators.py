@@ -1,22 +1,19 @@
-import os
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 from core import on_every_rank
-from support.core import muond_core, needs_gpu
+from support.core import muond_core
+from support.device import needs_a_card
 from support.mpirun import mpirun
 
 needs_mpi = pytest.mark.skipif(not shutil.which("mpirun"), reason="there is no mpirun")
 
 
 def under_mpirun(ranks, argument):
-    path = os.pathsep.join([str(Path(__file__).parents[1]), str(Path(muond_core.__file__).parent)])
-    env = os.environ | {"PYTHONPATH": path}
-    return mpirun(ranks, sys.executable, on_every_rank.__file__, argument, env=env)
+    return mpirun(ranks, sys.executable, on_every_rank.__file__, argument)
 
 
 @needs_mpi
@@ -30,7 +27,7 @@ def test_mpi_gives_up_on_a_silent_peer():
     assert "waited 0.5 s for rank" in under_mpirun(2, "silent").stderr
 
 
-@needs_gpu
+@pytest.mark.gpu
 def test_nccl_alone():
     device = torch.device("cuda", 0)
     on_every_rank.run_all(
@@ -38,7 +35,7 @@ def test_nccl_alone():
     )
 
 
-@needs_gpu
+@pytest.mark.gpu
 @needs_mpi
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_nccl(ranks):
@@ -46,13 +43,14 @@ def test_nccl(ranks):
     assert (result.returncode, result.stdout.count("passed")) == (0, ranks), result.stderr
 
 
-@needs_gpu
+@pytest.mark.gpu
 @needs_mpi
 def test_nccl_frees_a_copy_that_waits_behind_a_silent_peer():
     assert "behind the silent peer: waited 15 s" in under_mpirun(2, "silent gpu").stderr
 
 
-@needs_gpu
+@pytest.mark.gpu
+@needs_a_card
 def test_nccl_aborts_at_its_deadline():
     comm = muond_core.nccl_world(muond_core.thread_world(1)[0], torch.device("cuda", 0), 3.0)
     ones = torch.ones(1, dtype=torch.long, device="cuda")

@@ -164,6 +164,7 @@ def test_schedules_follow_their_formula_and_are_checked():
             muond_core.rate_at(cosine | bad, 1)
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 def test_cuda_weights_need_not_be_on_the_current_device():
     ours, theirs = (train(1, [1, 2], device=f"cuda:{index}")[0][0] for index in (1, 0))

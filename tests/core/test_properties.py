@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from support import reference
-from support.core import assert_same_bits, needs_gpu, train
+from support.core import assert_same_bits, train
 
 STEPS = 4
 
@@ -158,7 +158,7 @@ def test_each_rank_holds_its_share_of_the_state(ranks, layout):
     assert max(held) <= 1.15 * sum(held) / ranks
 
 
-@needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(5))
 def test_adamw_on_cuda_has_the_bits_of_the_cpu_wherever_its_state_lies(seed):
     def run(device, ranks, **options):

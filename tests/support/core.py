@@ -10,8 +10,7 @@ from support.reference import with_defaults
 
 import muond_core  # isort: skip  # It needs LibTorch loaded.
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 # The C++ enums, in order.
 HARDWARE = ["cpu fp32", "cpu bf16", "gpu"]

@@ -102,7 +102,11 @@ class Daemon:
     def __init__(self, folder, config=None):
         self.folder, self.home = Path(folder), Path(folder) / "home"
         self.home.mkdir(parents=True, exist_ok=True, mode=0o700)
-        self.env = {k: v for k, v in os.environ.items() if not k.startswith("MUOND_")}
+        self.env = {
+            k: v
+            for k, v in os.environ.items()
+            if not k.startswith("MUOND_") or k == "MUOND_SIMULATED_GPU"
+        }
         self.env["MUOND_HOME"] = str(self.home)
         self.process = None
         (self.folder / "text.txt").write_text(made_up_text(20_000))
@@ -134,6 +138,9 @@ class Daemon:
             self.process.wait()
         log = (self.home / "muond.log").read_text()
         assert "Sanitizer" not in log and "runtime error" not in log, log
+        if "MUOND_SIMULATED_GPU" in self.env and "SIMULATED_GPU_DEFECT" not in self.env:
+            for path in self.home.glob("runs/*/worker.log"):
+                assert "simulated GPU fault" not in (log := path.read_text()), log
 
     def ctl(self, *words, status=0, env=None):
         result = subprocess.run(

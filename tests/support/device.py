@@ -1,14 +1,19 @@
-"""The device and the text that the kit's jobs use."""
+"""The device and the text of the jobs that test the GPU path."""
 
 import os
 from pathlib import Path
 
+import pytest
 import torch
 import yaml
 
-from support.daemon import ROOT, TINY_JOB, Daemon, changed, made_up_text
+from support.daemon import ROOT, TINY_JOB, Daemon, changed
 
-DEVICE = os.environ.get("MUOND_TEST_DEVICE", "cpu")
+DEVICE = os.environ.get("MUOND_TEST_DEVICE", "cuda" if torch.cuda.is_available() else "cpu")
+IS_SIMULATED = "MUOND_SIMULATED_GPU" in os.environ
+needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="the CPU has no such thing")
+needs_a_card = pytest.mark.skipif(DEVICE != "cuda" or IS_SIMULATED, reason="needs a real GPU")
+needs_the_simulator = pytest.mark.skipif(not IS_SIMULATED, reason="needs the GPU simulator")
 # A hang or a crash must fail its test soon, since time on a GPU is short.
 RESOURCES = {
     "resources.device": DEVICE,
@@ -28,10 +33,9 @@ def device_daemon(folder, ranks=1):
         host["gpus"] = ranks if DEVICE == "cuda" else 0
     daemon = Daemon(folder, {"hosts": [host]})
     daemon.env |= SHARING if ranks > 1 else {}
-    text = os.environ.get("MUOND_TEST_TEXT")
-    (daemon.folder / "input.txt").write_bytes(
-        Path(text).read_bytes() if text else made_up_text(300_000).encode()
-    )
+    chosen = os.environ.get("MUOND_TEST_TEXT")
+    texts = [Path(chosen)] if chosen else sorted(ROOT.glob("docs/*.md"))
+    (daemon.folder / "input.txt").write_bytes(b"".join(map(Path.read_bytes, texts)))
     return daemon
 
 

@@ -103,7 +103,7 @@ def lay_out(layout, model, device="cpu"):
         )
 
     match layout:
-        case "alone":
+        case "alone" | "replicas":
             return model
         case "ddp":
             wrapped = DistributedDataParallel(model, find_unused_parameters=True)

@@ -22,6 +22,11 @@ _CONTEXT.set_forkserver_preload([
 ])  # fmt: skip
 
 
+def sharing_a_gpu(rank):
+    """NCCL lets ranks share a card if it takes each for a host of its own."""
+    return {"NCCL_HOSTID": f"rank-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
+
 def _rank(rank, ranks, port, folder, file, name, backend):
     os.environ |= {
         "RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks),
@@ -29,6 +34,8 @@ def _rank(rank, ranks, port, folder, file, name, backend):
         "OMP_NUM_THREADS": "1",
     }  # fmt: skip
     torch.set_num_threads(1)
+    if backend == "nccl" and torch.cuda.device_count() < ranks:
+        os.environ |= sharing_a_gpu(rank)
     try:
         distributed.init_process_group(
             backend, f"file://{folder}/store", timedelta(minutes=10), ranks, rank

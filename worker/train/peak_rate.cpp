@@ -27,11 +27,9 @@ constexpr std::array<DataSheet, 7> kGpus{{{"H100 PCIe", 756, 51},
                                           {"A100", 312, 19.5},
                                           {"L40S", 362, 91.6}}};
 
-// The best of a few products, which take some tens of milliseconds in all.
-double measure(const Kernels& kernels, const at::TensorOptions& options) {
+// The best of a few square matmuls, in milliseconds.
+double time_matmul(const Kernels& kernels, const at::TensorOptions& options, std::int64_t side) {
   constexpr int kTries = 6;
-  const auto side = static_cast<std::int64_t>(
-      options.device().is_cpu() ? 384 * std::round(std::cbrt(at::get_num_threads())) : 4096);
   const at::Tensor x = at::ones({1, side, side}, options);
   const at::Tensor out = x.clone();
   DeviceTimer timer(options.device(), "peak");
@@ -41,7 +39,18 @@ double measure(const Kernels& kernels, const at::TensorOptions& options) {
     timer.time([&] { kernels.multiply({out, x, x}); });
     least_ms = std::min(least_ms, timer.milliseconds());
   }
-  return 2 * std::pow(side, 3) / least_ms * 1000;
+  return least_ms;
+}
+
+// A GPU reaches its rate only on a matmul that keeps it busy for a millisecond or so.
+double measure(const Kernels& kernels, const at::TensorOptions& options) {
+  constexpr std::int64_t kLargestSide = 4096;
+  const bool on_cpu = options.device().is_cpu();
+  auto side =
+      static_cast<std::int64_t>(on_cpu ? 384 * std::round(std::cbrt(at::get_num_threads())) : 512);
+  double ms = time_matmul(kernels, options, side);
+  while (!on_cpu && ms < 1 && side < kLargestSide) ms = time_matmul(kernels, options, side *= 2);
+  return 2 * std::pow(side, 3) / ms * 1000;
 }
 
 }  // namespace

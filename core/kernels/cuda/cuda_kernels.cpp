@@ -25,9 +25,9 @@ void run_all(std::span<const Op> ops) {
     tiles += cuda::tile_count(op);
   }
   const at::Tensor table = staged.to(at::kCUDA, /*non_blocking=*/true);
-  cuda::launch(static_cast<const Entry*>(table.data_ptr()), static_cast<int>(ops.size()), tiles,
-               c10::cuda::getCurrentCUDAStream());
-  C10_CUDA_KERNEL_LAUNCH_CHECK();
+  C10_CUDA_CHECK(cuda::launch(static_cast<const Entry*>(table.data_ptr()),
+                              static_cast<int>(ops.size()), tiles,
+                              c10::cuda::getCurrentCUDAStream()));
 }
 
 class CudaKernels final : public Kernels {
@@ -45,8 +45,7 @@ class CudaKernels final : public Kernels {
   void run(std::span<const RowDotOp> ops) const override { run_all(ops); }
 
   void run(const RowOp& op) const override {
-    cuda::launch(op, c10::cuda::getCurrentCUDAStream());
-    C10_CUDA_KERNEL_LAUNCH_CHECK();
+    C10_CUDA_CHECK(cuda::launch(op, c10::cuda::getCurrentCUDAStream()));
   }
 
   void multiply(const Product& p) const override {

@@ -86,14 +86,15 @@ __global__ void __launch_bounds__(kBlockThreads, 8)
 }  // namespace
 
 template <typename Op>
-void launch(const TiledOp<Op>* table, int ops, std::int64_t tiles, cudaStream_t stream) {
-  tiled_kernel<<<tiles, kBlockThreads, 0, stream>>>(table, ops);
+cudaError_t launch(const TiledOp<Op>* table, int ops, std::int64_t tiles, cudaStream_t stream) {
+  const cudaLaunchConfig_t grid = grid_of(tiles, stream);
+  return cudaLaunchKernelEx(&grid, tiled_kernel<Op>, table, ops);
 }
 
-template void launch(const TiledOp<MomentumOp>*, int, std::int64_t, cudaStream_t);
-template void launch(const TiledOp<DivideOp>*, int, std::int64_t, cudaStream_t);
-template void launch(const TiledOp<MuonOp>*, int, std::int64_t, cudaStream_t);
-template void launch(const TiledOp<AdamOp>*, int, std::int64_t, cudaStream_t);
-template void launch(const TiledOp<RowDotOp>*, int, std::int64_t, cudaStream_t);
+template cudaError_t launch(const TiledOp<MomentumOp>*, int, std::int64_t, cudaStream_t);
+template cudaError_t launch(const TiledOp<DivideOp>*, int, std::int64_t, cudaStream_t);
+template cudaError_t launch(const TiledOp<MuonOp>*, int, std::int64_t, cudaStream_t);
+template cudaError_t launch(const TiledOp<AdamOp>*, int, std::int64_t, cudaStream_t);
+template cudaError_t launch(const TiledOp<RowDotOp>*, int, std::int64_t, cudaStream_t);
 
 }  // namespace muond::cuda

@@ -36,11 +36,20 @@ template <typename Op>
   return (op.rows + rows_per_tile(op) - 1) / rows_per_tile(op);
 }
 
+[[nodiscard]] inline cudaLaunchConfig_t grid_of(std::int64_t blocks, cudaStream_t stream) {
+  cudaLaunchConfig_t config{};
+  config.gridDim = static_cast<unsigned>(blocks);
+  config.blockDim = kBlockThreads;
+  config.stream = stream;
+  return config;
+}
+
 // `table` is on the device, sorted by `first_tile`. Defined for the ops of element_ops.h.
 template <typename Op>
-void launch(const TiledOp<Op>* table, int ops, std::int64_t tiles, cudaStream_t stream);
+[[nodiscard]] cudaError_t launch(const TiledOp<Op>* table, int ops, std::int64_t tiles,
+                                 cudaStream_t stream);
 
 // One block for each row.
-void launch(const RowOp& op, cudaStream_t stream);
+[[nodiscard]] cudaError_t launch(const RowOp& op, cudaStream_t stream);
 
 }  // namespace muond::cuda

@@ -48,14 +48,15 @@ __global__ void __launch_bounds__(kBlockThreads) row_kernel(const Op op) {
 }
 
 template <typename Op>
-void launch_rows(const Op& op, cudaStream_t stream) {
-  if (op.rows > 0) row_kernel<<<op.rows, kBlockThreads, 0, stream>>>(op);
+cudaError_t launch_rows(const Op& op, cudaStream_t stream) {
+  const cudaLaunchConfig_t grid = grid_of(op.rows, stream);
+  return op.rows > 0 ? cudaLaunchKernelEx(&grid, row_kernel<Op>, op) : cudaSuccess;
 }
 
 }  // namespace
 
-void launch(const RowOp& op, cudaStream_t stream) {
-  std::visit([=](const auto& own) { launch_rows(own, stream); }, op);
+cudaError_t launch(const RowOp& op, cudaStream_t stream) {
+  return std::visit([=](const auto& chosen) { return launch_rows(chosen, stream); }, op);
 }
 
 }  // namespace muond::cuda

@@ -9,7 +9,7 @@ import transformers
 from support.device import DEVICE, device_daemon
 from support.manual import shell_block
 
-pytestmark = pytest.mark.kit
+pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture

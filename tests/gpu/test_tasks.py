@@ -8,7 +8,7 @@ from support.daemon import changed
 from support.device import JOB, RESOURCES, device_daemon
 from support.tasks import task_job
 
-pytestmark = pytest.mark.kit
+pytestmark = pytest.mark.gpu
 NORMALIZED = """
 class Normalized(Net):
     def __init__(self):

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from support.daemon import changed
-from support.device import DEVICE, JOB, device_daemon
+from support.device import DEVICE, IS_SIMULATED, JOB, device_daemon
 
-pytestmark = pytest.mark.kit
+pytestmark = pytest.mark.gpu
 EXPERTS = {
     "model.type": "qwen3_moe",
     "model.num_experts": 6,
@@ -56,7 +56,8 @@ def test_a_lost_rank_costs_one_restart_and_no_bit(muond, blow):
     job = changed(JOB, {"training.steps": 300, "training.batch_size": 4, "checkpoint.every": 25})
     run_id = muond.submit(changed(job, {"resources.ranks": 2, "resources.stall_seconds": 10}))
     pid = muond.training(run_id, past_step=30)["workers"][1]["pid"]
-    assert ("libmuond_nccl" in Path(f"/proc/{pid}/maps").read_text()) == (DEVICE == "cuda")
+    library = "libsimulated_gpu" if IS_SIMULATED else "libmuond_nccl"
+    assert (library in Path(f"/proc/{pid}/maps").read_text()) == (DEVICE == "cuda")
     os.kill(pid, blow)
     run = muond.json("wait", run_id)
     assert run["restarts"] == 1

@@ -14,10 +14,18 @@ from safetensors.torch import load_file
 import muond as package
 from support import checkpoints
 from support.daemon import ROOT, changed
-from support.device import DEVICE, JOB, device_daemon, example
+from support.device import (
+    DEVICE,
+    IS_SIMULATED,
+    JOB,
+    device_daemon,
+    example,
+    needs_a_card,
+    needs_cuda,
+)
 
-pytestmark = pytest.mark.kit
-needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="only a GPU has this")
+pytestmark = pytest.mark.gpu
+
 ON_THE_CPU = {
     "resources.device": "cpu",
     "training.precision": "fp32",
@@ -83,7 +91,7 @@ def test_a_key_that_only_saves_memory_or_measures_moves_no_bit(muond, keys):
     assert muond.trajectory(muond.train(changed(JOB, keys))) == muond.trajectory(muond.train(JOB))
 
 
-@needs_gpu
+@needs_cuda
 def test_offload_moves_no_bit(muond):
     job = changed(JOB, {"training.optimizer": "adamw", "training.muon": None})
     paused = muond.train(changed(job, {"training.optimizer_cpu_offload": True}), "--until=7")
@@ -107,6 +115,7 @@ def test_statistics_and_phase_times(muond):
     assert 0 < row["communication_ms"] < row["step_ms"]
 
 
+@pytest.mark.skipif(IS_SIMULATED, reason="the simulator has no Inductor")
 def test_an_exported_module(muond):
     source = runpy.run_path(ROOT / "configs/exported/classifier.py")
     model, data = source["Classifier"]().to(DEVICE), source["bars"](240)
@@ -133,7 +142,7 @@ LARGE = {
 }  # fmt: skip
 
 
-@needs_gpu
+@needs_a_card
 @pytest.mark.parametrize(
     "keys",
     [{}, {"training.precision": "fp32"}, {"training.activation_checkpointing": True}],
@@ -147,7 +156,7 @@ def test_the_plan_predicts_the_gpus_peak(muond, keys):
     assert 0.8 * predicted <= peak <= predicted
 
 
-@needs_gpu
+@needs_a_card
 def test_a_job_that_does_not_fit_is_refused_and_one_that_runs_out_fails_once(muond):
     assert "on its GPU, which has" in muond.refusal(
         changed(JOB, LARGE | {"model.num_hidden_layers": 2000})

@@ -1,4 +1,4 @@
-"""muond.torch on the kit's device. Two ranks use NCCL if there are two GPUs, and else Gloo."""
+"""muond.torch on the device. Two ranks talk over NCCL, also on one card, or else over Gloo."""
 
 import contextlib
 
@@ -8,13 +8,13 @@ from torch import distributed
 
 from support import checkpoints
 from support.daemon import changed
-from support.device import DEVICE, RESOURCES, device_daemon
+from support.device import DEVICE, IS_SIMULATED, RESOURCES, device_daemon
 from support.layouts import ROUTES, SHAPES, VARIANTS, assert_same_bits, made_up, start, train
 from support.ranks import on_ranks
 
-pytestmark = pytest.mark.kit
+pytestmark = pytest.mark.gpu
 WEIGHTS, STEPS = made_up(SHAPES, 4)
-HAS_TWO_GPUS = DEVICE == "cuda" and torch.cuda.device_count() > 1
+HAS_NCCL = DEVICE == "cuda" and not IS_SIMULATED
 
 
 def with_a_resume(layout, variant):
@@ -41,10 +41,9 @@ def test_one_process_gives_a_replay_jobs_bits(tmp_path, variant):
     assert_same_bits(with_a_resume("alone", variant), expected)
 
 
-@pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp2", "columns"])
+@pytest.mark.parametrize("layout", ["replicas", "ddp", "fsdp1", "fsdp2", "columns"])
 def test_two_ranks_give_one_processs_bits(layout):
-    if DEVICE == "cuda" and not HAS_TWO_GPUS and layout != "ddp":
-        pytest.skip("PyTorch's own sharding needs NCCL, and that a GPU for each rank")
-    backend = "nccl" if HAS_TWO_GPUS else "gloo"
-    for found in on_ranks(2, with_a_resume, layout, "all", backend=backend):
+    if IS_SIMULATED and layout != "replicas":
+        pytest.skip("the simulator has no collectives for PyTorch's own wrappers")
+    for found in on_ranks(2, with_a_resume, layout, "all", backend="nccl" if HAS_NCCL else "gloo"):
         assert_same_bits(found, with_a_resume("alone", "all"))

@@ -1,0 +1,20 @@
+# The product's own CUDA and NCCL code, on stand-ins for the libraries that it calls.
+set(core "${PROJECT_SOURCE_DIR}/core")
+add_library(simulated_gpu MODULE
+  address_space.cpp allocators.cpp attention_stand_ins.cpp backend.cpp counts.cpp cublas.cpp
+  cuda_runtime.cpp entry.cpp kernels.cpp layer_stand_ins.cpp links.cpp matmul_stand_ins.cpp nccl.cpp
+  operators.cpp tensors.cpp thread_block.cpp timeline.cpp
+  "${core}/comm/nccl_communicator.cpp" "${core}/kernels/cuda/cublas_product.cpp"
+  "${core}/kernels/cuda/cuda_kernels.cpp")
+target_include_directories(simulated_gpu SYSTEM BEFORE PRIVATE include)
+target_link_libraries(simulated_gpu PRIVATE muond_optimizer nlohmann_json::nlohmann_json)
+target_precompile_headers(simulated_gpu PRIVATE <ATen/core/Tensor.h>)
+target_compile_options(simulated_gpu PRIVATE -fno-semantic-interposition)
+
+set_source_files_properties("${core}/kernels/cuda/cuda_kernels.cpp" PROPERTIES
+  COMPILE_DEFINITIONS "MUOND_OLDEST_GPU=80;muond_cuda_entry=muond_real_cuda_entry")
+set_source_files_properties(kernels.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+  COMPILE_OPTIONS "-O2;-ffp-contract=off;-Wno-unknown-pragmas")
+# The fortified `_longjmp` refuses to change stacks.
+set_source_files_properties(thread_block.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+  COMPILE_OPTIONS "-O2;-U_FORTIFY_SOURCE")
