@@ -81,9 +81,10 @@ Rows summary(const v1::Run& run) {
   add("ended_at", run.has_ended_at() ? time_text(run.ended_at()) : "");
   if (const v1::Environment& where = run.environment(); run.has_environment()) {
     add("environment",
-        fmt::format("{} ({}), {} per rank, {}; ns_precision auto is {}", where.device(),
-                    where.processor(), counted(where.threads_per_rank(), "thread"), where.build(),
-                    where.auto_ns_precision()));
+        fmt::format(
+            "{} ({}{}), {} per rank, {}; ns_precision auto is {}", where.device(),
+            where.processor(), where.kernels().empty() ? "" : ", " + where.kernels() + " kernels",
+            counted(where.threads_per_rank(), "thread"), where.build(), where.auto_ns_precision()));
   }
   if (run.has_forked_from()) {
     add("forked_from",

@@ -48,8 +48,7 @@ int run_here(const Arguments& arguments) {
   std::string path = fs::temp_directory_path() / "muond-run-XXXXXX";
   if (::mkdtemp(path.data()) == nullptr) fail_system("create", path);
   replace_file(RunFolder(path).job(), to_json(job));
-  const int status = run_in_terminal(
-      {{sibling_program("muon-worker"), "run", path}, {{"CUBLAS_WORKSPACE_CONFIG", ":4096:8"}}});
+  const int status = run_in_terminal({{sibling_program("muon-worker"), "run", path}});
   fs::remove_all(path);
   return status;
 }

@@ -22,6 +22,7 @@ v1::Job experiment_of(v1::Job job) {
   job.clear_resources();
   job.mutable_training()->clear_eval_every();
   job.mutable_training()->clear_stats_every();
+  job.mutable_training()->clear_kernels();
   job.mutable_training()->clear_profile_steps();
   job.mutable_training()->clear_activation_checkpointing();
   job.mutable_training()->clear_optimizer_cpu_offload();

@@ -19,10 +19,10 @@ add_library(muond_optimizer SHARED
   comm/communicator.cpp comm/transfer_groups.cpp comm/watchdog.cpp comm/worlds.cpp
   kernels/causal_attention.cpp kernels/cpu_kernels.cpp kernels/cpu_product.cpp
   kernels/cuda_part.cpp kernels/device_timer.cpp kernels/kernels.cpp kernels/row_kernels.cpp
-  kernels/tiled_product.cpp
-  optim/checks.cpp optim/magma.cpp optim/muon_update.cpp optim/newton_schulz.cpp optim/normuon.cpp
+  kernels/staging.cpp kernels/tiled_product.cpp
+  optim/checks.cpp optim/gradient_norm.cpp optim/magma.cpp optim/muon_update.cpp optim/newton_schulz.cpp optim/normuon.cpp
   optim/ns_method.cpp optim/optimizer_state.cpp optim/routing.cpp optim/schedule.cpp
-  optim/settings.cpp optim/step_probe.cpp
+  optim/settings.cpp optim/singular_range.cpp optim/step_probe.cpp
   sharding/gradient_reducer.cpp sharding/holding.cpp sharding/holdings.cpp sharding/shard_plan.cpp
   sharding/lane_tree.cpp sharding/partial_sums.cpp sharding/weight_publisher.cpp
   state/carry.cpp state/row_gatherer.cpp state/row_index.cpp state/tensor_map.cpp

@@ -1,6 +1,6 @@
 #include "core/session.h"
 
-#include <ATen/ops/tensor.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <c10/core/DeviceGuard.h>
 
 #include <cmath>
@@ -8,8 +8,9 @@
 #include <set>
 
 #include "core/base/require.h"
-#include "core/kernels/exact_sum.h"
+#include "core/kernels/staging.h"
 #include "core/optim/checks.h"
+#include "core/optim/gradient_norm.h"
 
 namespace muond {
 namespace {
@@ -50,14 +51,14 @@ void assign(const StateRows& own, const at::Tensor& values) {
 }  // namespace
 
 Session::Session(const std::vector<ParameterSpec>& specs, const SessionSettings& settings,
-                 Communicator& comm, std::span<const at::Tensor> weights)
-    : Session(SessionPlan(specs, settings, comm.world_size()), comm, weights, std::nullopt) {}
+                 Communicator& comm, std::span<const at::Tensor> weights, Communicator* host)
+    : Session(SessionPlan(specs, settings, comm.world_size()), comm, host != nullptr ? *host : comm,
+              weights, std::nullopt) {}
 
-Session::Session(SessionPlan plan, Communicator& comm, std::span<const at::Tensor> weights,
-                 std::optional<at::Device> device)
+Session::Session(SessionPlan plan, Communicator& comm, Communicator& host,
+                 std::span<const at::Tensor> weights, std::optional<at::Device> device)
     : plan_(std::move(plan)),
       device_(device ? *device : device_of(plan_.parameters, weights)),
-      gradient_squares_(plan_.parameters.size()),
       state_(allocate_state(plan_.settings.optimizer, plan_.parameters, plan_.shards, comm.rank(),
                             plan_.settings.residence.state_on_host
                                 ? at::TensorOptions().pinned_memory(true)
@@ -74,9 +75,10 @@ Session::Session(SessionPlan plan, Communicator& comm, std::span<const at::Tenso
                  : nullptr),
       gradients_(device ? static_cast<GradientRows&>(*holdings_) : *reducer_),
       weights_(device ? static_cast<WeightRows&>(*holdings_) : *publisher_),
-      context_{plan_.settings.optimizer, plan_.parameters, plan_.shards, comm,    device_,
+      context_{plan_.settings.optimizer, plan_.parameters, plan_.shards, comm,    host, device_,
                kernels_for(device_),     state_,           gradients_,   weights_},
-      muon_(context_, plan_.settings.hardware, plan_.overlaps_update()) {
+      muon_(context_, plan_.settings.hardware, plan_.overlaps_update(),
+            plan_.settings.mirrors_symmetric_results) {
   for (int index = 0; index < std::ssize(plan_.shards.pieces); ++index) {
     const Piece& piece = plan_.shards.pieces[index];
     if (piece.matrix < 0) adam_pieces_.push_back(index);
@@ -175,13 +177,29 @@ void Session::check_fit(const std::vector<Carried>& carried, const RowIndex& row
 }
 
 SavedState Session::save(std::optional<at::Device> device) const {
-  SavedState saved{{}, state_.rows(plan_.shards)};
-  saved.rows.insert(saved.rows.end(), borrowed_.begin(), borrowed_.end());
-  for (StateRows& own : saved.rows) {
+  std::vector<StateRows> rows = state_.rows(plan_.shards);
+  rows.insert(rows.end(), borrowed_.begin(), borrowed_.end());
+  for (StateRows& own : rows) {
     const bool may_change = !device || parameters()[own.parameter].route != Route::kFrozen;
     own.values = own.values.to(device.value_or(own.values.device()), at::kFloat,
                                /*non_blocking=*/false, /*copy=*/may_change);
   }
+  return with_shared_state(std::move(rows));
+}
+
+SavedState Session::snapshot() const {
+  if (device_.is_cpu()) return save(device_);
+  const c10::DeviceGuard on_device(device_);
+  std::vector<StateRows> rows = state_.rows(plan_.shards);
+  std::vector<at::Tensor> values(rows.size());
+  std::ranges::transform(rows, values.begin(), &StateRows::values);
+  for (std::size_t index = 0; at::Tensor& copy : fetch_copies(device_, values))
+    rows[index++].values = std::move(copy);
+  return with_shared_state(std::move(rows));
+}
+
+SavedState Session::with_shared_state(std::vector<StateRows> rows) const {
+  SavedState saved{{}, std::move(rows)};
   for (std::size_t index = 0; const Parameter& parameter : parameters())
     saved.parameters.push_back(saved_as(parameter, state_.shared[index++]));
   return saved;
@@ -243,47 +261,73 @@ StepReport Session::step(const Rates& rates, const StepExtras& extras) {
   check_rate("the AdamW rate", rates.adam);
   const c10::DeviceGuard on_device(device_);
   finish_rounds();
-  StepReport report;
-  const std::vector<bool> active = measure_gradients(extras.gradient_divisor, report);
-  if (!report.non_finite.empty()) {
-    gradients_.reset();
-    return report;
-  }
-
+  const std::vector<bool> active = find_active();
+  // The host learns only at the end whether the gradient is finite. If it is not, the ops that
+  // would change the state do nothing.
+  const GradientNorm norm(context_, extras.gradient_divisor);
+  const GradientScale* scale = norm.on_device();
   std::optional<StepProbe> probe;
-  if (extras.measure) probe.emplace(context_);
-  for (std::size_t index = 0; index < active.size(); ++index)
-    state_.shared[index].updates += active[index] ? 1 : 0;
-  // The kernels take the division and the clipping as one factor on the gradient.
-  const double factor = report.clip_factor / extras.gradient_divisor;
-  update_adam(active, rates.adam, factor);
+  if (extras.measure) probe.emplace(context_, scale);
+
+  count_updates(active, 1);
+  update_adam(active, rates.adam, scale);
   const auto applied = [&](std::span<const int> pieces) { publish_early(pieces, active, extras); };
   applied(adam_pieces_);
-  const at::Tensor own_collapsed =
-      muon_.run(active, rates.muon, factor, probe ? &*probe : nullptr, applied);
+  const at::Tensor flags = muon_.run(active, rates.muon, scale, probe ? &*probe : nullptr, applied);
   gradients_.reset();
-  scale_rows(extras.row_factors, active);
+  scale_rows(extras.row_factors, active, scale);
   weights_.publish(active);
+  if (plan_.settings.average_decay) update_average(*plan_.settings.average_decay, scale);
+  if (probe) probe->see_masters();
+  if (extras.while_device_works) extras.while_device_works();
 
-  const at::Tensor collapsed = context_.comm.sum(own_collapsed);
-  // The sum has waited for the device, so the host may now read masters that it holds.
-  if (plan_.settings.average_decay) update_average(*plan_.settings.average_decay);
-  for (const auto* flag = collapsed.const_data_ptr<std::int64_t>();
-       const Matrix& matrix : plan_.shards.matrices) {
-    if (*flag++ != 0 && (report.collapsed.empty() || report.collapsed.back() != matrix.tensor)) {
-      report.collapsed.push_back(matrix.tensor);
+  std::vector<int> collapsed = wait_for_collapsed(flags);
+  StepReport report{.grad_norm = norm.scale().norm,
+                    .clip_factor = norm.scale().clip_factor,
+                    .newton_schulz_ms = muon_.finish()};
+  if (!norm.scale().is_finite) {
+    count_updates(active, -1);
+    for (int index = 0; index < std::ssize(active); ++index) {
+      if (std::isnan(norm.squares()[index])) report.non_finite.push_back(index);
     }
+    return report;
   }
-  report.newton_schulz_ms = muon_.newton_schulz_ms();
-  if (probe) report.health = probe->finish(active, gradient_squares_, rates.muon, rates.adam);
+  report.collapsed = std::move(collapsed);
+  if (probe) report.health = probe->finish(active, norm.squares(), rates.muon, rates.adam);
   return report;
 }
 
-// Products and a sum, each rounded: `lerp` may fuse them in one part of a piece and not in another.
-void Session::update_average(double decay) {
-  for (const PieceState& own : state_.pieces) {
-    if (own.average.defined()) own.average.mul_(decay).add_(own.master.mul(1 - decay));
+std::vector<bool> Session::find_active() const {
+  const std::vector<std::int64_t> ranks = sum(context_.host, gradients_.present());
+  return {ranks.begin(), ranks.end()};
+}
+
+void Session::count_updates(const std::vector<bool>& active, int more) {
+  for (std::size_t index = 0; index < active.size(); ++index)
+    state_.shared[index].updates += active[index] ? more : 0;
+}
+
+std::vector<int> Session::wait_for_collapsed(const at::Tensor& flags) const {
+  // A model may have no matrix, and the sum of an empty tensor waits for nothing.
+  const at::Tensor totals = context_.comm.sum(at::constant_pad_nd(flags, {0, 1}));
+  std::vector<int> collapsed;
+  for (const auto* total = totals.const_data_ptr<std::int64_t>();
+       const Matrix& matrix : plan_.shards.matrices) {
+    if (*total++ != 0 && (collapsed.empty() || collapsed.back() != matrix.tensor))
+      collapsed.push_back(matrix.tensor);
   }
+  return collapsed;
+}
+
+void Session::update_average(double decay, const GradientScale* scale) {
+  std::vector<BlendOp> ops;
+  for (const PieceState& piece : state_.pieces) {
+    if (!piece.average.defined()) continue;
+    ops.push_back({piece.average.numel(), piece.average.data_ptr<float>(),
+                   piece.master.const_data_ptr<float>(), static_cast<float>(decay),
+                   static_cast<float>(1 - decay), scale});
+  }
+  context_.kernels.run(ops);
 }
 
 void Session::swap_average() {
@@ -307,58 +351,23 @@ void Session::publish_early(std::span<const int> pieces, const std::vector<bool>
   weights_.publish_early(done);
 }
 
-void Session::scale_rows(const std::map<int, at::Tensor>& factors,
-                         const std::vector<bool>& active) {
+void Session::scale_rows(const std::map<int, at::Tensor>& factors, const std::vector<bool>& active,
+                         const GradientScale* scale) {
+  std::vector<RowFactorOp> ops;
   for (const int index : own_pieces_) {
     const Piece& piece = plan_.shards.pieces[index];
     const auto found = factors.find(piece.tensor);
     if (found == factors.end() || !active[piece.tensor]) continue;
     const at::Tensor& master = state_.pieces[index].master;
-    master.mul_(
-        found->second.narrow(0, piece.first_row, piece.rows).to(master.device()).unsqueeze(1));
-    weights_.rows(index).copy_(master.view({-1}));
-  }
-}
-
-std::vector<bool> Session::measure_gradients(double divisor, StepReport& report) {
-  // Per parameter: the squared norm, and then the number of ranks that saw a gradient.
-  constexpr int kWidth = exact_sum::kWords + 1;
-  std::vector<std::int64_t> start(plan_.parameters.size() * kWidth);
-  for (std::size_t index = 0; index < plan_.parameters.size(); ++index) {
-    start[index * kWidth + exact_sum::kWords] = gradients_.present()[index];
-  }
-  const at::Tensor table = at::tensor(start).to(context_.device);
-
-  std::vector<RowDotOp> ops;
-  for (const int index : own_pieces_) {
-    const Piece& piece = plan_.shards.pieces[index];
-    if (!plan_.shards.tensors[piece.tensor].trainable) continue;
-    const Elements gradient = elements_of(gradients_.gradient(index));
-    ops.push_back({piece.rows, plan_.parameters[piece.tensor].cols, gradient, gradient.data,
-                   table.data_ptr<std::int64_t>() + std::int64_t{piece.tensor} * kWidth, nullptr});
+    ops.push_back({master.numel(), master.size(1), master.data_ptr<float>(),
+                   elements_of(weights_.rows(index)),
+                   found->second.const_data_ptr<float>() + piece.first_row, scale});
   }
   context_.kernels.run(ops);
-
-  const at::Tensor totals = context_.comm.sum(table);
-  std::vector<bool> active(plan_.parameters.size());
-  double squares = 0;
-  for (int index = 0; index < std::ssize(plan_.parameters); ++index) {
-    const auto* words = totals.const_data_ptr<std::int64_t>() + std::int64_t{index} * kWidth;
-    active[index] = words[exact_sum::kWords] > 0;
-    const double square = gradient_squares_[index] = exact_sum::value(words) / (divisor * divisor);
-    if (std::isnan(square)) report.non_finite.push_back(index);
-    squares += square;
-  }
-  report.grad_norm = std::sqrt(squares);
-  if (plan_.settings.optimizer.max_grad_norm > 0 && report.non_finite.empty()) {
-    report.clip_factor =
-        std::min(1.0, plan_.settings.optimizer.max_grad_norm / (report.grad_norm + 1e-6));
-  }
-  return active;
 }
 
 void Session::update_adam(const std::vector<bool>& active, double group_lr,
-                          double gradient_factor) {
+                          const GradientScale* scale) {
   const AdamSettings& adam = plan_.settings.optimizer.adam;
   std::vector<AdamOp> ops;
   for (const int index : own_pieces_) {
@@ -377,7 +386,7 @@ void Session::update_adam(const std::vector<bool>& active, double group_lr,
         .variance = own.variance.data_ptr<float>(),
         .master = own.master.data_ptr<float>(),
         .weight = elements_of(weights_.rows(index)),
-        .gradient_factor = static_cast<float>(gradient_factor),
+        .scale = scale,
         .beta1 = static_cast<float>(adam.beta1),
         .beta2 = static_cast<float>(adam.beta2),
         .one_less_beta1 = static_cast<float>(1 - adam.beta1),

@@ -31,9 +31,12 @@ struct Tuning {
 struct StepExtras {
   // The sum of the lanes is divided by this, before anything else.
   double gradient_divisor = 1;
-  // By parameter: an FP32 factor for each row, applied after the update and before publishing.
+  // By parameter: an FP32 factor for each row, on the device, applied after the update and before
+  // publishing.
   std::map<int, at::Tensor> row_factors;
   bool measure = false;
+  // Called once the whole update is in the device's queue, before the step's one wait for it.
+  std::function<void()> while_device_works;
 };
 
 // The same on every rank, but for the time.
@@ -67,9 +70,11 @@ class Session {
   using Values = std::function<at::Tensor(int parameter, std::int64_t first, std::int64_t count)>;
 
   // `weights` are the model's tensors, whole and contiguous on one device, all FP32 or all BF16.
-  // The session writes them. `comm` outlives it. Throws kInvalid for a bad argument.
+  // The session writes them. Weights that share a storage are read by the same stages. `host` joins
+  // the same ranks without the device, and spares a step on GPUs one wait. The communicators
+  // outlive the session. Throws kInvalid for a bad argument.
   Session(const std::vector<ParameterSpec>& specs, const SessionSettings& settings,
-          Communicator& comm, std::span<const at::Tensor> weights);
+          Communicator& comm, std::span<const at::Tensor> weights, Communicator* host = nullptr);
   // For the weights that `settings.holdings` describes. It does not communicate.
   Session(const std::vector<ParameterSpec>& specs, const SessionSettings& settings,
           Communicator& comm, at::Device device);
@@ -92,6 +97,8 @@ class Session {
   // A copy of this rank's share, on `device` if that is given; frozen rows may then be views.
   // Where the holdings are a partition, it has every row of which this rank holds a part.
   [[nodiscard]] SavedState save(std::optional<at::Device> device = {}) const;
+  // The same on the CPU, for a job's checkpoint. From a GPU its tensors share pinned blocks.
+  [[nodiscard]] SavedState snapshot() const;
   // With holdings: all ranks' shares on the CPU, for rank `to` or for all. The others get nothing.
   [[nodiscard]] SavedState gather(std::optional<int> to) const;
 
@@ -123,11 +130,16 @@ class Session {
   [[nodiscard]] std::int64_t own_state_bytes() const;
 
  private:
-  Session(SessionPlan plan, Communicator& comm, std::span<const at::Tensor> weights,
-          std::optional<at::Device> device);
+  Session(SessionPlan plan, Communicator& comm, Communicator& host,
+          std::span<const at::Tensor> weights, std::optional<at::Device> device);
 
-  // Fills in the norm, the clip factor and `non_finite`; returns which parameters have a gradient.
-  std::vector<bool> measure_gradients(double divisor, StepReport& report);
+  // Collective. By parameter: whether any rank has a gradient for it.
+  [[nodiscard]] std::vector<bool> find_active() const;
+  void count_updates(const std::vector<bool>& active, int more);
+  // Collective, and the host's one wait for the device. Takes MuonUpdate's flags, and returns the
+  // parameters that any rank has flagged.
+  [[nodiscard]] std::vector<int> wait_for_collapsed(const at::Tensor& flags) const;
+  [[nodiscard]] SavedState with_shared_state(std::vector<StateRows> rows) const;
   void check_fit(const std::vector<Carried>& carried, const RowIndex& rows, bool is_fork) const;
   void set_masters(const Values& values);
   void publish_masters();
@@ -135,9 +147,10 @@ class Session {
   void follow_held_weights();
   void release_held_weights();
   void borrow_cut_rows();
-  void scale_rows(const std::map<int, at::Tensor>& factors, const std::vector<bool>& active);
-  void update_adam(const std::vector<bool>& active, double group_lr, double gradient_factor);
-  void update_average(double decay);
+  void scale_rows(const std::map<int, at::Tensor>& factors, const std::vector<bool>& active,
+                  const GradientScale* scale);
+  void update_adam(const std::vector<bool>& active, double group_lr, const GradientScale* scale);
+  void update_average(double decay, const GradientScale* scale);
   void publish_early(std::span<const int> pieces, const std::vector<bool>& active,
                      const StepExtras& extras);
 
@@ -146,8 +159,6 @@ class Session {
   std::vector<int> own_pieces_;
   // Of all ranks.
   std::vector<int> adam_pieces_;
-  // By parameter, of the last step.
-  std::vector<double> gradient_squares_;
   OptimizerState state_;
   // There are either the first two or the third.
   std::unique_ptr<GradientReducer> reducer_;

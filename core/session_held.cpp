@@ -11,7 +11,7 @@ namespace muond {
 
 Session::Session(const std::vector<ParameterSpec>& specs, const SessionSettings& settings,
                  Communicator& comm, at::Device device)
-    : Session(SessionPlan(specs, settings, comm.world_size()), comm, {}, device) {
+    : Session(SessionPlan(specs, settings, comm.world_size()), comm, comm, {}, device) {
   release_held_weights();
   std::vector<bool> keeps_master;
   keeps_master.reserve(specs.size());

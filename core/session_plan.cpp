@@ -127,7 +127,7 @@ std::vector<RankCost> SessionPlan::costs(at::ScalarType weight_type, bool measur
   const ByRank kept = WeightPublisher::costs(
       shards, settings.residence.weights, static_cast<std::int64_t>(c10::elementSize(weight_type)),
       on_host, gathers, traffic);
-  const ByRank probe = StepProbe::bytes(shards, settings.hardware == NsHardware::kGpu, on_host);
+  const ByRank probe = StepProbe::bytes(shards, on_host);
   const std::vector<MuonUpdate::Cost> muon =
       MuonUpdate::costs(settings.optimizer, settings.hardware, shards, overlaps_update(), traffic);
 

@@ -26,6 +26,8 @@ struct SessionSettings {
   NsHardware hardware = NsHardware::kCpuFp32;
   Layout layout = Layout::kOwner;
   Residence residence;
+  // See NsMethod::mirrors.
+  bool mirrors_symmetric_results = true;
   // Each replaces the plan's own choice. PlanOptions gives their meanings; rows are counts by rank.
   std::map<int, std::vector<std::int64_t>> fixed_rows;
   std::optional<std::int64_t> batch_elements;

@@ -1,5 +1,6 @@
 # The decoder's operators need only the core, so they can be tested on a host with LibTorch alone.
-add_library(muond_ops STATIC decoder/attention.cpp decoder/ops.cpp decoder/products.cpp)
+add_library(muond_ops STATIC decoder/attention.cpp decoder/expert_ops.cpp
+  decoder/gpu_attention.cpp decoder/joined.cpp decoder/ops.cpp decoder/products.cpp)
 target_link_libraries(muond_ops PUBLIC muond_optimizer PRIVATE OpenMP::OpenMP_CXX)
 if(NOT MUOND_SERVICE AND NOT MUOND_MODELS)
   return()
@@ -10,10 +11,12 @@ add_library(muond_models SHARED
   data/conversation_file.cpp data/conversations.cpp
   data/corpus.cpp data/input_file.cpp data/json_input.cpp data/patience.cpp data/safetensors.cpp
   data/sample_order.cpp data/tensor_dataset.cpp data/token_dataset.cpp data/token_file.cpp
-  decoder/decoder.cpp decoder/decoder_cost.cpp decoder/decoder_layout.cpp decoder/decoder_pass.cpp
+  decoder/decoder.cpp decoder/decoder_cost.cpp decoder/decoder_experts.cpp
+  decoder/decoder_layout.cpp decoder/decoder_pass.cpp
   decoder/language_workload.cpp decoder/pretrained.cpp decoder/random_start.cpp decoder/self_check.cpp
   python/interpreter.cpp python/python_workload.cpp
-  buffers.cpp exported_workload.cpp lane_runner.cpp replay_workload.cpp weights_file.cpp workload.cpp)
+  buffers.cpp exported_workload.cpp lane_runner.cpp replay_workload.cpp weight_storage.cpp
+  weights_file.cpp workload.cpp)
 target_link_libraries(muond_models
   PUBLIC muond_optimizer muond_base PRIVATE muond_ops nlohmann_json::nlohmann_json)
 target_precompile_headers(muond_models PRIVATE <ATen/core/Tensor.h> <fmt/format.h> <filesystem>)

@@ -4,6 +4,8 @@
 
 #include <cstring>
 
+#include "core/kernels/staging.h"
+
 namespace muond {
 namespace {
 
@@ -35,7 +37,7 @@ void Buffers::end_step(std::span<const Figures> own, std::int64_t first_micro_ba
     for (const auto& [buffer, left] : pass.buffers) {
       const Change change{pass.index - first_micro_batch, buffer};
       message.append(reinterpret_cast<const char*>(&change), sizeof change);
-      message += bytes_of(left.cpu().contiguous());
+      message += bytes_of(left.contiguous());
     }
   }
   // By buffer, and then by micro-batch.
@@ -48,18 +50,21 @@ void Buffers::end_step(std::span<const Figures> own, std::int64_t first_micro_ba
           at::empty(layout_.at(change.buffer).shape, layout_[change.buffer].type);
       at += sizeof change + bytes.copy(memory_of(left).data(), left.nbytes(), at + sizeof change);
       std::vector<at::Tensor>& terms = changed[change.buffer];
-      if (terms.empty()) terms.assign(micro_batches, values_[change.buffer].cpu());
+      terms.resize(micro_batches);
       terms.at(change.micro_batch) = left;
     }
   }
-  for (const auto& [buffer, terms] : changed) {
+  for (auto& [buffer, terms] : changed) {
+    for (at::Tensor& term : terms) {
+      if (!term.defined()) term = values_[buffer].cpu();
+    }
     at::Tensor result = terms.front();
     if (result.is_floating_point()) {
       result = result.to(at::kDouble);
       for (const at::Tensor& term : std::span(terms).subspan(1)) result = result.add(term);
       result = result.div(micro_batches);
     }
-    values_[buffer].copy_(result);
+    values_[buffer].copy_(send_to(values_[buffer].device(), result));
   }
 }
 

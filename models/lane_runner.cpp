@@ -161,6 +161,11 @@ std::vector<Figures> LaneRunner::train(std::int64_t first_micro_batch, const Ste
   return figures;
 }
 
+void LaneRunner::read_ahead(std::int64_t first_micro_batch) const {
+  if (const std::optional<int> lane = schedule_.lane_of(comm_.rank(), 0))
+    workload_.read_ahead(first_micro_batch + *lane);
+}
+
 Figures LaneRunner::rehearse(std::int64_t micro_batch, const StepState& step) {
   return go_forward(comm_.rank() == 0 ? &Workload::train : nullptr, micro_batch, step);
 }

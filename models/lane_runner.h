@@ -35,6 +35,9 @@ class LaneRunner {
   // this rank's micro-batches.
   [[nodiscard]] std::vector<Figures> train(std::int64_t first_micro_batch, const StepState& step);
 
+  // Lets the workload read this rank's first micro-batch of that step. It is not collective.
+  void read_ahead(std::int64_t first_micro_batch) const;
+
   // Runs that micro-batch forward on rank 0, as `train` would, and keeps nothing but its figures.
   [[nodiscard]] Figures rehearse(std::int64_t micro_batch, const StepState& step);
 

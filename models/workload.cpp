@@ -6,6 +6,7 @@
 
 #include "core/base/fail.h"
 #include "core/base/hash.h"
+#include "core/kernels/staging.h"
 
 namespace muond {
 
@@ -21,6 +22,12 @@ void Figures::log_loss_of(const std::string& source) {
   if (!source.empty()) scalars[source + "/loss"] = {loss.item<double>() / targets, targets};
 }
 
+void Figures::fetch_later() {
+  if (loss.defined()) loss = muond::fetch_later(loss);
+  for (auto& [name, note] : notes) note = muond::fetch_later(note);
+  for (auto& [number, values] : buffers) values = muond::fetch_later(values);
+}
+
 std::vector<std::vector<int>> Workload::stages() const {
   std::vector<int> all(parameters().size());
   std::iota(all.begin(), all.end(), 0);
@@ -29,10 +36,6 @@ std::vector<std::vector<int>> Workload::stages() const {
 
 Figures Workload::validate(Pass& /*pass*/) const {
   throw std::logic_error("this model has no validation batches");
-}
-
-at::Tensor send_to(at::Device device, const at::Tensor& values) {
-  return device.is_cpu() ? values : values.pin_memory().to(device, /*non_blocking=*/true);
 }
 
 void seed_dropout(at::Device device, std::uint64_t seed, std::int64_t micro_batch,

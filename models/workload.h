@@ -13,6 +13,9 @@
 namespace muond {
 
 class InputFile;
+namespace ops {
+struct SelfCheck;
+}
 
 // What all passes of a step share. In validation it is that of the step before.
 struct StepState {
@@ -64,7 +67,7 @@ struct Figures {
   double targets = 0;
   // The host's time in making the batch.
   double data_ms = 0;
-  // Whatever the workload's own `conclude` wants to see.
+  // Whatever the workload's own `row_factors` and `metrics` want to see.
   std::map<std::string, at::Tensor> notes;
   // What the model logged, by name: a mean, and the count of targets that it is over.
   std::map<std::string, std::pair<double, double>> scalars;
@@ -75,25 +78,28 @@ struct Figures {
 
   // Logs the loss as that of a mixture's source, unless `source` is empty.
   void log_loss_of(const std::string& source);
+  // Moves the tensors to the host, which may read them once it has waited for the device.
+  void fetch_later();
 };
 
 // A model together with its data. Every result is a pure function of its spec and the arguments,
 // never of the rank. It holds no weights, so making one allocates nothing of the model's size.
 class Workload {
  public:
-  // What a workload adds to a step. It is the same on all ranks.
-  struct Conclusion {
-    // By the name of a metric.
-    std::map<std::string, double> scalars;
-    // By parameter: a factor for each row, applied after the update.
-    std::map<int, at::Tensor> row_factors;
-  };
-
   virtual ~Workload() = default;
 
   [[nodiscard]] virtual const std::vector<ParameterSpec>& parameters() const = 0;
   // The parameters that each stage reads. Default: one stage, with all of them.
   [[nodiscard]] virtual std::vector<std::vector<int>> stages() const;
+
+  // Matrices of one stage that the model multiplies faster on this device if they lie one after the
+  // other, in this order.
+  [[nodiscard]] virtual std::vector<std::vector<int>> joined_parameters(
+      at::Device /*device*/) const {
+    return {};
+  }
+  // Adds the model's own kernels to the check.
+  virtual void check_kernels(ops::SelfCheck& /*check*/, at::ScalarType /*weight_type*/) const {}
 
   // Elements `first` to `first + count` of a parameter before training, as FP32 on the CPU.
   [[nodiscard]] virtual at::Tensor initial_values(int parameter, std::int64_t first,
@@ -127,10 +133,20 @@ class Workload {
 
   [[nodiscard]] virtual Figures train(Pass& pass) const = 0;
 
-  // Collective, between a step's passes and its update. `own` are the figures of this rank's
-  // passes.
-  [[nodiscard]] virtual Conclusion conclude(std::span<const Figures> /*own*/, bool /*is_measured*/,
-                                            Communicator& /*comm*/) const {
+  // The host has time, and `train` is likely to be asked for this micro-batch next.
+  virtual void read_ahead(std::int64_t /*micro_batch*/) const {}
+
+  // These two are collective, take the figures of this rank's passes in a step, and give the same
+  // on all ranks. The first comes before the update and does not wait for the device: by parameter,
+  // a factor for each row, applied after the update. The second comes after it: metrics, by name.
+  [[nodiscard]] virtual std::map<int, at::Tensor> row_factors(std::span<const Figures> /*passes*/,
+                                                              at::Device /*device*/,
+                                                              Communicator& /*device_comm*/) const {
+    return {};
+  }
+  [[nodiscard]] virtual std::map<std::string, double> metrics(std::span<const Figures> /*passes*/,
+                                                              bool /*is_measured*/,
+                                                              Communicator& /*host*/) const {
     return {};
   }
 
@@ -150,9 +166,6 @@ class Workload {
   // The products of one micro-batch's training pass, or 0 if they are not known.
   [[nodiscard]] virtual double flops(std::span<const at::Tensor> /*weights*/) const { return 0; }
 };
-
-// Copies a CPU tensor without waiting for the device.
-[[nodiscard]] at::Tensor send_to(at::Device device, const at::Tensor& values);
 
 // Makes the random numbers that follow, on `device`, a function of the other three arguments alone.
 void seed_dropout(at::Device device, std::uint64_t seed, std::int64_t micro_batch,

@@ -12,7 +12,7 @@ add_library(muond_worker STATIC
   checkpoint/export_config.cpp checkpoint/snapshot.cpp
   job/job_inputs.cpp job/job_settings.cpp job/job_workload.cpp
   train/build.cpp train/daemon_link.cpp train/engine.cpp train/environment.cpp train/event_file.cpp
-  train/evaluation.cpp
+  train/evaluation.cpp train/kernel_check.cpp
   train/failures.cpp train/health_watch.cpp train/journal.cpp train/peak_rate.cpp train/planner.cpp train/rate_notes.cpp
   train/side_files.cpp train/starting_point.cpp train/step_profile.cpp train/task_scalars.cpp
   train/training_loop.cpp train/user_signals.cpp

@@ -64,21 +64,18 @@ v1::HostReport probe() {
 
 v1::KernelReport check(const std::string& name) {
   const c10::Device device = name == "cuda" ? c10::Device(at::kCUDA, 0) : at::kCPU;
-  // With the kernels that a job takes by default.
   v1::Job job;
   job.mutable_resources()->set_threads_per_rank(1);
   prepare_process(job, device);
-  v1::KernelReport report;
-  const ops::SelfCheck in_use = ops::check_kernels(device);
-  report.set_results(in_use.count);
-  report.mutable_failed()->Assign(in_use.failed.begin(), in_use.failed.end());
-  if (device.is_cpu() || uses_trial_kernels().exchange(true)) return report;
-  try {
-    for (const std::string& what : ops::check_kernels(device).failed)
-      report.add_failed_on_trial(what);
-  } catch (const c10::Error& error) {
-    report.add_failed_on_trial(error.what_without_backtrace());
+  ops::SelfCheck found{device};
+  for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
+    found.check_decoder(type, {});
+    found.check_symmetric_matmul(type);
   }
+  if (device.is_cuda()) found.check_symmetric_matmul(at::kHalf);
+  v1::KernelReport report;
+  report.set_results(found.count);
+  report.mutable_failed()->Assign(found.failed.begin(), found.failed.end());
   return report;
 }
 

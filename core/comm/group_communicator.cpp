@@ -63,6 +63,13 @@ class GroupCommunicator final : public Communicator {
     return total.front().cpu();
   }
 
+  void sum_in_place(const at::Tensor& values) override {
+    const auto [backend, wire] = carrier();
+    if (wire != device_) return Communicator::sum_in_place(values);
+    std::vector<at::Tensor> total{values};
+    if (values.numel() > 0) backend->allreduce(total)->wait();
+  }
+
  private:
   struct Carrier {
     c10::intrusive_ptr<c10d::Backend> backend;

@@ -87,14 +87,18 @@ class NcclCommunicator final : public Communicator {
   at::Tensor sum(const at::Tensor& values) override {
     const at::Tensor total = values.to(stream_.device(), at::kLong, /*non_blocking=*/true,
                                        /*copy=*/true, at::MemoryFormat::Contiguous);
-    enqueue([&] {
-      void* words = bytes_of(total);
-      check(ncclAllReduce(words, words, total.numel(), ncclInt64, ncclSum, comm_, stream_));
-    });
-    finish_exchanges();
+    sum_in_place(total);
     // An abort also lets the stream finish. Waiting here tells that from a result.
     wait_until([&] { return stream_.query(); });
     return total.cpu();
+  }
+
+  void sum_in_place(const at::Tensor& values) override {
+    enqueue([&] {
+      void* words = bytes_of(values);
+      check(ncclAllReduce(words, words, values.numel(), ncclInt64, ncclSum, comm_, stream_));
+    });
+    finish_exchanges();
   }
 
  private:

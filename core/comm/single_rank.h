@@ -20,6 +20,7 @@ class SingleRank final : public Communicator {
   [[nodiscard]] at::Tensor sum(const at::Tensor& values) override {
     return values.to(at::kCPU, at::kLong, /*non_blocking=*/false, /*copy=*/true);
   }
+  void sum_in_place(const at::Tensor& /*values*/) override {}
 };
 
 }  // namespace muond

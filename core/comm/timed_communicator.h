@@ -39,6 +39,9 @@ class TimedCommunicator final : public Communicator {
     timer_.time([&] { total = inner_.sum(values); });
     return total;
   }
+  void sum_in_place(const at::Tensor& values) override {
+    timer_.time([&] { inner_.sum_in_place(values); });
+  }
 
  private:
   Communicator& inner_;

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 
 #include "core/kernels/cpu_product.h"
 #include "core/kernels/exact_sum.h"
@@ -40,6 +39,15 @@ MUOND_VECTORIZED void run_one(const MomentumOp& op) { run(op, VectorLoop{op.coun
 MUOND_VECTORIZED void run_one(const DivideOp& op) { run(op, VectorLoop{op.count}); }
 MUOND_VECTORIZED void run_one(const MuonOp& op) { run(op, VectorLoop{op.count}); }
 MUOND_VECTORIZED void run_one(const AdamOp& op) { run(op, VectorLoop{op.count}); }
+MUOND_VECTORIZED void run_one(const BlendOp& op) { run(op, VectorLoop{op.count}); }
+
+// The other ops are small, or their elements are not independent.
+template <typename Op>
+void run_one(const Op& op) {
+  run(op, [&](auto body) {
+    for (std::int64_t i = 0; i < op.count; ++i) body(i);
+  });
+}
 
 template <typename T>
 double row_dot(const T* a, const T* b, std::int64_t cols) {
@@ -71,9 +79,8 @@ MUOND_VECTORIZED void run_one(const RowDotOp& op) {
     }
   });
   if (op.exact_total == nullptr) return;
-  for (int word = 0; word < exact_sum::kWords; ++word) {
-    std::atomic_ref(op.exact_total[word]).fetch_add(total[word], std::memory_order_relaxed);
-  }
+  for (int word = 0; word < exact_sum::kWords; ++word)
+    exact_sum::add_atomically(op.exact_total + word, total[word]);
 }
 
 template <typename Op>
@@ -133,11 +140,9 @@ class CpuKernels final : public Kernels {
     return detect_hardware(at::kCPU) == NsHardware::kCpuBf16 ? name + " BF16" : name;
   }
 
-  void run(std::span<const MomentumOp> ops) const override { run_all(ops); }
-  void run(std::span<const DivideOp> ops) const override { run_all(ops); }
-  void run(std::span<const MuonOp> ops) const override { run_all(ops); }
-  void run(std::span<const AdamOp> ops) const override { run_all(ops); }
-  void run(std::span<const RowDotOp> ops) const override { run_all(ops); }
+  void run(const OpList& ops) const override {
+    std::visit([](auto list) { run_all(list); }, ops);
+  }
 
   void run(const RowOp& op) const override { ops::run_rows(op); }
 

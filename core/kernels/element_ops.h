@@ -7,6 +7,9 @@
 #include <cmath>
 #include <cstdint>
 
+#include "core/kernels/gradient_scale.h"
+#include "core/kernels/magma_op.h"
+
 // The optimizer's element-wise arithmetic, written once for the CPU and the GPU. Each op is one
 // pass over memory. It uses only operations that IEEE 754 rounds one way, and is compiled without
 // contraction, so an element's result depends on neither its place in a shard nor the processor.
@@ -37,7 +40,7 @@ struct MomentumOp {
   const float* gradient;
   float* momentum;
   Elements direction;
-  float gradient_factor;
+  const GradientScale* scale;
   // momentum = keep * momentum + take * gradient
   float keep;
   float take;
@@ -48,9 +51,11 @@ struct MomentumOp {
 
 template <typename Loop>
 C10_HOST_DEVICE void run(const MomentumOp op, Loop loop) {
+  if (!op.scale->is_finite) return;
+  const auto gradient_factor = static_cast<float>(op.scale->factor);
   with_pointer(op.direction, [=](auto* direction) {
     loop([=](std::int64_t i) {
-      const float gradient = op.gradient_factor * op.gradient[i];
+      const float gradient = gradient_factor * op.gradient[i];
       const float momentum = op.keep * op.momentum[i] + op.take * gradient;
       op.momentum[i] = momentum;
       direction[i] = op.from_gradient * gradient + op.from_momentum * momentum;
@@ -82,7 +87,10 @@ struct MuonOp {
   float* master;
   Elements weight;
   Elements update;
-  float step_size;
+  const GradientScale* scale;
+  double step_size;
+  // The matrix's score, whose damping multiplies the step size; or null.
+  const float* magma_score;
   float retained;  // 1 - lr * weight_decay
   bool cautious;
   // NorMuon's factor for each run of `neuron_size` elements; or null.
@@ -92,13 +100,16 @@ struct MuonOp {
 
 template <typename Loop>
 C10_HOST_DEVICE void run(const MuonOp op, Loop loop) {
+  if (!op.scale->is_finite) return;
+  const auto step_size = static_cast<float>(
+      op.step_size * (op.magma_score != nullptr ? magma_damping(*op.magma_score) : 1));
   const float retained_against = op.cautious ? 1.0F : op.retained;
   with_pointer(op.weight, [=](auto* weight) {
     with_pointer(op.update, [=](const auto* updates) {
       const auto apply = [=](std::int64_t i, float update) {
         const float old = op.master[i];
         const float retained = old * update >= 0 ? op.retained : retained_against;
-        const float master = old * retained - op.step_size * update;
+        const float master = old * retained - step_size * update;
         op.master[i] = master;
         weight[i] = master;
       };
@@ -121,7 +132,7 @@ struct AdamOp {
   float* variance;
   float* master;
   Elements weight;
-  float gradient_factor;
+  const GradientScale* scale;
   float beta1;
   float beta2;
   float one_less_beta1;
@@ -137,11 +148,13 @@ struct AdamOp {
 
 template <typename Loop>
 C10_HOST_DEVICE void run(const AdamOp op, Loop loop) {
+  if (!op.scale->is_finite) return;
+  const auto gradient_factor = static_cast<float>(op.scale->factor);
   const float retained_against = op.cautious ? 1.0F : op.retained;
   const float retained_at_zero = op.cautious_by_sign ? retained_against : op.retained;
   with_pointer(op.weight, [=](auto* weight) {
     loop([=](std::int64_t i) {
-      const float gradient = op.gradient_factor * op.gradient[i];
+      const float gradient = gradient_factor * op.gradient[i];
       const float old = op.master[i];
       const float mean = op.beta1 * op.mean[i] + op.one_less_beta1 * gradient;
       const float variance = op.beta2 * op.variance[i] + op.one_less_beta2 * gradient * gradient;
@@ -154,6 +167,41 @@ C10_HOST_DEVICE void run(const AdamOp op, Loop loop) {
       op.master[i] = master;
       weight[i] = master;
     });
+  });
+}
+
+// to = keep * to + take * from. With a `keep` of 0, `to` may hold anything before.
+struct BlendOp {
+  std::int64_t count;
+  float* to;
+  const float* from;
+  float keep;
+  float take;
+  const GradientScale* scale;
+};
+
+template <typename Loop>
+C10_HOST_DEVICE void run(const BlendOp op, Loop loop) {
+  if (!op.scale->is_finite) return;
+  if (op.keep == 0) return loop([=](std::int64_t i) { op.to[i] = op.take * op.from[i]; });
+  loop([=](std::int64_t i) { op.to[i] = op.keep * op.to[i] + op.take * op.from[i]; });
+}
+
+// Multiplies each row of a master by its factor, and stores the weight that the model reads.
+struct RowFactorOp {
+  std::int64_t count;
+  std::int64_t cols;
+  float* master;
+  Elements weight;
+  const float* factors;
+  const GradientScale* scale;
+};
+
+template <typename Loop>
+C10_HOST_DEVICE void run(const RowFactorOp op, Loop loop) {
+  if (!op.scale->is_finite) return;
+  with_pointer(op.weight, [=](auto* weight) {
+    loop([=](std::int64_t i) { weight[i] = op.master[i] *= op.factors[i / op.cols]; });
   });
 }
 

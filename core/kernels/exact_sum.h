@@ -2,10 +2,10 @@
 
 #include <c10/macros/Macros.h>
 
+#include <atomic>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
-#include <limits>
 
 // A sum held as a wide fixed-point number. Adding to it rounds nothing, so the result is the same
 // in any order, and sums from different ranks or GPU threads combine by integer addition.
@@ -46,16 +46,46 @@ C10_HOST_DEVICE void add(double term, AddToWord add_to_word) {
   add_to_word(digit + 2, sign * static_cast<std::int64_t>(rest >> kDigitBits));
 }
 
-inline void add_to(std::int64_t* words, double term) {
+C10_HOST_DEVICE inline void add_to(std::int64_t* words, double term) {
   add(term, [words](int word, std::int64_t amount) { words[word] += amount; });
 }
 
-// NaN if a term was not finite.
-[[nodiscard]] inline double value(const std::int64_t* words) {
-  if (words[kDigits] != 0) return std::numeric_limits<double>::quiet_NaN();
-  long double total = 0;
-  for (int digit = kDigits - 1; digit >= 0; --digit) total = total * 0x1p32L + words[digit];
-  return static_cast<double>(std::ldexp(total, kLowestBit));
+// For a word that several threads add to.
+C10_HOST_DEVICE inline void add_atomically(std::int64_t* word, std::int64_t amount) {
+  if (amount == 0) return;
+#ifdef __CUDA_ARCH__
+  atomicAdd(reinterpret_cast<unsigned long long*>(word), amount);
+#else
+  std::atomic_ref(*word).fetch_add(amount, std::memory_order_relaxed);
+#endif
+}
+
+// The nearest double, or NaN if a term was not finite.
+[[nodiscard]] C10_HOST_DEVICE inline double value(const std::int64_t* words) {
+  if (words[kDigits] != 0) return NAN;
+  std::int64_t carry = 0;
+  for (int digit = 0; digit < kDigits; ++digit) carry = (words[digit] + carry) >> kDigitBits;
+  const std::int64_t sign = carry < 0 ? -1 : 1;
+
+  // The magnitude's digits, above two zeros so that there are always three to round.
+  constexpr int kZeros = 2;
+  std::uint32_t digits[kZeros + kDigits + 1] = {};
+  int top = 0;
+  carry = 0;
+  for (int digit = 0; digit <= kDigits; ++digit, carry >>= kDigitBits) {
+    carry += sign * words[digit];
+    digits[kZeros + digit] = static_cast<std::uint32_t>(carry);
+    if (digits[kZeros + digit] != 0) top = kZeros + digit;
+  }
+  if (top == 0) return 0;
+
+  std::uint64_t leading = std::uint64_t{digits[top]} << kDigitBits | digits[top - 1];
+  std::uint32_t rest = digits[top - 2];
+  int exponent = (top - 1 - kZeros) * kDigitBits + kLowestBit;
+  for (; leading >> 63 == 0; rest <<= 1, --exponent) leading = leading << 1 | rest >> 31;
+  // Whatever lies below these 64 bits only breaks a tie.
+  for (int digit = 0; digit < top - 2; ++digit) rest |= digits[digit];
+  return static_cast<double>(sign) * ldexp(static_cast<double>(leading | (rest != 0)), exponent);
 }
 
 }  // namespace muond::exact_sum

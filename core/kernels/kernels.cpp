@@ -1,7 +1,6 @@
 #include "core/kernels/kernels.h"
 
 #include <ATen/Version.h>
-#include <c10/util/env.h>
 
 #include <algorithm>
 
@@ -18,11 +17,6 @@ NsHardware detect_hardware(c10::Device device) {
   if (has_bf16) return NsHardware::kCpuBf16;
 #endif
   return NsHardware::kCpuFp32;
-}
-
-std::atomic<bool>& uses_trial_kernels() {
-  static std::atomic<bool> is_on = c10::utils::get_env("MUOND_TRIAL_KERNELS") == "1";
-  return is_on;
 }
 
 const Kernels& kernels_for(at::Device device) {

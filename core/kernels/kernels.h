@@ -2,11 +2,9 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <atomic>
-#include <span>
 #include <string>
 
-#include "core/kernels/element_ops.h"
+#include "core/kernels/op_list.h"
 #include "core/kernels/row_ops.h"
 
 namespace muond {
@@ -39,11 +37,7 @@ class Kernels {
   // The GPU's model, or the CPU's maker and instruction set: what libraries choose their code by.
   [[nodiscard]] virtual std::string processor() const = 0;
 
-  virtual void run(std::span<const MomentumOp> ops) const = 0;
-  virtual void run(std::span<const DivideOp> ops) const = 0;
-  virtual void run(std::span<const MuonOp> ops) const = 0;
-  virtual void run(std::span<const AdamOp> ops) const = 0;
-  virtual void run(std::span<const RowDotOp> ops) const = 0;
+  virtual void run(const OpList& ops) const = 0;
   virtual void run(const RowOp& op) const = 0;
   virtual void multiply(const Product& product) const = 0;
 
@@ -51,10 +45,6 @@ class Kernels {
   // Multiplies a symmetric product's lower triangle as `panels` strips of rows, and mirrors it.
   void multiply_by_panels(const Product& product, int panels) const;
 };
-
-// Whether to use the GPU code that has not yet passed on a GPU; docs/gpus.md lists it. It starts as
-// true only if $MUOND_TRIAL_KERNELS is 1.
-[[nodiscard]] std::atomic<bool>& uses_trial_kernels();
 
 [[nodiscard]] const Kernels& cpu_kernels();
 // Throws kRefused for a GPU in a build without CUDA.

@@ -21,6 +21,7 @@ struct RotateOp {
   std::int64_t heads;
   std::int64_t half;
   const T* x;
+  std::int64_t x_stride;
   // [length, half]
   const float* cos;
   const float* sin;
@@ -32,9 +33,10 @@ template <typename T, typename Team>
 C10_HOST_DEVICE void run_row(const RotateOp<T> op, std::int64_t row, Team team) {
   const std::int64_t angles = row % op.length * op.half;
   team.each(op.heads, op.half, [=](std::int64_t head, std::int64_t i) {
-    const std::int64_t at = (row * op.heads + head) * 2 * op.half + i;
-    const float first = get(op.x + at);
-    const float second = get(op.x + at + op.half);
+    const std::int64_t in_row = head * 2 * op.half + i;
+    const std::int64_t at = row * op.heads * 2 * op.half + in_row;
+    const float first = get(op.x + row * op.x_stride + in_row);
+    const float second = get(op.x + row * op.x_stride + in_row + op.half);
     const float sin = op.direction * op.sin[angles + i];
     put(op.y + at, first * op.cos[angles + i] - second * sin);
     put(op.y + at + op.half, second * op.cos[angles + i] + first * sin);
@@ -46,6 +48,8 @@ template <typename T>
 struct SwigluOp {
   std::int64_t rows;
   std::int64_t cols;
+  // Of `gate` and `up`.
+  std::int64_t row_stride;
   const T* gate;
   const T* up;
   T* y;
@@ -54,8 +58,8 @@ struct SwigluOp {
 template <typename T, typename Team>
 C10_HOST_DEVICE void run_row(const SwigluOp<T> op, std::int64_t row, Team team) {
   team.each(1, op.cols, [=](std::int64_t, std::int64_t i) {
-    const std::int64_t at = row * op.cols + i;
-    put(op.y + at, get(op.gate + at) * sigmoid(get(op.gate + at)) * get(op.up + at));
+    const std::int64_t at = row * op.row_stride + i;
+    put(op.y + row * op.cols + i, get(op.gate + at) * sigmoid(get(op.gate + at)) * get(op.up + at));
   });
 }
 
@@ -64,6 +68,8 @@ template <typename T>
 struct SwigluBackwardOp {
   std::int64_t rows;
   std::int64_t cols;
+  // Of `gate` and `up`.
+  std::int64_t row_stride;
   T* gate;
   T* up;
   const T* y_gradient;
@@ -72,10 +78,10 @@ struct SwigluBackwardOp {
 template <typename T, typename Team>
 C10_HOST_DEVICE void run_row(const SwigluBackwardOp<T> op, std::int64_t row, Team team) {
   team.each(1, op.cols, [=](std::int64_t, std::int64_t i) {
-    const std::int64_t at = row * op.cols + i;
+    const std::int64_t at = row * op.row_stride + i;
     const float gate = get(op.gate + at);
     const float open = sigmoid(gate);
-    const float passed = get(op.y_gradient + at) * open;
+    const float passed = get(op.y_gradient + row * op.cols + i) * open;
     put(op.gate + at, passed * get(op.up + at) * (1 + gate * (1 - open)));
     put(op.up + at, passed * gate);
   });

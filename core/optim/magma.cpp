@@ -1,57 +1,62 @@
 #include "core/optim/magma.h"
 
+#include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
-#include <cmath>
 
-#include "core/kernels/exact_sum.h"
+#include "core/kernels/staging.h"
 
 namespace muond {
 namespace {
 
-double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
-
-// Maps a cosine to [0, 1].
-double agreement(double cosine) {
-  return std::clamp((sigmoid(cosine / 2) - sigmoid(-0.5)) / (sigmoid(0.5) - sigmoid(-0.5)), 0.0,
-                    1.0);
+float& score_of(const StepContext& context, const Matrix& matrix) {
+  return context.state.shared[matrix.tensor].magma_scores[matrix.index_in_tensor];
 }
 
 }  // namespace
 
-void update_magma_scores(const StepContext& context, std::span<const int> matrices,
-                         std::span<const MuonPiece> pieces, double gradient_factor) {
-  constexpr int kSums = 3;  // M.G, M.M and G.G
-  const at::Tensor sums = at::zeros({std::ssize(matrices), kSums, exact_sum::kWords},
-                                    at::device(context.device).dtype(at::kLong));
-  const auto words = [](const at::Tensor& table, std::int64_t slot, int sum) {
-    return table.data_ptr<std::int64_t>() + (slot * kSums + sum) * exact_sum::kWords;
+MagmaScores::MagmaScores(const StepContext& context) : context_(context) {
+  std::vector<float> scores;
+  scores.reserve(context.plan.matrices.size());
+  for (const Matrix& matrix : context.plan.matrices) scores.push_back(score_of(context, matrix));
+  scores_ = send_to(context.device, at::tensor(scores));
+}
+
+void MagmaScores::update(std::span<const int> matrices, std::span<const MuonPiece> pieces,
+                         const GradientScale* scale) const {
+  const at::Tensor sums = at::zeros({std::ssize(matrices), MagmaOp::kSums, exact_sum::kWords},
+                                    scores_.options().dtype(at::kLong));
+  const auto words = [&](int matrix, int sum) {
+    const std::int64_t slot = std::ranges::lower_bound(matrices, matrix) - matrices.begin();
+    return sums.data_ptr<std::int64_t>() + (slot * MagmaOp::kSums + sum) * exact_sum::kWords;
   };
 
-  std::vector<RowDotOp> ops;
-  for (const MuonPiece& own : pieces) {
-    const Piece& piece = context.plan.pieces[own.index];
-    const std::int64_t slot = std::ranges::lower_bound(matrices, piece.matrix) - matrices.begin();
-    const std::int64_t cols = context.plan.matrices[piece.matrix].cols;
-    const Elements m = elements_of(context.state.pieces[own.index].momentum);
-    const Elements g = elements_of(context.gradients.gradient(own.index));
-    ops.push_back({piece.rows, cols, m, g.data, words(sums, slot, 0), nullptr});
-    ops.push_back({piece.rows, cols, m, m.data, words(sums, slot, 1), nullptr});
-    ops.push_back({piece.rows, cols, g, g.data, words(sums, slot, 2), nullptr});
+  std::vector<RowDotOp> dots;
+  for (const MuonPiece& rows : pieces) {
+    const Piece& piece = context_.plan.pieces[rows.index];
+    const std::int64_t cols = context_.plan.matrices[piece.matrix].cols;
+    const Elements m = elements_of(context_.state.pieces[rows.index].momentum);
+    const Elements g = elements_of(context_.gradients.gradient(rows.index));
+    dots.push_back({piece.rows, cols, m, g.data, words(piece.matrix, 0), nullptr});
+    dots.push_back({piece.rows, cols, m, m.data, words(piece.matrix, 1), nullptr});
+    dots.push_back({piece.rows, cols, g, g.data, words(piece.matrix, 2), nullptr});
   }
-  context.kernels.run(ops);
+  context_.kernels.run(dots);
+  context_.comm.sum_in_place(sums);
 
-  const at::Tensor totals = context.comm.sum(sums);
-  for (std::int64_t slot = 0; slot < std::ssize(matrices); ++slot) {
-    const auto total = [&](int sum) { return exact_sum::value(words(totals, slot, sum)); };
-    const double lengths = gradient_factor * std::sqrt(total(1)) * std::sqrt(total(2));
-    const double cosine =
-        std::clamp(gradient_factor * total(0) / std::max(lengths, 1e-12), -1.0, 1.0);
-    const Matrix& matrix = context.plan.matrices[matrices[slot]];
-    float& score = context.state.shared[matrix.tensor].magma_scores[matrix.index_in_tensor];
-    score = static_cast<float>(0.9 * score + 0.1 * agreement(cosine));
-  }
+  std::vector<MagmaOp> ops;
+  for (const int matrix : matrices)
+    ops.push_back({words(matrix, 0), scale, scores_.data_ptr<float>() + matrix});
+  context_.kernels.run(ops);
+}
+
+void MagmaScores::fetch() { scores_ = fetch_later(scores_); }
+
+void MagmaScores::store() const {
+  for (const auto* score = scores_.const_data_ptr<float>();
+       const Matrix& matrix : context_.plan.matrices)
+    score_of(context_, matrix) = *score++;
 }
 
 }  // namespace muond

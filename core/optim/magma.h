@@ -4,14 +4,32 @@
 
 #include "core/optim/step_context.h"
 
-// DeePMD-kit's Magma: a matrix whose gradient disagrees with its momentum takes smaller steps.
 namespace muond {
 
-// Collective. Updates the scores of `matrices` (sorted) from the new momentum. `pieces` are this
-// rank's parts of them, and `gradient_factor` the factor on the gradients.
-void update_magma_scores(const StepContext& context, std::span<const int> matrices,
-                         std::span<const MuonPiece> pieces, double gradient_factor);
+// DeePMD-kit's Magma: a matrix whose gradient disagrees with its momentum takes smaller steps. This
+// is one step's copy of the state's scores, on the device.
+class MagmaScores {
+ public:
+  explicit MagmaScores(const StepContext& context);
 
-[[nodiscard]] inline double magma_damping(float score) { return 0.1 + 0.9 * score; }
+  // Collective. Updates the scores of `matrices` (sorted) from the new momentum. `pieces` are this
+  // rank's parts of them.
+  void update(std::span<const int> matrices, std::span<const MuonPiece> pieces,
+              const GradientScale* scale) const;
+
+  [[nodiscard]] const float* on_device(int matrix) const {
+    return scores_.const_data_ptr<float>() + matrix;
+  }
+
+  // After the last update, starts their way back to the host.
+  void fetch();
+  // Once the host has waited for the device, puts them into the state.
+  void store() const;
+
+ private:
+  const StepContext& context_;
+  // By the plan's matrix.
+  at::Tensor scores_;
+};
 
 }  // namespace muond

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 
-#include "core/optim/magma.h"
 #include "core/optim/newton_schulz.h"
 #include "core/optim/normuon.h"
 #include "core/sharding/arena.h"
@@ -83,7 +82,7 @@ BufferLayout lay_out_buffer(const StepContext& context, NsHardware hardware, boo
 
 }  // namespace
 
-MuonUpdate::MuonUpdate(const StepContext& context, NsHardware hardware, bool overlaps)
+MuonUpdate::MuonUpdate(const StepContext& context, NsHardware hardware, bool overlaps, bool mirrors)
     : context_(context),
       overlaps_(overlaps),
       norms_(at::zeros({std::ssize(context.plan.matrices)},
@@ -100,7 +99,8 @@ MuonUpdate::MuonUpdate(const StepContext& context, NsHardware hardware, bool ove
     Wave& wave = waves_.emplace_back();
     for (const int index : batches) {
       const Batch& batch = plan.batches[index];
-      const NsMethod& method = layout.methods[index];
+      NsMethod& method = layout.methods[index];
+      method.mirrors = mirrors;
       const std::int64_t first_place = next_place;
       for (const int matrix : batch.matrices) {
         wave.matrices.push_back(matrix);
@@ -174,11 +174,12 @@ std::vector<MuonUpdate::Cost> MuonUpdate::costs(const OptimizerSettings& setting
   return costs;
 }
 
-at::Tensor MuonUpdate::run(const std::vector<bool>& active, double lr, double gradient_factor,
+at::Tensor MuonUpdate::run(const std::vector<bool>& active, double lr, const GradientScale* scale,
                            StepProbe* probe, const Applied& applied) {
   const ShardPlan& plan = context_.plan;
   timer_.reset();
   norms_.zero_();
+  if (context_.settings.muon.magma) magma_.emplace(context_);
   std::vector<Turn> turns;
   for (const Wave& wave : waves_) {
     Turn& turn = turns.emplace_back(Turn{&wave, wave.matrices, wave.pieces});
@@ -193,9 +194,8 @@ at::Tensor MuonUpdate::run(const std::vector<bool>& active, double lr, double gr
   const std::int64_t lag = overlaps_ ? 1 : 0;
   for (std::int64_t place = -lag; place < std::ssize(turns) + lag; ++place) {
     if (Turn* next = turn_at(place + lag)) {
-      update_momentum(next->pieces, gradient_factor);
-      if (context_.settings.muon.magma)
-        update_magma_scores(context_, next->matrices, next->pieces, gradient_factor);
+      update_momentum(next->pieces, scale);
+      if (magma_) magma_->update(next->matrices, next->pieces, scale);
       send_rows(*next, active, /*returns=*/false);
     }
     if (Turn* now = turn_at(place)) {
@@ -205,12 +205,19 @@ at::Tensor MuonUpdate::run(const std::vector<bool>& active, double lr, double gr
     }
     if (Turn* last = turn_at(place - lag)) {
       last->exchange.finish(context_.comm);
-      apply(last->matrices, last->pieces, lr);
+      apply(last->matrices, last->pieces, lr, scale);
       applied(last->wave->all_pieces);
     }
   }
+  if (magma_) magma_->fetch();
   const at::Tensor norms = norms_.index_select(0, place_in_norms_);
   return norms.gt(0).logical_and_(norms.lt(context_.settings.muon.eps)).to(at::kLong);
+}
+
+double MuonUpdate::finish() {
+  if (magma_) magma_->store();
+  magma_.reset();
+  return timer_.milliseconds();
 }
 
 void MuonUpdate::send_rows(Turn& turn, const std::vector<bool>& active, bool returns) const {
@@ -223,7 +230,8 @@ void MuonUpdate::send_rows(Turn& turn, const std::vector<bool>& active, bool ret
   turn.exchange.begin(context_.comm);
 }
 
-void MuonUpdate::update_momentum(std::span<const MuonPiece> pieces, double gradient_factor) const {
+void MuonUpdate::update_momentum(std::span<const MuonPiece> pieces,
+                                 const GradientScale* scale) const {
   const MuonSettings& muon = context_.settings.muon;
   std::vector<MomentumOp> ops;
   for (const MuonPiece& own : pieces) {
@@ -236,7 +244,7 @@ void MuonUpdate::update_momentum(std::span<const MuonPiece> pieces, double gradi
         .gradient = context_.gradients.gradient(own.index).const_data_ptr<float>(),
         .momentum = context_.state.pieces[own.index].momentum.data_ptr<float>(),
         .direction = elements_of(own.direction),
-        .gradient_factor = static_cast<float>(gradient_factor),
+        .scale = scale,
         .keep = static_cast<float>(momentum),
         .take = static_cast<float>(update == 1 ? weight : weight * (1 - muon.dampening)),
         .from_gradient = static_cast<float>(muon.nesterov ? weight : 0),
@@ -264,11 +272,11 @@ void MuonUpdate::orthogonalize_wave(const Wave& wave, const std::vector<bool>& a
 }
 
 void MuonUpdate::apply(std::span<const int> matrices, std::span<const MuonPiece> pieces,
-                       double group_lr) const {
+                       double group_lr, const GradientScale* scale) const {
   const MuonSettings& muon = context_.settings.muon;
   std::vector<at::Tensor> neuron_scales;
   if (muon.normuon_beta2)
-    neuron_scales = normuon_scales(context_, *muon.normuon_beta2, matrices, pieces);
+    neuron_scales = normuon_scales(context_, *muon.normuon_beta2, matrices, pieces, scale);
 
   std::vector<MuonOp> ops;
   for (std::size_t i = 0; i < pieces.size(); ++i) {
@@ -276,15 +284,14 @@ void MuonUpdate::apply(std::span<const int> matrices, std::span<const MuonPiece>
     const Matrix& matrix = context_.plan.matrices[context_.plan.pieces[index].matrix];
     const Parameter& parameter = context_.parameters[matrix.tensor];
     const double lr = group_lr * parameter.lr_scale;
-    const std::vector<float>& scores = context_.state.shared[matrix.tensor].magma_scores;
-    const double damping = muon.magma ? magma_damping(scores[matrix.index_in_tensor]) : 1;
     ops.push_back({
         .count = pieces[i].update.numel(),
         .master = context_.state.pieces[index].master.data_ptr<float>(),
         .weight = elements_of(context_.weights.rows(index)),
         .update = elements_of(pieces[i].update),
-        .step_size =
-            static_cast<float>(lr * update_scale(muon, matrix.rows, matrix.cols) * damping),
+        .scale = scale,
+        .step_size = lr * update_scale(muon, matrix.rows, matrix.cols),
+        .magma_score = magma_ ? magma_->on_device(context_.plan.pieces[index].matrix) : nullptr,
         .retained = static_cast<float>(1 - lr * parameter.weight_decay.value_or(muon.weight_decay)),
         .cautious = context_.settings.cautious_weight_decay,
         .neuron_scale = neuron_scales.empty() ? nullptr : neuron_scales[i].const_data_ptr<float>(),

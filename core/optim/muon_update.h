@@ -5,6 +5,7 @@
 
 #include "core/comm/exchange.h"
 #include "core/kernels/device_timer.h"
+#include "core/optim/magma.h"
 #include "core/optim/ns_method.h"
 #include "core/optim/step_probe.h"
 
@@ -16,8 +17,8 @@ namespace muond {
 class MuonUpdate {
  public:
   // With `overlaps`, the waves are smaller and three are under way: one's rows arrive and another's
-  // return while the one between them is orthogonalized.
-  MuonUpdate(const StepContext& context, NsHardware hardware, bool overlaps);
+  // return while the one between them is orthogonalized. `mirrors` is NsMethod's.
+  MuonUpdate(const StepContext& context, NsHardware hardware, bool overlaps, bool mirrors);
 
   struct Cost {
     // The buffer, which lasts, and the workspace of the rank's largest batch.
@@ -34,14 +35,16 @@ class MuonUpdate {
   // Gets pieces of all ranks once this rank has updated its own among them.
   using Applied = std::function<void(std::span<const int>)>;
 
-  // Collective. Updates the parameters marked `active`, whose update counts are already raised.
-  // Returns by matrix, as int64 on the device, 1 where this rank found a direction that is not zero
-  // but smaller than the normaliser's epsilon. `probe` may be null.
-  [[nodiscard]] at::Tensor run(const std::vector<bool>& active, double lr, double gradient_factor,
-                               StepProbe* probe, const Applied& applied);
+  // Collective, and it does not wait for the device. Updates the parameters marked `active`, whose
+  // update counts are already raised. Returns by matrix, as int64 on the device, 1 where this rank
+  // found a direction that is not zero but smaller than the normaliser's epsilon. `probe` may be
+  // null.
+  [[nodiscard]] at::Tensor run(const std::vector<bool>& active, double lr,
+                               const GradientScale* scale, StepProbe* probe,
+                               const Applied& applied);
 
-  // The time in the last run's iterations. Call it once the device has finished them.
-  [[nodiscard]] double newton_schulz_ms() const { return timer_.milliseconds(); }
+  // Ends a run, once the host has waited for the device. Returns the time in its iterations, in ms.
+  double finish();
 
  private:
   struct OwnBatch {
@@ -74,11 +77,11 @@ class MuonUpdate {
     Exchange exchange;
   };
 
-  void update_momentum(std::span<const MuonPiece> pieces, double gradient_factor) const;
+  void update_momentum(std::span<const MuonPiece> pieces, const GradientScale* scale) const;
   void send_rows(Turn& turn, const std::vector<bool>& active, bool returns) const;
   void orthogonalize_wave(const Wave& wave, const std::vector<bool>& active, StepProbe* probe);
-  void apply(std::span<const int> matrices, std::span<const MuonPiece> pieces,
-             double group_lr) const;
+  void apply(std::span<const int> matrices, std::span<const MuonPiece> pieces, double group_lr,
+             const GradientScale* scale) const;
 
   StepContext context_;
   bool overlaps_;
@@ -86,6 +89,8 @@ class MuonUpdate {
   // Each direction's norm, in batch order, and each matrix's place in that order.
   at::Tensor norms_;
   at::Tensor place_in_norms_;
+  // Between `run` and `finish`.
+  std::optional<MagmaScores> magma_;
   DeviceTimer timer_;
 };
 

@@ -82,7 +82,7 @@ class Iteration {
   [[nodiscard]] at::Tensor symmetric(const at::Tensor& a, const at::Tensor& b, double alpha,
                                      const at::Tensor& addend, double beta) const {
     at::Tensor out = at::empty({a.size(0), a.size(1), a.size(1)}, a.options());
-    multiply({out, a, b, alpha, addend, beta, /*symmetric=*/true});
+    multiply({out, a, b, alpha, addend, beta, /*symmetric=*/method_.mirrors});
     return out;
   }
 
@@ -106,7 +106,7 @@ at::Tensor norms_of(const at::Tensor& matrices) {
       at::empty({matrices.size(0), matrices.size(1)}, matrices.options().dtype(at::kDouble));
   const RowDotOp op{squares.numel(),     matrices.size(2), elements_of(matrices),
                     matrices.data_ptr(), nullptr,          squares.data_ptr<double>()};
-  kernels_for(matrices.device()).run({&op, 1});
+  kernels_for(matrices.device()).run(std::array{op});
   return squares.sum(1).sqrt_();
 }
 

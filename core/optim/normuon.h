@@ -12,6 +12,7 @@ namespace muond {
 // `pieces` are this rank's parts. Returns for each piece an FP32 factor per neuron, on the device.
 [[nodiscard]] std::vector<at::Tensor> normuon_scales(const StepContext& context, double beta2,
                                                      std::span<const int> matrices,
-                                                     std::span<const MuonPiece> pieces);
+                                                     std::span<const MuonPiece> pieces,
+                                                     const GradientScale* scale);
 
 }  // namespace muond

@@ -22,6 +22,8 @@ struct NsMethod {
   c10::ScalarType work = c10::kFloat;
   // Whether a product and the sum that follows it are rounded once, not twice.
   bool fused = true;
+  // Whether a symmetric result may be computed as one triangle, and mirrored.
+  bool mirrors = true;
   // With N the matrix's norm, it is divided by `norm_factor * N + eps` or else by `max(N, eps)`.
   bool add_eps = false;
   double norm_factor = 1;

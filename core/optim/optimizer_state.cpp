@@ -45,7 +45,7 @@ OptimizerState allocate_state(const OptimizerSettings& settings,
       own.variance = zeros();
     } else if (settings.muon.normuon_beta2) {
       own.neuron_variance =
-          at::zeros({piece.rows, parameter.cols / neuron_size(parameter)}, at::kFloat);
+          at::zeros({piece.rows, parameter.cols / neuron_size(parameter)}, place.dtype(at::kFloat));
     }
   }
   return state;

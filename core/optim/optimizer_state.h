@@ -18,7 +18,7 @@ struct PieceState {
   at::Tensor master;
   at::Tensor momentum;         // Muon's momentum, or Adam's first moment.
   at::Tensor variance;         // Adam's second moment.
-  at::Tensor neuron_variance;  // NorMuon's mean squares, on the CPU.
+  at::Tensor neuron_variance;  // NorMuon's mean squares.
   at::Tensor average;          // Of the master, over the steps.
 };
 

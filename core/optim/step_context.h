@@ -9,12 +9,14 @@
 
 namespace muond {
 
-// What the parts of a Session work on. The session owns all of it but `comm`.
+// What the parts of a Session work on. The session owns all of it but the communicators.
 struct StepContext {
   const OptimizerSettings& settings;
   const std::vector<Parameter>& parameters;
   const ShardPlan& plan;
   Communicator& comm;
+  // The same ranks, for sums of numbers that are on the host. It may be `comm`.
+  Communicator& host;
   at::Device device;
   const Kernels& kernels;
   OptimizerState& state;

@@ -1,17 +1,15 @@
 #include "core/optim/step_probe.h"
 
-#include <ATen/ops/linalg_eigvalsh.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
+#include <ATen/record_function.h>
 
 #include <cmath>
 
-#include "core/kernels/exact_sum.h"
-#include "core/optim/magma.h"
+#include "core/kernels/staging.h"
 
 namespace muond {
 namespace {
-
-constexpr double kFixedPoint = 0x1p32;
 
 double mean_square_root(double squares, const Parameter& parameter) {
   return std::sqrt(squares /
@@ -20,74 +18,78 @@ double mean_square_root(double squares, const Parameter& parameter) {
 
 }  // namespace
 
-StepProbe::StepProbe(const StepContext& context)
-    : context_(context),
-      singular_values_(at::zeros({std::ssize(context.plan.matrices), 2}, at::kLong)) {
-  for (std::size_t index = 0; const PieceState& own : context.state.pieces) {
-    const bool is_measured =
-        own.master.defined() && context.plan.tensors[context.plan.pieces[index].tensor].trainable;
-    before_.push_back(is_measured ? own.master.clone() : at::Tensor());
-    ++index;
+StepProbe::StepProbe(const StepContext& context, const GradientScale* scale)
+    : context_(context), scale_(scale) {
+  for (int index = 0; index < std::ssize(context.plan.pieces); ++index) {
+    const at::Tensor& master = context.state.pieces[index].master;
+    if (!master.defined() || !context.plan.tensors[context.plan.pieces[index].tensor].trainable)
+      continue;
+    const bool is_offloaded = master.device() != context.device;
+    copies_[index] = at::empty(master.sizes(), master.options().pinned_memory(is_offloaded));
   }
+  blend_masters(0, 1);
 }
 
-ByRank StepProbe::bytes(const ShardPlan& plan, bool on_gpu, bool masters_on_host) {
-  ByRank scratch(plan.world_size);
-  for (const Matrix& matrix : plan.matrices) {
-    const std::int64_t side = std::min(matrix.rows, matrix.cols);
-    // The Gram matrix and the eigensolver's copy. On a GPU they are FP64, beside a workspace.
-    const std::int64_t floats = matrix.rows * matrix.cols + (on_gpu ? 9 : 2) * side * side;
-    std::int64_t& own = scratch[plan.batches[matrix.batch].rank];
-    own = std::max(own, floats * kFloatBytes);
-  }
-  for (const Piece& piece : plan.pieces) {
-    scratch[piece.rank] =
-        std::max(scratch[piece.rank],
-                 (masters_on_host ? 3 : 1) * plan.trained_elements(piece) * kFloatBytes);
+ByRank StepProbe::bytes(const ShardPlan& plan, bool masters_on_host) {
+  ByRank bytes(plan.world_size);
+  for (const Batch& batch : plan.batches) {
+    const Matrix& first = plan.matrices[batch.matrices.front()];
+    bytes[batch.rank] =
+        std::max(bytes[batch.rank],
+                 std::ssize(batch.matrices) * SingularRange::bytes(first.rows, first.cols));
   }
   for (const Piece& piece : plan.pieces)
-    scratch[piece.rank] += masters_on_host ? 0 : plan.trained_elements(piece) * kFloatBytes;
-  return scratch;
+    bytes[piece.rank] += masters_on_host ? 0 : plan.trained_elements(piece) * kFloatBytes;
+  return bytes;
+}
+
+void StepProbe::blend_masters(float keep, float take) const {
+  std::vector<BlendOp> ops;
+  ops.reserve(copies_.size());
+  for (const auto& [index, copy] : copies_) {
+    ops.push_back({copy.numel(), copy.data_ptr<float>(),
+                   context_.state.pieces[index].master.const_data_ptr<float>(), keep, take,
+                   scale_});
+  }
+  context_.kernels.run(ops);
 }
 
 void StepProbe::see_update(std::span<const int> matrices, const at::Tensor& orthogonalized) {
-  for (std::int64_t slot = 0; slot < std::ssize(matrices); ++slot) {
-    at::Tensor x = orthogonalized[slot].to(at::kFloat);
-    if (x.size(0) > x.size(1)) x = x.t();
-    // Coefficients of the user's own may diverge, which must not fail the eigensolver.
-    at::Tensor gram = x.mm(x.t()).nan_to_num_(1e12, 1e12, -1e12).clamp_(-1e12, 1e12);
-    // In FP32, cuSOLVER may not converge on eigenvalues as close together as these.
-    if (gram.is_cuda()) gram = gram.to(at::kDouble);
-    const at::Tensor values = at::linalg_eigvalsh(gram).cpu().to(at::kDouble).clamp_min(0).sqrt();
-    singular_values_[matrices[slot]][0].copy_(values[0].mul(kFixedPoint));
-    singular_values_[matrices[slot]][1].copy_(values[-1].mul(kFixedPoint));
+  RECORD_USER_SCOPE("singular_values");
+  ranges_.emplace_back(matrices, orthogonalized);
+}
+
+void StepProbe::see_masters() {
+  blend_masters(-1, 1);
+  const at::Tensor sums = at::zeros({std::ssize(context_.parameters), 2, exact_sum::kWords},
+                                    at::device(context_.device).dtype(at::kLong));
+  std::vector<RowDotOp> dots;
+  for (const auto& [index, change] : copies_) {
+    std::int64_t* words = sums[context_.plan.pieces[index].tensor].data_ptr<std::int64_t>();
+    for (const at::Tensor& x : {change, context_.state.pieces[index].master}) {
+      dots.push_back({x.size(0), x.size(1), elements_of(x), x.data_ptr(), words, nullptr});
+      words += exact_sum::kWords;
+    }
   }
+  context_.kernels.run(dots);
+  context_.comm.sum_in_place(sums);
+  squares_ = fetch_later(sums);
+}
+
+// One rank has each matrix, so an integer sum of their bits hands the values to all.
+at::Tensor StepProbe::singular_values() const {
+  const at::Tensor all = at::zeros({std::ssize(context_.plan.matrices), 2}, at::kDouble);
+  for (const auto& [matrices, range] : ranges_) {
+    const at::Tensor values = range.values();
+    for (std::int64_t slot = 0; const int matrix : matrices) all[matrix].copy_(values[slot++]);
+  }
+  return context_.host.sum(all.view(at::kLong)).view(at::kDouble);
 }
 
 std::vector<ParameterHealth> StepProbe::finish(const std::vector<bool>& active,
                                                std::span<const double> gradient_squares,
                                                double muon_lr, double adam_lr) const {
-  const ShardPlan& plan = context_.plan;
-  // Per parameter: the squares of the change, and of the weights.
-  const at::Tensor own_squares = at::zeros({std::ssize(active), 2, exact_sum::kWords},
-                                           at::device(context_.device).dtype(at::kLong));
-  for (std::size_t index = 0; index < before_.size(); ++index) {
-    if (!before_[index].defined()) continue;
-    const at::Tensor after = context_.state.pieces[index].master.to(context_.device);
-    const at::Tensor change = after.sub(before_[index].to(context_.device));
-    const auto squares_of = [&](const at::Tensor& x, int column) {
-      return RowDotOp{x.size(0),
-                      x.size(1),
-                      elements_of(x),
-                      x.data_ptr(),
-                      own_squares[plan.pieces[index].tensor][column].data_ptr<std::int64_t>(),
-                      nullptr};
-    };
-    context_.kernels.run(std::array{squares_of(change, 0), squares_of(after, 1)});
-  }
-  const at::Tensor squares = context_.comm.sum(own_squares);
-  const at::Tensor singular = context_.comm.sum(singular_values_).to(at::kDouble).div(kFixedPoint);
-
+  const at::Tensor singular = singular_values();
   std::vector<ParameterHealth> all;
   std::int64_t next_matrix = 0;
   for (int index = 0; const Parameter& parameter : context_.parameters) {
@@ -98,7 +100,7 @@ std::vector<ParameterHealth> StepProbe::finish(const std::vector<bool>& active,
     if (!active[tensor]) continue;
     const auto rms = [&](int column) {
       return mean_square_root(
-          exact_sum::value(squares[tensor][column].const_data_ptr<std::int64_t>()), parameter);
+          exact_sum::value(squares_[tensor][column].const_data_ptr<std::int64_t>()), parameter);
     };
     ParameterHealth& health = all.emplace_back(
         ParameterHealth{tensor, mean_square_root(gradient_squares[tensor], parameter), rms(0),

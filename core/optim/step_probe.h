@@ -1,8 +1,10 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <vector>
 
+#include "core/optim/singular_range.h"
 #include "core/optim/step_context.h"
 
 namespace muond {
@@ -19,29 +21,40 @@ struct ParameterHealth {
   std::optional<std::pair<double, double>> singular_values;
 };
 
-// Measures one step without changing it. While it lives it holds a copy of this rank's masters.
+// Measures one step without changing it, and without waiting for the device. While it lives it
+// holds a copy of this rank's masters.
 class StepProbe {
  public:
   // Make it before the update.
-  explicit StepProbe(const StepContext& context);
+  StepProbe(const StepContext& context, const GradientScale* scale);
 
   // What a probe holds on the weights' device, at its peak.
-  [[nodiscard]] static ByRank bytes(const ShardPlan& plan, bool on_gpu, bool masters_on_host);
+  [[nodiscard]] static ByRank bytes(const ShardPlan& plan, bool masters_on_host);
 
   // Takes in a batch of the plan's `matrices` that this rank has orthogonalized.
   void see_update(std::span<const int> matrices, const at::Tensor& orthogonalized);
+  // Collective, after the update.
+  void see_masters();
 
-  // Collective, after the update. Reports each parameter that is `active`.
+  // Collective, once the host has waited for the device. Reports each parameter that is `active`.
   [[nodiscard]] std::vector<ParameterHealth> finish(const std::vector<bool>& active,
                                                     std::span<const double> gradient_squares,
                                                     double muon_lr, double adam_lr) const;
 
  private:
+  // Each copy becomes `keep` times itself plus `take` times its master.
+  void blend_masters(float keep, float take) const;
+  // Collective. [matrices, 2], over all ranks.
+  [[nodiscard]] at::Tensor singular_values() const;
+
   StepContext context_;
-  // By piece.
-  std::vector<at::Tensor> before_;
-  // [matrices, 2] in fixed point, so that the communicator's integer sum can share them.
-  at::Tensor singular_values_;
+  const GradientScale* scale_;
+  // By the index of each of this rank's trained pieces.
+  std::map<int, at::Tensor> copies_;
+  // For each batch, its matrices.
+  std::vector<std::pair<std::span<const int>, SingularRange>> ranges_;
+  // By parameter, over all ranks: the exact sums of the change's squares, and of the weights'.
+  at::Tensor squares_;
 };
 
 }  // namespace muond

@@ -1,5 +1,6 @@
 #include "core/sharding/weight_publisher.h"
 
+#include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
@@ -26,6 +27,10 @@ WeightPublisher::WeightPublisher(const ShardPlan& plan, Communicator& comm,
       weights_(weights.begin(), weights.end()),
       rows_(plan.pieces.size()),
       is_sent_(plan.pieces.size()) {
+  for (const at::Tensor& weight : weights_) {
+    std::size_t& bytes = storage_bytes_[weight.storage().unsafeGetStorageImpl()];
+    bytes = std::max(bytes, weight.storage_offset() * weight.itemsize() + weight.nbytes());
+  }
   const int me = comm.rank();
   for (int index = 0; index < std::ssize(rows_); ++index) {
     const Piece& piece = plan.pieces[index];
@@ -161,14 +166,20 @@ void WeightPublisher::hold(std::span<const int> now, std::span<const int> next) 
 
 void WeightPublisher::begin_gather(std::span<const int> tensors) {
   std::vector<int> pieces;
+  std::vector<at::Tensor> places;
+  std::vector<at::Tensor> kept;
   for (const int tensor : tensors) {
     if (!held_.insert(tensor).second) continue;
-    resize_storage(weights_[tensor], weights_[tensor].nbytes());
+    if (const c10::Storage& storage = weights_[tensor].storage(); storage.nbytes() == 0)
+      resize_storage(weights_[tensor], storage_bytes_.at(storage.unsafeGetStorageImpl()));
     for (const int piece : plan_.pieces_of(tensor)) {
-      if (rows_[piece].defined()) place_in_weights(piece).copy_(rows_[piece]);
       pieces.push_back(piece);
+      if (!rows_[piece].defined()) continue;
+      places.push_back(place_in_weights(piece));
+      kept.push_back(rows_[piece]);
     }
   }
+  if (!kept.empty()) at::_foreach_copy_(places, kept);
   begin(pieces, /*crosses=*/copies_ == Copies::kOne, /*spreads=*/true);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <set>
 #include <span>
 #include <vector>
@@ -59,6 +60,8 @@ class WeightPublisher final : public WeightRows {
   Communicator& comm_;
   Copies copies_;
   std::vector<at::Tensor> weights_;
+  // The size of each of their storages while it is held. Several weights may share one.
+  std::map<const c10::StorageImpl*, std::size_t> storage_bytes_;
   std::vector<at::Tensor> rows_;
   std::vector<Flight> flights_;
   // By piece, since the last `publish`.

@@ -148,7 +148,17 @@ TokenBatch TokenDataset::read(std::span<const std::pair<const Part*, std::int64_
   return batch;
 }
 
+void TokenDataset::read_ahead(std::int64_t index) const {
+  try {
+    ahead_.emplace(index, training_batch(index));
+  } catch (const Error&) {
+    ahead_.reset();
+  }
+}
+
 TokenBatch TokenDataset::training_batch(std::int64_t index) const {
+  if (auto ahead = std::exchange(ahead_, {}); ahead && ahead->first == index)
+    return std::move(ahead->second);
   std::vector<std::pair<const Part*, std::int64_t>> rows;
   for (std::int64_t row = 0; row < batching_.micro_batch_size; ++row) {
     const auto [source, position] = source_at(index * batching_.micro_batch_size + row, weights_);

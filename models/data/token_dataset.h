@@ -32,6 +32,9 @@ class TokenDataset {
 
   // `index` counts micro-batches from the start of the run.
   [[nodiscard]] TokenBatch training_batch(std::int64_t index) const;
+  // Reads that batch now, and keeps it until `training_batch` is next called. A read that fails is
+  // left for that call to meet.
+  void read_ahead(std::int64_t index) const;
 
   // The validation batches predict each validation target exactly once.
   [[nodiscard]] std::int64_t validation_batches() const;
@@ -67,6 +70,8 @@ class TokenDataset {
   std::vector<Part> training_;
   std::vector<double> weights_;
   std::vector<Part> validation_;
+  // By its index.
+  mutable std::optional<std::pair<std::int64_t, TokenBatch>> ahead_;
 };
 
 }  // namespace muond

@@ -4,10 +4,12 @@
 #include <ATen/ops/full.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
+#include <ATen/ops/tensor.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "core/kernels/causal_attention.h"
-#include "models/decoder/ops.h"
+#include "core/kernels/staging.h"
+#include "models/decoder/gpu_attention.h"
 
 namespace muond::ops {
 namespace {
@@ -95,10 +97,11 @@ at::Tensor visible(std::int64_t queries, std::int64_t keys, std::int64_t window,
   return window > 0 ? past.triu(keys - queries - window + 1) : past;
 }
 
+// The CPU's kernel finds the largest logits as it goes.
 at::Tensor attend_whole(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
-                        double dropout, at::Tensor* largest_logits, std::int64_t window) {
-  if (window >= keys.size(1)) window = 0;
-  if (!keys.is_cpu() || dropout > 0 || window > 0 ||
+                        double dropout, at::Tensor* largest_logits, const Reach& reach) {
+  const std::int64_t window = reach.window < keys.size(1) ? reach.window : 0;
+  if (!keys.is_cpu() || reach.is_plain || dropout > 0 || window > 0 ||
       !causal_attention_gains(keys.scalar_type() == at::kBFloat16)) {
     if (largest_logits != nullptr) *largest_logits = plain::largest_logits(queries, keys, window);
     return plain::attend(queries, keys, values, dropout, window);
@@ -110,23 +113,58 @@ at::Tensor attend_whole(const at::Tensor& queries, const at::Tensor& keys, const
   return mixed;
 }
 
-}  // namespace
+Tensors parts_of(const at::Tensor& heads, const Reach& reach) {
+  return reach.parts.size() < 2 ? Tensors{heads} : heads.split_with_sizes(reach.parts, 1);
+}
 
-at::Tensor attend(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
-                  double dropout, at::Tensor* largest_logits, const Reach& reach) {
-  if (reach.parts.size() < 2)
-    return attend_whole(queries, keys, values, dropout, largest_logits, reach.window);
-  Tensors parts = queries.split_with_sizes(reach.parts, 1);
-  const Tensors their_keys = keys.split_with_sizes(reach.parts, 1);
-  const Tensors their_values = values.split_with_sizes(reach.parts, 1);
+at::Tensor larger(const at::Tensor& so_far, const at::Tensor& next) {
+  return so_far.defined() ? next.maximum(so_far) : next;
+}
+
+at::Tensor attend_part_by_part(const at::Tensor& queries, const at::Tensor& keys,
+                               const at::Tensor& values, double dropout, at::Tensor* largest_logits,
+                               const Reach& reach) {
+  Tensors parts = parts_of(queries, reach);
+  const Tensors their_keys = parts_of(keys, reach);
+  const Tensors their_values = parts_of(values, reach);
   for (std::size_t index = 0; index < parts.size(); ++index) {
     at::Tensor largest;
     parts[index] = attend_whole(parts[index], their_keys[index], their_values[index], dropout,
-                                largest_logits != nullptr ? &largest : nullptr, reach.window);
-    if (largest_logits != nullptr)
-      *largest_logits = index == 0 ? largest : largest.maximum(*largest_logits);
+                                largest_logits != nullptr ? &largest : nullptr, reach);
+    if (largest_logits != nullptr) *largest_logits = larger(*largest_logits, largest);
   }
-  return at::cat(parts, 1);
+  return parts.size() == 1 ? parts.front() : at::cat(parts, 1);
+}
+
+}  // namespace
+
+Reach Reach::in_parts(std::vector<std::int64_t> lengths, at::Device device) {
+  Reach reach{std::move(lengths)};
+  if (reach.parts.size() < 2) return reach;
+  std::vector<std::int32_t> starts{0};
+  for (const std::int64_t length : reach.parts)
+    starts.push_back(starts.back() + static_cast<std::int32_t>(length));
+  reach.starts = send_to(device, at::tensor(starts));
+  return reach;
+}
+
+at::Tensor attend(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
+                  double dropout, at::Tensor* largest_logits, const Reach& reach) {
+  if (largest_logits != nullptr) largest_logits->reset();
+  const bool is_masked =
+      reach.starts.defined() || (reach.window > 0 && reach.window < keys.size(1));
+  at::Tensor mixed;
+  if (is_masked && keys.is_cuda() && !reach.is_plain)
+    mixed = attend_in_one_call(queries, keys, values, dropout, reach);
+  if (!mixed.defined())
+    return attend_part_by_part(queries, keys, values, dropout, largest_logits, reach);
+  if (largest_logits == nullptr) return mixed;
+  const Tensors their_keys = parts_of(keys, reach);
+  for (std::size_t index = 0; const at::Tensor& part : parts_of(queries, reach)) {
+    *largest_logits =
+        larger(*largest_logits, plain::largest_logits(part, their_keys[index++], reach.window));
+  }
+  return mixed;
 }
 
 // LibTorch's fused attention never forms the logits, so they are formed here, a strip at a time.
@@ -146,7 +184,7 @@ at::Tensor plain::largest_logits(const at::Tensor& queries, const at::Tensor& ke
                                  .matmul(wide_keys.slice(2, 0, end).mT())
                                  .masked_fill_(hidden, -INFINITY)
                                  .amax({0, 2, 3});
-    largest = largest.defined() ? largest.maximum(strip) : strip;
+    largest = larger(largest, strip);
   }
   return largest.div(std::sqrt(static_cast<double>(queries.size(3))));
 }

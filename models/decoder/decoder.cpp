@@ -1,18 +1,16 @@
 #include "models/decoder/decoder.h"
 
+#include <ATen/core/functional.h>
 #include <ATen/ops/arange.h>
-#include <ATen/ops/cat.h>
 #include <ATen/ops/dropout.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/layer_norm.h>
 #include <ATen/ops/pow.h>
 #include <ATen/ops/silu.h>
-#include <ATen/ops/stack.h>
 
 #include <numbers>
 
-#include "core/kernels/kernels.h"
-#include "models/workload.h"
+#include "core/kernels/staging.h"
 
 namespace muond {
 namespace {
@@ -61,11 +59,13 @@ Decoder::Decoder(const DecoderLayout& layout, std::span<const at::Tensor> weight
       spec_(layout.spec),
       weights_(weights),
       sums_(sums),
-      parts_(std::move(parts)) {
+      reach_(ops::Reach::in_parts(std::move(parts), weights.front().device())) {
+  reach_.is_plain = spec_.has_plain_kernels;
   const at::Device device = weights.front().device();
   const at::Tensor positions = at::arange(length, at::kLong);
-  if (!parts_.empty()) {
-    for (at::Tensor& own : positions.split_with_sizes(parts_)) at::arange_out(own, own.size(0));
+  if (!reach_.parts.empty()) {
+    for (at::Tensor& own : positions.split_with_sizes(reach_.parts))
+      at::arange_out(own, own.size(0));
   }
   positions_ = send_to(device, positions);
   if (layout.positions) return;
@@ -105,7 +105,12 @@ at::Tensor Decoder::loss(const at::Tensor& x, const at::Tensor& targets,
 
 ops::Weight Decoder::matrix(int parameter) const {
   const at::Tensor& values = weights_[parameter];
-  return {values, !sums_.empty() && values.requires_grad() ? &sums_[parameter] : nullptr};
+  return {values, !sums_.empty() && values.requires_grad() ? &sums_[parameter] : nullptr,
+          spec_.has_plain_kernels};
+}
+
+std::vector<ops::Weight> Decoder::matrices(const std::vector<int>& parameters) const {
+  return c10::fmap(parameters, [&](int parameter) { return matrix(parameter); });
 }
 
 at::Tensor Decoder::norm(const Layout::Norm& norm, const at::Tensor& x) const {
@@ -118,16 +123,16 @@ std::vector<at::Tensor> Decoder::linears(std::span<const Layout::Linear> layers,
                                          const at::Tensor& x) const {
   // All products of `x` go through one operator, which adds up its gradient as it goes.
   const bool adapters_share_x = !spec_.lora || spec_.lora->dropout == 0 || sums_.empty();
-  std::vector<ops::Weight> matrices;
-  for (const Layout::Linear& layer : layers) matrices.push_back(matrix(layer.weight));
+  std::vector<ops::Weight> factors;
+  for (const Layout::Linear& layer : layers) factors.push_back(matrix(layer.weight));
   for (const Layout::Linear& layer : layers) {
-    if (layer.lora_a && adapters_share_x) matrices.push_back(matrix(*layer.lora_a));
+    if (layer.lora_a && adapters_share_x) factors.push_back(matrix(*layer.lora_a));
   }
   const std::optional<int> bias = layers.front().bias;
-  const bool adds_bias = matrices.size() == 1 && bias;
+  const bool adds_bias = factors.size() == 1 && bias;
   std::vector<at::Tensor> results =
-      adds_bias ? std::vector{ops::linear(x, matrices.front(), weights_[*bias])}
-                : ops::linears(x, std::move(matrices));
+      adds_bias ? std::vector{ops::linear(x, factors.front(), weights_[*bias])}
+                : ops::linears(x, std::move(factors));
   for (std::size_t index = 0, next = layers.size(); const Layout::Linear& layer : layers) {
     at::Tensor& y = results[index++];
     if (layer.bias && !adds_bias) y = y.add(weights_[*layer.bias]);
@@ -157,17 +162,15 @@ at::Tensor Decoder::attention(int index, const at::Tensor& x, at::Tensor* larges
   std::vector<at::Tensor> qkv = linears(layer.qkv, x);
   if (qkv.size() == 1)
     qkv = qkv.front().split_with_sizes(layout_.parameters[layer.qkv.front().weight].blocks, 2);
-  for (int part = 0; at::Tensor& heads : qkv) {
-    heads = heads.unflatten(2, {-1, spec_.head_dim});
-    if (part < 2) {
-      if (const auto& own = part == 0 ? layer.query_norm : layer.key_norm)
-        heads = norm(*own, heads);
-      if (cos_.defined()) heads = ops::rotate(heads, cos_, sin_);
-    }
-    ++part;
+  for (at::Tensor& heads : qkv) heads = heads.unflatten(2, {-1, spec_.head_dim});
+  if (layer.query_norm) qkv[0] = norm(*layer.query_norm, qkv[0]);
+  if (layer.key_norm) qkv[1] = norm(*layer.key_norm, qkv[1]);
+  if (cos_.defined()) {
+    const auto rotate = spec_.has_plain_kernels ? ops::plain::rotate : ops::rotate;
+    std::ranges::move(rotate(qkv[0], qkv[1], cos_, sin_), qkv.begin());
   }
   return ops::attend(qkv[0], qkv[1], qkv[2], sums_.empty() ? 0 : spec_.attention_dropout,
-                     largest_logits, {parts_, spec_.windows[index]})
+                     largest_logits, reach_.within(spec_.windows[index]))
       .flatten(2);
 }
 
@@ -178,59 +181,9 @@ at::Tensor Decoder::activations(const Layout::Mlp& mlp, const at::Tensor& x) con
 }
 
 at::Tensor Decoder::gated(const at::Tensor& gate, const at::Tensor& up) const {
-  return spec_.activation == "silu" ? ops::swiglu(gate, up)
-                                    : activate(spec_.activation, gate).mul(up);
-}
-
-at::Tensor Decoder::experts(const Layout::Layer& layer, const at::Tensor& x,
-                            LayerOutput& output) const {
-  const std::int64_t per_token = spec_.experts_per_token;
-  const at::Tensor tokens = x.flatten(0, 1);
-  const at::Tensor probabilities =
-      ops::linear(tokens, matrix(layer.router.value_or(0))).softmax(1, at::kFloat);
-  auto [shares, chosen] = probabilities.topk(per_token, 1);
-  if (spec_.normalizes_shares) shares = shares.div(shares.sum(1, /*keepdim=*/true));
-  output.router_probabilities = probabilities.sum(0);
-  output.router_counts =
-      chosen.reshape({-1, 1}).eq(at::arange(spec_.experts, chosen.options())).sum(0);
-
-  const at::Tensor by_expert = chosen.flatten().argsort(/*stable=*/true, 0);
-  const at::Tensor sorted = tokens.index_select(0, by_expert.div(per_token, "floor"));
-  // The grouped product takes only BF16, in rows of whole vectors.
-  const bool at_once = uses_trial_kernels() && x.scalar_type() == at::kBFloat16 && !spec_.lora &&
-                       !spec_.mlp_bias && (spec_.hidden_size | spec_.expert_size) % 8 == 0;
-  const at::Tensor by_token = (at_once ? experts_at_once(layer, sorted, output.router_counts)
-                                       : experts_in_turn(layer, sorted, output.router_counts))
-                                  .index_select(0, by_expert.argsort())
-                                  .unflatten(0, {-1, per_token});
-  return by_token.mul(shares.to(x.scalar_type()).unsqueeze(2)).sum(1).view_as(x);
-}
-
-// An expert without tokens still runs, on no rows, so that its gradient is zero and not absent.
-at::Tensor Decoder::experts_in_turn(const Layout::Layer& layer, const at::Tensor& tokens,
-                                    const at::Tensor& counts) const {
-  const at::Tensor on_host = counts.cpu();
-  std::vector<at::Tensor> parts =
-      tokens.split_with_sizes({on_host.const_data_ptr<std::int64_t>(), layer.mlps.size()});
-  for (std::size_t expert = 0; const Layout::Mlp& mlp : layer.mlps) {
-    at::Tensor& part = parts[expert++];
-    part = linears({&mlp.down, 1}, activations(mlp, part)).front();
-  }
-  return at::cat(parts);
-}
-
-at::Tensor Decoder::experts_at_once(const Layout::Layer& layer, const at::Tensor& tokens,
-                                    const at::Tensor& counts) const {
-  const auto product = [&](const at::Tensor& x, const auto& choose) {
-    std::vector<at::Tensor> matrices;
-    matrices.reserve(layer.mlps.size());
-    for (const Layout::Mlp& mlp : layer.mlps) matrices.push_back(weights_[choose(mlp).weight]);
-    return ops::grouped_linear(x, at::stack(matrices), counts);
-  };
-  const at::Tensor gate =
-      product(tokens, [](const auto& mlp) { return mlp.gate.value_or(mlp.up); });
-  const at::Tensor up = product(tokens, [](const auto& mlp) { return mlp.up; });
-  return product(gated(gate, up), [](const auto& mlp) { return mlp.down; });
+  return spec_.activation == "silu" && !spec_.has_plain_kernels
+             ? ops::swiglu(gate, up)
+             : activate(spec_.activation, gate).mul(up);
 }
 
 }  // namespace muond

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "models/decoder/decoder_layout.h"
-#include "models/decoder/ops.h"
+#include "models/decoder/expert_ops.h"
 
 namespace muond {
 
@@ -38,6 +38,7 @@ class Decoder {
   using Layout = DecoderLayout;
 
   [[nodiscard]] ops::Weight matrix(int parameter) const;
+  [[nodiscard]] std::vector<ops::Weight> matrices(const std::vector<int>& parameters) const;
   [[nodiscard]] at::Tensor norm(const Layout::Norm& norm, const at::Tensor& x) const;
   // The layers' results for one input.
   [[nodiscard]] std::vector<at::Tensor> linears(std::span<const Layout::Linear> layers,
@@ -53,17 +54,18 @@ class Decoder {
   [[nodiscard]] at::Tensor gated(const at::Tensor& gate, const at::Tensor& up) const;
   [[nodiscard]] at::Tensor experts(const Layout::Layer& layer, const at::Tensor& x,
                                    LayerOutput& output) const;
-  // Both take the tokens sorted by expert, and each expert's count of them.
+  [[nodiscard]] bool has_stacked_experts(const Layout::Layer& layer) const;
+  // Both take the tokens sorted by expert.
   [[nodiscard]] at::Tensor experts_in_turn(const Layout::Layer& layer, const at::Tensor& tokens,
                                            const at::Tensor& counts) const;
   [[nodiscard]] at::Tensor experts_at_once(const Layout::Layer& layer, const at::Tensor& tokens,
-                                           const at::Tensor& counts) const;
+                                           const ops::Groups& groups) const;
 
   const Layout& layout_;
   const DecoderSpec& spec_;
   std::span<const at::Tensor> weights_;
   std::span<at::Tensor> sums_;
-  std::vector<std::int64_t> parts_;
+  ops::Reach reach_;
   // [length], on the device.
   at::Tensor positions_;
   // [length, head_dim / 2]; undefined for learned positions.

@@ -18,9 +18,9 @@ std::int64_t decoder_pass_bytes(const DecoderSpec& spec, const DecoderLoad& load
   if (spec.residual_dropout > 0) layer += 2 * width;
   // The CPU's fused attention has no dropout, so all of the attention weights are kept.
   if (spec.attention_dropout > 0 && !load.on_gpu) layer += 3 * spec.heads * load.length;
-  // Only the CPU has the fused SwiGLU, which does not keep the activation's output.
+  // The fused SwiGLU does not keep the activation's output.
   const std::int64_t per_unit =
-      !spec.is_gated() ? 2 : (!load.on_gpu && spec.activation == "silu" ? 3 : 4);
+      !spec.is_gated() ? 2 : (!spec.has_plain_kernels && spec.activation == "silu" ? 3 : 4);
   const std::int64_t dense = layer + per_unit * spec.intermediate_size;
   const std::int64_t sparse =
       layer + spec.experts_per_token * (per_unit * spec.expert_size + 2 * width) + 2 * spec.experts;
@@ -33,6 +33,8 @@ std::int64_t decoder_pass_bytes(const DecoderSpec& spec, const DecoderLoad& load
   }
   // A layer's backward pass makes about as much again as the layer kept.
   std::int64_t working = tokens * largest * load.element_bytes * (load.recomputes ? 2 : 1);
+  // A grouped matmul gives the gradient of all experts' gate and up matrices in BF16 first.
+  if (load.on_gpu) working += 2 * spec.experts * spec.expert_size * width * load.element_bytes;
   // Deterministic attention on a GPU keeps an FP32 gradient of the queries for each multiprocessor.
   constexpr std::int64_t kMultiprocessors = 132;
   if (load.on_gpu)
@@ -41,7 +43,7 @@ std::int64_t decoder_pass_bytes(const DecoderSpec& spec, const DecoderLoad& load
     working = std::max(working, tokens * (2 * queries + spec.heads * ops::kLogitStrip) * 4);
   return tokens * (kept + 2 * width) * load.element_bytes +
          std::max(working, ops::head_loss_bytes(tokens, spec.vocab_size, width, load.element_bytes,
-                                                load.on_gpu));
+                                                load.on_gpu, spec.has_plain_kernels));
 }
 
 double decoder_flops_per_token(const DecoderLayout& layout, std::span<const at::Tensor> weights,

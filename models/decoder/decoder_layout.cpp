@@ -1,11 +1,13 @@
 #include "models/decoder/decoder_layout.h"
 
+#include <ATen/core/functional.h>
 #include <fnmatch.h>
 
 #include <algorithm>
 #include <cmath>
 
 #include "core/base/fail.h"
+#include "models/decoder/expert_ops.h"
 
 namespace muond {
 
@@ -130,6 +132,7 @@ DecoderLayout::Layer DecoderLayout::declare_layer(int index) {
     for (int expert = 0; expert < spec.experts; ++expert)
       layer.mlps.push_back(
           declare_mlp(fmt::format("{}{}.{}", name, names.experts, expert), spec.expert_size));
+    layer.stacks = stack_experts(layer.mlps);
   } else {
     layer.mlps = {declare_mlp(name + names.mlp, spec.intermediate_size)};
   }
@@ -138,6 +141,50 @@ DecoderLayout::Layer DecoderLayout::declare_layer(int index) {
     for (const Mlp& mlp : layer.mlps) starts[mlp.down.weight].size /= std::sqrt(2.0 * spec.layers);
   }
   return layer;
+}
+
+std::vector<DecoderLayout::Stack> DecoderLayout::stack_experts(
+    const std::vector<Mlp>& experts) const {
+  const auto fits = [](std::int64_t width) { return width % ops::kGroupedWidthMultiple == 0; };
+  if (!spec.is_gated() || spec.mlp_bias || spec.experts > ops::kMostGroups ||
+      !fits(spec.hidden_size) || !fits(spec.expert_size))
+    return {};
+  std::vector<Stack> stacks{{{}, {{}, {}}, {{}, {}}}, {{}, {{}}, {{}}}};
+  const auto add = [](Stack& stack, std::size_t projection, const Linear& linear) {
+    stack.weights.push_back(linear.weight);
+    if (!linear.lora_a) return;
+    stack.lora_a[projection].push_back(*linear.lora_a);
+    stack.lora_b[projection].push_back(*linear.lora_b);
+  };
+  for (const Mlp& expert : experts) {
+    add(stacks[0], 0, *expert.gate);
+    add(stacks[0], 1, expert.up);
+    add(stacks[1], 0, expert.down);
+  }
+  for (const Stack& stack : stacks) {
+    for (const std::vector<int>& adapters : stack.lora_a) {
+      if (!adapters.empty() && (adapters.size() != experts.size() || !fits(spec.lora->rank)))
+        return {};
+    }
+  }
+  return stacks;
+}
+
+std::vector<std::vector<int>> DecoderLayout::joined() const {
+  std::vector<std::vector<int>> groups;
+  for (const Layer& layer : layers) {
+    groups.push_back(c10::fmap(layer.qkv, [](const Linear& linear) { return linear.weight; }));
+    for (const Stack& stack : layer.stacks) {
+      groups.push_back(stack.weights);
+      groups.insert(groups.end(), stack.lora_a.begin(), stack.lora_a.end());
+      groups.insert(groups.end(), stack.lora_b.begin(), stack.lora_b.end());
+    }
+    for (const Mlp& mlp : layer.mlps) {
+      if (mlp.gate && layer.stacks.empty()) groups.push_back({mlp.gate->weight, mlp.up.weight});
+    }
+  }
+  std::erase_if(groups, [](const std::vector<int>& group) { return group.size() < 2; });
+  return groups;
 }
 
 }  // namespace muond

@@ -29,6 +29,14 @@ class DecoderLayout {
     Linear up;
     Linear down;
   };
+  // The same projections of all experts of a layer, for one grouped matmul.
+  struct Stack {
+    // The first expert's, then the second's, and so on.
+    std::vector<int> weights;
+    // By projection, each expert's adapter; or none.
+    std::vector<std::vector<int>> lora_a;
+    std::vector<std::vector<int>> lora_b;
+  };
   struct Layer {
     Norm attention_norm;
     // Query, key and value, or one matrix that holds them in that order.
@@ -40,6 +48,8 @@ class DecoderLayout {
     // With a router, `mlps` are its experts. Otherwise there is one.
     std::optional<int> router;
     std::vector<Mlp> mlps;
+    // Gate and up, and then down. There are none if a grouped matmul cannot take the experts.
+    std::vector<Stack> stacks;
   };
   struct Start {
     enum class Kind : std::uint8_t { kConstant, kNormal, kUniform };
@@ -56,6 +66,9 @@ class DecoderLayout {
   [[nodiscard]] double lora_scale() const {
     return spec.lora->alpha / static_cast<double>(spec.lora->rank);
   }
+
+  // See Workload::joined_parameters.
+  [[nodiscard]] std::vector<std::vector<int>> joined() const;
 
   DecoderSpec spec;
   std::vector<ParameterSpec> parameters;
@@ -77,6 +90,7 @@ class DecoderLayout {
                         bool bias, const std::vector<std::int64_t>& blocks = {});
   Mlp declare_mlp(const std::string& name, std::int64_t inner);
   Layer declare_layer(int index);
+  [[nodiscard]] std::vector<Stack> stack_experts(const std::vector<Mlp>& experts) const;
   [[nodiscard]] bool is_lora_target(const std::string& module);
 
   std::vector<bool> target_is_used_;

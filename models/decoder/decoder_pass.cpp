@@ -8,6 +8,7 @@
 
 #include <numeric>
 
+#include "core/kernels/staging.h"
 #include "models/decoder/decoder.h"
 
 namespace muond {

@@ -5,10 +5,6 @@
 // What the operators' files share.
 namespace muond::ops {
 
-[[nodiscard]] inline bool has_row_kernels(const at::Tensor& x) {
-  return x.is_cpu() || uses_trial_kernels();
-}
-
 // Runs `make(T{})`, where T is the type of `like`, on that tensor's device.
 template <typename Make>
 void run_row_op(const at::Tensor& like, const Make& make) {

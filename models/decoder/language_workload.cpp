@@ -1,11 +1,13 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/full.h>
+#include <ATen/ops/zeros.h>
 
 #include "core/base/stopwatch.h"
 #include "models/decoder/decoder_cost.h"
 #include "models/decoder/decoder_pass.h"
 #include "models/decoder/pretrained.h"
 #include "models/decoder/random_start.h"
+#include "models/decoder/self_check.h"
 
 namespace muond {
 namespace {
@@ -23,6 +25,17 @@ class LanguageWorkload final : public Workload {
     return layout_.parameters;
   }
   [[nodiscard]] std::vector<std::vector<int>> stages() const override { return layout_.stages; }
+
+  [[nodiscard]] std::vector<std::vector<int>> joined_parameters(at::Device device) const override {
+    if (device.is_cpu() || spec_.decoder.has_plain_kernels) return {};
+    return layout_.joined();
+  }
+
+  void check_kernels(ops::SelfCheck& check, at::ScalarType weight_type) const override {
+    const DecoderSpec& model = spec_.decoder;
+    check.check_decoder(weight_type, {model.head_dim, !data_.conversations().empty(),
+                                      std::ranges::max(model.windows) > 0, model.experts > 0});
+  }
 
   [[nodiscard]] at::Tensor initial_values(int parameter, std::int64_t first,
                                           std::int64_t count) const override {
@@ -57,6 +70,8 @@ class LanguageWorkload final : public Workload {
     return data_.conversations();
   }
 
+  void read_ahead(std::int64_t micro_batch) const override { data_.read_ahead(micro_batch); }
+
   [[nodiscard]] Figures train(Pass& pass) const override {
     const Stopwatch reading;
     const TokenBatch batch = data_.training_batch(pass.index);
@@ -76,25 +91,30 @@ class LanguageWorkload final : public Workload {
     return figures;
   }
 
-  [[nodiscard]] Conclusion conclude(std::span<const Figures> own, bool is_measured,
-                                    Communicator& comm) const override {
-    Conclusion conclusion;
+  [[nodiscard]] std::map<int, at::Tensor> row_factors(std::span<const Figures> passes,
+                                                      at::Device device,
+                                                      Communicator& device_comm) const override {
+    if (!spec_.qk_clip) return {};
+    return qk_clip_factors(largest_logits(passes, device, device_comm), *spec_.qk_clip);
+  }
+
+  [[nodiscard]] std::map<std::string, double> metrics(std::span<const Figures> passes,
+                                                      bool is_measured,
+                                                      Communicator& host) const override {
+    std::map<std::string, double> found;
     if (spec_.decoder.experts > 0) {
       std::vector<double> terms;
-      for (const Figures& pass : own) {
+      for (const Figures& pass : passes) {
         if (pass.notes.contains(kBalancingLoss))
           terms.push_back(pass.notes.at(kBalancingLoss).item<double>());
       }
       const std::int64_t micro_batches =
           spec_.batching.batch_size / spec_.batching.micro_batch_size;
-      conclusion.scalars["aux_loss"] =
-          exact_total(comm, terms) / static_cast<double>(micro_batches);
+      found["aux_loss"] = exact_total(host, terms) / static_cast<double>(micro_batches);
     }
-    if (!is_measured && !spec_.qk_clip) return conclusion;
-    const at::Tensor logits = largest_logits(own, comm);
-    conclusion.scalars["max_attention_logit"] = logits.max().item<double>();
-    if (spec_.qk_clip) conclusion.row_factors = qk_clip_factors(logits, *spec_.qk_clip);
-    return conclusion;
+    if (is_measured || spec_.qk_clip)
+      found["max_attention_logit"] = largest_logits(passes, at::kCPU, host).max().item<double>();
+    return found;
   }
 
   [[nodiscard]] std::vector<std::string> doubts() const override {
@@ -122,41 +142,39 @@ class LanguageWorkload final : public Workload {
   }
 
  private:
-  // Collective. Over all ranks: [layers, heads], on the CPU.
-  [[nodiscard]] at::Tensor largest_logits(std::span<const Figures> passes,
+  // Collective. Over all ranks: [layers, heads], on the device that has the passes' notes. Each
+  // rank fills its own row of zeros, so an integer sum of the bits hands all rows to all.
+  [[nodiscard]] at::Tensor largest_logits(std::span<const Figures> passes, at::Device device,
                                           Communicator& comm) const {
-    at::Tensor own = at::full({spec_.decoder.layers, spec_.decoder.heads}, -INFINITY, at::kFloat);
-    for (const Figures& pass : passes) own = own.maximum(pass.notes.at(kLargestLogits).cpu());
-    at::Tensor largest = own.clone();
-    for (const std::string& bytes : all_gather(comm, std::string(bytes_of(own)))) {
-      bytes.copy(static_cast<char*>(own.data_ptr()), own.nbytes());
-      largest = largest.maximum(own);
-    }
-    return largest;
+    const at::Tensor by_rank =
+        at::zeros({comm.world_size(), spec_.decoder.layers, spec_.decoder.heads},
+                  at::device(device).dtype(at::kDouble));
+    const at::Tensor of_this_rank = by_rank[comm.rank()].fill_(-INFINITY);
+    for (const Figures& pass : passes) of_this_rank.clamp_min_(pass.notes.at(kLargestLogits));
+    comm.sum_in_place(by_rank.view(at::kLong));
+    return by_rank.amax(0).to(at::kFloat);
   }
 
   // By parameter, the row factors that bring each head's largest logit down to `threshold`. Query
   // and key take half of the factor each. Heads that share a key take their group's.
   [[nodiscard]] std::map<int, at::Tensor> qk_clip_factors(const at::Tensor& largest_logits,
                                                           double threshold) const {
+    const DecoderSpec& model = spec_.decoder;
+    const at::Tensor by_group = largest_logits.unflatten(1, {model.key_heads, -1}).amax(2);
+    const at::Tensor keys =
+        by_group.div(threshold).clamp_min(1).rsqrt().repeat_interleave(model.head_dim, 1);
+    const at::Tensor queries = keys.repeat_interleave(model.heads / model.key_heads, 1);
+    // By layer, for each of the projections that are scaled.
+    const std::vector<at::Tensor> rows =
+        model.names.qkv.size() == 1
+            ? std::vector{at::cat({queries, keys, keys.new_ones(keys.sizes())}, 1)}
+            : std::vector{queries, keys};
     std::map<int, at::Tensor> factors;
-    for (std::int64_t index = 0; const DecoderLayout::Layer& layer : layout_.layers) {
-      const at::Tensor by_group =
-          largest_logits[index++].view({spec_.decoder.key_heads, -1}).amax(1);
-      if (!(by_group.max().item<double>() > threshold)) continue;
-      const at::Tensor keys =
-          by_group.div(threshold).clamp_min(1).rsqrt().repeat_interleave(spec_.decoder.head_dim);
-      const at::Tensor queries =
-          keys.repeat_interleave(largest_logits.size(1) / spec_.decoder.key_heads);
-      const auto scale = [&](const DecoderLayout::Linear& projection, const at::Tensor& rows) {
-        factors[projection.weight] = rows;
-        if (projection.bias) factors[*projection.bias] = rows;
-      };
-      if (layer.qkv.size() == 1) {
-        scale(layer.qkv[0], at::cat({queries, keys, keys.new_ones(keys.sizes())}));
-      } else {
-        scale(layer.qkv[0], queries);
-        scale(layer.qkv[1], keys);
+    for (std::int64_t index = 0; index < model.layers; ++index) {
+      for (std::size_t part = 0; part < rows.size(); ++part) {
+        const DecoderLayout::Linear& projection = layout_.layers[index].qkv[part];
+        factors[projection.weight] = rows[part][index];
+        if (projection.bias) factors[*projection.bias] = rows[part][index];
       }
     }
     return factors;

@@ -5,10 +5,12 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/rms_norm.h>
 #include <ATen/ops/silu.h>
+#include <c10/util/accumulate.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "core/kernels/row_kernels.h"
 #include "models/decoder/fused.h"
+#include "models/decoder/joined.h"
 
 namespace muond::ops {
 namespace {
@@ -28,6 +30,13 @@ void in_blocks(at::ScalarType type, std::int64_t total, std::int64_t block, cons
       type == at::kFloat ? work(float{}, first, count) : work(at::BFloat16{}, first, count);
     }
   });
+}
+
+// The row kernels read rows that lie some elements apart, as columns of a wider matrix do. A row is
+// all axes from `row_axis` on. Returns the tensor as [rows, cols], a copy only if it has to be.
+at::Tensor as_rows(const at::Tensor& x, std::int64_t row_axis) {
+  const at::Tensor rows = x.reshape({-1, c10::multiply_integers(x.sizes().slice(row_axis))});
+  return rows.stride(1) == 1 && rows.stride(0) >= rows.size(1) ? rows : rows.contiguous();
 }
 
 struct RmsNorm : Function<RmsNorm> {
@@ -69,13 +78,15 @@ struct RmsNorm : Function<RmsNorm> {
 struct Rotate : Function<Rotate> {
   static at::Tensor turn(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin,
                          float direction) {
-    at::Tensor y = at::empty_like(x);
+    const at::Tensor rows = as_rows(x, 2);
+    at::Tensor y = x.new_empty(x.sizes());
     run_row_op(x, [&]<typename T>(T) {
       return RotateOp<T>{x.size(0) * x.size(1),
                          x.size(1),
                          x.size(2),
                          cos.size(1),
-                         x.const_data_ptr<T>(),
+                         rows.const_data_ptr<T>(),
+                         rows.stride(0),
                          cos.const_data_ptr<float>(),
                          sin.const_data_ptr<float>(),
                          direction,
@@ -84,26 +95,38 @@ struct Rotate : Function<Rotate> {
     return y;
   }
 
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& cos,
-                            const at::Tensor& sin) {
+  // Queries and keys from one matmul take one launch.
+  static Tensors forward(AutogradContext* context, const at::Tensor& queries,
+                         const at::Tensor& keys, const at::Tensor& cos, const at::Tensor& sin) {
     context->save_for_backward({cos, sin});
-    return turn(x, cos, sin, 1);
+    const at::Tensor both = view_side_by_side(std::array{as_rows(queries, 2), as_rows(keys, 2)});
+    if (!both.defined()) return {turn(queries, cos, sin, 1), turn(keys, cos, sin, 1)};
+    const at::Tensor turned =
+        turn(both.view({keys.size(0), keys.size(1), -1, keys.size(3)}), cos, sin, 1);
+    return {turned.slice(2, 0, queries.size(2)).variable_data(),
+            turned.slice(2, queries.size(2)).variable_data()};
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& gradients) {
     const Tensors saved = context->get_saved_variables();
-    return {turn(gradients[0].contiguous(), saved[0], saved[1], -1), {}, {}};
+    const auto turn_back = [&](const at::Tensor& x) { return turn(x, saved[0], saved[1], -1); };
+    return {turn_back(gradients[0]), turn_back(gradients[1]), {}, {}};
   }
 };
 
+// Its two matrices have the same strides.
 struct Swiglu : Function<Swiglu> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& gate,
                             const at::Tensor& up) {
     context->save_for_backward({gate, up});
-    at::Tensor y = at::empty_like(gate);
+    at::Tensor y = gate.new_empty(gate.sizes());
     run_row_op(y, [&]<typename T>(T) {
-      return SwigluOp<T>{y.numel() / y.size(-1), y.size(-1), gate.const_data_ptr<T>(),
-                         up.const_data_ptr<T>(), y.data_ptr<T>()};
+      return SwigluOp<T>{y.size(0),
+                         y.size(1),
+                         gate.stride(0),
+                         gate.const_data_ptr<T>(),
+                         up.const_data_ptr<T>(),
+                         y.data_ptr<T>()};
     });
     return y;
   }
@@ -112,8 +135,12 @@ struct Swiglu : Function<Swiglu> {
     const Tensors saved = context->get_saved_variables();
     const at::Tensor y = gradients[0].contiguous();
     run_row_op(y, [&]<typename T>(T) {
-      return SwigluBackwardOp<T>{y.numel() / y.size(-1), y.size(-1), saved[0].data_ptr<T>(),
-                                 saved[1].data_ptr<T>(), y.const_data_ptr<T>()};
+      return SwigluBackwardOp<T>{y.size(0),
+                                 y.size(1),
+                                 saved[0].stride(0),
+                                 saved[0].data_ptr<T>(),
+                                 saved[1].data_ptr<T>(),
+                                 y.const_data_ptr<T>()};
     });
     return {saved[0].detach(), saved[1].detach()};
   }
@@ -125,13 +152,18 @@ at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& weight, double eps) {
   return x.is_cpu() ? RmsNorm::apply(x.contiguous(), weight, eps) : plain::rms_norm(x, weight, eps);
 }
 
-at::Tensor rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin) {
-  return has_row_kernels(x) ? Rotate::apply(x.contiguous(), cos, sin) : plain::rotate(x, cos, sin);
+Tensors rotate(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& cos,
+               const at::Tensor& sin) {
+  return Rotate::apply(queries, keys, cos, sin);
 }
 
 at::Tensor swiglu(const at::Tensor& gate, const at::Tensor& up) {
-  return has_row_kernels(gate) ? Swiglu::apply(gate.contiguous(), up.contiguous())
-                               : plain::swiglu(gate, up);
+  const at::Tensor gates = as_rows(gate, gate.dim() - 1);
+  const at::Tensor ups = as_rows(up, up.dim() - 1);
+  const bool are_alike = gates.stride(0) == ups.stride(0);
+  return (are_alike ? Swiglu::apply(gates, ups)
+                    : Swiglu::apply(gates.contiguous(), ups.contiguous()))
+      .view(gate.sizes());
 }
 
 namespace plain {
@@ -140,11 +172,17 @@ at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& weight, double eps) {
   return at::rms_norm(x, weight.sizes(), weight, eps);
 }
 
-at::Tensor rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin) {
+Tensors rotate(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& cos,
+               const at::Tensor& sin) {
   const auto table = [&](const at::Tensor& first, const at::Tensor& second) {
-    return at::cat({first, second}, 1).unsqueeze(1).to(x.scalar_type());
+    return at::cat({first, second}, 1).unsqueeze(1).to(keys.scalar_type());
   };
-  return x.mul(table(cos, cos)).addcmul(x.roll(cos.size(1), 3), table(sin.neg(), sin));
+  const at::Tensor along = table(cos, cos);
+  const at::Tensor across = table(sin.neg(), sin);
+  const auto turn = [&](const at::Tensor& x) {
+    return x.mul(along).addcmul(x.roll(cos.size(1), 3), across);
+  };
+  return {turn(queries), turn(keys)};
 }
 
 at::Tensor swiglu(const at::Tensor& gate, const at::Tensor& up) { return at::silu(gate).mul(up); }

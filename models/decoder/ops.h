@@ -7,8 +7,8 @@
 #include "models/data/data_spec.h"
 
 // The decoder's operators. Autograd sees their inputs, but a Weight's gradient goes straight into
-// its FP32 sum. Where a device has no fused form of one, it is its namesake in `plain`, which tests
-// and `muonctl doctor` also hold it against.
+// its FP32 sum. Those in `plain` use only PyTorch's public operators. They serve a job that asks
+// for them, and SelfCheck holds the fused ones against them.
 namespace muond::ops {
 
 struct Weight {
@@ -17,27 +17,33 @@ struct Weight {
   // pass, which reaches the weight only if `values` is among the tensors that autograd is asked
   // for.
   at::Tensor* sum = nullptr;
+  // On a GPU, its operators keep to PyTorch's plain ones.
+  bool is_plain = false;
 };
 
 // What a query attends to, of the keys up to its own.
 struct Reach {
-  // If there are any, the batch is one sequence in parts of these lengths, and it stays in its own.
+  // The batch is one sequence in parts of these lengths, and a query stays in its own.
+  [[nodiscard]] static Reach in_parts(std::vector<std::int64_t> lengths, at::Device device);
+  [[nodiscard]] Reach within(std::int64_t positions) const {
+    return {parts, starts, positions, is_plain};
+  }
+
   std::vector<std::int64_t> parts;
-  // If it is not 0, only this many.
+  // With several parts: where each starts and where the last ends, as int32 on the device.
+  at::Tensor starts;
+  // If it is not 0, only this many keys.
   std::int64_t window = 0;
+  // Each part, and each strip of a window, is then a call of PyTorch's public attention.
+  bool is_plain = false;
 };
 
-// x W' for each of several matrices.
+// x W' for each of several matrices. Those that are joined take one matmul; see joined.h.
 [[nodiscard]] std::vector<at::Tensor> linears(const at::Tensor& x, std::vector<Weight> weights);
 
 // x W' + addend, which is a bias, a tensor of the result's shape, or undefined.
 [[nodiscard]] at::Tensor linear(const at::Tensor& x, const Weight& weight,
                                 const at::Tensor& addend = {});
-
-// In one product, for BF16: x W' with the i-th matrix of `stack` for the next `counts[i]` rows of
-// x. The counts stay on the device, so the host never waits for it.
-[[nodiscard]] at::Tensor grouped_linear(const at::Tensor& x, const at::Tensor& stack,
-                                        const at::Tensor& counts);
 
 // The row of `padding_token`, if that is not negative, gets no gradient.
 [[nodiscard]] at::Tensor embed(const at::Tensor& tokens, const Weight& table,
@@ -46,9 +52,10 @@ struct Reach {
 // Over the last dimension.
 [[nodiscard]] at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& weight, double eps);
 
-// Turns the pairs (i, i + n / 2) of a [batch, length, heads, n] tensor by [length, n / 2] FP32
-// tables.
-[[nodiscard]] at::Tensor rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin);
+// Turns the pairs (i, i + n / 2) of queries and keys, each [batch, length, heads, n], by
+// [length, n / 2] FP32 tables.
+[[nodiscard]] std::vector<at::Tensor> rotate(const at::Tensor& queries, const at::Tensor& keys,
+                                             const at::Tensor& cos, const at::Tensor& sin);
 
 // Causal attention. All are [batch, length, heads, n], and query heads may share a key head. With
 // `dropout` it is the plain form on the CPU too. `largest_logits`, if given, gets each head's.
@@ -68,7 +75,7 @@ struct Reach {
 // What `head_loss` holds at its peak, beside the weight's FP32 gradient.
 [[nodiscard]] std::int64_t head_loss_bytes(std::int64_t rows, std::int64_t vocab_size,
                                            std::int64_t width, std::int64_t element_bytes,
-                                           bool on_gpu);
+                                           bool on_gpu, bool is_plain);
 
 // The positions of queries whose logits `plain::largest_logits` holds at a time.
 inline constexpr std::int64_t kLogitStrip = 128;
@@ -76,7 +83,8 @@ inline constexpr std::int64_t kLogitStrip = 128;
 namespace plain {
 
 [[nodiscard]] at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& weight, double eps);
-[[nodiscard]] at::Tensor rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin);
+[[nodiscard]] std::vector<at::Tensor> rotate(const at::Tensor& queries, const at::Tensor& keys,
+                                             const at::Tensor& cos, const at::Tensor& sin);
 [[nodiscard]] at::Tensor swiglu(const at::Tensor& gate, const at::Tensor& up);
 [[nodiscard]] at::Tensor attend(const at::Tensor& queries, const at::Tensor& keys,
                                 const at::Tensor& values, double dropout, std::int64_t window = 0);

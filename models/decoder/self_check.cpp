@@ -10,22 +10,42 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include "core/kernels/kernels.h"
-#include "models/decoder/ops.h"
+#include "models/decoder/expert_ops.h"
 
 namespace muond::ops {
 namespace {
 
 using Tensors = std::vector<at::Tensor>;
-// The sums are by input, for those that an operator takes as a Weight.
-using Operator = std::function<at::Tensor(const Tensors& x, Tensors& sums)>;
+
+// An operator's inputs in one type.
+struct Inputs : Tensors {
+  // Cuts input `index` into joined weights of these row counts, whose sums are its gradient.
+  std::vector<Weight> weights(std::size_t index, const std::vector<std::int64_t>& rows) {
+    Tensors& of_input = sums[index] = Tensors(rows.size());
+    std::vector<Weight> all;
+    for (const at::Tensor& values : at(index).split_with_sizes(rows))
+      all.push_back({values, &of_input[all.size()]});
+    return all;
+  }
+  Weight weight(std::size_t index) { return weights(index, {at(index).size(0)}).front(); }
+
+  std::map<std::size_t, Tensors> sums;
+};
+using Operator = std::function<at::Tensor(Inputs& x)>;
 
 class Checker {
  public:
-  Checker(c10::Device device, at::ScalarType type, SelfCheck& result)
-      : options_(at::device(device).dtype(type)), result_(result) {}
+  Checker(at::ScalarType type, SelfCheck& result)
+      : options_(at::device(result.device).dtype(type)), result_(result) {
+    // This loads LibTorch's CUDA half, where that is needed.
+    std::ignore = kernels_for(result.device);
+  }
 
   at::Tensor draw(at::IntArrayRef shape) {
     return at::randn(shape, numbers_, at::kFloat).to(options_);
+  }
+  [[nodiscard]] at::Tensor count_to(std::int64_t end) const {
+    return at::arange(end, options_.dtype(at::kLong));
   }
 
   void check(const char* name, const std::vector<std::vector<std::int64_t>>& shapes,
@@ -33,32 +53,40 @@ class Checker {
     Tensors inputs;
     for (const auto& shape : shapes) inputs.push_back(draw(shape));
     at::Tensor seed;
-    const Tensors ours = evaluate(fused, inputs, inputs.front().scalar_type(), seed);
     const Tensors exact = evaluate(plain, inputs, at::kDouble, seed);
-    for (std::size_t i = 0; i < ours.size(); ++i) compare(name, ours[i], exact[i]);
+    compare(name, exact, [&] { return evaluate(fused, inputs, type(), seed); });
   }
 
-  void compare(const char* name, const at::Tensor& ours, const at::Tensor& exact) {
-    const at::ScalarType type = options_.dtype().toScalarType();
-    const double allowed = (type == at::kFloat ? 1e-5 : 2e-2) * exact.norm().item<double>();
-    ++result_.count;
-    if (ours.to(at::kDouble).sub(exact).norm().item<double>() <= allowed) return;
-    const std::string what = c10::str(name, " in ", type);
-    if (std::ranges::count(result_.failed, what) == 0) result_.failed.push_back(what);
+  void compare(const char* name, const Tensors& exact, const std::function<Tensors()>& compute) {
+    const auto is_near = [&](const at::Tensor& ours, const at::Tensor& theirs) {
+      return ours.to(at::kDouble).sub(theirs).norm().item<double>() <=
+             (type() == at::kFloat ? 1e-5 : 2e-2) * theirs.norm().item<double>();
+    };
+    result_.count += static_cast<int>(exact.size());
+    const std::string what = c10::str(name, " in ", type());
+    try {
+      if (!std::ranges::equal(compute(), exact, is_near)) result_.failed.push_back(what);
+    } catch (const c10::OutOfMemoryError&) {
+      throw;
+    } catch (const c10::Error& error) {
+      result_.failed.push_back(c10::str(what, " (", error.msg(), ")"));
+    }
   }
 
  private:
+  [[nodiscard]] at::ScalarType type() const { return options_.dtype().toScalarType(); }
+
   // The result, and then each input's gradient.
-  Tensors evaluate(const Operator& function, Tensors inputs, at::ScalarType type,
+  Tensors evaluate(const Operator& function, const Tensors& given, at::ScalarType type,
                    at::Tensor& seed) {
-    for (at::Tensor& x : inputs) x = x.to(type, false, /*copy=*/true).set_requires_grad(true);
-    Tensors sums(inputs.size());
-    const at::Tensor y = function(inputs, sums);
+    Inputs inputs;
+    for (const at::Tensor& x : given)
+      inputs.push_back(x.to(type, false, /*copy=*/true).set_requires_grad(true));
+    const at::Tensor y = function(inputs);
     if (!seed.defined()) seed = y.dim() == 0 ? y.new_ones({}) : draw(y.sizes());
     Tensors found = torch::autograd::grad({y}, inputs, {seed.to(y.scalar_type())}, false, false,
                                           /*allow_unused=*/true);
-    for (std::size_t i = 0; i < found.size(); ++i)
-      found[i] = sums[i].defined() ? sums[i] : found[i];
+    for (const auto& [index, sums] : inputs.sums) found[index] = at::cat(sums);
     found.insert(found.begin(), y.detach());
     return found;
   }
@@ -68,77 +96,110 @@ class Checker {
   SelfCheck& result_;
 };
 
-void check_operators(Checker& checker, c10::Device device) {
-  const at::Tensor tokens =
-      at::arange(70, at::device(device).dtype(at::kLong)).mul(37).remainder(50);
+void check_weights_operators(Checker& checker) {
+  const at::Tensor tokens = checker.count_to(70).mul(37).remainder(50);
   const at::Tensor targets = tokens.mul(21).masked_fill(tokens.lt(9), kNoTarget);
-  const at::Tensor angles = checker.draw({35, 8}).to(at::kFloat);
+  // The second use of a weight adds to the sum that the first has started.
   checker.check(
       "linear", {{70, 600}, {50, 600}, {70, 50}},
-      [](const Tensors& x, Tensors& sums) { return linear(x[0], {x[1], &sums[1]}, x[2]); },
-      [](const Tensors& x, Tensors&) { return at::linear(x[0], x[1]).add(x[2]); });
+      [](Inputs& x) {
+        const Weight weight = x.weight(1);
+        return linear(x[0], weight, linear(x[0], weight, x[2]));
+      },
+      [](Inputs& x) { return at::linear(x[0], x[1]).mul(2).add(x[2]); });
   checker.check(
-      "embedding", {{50, 24}},
-      [&](const Tensors& x, Tensors& sums) { return embed(tokens, {x[0], sums.data()}, 3); },
-      [&](const Tensors& x, Tensors&) { return at::embedding(x[0], tokens, 3); });
-  checker.check(
-      "RMSNorm", {{70, 300}, {300}},
-      [](const Tensors& x, Tensors&) { return rms_norm(x[0], x[1], 1e-6); },
-      [](const Tensors& x, Tensors&) { return plain::rms_norm(x[0], x[1], 1e-6); });
-  checker.check(
-      "rotary positions", {{2, 35, 40, 16}},
-      [&](const Tensors& x, Tensors&) { return rotate(x[0], angles.cos(), angles.sin()); },
-      [&](const Tensors& x, Tensors&) { return plain::rotate(x[0], angles.cos(), angles.sin()); });
-  checker.check(
-      "SwiGLU", {{70, 300}, {70, 300}},
-      [](const Tensors& x, Tensors&) { return swiglu(x[0], x[1]); },
-      [](const Tensors& x, Tensors&) { return plain::swiglu(x[0], x[1]); });
-  checker.check(
-      "attention", {{2, 150, 4, 32}, {2, 150, 2, 32}, {2, 150, 2, 32}},
-      [](const Tensors& x, Tensors&) { return attend(x[0], x[1], x[2], 0); },
-      [](const Tensors& x, Tensors&) { return plain::attend(x[0], x[1], x[2], 0); });
+      "embedding", {{50, 24}}, [&](Inputs& x) { return embed(tokens, x.weight(0), 3); },
+      [&](Inputs& x) { return at::embedding(x[0], tokens, 3); });
   checker.check(
       "the head's loss", {{70, 4}, {1031, 4}},
-      [&](const Tensors& x, Tensors& sums) { return head_loss(x[0], {x[1], &sums[1]}, targets); },
-      [&](const Tensors& x, Tensors&) {
+      [&](Inputs& x) { return head_loss(x[0], x.weight(1), targets); },
+      [&](Inputs& x) {
         return at::nll_loss(at::linear(x[0], x[1]).log_softmax(1), targets, {}, at::Reduction::Sum,
                             kNoTarget);
       });
 }
 
-// The first expert has no rows.
-void check_grouped_product(Checker& checker, c10::Device device) {
-  const at::Tensor counts = at::arange(3, at::device(device).dtype(at::kLong)).mul(23);
+// RoPE and SwiGLU get columns of a wider matrix, as they do from joined weights.
+void check_row_kernels(Checker& checker) {
   checker.check(
-      "the experts' product", {{69, 64}, {3, 48, 64}},
-      [&](const Tensors& x, Tensors&) { return grouped_linear(x[0], x[1], counts); },
-      [](const Tensors& x, Tensors&) {
-        return at::cat({at::linear(x[0].narrow(0, 0, 23), x[1][1]),
-                        at::linear(x[0].narrow(0, 23, 46), x[1][2])});
+      "RMSNorm", {{70, 300}, {300}}, [](Inputs& x) { return rms_norm(x[0], x[1], 1e-6); },
+      [](Inputs& x) { return plain::rms_norm(x[0], x[1], 1e-6); });
+  const at::Tensor angles = checker.draw({35, 8}).to(at::kFloat);
+  const auto rotating = [&](auto function) {
+    return [&, function](Inputs& x) {
+      const Tensors heads = x[0].split_with_sizes({32, 8, 4}, 2);
+      return at::cat(function(heads[0], heads[1], angles.cos(), angles.sin()), 2);
+    };
+  };
+  checker.check("rotary positions", {{2, 35, 44, 16}}, rotating(rotate), rotating(plain::rotate));
+  checker.check(
+      "SwiGLU", {{70, 8}, {600, 8}},
+      [](Inputs& x) {
+        const Tensors both = linears(x[0], x.weights(1, {300, 300}));
+        return swiglu(both[0], both[1]);
+      },
+      [](Inputs& x) {
+        const Tensors both = at::linear(x[0], x[1]).chunk(2, 1);
+        return plain::swiglu(both[0], both[1]);
       });
 }
 
-void check_symmetric_product(Checker& checker, c10::Device device) {
-  const at::Tensor x = checker.draw({2, 1100, 40});
-  const at::Tensor out = x.new_empty({2, 1100, 1100});
-  kernels_for(device).multiply({out, x, x.mT(), 1, {}, 0, /*symmetric=*/true});
-  checker.compare("the symmetric product", out, x.to(at::kDouble).matmul(x.to(at::kDouble).mT()));
+void check_attention(Checker& checker, const char* name, std::int64_t sequences,
+                     std::int64_t head_dim, const Reach& reach) {
+  const auto attending = [](const Reach& chosen) {
+    return [chosen](Inputs& x) {
+      const Tensors heads = x[0].split_with_sizes({4, 2, 2}, 2);
+      return attend(heads[0], heads[1], heads[2], 0, nullptr, chosen);
+    };
+  };
+  Reach plain = reach;
+  plain.is_plain = true;
+  checker.check(name, {{sequences, 150, 8, head_dim}}, attending(reach), attending(plain));
+}
+
+// The first of three experts has no rows, and each token goes to three of them.
+void check_experts(Checker& checker) {
+  const Groups groups(checker.count_to(3).mul(23));
+  const at::Tensor order = checker.count_to(69).mul(31).remainder(69);
+  checker.check(
+      "the experts' matmul", {{23, 64}, {120, 64}},
+      [&](Inputs& x) {
+        const at::Tensor rows = permute_rows(x[0], order, order.argsort());
+        return at::cat(grouped_linears(rows, x.weights(1, {24, 16, 24, 16, 24, 16}), groups), 1);
+      },
+      [&](Inputs& x) {
+        const at::Tensor rows = x[0].index_select(0, order.div(3, "floor"));
+        const Tensors experts = x[1].chunk(3);
+        return at::cat({at::linear(rows.narrow(0, 0, 23), experts[1]),
+                        at::linear(rows.narrow(0, 23, 46), experts[2])});
+      });
 }
 
 }  // namespace
 
-SelfCheck check_kernels(c10::Device device) {
-  // This loads LibTorch's CUDA half, where that is needed.
-  std::ignore = kernels_for(device);
-  SelfCheck result;
-  for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
-    Checker checker(device, type, result);
-    check_operators(checker, device);
-    check_symmetric_product(checker, device);
-    if (type == at::kBFloat16 && (device.is_cpu() || uses_trial_kernels()))
-      check_grouped_product(checker, device);
+void SelfCheck::check_decoder(at::ScalarType type, const Needs& needs) {
+  Checker checker(type, *this);
+  check_weights_operators(checker);
+  check_row_kernels(checker);
+  const std::int64_t window = needs.has_windows ? 40 : 0;
+  check_attention(checker, "attention", 2, needs.head_dim, {});
+  if (needs.has_windows)
+    check_attention(checker, "attention in a window", 2, needs.head_dim, {.window = window});
+  if (needs.has_parts) {
+    check_attention(checker, "packed attention", 1, needs.head_dim,
+                    Reach::in_parts({70, 1, 79}, device).within(window));
   }
-  return result;
+  if (needs.has_experts && type == at::kBFloat16 && !device.is_cpu()) check_experts(checker);
+}
+
+void SelfCheck::check_symmetric_matmul(at::ScalarType type) {
+  Checker checker(type, *this);
+  const at::Tensor x = checker.draw({2, 1030, 8});
+  checker.compare("the symmetric matmul", {x.to(at::kDouble).bmm(x.to(at::kDouble).mT())}, [&] {
+    const at::Tensor out = x.new_empty({2, 1030, 1030});
+    kernels_for(device).multiply({out, x, x.mT(), 1, {}, 0, /*symmetric=*/true});
+    return Tensors{out};
+  });
 }
 
 }  // namespace muond::ops

@@ -96,6 +96,8 @@ struct DecoderSpec {
   std::vector<bool> has_experts;
   double balancing_weight = 0;
   std::optional<Lora> lora;
+  // On a GPU, only PyTorch's public operators.
+  bool has_plain_kernels = false;
 
   [[nodiscard]] bool is_rotary() const { return names.positions.empty(); }
   [[nodiscard]] bool is_gated() const { return !names.gate.empty(); }

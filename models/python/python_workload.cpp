@@ -131,6 +131,10 @@ class PythonWorkload final : public Workload {
     return tokens_ ? tokens_->conversations() : std::vector<ConversationCounts>();
   }
 
+  void read_ahead(std::int64_t micro_batch) const override {
+    if (tokens_) tokens_->read_ahead(micro_batch);
+  }
+
   [[nodiscard]] Figures train(Pass& pass) const override {
     return run(pass.sums.empty() ? "rehearsal" : "training", pass, &TokenDataset::training_batch);
   }

@@ -44,7 +44,7 @@ fs::path find_mpirun(const v1::DaemonConfig& config) {
 // NCCL_HOSTID tells hosts apart, so it must not travel to another.
 bool travels_to_ranks(const std::string& name) {
   return (name.starts_with("NCCL_") && name != "NCCL_HOSTID") || name.starts_with("PYTORCH_") ||
-         name == "MUOND_PYTHON" || name == "MUOND_TRIAL_KERNELS" || name == "PYTHONPATH";
+         name == "MUOND_PYTHON" || name == "ATEN_CPU_CAPABILITY" || name == "PYTHONPATH";
 }
 
 // What every rank gets, on any host. ssh itself passes on no variables.
@@ -56,8 +56,7 @@ Environment environment_of_ranks(const v1::Job& job) {
   Environment all{{"GLIBC_TUNABLES", tunables},
                   {"OMP_NUM_THREADS", threads},
                   {"MKL_NUM_THREADS", threads},
-                  {"OPENBLAS_NUM_THREADS", threads},
-                  {"CUBLAS_WORKSPACE_CONFIG", ":4096:8"}};
+                  {"OPENBLAS_NUM_THREADS", threads}};
   for (char* const* entry = environ; *entry != nullptr; ++entry) {
     const std::pair<std::string, std::string> variable =
         absl::StrSplit(*entry, absl::MaxSplits('=', 1));

@@ -1,5 +1,10 @@
 #include "server/runs/installation.h"
 
+#include <unistd.h>
+
+#include <cstring>
+
+#include "common/arithmetic_variables.h"
 #include "core/base/wording.h"
 #include "server/schema/key_reference.h"
 
@@ -66,19 +71,23 @@ class Inspection {
         add(topic, Finding::ok, fmt::format("{} results agree with plain ATen", report.results()));
       } else {
         add(topic, Finding::failed,
-            fmt::format("plain ATen gives other results for {}; do not train on this device with "
-                        "this build",
-                        names(report.failed())));
-      }
-      if (!report.failed_on_trial().empty()) {
-        add("trial kernels", Finding::skipped,
-            fmt::format("they are off, and must stay so: {}", names(report.failed_on_trial())));
-      } else if (device == "cuda") {
-        add("trial kernels", Finding::ok, "they agree with plain ATen too");
+            fmt::format("plain ATen gives other results for {}; {}", names(report.failed()),
+                        device == "cuda" ? "train with `training.kernels: plain`"
+                                         : "do not train on this device with this build"));
       }
     } catch (const Error& error) {
       add(topic, Finding::failed, error.what());
     }
+  }
+
+  void check_variables() {
+    std::vector<std::string> names;
+    for (char* const* entry = environ; *entry != nullptr; ++entry) {
+      if (changes_arithmetic(*entry)) names.emplace_back(*entry, std::strcspn(*entry, "="));
+    }
+    if (names.empty()) return;
+    add("variables", Finding::skipped,
+        fmt::format("ranks do not get {}, which would change a job's bits", first_few(names, 8)));
   }
 
   bool check_mpi() {
@@ -146,6 +155,7 @@ v1::Installation check_installation(const DaemonHome& home, const Admission& adm
   if (worker) inspection.check_kernels(helper, "cpu");
   if (worker && !worker->gpus().empty() && admission.gpus() > 0)
     inspection.check_kernels(helper, "cuda");
+  inspection.check_variables();
   const bool has_mpi = inspection.check_mpi();
   const bool has_home = inspection.check_home();
   inspection.check_hosts(status);

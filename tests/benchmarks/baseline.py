@@ -24,6 +24,7 @@ import transformers
 from torch import distributed
 from torch.distributed.fsdp import fully_shard
 
+from muond._rank.autocast import autocast_experts
 from support import peer_muon
 
 # Where a step is this long, no other comes after the first that is timed.
@@ -39,6 +40,7 @@ def build(keys):
         config = transformers.AutoConfig.for_model(keys.pop("type"), **{"vocab_size": 256} | keys)
         model = transformers.AutoModelForCausalLM.from_config(config)
     model.config.use_cache = False
+    autocast_experts()
     if lora:
         import peft
 

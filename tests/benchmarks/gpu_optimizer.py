@@ -124,7 +124,4 @@ if __name__ == "__main__":
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     for model, shapes in MODELS.items():
         print(f"{model}, Muon + AdamW: {compare(shapes, True)}")
-        muond_core.use_trial_kernels(True)
-        print(f"{model}, with the trial kernels: {compare(shapes, True)}")
-        muond_core.use_trial_kernels(False)
         print(f"{model}, AdamW alone: {compare(shapes, False)}")

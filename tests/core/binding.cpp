@@ -5,9 +5,11 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "core/comm/worlds.h"
+#include "core/kernels/staging.h"
 #include "core/optim/newton_schulz.h"
+#include "core/optim/singular_range.h"
 #include "core/session.h"
-#include "models/decoder/ops.h"
+#include "models/decoder/expert_ops.h"
 #include "muond/optimizer.h"
 #include "tests/core/thread_communicator.h"
 
@@ -161,6 +163,17 @@ void bind_optimizer(py::module_& module) {
                    .multiply({out, a, b, alpha, addend.value_or(at::Tensor()), beta, symmetric});
              });
 
+  module.def("exact_sum", [](const std::vector<double>& terms) {
+    std::array<std::int64_t, exact_sum::kWords> words{};
+    for (const double term : terms) exact_sum::add_to(words.data(), term);
+    return exact_sum::value(words.data());
+  });
+  module.def("singular_range", [](const at::Tensor& matrices) {
+    const SingularRange range(matrices);
+    wait_for(matrices.device());
+    return range.values();
+  });
+
   py::class_<StepReport>(module, "StepReport")
       .def_readonly("grad_norm", &StepReport::grad_norm)
       .def_readonly("clip_factor", &StepReport::clip_factor)
@@ -257,31 +270,57 @@ void bind_library(py::module_& module) {
 }
 
 void bind_operators(py::module_& module) {
-  // A Weight's sum lives in the Python object, which the test keeps until it has read it.
-  struct Sum {
-    at::Tensor values;
+  // The sums of a matrix's weights, which the test keeps until it has read them.
+  struct Sums {
+    std::vector<ops::Weight> weights(const at::Tensor& matrix) {
+      std::vector<ops::Weight> all;
+      values.resize(rows.size());
+      for (const at::Tensor& part : matrix.split_with_sizes(rows))
+        all.push_back({part, &values[all.size()], is_plain});
+      return all;
+    }
+
+    std::vector<std::int64_t> rows;
+    bool is_plain;
+    std::vector<at::Tensor> values;
   };
-  py::class_<Sum>(module, "Sum").def(py::init()).def_readonly("values", &Sum::values);
-  module.def("linear", [](const at::Tensor& x, const at::Tensor& weight, Sum& sum,
+  py::class_<Sums>(module, "Sums")
+      .def(py::init<std::vector<std::int64_t>, bool>())
+      .def_readonly("values", &Sums::values);
+  module.def("linear", [](const at::Tensor& x, const at::Tensor& matrix, Sums& sums,
                           const std::optional<at::Tensor>& addend) {
-    return ops::linear(x, {weight, &sum.values}, addend.value_or(at::Tensor()));
+    return ops::linear(x, sums.weights(matrix).front(), addend.value_or(at::Tensor()));
   });
-  module.def("head_loss", [](const at::Tensor& x, const at::Tensor& weight, Sum& sum,
+  module.def("linears", [](const at::Tensor& x, const at::Tensor& matrix, Sums& sums) {
+    return ops::linears(x, sums.weights(matrix));
+  });
+  module.def("grouped_linears", [](const at::Tensor& x, const at::Tensor& matrix, Sums& sums,
+                                   const at::Tensor& counts) {
+    return ops::grouped_linears(x, sums.weights(matrix), ops::Groups(counts));
+  });
+  module.def("head_loss", [](const at::Tensor& x, const at::Tensor& matrix, Sums& sums,
                              const at::Tensor& targets) {
-    return ops::head_loss(x, {weight, &sum.values}, targets);
+    return ops::head_loss(x, sums.weights(matrix).front(), targets);
   });
   module.def("largest_logits", [](const at::Tensor& queries, const at::Tensor& keys) {
     at::Tensor largest;
     std::ignore = ops::attend(queries, keys, keys, 0, &largest);
     return largest;
   });
-  module.def("use_trial_kernels", [](bool is_on) { uses_trial_kernels() = is_on; });
   module.def("rms_norm", ops::rms_norm).def("plain_rms_norm", ops::plain::rms_norm);
   module.def("rotate", ops::rotate).def("plain_rotate", ops::plain::rotate);
   module.def("swiglu", ops::swiglu).def("plain_swiglu", ops::plain::swiglu);
   module.def("attend",
              [](const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
                 double dropout) { return ops::attend(queries, keys, values, dropout); });
+  module.def("attend_within", [](const at::Tensor& queries, const at::Tensor& keys,
+                                 const at::Tensor& values, const std::vector<std::int64_t>& parts,
+                                 std::int64_t window) {
+    at::Tensor largest;
+    const at::Tensor mixed = ops::attend(queries, keys, values, 0, &largest,
+                                         ops::Reach::in_parts(parts, keys.device()).within(window));
+    return std::pair(mixed, largest);
+  });
   module.def("plain_attend",
              [](const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
                 double dropout) { return ops::plain::attend(queries, keys, values, dropout); });

@@ -19,20 +19,13 @@ TARGETS = torch.arange(600) * 31 % 20_001 * (torch.arange(600) % 7 > 0) - 100 * 
 # The inputs' shapes, and then the other arguments.
 CASES = {
     "rms_norm": ([(9, 37, 53), (53,)], [1e-6]),
-    "rotate": ([(9, 37, 3, 10)], [ANGLES.cos(), ANGLES.sin()]),
+    "rotate": ([(9, 37, 3, 10), (9, 37, 60, 10)], [ANGLES.cos(), ANGLES.sin()]),
     "swiglu": ([(301, 257), (301, 257)], []),
     "attend": ([(2, 256, 2, 64)] * 3, [0.0]),
     # Shared key heads, and a length and a width that fill no whole block.
     "attend-ragged": ([(2, 149, 6, 40), (2, 149, 2, 40), (2, 149, 2, 40)], [0.0]),
     "attend-short": ([(3, 2, 2, 8)] * 3, [0.0]),
 }
-
-
-@pytest.fixture(params=["in use", "on trial"])
-def kernels(request):
-    muond_core.use_trial_kernels(request.param == "on trial")
-    yield
-    muond_core.use_trial_kernels(False)
 
 
 def draw(shapes, device, dtype):
@@ -50,14 +43,25 @@ def assert_as_near_as_plain(all_ours, all_unfused, all_exact, dtype):
 def with_gradients(function, inputs, others):
     inputs = [x.clone().requires_grad_() for x in inputs]
     result = function(*inputs, *others)
+    result = torch.cat([x.flatten() for x in result]) if isinstance(result, list) else result
     seed = torch.randn(result.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
     seed = seed if result.dim() > 0 else torch.ones(())
     return [result, *torch.autograd.grad(result, inputs, seed.to(result), allow_unused=True)]
 
 
+def assert_sums_are_gradients(fused, plain, inputs, sums):
+    """The second input is the matrix, and two passes add to its sums."""
+    with_gradients(fused, inputs, [])
+    ours = with_gradients(fused, inputs, [])
+    assert ours[2] is None and sums.values[0].dtype == torch.float32
+    ours[2] = torch.cat(sums.values) / 2
+    exact = with_gradients(plain, [x.double() for x in inputs], [])
+    assert_as_near_as_plain(ours, with_gradients(plain, inputs, []), exact, inputs[0].dtype)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("case", CASES)
-def test_value_and_gradients(case, dtype, device, kernels):
+def test_value_and_gradients(case, dtype, device):
     name = case.partition("-")[0]
     shapes, others = CASES[case]
     inputs = draw(shapes, device, dtype)
@@ -83,8 +87,10 @@ def test_value_and_gradients(case, dtype, device, kernels):
     ],
     ids=["linear", "with a bias", "with a residual", "head"],
 )
+@pytest.mark.parametrize("kernels", ["fused", "plain"])
 def test_a_matrixs_gradients_add_up_in_its_fp32_sum(shapes, dtype, device, kernels):
-    inputs, total, targets = draw(shapes, device, dtype), muond_core.Sum(), TARGETS.to(device)
+    inputs, targets = draw(shapes, device, dtype), TARGETS.to(device)
+    total = muond_core.Sums(shapes[1][:1], kernels == "plain")
     is_head = len(shapes[0]) == 2
 
     def fused(x, weight, addend=None):
@@ -95,12 +101,79 @@ def test_a_matrixs_gradients_add_up_in_its_fp32_sum(shapes, dtype, device, kerne
         y = x @ weight.T + addend
         return cross_entropy(y, targets, reduction="sum") if is_head else y
 
-    with_gradients(fused, inputs, [])
-    ours = with_gradients(fused, inputs, [])
-    assert ours[2] is None and total.values.dtype == torch.float32
-    ours[2] = total.values / 2
+    assert_sums_are_gradients(fused, plain, inputs, total)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_joined_matrices_feed_rope_and_swiglu_where_their_results_lie(dtype, device):
+    rows, angles = [30, 10, 20, 300, 300], [x.to(device) for x in CASES["rotate"][1]]
+    sums = muond_core.Sums(rows, False)
+
+    def block(results, rotate, swiglu):
+        queries, keys, values, gate, up = results
+        heads = (x.unflatten(2, (-1, 10)) for x in (queries, keys))
+        return [*rotate(*heads, *angles), values, swiglu(gate, up)]
+
+    def fused(x, matrix):
+        return block(muond_core.linears(x, matrix, sums), muond_core.rotate, muond_core.swiglu)
+
+    def plain(x, matrix):
+        results = (x @ matrix.T).split(rows, 2)
+        return block(results, muond_core.plain_rotate, muond_core.plain_swiglu)
+
+    inputs = draw([(3, 37, 4), (sum(rows), 4)], device, dtype)
+    assert_sums_are_gradients(fused, plain, inputs, sums)
+
+
+@pytest.mark.gpu
+def test_each_group_of_rows_meets_its_own_expert():
+    counts, sums = [5, 0, 131, 1, 0], muond_core.Sums([16, 24] * 5, False)
+
+    def fused(x, matrix):
+        return muond_core.grouped_linears(x, matrix, sums, torch.tensor(counts, device="cuda"))
+
+    def plain(x, matrix):
+        pairs = zip(x.split(counts), matrix.chunk(5), strict=True)
+        return list(torch.cat([rows @ expert.T for rows, expert in pairs]).split([16, 24], 1))
+
+    inputs = draw([(sum(counts), 32), (200, 32)], "cuda", torch.bfloat16)
+    assert_sums_are_gradients(fused, plain, inputs, sums)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("sequences", "width", "parts", "window"),
+    [
+        (1, 16, [130, 1, 19], 0),
+        (2, 16, [], 33),
+        (1, 12, [70, 80], 7),
+        (1, 200, [149, 1], 1),
+        (1, 8, [1] * 150, 0),
+    ],
+    ids=["packed", "window", "both, and narrow heads", "wide heads", "single tokens"],
+)
+def test_attention_stays_in_its_part_and_window(sequences, width, parts, window, dtype, device):
+    inputs = draw([(sequences, 150, heads, width) for heads in (4, 2, 2)], device, dtype)
+    part = torch.repeat_interleave(torch.tensor(parts or [150])).to(device)
+    back = torch.arange(150, device=device).unsqueeze(1) - torch.arange(150, device=device)
+    hidden = (part != part.unsqueeze(1)) | (back < 0) | (back >= (window or 150))
+
+    def logits(queries, keys):
+        found = torch.einsum("bqhn,bkhn->bhqk", queries, keys.repeat_interleave(2, 2))
+        return (found / width**0.5).masked_fill(hidden, -torch.inf)
+
+    def plain(queries, keys, values):
+        weights = logits(queries, keys).softmax(3)
+        return torch.einsum("bhqk,bkhn->bqhn", weights, values.repeat_interleave(2, 2))
+
+    ours = with_gradients(lambda *x: muond_core.attend_within(*x, parts, window)[0], inputs, [])
     exact = with_gradients(plain, [x.double() for x in inputs], [])
-    assert_as_near_as_plain(ours, with_gradients(plain, inputs, []), exact, dtype)
+    # A query that sees one key has a gradient of exactly 0, so the bound is not relative.
+    limit = 40 * torch.finfo(dtype).eps if dtype == torch.float32 else 8 * torch.finfo(dtype).eps
+    torch.testing.assert_close([x.double() for x in ours], exact, atol=limit, rtol=limit)
+    largest = muond_core.attend_within(*inputs, parts, window)[1]
+    expected = logits(inputs[0].float(), inputs[1].float()).amax((0, 2, 3))
+    torch.testing.assert_close(largest, expected)
 
 
 def test_the_largest_logits_are_by_head_and_leave_out_the_future_and_the_padding(device):
@@ -139,7 +212,7 @@ def test_they_pass_when_held_to_avx2():
         "-q",
         __file__,
         "-k",
-        "(attend or fp32_sum) and not cuda and not trial",
+        "(attend or fp32_sum) and not cuda and not plain",
     ]
     result = subprocess.run(command, env=os.environ | AVX2, capture_output=True, text=True)
     assert "14 passed" in result.stdout, result.stdout

@@ -11,31 +11,27 @@ import pytest
 import torch
 import transformers
 
-from muond._data.token_files import write_chats
 from support import checkpoints
-from support.chats import chat_job, expected, made_up_chats, mean_loss, save_tokenizer, write_jsonl
+from support.chats import (
+    chat_job,
+    expected,
+    made_up_chats,
+    mean_loss,
+    one_epoch_a_step,
+    save_chats,
+    save_tokenizer,
+    write_jsonl,
+)
 from support.daemon import TINY_JOB, changed
 from support.families import random_model
 
 CHATS = made_up_chats(14)
 
 
-def save_chats(path, samples):
-    arrays = (np.array(t, "u4") | np.array(marks, "u4") << 31 for t, marks in samples)
-    write_chats(arrays, path, [])
-    return str(path)
-
-
 @pytest.fixture(scope="module")
 def samples(tmp_path_factory):
     tokenizer = save_tokenizer(tmp_path_factory.mktemp("tokenizer"))
     return [expected(tokenizer, chat) for chat in CHATS]
-
-
-def one_epoch_a_step(muond, job):
-    sequences = muond.json("plan", muond.write(job))["epoch_samples"]
-    size = next(size for size in (3, 2, 1) if sequences % size == 0)
-    return changed(job, {"training.batch_size": sequences, "training.micro_batch_size": size})
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What the daemon decides about GPUs, which needs no card. tests/kit has the rest."""
+"""What the daemon decides about GPUs, which needs no card. tests/gpu has the rest."""
 
 import pytest
 import torch

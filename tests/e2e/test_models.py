@@ -18,16 +18,13 @@ from support.families import (
     TARGETS,
     VOCAB,
     YARN,
+    as_stored,
     job_for,
     random_model,
+    stored_gradients,
     summed_loss,
     validation_loss,
 )
-
-
-def as_stored(name, tensor):
-    """muond holds GPT-2's matrices as [outputs, inputs]."""
-    return tensor.T if ".h." in name and tensor.dim() == 2 else tensor
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -45,16 +42,10 @@ def test_loss_gradients_and_export_match_transformers(muond, tmp_path, family):
         assert first["aux_loss"] == pytest.approx(aux_loss.item(), rel=1e-6)
         loss = loss + 0.5 * aux_loss
     loss.backward()
-    # Saving them in place of the weights gives the gradients the names and layout of a file.
-    for parameter in model.parameters():
-        parameter.data = parameter.grad
-    model.save_pretrained(tmp_path / "gradients")
-    expected = load_file(tmp_path / "gradients" / "model.safetensors")
+    expected = stored_gradients(model, tmp_path)
     # With no momentum, the first step's state is its gradient.
     ours = checkpoints.state(run["checkpoints"][0], "momentum")
-    torch.testing.assert_close(
-        {name: as_stored(name, g) for name, g in ours.items()}, expected, rtol=1e-4, atol=2e-6
-    )
+    torch.testing.assert_close(ours, expected, rtol=1e-4, atol=2e-6)
     norm = math.sqrt(sum(g.square().sum() for g in expected.values()))
     assert first["grad_norm"] == pytest.approx(norm, rel=1e-5)
 

@@ -1,6 +1,7 @@
 import pytest
 
 from support.daemon import AVX2, TINY_JOB, changed
+from support.tasks import task_job
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -103,3 +104,29 @@ def test_a_processor_with_only_avx2_trains_the_same_model(muond, own_muond, prec
     assert held["environment"]["processor"].endswith("AVX2")
     assert held["environment"]["auto_ns_precision"] == "fp32"
     assert held["loss"] == pytest.approx(muond.train(job)["loss"], rel=tolerance)
+
+
+def test_no_variable_of_the_daemons_changes_a_jobs_arithmetic(muond, own_muond, tmp_path):
+    lines = """
+    import os
+    from torch._inductor import config as inductor
+    torch.backends.cudnn.benchmark = True
+
+    def loss(net, batch):
+        assert torch.get_float32_matmul_precision() == "highest" and not inductor.max_autotune
+        assert inductor.deterministic and not torch.backends.cudnn.benchmark
+        assert {"NVIDIA_TF32_OVERRIDE", "MKL_CBWR"}.isdisjoint(os.environ)
+        assert os.environ["CUBLAS_WORKSPACE_CONFIG"] == ":4096:8"
+        assert os.environ["CUDNN_PATH"] == "/opt/cudnn"
+        return net.first(batch[0]).square().mean()
+    """
+    own_muond.env |= {
+        "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "1", "NVIDIA_TF32_OVERRIDE": "1",
+        "CUBLAS_WORKSPACE_CONFIG": ":16:8", "TORCHINDUCTOR_MAX_AUTOTUNE": "1",
+        "MKL_CBWR": "SSE2", "ONEDNN_MAX_CPU_ISA": "SSE41", "CUDNN_PATH": "/opt/cudnn",
+    }  # fmt: skip
+    own_muond.train(task_job(tmp_path, lines, {"model.compile": True}))
+    job = changed(TINY_JOB, {"resources.ranks": 2})
+    assert own_muond.trajectory(own_muond.train(job)) == muond.trajectory(muond.train(job))
+    report = own_muond.ctl("doctor").stdout
+    assert "ranks do not get " in report and "MKL_CBWR" in report and "CUDNN_PATH" not in report

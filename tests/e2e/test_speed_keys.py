@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 
-from support import checkpoints
 from support.daemon import TINY_JOB, changed
 from support.families import BATCH, INPUTS, LENGTH, job_for, random_model
 
@@ -82,17 +81,3 @@ def test_frozen_weights_have_masters_only_where_they_would_be_rounded(
     muond.ctl("export", run["id"], tmp_path / "export")
     for name, exported in load_file(tmp_path / "export/model.safetensors").items():
         assert exported.equal(model.state_dict()[name].float()) != name.endswith("q_proj.weight")
-
-
-def test_the_trial_kernels_train_experts_as_the_others_do(muond, own_muond, tmp_path):
-    own_muond.env["MUOND_TRIAL_KERNELS"] = "1"
-    job = job_for(random_model("qwen3_moe"), tmp_path, {"training.precision": "bf16"})
-    job = changed(job, {"training.profile_steps": 1})
-    usual, trial = muond.train(job), own_muond.train(job)
-    assert trial["environment"]["build"].endswith("trial kernels")
-    for run in (usual, trial):
-        trace = Path(run["run_dir"], "profiles/step-1-rank-0.json").read_text()
-        assert ("_grouped_mm" in trace) == (run is trial)
-    ours, expected = (checkpoints.state(r["checkpoints"][0], "momentum") for r in (trial, usual))
-    for name, gradient in expected.items():
-        assert (ours[name] - gradient).norm() <= 0.05 * gradient.norm(), name

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import transformers
 
-from support.device import DEVICE, device_daemon
+from support.device import DEVICE, IS_SIMULATED, device_daemon
 from support.manual import shell_block
 
 pytestmark = pytest.mark.gpu
@@ -25,6 +25,7 @@ def test_doctor(muond):
     assert report.returncode == 0
     for trial in {"cpu, 2 ranks", f"{DEVICE}, 1 rank"}:
         assert f"ok       {trial}" in report.stdout
+    assert report.stdout.count("simulated GPU (") == (4 if IS_SIMULATED else 0)
 
 
 def test_the_readmes_quick_start(muond):
@@ -33,6 +34,7 @@ def test_the_readmes_quick_start(muond):
     (listed,) = muond.json("list")["runs"]
     run = muond.json("inspect", listed["id"])
     assert (run["state"], run["environment"]["device"]) == ("succeeded", DEVICE)
+    assert ("simulat" in run["environment"]["processor"]) == IS_SIMULATED
     assert run["job"]["training"]["precision"] == ("bf16" if DEVICE == "cuda" else "fp32")
     assert run["val_loss"] < 0.6 * muond.metrics(run)[0]["loss"]
     model = transformers.AutoModelForCausalLM.from_pretrained(muond.folder / "my-model")

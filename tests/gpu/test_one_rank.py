@@ -1,6 +1,5 @@
 """Whole jobs on one rank of the device, against the CPU and against themselves."""
 
-import contextlib
 import json
 import os
 import runpy
@@ -18,11 +17,12 @@ from support.device import (
     DEVICE,
     IS_SIMULATED,
     JOB,
-    device_daemon,
+    LONG_RUN,
+    RESOURCES,
     example,
-    needs_a_card,
     needs_cuda,
 )
+from support.layouts import assert_same_bits, made_up
 
 pytestmark = pytest.mark.gpu
 
@@ -35,16 +35,11 @@ ON_THE_CPU = {
 AS_ON_A_GPU = {"training.muon.ns_precision": "auto" if DEVICE == "cuda" else "fp16"}
 
 
-@pytest.fixture(scope="module")
-def muond(tmp_path_factory):
-    with contextlib.closing(device_daemon(tmp_path_factory.mktemp("kit"))) as daemon:
-        yield daemon
-
-
 def losses(muond, job, steps):
     return [row["loss"] for row in muond.metrics(muond.train(job, f"--until={steps}"))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "steps"), [("shakespeare", 30), ("experts", 20)])
 def test_an_example_jobs_loss_tracks_the_cpus(muond, name, steps):
     expected = losses(muond, example(name, ON_THE_CPU), steps)
@@ -57,11 +52,11 @@ def test_an_example_jobs_loss_tracks_the_cpus(muond, name, steps):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_pause_and_a_killed_rank_move_no_bit(muond, precision):
-    keys = {"training.precision": precision, "training.steps": 400, "checkpoint.every": 25}
+    keys = {"training.precision": precision, "training.steps": LONG_RUN, "checkpoint.every": 25}
     job = changed(JOB, keys | {"training.batch_size": 4, "model.attention_dropout": 0.1})
-    paused = muond.train(job, "--until=30")
+    paused = muond.train(job, "--until=10")
     muond.ctl("resume", paused["id"])
-    os.kill(muond.training(paused["id"], past_step=60)["workers"][0]["pid"], signal.SIGKILL)
+    os.kill(muond.training(paused["id"], past_step=30)["workers"][0]["pid"], signal.SIGKILL)
     run = muond.json("wait", paused["id"])
     assert run["restarts"] == 1
     assert muond.trajectory(run) == muond.trajectory(muond.train(job))
@@ -92,10 +87,36 @@ def test_a_key_that_only_saves_memory_or_measures_moves_no_bit(muond, keys):
 
 
 @needs_cuda
-def test_offload_moves_no_bit(muond):
-    job = changed(JOB, {"training.optimizer": "adamw", "training.muon": None})
+def test_offload_moves_no_bit_of_the_weights_their_average_or_the_statistics(muond):
+    keys = {"training.ema.decay": 0.9, "training.stats_every": 3, "training.eval_every": 5}
+    job = changed(JOB, keys | {"training.optimizer": "adamw", "training.muon": None})
     paused = muond.train(changed(job, {"training.optimizer_cpu_offload": True}), "--until=7")
-    assert muond.trajectory(muond.resume(paused)) == muond.trajectory(muond.train(job))
+
+    def outcome(run):
+        statistics = muond.ctl("metrics", run["id"], "--parameters").stdout
+        averaged = [row["val_loss_ema"] for row in muond.metrics(run)]
+        return run["restarts"], muond.trajectory(run), statistics, averaged
+
+    assert outcome(muond.resume(paused)) == outcome(muond.train(job))
+
+
+def test_a_step_that_is_not_finite_changes_no_state(muond, tmp_path):
+    weights, steps = made_up({"matrix": (12, 40), "bias": (7,)}, 3)
+    steps[1]["bias"][3] = torch.inf
+    muon = {"preset": "dion", "normuon_beta2": 0.9, "magma": True}
+    keys = {"optimizer": "muon", "muon": muon, "ema": {"decay": 0.5}, "stats_every": 1}
+    job = checkpoints.record(tmp_path / "replay", weights, steps, **keys)
+    run = muond.train(changed(job, RESOURCES))
+    assert [row["skipped_steps"] for row in muond.metrics(run)] == [0, 1, 1]
+
+    def saved(checkpoint):
+        kinds = ("master", "momentum", "variance", "neuron_variance", "ema")
+        state = {kind: checkpoints.state(checkpoint, kind) for kind in kinds}
+        return state | {"shared": checkpoints.manifest(checkpoint)["parameters"]}
+
+    before, skipped, after = map(saved, run["checkpoints"])
+    assert_same_bits(skipped, before)
+    assert not after["master"]["matrix"].equal(before["master"]["matrix"])
 
 
 def test_statistics_and_phase_times(muond):
@@ -132,38 +153,3 @@ def test_an_exported_module(muond):
     loss = model.eval()(**{name: tensor[-24:] for name, tensor in data.items()})
     assert run["val_loss"] == pytest.approx(loss.item(), rel=1e-3)
     assert checkpoints.manifest(run["checkpoints"][-1])["environment"]["device"] == DEVICE
-
-
-LARGE = {
-    "model.hidden_size": 1024, "model.intermediate_size": 4096, "model.num_hidden_layers": 8,
-    "model.num_attention_heads": 16, "model.vocab_size": 50_000, "data.train": "input.txt",
-    "data.sequence_length": 1024, "training.micro_batch_size": 8, "training.batch_size": 16,
-    "training.steps": 3,
-}  # fmt: skip
-
-
-@needs_a_card
-@pytest.mark.parametrize(
-    "keys",
-    [{}, {"training.precision": "fp32"}, {"training.activation_checkpointing": True}],
-    ids=str,
-)
-def test_the_plan_predicts_the_gpus_peak(muond, keys):
-    job = changed(JOB, LARGE | keys)
-    predicted = muond.json("plan", muond.write(job))["ranks"][0]["memory_bytes"]
-    peak = muond.train(job)["last_workers"][0]["peak_gpu_memory_bytes"]
-    print(f"predicted {predicted / 1e9:.2f} GB, peak {peak / 1e9:.2f} GB")
-    assert 0.8 * predicted <= peak <= predicted
-
-
-@needs_a_card
-def test_a_job_that_does_not_fit_is_refused_and_one_that_runs_out_fails_once(muond):
-    assert "on its GPU, which has" in muond.refusal(
-        changed(JOB, LARGE | {"model.num_hidden_layers": 2000})
-    )
-    free, _ = torch.cuda.mem_get_info()
-    taken = torch.empty(free - (3 << 30), dtype=torch.uint8, device="cuda")
-    run = muond.train(changed(JOB, LARGE), status=1)
-    del taken
-    torch.cuda.empty_cache()
-    assert run["restarts"] == 0 and "activation_checkpointing: true" in run["error"]

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from support.daemon import changed
-from support.device import DEVICE, IS_SIMULATED, JOB, device_daemon
+from support.device import DEVICE, IS_SIMULATED, JOB, LONG_RUN, device_daemon, needs_the_simulator
 
 pytestmark = pytest.mark.gpu
 EXPERTS = {
@@ -18,19 +18,26 @@ EXPERTS = {
     "model.moe_intermediate_size": 16,
     "training.muon": {"preset": "dion", "normuon_beta2": 0.9, "magma": True},
 }
+CLIPPED_WINDOWS = {
+    "model.type": "mistral",
+    "model.sliding_window": 5,
+    "model.attention_dropout": 0.1,
+    "training.muon.qk_clip": 0.02,
+}
 
 
-@pytest.fixture(scope="module")
-def muond(tmp_path_factory):
-    with contextlib.closing(device_daemon(tmp_path_factory.mktemp("kit"), ranks=3)) as daemon:
-        yield daemon
+@pytest.fixture
+def muond(three_ranks):
+    return three_ranks
 
 
 @pytest.mark.parametrize(
-    "keys", [{"training.precision": "fp32"}, {}, EXPERTS], ids=["fp32", "bf16", "experts"]
+    "keys",
+    [{"training.precision": "fp32"}, CLIPPED_WINDOWS, EXPERTS],
+    ids=["fp32", "windows, dropout and qk_clip", "experts, NorMuon and Magma"],
 )
 def test_1_2_and_3_ranks_give_one_fingerprint(muond, keys):
-    job = changed(JOB, keys | {"training.eval_every": 10})
+    job = changed(JOB, keys | {"training.steps": 12, "training.eval_every": 6})
     expected = muond.trajectory(muond.train(job))
     assert muond.trajectory(muond.train(changed(job, {"resources.ranks": 2}))) == expected
     paused = muond.train(
@@ -51,9 +58,22 @@ def test_hosts_of_2_and_1_ranks_give_one_fingerprint(muond, tmp_path, precision)
     assert found == muond.trajectory(muond.train(job))
 
 
+@needs_the_simulator
+@pytest.mark.parametrize("defect", ["compute_does_not_wait", "transfers_do_not_wait"])
+def test_a_job_whose_streams_do_not_wait_for_each_other_is_caught(tmp_path, defect):
+    with contextlib.closing(device_daemon(tmp_path, ranks=2)) as daemon:
+        daemon.env["SIMULATED_GPU_DEFECT"] = defect
+        run = daemon.train(
+            changed(JOB, {"resources.ranks": 2, "resources.max_restarts": 0}), status=1
+        )
+    assert "simulated GPU fault: a race" in run["error"]
+
+
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_lost_rank_costs_one_restart_and_no_bit(muond, blow):
-    job = changed(JOB, {"training.steps": 300, "training.batch_size": 4, "checkpoint.every": 25})
+    job = changed(
+        JOB, {"training.steps": LONG_RUN, "training.batch_size": 4, "checkpoint.every": 25}
+    )
     run_id = muond.submit(changed(job, {"resources.ranks": 2, "resources.stall_seconds": 10}))
     pid = muond.training(run_id, past_step=30)["workers"][1]["pid"]
     library = "libsimulated_gpu" if IS_SIMULATED else "libmuond_nccl"

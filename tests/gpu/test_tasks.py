@@ -1,11 +1,12 @@
 """Python tasks on the device: against the CPU, and against themselves on other ranks."""
 
-import contextlib
+import json
+from pathlib import Path
 
 import pytest
 
 from support.daemon import changed
-from support.device import JOB, RESOURCES, device_daemon
+from support.device import IS_SIMULATED, JOB, RESOURCES
 from support.tasks import task_job
 
 pytestmark = pytest.mark.gpu
@@ -14,6 +15,7 @@ class Normalized(Net):
     def __init__(self):
         super().__init__()
         self.first = nn.Sequential(nn.Linear(4, 6, bias=False), nn.BatchNorm1d(6))
+        self.layers[1].append(nn.Dropout(0.02))
 
 def build():
     return muond.Task(Normalized(), samples(), samples(5), loss=loss, blocks="layers.*")
@@ -24,13 +26,12 @@ MISTRAL = {
 }  # fmt: skip
 
 
-@pytest.fixture(scope="module")
-def muond(tmp_path_factory):
-    with contextlib.closing(device_daemon(tmp_path_factory.mktemp("kit"), ranks=2)) as daemon:
-        yield daemon
+@pytest.fixture
+def muond(three_ranks):
+    return three_ranks
 
 
-@pytest.mark.parametrize("kind", ["python", "transformers"])
+@pytest.mark.parametrize("kind", ["python", pytest.param("transformers", marks=pytest.mark.slow)])
 def test_a_task_tracks_the_cpu_and_keeps_its_bits_on_two_ranks(muond, tmp_path, kind):
     if kind == "python":
         job = task_job(tmp_path, NORMALIZED, RESOURCES | {"training.batch_size": 12})
@@ -46,3 +47,24 @@ def test_a_task_tracks_the_cpu_and_keeps_its_bits_on_two_ranks(muond, tmp_path, 
     paused = muond.train(changed(job, {"resources.ranks": 2}), "--until=2")
     spread = muond.resume(paused, {"resources.weights": "sharded"})
     assert muond.trajectory(spread) == muond.trajectory(alone)
+
+
+@pytest.mark.skipif(IS_SIMULATED, reason="the simulator has no Inductor")
+def test_a_compiled_model_has_the_same_bits_on_every_rank_and_start(muond):
+    model = {"type": "transformers", "config": MISTRAL, "compile": True}
+    job = changed(JOB, {"model": model, "training.steps": 4, "data.validation_fraction": None})
+    paused = muond.train(changed(job, {"resources.ranks": 2}), "--until=2")
+    compiled = muond.resume(paused, {"resources.ranks": 1})
+    assert muond.trajectory(compiled) == muond.trajectory(muond.train(job))
+    eager = muond.train(changed(job, {"model.compile": False}))
+    assert compiled["loss"] == pytest.approx(eager["loss"], rel=0.02)
+
+
+def test_the_experts_of_a_transformers_mixture_run_in_bf16(muond):
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    config = MISTRAL | sizes | {"model_type": "qwen3_moe"}
+    keys = {"training.steps": 1, "training.profile_steps": 1}
+    run = muond.train(changed(JOB, keys | {"model": {"type": "transformers", "config": config}}))
+    trace = json.loads(Path(run["run_dir"], "profiles/step-1-rank-0.json").read_text())
+    calls = [event for event in trace["traceEvents"] if event.get("name") == "aten::_grouped_mm"]
+    assert {tuple(call["args"]["Input type"][:2]) for call in calls} == {("c10::BFloat16",) * 2}

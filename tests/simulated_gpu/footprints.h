@@ -1,13 +1,14 @@
 #pragma once
 
-#include "core/kernels/element_ops.h"
-#include "core/kernels/exact_sum.h"
+#include "core/kernels/op_list.h"
 #include "core/kernels/row_ops.h"
 #include "tests/simulated_gpu/tensors.h"
 
 // The memory that each of muond's kernels uses. `redirect` notes an op's accesses, and points the
 // op at where the simulator can make them. A pointer that is left out here faults when it is used.
 namespace simulated_gpu {
+
+inline constexpr std::int64_t kWords = muond::exact_sum::kWords;
 
 class Footprint {
  public:
@@ -36,6 +37,7 @@ inline void redirect(muond::MomentumOp& op, const Footprint& uses) {
   uses(op.gradient, op.count);
   uses(op.momentum, op.count);
   uses(op.direction, op.count, Use::kWrite);
+  uses(op.scale, 1);
 }
 
 inline void redirect(muond::DivideOp& op, const Footprint& uses) {
@@ -49,6 +51,8 @@ inline void redirect(muond::MuonOp& op, const Footprint& uses) {
   uses(op.weight, op.count, Use::kWrite);
   uses(op.update, op.count, Use::kRead);
   uses(op.neuron_scale, op.count / op.neuron_size);
+  uses(op.magma_score, 1);
+  uses(op.scale, 1);
 }
 
 inline void redirect(muond::AdamOp& op, const Footprint& uses) {
@@ -57,6 +61,54 @@ inline void redirect(muond::AdamOp& op, const Footprint& uses) {
   uses(op.variance, op.count);
   uses(op.master, op.count);
   uses(op.weight, op.count, Use::kWrite);
+  uses(op.scale, 1);
+}
+
+inline void redirect(muond::BlendOp& op, const Footprint& uses) {
+  uses(op.from, op.count);
+  uses(op.to, op.count);
+  uses(op.scale, 1);
+}
+
+inline void redirect(muond::RowFactorOp& op, const Footprint& uses) {
+  uses(op.master, op.count);
+  uses(op.weight, op.count, Use::kWrite);
+  uses(op.factors, op.count / op.cols);
+  uses(op.scale, 1);
+}
+
+inline void redirect(muond::SquaredNormOp& op, const Footprint& uses) {
+  uses(op.exact_sums, op.count * kWords);
+  uses(op.squares, op.count);
+}
+
+inline void redirect(muond::ClipOp& op, const Footprint& uses) {
+  uses(op.squares, op.parameters);
+  uses(op.scale, 1);
+}
+
+inline void redirect(muond::MagmaOp& op, const Footprint& uses) {
+  uses(op.exact_sums, muond::MagmaOp::kSums * kWords);
+  uses(op.score, 1);
+  uses(op.scale, 1);
+}
+
+inline void redirect(muond::Neurons& neurons, const Footprint& uses) {
+  uses(neurons.squares, neurons.total);
+  uses(neurons.scales, neurons.total);
+}
+
+inline void redirect(muond::NeuronScaleOp& op, const Footprint& uses) {
+  redirect(op.neurons, uses);
+  uses(op.variance, op.neurons.total);
+  uses(op.exact_sums, 2 * kWords);
+  uses(op.scale, 1);
+}
+
+inline void redirect(muond::KeepNormOp& op, const Footprint& uses) {
+  redirect(op.neurons, uses);
+  uses(op.exact_sums, 2 * kWords);
+  uses(op.scale, 1);
 }
 
 inline void redirect(muond::RowDotOp& op, const Footprint& uses) {
@@ -64,13 +116,13 @@ inline void redirect(muond::RowDotOp& op, const Footprint& uses) {
   uses(other, op.rows * op.cols, Use::kRead);
   op.b = other.data;
   uses(op.a, op.rows * op.cols, Use::kRead);
-  uses(op.exact_total, muond::exact_sum::kWords);
+  uses(op.exact_total, kWords);
   uses(op.per_row, op.rows);
 }
 
 template <typename T>
 void redirect(muond::ops::RotateOp<T>& op, const Footprint& uses) {
-  uses(op.x, op.rows * op.heads * 2 * op.half);
+  uses(op.x, (op.rows - 1) * op.x_stride + op.heads * 2 * op.half);
   uses(op.y, op.rows * op.heads * 2 * op.half);
   uses(op.cos, op.length * op.half);
   uses(op.sin, op.length * op.half);
@@ -78,15 +130,15 @@ void redirect(muond::ops::RotateOp<T>& op, const Footprint& uses) {
 
 template <typename T>
 void redirect(muond::ops::SwigluOp<T>& op, const Footprint& uses) {
-  uses(op.gate, op.rows * op.cols);
-  uses(op.up, op.rows * op.cols);
+  uses(op.gate, (op.rows - 1) * op.row_stride + op.cols);
+  uses(op.up, (op.rows - 1) * op.row_stride + op.cols);
   uses(op.y, op.rows * op.cols);
 }
 
 template <typename T>
 void redirect(muond::ops::SwigluBackwardOp<T>& op, const Footprint& uses) {
-  uses(op.gate, op.rows * op.cols);
-  uses(op.up, op.rows * op.cols);
+  uses(op.gate, (op.rows - 1) * op.row_stride + op.cols);
+  uses(op.up, (op.rows - 1) * op.row_stride + op.cols);
   uses(op.y_gradient, op.rows * op.cols);
 }
 

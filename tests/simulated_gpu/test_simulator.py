@@ -27,7 +27,7 @@ def test_a_missing_stream_wait_is_caught():
             return x.add_(1).tolist()
 
     assert add_on_another_stream(waits=True) == [2] * 5
-    with pytest.raises(RuntimeError, match="a race: add_ on stream . does not wait for fill_"):
+    with pytest.raises(RuntimeError, match=r"a race: add_ on stream . does not wait for fill_"):
         add_on_another_stream(waits=False)
 
 
@@ -44,7 +44,7 @@ def test_a_tensor_freed_while_another_stream_reads_it_is_caught():
         torch.cuda.synchronize()
 
     free_and_allocate(records=True)
-    with pytest.raises(RuntimeError, match="a race: .* does not wait for sum"):
+    with pytest.raises(RuntimeError, match=r"a race: .* does not wait for sum"):
         free_and_allocate(records=False)
 
 

@@ -3,10 +3,12 @@
 import json
 import random
 
+import numpy as np
 import tokenizers
 import torch
 import transformers
 
+from muond._data.token_files import write_chats
 from support.daemon import changed, made_up_text
 from support.families import random_model
 
@@ -105,6 +107,18 @@ def made_up_chats(count, seed=0):
 def write_jsonl(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return str(path)
+
+
+def save_chats(path, samples):
+    arrays = (np.array(t, "u4") | np.array(marks, "u4") << 31 for t, marks in samples)
+    write_chats(arrays, path, [])
+    return str(path)
+
+
+def one_epoch_a_step(muond, job):
+    sequences = muond.json("plan", muond.write(job))["epoch_samples"]
+    size = next(size for size in (3, 2, 1) if sequences % size == 0)
+    return changed(job, {"training.batch_size": sequences, "training.micro_batch_size": size})
 
 
 def summed_loss(model, tokens, is_target):

@@ -21,6 +21,8 @@ RESOURCES = {
     "resources.max_restarts": 1,
 }
 JOB = changed(TINY_JOB, RESOURCES | {"training.precision": "bf16"})
+# Steps that last long enough for a test to hit the run.
+LONG_RUN = 100 if IS_SIMULATED else 400
 SHARING = (
     {"MUOND_TEST_SHARE_GPU": "1"} if DEVICE == "cuda" and torch.cuda.device_count() < 3 else {}
 )

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from support.daemon import changed
 
@@ -92,6 +93,20 @@ def job_for(model, folder, keys=None, **saving):
         "resources": {"device": "cpu"},
     }
     return changed(job, keys or {})
+
+
+def as_stored(name, tensor):
+    """muond holds GPT-2's matrices as [outputs, inputs]."""
+    return tensor.T if ".h." in name and tensor.dim() == 2 else tensor
+
+
+def stored_gradients(model, folder):
+    """In muond's names and layout, which they get by being saved in place of the weights."""
+    for parameter in model.parameters():
+        parameter.data = parameter.grad
+    model.save_pretrained(folder / "gradients")
+    saved = load_file(folder / "gradients" / "model.safetensors")
+    return {name: as_stored(name, gradient) for name, gradient in saved.items()}
 
 
 def summed_loss(model, inputs, targets):

@@ -5,6 +5,7 @@ import contextlib
 import json
 import tempfile
 
+from support.chats import save_chats
 from support.daemon import changed
 from support.device import JOB, device_daemon
 
@@ -15,12 +16,20 @@ LLAMA = {
     "type": "llama", "hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 16,
     "num_attention_heads": 4, "num_key_value_heads": 1, "tie_word_embeddings": True,
 }  # fmt: skip
+VARIANTS = {"training.muon": {"preset": "dion", "normuon_beta2": 0.9, "magma": True}}
+WINDOWED = {"model.type": "mistral", "model.sliding_window": 50, "data.sequence_length": 300}
 PASSES = ("forward_backward", "forward", "backward")
 
 
 def mixture(experts, layers=1):
     sizes = {"num_experts": experts, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
     return LLAMA | sizes | {"type": "qwen3_moe", "num_hidden_layers": layers}
+
+
+def packed(folder):
+    """The keys for conversations of which a sequence holds about six."""
+    samples = (([7] * length, [True] * length) for length in [*range(4, 17)] * 20)
+    return {"data": {"train": save_chats(folder / "a.chats", samples), "sequence_length": 64}}
 
 
 class Step(dict):
@@ -42,7 +51,7 @@ class Step(dict):
 
 @contextlib.contextmanager
 def counter(ranks=1):
-    """Gives a function from a job's keys to its steps' counts, and the daemon that runs it."""
+    """Gives a function from a job's keys to its steps' counts."""
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.closing(device_daemon(folder, ranks)) as daemon,
@@ -57,4 +66,4 @@ def counter(ranks=1):
             assert run["restarts"] == 0
             return [Step(json.loads(line)) for line in path.read_text().splitlines()]
 
-        yield count, daemon
+        yield count

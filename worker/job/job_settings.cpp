@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/experiment.h"
+#include "worker/job/job_workload.h"
 
 namespace muond {
 namespace {
@@ -138,6 +139,7 @@ SessionSettings session_settings(const v1::Job& job, const Workload& workload,
   if (job.training().has_ema()) settings.average_decay = job.training().ema().decay();
   settings.lanes = lanes_of(job).count;
   if (job.training().reduce_precision() == "bf16") settings.reduce_type = at::kBFloat16;
+  settings.mirrors_symmetric_results = !has_plain_kernels(job);
   settings.stages = workload.stages();
   return settings;
 }

@@ -78,6 +78,7 @@ LanguageSpec language_spec(const v1::Job& job) {
                     .data = token_spec(job),
                     .batching = batching_of(job.training()),
                     .activation_checkpointing = job.training().activation_checkpointing()};
+  spec.decoder.has_plain_kernels = has_plain_kernels(job);
   if (job.model().has_from()) spec.from = job.model().from();
   if (job.training().muon().has_qk_clip()) spec.qk_clip = job.training().muon().qk_clip();
   return spec;
@@ -165,6 +166,10 @@ std::unique_ptr<Workload> make_workload(const v1::Job& job, const fs::path& code
   if (job.model().type() == "replay") return make_replay_workload(job.model().from());
   if (job.model().type() == "exported") return make_exported_workload(exported_spec(job));
   return make_language_workload(language_spec(job));
+}
+
+bool has_plain_kernels(const v1::Job& job) {
+  return job.resources().device() == "cuda" && job.training().kernels() == "plain";
 }
 
 at::ScalarType weight_type_of(const v1::Job& job) {

@@ -16,6 +16,8 @@ enum class Purpose : std::uint8_t { kPlan, kAdmit, kTrain };
                                                       Purpose purpose);
 
 [[nodiscard]] DecoderSpec decoder_spec(const v1::Model& model);
+[[nodiscard]] bool has_plain_kernels(const v1::Job& job);
+
 [[nodiscard]] at::ScalarType weight_type_of(const v1::Job& job);
 
 }  // namespace muond

@@ -9,10 +9,9 @@
 namespace muond {
 
 std::string describe_build(bool with_cuda) {
-  return fmt::format("muond {} ({}), LibTorch {}, GCC {}.{}{}{}", MUOND_VERSION, kBuildStamp,
+  return fmt::format("muond {} ({}), LibTorch {}, GCC {}.{}{}", MUOND_VERSION, kBuildStamp,
                      TORCH_VERSION, __GNUC__, __GNUC_MINOR__,
-                     with_cuda ? ", " + cuda_part().libraries() : "",
-                     uses_trial_kernels() ? ", trial kernels" : "");
+                     with_cuda ? ", " + cuda_part().libraries() : "");
 }
 
 }  // namespace muond

@@ -1,11 +1,10 @@
 #include "worker/train/engine.h"
 
-#include <ATen/ops/empty.h>
-
 #include "core/base/fail.h"
 #include "core/base/hash.h"
 #include "core/base/stopwatch.h"
 #include "core/state/fingerprint.h"
+#include "models/weight_storage.h"
 #include "worker/train/environment.h"
 #include "worker/train/peak_rate.h"
 #include "worker/train/task_scalars.h"
@@ -24,6 +23,20 @@ void check_built_alike(const Workload& workload, const Buffers& buffers, Communi
        "the ranks built modules with different parameters or buffers; let the function depend only "
        "on "
        "its arguments and the seeded generators, and not on the order of a set");
+}
+
+double total_loss(std::span<const Figures> passes, Communicator& comm) {
+  std::vector<double> terms;
+  for (const Figures& pass : passes) {
+    if (pass.loss.defined()) terms.push_back(pass.loss.item<double>());
+  }
+  return exact_total(comm, terms);
+}
+
+double total_targets(std::span<const Figures> passes, Communicator& comm) {
+  std::vector<double> terms(passes.size());
+  std::ranges::transform(passes, terms.begin(), &Figures::targets);
+  return exact_total(comm, terms);
 }
 
 }  // namespace
@@ -46,14 +59,9 @@ Engine::Engine(const v1::Job& job, const Workload& workload, v1::Environment env
   if (workload.runs_users_code()) check_built_alike(workload, buffers_, host);
   const SessionSettings settings =
       session_settings(job, workload, placement, hardware_of(environment_));
-  for (const ParameterSpec& spec : workload.parameters()) {
-    weights_.push_back(at::empty(spec.shape, at::device(device).dtype(weight_type_of(job))));
-    if (settings.residence.has_sharded_weights()) free_storage(weights_.back());
-  }
-  session_ = std::make_unique<Session>(workload.parameters(), settings, device_comm_, weights_);
-  for (std::size_t index = 0; const Parameter& parameter : session_->parameters()) {
-    weights_[index++].set_requires_grad(parameter.route != Route::kFrozen);
-  }
+  weights_ = allocate_weights(workload, settings, at::device(device).dtype(weight_type_of(job)));
+  session_ =
+      std::make_unique<Session>(workload.parameters(), settings, device_comm_, weights_, &host);
   lanes_ = std::make_unique<LaneRunner>(lanes_of(job).micro_batches, workload, weights_, *session_,
                                         host);
   if (const double flops = workload.flops(weights_) * lanes_of(job).micro_batches; flops > 0)
@@ -135,16 +143,19 @@ Engine::Step Engine::train_step() {
   });
   const std::size_t talks_in_passes = talking.count();
   micro_batches_taken_ += lanes_of(job_).micro_batches;
-  const double targets = total_targets(figures);
+  const double targets = total_targets(figures, host_);
   // Without targets there is no loss, and the gradients are zeros or were recorded.
   if (targets > 0) extras.gradient_divisor = targets;
 
   const Rates rates{now.lr_muon, now.lr_adamw};
-  Workload::Conclusion conclusion;
+  const at::Device device = weights_.front().device();
+  if (!device.is_cpu() && step_ < job_.training().steps())
+    extras.while_device_works = [&] { lanes_->read_ahead(micro_batches_taken_); };
   StepReport report;
   update_timer_.time([&] {
-    conclusion = workload_.conclude(figures, extras.measure, host_);
-    extras.row_factors = std::move(conclusion.row_factors);
+    extras.row_factors = workload_.row_factors(figures, device, device_comm_);
+    // The session's wait is the step's only one, and these arrive before it.
+    for (Figures& pass : figures) pass.fetch_later();
     report = session_->step(rates, extras);
     if (report.non_finite.empty())
       buffers_.end_step(figures, first, lanes_of(job_).micro_batches, host_);
@@ -157,13 +168,14 @@ Engine::Step Engine::train_step() {
   metrics.set_lr_adamw(rates.adam);
   add_report(report, result);
   result.is_impure = rehearsed.loss.defined() &&
-                     !rehearsed.loss.allclose(figures.front().loss, 0, 0, /*equal_nan=*/true);
+                     !rehearsed.loss.cpu().allclose(figures.front().loss, 0, 0, /*equal_nan=*/true);
   if (workload_.runs_users_code()) {
     for (const auto& [name, value] : mean_scalars(figures, host_))
       (*metrics.mutable_scalars())[name] = value;
   }
-  conclusion.scalars["loss"] = total_loss(figures) / targets;
-  for (const auto& [name, value] : conclusion.scalars) {
+  std::map<std::string, double> found = workload_.metrics(figures, extras.measure, host_);
+  found["loss"] = total_loss(figures, host_) / targets;
+  for (const auto& [name, value] : found) {
     const auto* field = v1::StepMetrics::descriptor()->FindFieldByName(name);
     TORCH_CHECK(field != nullptr, "a workload reports ", name, ", which is no metric");
     if (std::isfinite(value)) v1::StepMetrics::GetReflection()->SetDouble(&metrics, field, value);
@@ -217,22 +229,6 @@ void Engine::add_report(const StepReport& report, Step& step) {
   }
 }
 
-// The totals use the device's communicator because it throws once it has aborted, and the figures
-// of such a step are worthless.
-double Engine::total_loss(const std::vector<Figures>& own) {
-  std::vector<double> terms;
-  for (const Figures& pass : own) {
-    if (pass.loss.defined()) terms.push_back(pass.loss.item<double>());
-  }
-  return exact_total(device_comm_, terms);
-}
-
-double Engine::total_targets(const std::vector<Figures>& own) {
-  std::vector<double> terms(own.size());
-  std::ranges::transform(own, terms.begin(), &Figures::targets);
-  return exact_total(device_comm_, terms);
-}
-
 std::optional<v1::Evaluation> Engine::evaluate(const std::function<bool()>& interrupted) {
   constexpr std::int64_t kRoundsBetweenChecks = 4;
   std::vector<Figures> figures;
@@ -249,8 +245,9 @@ std::optional<v1::Evaluation> Engine::evaluate(const std::function<bool()>& inte
   found.set_step(step_);
   for (const auto& [name, value] : mean_scalars(figures, host_))
     (*found.mutable_scalars())["val_" + name] = value;
-  found.set_targets(total_targets(figures));
-  if (const double loss = total_loss(figures) / found.targets(); std::isfinite(loss))
+  // The device's communicator throws once it has aborted, after which these figures are worthless.
+  found.set_targets(total_targets(figures, device_comm_));
+  if (const double loss = total_loss(figures, host_) / found.targets(); std::isfinite(loss))
     found.set_val_loss(loss);
   return found;
 }
@@ -281,7 +278,7 @@ Snapshot Engine::snapshot() const {
   };
   if (schedules_.muon) add_scheduler("muon", *schedules_.muon);
   add_scheduler("adamw", schedules_.adam);
-  Snapshot snapshot(std::move(position), session_->save(at::Device(at::kCPU)));
+  Snapshot snapshot(std::move(position), session_->snapshot());
   snapshot.buffers = buffers_.save();
   for (int index = 0; const ParameterSpec& spec : workload_.parameters()) {
     v1::SavedParameter& saved = *snapshot.manifest.mutable_parameters(index++);

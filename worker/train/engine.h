@@ -61,9 +61,6 @@ class Engine {
   [[nodiscard]] StepState state() const;
   void find_base(CheckpointReader* checkpoint);
   void add_report(const StepReport& report, Step& step);
-  // Collective. The sum of all ranks' losses, and of their targets.
-  [[nodiscard]] double total_loss(const std::vector<Figures>& own);
-  [[nodiscard]] double total_targets(const std::vector<Figures>& own);
 
   v1::Job job_;
   const Workload& workload_;

@@ -13,6 +13,7 @@
 #include <set>
 
 #include "core/kernels/kernels.h"
+#include "worker/job/job_workload.h"
 #include "worker/train/build.h"
 
 namespace muond {
@@ -48,7 +49,7 @@ void prepare_process(const v1::Job& job, c10::Device device) {
   at::globalContext().setDeterministicFillUninitializedMemory(false);
 }
 
-v1::Environment settle_environment(Communicator& comm, c10::Device device,
+v1::Environment settle_environment(const v1::Job& job, Communicator& comm, c10::Device device,
                                    const v1::Environment* saved,
                                    std::vector<std::string>& warnings) {
   const std::vector<std::string> processors = all_gather(comm, kernels_for(device).processor());
@@ -61,6 +62,7 @@ v1::Environment settle_environment(Communicator& comm, c10::Device device,
   now.set_processor(fmt::format("{}", fmt::join(distinct, " and ")));
   now.set_threads_per_rank(at::get_num_threads());
   now.set_build(describe_build(device.is_cuda()));
+  if (device.is_cuda()) now.set_kernels(has_plain_kernels(job) ? "plain" : "fused");
   // BF16 only if every rank is fast at it.
   now.set_auto_ns_precision(std::ranges::count(choices, "fp32") > 0 ? "fp32" : choices.front());
   if (distinct.size() > 1) {
@@ -79,6 +81,8 @@ v1::Environment settle_environment(Communicator& comm, c10::Device device,
   };
   compare("the processor", saved->processor(), now.processor());
   compare("threads_per_rank", saved->threads_per_rank(), now.threads_per_rank());
+  if (!saved->kernels().empty() && device.is_cuda())
+    compare("training.kernels", saved->kernels(), now.kernels());
   compare("the build", saved->build(), now.build());
   return now;
 }

@@ -21,8 +21,8 @@ void prepare_process(const v1::Job& job, c10::Device device);
 // Collective. Describes the ranks' common environment. If `saved` is that of an earlier attempt on
 // the same kind of device, its choice for `ns_precision: auto` is kept. Adds a warning for each
 // difference, between ranks or from `saved`, that may move bits.
-[[nodiscard]] v1::Environment settle_environment(Communicator& comm, c10::Device device,
-                                                 const v1::Environment* saved,
+[[nodiscard]] v1::Environment settle_environment(const v1::Job& job, Communicator& comm,
+                                                 c10::Device device, const v1::Environment* saved,
                                                  std::vector<std::string>& warnings);
 
 [[nodiscard]] NsHardware hardware_of(const v1::Environment& environment);

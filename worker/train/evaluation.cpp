@@ -3,6 +3,7 @@
 #include "core/base/fail.h"
 #include "worker/train/engine.h"
 #include "worker/train/environment.h"
+#include "worker/train/kernel_check.h"
 #include "worker/train/world.h"
 
 namespace muond {
@@ -29,8 +30,10 @@ v1::Evaluation evaluate_job(v1::Job job, const fs::path& code,
   if (checkpoint) start.checkpoint.emplace(*checkpoint);
   if (start.checkpoint && uses_average) start.checkpoint->use_average();
   std::vector<std::string> warnings;
-  Engine engine(job, *workload, settle_environment(world.host(), world.device(), nullptr, warnings),
-                world.device(), world.host(), world.on_device());
+  const v1::Environment environment =
+      settle_environment(job, world.host(), world.device(), nullptr, warnings);
+  check_fused_kernels(job, *workload, world.device(), environment, nullptr, world.host());
+  Engine engine(job, *workload, environment, world.device(), world.host(), world.on_device());
   engine.start_from(start);
   workload->drop_initial_values();
   v1::Evaluation found = engine.evaluate([] { return false; }).value_or(v1::Evaluation());

@@ -14,6 +14,7 @@
 #include "worker/train/environment.h"
 #include "worker/train/health_watch.h"
 #include "worker/train/journal.h"
+#include "worker/train/kernel_check.h"
 #include "worker/train/step_profile.h"
 #include "worker/train/user_signals.h"
 #include "worker/train/world.h"
@@ -270,8 +271,9 @@ void run_attempt(const RunFolder& folder, const v1::Attempt& attempt, DaemonLink
   std::vector<std::string> warnings;
   StartingPoint start = find_starting_point(folder, attempt, host, warnings);
   const v1::Manifest* manifest = start.checkpoint ? &start.checkpoint->manifest() : nullptr;
-  const v1::Environment environment = settle_environment(
-      host, device, manifest != nullptr ? &manifest->environment() : nullptr, warnings);
+  const v1::Environment* saved = manifest != nullptr ? &manifest->environment() : nullptr;
+  const v1::Environment environment = settle_environment(job, host, device, saved, warnings);
+  check_fused_kernels(job, *workload, device, environment, start.is_origin ? nullptr : saved, host);
   Engine engine(job, *workload, environment, device, host, on_device, placement_of(attempt));
   engine.start_from(start);
   workload->drop_initial_values();

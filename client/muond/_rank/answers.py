@@ -144,7 +144,9 @@ class Answers:
         now = Step(step, self._steps, lr_muon, lr_adamw, training=kind != "validation")
         start = time.perf_counter()
         if self._batches is None:
-            parts: list[Any] = [("", tokens, len(tokens[0]))]
+            from muond._rank.language import as_batch
+
+            parts: list[Any] = [("", as_batch(*tokens), len(tokens[0]))]
         elif kind == "rehearsal":
             parts = self._batches.load_training(index)
         else:

@@ -20,20 +20,26 @@ _NO_TARGET = -100
 _TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def _loss(model: Any, batch: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-    inputs, targets, *positions = batch
-    more = {}
-    if positions:
+def as_batch(
+    inputs: torch.Tensor, targets: torch.Tensor, positions: torch.Tensor | None = None
+) -> tuple[dict[str, torch.Tensor], torch.Tensor, int]:
+    """The model's arguments, the targets and their count, found without waiting for a GPU."""
+    is_target, arguments = targets.ne(_NO_TARGET), {"input_ids": inputs}
+    if positions is not None:
+        used = int(is_target.any(0).nonzero().max()) + 1
+        arguments["input_ids"], targets = inputs[:, :used], targets[:, :used]
         # The library keeps conversations apart wherever their positions start again.
-        used = int(targets.ne(_NO_TARGET).any(0).nonzero().max()) + 1
-        inputs, targets = inputs[:, :used], targets[:, :used]
-        if positions[0][:, 1:used].eq(0).any():
-            more["position_ids"] = positions[0][:, :used]
+        if positions[:, 1:used].eq(0).any():
+            arguments["position_ids"] = positions[:, :used]
+    return arguments, targets, int(is_target.sum())
+
+
+def _loss(model: Any, batch: Any) -> tuple[torch.Tensor, int]:
+    arguments, targets, count = batch
     with torch.set_grad_enabled(step().training):
-        output = model(input_ids=inputs, use_cache=False, **more)
+        output = model(**arguments, use_cache=False)
         logits = output.logits.flatten(0, 1).float()
         loss = nn.functional.cross_entropy(logits, targets.flatten(), reduction="sum")
-    count = targets.ne(_NO_TARGET).sum()
     if step().training and getattr(output, "aux_loss", None) is not None:
         loss = loss + model.config.get_text_config().router_aux_loss_coef * output.aux_loss * count
     return loss, count

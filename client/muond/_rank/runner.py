@@ -10,11 +10,12 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils._pytree import tree_map
 
 from muond._parameters import Spec, describe
+from muond._rank.autocast import autocast_experts
 from muond._rank.batches import Part
 from muond._rank.blocks import Blocks, find_blocks
 from muond._rank.failures import Refusal
 from muond._rank.seeds import derive, seed_all
-from muond._rank.tensors import Buffers, Layout, Weight
+from muond._rank.tensors import Buffers, Layout, Weight, differing, send_to
 from muond.tasks import Step, Task, running
 
 # A job with more shapes than this is better off without `model.compile`.
@@ -65,11 +66,6 @@ def _runs_python(loss: torch.Tensor) -> bool:
                 seen.add(earlier)
                 waiting.append(earlier)
     return False
-
-
-def _to(device: torch.device, leaf: Any) -> Any:
-    """Tensors have `to`, and so do the batches of several libraries."""
-    return leaf.to(device) if hasattr(leaf, "to") else leaf
 
 
 class Runner:
@@ -132,6 +128,11 @@ class Runner:
         for own, weight in zip(self.weights, weights, strict=True):
             own.bind(weight)
         self.buffers.bind(buffers, self._device)
+        if self._job["training"].get("deterministic", True):
+            # With this, which the task's code may have set, cuDNN chooses kernels by timing them.
+            torch.backends.cudnn.benchmark = False
+        if self._job["training"]["precision"] == "bf16":
+            autocast_experts()
         if self._job["model"]["compile"]:
             self._compile()
         if self.sharding:
@@ -143,6 +144,10 @@ class Runner:
         config: Any = torch._dynamo.config
         config.recompile_limit = config.accumulated_recompile_limit = _MOST_COMPILATIONS
         config.fail_on_recompile_limit_hit = True
+        from torch._inductor import config as inductor
+
+        # Otherwise Inductor times several forms of a reduction, and each rank may keep another.
+        inductor.deterministic = self._job["training"].get("deterministic", True)
         chosen = [
             b
             for name, task in self._tasks.items()
@@ -189,21 +194,19 @@ class Runner:
 
     def _check_unwritten(self, before: Sequence[torch.Tensor]) -> None:
         """By the values, since a write through `.data` leaves no other trace."""
-        for spec, weight, then in zip(self.specs, self.weights, before, strict=False):
-            now = weight.sample()
-            # A sharded block's weights are empty but while it runs.
-            if len(now) == len(then) and not now.allclose(then, 0, 0, equal_nan=True):
-                raise Refusal(
-                    "model.entry",
-                    f"its loss wrote to the parameter {spec.name}, which no other rank would see; "
-                    "keep what the loss changes in a buffer",
-                )
+        now = [weight.sample() for weight in self.weights] if before else []
+        if written := differing(now, before):
+            raise Refusal(
+                "model.entry",
+                f"its loss wrote to the parameter {self.specs[written[0]].name}, which no other "
+                "rank would see; keep what the loss changes in a buffer",
+            )
 
     def _forward(
         self, task: Task, batch: Any, samples: int, step: Step
     ) -> tuple[torch.Tensor, float, dict[str, float]]:
         if self._device.type != "cpu":
-            batch = tree_map(lambda leaf: _to(self._device, leaf), batch)
+            batch = tree_map(lambda leaf: send_to(self._device, leaf), batch)
         in_bf16 = self._job["training"]["precision"] == "bf16"
         # Autocast's own cache would keep a copy of every block's weights. Gradients stay on in
         # validation, since a loss may itself hold one.

@@ -14,6 +14,29 @@ from muond._rank.failures import Refusal
 _SAMPLES = 64
 
 
+def send_to(device: torch.device, leaf: Any) -> Any:
+    """Tensors have `to`, and so do the batches of several libraries."""
+    is_plain = type(leaf) is torch.Tensor and leaf.is_cpu and leaf.layout == torch.strided
+    if is_plain and device.type != "cpu":
+        # Only a copy from pinned memory lets the host go on.
+        return torch.empty_like(leaf, pin_memory=True).copy_(leaf).to(device, non_blocking=True)
+    return leaf.to(device) if hasattr(leaf, "to") else leaf
+
+
+def differing(now: Sequence[torch.Tensor], before: Sequence[torch.Tensor]) -> list[int]:
+    """The places of the pairs whose values differ, after one wait for the device.
+
+    A pair of two shapes is passed over: a sharded block's weights are empty but while it runs.
+    """
+    flags = {
+        place: a.isclose(b, 0, 0, equal_nan=True).all()
+        for place, (a, b) in enumerate(zip(now, before, strict=True))
+        if a.shape == b.shape
+    }
+    are_same = torch.stack([*flags.values()]).tolist() if flags else []
+    return [place for place, is_same in zip(flags, are_same, strict=True) if not is_same]
+
+
 @dataclass(frozen=True)
 class Layout:
     """How a module stores matrices that Muon sees as [outputs, inputs], block by block."""
@@ -138,7 +161,7 @@ class Buffers:
     def bind(self, of_step: Sequence[torch.Tensor], device: torch.device) -> None:
         self._of_step = of_step
         for buffer in self._root.buffers():
-            buffer.data = buffer.data.to(device).contiguous()
+            buffer.data = send_to(device, buffer.data).contiguous()
 
     def rewind(self) -> None:
         for (owner, leaf), values in zip(self._places.values(), self._of_step, strict=True):
@@ -148,14 +171,12 @@ class Buffers:
             getattr(owner, leaf).copy_(values)
 
     def changed(self) -> dict[int, torch.Tensor]:
-        found = {}
-        for number, (now, before) in enumerate(zip(self.values(), self._of_step, strict=True)):
+        values = self.values()
+        for name, now, before in zip(self.names, values, self._of_step, strict=True):
             if now is None or (now.shape, now.dtype) != (before.shape, before.dtype):
                 raise Refusal(
                     "model",
-                    f"the buffer {self.names[number]} changed its shape or type, so it has no mean "
-                    "over micro-batches; register a cache with persistent=False",
+                    f"the buffer {name} changed its shape or type, so it has no mean over "
+                    "micro-batches; register a cache with persistent=False",
                 )
-            if not now.equal(before):
-                found[number] = now.detach().clone()
-        return found
+        return {n: values[n].detach().clone() for n in differing(values, self._of_step)}

@@ -41,6 +41,10 @@ class Communicator {
   // on the CPU or on the communicator's device. Waits for the device's earlier work.
   [[nodiscard]] virtual at::Tensor sum(const at::Tensor& values) = 0;
 
+  // Collective. Replaces a contiguous int64 tensor on the communicator's device by that sum. On a
+  // GPU it is ordered with the current stream, and need not make the host wait.
+  virtual void sum_in_place(const at::Tensor& values) { values.copy_(sum(values)); }
+
   // An exchange that can be finished while others go on. `finish_exchanges` finishes it too. A
   // communicator that keeps these defaults gives the same results, with less overlap.
   [[nodiscard]] virtual std::int64_t begin_numbered_exchange(std::span<const Transfer> sends,

@@ -25,9 +25,7 @@ void run_all(std::span<const Op> ops) {
     tiles += cuda::tile_count(op);
   }
   const at::Tensor table = staged.to(at::kCUDA, /*non_blocking=*/true);
-  C10_CUDA_CHECK(cuda::launch(static_cast<const Entry*>(table.data_ptr()),
-                              static_cast<int>(ops.size()), tiles,
-                              c10::cuda::getCurrentCUDAStream()));
+  C10_CUDA_CHECK(cuda::launch(ops, table.data_ptr(), tiles, c10::cuda::getCurrentCUDAStream()));
 }
 
 class CudaKernels final : public Kernels {
@@ -38,11 +36,9 @@ class CudaKernels final : public Kernels {
     return properties.name;
   }
 
-  void run(std::span<const MomentumOp> ops) const override { run_all(ops); }
-  void run(std::span<const DivideOp> ops) const override { run_all(ops); }
-  void run(std::span<const MuonOp> ops) const override { run_all(ops); }
-  void run(std::span<const AdamOp> ops) const override { run_all(ops); }
-  void run(std::span<const RowDotOp> ops) const override { run_all(ops); }
+  void run(const OpList& ops) const override {
+    std::visit([](auto list) { run_all(list); }, ops);
+  }
 
   void run(const RowOp& op) const override {
     C10_CUDA_CHECK(cuda::launch(op, c10::cuda::getCurrentCUDAStream()));
@@ -52,8 +48,7 @@ class CudaKernels final : public Kernels {
     // Four strips leave out three eighths of the work. Thinner ones would no longer fill the GPU.
     constexpr std::int64_t kLeastStripRows = 512;
     const std::int64_t strips = std::min<std::int64_t>(4, p.out.size(1) / kLeastStripRows);
-    if (p.symmetric && strips > 1 && uses_trial_kernels())
-      return multiply_by_panels(p, static_cast<int>(strips));
+    if (p.symmetric && strips > 1) return multiply_by_panels(p, static_cast<int>(strips));
     cuda::cublas_multiply(p);
   }
 };

@@ -31,10 +31,6 @@ __device__ void run_tile(const Op& op, std::int64_t tile) {
   run(op, StridedLoop{start + threadIdx.x, min(op.count, start + kTileElements)});
 }
 
-__device__ void atomic_add(std::int64_t* word, std::int64_t amount) {
-  if (amount != 0) atomicAdd(reinterpret_cast<unsigned long long*>(word), amount);
-}
-
 // One warp per row. Integer atomics give the same total in any order.
 __device__ void run_tile(const RowDotOp& op, std::int64_t tile) {
   __shared__ std::int64_t total[exact_sum::kWords];
@@ -67,12 +63,14 @@ __device__ void run_tile(const RowDotOp& op, std::int64_t tile) {
     if (lane != 0) continue;
     if (op.per_row != nullptr) op.per_row[row] = dot;
     if (op.exact_total == nullptr) continue;
-    exact_sum::add(dot, [&](int word, std::int64_t amount) { atomic_add(total + word, amount); });
+    exact_sum::add(dot, [&](int word, std::int64_t amount) {
+      exact_sum::add_atomically(total + word, amount);
+    });
   }
 
   __syncthreads();
   if (op.exact_total != nullptr && threadIdx.x < exact_sum::kWords) {
-    atomic_add(op.exact_total + threadIdx.x, total[threadIdx.x]);
+    exact_sum::add_atomically(op.exact_total + threadIdx.x, total[threadIdx.x]);
   }
 }
 
@@ -83,18 +81,17 @@ __global__ void __launch_bounds__(kBlockThreads, 8)
   run_tile(found.op, blockIdx.x - found.first_tile);
 }
 
-}  // namespace
-
 template <typename Op>
-cudaError_t launch(const TiledOp<Op>* table, int ops, std::int64_t tiles, cudaStream_t stream) {
-  const cudaLaunchConfig_t grid = grid_of(tiles, stream);
-  return cudaLaunchKernelEx(&grid, tiled_kernel<Op>, table, ops);
+cudaError_t launch_tiles(std::span<const Op> ops, const void* table, cudaLaunchConfig_t grid) {
+  return cudaLaunchKernelEx(&grid, tiled_kernel<Op>, static_cast<const TiledOp<Op>*>(table),
+                            static_cast<int>(ops.size()));
 }
 
-template cudaError_t launch(const TiledOp<MomentumOp>*, int, std::int64_t, cudaStream_t);
-template cudaError_t launch(const TiledOp<DivideOp>*, int, std::int64_t, cudaStream_t);
-template cudaError_t launch(const TiledOp<MuonOp>*, int, std::int64_t, cudaStream_t);
-template cudaError_t launch(const TiledOp<AdamOp>*, int, std::int64_t, cudaStream_t);
-template cudaError_t launch(const TiledOp<RowDotOp>*, int, std::int64_t, cudaStream_t);
+}  // namespace
+
+cudaError_t launch(const OpList& ops, const void* table, std::int64_t tiles, cudaStream_t stream) {
+  return std::visit([=](auto list) { return launch_tiles(list, table, grid_of(tiles, stream)); },
+                    ops);
+}
 
 }  // namespace muond::cuda

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "core/kernels/element_ops.h"
+#include "core/kernels/op_list.h"
 #include "core/kernels/row_ops.h"
 
 // The few entry points that nvcc compiles, kept free of ATen so that it compiles them quickly.
@@ -44,9 +44,8 @@ template <typename Op>
   return config;
 }
 
-// `table` is on the device, sorted by `first_tile`. Defined for the ops of element_ops.h.
-template <typename Op>
-[[nodiscard]] cudaError_t launch(const TiledOp<Op>* table, int ops, std::int64_t tiles,
+// `table` is on the device, and has a TiledOp for each of `ops`, sorted by `first_tile`.
+[[nodiscard]] cudaError_t launch(const OpList& ops, const void* table, std::int64_t tiles,
                                  cudaStream_t stream);
 
 // One block for each row.

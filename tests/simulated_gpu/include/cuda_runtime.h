@@ -25,7 +25,6 @@ inline void __syncthreads() { simulated_gpu::meet_block(); }
 inline double __shfl_down_sync(unsigned, double value, unsigned distance) {
   return simulated_gpu::shuffle_down(value, distance);
 }
-inline void atomicAdd(unsigned long long* word, unsigned long long amount) { *word += amount; }
 
 // kernels.cpp has the definition.
 template <typename... Parameters, typename... Arguments>

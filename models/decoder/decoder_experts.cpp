@@ -1,0 +1,84 @@
+// The part of Decoder that routes tokens through a layer's experts.
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+
+#include "models/decoder/decoder.h"
+#include "models/decoder/joined.h"
+
+namespace muond {
+
+at::Tensor Decoder::experts(const Layout::Layer& layer, const at::Tensor& x,
+                            LayerOutput& output) const {
+  const std::int64_t per_token = spec_.experts_per_token;
+  const at::Tensor tokens = x.flatten(0, 1);
+  const at::Tensor probabilities =
+      ops::linear(tokens, matrix(layer.router.value_or(0))).softmax(1, at::kFloat);
+  auto [shares, chosen] = probabilities.topk(per_token, 1);
+  if (spec_.normalizes_shares) shares = shares.div(shares.sum(1, /*keepdim=*/true));
+  output.router_probabilities = probabilities.sum(0);
+  output.router_counts =
+      chosen.reshape({-1, 1}).eq(at::arange(spec_.experts, chosen.options())).sum(0);
+
+  const at::Tensor by_expert = chosen.flatten().argsort(/*stable=*/true, 0);
+  const at::Tensor by_token = by_expert.argsort();
+  at::Tensor results;
+  if (has_stacked_experts(layer)) {
+    const at::Tensor sorted = ops::permute_rows(tokens, by_expert, by_token);
+    results = ops::permute_rows(experts_at_once(layer, sorted, ops::Groups(output.router_counts)),
+                                by_token, by_expert);
+  } else {
+    const at::Tensor sorted = tokens.index_select(0, by_expert.div(per_token, "floor"));
+    results = experts_in_turn(layer, sorted, output.router_counts).index_select(0, by_token);
+  }
+  return results.unflatten(0, {-1, per_token})
+      .mul(shares.to(x.scalar_type()).unsqueeze(2))
+      .sum(1)
+      .view_as(x);
+}
+
+bool Decoder::has_stacked_experts(const Layout::Layer& layer) const {
+  if (weights_.front().is_cpu() || spec_.has_plain_kernels ||
+      weights_.front().scalar_type() != at::kBFloat16 || layer.stacks.empty())
+    return false;
+  const auto is_joined = [&](const std::vector<int>& stack) {
+    return stack.empty() || ops::count_joined(matrices(stack)) == stack.size();
+  };
+  return std::ranges::all_of(layer.stacks, [&](const Layout::Stack& stack) {
+    return is_joined(stack.weights) && std::ranges::all_of(stack.lora_a, is_joined) &&
+           std::ranges::all_of(stack.lora_b, is_joined);
+  });
+}
+
+// An expert without tokens still runs, on no rows, so that its gradient is zero and not absent.
+at::Tensor Decoder::experts_in_turn(const Layout::Layer& layer, const at::Tensor& tokens,
+                                    const at::Tensor& counts) const {
+  const at::Tensor on_host = counts.cpu();
+  std::vector<at::Tensor> parts =
+      tokens.split_with_sizes({on_host.const_data_ptr<std::int64_t>(), layer.mlps.size()});
+  for (std::size_t expert = 0; const Layout::Mlp& mlp : layer.mlps) {
+    at::Tensor& part = parts[expert++];
+    part = linears({&mlp.down, 1}, activations(mlp, part)).front();
+  }
+  return at::cat(parts);
+}
+
+at::Tensor Decoder::experts_at_once(const Layout::Layer& layer, const at::Tensor& tokens,
+                                    const ops::Groups& groups) const {
+  const auto multiply = [&](const at::Tensor& x, const std::vector<int>& stack) {
+    return ops::grouped_linears(x, matrices(stack), groups);
+  };
+  const auto project = [&](const Layout::Stack& stack, const at::Tensor& x) {
+    std::vector<at::Tensor> results = multiply(x, stack.weights);
+    for (std::size_t part = 0; part < results.size(); ++part) {
+      if (stack.lora_a[part].empty()) continue;
+      const at::Tensor narrow = multiply(dropout(x, spec_.lora->dropout), stack.lora_a[part])[0];
+      results[part] =
+          results[part].add(multiply(narrow.mul(layout_.lora_scale()), stack.lora_b[part])[0]);
+    }
+    return results;
+  };
+  const std::vector<at::Tensor> gate_and_up = project(layer.stacks[0], tokens);
+  return project(layer.stacks[1], gated(gate_and_up[0], gate_and_up[1]))[0];
+}
+
+}  // namespace muond
