@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# prove.sh [KIT [PART...]]: runs a kit with `--device cpu` in a root that has only what a bare GPU host
+# prove.sh [KIT COMMAND [ARGUMENT...]]: runs a kit with `--device cpu` in a root that has only what a bare GPU host
 # has, and no network. Without a kit it only makes the root. Needs root, debootstrap and micromamba.
 set -euo pipefail
 # shellcheck source=scripts/environment.sh

@@ -1,6 +1,6 @@
 #!/bin/sh
 # The start of muond-kit.run. It unpacks the archive that follows into ./muond-kit, unless that is
-# there, and runs it. `sh muond-kit.run --help` lists the parts.
+# there, and runs it. `sh muond-kit.run --help` lists the commands.
 set -e
 stamp=$(cksum <"$0")
 if [ "$(cat muond-kit/.stamp 2>/dev/null)" != "$stamp" ]; then

@@ -109,7 +109,7 @@ def optimizer(daemon, rounds):
 
 def whole_step(daemon, rounds, precision="fp32"):
     job = changed(WHOLE, {"training.precision": precision})
-    against_peer(f"whole step in {precision}", daemon, job, rounds)
+    against_peer(f"whole step in {precision}", ours(daemon, job), job, rounds)
 
 
 def smollm(daemon, rounds, lora=None):
@@ -126,7 +126,8 @@ def smollm(daemon, rounds, lora=None):
         "training.micro_batch_size": 1,
     }
     title = f"SmolLM2, {'LoRA' if lora else 'all weights'}"
-    against_peer(title, daemon, changed(WHOLE, keys | {"model.lora": lora}), rounds)
+    job = changed(WHOLE, keys | {"model.lora": lora})
+    against_peer(title, ours(daemon, job), job, rounds)
 
 
 def smollm_lora(daemon, rounds):

@@ -13,18 +13,19 @@ import tempfile
 import time
 from pathlib import Path
 
+import whole_job
 from cpu import WHOLE
-from whole_job import LLAMA
 
 from support.daemon import ROOT, changed
 from support.device import DEVICE, device_daemon
-from support.turns import against_peer, in_turns, spread
+from support.turns import against_peer, in_turns, ours, spread
 
 ON_A_GPU = {
-    "model": LLAMA,
+    "model": whole_job.LLAMA,
     "data.sequence_length": 2048,
     "training.micro_batch_size": 4,
     "training.precision": "bf16",
+    "training.stats_every": whole_job.STATS_EVERY,
     "resources": {"ranks": 1, "device": "cuda"},
 }
 JOB = changed(WHOLE, ON_A_GPU if DEVICE == "cuda" else {})
@@ -43,11 +44,12 @@ def as_task(daemon, job):
 
 
 def step(daemon, rounds):
-    against_peer("a task's step", daemon, JOB, rounds, ["eager"], as_task(daemon, JOB))
+    side = whole_job.ours if DEVICE == "cuda" else ours
+    against_peer("a task's step", side(daemon, as_task(daemon, JOB)), JOB, rounds, ["eager"])
 
 
 def start(daemon, rounds):
-    task = as_task(daemon, changed(JOB, {"training.steps": 1}))
+    task = as_task(daemon, changed(JOB, {"training.steps": 10**9}))
     notes = Path(task["model"]["args"]["notes"])
     code = f"import support.llama_task as t, os; t.model_class({JOB['model']}); os._exit(0)"
 
@@ -63,7 +65,9 @@ def start(daemon, rounds):
         began = time.time()
         run_id = daemon.submit(task)
         queued = time.time()
-        daemon.json("wait", run_id)
+        daemon.training(run_id)
+        daemon.ctl("cancel", run_id)
+        daemon.ctl("wait", run_id, status=None)
         return {"submit": queued - began, "seconds": json.loads(notes.read_text()) - queued}
 
     found = in_turns({"imports": imports, "run": run}, rounds)

@@ -76,10 +76,17 @@ def peer(job, forms=PEER_FORMS):
         yield {form: lambda form=form: measure(form) for form in forms}
 
 
-def against_peer(title, daemon, job, rounds, forms=PEER_FORMS, own_job=None):
+def against_peer(title, own_side, job, rounds, forms=PEER_FORMS):
     """Prints the whole step against the peer's fastest form, and returns muond's rounds."""
+
+    def first():
+        # The peer may fail, or run out of time as it compiles.
+        found = own_side()
+        print(f"{title}: a turn of muond's takes {found['step_ms']:.0f} ms a step", flush=True)
+        return found
+
     with peer(job, forms) as sides:
-        found = in_turns(sides | {"muond": ours(daemon, own_job or job)}, rounds)
+        found = in_turns({"muond": first} | sides, rounds)
     own = found.pop("muond")
     fastest = min(found, key=lambda form: found[form].median("step_ms"))
     report(f"{title}, against the {fastest}", found[fastest], own, "step_ms")
@@ -92,6 +99,8 @@ def against_peer(title, daemon, job, rounds, forms=PEER_FORMS, own_job=None):
             row["passes_ms"] = row["step_ms"] - row["optimizer_ms"]
     passes = min(found.values(), key=lambda side: side.median("passes_ms"))
     report("  without the optimizers", passes, own, "passes_ms")
+    update = min(found.values(), key=lambda side: side.median("optimizer_ms"))
+    report("  the optimizers alone", update, own, "optimizer_ms")
     print(
         f"  a rank's peak memory: {max(own.of('peak_bytes')) / 1e6:.0f} MB against at least "
         f"{least / 1e6:.0f} MB; mfu {own.median('mfu'):.0%}",
