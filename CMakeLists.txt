@@ -92,7 +92,7 @@ if(MUOND_TESTS)
 endif()
 if(MUOND_SERVICE AND MUOND_WORKER)
   add_custom_target(programs DEPENDS muond muonctl muon-worker muond_torch)
-  install(FILES README.md DESTINATION "${CMAKE_INSTALL_DATADIR}/muond")
+  install(FILES CHANGELOG.md README.md DESTINATION "${CMAKE_INSTALL_DATADIR}/muond")
   install(DIRECTORY proto/muond/v1 DESTINATION "${CMAKE_INSTALL_DATADIR}/muond/proto/muond")
   install(DIRECTORY configs deploy docs DESTINATION "${CMAKE_INSTALL_DATADIR}/muond"
     PATTERN made EXCLUDE PATTERN __pycache__ EXCLUDE)

@@ -21,7 +21,7 @@ class _AroundTorch:
 
     def _import(self, execute, module):
         # LibTorch looks for CUDA only once, and does so during the import.
-        ctypes.CDLL(os.environ["MUOND_SIMULATED_GPU"], ctypes.RTLD_GLOBAL)
+        ctypes.CDLL(os.environ["MUOND_SIMULATED_GPU"])
         execute(module)
         import simulated_torch_cuda
 
