@@ -95,7 +95,8 @@ def stop_daemon(home: Path) -> None:
 
 def run_cases(cases: Sequence[Case], seconds: float, results: Results) -> bool:
     """Goes on after a failure. Returns whether all passed."""
-    end, verdicts = time.monotonic() + seconds, []
+    end = time.monotonic() + seconds
+    verdicts: list[str] = []
     with tempfile.TemporaryDirectory(prefix="kit-", ignore_cleanup_errors=True) as scratch:
         for case in cases:
             start, runs = time.monotonic(), Path(scratch, f"{len(verdicts)}-{case.name}")

@@ -128,7 +128,8 @@ def test_statistics_and_phase_times(muond):
     (row, ours), (cpu_row, expected) = measured({"resources.device": DEVICE}), measured({})
     assert len(ours) == 20
     for own, theirs in zip(ours, expected, strict=True):
-        assert all(own.pop(key) == theirs.pop(key) for key in ("name", "route"))
+        exact = [key for key, value in theirs.items() if not isinstance(value, float)]
+        assert all(own.pop(key) == theirs.pop(key) for key in exact)
         assert own == pytest.approx(theirs, rel=1e-2, abs=1e-3)
     assert row["max_attention_logit"] == pytest.approx(cpu_row["max_attention_logit"], rel=1e-3)
     assert 0 < row["newton_schulz_ms"] < row["optimizer_ms"]
