@@ -29,6 +29,7 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 # The optimizer's kernels ask for -O3 themselves. The rest waits on LibTorch or on I/O.
 set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG")
+set(fast_loops -O3 -fno-math-errno -fno-trapping-math)
 
 include_directories("${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/core/include")
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
@@ -52,7 +53,7 @@ if(MUOND_CUDA)
   enable_language(CUDA)
   # By flag, since CMake 3.25.1 does not know that nvcc has C++20.
   set(CMAKE_CUDA_STANDARD_DEFAULT "")
-  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>")
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--fmad=false;--expt-relaxed-constexpr>")
 endif()
 
 include(Embed)
@@ -60,7 +61,7 @@ include(GNUInstallDirs)
 find_package(Threads REQUIRED)
 
 # Everything waits for this check that includes point one way.
-foreach(folder bindings client common core models server worker)
+foreach(folder client common core models python/native server worker)
   file(GLOB_RECURSE found CONFIGURE_DEPENDS ${folder}/*.h ${folder}/*.cpp ${folder}/*.cu)
   list(APPEND muond_sources ${found})
 endforeach()
@@ -82,7 +83,7 @@ if(MUOND_SERVICE)
 endif()
 if(MUOND_WORKER)
   add_subdirectory(models)
-  add_subdirectory(bindings)
+  add_subdirectory(python/native)
 endif()
 if(MUOND_SERVICE AND MUOND_WORKER)
   add_subdirectory(worker)
@@ -94,6 +95,6 @@ if(MUOND_SERVICE AND MUOND_WORKER)
   add_custom_target(programs DEPENDS muond muonctl muon-worker muond_torch)
   install(FILES CHANGELOG.md README.md DESTINATION "${CMAKE_INSTALL_DATADIR}/muond")
   install(DIRECTORY proto/muond/v1 DESTINATION "${CMAKE_INSTALL_DATADIR}/muond/proto/muond")
-  install(DIRECTORY configs deploy docs DESTINATION "${CMAKE_INSTALL_DATADIR}/muond"
+  install(DIRECTORY configs deploy docs examples DESTINATION "${CMAKE_INSTALL_DATADIR}/muond"
     PATTERN made EXCLUDE PATTERN __pycache__ EXCLUDE)
 endif()

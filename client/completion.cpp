@@ -4,7 +4,7 @@
 #include <iostream>
 
 #include "client/requests.h"
-#include "common/keys.h"
+#include "common/formats/keys.h"
 #include "core/base/fail.h"
 
 namespace muond {

@@ -8,8 +8,8 @@
 #include <iostream>
 #include <thread>
 
-#include "common/channel.h"
-#include "common/spawn.h"
+#include "common/process/channel.h"
+#include "common/process/spawn.h"
 #include "core/base/fail.h"
 #include "core/base/stopwatch.h"
 

@@ -4,7 +4,7 @@
 #include <memory>
 #include <optional>
 
-#include "common/daemon_home.h"
+#include "common/formats/daemon_home.h"
 #include "muond/v1/coordinator.grpc.pb.h"
 
 namespace muond {

@@ -6,7 +6,7 @@
 
 #include "client/requests.h"
 #include "client/text.h"
-#include "common/json.h"
+#include "common/formats/json.h"
 #include "core/base/error.h"
 #include "core/base/stopwatch.h"
 #include "core/base/wording.h"

@@ -3,7 +3,7 @@
 #include "client/incoming_folder.h"
 #include "client/requests.h"
 #include "client/text.h"
-#include "common/tokenizer_files.h"
+#include "common/formats/tokenizer_files.h"
 #include "core/base/fail.h"
 
 namespace muond::commands {

@@ -133,7 +133,7 @@ int run(int argc, char** argv) {
               "Default: as the daemon's hosts would take them")
       .flag("--all", a.all, "A row for each parameter, also of layers that repeat")
       .json();
-  add("list", commands::list, "List the newest runs", "--state running --label team=vision")
+  add("list", commands::list, "List the newest runs", "--state running --label scope=vision")
       .option("--state", a.state, "Only runs in this state")
       .option("--label", a.labels, "Only runs with this NAME=VALUE; repeatable")
       .flag("--all", a.all, "Not only the first 100")

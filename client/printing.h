@@ -6,7 +6,7 @@
 #include "client/plan_report.h"
 #include "client/reports.h"
 #include "client/text.h"
-#include "common/json.h"
+#include "common/formats/json.h"
 
 // How several commands answer.
 namespace muond::commands {

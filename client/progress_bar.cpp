@@ -10,7 +10,7 @@
 #include <iostream>
 
 #include "client/text.h"
-#include "common/daemon_home.h"
+#include "common/formats/daemon_home.h"
 
 namespace muond {
 namespace {
@@ -25,7 +25,7 @@ int terminal_width() {
   return ::ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 100;
 }
 
-std::string figures(const v1::Run& run) {
+std::string measurements(const v1::Run& run) {
   std::string text = fmt::format("{}/{}", run.step(), run.steps());
   if (run.state() != v1::Run::running) text += " " + v1::Run::State_Name(run.state());
   if (!run.waiting_reason().empty()) return text + ": " + printable(run.waiting_reason());
@@ -89,7 +89,7 @@ void ProgressBar::draw(const v1::Run& run, bool is_last) {
     if (warnings_shown_.insert(warning).second)
       warnings += fmt::format("warning: {}\n", printable(warning));
   }
-  const std::string text = figures(run);
+  const std::string text = measurements(run);
   if (on_terminal_) {
     if (run.has_loss()) add_loss(run.step(), run.loss());
     const int width = terminal_width() - 1;

@@ -8,8 +8,8 @@
 #include <nlohmann/json.hpp>
 
 #include "client/text.h"
-#include "common/experiment.h"
-#include "common/json.h"
+#include "common/formats/experiment.h"
+#include "common/formats/json.h"
 #include "core/base/wording.h"
 
 namespace muond {

@@ -4,8 +4,8 @@
 #include <unistd.h>
 
 #include "client/progress_bar.h"
-#include "common/daemon_home.h"
-#include "common/secrets.h"
+#include "common/formats/daemon_home.h"
+#include "common/process/secrets.h"
 #include "core/base/fail.h"
 
 namespace muond::commands {

@@ -3,7 +3,7 @@
 #include "client/commands.h"
 #include "client/connection.h"
 #include "client/preparation_line.h"
-#include "common/text_file.h"
+#include "common/formats/text_file.h"
 
 // What several commands send.
 namespace muond::commands {

@@ -5,10 +5,10 @@
 #include <iostream>
 
 #include "client/requests.h"
-#include "common/daemon_home.h"
-#include "common/json.h"
-#include "common/run_folder.h"
-#include "common/spawn.h"
+#include "common/formats/daemon_home.h"
+#include "common/formats/json.h"
+#include "common/formats/run_folder.h"
+#include "common/process/spawn.h"
 #include "core/base/fail.h"
 
 namespace muond::commands {

@@ -3,18 +3,23 @@
 # entry whose folder holds it, and may always include from that folder. "muond" is core/include/muond,
 # and "muond/v1" the generated protos.
 cmake_policy(VERSION 3.25)
-set(core "muond core/base core/kernels core/comm core/sharding core/optim core/state core")
+set(kernels "muond core/base core/ops core/variants core/kernels")
+set(core "${kernels} core/comm core/sharding core/optim core/state core")
 set(service "muond muond/v1 core/base common")
+set(runs "server/runs/store server/runs/scheduling server/runs/intake server/runs/tools")
+set(launch "server/schema server/job server/launch server/slurm")
 set(layers
   "core: ${core}"
   "core/include: muond"
   "core/base:"
-  "core/kernels: core/base"
-  "core/comm: muond core/base core/kernels"
-  "core/sharding: muond core/base core/kernels core/comm"
-  "core/optim: muond core/base core/kernels core/comm core/sharding"
-  "core/state: muond core/base core/kernels core/comm core/sharding core/optim"
-  "bindings: ${core}"
+  "core/ops:"
+  "core/variants: muond core/ops"
+  "core/kernels: ${kernels}"
+  "core/comm: ${kernels}"
+  "core/sharding: ${kernels} core/comm"
+  "core/optim: ${kernels} core/comm core/sharding"
+  "core/state: ${kernels} core/comm core/sharding core/optim"
+  "python/native: ${core}"
   "models: ${core} models/data models/families models/decoder"
   "models/families:"
   "models/data: ${core}"
@@ -23,14 +28,17 @@ set(layers
   "common: ${service} core/optim models/families"
   "worker: ${core} ${service} muond/tensorboard models models/data models/families models/decoder models/python"
   "client: ${service}"
-  "server: ${service} grpc/health/v1 server/schema server/launch server/slurm server/runs server/rpc server/http"
+  "server: ${service} grpc/health/v1 server/schema server/launch server/slurm ${runs} server/rpc server/http"
   "server/schema: ${service}"
   "server/job: ${service} core/optim models/families server/schema"
   "server/launch: ${service} server/job"
   "server/slurm: ${service} server/launch"
-  "server/runs: ${service} server/schema server/job server/launch server/slurm"
-  "server/rpc: ${service} server/job server/runs"
-  "server/http: ${service} server/schema server/launch server/runs server/rpc")
+  "server/runs/store: ${service} ${launch}"
+  "server/runs/scheduling: ${service} ${launch} server/runs/store"
+  "server/runs/intake: ${service} ${launch} ${runs}"
+  "server/runs/tools: ${service} ${launch} ${runs}"
+  "server/rpc: ${service} server/job ${runs}"
+  "server/http: ${service} server/schema server/launch ${runs} server/rpc")
 
 # Sets `layer` and `allowed` for a path.
 function(find_layer path)
@@ -47,7 +55,7 @@ function(find_layer path)
   set(allowed ${allowed} "${layer}" PARENT_SCOPE)
 endfunction()
 
-foreach(top bindings client common core models server worker)
+foreach(top client common core models python/native server worker)
   file(GLOB_RECURSE files RELATIVE "${ROOT}" "${ROOT}/${top}/*.h" "${ROOT}/${top}/*.cpp" "${ROOT}/${top}/*.cu")
   foreach(file IN LISTS files)
     unset(allowed)

@@ -1,4 +1,4 @@
-# The best Muon recipe that tests/benchmarks/convergence.py found for this model on Tiny Shakespeare:
+# The best Muon recipe that benchmarks/convergence.py found for this model on Tiny Shakespeare:
 #   muonctl submit configs/muon_recipe.yaml --set data.train=input.txt --wait
 model: {type: llama, hidden_size: 96, intermediate_size: 256, num_hidden_layers: 3, num_attention_heads: 3}
 data: {train: input.txt, validation_fraction: 0.05, sequence_length: 64}

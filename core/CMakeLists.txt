@@ -17,15 +17,15 @@ find_package(OpenMP REQUIRED GLOBAL COMPONENTS CXX)
 add_library(muond_optimizer SHARED
   base/parts.cpp
   comm/communicator.cpp comm/transfer_groups.cpp comm/watchdog.cpp comm/worlds.cpp
-  kernels/causal_attention.cpp kernels/cpu_kernels.cpp kernels/cpu_product.cpp
-  kernels/cuda_part.cpp kernels/device_timer.cpp kernels/kernels.cpp kernels/row_kernels.cpp
-  kernels/staging.cpp kernels/tiled_product.cpp
+  kernels/cpu_kernels.cpp kernels/cpu_matmul.cpp
+  kernels/cuda_part.cpp kernels/device_timer.cpp kernels/kernels.cpp
+  kernels/staging.cpp kernels/tiled_matmul.cpp
   optim/checks.cpp optim/gradient_norm.cpp optim/magma.cpp optim/muon_update.cpp optim/newton_schulz.cpp optim/normuon.cpp
   optim/ns_method.cpp optim/optimizer_state.cpp optim/routing.cpp optim/schedule.cpp
   optim/settings.cpp optim/singular_range.cpp optim/step_probe.cpp
-  sharding/gradient_reducer.cpp sharding/holding.cpp sharding/holdings.cpp sharding/shard_plan.cpp
+  sharding/gradient_reducer.cpp sharding/trainer_layout.cpp sharding/trainer_rows.cpp sharding/shard_plan.cpp
   sharding/lane_tree.cpp sharding/partial_sums.cpp sharding/weight_publisher.cpp
-  state/carry.cpp state/row_gatherer.cpp state/row_index.cpp state/tensor_map.cpp
+  state/inherited.cpp state/row_gatherer.cpp state/row_index.cpp state/tensor_map.cpp
   optimizer.cpp session.cpp session_held.cpp session_plan.cpp $<TARGET_OBJECTS:muond_presets>)
 set_target_properties(muond_optimizer PROPERTIES EXPORT_NAME optimizer SOVERSION 0)
 target_sources(muond_optimizer PUBLIC FILE_SET HEADERS BASE_DIRS include FILES
@@ -37,15 +37,11 @@ target_link_options(muond_optimizer INTERFACE -Wl,--allow-shlib-undefined)
 target_precompile_headers(muond_optimizer PRIVATE <ATen/core/Tensor.h>)
 # A fused multiply-add in a loop's body but not in its tail would let a shard's edge move bits.
 target_compile_options(muond_optimizer PRIVATE -ffp-contract=off -fno-semantic-interposition)
-set(fast_loops -O3 -fno-math-errno -fno-trapping-math)
-set_source_files_properties(kernels/cpu_kernels.cpp kernels/tiled_product.cpp PROPERTIES
+set_source_files_properties(kernels/cpu_kernels.cpp kernels/tiled_matmul.cpp PROPERTIES
   COMPILE_OPTIONS "${fast_loops}" SKIP_PRECOMPILE_HEADERS ON)
-# These kernels never see a shard, so they may fuse.
-set_source_files_properties(kernels/causal_attention.cpp kernels/row_kernels.cpp PROPERTIES
-  COMPILE_OPTIONS "${fast_loops};-ffp-contract=fast" SKIP_PRECOMPILE_HEADERS ON)
 install(TARGETS muond_optimizer EXPORT muond-targets FILE_SET HEADERS)
 
-# The triangle product must come from the MKL that LibTorch itself uses. The wheel hides its copy.
+# The triangle matmul must come from the MKL that LibTorch itself uses. The wheel hides its copy.
 find_library(MUOND_MKL_INTERFACE mkl_intel_lp64 PATHS "${torch_folder}" NO_DEFAULT_PATH)
 if(MUOND_MKL_INTERFACE)
   target_compile_definitions(muond_optimizer PRIVATE MUOND_HAVE_SGEMMT)
@@ -79,17 +75,14 @@ if(MUOND_CUDA)
   find_package(NCCL REQUIRED GLOBAL)
   if(NOT TARGET LibTorch::cuda)
     message(WARNING "This LibTorch has no CUDA: the CUDA libraries compile, but cannot be loaded.")
-    add_library(LibTorch::cuda INTERFACE IMPORTED)
+    add_library(LibTorch::cuda INTERFACE IMPORTED GLOBAL)
     target_compile_definitions(LibTorch::cuda INTERFACE C10_CUDA_NO_CMAKE_CONFIGURE_FILE)
   endif()
   add_library(muond_cuda MODULE
-    kernels/cuda/cublas_product.cpp kernels/cuda/cuda_kernels.cpp kernels/cuda/launch.cu
-    kernels/cuda/launch_rows.cu)
+    kernels/cuda/cublas_matmul.cpp kernels/cuda/cuda_kernels.cpp kernels/cuda/launch.cu)
   set_target_properties(muond_cuda PROPERTIES CUDA_RUNTIME_LIBRARY None)
   string(REGEX MATCH "[0-9]+" oldest_gpu "${CMAKE_CUDA_ARCHITECTURES};0")
   target_compile_definitions(muond_cuda PRIVATE MUOND_OLDEST_GPU=${oldest_gpu})
-  target_compile_options(muond_cuda PRIVATE
-    "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr>")
   target_link_libraries(muond_cuda PRIVATE
     LibTorch::cpu LibTorch::cuda CUDA::cudart CUDA::cublasLt NCCL::nccl)
   install(TARGETS muond_cuda LIBRARY DESTINATION "${CMAKE_INSTALL_LIBDIR}")

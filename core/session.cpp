@@ -60,7 +60,7 @@ Session::Session(SessionPlan plan, Communicator& comm, Communicator& host,
     : plan_(std::move(plan)),
       device_(device ? *device : device_of(plan_.parameters, weights)),
       state_(allocate_state(plan_.settings.optimizer, plan_.parameters, plan_.shards, comm.rank(),
-                            plan_.settings.residence.state_on_host
+                            plan_.settings.memory.state_on_host
                                 ? at::TensorOptions().pinned_memory(true)
                                 : at::device(device_))),
       reducer_(
@@ -68,11 +68,11 @@ Session::Session(SessionPlan plan, Communicator& comm, Communicator& host,
                  : std::make_unique<GradientReducer>(plan_.shards, plan_.reduction, comm, device_)),
       publisher_(device ? nullptr
                         : std::make_unique<WeightPublisher>(plan_.shards, comm, weights,
-                                                            plan_.settings.residence.weights,
+                                                            plan_.settings.memory.weights,
                                                             masters_of(state_))),
-      holdings_(
-          device ? std::make_unique<Holdings>(plan_.shards, plan_.settings.holdings, comm, device_)
-                 : nullptr),
+      holdings_(device ? std::make_unique<TrainerRows>(plan_.shards, plan_.settings.holdings, comm,
+                                                       device_)
+                       : nullptr),
       gradients_(device ? static_cast<GradientRows&>(*holdings_) : *reducer_),
       weights_(device ? static_cast<WeightRows&>(*holdings_) : *publisher_),
       context_{plan_.settings.optimizer, plan_.parameters, plan_.shards, comm,    host, device_,
@@ -112,20 +112,20 @@ void Session::start_from(std::span<const at::Tensor> weights) {
 
 void Session::load(const std::vector<SavedParameter>& saved, const RowIndex& rows,
                    const std::optional<OptimizerSettings>& before) {
-  std::vector<Carried> carried;
+  std::vector<Inherited> inherited;
   agree(context_.comm, [&] {
-    carried = before ? carry_compatible(saved, *before, parameters(), context_.settings)
-                     : carry_all(saved, parameters());
-    check_fit(carried, rows, before.has_value());
+    inherited = before ? inherit_compatible(saved, *before, parameters(), context_.settings)
+                       : inherit_all(saved, parameters());
+    check_fit(inherited, rows, before.has_value());
     return "";
   });
   for (const StateRows& own : state_.rows(plan_.shards)) {
     const std::string& name = parameters()[own.parameter].spec.name;
-    const std::optional<std::string_view> kind = carried[own.parameter].source(own.kind, rows);
+    const std::optional<std::string_view> kind = inherited[own.parameter].source(own.kind, rows);
     if (!kind) continue;
     assign(own, rows.read(*kind, name, own.first_row * own.values.size(1), own.values.numel()));
   }
-  for (std::size_t index = 0; const Carried& own : carried) {
+  for (std::size_t index = 0; const Inherited& own : inherited) {
     SharedState& shared = state_.shared[index++];
     if (own.moments) shared.updates = own.saved->shared.updates;
     if (own.magma) shared.magma_scores = own.saved->shared.magma_scores;
@@ -145,12 +145,12 @@ void Session::load(const std::function<const TensorMap&()>& read) {
   load(saved, rows);
 }
 
-void Session::check_fit(const std::vector<Carried>& carried, const RowIndex& rows,
+void Session::check_fit(const std::vector<Inherited>& inherited, const RowIndex& rows,
                         bool is_fork) const {
   std::map<int, std::set<std::string_view>> kinds;
   for (const StateRows& own : state_.rows(plan_.shards)) {
     kinds[own.parameter].insert(own.kind);
-    if (carried[own.parameter].source(own.kind, rows) != own.kind) continue;
+    if (inherited[own.parameter].source(own.kind, rows) != own.kind) continue;
     const Parameter& parameter = parameters()[own.parameter];
     const std::int64_t cols = own.values.size(1);
     const auto [saved_rows, saved_cols] = rows.extent(own.kind, parameter.spec.name);
@@ -170,7 +170,7 @@ void Session::check_fit(const std::vector<Carried>& carried, const RowIndex& row
       require(own.contains(kind) || rows.extent(kind, name).first == 0, "the state has a ", kind,
               " for ", name, ", which these settings do not use");
     }
-    require(carried[index].saved->shared.magma_scores.size() ==
+    require(inherited[index].saved->shared.magma_scores.size() ==
                 state_.shared[index].magma_scores.size(),
             "the state and these settings differ in Magma for ", name);
   }

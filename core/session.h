@@ -7,9 +7,9 @@
 
 #include "core/session_plan.h"
 #include "core/sharding/gradient_reducer.h"
-#include "core/sharding/holdings.h"
+#include "core/sharding/trainer_rows.h"
 #include "core/sharding/weight_publisher.h"
-#include "core/state/carry.h"
+#include "core/state/inherited.h"
 #include "core/state/row_gatherer.h"
 #include "core/state/tensor_map.h"
 
@@ -117,7 +117,7 @@ class Session {
   // Clips, updates and publishes. A parameter that had a gradient in no lane is left as it is.
   StepReport step(const Rates& rates, const StepExtras& extras = {});
   // The same, on this rank's part of each parameter and of its reduced gradient; see
-  // Holdings::collect. A frozen parameter's are not looked at.
+  // TrainerRows::collect. A frozen parameter's are not looked at.
   StepReport step_held(std::span<const at::Tensor> weights, std::span<const at::Tensor> gradients,
                        const Rates& rates, const StepExtras& extras = {});
 
@@ -140,7 +140,7 @@ class Session {
   // parameters that any rank has flagged.
   [[nodiscard]] std::vector<int> wait_for_collapsed(const at::Tensor& flags) const;
   [[nodiscard]] SavedState with_shared_state(std::vector<StateRows> rows) const;
-  void check_fit(const std::vector<Carried>& carried, const RowIndex& rows, bool is_fork) const;
+  void check_fit(const std::vector<Inherited>& inherited, const RowIndex& rows, bool is_fork) const;
   void set_masters(const Values& values);
   void publish_masters();
   void check_held(std::span<const at::Tensor> weights, std::span<const at::Tensor> gradients) const;
@@ -163,7 +163,7 @@ class Session {
   // There are either the first two or the third.
   std::unique_ptr<GradientReducer> reducer_;
   std::unique_ptr<WeightPublisher> publisher_;
-  std::unique_ptr<Holdings> holdings_;
+  std::unique_ptr<TrainerRows> holdings_;
   GradientRows& gradients_;
   WeightRows& weights_;
   StepContext context_;

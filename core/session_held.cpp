@@ -15,7 +15,7 @@ Session::Session(const std::vector<ParameterSpec>& specs, const SessionSettings&
   release_held_weights();
   std::vector<bool> keeps_master;
   keeps_master.reserve(specs.size());
-  for (const Holding& own : settings.holdings) keeps_master.push_back(own.type != at::kFloat);
+  for (const TrainerLayout& own : settings.holdings) keeps_master.push_back(own.type != at::kFloat);
   gatherer_.emplace(context_, keeps_master);
 }
 
@@ -41,7 +41,7 @@ void Session::check_held(std::span<const at::Tensor> weights,
           "there must be a weight and a gradient's place for each parameter");
   for (std::size_t index = 0; index < weights.size(); ++index) {
     if (parameters()[index].route == Route::kFrozen) continue;
-    const Holding& holding = plan_.settings.holdings[index];
+    const TrainerLayout& holding = plan_.settings.holdings[index];
     const std::int64_t elements = holding.box(context_.comm.rank()).elements();
     const auto fits = [&](const at::Tensor& own) {
       return own.numel() == elements && own.device() == device_ && own.is_contiguous();
@@ -81,10 +81,10 @@ void Session::release_held_weights() {
 // FSDP1 saves state in the layout of its flat ranges, and `save` may not communicate.
 void Session::borrow_cut_rows() {
   if (plan_.shards.world_size == 1) return;
-  const std::vector<Holding>& holdings = plan_.settings.holdings;
+  const std::vector<TrainerLayout>& holdings = plan_.settings.holdings;
   std::vector<bool> is_partition;
   is_partition.reserve(holdings.size());
-  for (const Holding& holding : holdings) is_partition.push_back(holding.is_partition());
+  for (const TrainerLayout& holding : holdings) is_partition.push_back(holding.is_partition());
   const auto holds_a_part = [&](int rank, const Piece& piece) {
     if (piece.rows > 1 || !is_partition[piece.tensor]) return false;
     const std::int64_t cols = plan_.shards.tensors[piece.tensor].cols;

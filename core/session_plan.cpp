@@ -23,10 +23,10 @@ PlanOptions plan_options(const SessionSettings& settings, int world_size) {
               },
           .batch_elements = settings.batch_elements.value_or(on_gpu ? 1 << 25 : 0),
           .buffer_elements = settings.buffer_elements.value_or(on_gpu ? 1 << 26 : 1 << 23),
-          .hosts = settings.residence.hosts};
+          .hosts = settings.memory.hosts};
 }
 
-void check_holding(const Holding& holding, const Parameter& p, int world_size) {
+void check_holding(const TrainerLayout& holding, const Parameter& p, int world_size) {
   const std::string& name = p.spec.name;
   require(holding.type == at::kFloat || holding.type == at::kBFloat16 || holding.type == at::kHalf,
           name, " must be FP32, BF16 or FP16");
@@ -42,11 +42,11 @@ void check_holding(const Holding& holding, const Parameter& p, int world_size) {
 }
 
 // State stays with the rows that a rank holds alone. The layout deals the rest.
-void follow_holdings(std::span<const Holding> holdings, std::span<const Parameter> parameters,
+void follow_holdings(std::span<const TrainerLayout> holdings, std::span<const Parameter> parameters,
                      std::vector<TensorRows>& tensors, PlanOptions& options) {
   require(holdings.size() == parameters.size(), "there must be a holding for each parameter");
   for (int index = 0; index < std::ssize(tensors); ++index) {
-    const Holding& holding = holdings[index];
+    const TrainerLayout& holding = holdings[index];
     TensorRows& tensor = tensors[index];
     if (!tensor.trainable) {
       tensor.rows = 0;
@@ -62,7 +62,8 @@ void follow_holdings(std::span<const Holding> holdings, std::span<const Paramete
 
 SessionPlan::SessionPlan(const std::vector<ParameterSpec>& specs, SessionSettings given,
                          int world_size)
-    : settings(std::move(given)), reduction{{1, Hosts({1}), Team::kRank}, settings.reduce_type} {
+    : settings(std::move(given)),
+      reduction{{1, Hosts({1}), SumScope::kRank}, settings.reduce_type} {
   check_specs(specs);
   check_settings(settings.optimizer, settings.routing);
   parameters = route_parameters(specs, settings.routing);
@@ -85,11 +86,11 @@ SessionPlan::SessionPlan(const std::vector<ParameterSpec>& specs, SessionSetting
     first_read.push_back(std::move(stage));
   }
   // Sharded weights travel a stage at a time, so each stage should load all links alike.
-  if (settings.residence.has_sharded_weights()) options.groups = first_read;
+  if (settings.memory.has_sharded_weights()) options.groups = first_read;
   shards = plan_shards(std::move(tensors), options);
 
   reduction.schedule = {settings.lanes.value_or(world_size), shards.hosts,
-                        settings.residence.partial_sums};
+                        settings.memory.partial_sums};
   // A whole stage must be on its way while the next is computed.
   reduction.window = shards.buffer_elements;
   if (first_read.size() < 2) return;
@@ -109,7 +110,7 @@ bool SessionPlan::overlaps_update() const {
 }
 
 std::vector<RankCost> SessionPlan::costs(at::ScalarType weight_type, bool measures) const {
-  const bool on_host = settings.residence.state_on_host;
+  const bool on_host = settings.memory.state_on_host;
   // A tensor is gathered for each run of consecutive stages that read it, there and back.
   std::vector<int> gathers(parameters.size());
   std::vector<int> last_place(parameters.size(), -2);
@@ -125,7 +126,7 @@ std::vector<RankCost> SessionPlan::costs(at::ScalarType weight_type, bool measur
   const ByRank state = state_bytes(settings.optimizer, parameters, shards);
   const auto gradients = GradientReducer::costs(shards, reduction, traffic);
   const ByRank kept = WeightPublisher::costs(
-      shards, settings.residence.weights, static_cast<std::int64_t>(c10::elementSize(weight_type)),
+      shards, settings.memory.weights, static_cast<std::int64_t>(c10::elementSize(weight_type)),
       on_host, gathers, traffic);
   const ByRank probe = StepProbe::bytes(shards, on_host);
   const std::vector<MuonUpdate::Cost> muon =

@@ -2,19 +2,19 @@
 
 #include "core/optim/muon_update.h"
 #include "core/sharding/gradient_reducer.h"
-#include "core/sharding/holding.h"
+#include "core/sharding/trainer_layout.h"
 #include "core/sharding/weight_publisher.h"
 
 namespace muond {
 
 // Where things are kept. None of it changes a result.
-struct Residence {
+struct MemoryLayout {
   [[nodiscard]] bool has_sharded_weights() const { return weights != Copies::kOnEachRank; }
 
   Copies weights = Copies::kOnEachRank;
   // With weights on a GPU: masters and moments lie in pinned host memory, which its kernels reach.
   bool state_on_host = false;
-  Team partial_sums = Team::kRank;
+  SumScope partial_sums = SumScope::kRank;
   // Each host's rank count. Empty for one host.
   std::vector<int> hosts;
 };
@@ -24,8 +24,8 @@ struct SessionSettings {
   RoutingSettings routing;
   // What `ns_precision: auto` and the size of batches are chosen for.
   NsHardware hardware = NsHardware::kCpuFp32;
-  Layout layout = Layout::kOwner;
-  Residence residence;
+  ShardLayout layout = ShardLayout::kOwner;
+  MemoryLayout memory;
   // See NsMethod::mirrors.
   bool mirrors_symmetric_results = true;
   // Each replaces the plan's own choice. PlanOptions gives their meanings; rows are counts by rank.
@@ -34,7 +34,7 @@ struct SessionSettings {
   std::optional<std::int64_t> buffer_elements;
   // By parameter, if the weights are another trainer's. Frozen ones then have no rows, and FP32
   // ones no masters.
-  std::vector<Holding> holdings;
+  std::vector<TrainerLayout> holdings;
   // Keeps an average of the masters, which after each step keeps this share. Not with holdings.
   std::optional<double> average_decay;
   // A step's lanes, by default one for each rank, and the type of their sums.

@@ -1,7 +1,18 @@
 # The decoder's operators need only the core, so they can be tested on a host with LibTorch alone.
-add_library(muond_ops STATIC decoder/attention.cpp decoder/expert_ops.cpp
-  decoder/gpu_attention.cpp decoder/joined.cpp decoder/ops.cpp decoder/products.cpp)
+set(cpu_kernels decoder/kernels/causal_attention.cpp decoder/kernels/row_kernels.cpp)
+add_library(muond_ops STATIC ${cpu_kernels} decoder/attention.cpp decoder/expert_ops.cpp
+  decoder/gpu_attention.cpp decoder/joined.cpp decoder/matmuls.cpp decoder/ops.cpp)
 target_link_libraries(muond_ops PUBLIC muond_optimizer PRIVATE OpenMP::OpenMP_CXX)
+# These kernels never see a shard, so they may fuse a multiply and an add.
+set_source_files_properties(${cpu_kernels} PROPERTIES
+  COMPILE_OPTIONS "${fast_loops};-ffp-contract=fast;-fno-semantic-interposition")
+if(MUOND_CUDA)
+  add_library(muond_decoder_cuda MODULE decoder/kernels/cuda_entry.cpp decoder/kernels/launch_rows.cu)
+  set_target_properties(muond_decoder_cuda PROPERTIES CUDA_RUNTIME_LIBRARY None)
+  target_link_libraries(muond_decoder_cuda PRIVATE LibTorch::cpu LibTorch::cuda CUDA::cudart)
+  install(TARGETS muond_decoder_cuda LIBRARY DESTINATION "${CMAKE_INSTALL_LIBDIR}")
+  add_dependencies(muond_parts muond_decoder_cuda)
+endif()
 if(NOT MUOND_SERVICE AND NOT MUOND_MODELS)
   return()
 endif()

@@ -14,7 +14,7 @@ class Buffers {
 
   // Collective. Each becomes the mean, in their order, of what a step's micro-batches left in it.
   // One that holds no real numbers takes the first micro-batch's value.
-  void end_step(std::span<const Figures> own, std::int64_t first_micro_batch, int micro_batches,
+  void end_step(std::span<const PassResult> own, std::int64_t first_micro_batch, int micro_batches,
                 Communicator& comm);
 
   // A safetensors file, or nothing if there are no buffers.

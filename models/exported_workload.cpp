@@ -168,25 +168,25 @@ class ExportedWorkload final : public Workload {
     return most;
   }
 
-  [[nodiscard]] Figures train(Pass& pass) const override {
+  [[nodiscard]] PassResult train(Pass& pass) const override {
     const std::int64_t index = pass.index;
     const std::span<const at::Tensor> weights = pass.weights;
     std::vector<at::Tensor> gradients(weights.size());
-    Figures figures{.targets = static_cast<double>(batching_.micro_batch_size)};
+    PassResult result{.targets = static_cast<double>(batching_.micro_batch_size)};
     const auto add = [](at::Tensor& sum, const at::Tensor& term) {
       sum = sum.defined() ? sum.add(term) : term;
     };
     for (int number = 0; const Task& task : tasks_) {
       const Stopwatch reading;
       const std::vector<at::Tensor> inputs = arguments(weights, task.data.training_batch(index));
-      figures.data_ms += reading.milliseconds();
+      result.data_ms += reading.milliseconds();
       seed_dropout(weights.front().device(), batching_.seed, index, number++);
       const std::vector<at::Tensor> outputs = task.training.run(inputs, task.given.train);
 
       // Only a model's one task may count its own targets.
-      if (task.counts) figures.targets = outputs.back().item<double>();
-      const double samples = task.given.weight * (task.counts ? 1 : figures.targets);
-      add(figures.loss, outputs.front().mul(samples));
+      if (task.counts) result.targets = outputs.back().item<double>();
+      const double samples = task.given.weight * (task.counts ? 1 : result.targets);
+      add(result.loss, outputs.front().mul(samples));
       for (std::size_t output = 1; const int parameter : task.gradients) {
         const at::Tensor& gradient = outputs.at(output++);
         if (weights[parameter].requires_grad()) add(gradients[parameter], gradient.mul(samples));
@@ -195,7 +195,7 @@ class ExportedWorkload final : public Workload {
     for (int parameter = 0; parameter < std::ssize(gradients); ++parameter) {
       if (gradients[parameter].defined()) pass.add_gradient(parameter, gradients[parameter]);
     }
-    return figures;
+    return result;
   }
 
   [[nodiscard]] std::int64_t validation_batches() const override {
@@ -204,7 +204,7 @@ class ExportedWorkload final : public Workload {
     return batches;
   }
 
-  [[nodiscard]] Figures validate(Pass& pass) const override {
+  [[nodiscard]] PassResult validate(Pass& pass) const override {
     std::int64_t index = pass.index;
     const std::span<const at::Tensor> weights = pass.weights;
     auto task = tasks_.begin();

@@ -122,7 +122,7 @@ LaneRunner::Bytes LaneRunner::bytes(const Workload& workload, const SessionPlan&
     weights = std::max(weights, std::exchange(before, own) + own);
     stage_gradients = std::max(stage_gradients, own_trained);
   }
-  const bool sharded = plan.settings.residence.has_sharded_weights();
+  const bool sharded = plan.settings.memory.has_sharded_weights();
   const bool has_one_stage = plan.settings.stages.size() == 1;
   const bool keeps_all = has_one_stage || micro_batches > plan.reduction.schedule.lanes();
   if (!sharded) weights = 0;
@@ -139,8 +139,8 @@ LaneRunner::Bytes LaneRunner::bytes(const Workload& workload, const SessionPlan&
                                         measures)};
 }
 
-std::vector<Figures> LaneRunner::train(std::int64_t first_micro_batch, const StepState& step) {
-  std::vector<Figures> figures;
+std::vector<PassResult> LaneRunner::train(std::int64_t first_micro_batch, const StepState& step) {
+  std::vector<PassResult> results;
   for (int round = 0; round < schedule_.rounds(); ++round) {
     std::vector<at::Tensor> sums(weights_.size());
     // A rank without a lane still walks once, for the others' sake.
@@ -152,13 +152,13 @@ std::vector<Figures> LaneRunner::train(std::int64_t first_micro_batch, const Ste
       walk.step = step;
       walk.sums = sums;
       walk.forward(0);
-      if (lane) figures.emplace_back(workload_.train(walk)).index = walk.index;
+      if (lane) results.emplace_back(workload_.train(walk)).index = walk.index;
       walk.finish();
     }
   }
   session_.hold_weights({}, {});
   session_.finish_rounds();
-  return figures;
+  return results;
 }
 
 void LaneRunner::read_ahead(std::int64_t first_micro_batch) const {
@@ -166,26 +166,26 @@ void LaneRunner::read_ahead(std::int64_t first_micro_batch) const {
     workload_.read_ahead(first_micro_batch + *lane);
 }
 
-Figures LaneRunner::rehearse(std::int64_t micro_batch, const StepState& step) {
+PassResult LaneRunner::rehearse(std::int64_t micro_batch, const StepState& step) {
   return go_forward(comm_.rank() == 0 ? &Workload::train : nullptr, micro_batch, step);
 }
 
-Figures LaneRunner::validate(std::int64_t index, const StepState& step) {
+PassResult LaneRunner::validate(std::int64_t index, const StepState& step) {
   return go_forward(index < workload_.validation_batches() ? &Workload::validate : nullptr, index,
                     step);
 }
 
-Figures LaneRunner::go_forward(Figures (Workload::*run)(Pass&) const, std::int64_t index,
-                               const StepState& step) {
+PassResult LaneRunner::go_forward(PassResult (Workload::*run)(Pass&) const, std::int64_t index,
+                                  const StepState& step) {
   Walk walk(*this, /*trains=*/false, /*hands_over=*/false);
   walk.index = index;
   walk.step = step;
   walk.forward(0);
-  Figures figures = run != nullptr ? (workload_.*run)(walk) : Figures();
-  figures.index = index;
+  PassResult results = run != nullptr ? (workload_.*run)(walk) : PassResult();
+  results.index = index;
   walk.finish();
   session_.hold_weights({}, {});
-  return figures;
+  return results;
 }
 
 }  // namespace muond

@@ -31,25 +31,26 @@ class LaneRunner {
   [[nodiscard]] static Bytes bytes(const Workload& workload, const SessionPlan& plan,
                                    int micro_batches, at::ScalarType weight_type, bool measures);
 
-  // All rounds of the step that starts at the run's `first_micro_batch`. Returns the figures of
+  // All rounds of the step that starts at the run's `first_micro_batch`. Returns the results of
   // this rank's micro-batches.
-  [[nodiscard]] std::vector<Figures> train(std::int64_t first_micro_batch, const StepState& step);
+  [[nodiscard]] std::vector<PassResult> train(std::int64_t first_micro_batch,
+                                              const StepState& step);
 
   // Lets the workload read this rank's first micro-batch of that step. It is not collective.
   void read_ahead(std::int64_t first_micro_batch) const;
 
-  // Runs that micro-batch forward on rank 0, as `train` would, and keeps nothing but its figures.
-  [[nodiscard]] Figures rehearse(std::int64_t micro_batch, const StepState& step);
+  // Runs that micro-batch forward on rank 0, as `train` would, and keeps nothing but its results.
+  [[nodiscard]] PassResult rehearse(std::int64_t micro_batch, const StepState& step);
 
-  // Returns the batch's figures, which are empty for an `index` past the last batch.
-  [[nodiscard]] Figures validate(std::int64_t index, const StepState& step);
+  // Returns the batch's results, which are empty for an `index` past the last batch.
+  [[nodiscard]] PassResult validate(std::int64_t index, const StepState& step);
 
  private:
   class Walk;
 
   // `run` is null on a rank that has no batch.
-  Figures go_forward(Figures (Workload::*run)(Pass&) const, std::int64_t index,
-                     const StepState& step);
+  PassResult go_forward(PassResult (Workload::*run)(Pass&) const, std::int64_t index,
+                        const StepState& step);
 
   const Workload& workload_;
   std::span<const at::Tensor> weights_;

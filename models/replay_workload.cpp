@@ -43,7 +43,7 @@ class ReplayWorkload final : public Workload {
     return digest.hex();
   }
 
-  [[nodiscard]] Figures train(Pass& pass) const override {
+  [[nodiscard]] PassResult train(Pass& pass) const override {
     for (int i = 0; i < std::ssize(parameters_); ++i) {
       const at::Tensor& weight = pass.weights[i];
       const auto* entry = find(fmt::format("grad/{}/{}", pass.index + 1, parameters_[i].name));

@@ -23,7 +23,7 @@ std::vector<at::Tensor> allocate_weights(const Workload& workload, const Session
       weights[index] = flat.view(parameters[index].spec.shape).variable_data();
       weights[index].set_requires_grad(trains(index));
     }
-    if (settings.residence.has_sharded_weights()) free_storage(all);
+    if (settings.memory.has_sharded_weights()) free_storage(all);
   };
 
   for (const std::vector<int>& group : workload.joined_parameters(options.device())) {

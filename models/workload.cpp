@@ -18,11 +18,11 @@ void Pass::add_gradient(int parameter, const at::Tensor& gradient) const {
                                     at::MemoryFormat::Contiguous);
 }
 
-void Figures::log_loss_of(const std::string& source) {
+void PassResult::log_loss_of(const std::string& source) {
   if (!source.empty()) scalars[source + "/loss"] = {loss.item<double>() / targets, targets};
 }
 
-void Figures::fetch_later() {
+void PassResult::fetch_later() {
   if (loss.defined()) loss = muond::fetch_later(loss);
   for (auto& [name, note] : notes) note = muond::fetch_later(note);
   for (auto& [number, values] : buffers) values = muond::fetch_later(values);
@@ -34,7 +34,7 @@ std::vector<std::vector<int>> Workload::stages() const {
   return {all};
 }
 
-Figures Workload::validate(Pass& /*pass*/) const {
+PassResult Workload::validate(Pass& /*pass*/) const {
   throw std::logic_error("this model has no validation batches");
 }
 

@@ -60,7 +60,7 @@ class Pass {
 };
 
 // What a pass found.
-struct Figures {
+struct PassResult {
   // The sum over the batch's targets, still on the device, and how many targets there were. A model
   // without a loss leaves both as they are.
   at::Tensor loss;
@@ -131,30 +131,29 @@ class Workload {
   [[nodiscard]] virtual std::int64_t epoch_samples() const { return 0; }
   [[nodiscard]] virtual std::vector<ConversationCounts> conversations() const { return {}; }
 
-  [[nodiscard]] virtual Figures train(Pass& pass) const = 0;
+  [[nodiscard]] virtual PassResult train(Pass& pass) const = 0;
 
   // The host has time, and `train` is likely to be asked for this micro-batch next.
   virtual void read_ahead(std::int64_t /*micro_batch*/) const {}
 
-  // These two are collective, take the figures of this rank's passes in a step, and give the same
+  // These two are collective, take the results of this rank's passes in a step, and give the same
   // on all ranks. The first comes before the update and does not wait for the device: by parameter,
   // a factor for each row, applied after the update. The second comes after it: metrics, by name.
-  [[nodiscard]] virtual std::map<int, at::Tensor> row_factors(std::span<const Figures> /*passes*/,
-                                                              at::Device /*device*/,
-                                                              Communicator& /*device_comm*/) const {
+  [[nodiscard]] virtual std::map<int, at::Tensor> row_factors(
+      std::span<const PassResult> /*passes*/, at::Device /*device*/,
+      Communicator& /*device_comm*/) const {
     return {};
   }
-  [[nodiscard]] virtual std::map<std::string, double> metrics(std::span<const Figures> /*passes*/,
-                                                              bool /*is_measured*/,
-                                                              Communicator& /*host*/) const {
+  [[nodiscard]] virtual std::map<std::string, double> metrics(
+      std::span<const PassResult> /*passes*/, bool /*is_measured*/, Communicator& /*host*/) const {
     return {};
   }
 
   [[nodiscard]] virtual std::int64_t validation_batches() const { return 0; }
-  [[nodiscard]] virtual Figures validate(Pass& pass) const;
+  [[nodiscard]] virtual PassResult validate(Pass& pass) const;
 
   // What looks like a mistake in the job, but may be meant.
-  [[nodiscard]] virtual std::vector<std::string> doubts() const { return {}; }
+  [[nodiscard]] virtual std::vector<std::string> warnings() const { return {}; }
 
   // What a training pass holds at its peak, beside the weights and their FP32 gradients.
   [[nodiscard]] virtual std::int64_t activation_bytes(at::ScalarType /*weight_type*/,
@@ -163,7 +162,7 @@ class Workload {
   }
   // Whether BF16 holds every initial value exactly.
   [[nodiscard]] virtual bool starts_in_bf16() const { return false; }
-  // The products of one micro-batch's training pass, or 0 if they are not known.
+  // The matmuls of one micro-batch's training pass, or 0 if they are not known.
   [[nodiscard]] virtual double flops(std::span<const at::Tensor> /*weights*/) const { return 0; }
 };
 

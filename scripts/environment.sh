@@ -93,11 +93,11 @@ set_up() {
   fi
   once "$(dirname "$(command -v python)")/../.complete-pip" "$root/scripts/test-requirements.txt" -- \
     python -m pip install --quiet --root-user-action ignore --requirement "$root/scripts/test-requirements.txt"
-  once "$root/client/muond/v1/.complete" "$root"/proto/muond/v1/*.proto -- \
-    env -C "$root/client" python -m hatchling build --target wheel --hooks-only
+  once "$root/python/muond/v1/.complete" "$root"/proto/muond/v1/*.proto -- \
+    env -C "$root" python -m hatchling build --target wheel --hooks-only
   exec {lock}>&-
   export PATH=$build_folder/bin:$PATH
-  export PYTHONPATH=$build_folder/python:$root/client:$root/tests${PYTHONPATH:+:$PYTHONPATH}
+  export PYTHONPATH=$build_folder/python:$root/python:$root/tests${PYTHONPATH:+:$PYTHONPATH}
   export MUOND_LIBRARIES=$build_folder/lib
   export CCACHE_DIR=$cache/ccache CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime

@@ -18,5 +18,5 @@ cmake --build build/gpu --parallel "$(nproc)" | tail -n 1
 export PYTHONPATH=$PWD/build/gpu/python:$PWD/tests
 status=0
 "$python" -m pytest -q --tb=short tests/core -m gpu || status=$?
-"$python" tests/benchmarks/gpu_optimizer.py
+"$python" benchmarks/gpu_optimizer.py
 exit "$status"

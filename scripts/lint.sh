@@ -24,7 +24,7 @@ fi
 files '*.cpp' '*.h' '*.cu' | xargs clang-format --dry-run --Werror
 ruff check --quiet
 ruff format --quiet --check
-files dev .ci/run client/wheel/muon-worker '*.sh' '*.bash' | xargs shellcheck --external-sources
+files dev .ci/run python/wheel/muon-worker '*.sh' '*.bash' | xargs shellcheck --external-sources
 if conda_tool >/dev/null; then
   once "$cache/biome/.complete" scripts/javascript-linter.yml -- \
     create_conda_environment "$cache/biome" scripts/javascript-linter.yml
@@ -42,7 +42,8 @@ if PATH=$PATH:/usr/local/cuda/bin command -v nvcc >/dev/null && [[ $build_folder
   [[ -d $nccl ]] || "$python" -m pip install --quiet --no-deps --target "$nccl" 'nvidia-nccl-cu13>=2.28'
   PATH=$PATH:/usr/local/cuda/bin configure build/cuda-check -DMUOND_CUDA=ON -DMUOND_SERVICE=OFF \
     -DMUOND_TESTS=OFF -DCMAKE_CUDA_ARCHITECTURES=90 -DNCCL_ROOT="$nccl/nvidia/nccl"
-  ninja -C build/cuda-check core/CMakeFiles/muond_{cuda.dir/kernels/cuda/{cublas_product.cpp,cuda_kernels.cpp,launch.cu,launch_rows.cu},nccl.dir/comm/nccl_communicator.cpp}.o
+  ninja -C build/cuda-check core/CMakeFiles/muond_{cuda.dir/kernels/cuda/{cublas_matmul.cpp,cuda_kernels.cpp,launch.cu},nccl.dir/comm/nccl_communicator.cpp}.o \
+    models/CMakeFiles/muond_decoder_cuda.dir/decoder/kernels/{cuda_entry.cpp,launch_rows.cu}.o
   builds+=(build/cuda-check)
 else
   say "there is no nvcc, or this is the CUDA build: the CUDA-only files get no check of their own"

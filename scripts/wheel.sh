@@ -21,7 +21,7 @@ programs=$work/programs
 rm -rf "$work"
 cmake --install "$build_folder" --strip --prefix "$work/prefix" >/dev/null
 mkdir -p "$programs"/{bin,lib,libexec,licenses}
-cp "$work"/prefix/bin/{muond,muonctl} client/wheel/{muon-worker,start_worker.py} "$programs/bin"
+cp "$work"/prefix/bin/{muond,muonctl} python/wheel/{muon-worker,start_worker.py} "$programs/bin"
 cp "$work/prefix/bin/muon-worker" "$programs/libexec"
 find "$work/prefix/lib" -maxdepth 1 -type f -exec cp --target-directory "$programs/lib" {} +
 python -c 'from importlib.metadata import version; print(version("torch").partition("+")[0])' \

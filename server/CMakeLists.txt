@@ -32,14 +32,16 @@ target_precompile_headers(muond_job PRIVATE
 add_library(muond_server STATIC
   daemon.cpp daemon_config.cpp
   http/api.cpp http/http_server.cpp http/prometheus.cpp
-  launch/attempt_monitor.cpp launch/children.cpp launch/diagnosis.cpp launch/errand.cpp
+  launch/attempt_monitor.cpp launch/background_command.cpp launch/children.cpp launch/diagnosis.cpp
   launch/host_prober.cpp launch/hosts.cpp launch/local_launcher.cpp launch/model_helper.cpp
   launch/mpirun.cpp launch/process_session.cpp
   rpc/gate.cpp rpc/services.cpp
-  runs/admission.cpp runs/backup.cpp runs/divergence.cpp runs/export_files.cpp runs/export_target.cpp
-  runs/installation.cpp runs/intake.cpp runs/intake_sweep.cpp runs/named_links.cpp runs/preparer.cpp runs/run_evaluation.cpp
-  runs/run_checkpoints.cpp runs/run_records.cpp runs/run_state.cpp runs/run_store.cpp runs/scheduler.cpp runs/supervisor.cpp
-  runs/supervisor_loop.cpp runs/sweep_ranking.cpp
+  runs/intake/admission.cpp runs/intake/intake.cpp runs/intake/intake_sweep.cpp runs/intake/preparer.cpp
+  runs/scheduling/scheduler.cpp runs/scheduling/supervisor.cpp runs/scheduling/supervisor_loop.cpp
+  runs/store/divergence.cpp runs/store/named_links.cpp runs/store/run_checkpoints.cpp
+  runs/store/run_records.cpp runs/store/run_state.cpp runs/store/run_store.cpp
+  runs/tools/backup.cpp runs/tools/export_files.cpp runs/tools/export_target.cpp
+  runs/tools/installation.cpp runs/tools/run_evaluation.cpp runs/tools/sweep_ranking.cpp
   slurm/batch_job.cpp slurm/slurm_launcher.cpp slurm/slurm_queue.cpp slurm/slurm_request.cpp)
 set_source_files_properties(launch/mpirun.cpp PROPERTIES
   COMPILE_DEFINITIONS MUOND_MPIRUN="${MUOND_MPIRUN}")

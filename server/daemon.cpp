@@ -11,14 +11,14 @@
 
 #include <csignal>
 
-#include "common/channel.h"
-#include "common/secrets.h"
+#include "common/process/channel.h"
+#include "common/process/secrets.h"
 #include "core/base/stopwatch.h"
 #include "grpc/health/v1/health.pb.h"
 #include "server/daemon_config.h"
 #include "server/http/http_server.h"
 #include "server/rpc/services.h"
-#include "server/runs/run_records.h"
+#include "server/runs/store/run_records.h"
 
 namespace muond {
 namespace {

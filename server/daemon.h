@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "common/daemon_home.h"
+#include "common/formats/daemon_home.h"
 
 namespace muond {
 

@@ -8,8 +8,8 @@
 #include <algorithm>
 #include <set>
 
-#include "common/channel.h"
-#include "common/text_file.h"
+#include "common/formats/text_file.h"
+#include "common/process/channel.h"
 #include "server/launch/hosts.h"
 #include "server/schema/binder.h"
 #include "server/schema/scalars.h"

@@ -11,12 +11,12 @@ add_library(muond_worker STATIC
   checkpoint/checkpoint_reader.cpp checkpoint/checkpoint_writer.cpp checkpoint/export.cpp
   checkpoint/export_config.cpp checkpoint/snapshot.cpp
   job/job_inputs.cpp job/job_settings.cpp job/job_workload.cpp
-  train/build.cpp train/daemon_link.cpp train/engine.cpp train/environment.cpp train/event_file.cpp
-  train/evaluation.cpp train/kernel_check.cpp
-  train/failures.cpp train/health_watch.cpp train/journal.cpp train/peak_rate.cpp train/planner.cpp train/rate_notes.cpp
-  train/side_files.cpp train/starting_point.cpp train/step_profile.cpp train/task_scalars.cpp
-  train/training_loop.cpp train/user_signals.cpp
-  train/world.cpp "${stamp}")
+  report/daemon_link.cpp report/event_file.cpp report/failures.cpp report/health_watch.cpp
+  report/journal.cpp report/rate_notes.cpp report/side_files.cpp report/step_profile.cpp
+  report/task_scalars.cpp
+  train/build.cpp train/engine.cpp train/environment.cpp train/evaluation.cpp train/kernel_check.cpp
+  train/peak_rate.cpp train/planner.cpp train/starting_point.cpp train/training_loop.cpp
+  train/user_signals.cpp train/world.cpp "${stamp}")
 target_include_directories(muond_worker PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/stamp")
 target_link_libraries(muond_worker
   PUBLIC muond_models muond_fingerprint muond_common PRIVATE muond_events nlohmann_json::nlohmann_json)

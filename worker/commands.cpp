@@ -7,20 +7,20 @@
 #include <csignal>
 #include <iostream>
 
-#include "common/checkpoint_folder.h"
-#include "common/daemon_home.h"
-#include "common/experiment.h"
-#include "common/json.h"
-#include "common/nvidia_driver.h"
+#include "common/formats/checkpoint_folder.h"
+#include "common/formats/daemon_home.h"
+#include "common/formats/experiment.h"
+#include "common/formats/json.h"
+#include "common/process/nvidia_driver.h"
 #include "core/base/fail.h"
 #include "core/kernels/cuda_part.h"
 #include "models/decoder/self_check.h"
 #include "worker/checkpoint/export.h"
 #include "worker/python_process.h"
+#include "worker/report/failures.h"
 #include "worker/train/build.h"
 #include "worker/train/environment.h"
 #include "worker/train/evaluation.h"
-#include "worker/train/failures.h"
 #include "worker/train/planner.h"
 #include "worker/train/training_loop.h"
 #include "worker/train/world.h"
@@ -91,7 +91,6 @@ int train(const RunFolder& folder, int number, const PythonProcess& python) {
   // started itself must outlive the daemon.
   if (rank_under_mpirun) prctl(PR_SET_PDEATHSIG, SIGKILL);
   const int rank = std::stoi(rank_under_mpirun.value_or("0"));
-  prepare_to_share_gpu(rank);
   if (!fs::exists(folder.attempt())) {
     std::array<char, 256> host{};
     gethostname(host.data(), host.size() - 1);

@@ -2,7 +2,7 @@
 
 #include <cstdlib>
 
-#include "common/arithmetic_variables.h"
+#include "common/process/arithmetic_variables.h"
 #include "worker/commands.h"
 #include "worker/train/user_signals.h"
 

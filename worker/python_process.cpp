@@ -6,7 +6,8 @@
 
 #include <csignal>
 
-#include "common/spawn.h"
+#include "common/formats/model_kind.h"
+#include "common/process/spawn.h"
 #include "core/base/fail.h"
 #include "core/base/file.h"
 #include "worker/train/environment.h"
@@ -19,7 +20,7 @@ namespace {
 constexpr const char* kStart = R"(import json, sys
 sys.path[:] = [folder for folder in sys.path if folder]
 try:
-    from muond._rank import main
+    from muond._worker import main
 except ImportError as error:
     message = f"{sys.executable} cannot import {error.name}: {error}; install it there, or name another interpreter in model.python"
     sys.exit("muond failure: " + json.dumps({"message": message, "cause": "INVALID", "key": "model.python"}))
@@ -29,7 +30,7 @@ main(*sys.argv[1:])
 }  // namespace
 
 void PythonProcess::enter_for(const v1::Job& job) const {
-  if (is_this_one_ || !job.model().has_python()) return;
+  if (is_this_one_ || !kind_of(job.model()).runs_in_python) return;
   const std::string& python = job.model().python();
   if (::access(python.c_str(), X_OK) != 0 || fs::is_directory(python))
     refuse_key("model.python", "{} is no program on this host; give the interpreter's whole path",

@@ -6,7 +6,7 @@
 #include <filesystem>
 
 #include "core/base/error.h"
-#include "core/kernels/exact_sum.h"
+#include "core/ops/exact_sum.h"
 
 namespace muond {
 

@@ -15,8 +15,7 @@ class Exchange {
   void receive(int peer, at::Tensor data) { receives_.push_back({peer, std::move(data)}); }
 
   void begin(Communicator& comm) {
-    if (!sends_.empty() || !receives_.empty())
-      number_ = comm.begin_numbered_exchange(sends_, receives_);
+    if (!sends_.empty() || !receives_.empty()) number_ = comm.begin_exchange(sends_, receives_);
   }
   // It may then be filled and begun again.
   void finish(Communicator& comm) {

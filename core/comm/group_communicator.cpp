@@ -22,9 +22,9 @@ class GroupCommunicator final : public Communicator {
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int world_size() const override { return world_size_; }
 
-  void begin_exchange(std::span<const Transfer> sends,
-                      std::span<const Transfer> receives) override {
-    if (sends.empty() && receives.empty()) return;
+  std::int64_t begin_exchange(std::span<const Transfer> sends,
+                              std::span<const Transfer> receives) override {
+    if (sends.empty() && receives.empty()) return 0;
     const auto [backend, wire] = carrier();
     // Apart, NCCL's sends and receives would wait for each other. Gloo's all go on at once.
     const bool together = wire.is_cuda();
@@ -48,9 +48,10 @@ class GroupCommunicator final : public Communicator {
       if (together) pending_.push_back(backend->endCoalescing());
       ++tag;
     }
+    return 0;
   }
 
-  void finish_exchanges() override {
+  void finish_exchange(std::int64_t /*number*/) override {
     for (const auto& work : std::exchange(pending_, {})) work->wait();
     for (const auto& [place, arrived] : std::exchange(arrivals_, {})) place.copy_(arrived);
   }

@@ -111,23 +111,18 @@ class MpiCommunicator final : public Communicator {
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int world_size() const override { return world_size_; }
 
-  void begin_exchange(std::span<const Transfer> sends,
-                      std::span<const Transfer> receives) override {
+  // The caller is inside MPI throughout, so the thread that keeps transfers moving can sleep on.
+  void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) override {
     const std::scoped_lock lock(mutex_);
-    post(sends, receives);
+    wait(post(sends, receives));
   }
 
-  std::int64_t begin_numbered_exchange(std::span<const Transfer> sends,
-                                       std::span<const Transfer> receives) override {
+  std::int64_t begin_exchange(std::span<const Transfer> sends,
+                              std::span<const Transfer> receives) override {
     const std::scoped_lock lock(mutex_);
     has_work_ = true;
     wake_.notify_one();
     return post(sends, receives);
-  }
-
-  void finish_exchanges() override {
-    const std::scoped_lock lock(mutex_);
-    while (!exchanges_.empty()) wait(exchanges_.begin()->first);
   }
 
   void finish_exchange(std::int64_t number) override {

@@ -50,8 +50,8 @@ class NcclCommunicator final : public Communicator {
 
   // NCCL before 2.29.7 cuts a large group into launches at other places on each rank, and then
   // deadlocks, so the groups are kept small.
-  void begin_exchange(std::span<const Transfer> sends,
-                      std::span<const Transfer> receives) override {
+  std::int64_t begin_exchange(std::span<const Transfer> sends,
+                              std::span<const Transfer> receives) override {
     for (const TransferGroup& group : in_groups(sends, receives)) {
       enqueue([&] {
         for (const auto& [peer, data] : group.sends)
@@ -60,15 +60,6 @@ class NcclCommunicator final : public Communicator {
           check(ncclRecv(bytes_of(data), data.nbytes(), ncclUint8, peer, comm_, stream_));
       });
     }
-  }
-
-  void finish_exchanges() override {
-    if (std::exchange(in_flight_, false)) order(stream_, compute_stream());
-  }
-
-  std::int64_t begin_numbered_exchange(std::span<const Transfer> sends,
-                                       std::span<const Transfer> receives) override {
-    begin_exchange(sends, receives);
     const c10::cuda::CUDAGuard on_device(stream_.device());
     cudaEvent_t& end = ends_[++last_number_];
     C10_CUDA_CHECK(cudaEventCreateWithFlags(&end, cudaEventDisableTiming));
@@ -98,7 +89,7 @@ class NcclCommunicator final : public Communicator {
       void* words = bytes_of(values);
       check(ncclAllReduce(words, words, values.numel(), ncclInt64, ncclSum, comm_, stream_));
     });
-    finish_exchanges();
+    order(stream_, compute_stream());
   }
 
  private:
@@ -112,7 +103,7 @@ class NcclCommunicator final : public Communicator {
   }
 
   // Runs one group on the communicator's stream, after the current stream's earlier work, and
-  // `finish_exchanges` puts it before the later work. That order is also what keeps the allocator
+  // the caller puts it before the later work. That order is also what keeps the allocator
   // from reusing a tensor in flight.
   template <typename Operations>
   void enqueue(Operations operations) {
@@ -122,7 +113,6 @@ class NcclCommunicator final : public Communicator {
       operations();
       check(ncclGroupEnd());
     });
-    in_flight_ = true;
   }
 
   // The guard matters, since the default stream is that of whichever device is current.
@@ -167,7 +157,6 @@ class NcclCommunicator final : public Communicator {
   c10::cuda::CUDAStream stream_;
   cudaEvent_t event_ = nullptr;
   ncclComm_t comm_ = nullptr;
-  bool in_flight_ = false;
   // By number: where each open exchange ends in the stream.
   std::map<std::int64_t, cudaEvent_t> ends_;
   std::int64_t last_number_ = 0;

@@ -18,17 +18,13 @@ class TimedCommunicator final : public Communicator {
   [[nodiscard]] int rank() const override { return inner_.rank(); }
   [[nodiscard]] int world_size() const override { return inner_.world_size(); }
 
-  void begin_exchange(std::span<const Transfer> sends,
-                      std::span<const Transfer> receives) override {
-    timer_.time([&] { inner_.begin_exchange(sends, receives); });
+  void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) override {
+    timer_.time([&] { inner_.exchange(sends, receives); });
   }
-  void finish_exchanges() override {
-    timer_.time([&] { inner_.finish_exchanges(); });
-  }
-  std::int64_t begin_numbered_exchange(std::span<const Transfer> sends,
-                                       std::span<const Transfer> receives) override {
+  std::int64_t begin_exchange(std::span<const Transfer> sends,
+                              std::span<const Transfer> receives) override {
     std::int64_t number = 0;
-    timer_.time([&] { number = inner_.begin_numbered_exchange(sends, receives); });
+    timer_.time([&] { number = inner_.begin_exchange(sends, receives); });
     return number;
   }
   void finish_exchange(std::int64_t number) override {

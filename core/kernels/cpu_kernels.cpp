@@ -4,14 +4,13 @@
 #include <algorithm>
 #include <array>
 
-#include "core/kernels/cpu_product.h"
-#include "core/kernels/exact_sum.h"
+#include "core/kernels/cpu_matmul.h"
 #include "core/kernels/kernels.h"
-#include "core/kernels/row_kernels.h"
 #include "core/kernels/vectorized.h"
+#include "core/ops/exact_sum.h"
 
 #ifdef MUOND_HAVE_SGEMMT
-// The BLAS's product for one triangle of the result. LibTorch has no operator for it.
+// The BLAS's matmul for one triangle of the result. LibTorch has no operator for it.
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" void sgemmt_(const char* triangle, const char* transpose_a, const char* transpose_b,
                         const int* n, const int* k, const float* alpha, const float* a,
@@ -105,7 +104,7 @@ void mirror_lower_triangle(float* matrix, std::int64_t side, std::int64_t stride
 }
 
 // The BLAS is column-major, so it is asked for the upper triangle of b' a'.
-void multiply_triangle(const Product& p) {
+void multiply_triangle(const Matmul& p) {
   const auto transposed = [](const at::Tensor& x) {
     return x.stride(2) != 1 || x.stride(1) < x.size(2);
   };
@@ -144,10 +143,8 @@ class CpuKernels final : public Kernels {
     std::visit([](auto list) { run_all(list); }, ops);
   }
 
-  void run(const RowOp& op) const override { ops::run_rows(op); }
-
-  void multiply(const Product& p) const override {
-    if (p.symmetric && !cpu_product_skips_a_triangle(p.out.scalar_type())) {
+  void multiply(const Matmul& p) const override {
+    if (p.symmetric && !cpu_matmul_skips_a_triangle(p.out.scalar_type())) {
 #ifdef MUOND_HAVE_SGEMMT
       if (p.out.scalar_type() == at::kFloat) return multiply_triangle(p);
 #endif

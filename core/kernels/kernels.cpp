@@ -23,9 +23,9 @@ const Kernels& kernels_for(at::Device device) {
   return device.is_cuda() ? cuda_part().kernels() : cpu_kernels();
 }
 
-void Kernels::multiply_by_panels(const Product& product, int panels) const {
+void Kernels::multiply_by_panels(const Matmul& matmul, int panels) const {
   constexpr std::int64_t kRowMultiple = 64;
-  const std::int64_t side = product.out.size(1);
+  const std::int64_t side = matmul.out.size(1);
   const std::int64_t height =
       ((side + panels - 1) / panels + kRowMultiple - 1) / kRowMultiple * kRowMultiple;
   for (std::int64_t top = 0; top < side; top += height) {
@@ -33,11 +33,11 @@ void Kernels::multiply_by_panels(const Product& product, int panels) const {
     const auto strip = [&](const at::Tensor& whole) {
       return whole.defined() ? whole.slice(1, top, bottom).slice(2, 0, bottom) : whole;
     };
-    multiply({strip(product.out), product.a.slice(1, top, bottom), product.b.slice(2, 0, bottom),
-              product.alpha, strip(product.addend), product.beta});
+    multiply({strip(matmul.out), matmul.a.slice(1, top, bottom), matmul.b.slice(2, 0, bottom),
+              matmul.alpha, strip(matmul.addend), matmul.beta});
     if (top == 0) continue;
-    const at::Tensor left = product.out.slice(1, top, bottom).slice(2, 0, top);
-    product.out.slice(1, 0, top).slice(2, top, bottom).copy_(left.mT());
+    const at::Tensor left = matmul.out.slice(1, top, bottom).slice(2, 0, top);
+    matmul.out.slice(1, 0, top).slice(2, top, bottom).copy_(left.mT());
   }
 }
 

@@ -5,7 +5,6 @@
 #include <string>
 
 #include "core/kernels/op_list.h"
-#include "core/kernels/row_ops.h"
 
 namespace muond {
 
@@ -17,7 +16,7 @@ enum class NsHardware : std::uint8_t { kCpuFp32, kCpuBf16, kGpu };
 // out = alpha * a b + beta * addend, for each matrix of a batch, rounded once. All tensors are
 // [batch, rows, cols] of one type, with unit stride along rows or columns; `out` has it along
 // columns, and overlaps none of the others. `addend` may be undefined.
-struct Product {
+struct Matmul {
   at::Tensor out;
   at::Tensor a;
   at::Tensor b;
@@ -38,12 +37,11 @@ class Kernels {
   [[nodiscard]] virtual std::string processor() const = 0;
 
   virtual void run(const OpList& ops) const = 0;
-  virtual void run(const RowOp& op) const = 0;
-  virtual void multiply(const Product& product) const = 0;
+  virtual void multiply(const Matmul& matmul) const = 0;
 
  protected:
-  // Multiplies a symmetric product's lower triangle as `panels` strips of rows, and mirrors it.
-  void multiply_by_panels(const Product& product, int panels) const;
+  // Multiplies a symmetric matmul's lower triangle as `panels` strips of rows, and mirrors it.
+  void multiply_by_panels(const Matmul& matmul, int panels) const;
 };
 
 [[nodiscard]] const Kernels& cpu_kernels();

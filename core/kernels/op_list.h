@@ -3,8 +3,8 @@
 #include <span>
 #include <variant>
 
-#include "core/kernels/element_ops.h"
-#include "core/kernels/normuon_ops.h"
+#include "core/ops/element_ops.h"
+#include "core/ops/normuon_ops.h"
 
 namespace muond {
 

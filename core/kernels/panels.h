@@ -5,11 +5,11 @@
 
 #include <algorithm>
 
-#include "core/kernels/tiled_product.h"
+#include "core/kernels/tiled_matmul.h"
 
 #define MUOND_AVX512_BF16 __attribute__((target("avx512f,avx512bw,avx512vl,avx512dq,avx512bf16")))
 
-// The layout in which the tiled product reads its factors. It works in words of 32 bits: one FP32
+// The layout in which the tiled matmul reads its factors. It works in words of 32 bits: one FP32
 // element, or two BF16 ones that follow each other along the depth.
 namespace muond::tiled {
 

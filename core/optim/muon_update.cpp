@@ -158,12 +158,12 @@ std::vector<MuonUpdate::Cost> MuonUpdate::costs(const OptimizerSettings& setting
   }
   for (const Piece& piece : plan.pieces) {
     if (piece.matrix < 0 || plan.orthogonalizer(piece) == piece.rank) continue;
-    const std::int64_t trip =
+    const std::int64_t bytes =
         plan.elements(piece) * element_bytes[plan.matrices[piece.matrix].batch];
-    costs[piece.rank].buffer_bytes += trip;
-    travelling[piece.rank] += trip;
-    traffic.add(piece.rank, plan.orthogonalizer(piece), trip);
-    traffic.add(plan.orthogonalizer(piece), piece.rank, trip);
+    costs[piece.rank].buffer_bytes += bytes;
+    travelling[piece.rank] += bytes;
+    traffic.add(piece.rank, plan.orthogonalizer(piece), bytes);
+    traffic.add(plan.orthogonalizer(piece), piece.rank, bytes);
   }
   if (plan.batches.empty()) return costs;
   // A buffer holds one wave: a rank's own batches, and its rows of the other ranks' batches.

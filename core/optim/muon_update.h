@@ -55,7 +55,7 @@ class MuonUpdate {
   };
 
   // Rows that travel: `transfer.peer` is the other end.
-  struct Trip {
+  struct RowTransfer {
     int tensor;
     Transfer transfer;
   };
@@ -64,8 +64,8 @@ class MuonUpdate {
     std::vector<int> matrices;  // Of all ranks, sorted.
     std::vector<OwnBatch> batches;
     std::vector<MuonPiece> pieces;
-    std::vector<Trip> outgoing;
-    std::vector<Trip> incoming;
+    std::vector<RowTransfer> outgoing;
+    std::vector<RowTransfer> incoming;
     std::vector<int> all_pieces;  // Of all ranks.
   };
 

@@ -11,7 +11,7 @@
 namespace muond {
 namespace {
 
-// Iterates on X as it is stored. A tall X takes each product from the other side, so nothing is
+// Iterates on X as it is stored. A tall X takes each matmul from the other side, so nothing is
 // ever transposed in memory.
 class Iteration {
  public:
@@ -86,7 +86,7 @@ class Iteration {
     return out;
   }
 
-  void multiply(const Product& p) const {
+  void multiply(const Matmul& p) const {
     if (method_.fused || !p.addend.defined()) {
       kernels_.multiply(p);
       return;
@@ -149,7 +149,7 @@ at::Tensor orthogonalize(const NsMethod& method, const at::Tensor& matrices) {
 
 std::int64_t orthogonalize_bytes(const NsMethod& method, std::int64_t rows, std::int64_t cols) {
   const std::int64_t side = std::min(rows, cols);
-  // The next X, a copy in the working type, and an unfused product's scaled addend.
+  // The next X, a copy in the working type, and an unfused matmul's scaled addend.
   const int copies =
       1 + static_cast<int>(method.work != method.output()) + static_cast<int>(!method.fused);
   // The Gram iteration holds R, Z, T, Q and one result.

@@ -32,7 +32,7 @@ constexpr std::array<NsTriple, 5> kPolarDion{
      {3.285753657755655, -2.3681294933425376, 0.46449024233003106},
      {2.3465413258596377, -1.7097828382687081, 0.42323551169305323}}};
 
-// Below this short side, FP32 products cost a CPU no more than BF16 ones.
+// Below this short side, FP32 matmuls cost a CPU no more than BF16 ones.
 constexpr std::int64_t kSmallestForBf16 = 256;
 // From this short side on, the Gram iteration in BF16 is as accurate as the standard one.
 constexpr std::int64_t kSmallestForBf16Gram = 768;

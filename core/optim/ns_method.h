@@ -17,10 +17,10 @@ struct NsMethod {
   std::vector<NsTriple> steps;
   // Empty for the standard iteration. For the Gram iteration, the steps between restarts.
   std::vector<int> segments;
-  // The direction is stored and sent as `input`, and the products are formed in `work`.
+  // The direction is stored and sent as `input`, and the matmuls are formed in `work`.
   c10::ScalarType input = c10::kFloat;
   c10::ScalarType work = c10::kFloat;
-  // Whether a product and the sum that follows it are rounded once, not twice.
+  // Whether a matmul and the sum that follows it are rounded once, not twice.
   bool fused = true;
   // Whether a symmetric result may be computed as one triangle, and mirrored.
   bool mirrors = true;
@@ -34,7 +34,7 @@ struct NsMethod {
     return c10::elementSize(work) == c10::elementSize(input) ? work : input;
   }
 
-  // The work for one matrix, counting half for a symmetric product.
+  // The work for one matrix, counting half for a symmetric matmul.
   [[nodiscard]] double flops(std::int64_t rows, std::int64_t cols) const;
 
   // Such as "fp32 gram 2+3".

@@ -14,7 +14,7 @@ GradientReducer::GradientReducer(const ShardPlan& plan, const Reduction& reducti
       comm_(comm),
       options_(at::device(device).dtype(reduction.type)),
       own_(plan.tensors.size()),
-      relayed_(plan.pieces.size()),
+      host_sums_(plan.pieces.size()),
       sums_(plan.pieces.size()),
       present_(plan.tensors.size()),
       rounds_(plan.tensors.size()) {}
@@ -27,7 +27,7 @@ std::vector<GradientReducer::Bytes> GradientReducer::costs(const ShardPlan& plan
   const auto width = static_cast<std::int64_t>(at::elementSize(reduction.type));
   const ByRank owned =
       plan.by_rank([&](const Piece& piece) { return plan.trained_elements(piece); });
-  ByRank relayed(plan.world_size);
+  ByRank host_sums(plan.world_size);
   ByRank arriving(plan.world_size);
   for (int host = 0; host < hosts.count(); ++host) {
     std::int64_t from_host = 0;
@@ -42,12 +42,12 @@ std::vector<GradientReducer::Bytes> GradientReducer::costs(const ShardPlan& plan
       if (from != to) arriving[to] += elements;
     };
     for (int owner = 0; owner < plan.world_size; ++owner) {
-      relayed[hosts.relay(host, owner)] += owned[owner];
-      move(hosts.relay(host, owner), owner, from_host * owned[owner]);
+      host_sums[hosts.gateway(host, owner)] += owned[owner];
+      move(hosts.gateway(host, owner), owner, from_host * owned[owner]);
     }
-    for (int relay = hosts.first(host); relay < hosts.end(host); ++relay) {
+    for (int gateway = hosts.first(host); gateway < hosts.end(host); ++gateway) {
       for (int rank = hosts.first(host); rank < hosts.end(host); ++rank)
-        move(rank, relay, from_rank[rank] * relayed[relay]);
+        move(rank, gateway, from_rank[rank] * host_sums[gateway]);
     }
   }
 
@@ -55,9 +55,9 @@ std::vector<GradientReducer::Bytes> GradientReducer::costs(const ShardPlan& plan
   const std::int64_t most_arriving = reduction.window * (hosts.count() > 1 ? 2 : 1);
   std::vector<Bytes> costs;
   for (int rank = 0; rank < plan.world_size; ++rank) {
-    const std::int64_t share = schedule.team() == Team::kRank   ? all
-                               : schedule.team() == Team::kHost ? relayed[rank]
-                                                                : owned[rank];
+    const std::int64_t share = schedule.scope() == SumScope::kRank   ? all
+                               : schedule.scope() == SumScope::kHost ? host_sums[rank]
+                                                                     : owned[rank];
     costs.push_back({share * schedule.most_kept(rank) * width,
                      std::min(most_arriving, arriving[rank]) * width, owned[rank] * kFloatBytes});
   }
@@ -81,7 +81,7 @@ void GradientReducer::add_round(std::span<const at::Tensor> gradients, std::span
   for (const int tensor : trained) ++rounds_[tensor];
   if (const std::optional<int> lane = schedule.lane_of(comm_.rank(), round))
     add_lane(gradients, trained, *lane, gives_up);
-  if (schedule.team() == Team::kRank && round + 1 < schedule.rounds()) return;
+  if (schedule.scope() == SumScope::kRank && round + 1 < schedule.rounds()) return;
 
   // What the last call sent within the host has had a stage's time to arrive.
   const bool has_hosts = plan_.hosts.count() > 1;
@@ -147,15 +147,16 @@ void GradientReducer::send_within_host(Wave wave, const std::map<int, std::vecto
   const int host = plan_.hosts.of(me);
   for (const int index : wave.pieces) {
     const Piece& piece = plan_.pieces[index];
-    const int relay = plan_.hosts.relay(host, piece.rank);
+    const int gateway = plan_.hosts.gateway(host, piece.rank);
     wave.terms.emplace_back();
     for (const Term& term : own.at(piece.tensor)) {
       const at::Tensor rows = term.values.narrow(
           0, piece.first_row * plan_.tensors[piece.tensor].cols, plan_.elements(piece));
-      relay == me ? wave.terms.back().push_back({term.lanes, rows})
-                  : wave.exchange.send(relay, rows);
+      gateway == me ? wave.terms.back().push_back({term.lanes, rows})
+                    : wave.exchange.send(gateway, rows);
     }
-    for (int peer = plan_.hosts.first(host); relay == me && peer < plan_.hosts.end(host); ++peer) {
+    for (int peer = plan_.hosts.first(host); gateway == me && peer < plan_.hosts.end(host);
+         ++peer) {
       if (peer != me) expect(wave, peer, reduction_.schedule.from_rank(peer, wave.round), index);
     }
   }
@@ -174,11 +175,12 @@ void GradientReducer::send_to_owners() {
     const int owner = plan_.pieces[index].rank;
     wave.terms.emplace_back();
     if (owner != me && leaves) {
-      for (const Term& term : relayed_[index].take()) wave.exchange.send(owner, term.values);
+      for (const Term& term : host_sums_[index].take()) wave.exchange.send(owner, term.values);
     }
     for (int host = 0; owner == me && host < hosts.count(); ++host) {
       if (host != hosts.of(me))
-        expect(wave, hosts.relay(host, me), reduction_.schedule.from_host(host, wave.round), index);
+        expect(wave, hosts.gateway(host, me), reduction_.schedule.from_host(host, wave.round),
+               index);
     }
   }
   wave.exchange.begin(comm_);
@@ -192,7 +194,7 @@ void GradientReducer::settle() {
   add_arrivals(wave);
   // A lone rank's rows are all of its gradient, so a copy would free nothing.
   for (const int index : plan_.world_size > 1 ? std::span(wave.pieces) : std::span<int>())
-    relayed_[index].detach();
+    host_sums_[index].detach();
   between_hosts_.pop_front();
 }
 
@@ -200,7 +202,7 @@ void GradientReducer::add_arrivals(Wave& wave) {
   wave.exchange.finish(comm_);
   Additions additions;
   for (std::size_t place = 0; std::vector<Term>& terms : std::exchange(wave.terms, {}))
-    relayed_[wave.pieces[place++]].add(std::move(terms), reduction_.schedule.lanes(), additions);
+    host_sums_[wave.pieces[place++]].add(std::move(terms), reduction_.schedule.lanes(), additions);
   additions.run();
 }
 
@@ -218,7 +220,7 @@ void GradientReducer::finish() {
     if (piece.rank != comm_.rank() || !plan_.tensors[piece.tensor].trainable ||
         sums_[index].defined())
       continue;
-    const std::vector<Term> root = relayed_[index].take();
+    const std::vector<Term> root = host_sums_[index].take();
     TORCH_CHECK(root.size() == 1 && rounds_[piece.tensor] == reduction_.schedule.rounds(),
                 "a step lacks some of its lanes");
     sums_[index] = root.front().values.to(at::kFloat);

@@ -81,8 +81,8 @@ class GradientReducer final : public GradientRows {
   at::TensorOptions options_;
   // By tensor: the sums of this rank's own lanes.
   std::vector<PartialSums> own_;
-  // By piece: the sums that it holds as a relay or an owner, and the step's result.
-  std::vector<PartialSums> relayed_;
+  // By piece: the sums that it holds as a gateway or an owner, and the step's result.
+  std::vector<PartialSums> host_sums_;
   std::vector<at::Tensor> sums_;
   std::deque<Wave> within_host_;
   std::deque<Wave> between_hosts_;

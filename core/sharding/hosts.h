@@ -23,7 +23,7 @@ class Hosts {
   [[nodiscard]] int end(int host) const { return firsts_[host + 1]; }
 
   // The rank through which all of a host's traffic with the rows of `owner` goes.
-  [[nodiscard]] int relay(int host, int owner) const {
+  [[nodiscard]] int gateway(int host, int owner) const {
     return of(owner) == host ? owner : first(host) + owner % (end(host) - first(host));
   }
 

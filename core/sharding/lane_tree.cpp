@@ -21,27 +21,29 @@ std::vector<LaneRange> nodes_of(LaneRange range, int lanes) {
   return nodes;
 }
 
-LaneSchedule::LaneSchedule(int lanes, Hosts hosts, Team team)
-    : lanes_(lanes), hosts_(std::move(hosts)), team_(hosts_.ranks() == 1 ? Team::kRank : team) {}
+LaneSchedule::LaneSchedule(int lanes, Hosts hosts, SumScope scope)
+    : lanes_(lanes),
+      hosts_(std::move(hosts)),
+      scope_(hosts_.ranks() == 1 ? SumScope::kRank : scope) {}
 
 int LaneSchedule::first_of(int rank) const {
   return lanes_ / hosts_.ranks() * rank + std::min(rank, lanes_ % hosts_.ranks());
 }
 
-std::pair<int, int> LaneSchedule::team_of(int rank) const {
-  if (team_ == Team::kRank) return {rank, rank + 1};
-  if (team_ == Team::kAll) return {0, hosts_.ranks()};
+std::pair<int, int> LaneSchedule::scope_of(int rank) const {
+  if (scope_ == SumScope::kRank) return {rank, rank + 1};
+  if (scope_ == SumScope::kAll) return {0, hosts_.ranks()};
   return {hosts_.first(hosts_.of(rank)), hosts_.end(hosts_.of(rank))};
 }
 
 std::optional<int> LaneSchedule::lane_of(int rank, int round) const {
   if (round >= count_of(rank)) return std::nullopt;
-  const auto [first, end] = team_of(rank);
+  const auto [first, end] = scope_of(rank);
   return first_of(first) + round * (end - first) + rank - first;
 }
 
 std::vector<LaneRange> LaneSchedule::from_rank(int rank, int round) const {
-  if (team_ == Team::kRank) {
+  if (scope_ == SumScope::kRank) {
     if (round + 1 < rounds()) return {};
     return nodes_of({first_of(rank), first_of(rank + 1)}, lanes_);
   }
@@ -52,7 +54,7 @@ std::vector<LaneRange> LaneSchedule::from_rank(int rank, int round) const {
 std::vector<LaneRange> LaneSchedule::from_host(int host, int round) const {
   const int first = hosts_.first(host);
   const int end = hosts_.end(host);
-  if (team_ == Team::kAll) {
+  if (scope_ == SumScope::kAll) {
     const int start = round * hosts_.ranks();
     return nodes_of({start + first, std::min(lanes_, start + end)}, lanes_);
   }
@@ -61,7 +63,7 @@ std::vector<LaneRange> LaneSchedule::from_host(int host, int round) const {
 }
 
 int LaneSchedule::most_kept(int rank) const {
-  const auto [first, end] = team_of(rank);
+  const auto [first, end] = scope_of(rank);
   std::size_t most = 0;
   for (int done = first_of(first); done < first_of(end);) {
     done = std::min(first_of(end), done + end - first);

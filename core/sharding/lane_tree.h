@@ -23,16 +23,16 @@ struct LaneRange {
 
 // The ranks that run a range of consecutive lanes together, taking them in turn, and keep its
 // partial sums among them until the step's last round.
-enum class Team : std::uint8_t { kRank, kHost, kAll };
+enum class SumScope : std::uint8_t { kRank, kHost, kAll };
 
 // Who runs which lane, and which sums travel when. In a round each rank runs at most one lane. Its
-// sums then go to its host's relays, and the relays' to the rows' owners.
+// sums then go to its host's gateways, and the gateways' to the rows' owners.
 class LaneSchedule {
  public:
-  LaneSchedule(int lanes, Hosts hosts, Team team);
+  LaneSchedule(int lanes, Hosts hosts, SumScope scope);
 
   [[nodiscard]] int lanes() const { return lanes_; }
-  [[nodiscard]] Team team() const { return team_; }
+  [[nodiscard]] SumScope scope() const { return scope_; }
   [[nodiscard]] int rounds() const { return count_of(0); }
   // A rank runs its lanes in the first rounds, and rank 0 starts with lane 0.
   [[nodiscard]] int count_of(int rank) const { return first_of(rank + 1) - first_of(rank); }
@@ -42,18 +42,18 @@ class LaneSchedule {
   [[nodiscard]] std::vector<LaneRange> from_rank(int rank, int round) const;
   [[nodiscard]] std::vector<LaneRange> from_host(int host, int round) const;
 
-  // The most nodes that this rank's team keeps after any round.
+  // The most nodes that this rank's scope keeps after any round.
   [[nodiscard]] int most_kept(int rank) const;
 
  private:
   // The lanes of the ranks before this one.
   [[nodiscard]] int first_of(int rank) const;
-  // The first rank of its team, and the one after the last.
-  [[nodiscard]] std::pair<int, int> team_of(int rank) const;
+  // The first rank of its scope, and the one after the last.
+  [[nodiscard]] std::pair<int, int> scope_of(int rank) const;
 
   int lanes_;
   Hosts hosts_;
-  Team team_;
+  SumScope scope_;
 };
 
 }  // namespace muond

@@ -238,7 +238,7 @@ ShardPlan plan_shards(std::vector<TensorRows> tensors, const PlanOptions& option
 
   RowDealer dealer(plan);
   for (const auto& [tensor, runs] : options.fixed_rows) dealer.deal(tensor, runs);
-  if (options.layout == Layout::kOwner) {
+  if (options.layout == ShardLayout::kOwner) {
     deal_to_owners(plan, options, dealer);
   } else {
     for (int tensor = 0; tensor < std::ssize(plan.tensors); ++tensor) {

@@ -22,7 +22,7 @@ struct TensorRows {
   bool is_averaged = false;
 };
 
-enum class Layout : std::uint8_t { kOwner, kRows };
+enum class ShardLayout : std::uint8_t { kOwner, kRows };
 
 struct RowRun {
   int rank;
@@ -32,7 +32,7 @@ struct RowRun {
 
 struct PlanOptions {
   int world_size = 1;
-  Layout layout = Layout::kOwner;
+  ShardLayout layout = ShardLayout::kOwner;
   // The work of orthogonalizing one matrix.
   std::function<double(std::int64_t rows, std::int64_t cols)> cost;
   // Matrices of one shape share a batch while it stays within this many elements.
@@ -70,7 +70,7 @@ struct Matrix {
 };
 
 // Matrices of one shape, orthogonalized together on one rank. Which matrices share a batch depends
-// on the model alone, since a batched product's rounding may depend on its size.
+// on the model alone, since a batched matmul's rounding may depend on its size.
 struct Batch {
   std::vector<int> matrices;
   double cost = 0;

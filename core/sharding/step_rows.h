@@ -6,7 +6,7 @@
 #include <vector>
 
 // What a step reads and writes, by the plan's piece index. GradientReducer and WeightPublisher give
-// them in a job, and Holdings in another trainer.
+// them in a job, and TrainerRows in another trainer.
 namespace muond {
 
 class GradientRows {

@@ -35,7 +35,7 @@ WeightPublisher::WeightPublisher(const ShardPlan& plan, Communicator& comm,
   for (int index = 0; index < std::ssize(rows_); ++index) {
     const Piece& piece = plan.pieces[index];
     const int keeper =
-        copies == Copies::kOne ? piece.rank : plan.hosts.relay(plan.hosts.of(me), piece.rank);
+        copies == Copies::kOne ? piece.rank : plan.hosts.gateway(plan.hosts.of(me), piece.rank);
     if (copies == Copies::kOnEachRank) {
       rows_[index] = place_in_weights(index);
     } else if (keeper == me) {
@@ -63,16 +63,16 @@ ByRank WeightPublisher::costs(const ShardPlan& plan, Copies copies, std::int64_t
   ByRank spread(plan.world_size);
   for (int owner = 0; owner < plan.world_size; ++owner) {
     for (int host = 0; host < hosts.count(); ++host) {
-      const int relay = hosts.relay(host, owner);
-      traffic.add(owner, relay, (copies == Copies::kOne ? gathered : published)[owner]);
-      spread[relay] += (copies == Copies::kOnEachRank ? published : gathered)[owner];
-      if (copies == Copies::kOnEachHost || relay == owner) kept[relay] += owned[owner];
+      const int gateway = hosts.gateway(host, owner);
+      traffic.add(owner, gateway, (copies == Copies::kOne ? gathered : published)[owner]);
+      spread[gateway] += (copies == Copies::kOnEachRank ? published : gathered)[owner];
+      if (copies == Copies::kOnEachHost || gateway == owner) kept[gateway] += owned[owner];
     }
     if (element_bytes == kFloatBytes && !masters_on_host) kept[owner] -= published[owner];
   }
-  for (int relay = 0; relay < plan.world_size; ++relay) {
-    for (int rank = hosts.first(hosts.of(relay)); rank < hosts.end(hosts.of(relay)); ++rank)
-      traffic.add(relay, rank, spread[relay]);
+  for (int gateway = 0; gateway < plan.world_size; ++gateway) {
+    for (int rank = hosts.first(hosts.of(gateway)); rank < hosts.end(hosts.of(gateway)); ++rank)
+      traffic.add(gateway, rank, spread[gateway]);
   }
   return copies == Copies::kOnEachRank ? ByRank(plan.world_size) : kept;
 }
@@ -93,17 +93,17 @@ void WeightPublisher::cross(int piece, Exchange& exchange) const {
   const Hosts& hosts = plan_.hosts;
   const int me = comm_.rank();
   const int owner = plan_.pieces[piece].rank;
-  if (owner != me && hosts.relay(hosts.of(me), owner) == me)
+  if (owner != me && hosts.gateway(hosts.of(me), owner) == me)
     exchange.receive(owner, source_of(piece));
   for (int hop = 1; owner == me && hop < hosts.count(); ++hop)
-    exchange.send(hosts.relay((hosts.of(me) + hop) % hosts.count(), me), rows_[piece]);
+    exchange.send(hosts.gateway((hosts.of(me) + hop) % hosts.count(), me), rows_[piece]);
 }
 
 void WeightPublisher::spread(int piece, Exchange& exchange) const {
   const int me = comm_.rank();
   const int host = plan_.hosts.of(me);
-  const int relay = plan_.hosts.relay(host, plan_.pieces[piece].rank);
-  if (relay != me) return exchange.receive(relay, place_in_weights(piece));
+  const int gateway = plan_.hosts.gateway(host, plan_.pieces[piece].rank);
+  if (gateway != me) return exchange.receive(gateway, place_in_weights(piece));
   const int first = plan_.hosts.first(host);
   const int size = plan_.hosts.end(host) - first;
   for (int hop = 1; hop < size; ++hop)

@@ -17,7 +17,7 @@ enum class Copies : std::uint8_t { kOnEachRank, kOnEachHost, kOne };
 
 // Keeps every rank's copy of the weights equal to their owners' rows: all of them all the time, or
 // if they are sharded, only those that are being held. A row crosses to each other host once, to
-// its relay there, and then spreads within the host.
+// its gateway there, and then spreads within the host.
 class WeightPublisher final : public WeightRows {
  public:
   // `weights` has one contiguous tensor per tensor of the plan. If they are sharded, the publisher

@@ -4,8 +4,8 @@
 
 namespace muond {
 
-// A .chats file, as client/muond/_data/token_files.py writes it and docs/fine-tuning.md describes
-// it. Errors are as InputFile's.
+// A .chats file, as python/muond/_tokenize/token_files.py writes it and docs/fine-tuning.md
+// describes it. Errors are as InputFile's.
 class ConversationFile {
  public:
   // Set in a token that belongs to an answer.

@@ -198,47 +198,47 @@ std::int64_t TokenDataset::epoch_samples() const {
   return samples;
 }
 
-std::vector<std::string> TokenDataset::doubts(bool expects_tokens) const {
+std::vector<std::string> TokenDataset::warnings(bool expects_tokens) const {
   static const std::regex held_out("(^|[^a-z])(val|valid|validation|test)([^a-z]|$)");
-  std::vector<std::string> doubts;
+  std::vector<std::string> warnings;
   for (const ConversationCounts& own : counts_) {
     if (own.cut + own.dropped == 0) continue;
-    doubts.push_back(fmt::format(
+    warnings.push_back(fmt::format(
         "{}: {} lost {} to data.sequence_length ({}), and {} without an answer in that length {} "
         "left out",
         own.key, counted(own.cut, "conversation"), counted(own.cut_tokens, "token"),
         data_.sequence_length, own.dropped, own.dropped == 1 ? "is" : "are"));
   }
   if (!training_.empty() && epoch_samples() < batching_.batch_size) {
-    doubts.push_back(
+    warnings.push_back(
         fmt::format("the data fills only {}, so each step of {} takes some more than once",
                     counted(epoch_samples(), "sequence"), batching_.batch_size));
   }
   for (const Corpus* corpus : trained_corpora_) {
     const std::vector<TokenFile>& files = corpus->files();
     if (files.front().is_text() && expects_tokens) {
-      doubts.push_back(fmt::format(
+      warnings.push_back(fmt::format(
           "{} is read as one token per byte, not through the model's tokenizer; `data.tokenizer` "
           "or `python -m muond tokenize` makes its tokens, and `data.format: text` says that bytes "
           "are meant",
           files.front().path().string()));
     }
     const auto odd =
-        std::ranges::find_if(files, [](const TokenFile& file) { return !file.doubt().empty(); });
+        std::ranges::find_if(files, [](const TokenFile& file) { return !file.warning().empty(); });
     if (odd != files.end()) {
-      doubts.push_back(fmt::format("{} is read as text, a token per byte, but {}",
-                                   odd->path().string(), odd->doubt()));
+      warnings.push_back(fmt::format("{} is read as text, a token per byte, but {}",
+                                     odd->path().string(), odd->warning()));
     }
     const auto suspect = std::ranges::find_if(files, [](const TokenFile& file) {
       return std::regex_search(file.path().stem().string(), held_out);
     });
     if (files.size() > 1 && suspect != files.end()) {
-      doubts.push_back(
+      warnings.push_back(
           fmt::format("{} is trained on, though its name suggests that it is for validation",
                       suspect->path().string()));
     }
   }
-  return doubts;
+  return warnings;
 }
 
 void TokenDataset::add_to_digest(Hasher& digest) const {

@@ -44,7 +44,7 @@ class TokenDataset {
   [[nodiscard]] const std::vector<ConversationCounts>& conversations() const { return counts_; }
 
   // What looks like a mistake. `expects_tokens` says that the model has a tokenizer of its own.
-  [[nodiscard]] std::vector<std::string> doubts(bool expects_tokens) const;
+  [[nodiscard]] std::vector<std::string> warnings(bool expects_tokens) const;
   void add_to_digest(Hasher& digest) const;
 
  private:

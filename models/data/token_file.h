@@ -21,7 +21,7 @@ class TokenFile {
     return type_.bytes == 1 && start_ == 0 && path_.extension() != ".bin";
   }
   // If it is taken for text only for want of another way, why that may be wrong and what to do.
-  [[nodiscard]] std::string_view doubt() const { return doubt_; }
+  [[nodiscard]] std::string_view warning() const { return doubt_; }
   // Checks each token.
   void read(std::int64_t first, std::span<std::int64_t> tokens) const;
   void add_to_digest(Hasher& digest) const;

@@ -7,9 +7,9 @@
 #include <ATen/ops/tensor.h>
 #include <torch/csrc/autograd/custom_function.h>
 
-#include "core/kernels/causal_attention.h"
 #include "core/kernels/staging.h"
 #include "models/decoder/gpu_attention.h"
+#include "models/decoder/kernels/causal_attention.h"
 
 namespace muond::ops {
 namespace {

@@ -12,7 +12,7 @@ std::int64_t decoder_pass_bytes(const DecoderSpec& spec, const DecoderLoad& load
   const std::int64_t keys = expands_keys ? queries : spec.key_heads * spec.head_dim;
   const std::int64_t tokens = load.sequences * load.length;
 
-  // In elements per token. The two norms keep their inputs, and the next products their outputs.
+  // In elements per token. The two norms keep their inputs, and the next matmuls their outputs.
   std::int64_t layer = 4 * width + 2 * (queries + keys);
   if (!spec.names.query_norm.empty()) layer += queries + keys;
   if (spec.residual_dropout > 0) layer += 2 * width;

@@ -19,7 +19,7 @@ struct DecoderLoad {
 };
 [[nodiscard]] std::int64_t decoder_pass_bytes(const DecoderSpec& spec, const DecoderLoad& load);
 
-// The products of a token's forward and backward pass, without what is recomputed. Causal attention
+// The matmuls of a token's forward and backward pass, without what is recomputed. Causal attention
 // counts as half, and a weight that does not require a gradient gets none.
 [[nodiscard]] double decoder_flops_per_token(const DecoderLayout& layout,
                                              std::span<const at::Tensor> weights,

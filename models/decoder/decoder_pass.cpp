@@ -55,14 +55,14 @@ class DecoderPass {
         stages_(layout.stages.size()) {
     stages_.front().input = send_to(targets_.device(), batch.inputs);
     if (batch.places.defined()) places_ = send_to(targets_.device(), batch.places);
-    figures_.targets = batch.targets.ne(kNoTarget).sum().item<double>();
+    result_.targets = batch.targets.ne(kNoTarget).sum().item<double>();
   }
 
-  Figures run() {
+  PassResult run() {
     const auto count = static_cast<int>(stages_.size());
     for (int stage = 0; stage < count; ++stage) forward(stage);
     for (int stage = count - 1; training_ && stage >= 0; --stage) backward(stage);
-    return figures_;
+    return result_;
   }
 
  private:
@@ -142,10 +142,10 @@ class DecoderPass {
   }
 
   void conclude() {
-    figures_.loss = stages_.back().output.hidden.detach();
-    if (!logits_.empty()) figures_.notes[kLargestLogits] = at::stack(logits_);
+    result_.loss = stages_.back().output.hidden.detach();
+    if (!logits_.empty()) result_.notes[kLargestLogits] = at::stack(logits_);
     if (!training_) return;
-    upstream_ = figures_.loss.new_ones({});
+    upstream_ = result_.loss.new_ones({});
 
     // As in `transformers`, the balancing loss pools all layers: it is the expert count times the
     // dot product of each expert's share of the choices with its mean probability.
@@ -162,9 +162,9 @@ class DecoderPass {
                                   .sum(0)
                                   .to(at::kFloat)
                                   .mul(static_cast<double>(layout_.spec.experts) / (rows * rows));
-    figures_.notes[kBalancingLoss] = at::stack(probabilities).sum(0).mul(slopes).sum();
+    result_.notes[kBalancingLoss] = at::stack(probabilities).sum(0).mul(slopes).sum();
     // Multiplied by the count of targets, because the step divides all gradients by it.
-    router_seed_ = slopes.mul(layout_.spec.balancing_weight * figures_.targets);
+    router_seed_ = slopes.mul(layout_.spec.balancing_weight * result_.targets);
   }
 
   const LanguageSpec& spec_;
@@ -178,7 +178,7 @@ class DecoderPass {
   at::Tensor places_;
   std::vector<Stage> stages_;
   std::vector<at::Tensor> logits_;
-  Figures figures_;
+  PassResult result_;
   // The gradients of the next stage to go back through: of its output, and of its router's sums.
   at::Tensor upstream_;
   at::Tensor router_seed_;
@@ -186,8 +186,8 @@ class DecoderPass {
 
 }  // namespace
 
-Figures run_decoder(const LanguageSpec& spec, const DecoderLayout& layout, const TokenBatch& batch,
-                    Pass& pass) {
+PassResult run_decoder(const LanguageSpec& spec, const DecoderLayout& layout,
+                       const TokenBatch& batch, Pass& pass) {
   return DecoderPass(spec, layout, LeanBatch(batch), pass).run();
 }
 

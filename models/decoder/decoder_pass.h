@@ -6,13 +6,13 @@
 
 namespace muond {
 
-// The notes in a pass's figures: [layers, heads] if they were measured, and a number with experts.
+// The notes in a pass's result: [layers, heads] if they were measured, and a number with experts.
 inline constexpr const char* kLargestLogits = "largest_logits";
 inline constexpr const char* kBalancingLoss = "balancing_loss";
 
 // Trains if the pass has sums, and else validates. Each stage has an autograd graph of its own, so
 // that its weights may leave memory between its two halves, or its graph be dropped and made again.
-[[nodiscard]] Figures run_decoder(const LanguageSpec& spec, const DecoderLayout& layout,
-                                  const TokenBatch& batch, Pass& pass);
+[[nodiscard]] PassResult run_decoder(const LanguageSpec& spec, const DecoderLayout& layout,
+                                     const TokenBatch& batch, Pass& pass);
 
 }  // namespace muond

@@ -72,39 +72,39 @@ class LanguageWorkload final : public Workload {
 
   void read_ahead(std::int64_t micro_batch) const override { data_.read_ahead(micro_batch); }
 
-  [[nodiscard]] Figures train(Pass& pass) const override {
+  [[nodiscard]] PassResult train(Pass& pass) const override {
     const Stopwatch reading;
     const TokenBatch batch = data_.training_batch(pass.index);
     const double data_ms = reading.milliseconds();
-    Figures figures = run_decoder(spec_, layout_, batch, pass);
-    figures.data_ms = data_ms;
-    return figures;
+    PassResult result = run_decoder(spec_, layout_, batch, pass);
+    result.data_ms = data_ms;
+    return result;
   }
 
   [[nodiscard]] std::int64_t validation_batches() const override {
     return data_.validation_batches();
   }
-  [[nodiscard]] Figures validate(Pass& pass) const override {
+  [[nodiscard]] PassResult validate(Pass& pass) const override {
     const TokenBatch batch = data_.validation_batch(pass.index);
-    Figures figures = run_decoder(spec_, layout_, batch, pass);
-    figures.log_loss_of(batch.source);
-    return figures;
+    PassResult result = run_decoder(spec_, layout_, batch, pass);
+    result.log_loss_of(batch.source);
+    return result;
   }
 
-  [[nodiscard]] std::map<int, at::Tensor> row_factors(std::span<const Figures> passes,
+  [[nodiscard]] std::map<int, at::Tensor> row_factors(std::span<const PassResult> passes,
                                                       at::Device device,
                                                       Communicator& device_comm) const override {
     if (!spec_.qk_clip) return {};
     return qk_clip_factors(largest_logits(passes, device, device_comm), *spec_.qk_clip);
   }
 
-  [[nodiscard]] std::map<std::string, double> metrics(std::span<const Figures> passes,
+  [[nodiscard]] std::map<std::string, double> metrics(std::span<const PassResult> passes,
                                                       bool is_measured,
                                                       Communicator& host) const override {
     std::map<std::string, double> found;
     if (spec_.decoder.experts > 0) {
       std::vector<double> terms;
-      for (const Figures& pass : passes) {
+      for (const PassResult& pass : passes) {
         if (pass.notes.contains(kBalancingLoss))
           terms.push_back(pass.notes.at(kBalancingLoss).item<double>());
       }
@@ -117,8 +117,9 @@ class LanguageWorkload final : public Workload {
     return found;
   }
 
-  [[nodiscard]] std::vector<std::string> doubts() const override {
-    return data_.doubts(spec_.from && spec_.decoder.vocab_size > 256 && spec_.data.format.empty());
+  [[nodiscard]] std::vector<std::string> warnings() const override {
+    return data_.warnings(spec_.from && spec_.decoder.vocab_size > 256 &&
+                          spec_.data.format.empty());
   }
 
   [[nodiscard]] std::int64_t activation_bytes(at::ScalarType weight_type, bool on_gpu,
@@ -134,7 +135,7 @@ class LanguageWorkload final : public Workload {
   }
 
   [[nodiscard]] double flops(std::span<const at::Tensor> weights) const override {
-    // The products of conversations differ from batch to batch.
+    // The matmuls of conversations differ from batch to batch.
     if (!data_.conversations().empty()) return 0;
     const std::int64_t length = spec_.data.sequence_length;
     return static_cast<double>(spec_.batching.micro_batch_size * length) *
@@ -144,13 +145,13 @@ class LanguageWorkload final : public Workload {
  private:
   // Collective. Over all ranks: [layers, heads], on the device that has the passes' notes. Each
   // rank fills its own row of zeros, so an integer sum of the bits hands all rows to all.
-  [[nodiscard]] at::Tensor largest_logits(std::span<const Figures> passes, at::Device device,
+  [[nodiscard]] at::Tensor largest_logits(std::span<const PassResult> passes, at::Device device,
                                           Communicator& comm) const {
     const at::Tensor by_rank =
         at::zeros({comm.world_size(), spec_.decoder.layers, spec_.decoder.heads},
                   at::device(device).dtype(at::kDouble));
     const at::Tensor of_this_rank = by_rank[comm.rank()].fill_(-INFINITY);
-    for (const Figures& pass : passes) of_this_rank.clamp_min_(pass.notes.at(kLargestLogits));
+    for (const PassResult& pass : passes) of_this_rank.clamp_min_(pass.notes.at(kLargestLogits));
     comm.sum_in_place(by_rank.view(at::kLong));
     return by_rank.amax(0).to(at::kFloat);
   }

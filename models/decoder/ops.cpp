@@ -8,9 +8,9 @@
 #include <c10/util/accumulate.h>
 #include <torch/csrc/autograd/custom_function.h>
 
-#include "core/kernels/row_kernels.h"
 #include "models/decoder/fused.h"
 #include "models/decoder/joined.h"
+#include "models/decoder/kernels/row_kernels.h"
 
 namespace muond::ops {
 namespace {

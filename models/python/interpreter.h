@@ -6,7 +6,7 @@
 
 namespace muond {
 
-// A request to client/muond/_rank/answers.py, or its reply.
+// A request to python/muond/_worker/answers.py, or its reply.
 struct Message {
   nlohmann::json about;
   std::vector<at::Tensor> tensors;

@@ -135,7 +135,7 @@ class PythonWorkload final : public Workload {
     if (tokens_) tokens_->read_ahead(micro_batch);
   }
 
-  [[nodiscard]] Figures train(Pass& pass) const override {
+  [[nodiscard]] PassResult train(Pass& pass) const override {
     return run(pass.sums.empty() ? "rehearsal" : "training", pass, &TokenDataset::training_batch);
   }
 
@@ -143,21 +143,21 @@ class PythonWorkload final : public Workload {
     return tokens_ ? tokens_->validation_batches()
                    : about_.at("validation_batches").get<std::int64_t>();
   }
-  [[nodiscard]] Figures validate(Pass& pass) const override {
+  [[nodiscard]] PassResult validate(Pass& pass) const override {
     return run("validation", pass, &TokenDataset::validation_batch);
   }
 
-  [[nodiscard]] std::vector<std::string> doubts() const override {
+  [[nodiscard]] std::vector<std::string> warnings() const override {
     std::vector<std::string> all;
     if (tokens_)
-      all = tokens_->doubts(is_pretrained_ && about_.at("vocab_size") > 256 && !names_format_);
+      all = tokens_->warnings(is_pretrained_ && about_.at("vocab_size") > 256 && !names_format_);
     for (const std::string note : about_.at("notes")) all.push_back(note);
     return all;
   }
 
  private:
-  Figures run(const char* kind, Pass& pass,
-              TokenBatch (TokenDataset::*read)(std::int64_t) const) const {
+  PassResult run(const char* kind, Pass& pass,
+                 TokenBatch (TokenDataset::*read)(std::int64_t) const) const {
     if (!std::exchange(is_bound_, true)) {
       Message own{{{"weights", pass.weights.size()}}, {pass.weights.begin(), pass.weights.end()}};
       own.tensors.insert(own.tensors.end(), pass.step.buffers.begin(), pass.step.buffers.end());
@@ -175,19 +175,19 @@ class PythonWorkload final : public Workload {
     const double data_ms = reading.milliseconds();
 
     const Message found = ask_python("run", request, &pass);
-    Figures figures{.loss = found.tensors.at(0),
-                    .targets = found.about.at("count"),
-                    .data_ms = data_ms + found.about.at("data_ms").get<double>()};
+    PassResult result{.loss = found.tensors.at(0),
+                      .targets = found.about.at("count"),
+                      .data_ms = data_ms + found.about.at("data_ms").get<double>()};
     // JSON has no NaN, so the scalars come as a tensor.
     const auto* logged = found.tensors.at(1).const_data_ptr<double>();
     for (const std::string name : found.about.at("scalars")) {
-      figures.scalars[name] = {logged[0], logged[1]};
+      result.scalars[name] = {logged[0], logged[1]};
       logged += 2;
     }
     for (std::size_t place = 2; const int buffer : found.about.at("buffers"))
-      figures.buffers[buffer] = found.tensors.at(place++);
-    figures.log_loss_of(batch.source);
-    return figures;
+      result.buffers[buffer] = found.tensors.at(place++);
+    result.log_loss_of(batch.source);
+    return result;
   }
 
   bool is_pretrained_;

@@ -20,5 +20,5 @@ fi
 cmake --build "$kit/build" --parallel "$(nproc)" | tail -n 1
 cp --remove-destination "$kit/site/muond/lib/libmuond_mpi.so" "$kit/build/lib"
 if [[ ${2:-} == --replace ]]; then
-  cp --remove-destination "$kit"/build/lib/libmuond_{optimizer.so.0,torch.so,models.so,cuda.so,nccl.so} "$kit/site/muond/lib"
+  cp --remove-destination "$kit"/build/lib/libmuond_{optimizer.so.0,torch.so,models.so,cuda.so,decoder_cuda.so,nccl.so} "$kit/site/muond/lib"
 fi

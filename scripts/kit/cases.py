@@ -25,7 +25,7 @@ def _tests(arguments: str, workers: int = _WORKERS, marks: str = "gpu") -> str:
 
 
 def _benchmark(name: str, arguments: str = "") -> str:
-    return f"{PYTHON} tests/benchmarks/{name}.py {arguments}"
+    return f"{PYTHON} benchmarks/{name}.py {arguments}"
 
 
 def commands(device: str) -> dict[str, list[Case]]:

@@ -6,12 +6,12 @@
 
 #include <nlohmann/json.hpp>
 
-#include "common/metrics_file.h"
-#include "common/series_file.h"
-#include "common/text_file.h"
+#include "common/formats/metrics_file.h"
+#include "common/formats/series_file.h"
+#include "common/formats/text_file.h"
 #include "core/base/fail.h"
-#include "server/runs/run_checkpoints.h"
-#include "server/runs/sweep_ranking.h"
+#include "server/runs/store/run_checkpoints.h"
+#include "server/runs/tools/sweep_ranking.h"
 
 namespace muond {
 namespace {

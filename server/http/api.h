@@ -1,6 +1,6 @@
 #pragma once
 
-#include "server/runs/supervisor.h"
+#include "server/runs/scheduling/supervisor.h"
 
 namespace muond {
 

@@ -2,8 +2,8 @@
 
 #include <httplib.h>
 
-#include "common/channel.h"
-#include "common/secrets.h"
+#include "common/process/channel.h"
+#include "common/process/secrets.h"
 #include "core/base/fail.h"
 #include "server/http/api.h"
 #include "server/http/prometheus.h"

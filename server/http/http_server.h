@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "server/rpc/gate.h"
-#include "server/runs/supervisor.h"
+#include "server/runs/scheduling/supervisor.h"
 
 namespace httplib {
 class Server;

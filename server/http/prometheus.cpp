@@ -5,7 +5,7 @@
 #include <prometheus/registry.h>
 #include <prometheus/text_serializer.h>
 
-#include "common/metrics_file.h"
+#include "common/formats/metrics_file.h"
 
 namespace muond {
 namespace {

@@ -3,7 +3,7 @@
 #include <absl/strings/ascii.h>
 #include <fmt/ranges.h>
 
-#include "common/text_file.h"
+#include "common/formats/text_file.h"
 #include "core/base/error.h"
 #include "core/base/wording.h"
 #include "models/families/family.h"

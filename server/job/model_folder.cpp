@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "common/text_file.h"
+#include "common/formats/text_file.h"
 #include "server/job/hugging_face_config.h"
 #include "server/schema/scalars.h"
 #include "server/schema/yaml_tree.h"

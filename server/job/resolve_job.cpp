@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "common/formats/model_kind.h"
 #include "models/families/family.h"
 #include "server/job/deepmd_blocks.h"
 #include "server/job/model_folder.h"
@@ -106,7 +107,7 @@ void check_data(const v1::Job& job, const Origins& origins) {
 void resolve_workload(v1::Job& job, const Origins& origins) {
   const std::string& type = job.model().type();
   const bool is_built_in = find_family(type) != nullptr;
-  const bool is_python = runs_in_python(job.model());
+  const bool is_python = kind_of(job.model()).runs_in_python;
   if (is_python) resolve_python(job, origins);
   if (type != "python" && job.data().has_workers())
     origins.refuse("data.workers", "is for a `python` model; the others read their files directly");
@@ -143,8 +144,7 @@ void check_memory_keys(const v1::Job& job, const Origins& origins) {
                    "needs `resources.device: cuda`, and this job's device is cpu");
   }
   const bool sharded = job.resources().weights() != "replicated";
-  if (!job.model().has_hidden_size() && !runs_in_python(job.model()) &&
-      (sharded || training.activation_checkpointing())) {
+  if (!kind_of(job.model()).has_layers && (sharded || training.activation_checkpointing())) {
     origins.refuse(
         sharded ? "resources.weights" : "training.activation_checkpointing",
         "works layer by layer, so it needs a built-in model, or `type: python` or `transformers`");

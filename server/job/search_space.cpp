@@ -8,7 +8,7 @@
 #include <random>
 #include <set>
 
-#include "common/text_file.h"
+#include "common/formats/text_file.h"
 #include "core/base/fail.h"
 #include "server/schema/keys.h"
 #include "server/schema/scalars.h"

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "common/experiment.h"
+#include "common/formats/experiment.h"
+#include "common/formats/model_kind.h"
 #include "core/base/fail.h"
 #include "server/job/resolve_python.h"
 #include "server/schema/binder.h"
@@ -21,7 +22,7 @@ WrittenJob WrittenJob::read(const v1::JobSource& source, const std::vector<std::
   v1::Overrides point = source.overrides();
   point.mutable_set()->Assign(swept.begin(), swept.end());
   written.apply(point, "the sweep");
-  if (runs_in_python(written.job.model()) && !written.job.model().has_python() &&
+  if (kind_of(written.job.model()).runs_in_python && !written.job.model().has_python() &&
       !source.python().empty())
     written.job.mutable_model()->set_python(source.python());
   if (!written.job.has_name()) written.job.set_name(path.empty() ? "job" : path.stem().string());

@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "common/json.h"
+#include "common/formats/json.h"
 #include "server/launch/diagnosis.h"
 #include "server/launch/mpirun.h"
 

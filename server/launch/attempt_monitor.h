@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "common/run_folder.h"
+#include "common/formats/run_folder.h"
 #include "server/launch/launcher.h"
 
 namespace muond {

@@ -4,7 +4,7 @@
 #include <mutex>
 #include <optional>
 
-#include "common/spawn.h"
+#include "common/process/spawn.h"
 
 namespace muond {
 

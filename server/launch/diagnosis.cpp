@@ -8,8 +8,8 @@
 #include <csignal>
 #include <cstring>
 
-#include "common/failure.h"
-#include "common/text_file.h"
+#include "common/formats/text_file.h"
+#include "common/process/failure.h"
 
 namespace muond {
 namespace {

@@ -26,11 +26,11 @@ HostProber::HostProber(const v1::DaemonConfig& config, Children& children)
   }
 }
 
-void HostProber::doubt(const std::string& name) {
+void HostProber::recheck(const std::string& name) {
   for (std::size_t index = 0; index < hosts_.size(); ++index) {
     if (hosts_[index].name != name || !hosts_[index].remote) continue;
     hosts_[index].health = HostHealth::kUnknown;
-    probes_[index].errand.reset();
+    probes_[index].command.reset();
     probes_[index].seconds_to_next = 0;
   }
 }
@@ -40,16 +40,16 @@ void HostProber::poll(double seconds) {
     HostSlots& host = hosts_[index];
     Probe& probe = probes_[index];
     if (!host.remote) continue;
-    if (!probe.errand) {
+    if (!probe.command) {
       probe.seconds_to_next -= seconds;
       if (probe.seconds_to_next > 0) continue;
       std::vector<std::string> command = agent_;
       command.insert(command.end(), {host.name, "true"});
-      probe.errand.emplace(children_, std::move(command), kDeadlineSeconds);
+      probe.command.emplace(children_, std::move(command), kDeadlineSeconds);
     }
-    const std::optional<Errand::Result> result = probe.errand->poll(seconds);
+    const std::optional<BackgroundCommand::Result> result = probe.command->poll(seconds);
     if (!result) continue;
-    probe.errand.reset();
+    probe.command.reset();
     probe.seconds_to_next =
         result->succeeded ? kSecondsBetweenProbes : kSecondsBetweenProbesOfALostHost;
     const HostHealth health = result->succeeded ? HostHealth::kUp : HostHealth::kDown;

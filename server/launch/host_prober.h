@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "muond/v1/config.pb.h"
-#include "server/launch/errand.h"
+#include "server/launch/background_command.h"
 #include "server/launch/host_slots.h"
 
 namespace muond {
@@ -16,14 +16,14 @@ class HostProber {
   [[nodiscard]] const std::vector<HostSlots>& hosts() const { return hosts_; }
 
   // Holds a remote host back from new runs until it has answered again.
-  void doubt(const std::string& name);
+  void recheck(const std::string& name);
 
   // Call at short intervals, with the time since the last call.
   void poll(double seconds);
 
  private:
   struct Probe {
-    std::optional<Errand> errand;
+    std::optional<BackgroundCommand> command;
     double seconds_to_next = 0;
   };
 

@@ -6,9 +6,9 @@
 #include <array>
 #include <regex>
 
-#include "common/daemon_home.h"
+#include "common/formats/daemon_home.h"
 #include "core/base/fail.h"
-#include "server/launch/errand.h"
+#include "server/launch/background_command.h"
 
 namespace muond {
 
@@ -38,7 +38,8 @@ std::vector<int> expand_counts(const std::string& text) {
 }
 
 std::vector<NodeShare> allocation_nodes(const char* variable, Children& children) {
-  const Errand::Result listed = Errand(children, {"scontrol", "show", "hostnames"}, 60).wait();
+  const BackgroundCommand::Result listed =
+      BackgroundCommand(children, {"scontrol", "show", "hostnames"}, 60).wait();
   const std::vector<std::string> names = absl::StrSplit(listed.output, '\n', absl::SkipEmpty());
   const std::string text = environment_variable(variable).value_or("");
   const std::vector<int> counts = expand_counts(text);

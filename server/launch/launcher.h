@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "common/failure.h"
+#include "common/process/failure.h"
 #include "muond/v1/stored_run.pb.h"
 
 namespace muond {

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "common/run_folder.h"
+#include "common/formats/run_folder.h"
 #include "muond/v1/config.pb.h"
 #include "server/launch/children.h"
 #include "server/launch/launcher.h"

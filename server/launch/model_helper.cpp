@@ -8,12 +8,12 @@
 #include <semaphore>
 #include <thread>
 
-#include "common/experiment.h"
-#include "common/failure.h"
-#include "common/json.h"
-#include "common/nvidia_driver.h"
-#include "common/run_folder.h"
-#include "common/text_file.h"
+#include "common/formats/experiment.h"
+#include "common/formats/json.h"
+#include "common/formats/run_folder.h"
+#include "common/formats/text_file.h"
+#include "common/process/failure.h"
+#include "common/process/nvidia_driver.h"
 #include "core/base/stopwatch.h"
 #include "server/launch/diagnosis.h"
 
@@ -23,15 +23,15 @@ namespace {
 constexpr double kDeadlineSeconds = 3600;
 
 // Lets only four helpers run at once, so that a burst of submits cannot flood the host.
-class Turn {
+class HelperSlot {
  public:
-  Turn() { turns().acquire(); }
-  Turn(const Turn&) = delete;
-  Turn& operator=(const Turn&) = delete;
-  ~Turn() { turns().release(); }
+  HelperSlot() { slots().acquire(); }
+  HelperSlot(const HelperSlot&) = delete;
+  HelperSlot& operator=(const HelperSlot&) = delete;
+  ~HelperSlot() { slots().release(); }
 
  private:
-  static std::counting_semaphore<>& turns() {
+  static std::counting_semaphore<>& slots() {
     static std::counting_semaphore<> semaphore(4);
     return semaphore;
   }
@@ -49,7 +49,7 @@ void naming_the_place(const Origins& origins, const std::function<void()>& work)
 
 constexpr const char* kStartPython = R"(import json, sys
 try:
-    from muond._data.for_daemon import main
+    from muond._tokenize.for_daemon import main
     main(*sys.argv[1:])
 except ImportError as error:
     message = f"data.python: {sys.executable} cannot import {error.name}; install 'muond[tokenize]' there, or name another interpreter"
@@ -66,7 +66,7 @@ void ModelHelper::run_worker(std::vector<std::string> arguments,
 
 void ModelHelper::run(const std::vector<std::string>& command, const std::string& name,
                       const ScratchFolder& scratch) const {
-  const Turn turn;
+  const HelperSlot slot;
   const pid_t pid = children_.start({command, {}, scratch / "output"});
   std::optional<int> status;
   for (const Stopwatch waited; !(status = children_.take_status(pid));

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "common/daemon_home.h"
+#include "common/formats/daemon_home.h"
 #include "muond/v1/plan.pb.h"
 #include "muond/v1/stored_run.pb.h"
 #include "server/job/resolve_job.h"
@@ -33,8 +33,8 @@ class ModelHelper {
                                         const std::optional<fs::path>& checkpoint,
                                         bool uses_average) const;
 
-  // Runs `command` of client/muond/_data/for_daemon.py in the job's `data.python`, and returns the
-  // keys that it sets. Throws as `plan` does.
+  // Runs `command` of python/muond/_tokenize/for_daemon.py in the job's `data.python`, and returns
+  // the keys that it sets. Throws as `plan` does.
   [[nodiscard]] v1::Job ask_python(const std::string& command, const v1::Job& job,
                                    const Origins& origins) const;
   // What each such call is doing just now.

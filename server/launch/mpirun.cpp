@@ -5,10 +5,10 @@
 
 #include <regex>
 
-#include "common/daemon_home.h"
+#include "common/formats/daemon_home.h"
 #include "core/base/fail.h"
+#include "server/launch/background_command.h"
 #include "server/launch/diagnosis.h"
-#include "server/launch/errand.h"
 #include "server/launch/hosts.h"
 #include "server/launch/process_session.h"
 
@@ -136,9 +136,10 @@ Command ranks_command(const v1::DaemonConfig& config, const v1::Attempt& attempt
 
 std::string check_mpirun(const v1::DaemonConfig& config, Children& children) {
   const fs::path mpirun = find_mpirun(config);
-  const Errand::Result asked = Errand(children, {mpirun, "--version"}, 60,
-                                      {{"HOME", environment_variable("HOME").value_or("/")}})
-                                   .wait();
+  const BackgroundCommand::Result asked =
+      BackgroundCommand(children, {mpirun, "--version"}, 60,
+                        {{"HOME", environment_variable("HOME").value_or("/")}})
+          .wait();
   if (!asked.started) refuse_mpi(asked.output);
   // The config's own command may be a site's wrapper, which answers as it likes.
   if (config.has_mpirun()) return fmt::format("{}, from the daemon's config", mpirun.string());

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "common/run_folder.h"
-#include "common/spawn.h"
+#include "common/formats/run_folder.h"
+#include "common/process/spawn.h"
 #include "muond/v1/config.pb.h"
 #include "muond/v1/worker_link.pb.h"
 #include "server/launch/children.h"

@@ -4,7 +4,7 @@
 #include <string>
 #include <utility>
 
-#include "common/daemon_home.h"
+#include "common/formats/daemon_home.h"
 #include "core/base/fail.h"
 
 namespace muond {

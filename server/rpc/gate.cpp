@@ -4,8 +4,8 @@
 
 #include <thread>
 
-#include "common/secrets.h"
-#include "common/text_file.h"
+#include "common/formats/text_file.h"
+#include "common/process/secrets.h"
 #include "core/base/error.h"
 
 namespace muond {

@@ -3,19 +3,19 @@
 #include <fcntl.h>
 #include <google/protobuf/util/message_differencer.h>
 
-#include "common/metrics_file.h"
+#include "common/formats/metrics_file.h"
 #include "core/base/wording.h"
 #include "muond/v1/coordinator.grpc.pb.h"
 #include "muond/v1/worker_link.grpc.pb.h"
 #include "server/job/written_job.h"
-#include "server/runs/backup.h"
-#include "server/runs/export_files.h"
-#include "server/runs/export_target.h"
-#include "server/runs/installation.h"
-#include "server/runs/run_checkpoints.h"
-#include "server/runs/run_evaluation.h"
-#include "server/runs/run_state.h"
-#include "server/runs/sweep_ranking.h"
+#include "server/runs/store/run_checkpoints.h"
+#include "server/runs/store/run_state.h"
+#include "server/runs/tools/backup.h"
+#include "server/runs/tools/export_files.h"
+#include "server/runs/tools/export_target.h"
+#include "server/runs/tools/installation.h"
+#include "server/runs/tools/run_evaluation.h"
+#include "server/runs/tools/sweep_ranking.h"
 
 namespace muond {
 namespace {

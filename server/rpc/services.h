@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "server/rpc/gate.h"
-#include "server/runs/intake.h"
+#include "server/runs/intake/intake.h"
 
 namespace muond {
 

@@ -10,7 +10,7 @@
 #include <set>
 #include <utility>
 
-#include "common/daemon_home.h"
+#include "common/formats/daemon_home.h"
 #include "core/base/fail.h"
 #include "server/schema/arguments.h"
 #include "server/schema/keys.h"

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "common/keys.h"
+#include "common/formats/keys.h"
 
 // The fields of a message, seen as the keys of a YAML file.
 namespace muond {

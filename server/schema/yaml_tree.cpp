@@ -15,7 +15,7 @@
 #include <regex>
 #include <sstream>
 
-#include "common/text_file.h"
+#include "common/formats/text_file.h"
 #include "core/base/fail.h"
 
 namespace muond {

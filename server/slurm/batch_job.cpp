@@ -2,8 +2,8 @@
 
 #include <iostream>
 
-#include "common/failure.h"
-#include "common/json.h"
+#include "common/formats/json.h"
+#include "common/process/failure.h"
 #include "core/base/fail.h"
 #include "server/launch/hosts.h"
 #include "server/launch/mpirun.h"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/run_folder.h"
+#include "common/formats/run_folder.h"
 
 namespace muond {
 

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <array>
 
-#include "common/daemon_home.h"
+#include "common/formats/daemon_home.h"
 #include "server/launch/diagnosis.h"
 #include "server/slurm/slurm_request.h"
 
@@ -94,10 +94,10 @@ class SlurmLauncher final : public Launcher {
 
   Status poll(double seconds) override {
     next_cancel_in_ -= seconds;
-    if (errand_) finish_errand(seconds);
+    if (command_) finish_command(seconds);
     // If the controller is down, sbatch's error was no refusal of the job.
     if (!queue_.trouble().empty()) refusal_.clear();
-    const SlurmQueue::Jobs* jobs = errand_ ? nullptr : queue_.jobs(ticket_);
+    const SlurmQueue::Jobs* jobs = command_ ? nullptr : queue_.jobs(ticket_);
     if (jobs == nullptr) return without_news();
     const auto job = jobs->find(name_);
     return job == jobs->end() ? without_job() : follow(job->second);
@@ -110,10 +110,10 @@ class SlurmLauncher final : public Launcher {
   }
 
  private:
-  void finish_errand(double seconds) {
-    const std::optional<Errand::Result> result = errand_->poll(seconds);
+  void finish_command(double seconds) {
+    const std::optional<BackgroundCommand::Result> result = command_->poll(seconds);
     if (!result) return;
-    errand_.reset();
+    command_.reset();
     ticket_ = queue_.refresh();
     if (submitted_) return;
     submitted_ = result->succeeded;
@@ -121,7 +121,7 @@ class SlurmLauncher final : public Launcher {
   }
 
   [[nodiscard]] Status without_news() const {
-    if (stopping_ && (submitted_ || errand_)) return {Phase::kEnding};
+    if (stopping_ && (submitted_ || command_)) return {Phase::kEnding};
     // Should sbatch have got through after all, the job finds no attempt.json and leaves.
     if (stopping_) return {Phase::kGone};
     return {Phase::kQueued, queue_.trouble().empty() ? "waiting for Slurm" : queue_.trouble()};
@@ -131,7 +131,7 @@ class SlurmLauncher final : public Launcher {
     if (submitted_ || stopping_) return {Phase::kGone, "its Slurm job ended", std::nullopt, true};
     if (!refusal_.empty() && asks_for_memory_) return {Phase::kGone, "", without_memory(refusal_)};
     if (!refusal_.empty()) return {Phase::kGone, "", failure(refusal_, false)};
-    errand_.emplace(children_, sbatch_, kSlurmDeadlineSeconds);
+    command_.emplace(children_, sbatch_, kSlurmDeadlineSeconds);
     return without_news();
   }
 
@@ -168,8 +168,8 @@ class SlurmLauncher final : public Launcher {
     if (job.state == "COMPLETING") return {Phase::kEnding};
     if (stopping_ || !held_for_memory_.empty()) {
       if (next_cancel_in_ <= 0) {
-        errand_.emplace(children_, std::vector<std::string>{"scancel", std::to_string(id_)},
-                        kSlurmDeadlineSeconds);
+        command_.emplace(children_, std::vector<std::string>{"scancel", std::to_string(id_)},
+                         kSlurmDeadlineSeconds);
         next_cancel_in_ = kSecondsBetweenCancels;
       }
       return stopping_ ? Status{Phase::kEnding} : Status{Phase::kQueued, held_for_memory_};
@@ -191,7 +191,7 @@ class SlurmLauncher final : public Launcher {
   bool submitted_;
   bool asks_for_memory_ = false;
   bool stopping_ = false;
-  std::optional<Errand> errand_;
+  std::optional<BackgroundCommand> command_;
   std::string refusal_;
   std::string held_for_memory_;
   double next_cancel_in_ = 0;

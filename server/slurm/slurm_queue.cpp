@@ -45,7 +45,7 @@ void SlurmQueue::poll(double seconds) {
                                  fmt::format("--user={}", ::getuid()), "--format=%A|%j|%T|%r"},
         kSlurmDeadlineSeconds);
   }
-  const std::optional<Errand::Result> result = squeue_->poll(seconds);
+  const std::optional<BackgroundCommand::Result> result = squeue_->poll(seconds);
   if (!result) return;
   squeue_.reset();
   if (result->succeeded) {

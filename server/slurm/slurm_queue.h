@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "server/launch/errand.h"
+#include "server/launch/background_command.h"
 
 namespace muond {
 
@@ -39,7 +39,7 @@ class SlurmQueue {
   Children& children_;
   double poll_seconds_;
   double seconds_left_ = 0;
-  std::optional<Errand> squeue_;
+  std::optional<BackgroundCommand> squeue_;
   std::int64_t begun_ = 0;
   std::int64_t listed_ = 0;
   Jobs jobs_;

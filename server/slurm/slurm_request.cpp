@@ -4,7 +4,8 @@
 
 #include <algorithm>
 
-#include "common/daemon_home.h"
+#include "common/formats/daemon_home.h"
+#include "common/formats/model_kind.h"
 
 namespace muond {
 namespace {
@@ -40,7 +41,7 @@ std::vector<std::string> sbatch_resources(const v1::Slurm& config, const v1::Res
 
 std::int64_t rank_bytes_to_ask_for(const v1::Plan& plan) {
   const v1::Job& job = plan.job();
-  if (!job.model().has_hidden_size() || plan.ranks().empty()) return 0;
+  if (!kind_of(job.model()).is_built_in || plan.ranks().empty()) return 0;
   const bool on_gpus = job.resources().device() == "cuda";
   // A GPU rank's host holds a save's snapshot, and any offloaded state. A snapshot has the frozen
   // weights in FP32 too.

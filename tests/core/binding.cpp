@@ -84,8 +84,8 @@ std::unique_ptr<Session> make_session(const std::vector<py::dict>& specs,
   const Reader read{sharding};
   read("layout", to.layout)("fixed_rows", to.fixed_rows);
   read("batch_elements", to.batch_elements)("buffer_elements", to.buffer_elements);
-  read("weights", to.residence.weights)("state_on_host", to.residence.state_on_host);
-  read("partial_sums", to.residence.partial_sums)("hosts", to.residence.hosts);
+  read("weights", to.memory.weights)("state_on_host", to.memory.state_on_host);
+  read("partial_sums", to.memory.partial_sums)("hosts", to.memory.hosts);
   read("lanes", to.lanes)("stages", to.stages);
   if (sharding.contains("reduces_in_bf16")) to.reduce_type = at::kBFloat16;
   return std::make_unique<Session>(specs_of(specs), to, comm, weights);
@@ -118,7 +118,7 @@ void bind_communicators(py::module_& module) {
           WithoutGil())
       .def("begin_exchange",
            [=](Communicator& comm, const Transfers& sends, const Transfers& receives) {
-             return comm.begin_numbered_exchange(convert(sends), convert(receives));
+             return comm.begin_exchange(convert(sends), convert(receives));
            })
       .def("finish_exchange", &Communicator::finish_exchange, WithoutGil());
   module.def("thread_world", thread_world);

@@ -101,7 +101,7 @@ def wait_for_a_silent_peer(comm):
 
 
 def join_nccl(timeout):
-    """Ranks share the first GPU if there are too few, as under $MUOND_TEST_SHARE_GPU."""
+    """Ranks share the first GPU if there are too few."""
     host = muond_core.mpi_world(120.0)
     is_shared = host.world_size > torch.cuda.device_count()
     if is_shared:

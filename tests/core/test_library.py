@@ -66,7 +66,7 @@ def test_the_state_of_release_0_1_loads_whole_and_trains_on(saved_on, loaded_on)
             assert_same_bits(
                 share, {k: v for k, v in state.items() if not k.startswith(("layout/", "share/"))}
             )
-    # Another processor rounds the products differently.
+    # Another processor rounds the matmuls differently.
     torch.testing.assert_close(train(loaded_on, [4, 5], given)[0][0], recorded("expect/5/"))
 
 

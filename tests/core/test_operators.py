@@ -81,7 +81,7 @@ def test_value_and_gradients(case, dtype, device):
     [
         [(3, 37, 19), (23, 19)],
         [(3, 37, 19), (23, 19), (23,)],
-        # More than a block of the product along every side, and a residual stream.
+        # More than a block of the matmul along every side, and a residual stream.
         [(2, 420, 530), (801, 530), (2, 420, 801)],
         [(600, 8), (20_001, 8)],
     ],

@@ -30,13 +30,8 @@ class ThreadCommunicator final : public Communicator {
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int world_size() const override { return size_; }
 
-  void begin_exchange(std::span<const Transfer> sends,
-                      std::span<const Transfer> receives) override {
-    std::ignore = begin_numbered_exchange(sends, receives);
-  }
-
-  std::int64_t begin_numbered_exchange(std::span<const Transfer> sends,
-                                       std::span<const Transfer> receives) override {
+  std::int64_t begin_exchange(std::span<const Transfer> sends,
+                              std::span<const Transfer> receives) override {
     Open& open = open_[++last_number_];
     for (const auto& [peer, data] : sends) {
       post(peer, false, open.sends.emplace_back(data, data.clone()).second);
@@ -59,10 +54,6 @@ class ThreadCommunicator final : public Communicator {
       TORCH_CHECK(sent.nbytes() == data.nbytes(), "a send and its receive differ in size");
       if (data.numel() > 0) as_bytes(data).copy_(as_bytes(sent));
     }
-  }
-
-  void finish_exchanges() override {
-    while (!open_.empty()) finish_exchange(open_.begin()->first);
   }
 
   at::Tensor sum(const at::Tensor& values) override {

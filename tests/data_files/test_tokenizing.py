@@ -10,10 +10,10 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from muond._data import TokenizeError, records
-from muond._data.cache import Cache
-from muond._data.encoder import Encoder, Options
-from muond._data.pipeline import write_tokens
+from muond._tokenize import TokenizeError, records
+from muond._tokenize.cache import Cache
+from muond._tokenize.encoder import Encoder, Options
+from muond._tokenize.pipeline import write_tokens
 from support.chats import TEMPLATES, expected, made_up_chats, save_tokenizer, write_jsonl
 
 TALK = [

@@ -6,10 +6,10 @@
 
 #include <iostream>
 
-#include "common/checkpoint_folder.h"
-#include "common/daemon_home.h"
-#include "common/json.h"
-#include "common/text_file.h"
+#include "common/formats/checkpoint_folder.h"
+#include "common/formats/daemon_home.h"
+#include "common/formats/json.h"
+#include "common/formats/text_file.h"
 #include "core/base/error.h"
 #include "models/data/safetensors.h"
 #include "models/data/token_file.h"

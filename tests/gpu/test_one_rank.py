@@ -139,12 +139,12 @@ def test_statistics_and_phase_times(muond):
 
 @pytest.mark.skipif(IS_SIMULATED, reason="the simulator has no Inductor")
 def test_an_exported_module(muond):
-    source = runpy.run_path(ROOT / "configs/exported/classifier.py")
+    source = runpy.run_path(ROOT / "examples/exported/classifier.py")
     model, data = source["Classifier"]().to(DEVICE), source["bars"](240)
     batch = {name: tensor[:8].to(DEVICE) for name, tensor in data.items()}
     package.export(model, batch, muond.folder / "classifier", heads=["head"])
     source["save_file"](data, muond.folder / "bars.safetensors")
-    text = (ROOT / "configs/exported/classifier.yaml").read_text().replace("made/", "")
+    text = (ROOT / "examples/exported/classifier.yaml").read_text().replace("made/", "")
     job = changed(yaml.safe_load(text), {"training.steps": 12, "resources": {"device": DEVICE}})
 
     run = muond.resume(muond.train(job, "--until=5"))

@@ -50,8 +50,7 @@ def test_1_2_and_3_ranks_give_one_fingerprint(muond, keys):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_hosts_of_2_and_1_ranks_give_one_fingerprint(muond, tmp_path, precision):
     job = changed(JOB, {"training.batch_size": 14, "training.reduce_precision": precision})
-    with contextlib.closing(device_daemon(tmp_path, ranks=3)) as uneven:
-        uneven.env["MUOND_TEST_RANKS_PER_HOST"] = "2"
+    with contextlib.closing(device_daemon(tmp_path, ranks=3, ranks_per_host=2)) as uneven:
         run = uneven.train(changed(job, {"resources.ranks": 3}), "--until=8")
         run = uneven.resume(run, {"resources.weights": "sharded_per_host"})
         found = uneven.trajectory(run)

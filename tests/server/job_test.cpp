@@ -1,6 +1,6 @@
 #include <gmock/gmock.h>
 
-#include "common/json.h"
+#include "common/formats/json.h"
 #include "server/job/resolve_job.h"
 #include "server/schema/yaml_tree.h"
 #include "tests/support/temporary_folder.h"

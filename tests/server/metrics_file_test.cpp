@@ -1,9 +1,9 @@
-#include "common/metrics_file.h"
+#include "common/formats/metrics_file.h"
 
 #include <fcntl.h>
 #include <gmock/gmock.h>
 
-#include "common/metrics_writer.h"
+#include "common/formats/metrics_writer.h"
 #include "tests/support/temporary_folder.h"
 
 namespace muond {

@@ -4,8 +4,8 @@
 
 #include <csignal>
 
-#include "common/failure.h"
-#include "common/json.h"
+#include "common/formats/json.h"
+#include "common/process/failure.h"
 #include "server/launch/diagnosis.h"
 
 namespace muond {

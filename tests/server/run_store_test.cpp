@@ -1,4 +1,4 @@
-#include "server/runs/run_store.h"
+#include "server/runs/store/run_store.h"
 
 #include <gmock/gmock.h>
 

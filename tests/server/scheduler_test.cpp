@@ -1,4 +1,4 @@
-#include "server/runs/scheduler.h"
+#include "server/runs/scheduling/scheduler.h"
 
 #include <fmt/format.h>
 #include <gmock/gmock.h>
@@ -17,7 +17,7 @@ std::vector<HostSlots> two_hosts(HostHealth second = HostHealth::kUp) {
 // "run: a a0 b" for each start.
 std::vector<std::string> starts(const Schedule& plan) {
   std::vector<std::string> lines;
-  for (const Holding& start : plan.starts) {
+  for (const Allocation& start : plan.starts) {
     std::string& line = lines.emplace_back(start.run + (start.alone ? " alone:" : ":"));
     for (const Seat& seat : start.seats) {
       line += fmt::format(" {}{}", seat.host, seat.gpu ? std::to_string(*seat.gpu) : "");
@@ -26,7 +26,7 @@ std::vector<std::string> starts(const Schedule& plan) {
   return lines;
 }
 
-Holding on_b(const std::string& run, int priority, std::size_t ranks) {
+Allocation on_b(const std::string& run, int priority, std::size_t ranks) {
   return {run, priority, 1, {ranks, Seat{"b", {}}}};
 }
 
@@ -53,8 +53,8 @@ TEST(Schedule, NoGpuIsGivenTwice) {
 }
 
 TEST(Schedule, PreemptsAsFewAndAsLowAsWillDo) {
-  std::vector<Holding> live{on_b("old", 0, 1), on_b("new", 0, 1), on_b("low", -1, 1),
-                            on_b("peer", 2, 1)};
+  std::vector<Allocation> live{on_b("old", 0, 1), on_b("new", 0, 1), on_b("low", -1, 1),
+                               on_b("peer", 2, 1)};
   const auto victims = [&](int ranks) {
     return schedule(two_hosts(), live, {{"x", 2, ranks}}).preempted;
   };
@@ -86,7 +86,7 @@ TEST(Schedule, ALostHostShrinksOnlyTheRunsThatAllowIt) {
 }
 
 TEST(Scheduler, ARunThatShrankGrowsOnlyIntoRoomThatItWouldGetAtOnce) {
-  const Holding shrunk{.run = "small", .seats = {2, Seat{"a", {}}}, .wanted_ranks = 5};
+  const Allocation shrunk{.run = "small", .seats = {2, Seat{"a", {}}}, .wanted_ranks = 5};
   EXPECT_THAT(schedule(two_hosts(), {shrunk}, {}).growing, ElementsAre("small"));
   EXPECT_THAT(schedule(two_hosts(), {shrunk, on_b("other", 0, 1)}, {}).growing,
               ElementsAre("small"));

@@ -1,7 +1,7 @@
 #include <gmock/gmock.h>
 
 #include "server/launch/hosts.h"
-#include "server/runs/scheduler.h"
+#include "server/runs/scheduling/scheduler.h"
 #include "server/slurm/slurm_request.h"
 
 namespace muond {

@@ -1,11 +1,11 @@
-#include "server/runs/supervisor.h"
+#include "server/runs/scheduling/supervisor.h"
 
 #include <gmock/gmock.h>
 #include <spdlog/spdlog.h>
 
 #include <csignal>
 
-#include "common/json.h"
+#include "common/formats/json.h"
 #include "tests/support/temporary_folder.h"
 
 namespace muond {

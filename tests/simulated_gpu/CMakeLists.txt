@@ -4,8 +4,8 @@ add_library(simulated_gpu MODULE
   address_space.cpp allocators.cpp attention_stand_ins.cpp backend.cpp counts.cpp cublas.cpp
   cuda_runtime.cpp entry.cpp kernels.cpp layer_stand_ins.cpp links.cpp matmul_stand_ins.cpp nccl.cpp
   operators.cpp tensors.cpp thread_block.cpp timeline.cpp
-  "${core}/comm/nccl_communicator.cpp" "${core}/kernels/cuda/cublas_product.cpp"
-  "${core}/kernels/cuda/cuda_kernels.cpp")
+  "${core}/comm/nccl_communicator.cpp" "${core}/kernels/cuda/cublas_matmul.cpp"
+  "${core}/kernels/cuda/cuda_kernels.cpp" "${PROJECT_SOURCE_DIR}/models/decoder/kernels/cuda_entry.cpp")
 target_include_directories(simulated_gpu SYSTEM BEFORE PRIVATE include)
 target_link_libraries(simulated_gpu PRIVATE muond_optimizer nlohmann_json::nlohmann_json)
 target_precompile_headers(simulated_gpu PRIVATE <ATen/core/Tensor.h>)

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/kernels/op_list.h"
-#include "core/kernels/row_ops.h"
+#include "models/decoder/kernels/row_ops.h"
 #include "tests/simulated_gpu/tensors.h"
 
 // The memory that each of muond's kernels uses. `redirect` notes an op's accesses, and points the

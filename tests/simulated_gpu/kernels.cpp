@@ -4,7 +4,7 @@
 
 // NOLINTBEGIN(bugprone-suspicious-include)
 #include "core/kernels/cuda/launch.cu"
-#include "core/kernels/cuda/launch_rows.cu"
+#include "models/decoder/kernels/launch_rows.cu"
 // NOLINTEND(bugprone-suspicious-include)
 
 #include "tests/simulated_gpu/counts.h"

@@ -8,7 +8,7 @@ import tokenizers
 import torch
 import transformers
 
-from muond._data.token_files import write_chats
+from muond._tokenize.token_files import write_chats
 from support.daemon import changed, made_up_text
 from support.families import random_model
 

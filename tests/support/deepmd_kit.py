@@ -9,7 +9,7 @@ import sys
 
 from support.daemon import ROOT, changed
 
-EXAMPLE = ROOT / "configs/deepmd"
+EXAMPLE = ROOT / "examples/deepmd"
 INPUT = json.loads((EXAMPLE / "input.json").read_text())
 write_system = runpy.run_path(EXAMPLE / "make_system.py")["write_system"]
 

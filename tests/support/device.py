@@ -8,6 +8,7 @@ import torch
 import yaml
 
 from support.daemon import ROOT, TINY_JOB, Daemon, changed
+from support.pretence import pretending_mpirun
 
 DEVICE = os.environ.get("MUOND_TEST_DEVICE", "cuda" if torch.cuda.is_available() else "cpu")
 IS_SIMULATED = "MUOND_SIMULATED_GPU" in os.environ
@@ -23,18 +24,18 @@ RESOURCES = {
 JOB = changed(TINY_JOB, RESOURCES | {"training.precision": "bf16"})
 # Steps that last long enough for a test to hit the run.
 LONG_RUN = 100 if IS_SIMULATED else 400
-SHARING = (
-    {"MUOND_TEST_SHARE_GPU": "1"} if DEVICE == "cuda" and torch.cuda.device_count() < 3 else {}
-)
 
 
-def device_daemon(folder, ranks=1):
+def device_daemon(folder, ranks=1, ranks_per_host=0):
     """With one rank it finds the host's GPUs itself, as a user's daemon does."""
     host = {"name": "localhost", "cpus": 4}
     if ranks > 1:
         host["gpus"] = ranks if DEVICE == "cuda" else 0
-    daemon = Daemon(folder, {"hosts": [host]})
-    daemon.env |= SHARING if ranks > 1 else {}
+    config = {"hosts": [host]}
+    shares_gpu = DEVICE == "cuda" and torch.cuda.device_count() < ranks
+    if shares_gpu or ranks_per_host:
+        config["mpirun"] = pretending_mpirun(folder, ranks_per_host, shares_gpu)
+    daemon = Daemon(folder, config)
     chosen = os.environ.get("MUOND_TEST_TEXT")
     texts = [Path(chosen)] if chosen else sorted(ROOT.glob("docs/*.md"))
     (daemon.folder / "input.txt").write_bytes(b"".join(map(Path.read_bytes, texts)))

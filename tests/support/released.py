@@ -1,6 +1,6 @@
 """The models and loops of the optimizer states in tests/data/release-*.
 
-Each model has parameters whose default routes a later release changed. Never alter one: add another.
+Each model has parameters whose default routes have changed since. Never alter one: add another.
 """
 
 import numpy as np

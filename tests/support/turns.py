@@ -65,7 +65,7 @@ def ours(daemon, job):
 def peer(job, forms=PEER_FORMS):
     """By form, a side that times baseline.py. One process serves them all, and compiles once."""
     steps = max(1, job["training"]["steps"] - WARM_UP_STEPS)
-    command = [sys.executable, ROOT / "tests/benchmarks/baseline.py", json.dumps(job), str(steps)]
+    command = [sys.executable, ROOT / "benchmarks/baseline.py", json.dumps(job), str(steps)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, text=True, **pipes) as process:
 

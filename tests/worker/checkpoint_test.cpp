@@ -3,7 +3,7 @@
 
 #include <atomic>
 
-#include "common/checkpoint_folder.h"
+#include "common/formats/checkpoint_folder.h"
 #include "tests/support/temporary_folder.h"
 #include "tests/worker/world.h"
 #include "worker/checkpoint/checkpoint_writer.h"

@@ -3,7 +3,7 @@
 #include <ATen/ops/full.h>
 #include <gmock/gmock.h>
 
-#include "common/json.h"
+#include "common/formats/json.h"
 #include "tests/worker/world.h"
 
 namespace muond {
@@ -20,14 +20,14 @@ class Masked final : public Workload {
   }
   [[nodiscard]] std::string data_digest() const override { return {}; }
 
-  [[nodiscard]] Figures train(Pass& pass) const override {
-    Figures figures = validate(pass);
-    pass.add_gradient(0, figures.loss.clone());
-    return figures;
+  [[nodiscard]] PassResult train(Pass& pass) const override {
+    PassResult result = validate(pass);
+    pass.add_gradient(0, result.loss.clone());
+    return result;
   }
 
   [[nodiscard]] std::int64_t validation_batches() const override { return 3; }
-  [[nodiscard]] Figures validate(Pass& pass) const override {
+  [[nodiscard]] PassResult validate(Pass& pass) const override {
     const std::vector<double>& own = losses_.at(pass.index);
     return {at::full({1}, std::reduce(own.begin(), own.end()), at::kFloat),
             static_cast<double>(own.size())};

@@ -7,7 +7,7 @@
 #include "core/comm/transfer_groups.h"
 #include "core/comm/watchdog.h"
 #include "tests/support/temporary_folder.h"
-#include "worker/train/failures.h"
+#include "worker/report/failures.h"
 
 namespace muond {
 namespace {

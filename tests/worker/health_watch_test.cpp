@@ -1,4 +1,4 @@
-#include "worker/train/health_watch.h"
+#include "worker/report/health_watch.h"
 
 #include <gmock/gmock.h>
 

@@ -17,18 +17,13 @@ constexpr int kLayers = 16;
 struct WatchedLink final : Communicator {
   [[nodiscard]] int rank() const override { return 0; }
   [[nodiscard]] int world_size() const override { return 2; }
-  void begin_exchange(std::span<const Transfer> sends,
-                      std::span<const Transfer> receives) override {
-    std::ignore = begin_numbered_exchange(sends, receives);
-  }
-  std::int64_t begin_numbered_exchange(std::span<const Transfer> /*sends*/,
-                                       std::span<const Transfer> receives) override {
+  std::int64_t begin_exchange(std::span<const Transfer> /*sends*/,
+                              std::span<const Transfer> receives) override {
     for (const Transfer& receive : receives) receive.data.zero_();
     open.insert(++last);
     on_begin();
     return last;
   }
-  void finish_exchanges() override { open.clear(); }
   void finish_exchange(std::int64_t number) override { open.erase(number); }
   [[nodiscard]] at::Tensor sum(const at::Tensor& values) override { return values; }
 
@@ -49,8 +44,8 @@ struct Seen {
   explicit Seen(const std::vector<int>& hosts) {
     const Preset torch = preset(Dialect::kTorch);
     SessionSettings settings{torch.settings, torch.routing};
-    settings.layout = Layout::kRows;
-    settings.residence.hosts = hosts;
+    settings.layout = ShardLayout::kRows;
+    settings.memory.hosts = hosts;
     std::vector<ParameterSpec> specs;
     std::vector<at::Tensor> weights;
     for (int layer = 0; layer < kLayers; ++layer) {

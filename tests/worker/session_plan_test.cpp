@@ -19,7 +19,7 @@ double worst_share_of_a_layer(int ranks, Copies weights) {
   SessionSettings settings{.optimizer = preset(Dialect::kTorch).settings,
                            .routing = {.use_muon = true},
                            .hardware = NsHardware::kGpu,
-                           .residence = {.weights = weights}};
+                           .memory = {.weights = weights}};
   std::vector<ParameterSpec> specs;
   for (std::vector<int>& layer : settings.stages = std::vector<std::vector<int>>(80)) {
     for (const std::vector<std::int64_t>& shape : shapes) {

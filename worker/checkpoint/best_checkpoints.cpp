@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "common/checkpoint_folder.h"
-#include "common/metrics_file.h"
+#include "common/formats/checkpoint_folder.h"
+#include "common/formats/metrics_file.h"
 
 namespace muond {
 

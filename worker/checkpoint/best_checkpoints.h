@@ -4,7 +4,7 @@
 #include <set>
 #include <vector>
 
-#include "common/run_folder.h"
+#include "common/formats/run_folder.h"
 
 namespace muond {
 

@@ -2,7 +2,7 @@
 
 #include <c10/util/accumulate.h>
 
-#include "common/checkpoint_folder.h"
+#include "common/formats/checkpoint_folder.h"
 #include "core/base/fail.h"
 #include "core/optim/optimizer_state.h"
 

@@ -4,7 +4,7 @@
 
 #include <iostream>
 
-#include "common/checkpoint_folder.h"
+#include "common/formats/checkpoint_folder.h"
 #include "core/base/fail.h"
 #include "core/base/hash.h"
 #include "core/state/fingerprint.h"

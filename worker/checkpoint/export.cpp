@@ -1,6 +1,7 @@
 #include "worker/checkpoint/export.h"
 
-#include "common/json.h"
+#include "common/formats/json.h"
+#include "common/formats/model_kind.h"
 #include "core/base/fail.h"
 #include "models/decoder/pretrained.h"
 #include "models/weights_file.h"
@@ -118,8 +119,8 @@ void export_model(const fs::path& checkpoint, const fs::path& folder,
   if (options.adapter()) check_adapter_is_all(reader.manifest(), options);
   if (options.ema()) reader.use_average();
   make_directories(folder);
-  job.model().has_hidden_size() ? export_decoder(reader, job.model(), options, folder)
-                                : export_module(reader, job, options, folder);
+  kind_of(job.model()).is_built_in ? export_decoder(reader, job.model(), options, folder)
+                                   : export_module(reader, job, options, folder);
 }
 
 }  // namespace muond

@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "common/json.h"
+#include "common/formats/json.h"
 #include "models/families/family.h"
 
 namespace muond {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "common/experiment.h"
+#include "common/formats/experiment.h"
 #include "worker/job/job_workload.h"
 
 namespace muond {
@@ -125,16 +125,16 @@ SessionSettings session_settings(const v1::Job& job, const Workload& workload,
                                  const v1::Placement& placement, NsHardware hardware) {
   const v1::Resources& resources = job.resources();
   SessionSettings settings{optimizer_settings(job), routing_settings(job), hardware,
-                           resources.layout() == "rows" ? Layout::kRows : Layout::kOwner};
-  Residence& residence = settings.residence;
-  if (resources.weights() == "sharded") residence.weights = Copies::kOne;
-  if (resources.weights() == "sharded_per_host") residence.weights = Copies::kOnEachHost;
-  residence.state_on_host = job.training().optimizer_cpu_offload();
-  const std::string& team = placement.partial_sums();
+                           resources.layout() == "rows" ? ShardLayout::kRows : ShardLayout::kOwner};
+  MemoryLayout& memory = settings.memory;
+  if (resources.weights() == "sharded") memory.weights = Copies::kOne;
+  if (resources.weights() == "sharded_per_host") memory.weights = Copies::kOnEachHost;
+  memory.state_on_host = job.training().optimizer_cpu_offload();
+  const std::string& scope = placement.partial_sums();
   // A run that an older muond took in has made no choice, and may have no memory to spare.
-  if (team == "all" || team.empty()) residence.partial_sums = Team::kAll;
-  if (team == "host") residence.partial_sums = Team::kHost;
-  residence.hosts.assign(placement.ranks_by_host().begin(), placement.ranks_by_host().end());
+  if (scope == "all" || scope.empty()) memory.partial_sums = SumScope::kAll;
+  if (scope == "host") memory.partial_sums = SumScope::kHost;
+  memory.hosts.assign(placement.ranks_by_host().begin(), placement.ranks_by_host().end());
 
   if (job.training().has_ema()) settings.average_decay = job.training().ema().decay();
   settings.lanes = lanes_of(job).count;

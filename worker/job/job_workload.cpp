@@ -2,7 +2,8 @@
 
 #include <cmath>
 
-#include "common/json.h"
+#include "common/formats/json.h"
+#include "common/formats/model_kind.h"
 #include "core/base/fail.h"
 #include "models/families/family.h"
 
@@ -87,7 +88,7 @@ LanguageSpec language_spec(const v1::Job& job) {
 PythonSpec python_spec(const v1::Job& job, const fs::path& code, Purpose purpose) {
   PythonSpec spec{to_json(job), code, purpose == Purpose::kAdmit, purpose == Purpose::kTrain,
                   batching_of(job.training())};
-  if (job.model().type() == "transformers") spec.tokens = token_spec(job);
+  if (kind_of(job.model()).is_language_model) spec.tokens = token_spec(job);
   if (job.model().has_from()) spec.from = job.model().from();
   spec.has_lora = job.model().has_lora();
   return spec;
@@ -162,7 +163,8 @@ DecoderSpec decoder_spec(const v1::Model& model) {
 }
 
 std::unique_ptr<Workload> make_workload(const v1::Job& job, const fs::path& code, Purpose purpose) {
-  if (job.model().has_python()) return make_python_workload(python_spec(job, code, purpose));
+  if (kind_of(job.model()).runs_in_python)
+    return make_python_workload(python_spec(job, code, purpose));
   if (job.model().type() == "replay") return make_replay_workload(job.model().from());
   if (job.model().type() == "exported") return make_exported_workload(exported_spec(job));
   return make_language_workload(language_spec(job));
@@ -174,8 +176,9 @@ bool has_plain_kernels(const v1::Job& job) {
 
 at::ScalarType weight_type_of(const v1::Job& job) {
   // A Python model keeps FP32 weights, and computes under autocast.
-  return job.training().precision() == "bf16" && !job.model().has_python() ? at::kBFloat16
-                                                                           : at::kFloat;
+  return job.training().precision() == "bf16" && !kind_of(job.model()).runs_in_python
+             ? at::kBFloat16
+             : at::kFloat;
 }
 
 }  // namespace muond

@@ -5,9 +5,9 @@
 #include "core/base/stopwatch.h"
 #include "core/state/fingerprint.h"
 #include "models/weight_storage.h"
+#include "worker/report/task_scalars.h"
 #include "worker/train/environment.h"
 #include "worker/train/peak_rate.h"
-#include "worker/train/task_scalars.h"
 
 namespace muond {
 namespace {
@@ -25,17 +25,17 @@ void check_built_alike(const Workload& workload, const Buffers& buffers, Communi
        "its arguments and the seeded generators, and not on the order of a set");
 }
 
-double total_loss(std::span<const Figures> passes, Communicator& comm) {
+double total_loss(std::span<const PassResult> passes, Communicator& comm) {
   std::vector<double> terms;
-  for (const Figures& pass : passes) {
+  for (const PassResult& pass : passes) {
     if (pass.loss.defined()) terms.push_back(pass.loss.item<double>());
   }
   return exact_total(comm, terms);
 }
 
-double total_targets(std::span<const Figures> passes, Communicator& comm) {
+double total_targets(std::span<const PassResult> passes, Communicator& comm) {
   std::vector<double> terms(passes.size());
-  std::ranges::transform(passes, terms.begin(), &Figures::targets);
+  std::ranges::transform(passes, terms.begin(), &PassResult::targets);
   return exact_total(comm, terms);
 }
 
@@ -135,15 +135,15 @@ Engine::Step Engine::train_step() {
   extras.measure = now.is_measured;
 
   const std::int64_t first = micro_batches_taken_;
-  std::vector<Figures> figures;
-  Figures rehearsed;
+  std::vector<PassResult> results;
+  PassResult rehearsed;
   passes_timer_.time([&] {
     if (std::exchange(rehearses_, false)) rehearsed = lanes_->rehearse(first, now);
-    figures = lanes_->train(first, now);
+    results = lanes_->train(first, now);
   });
   const std::size_t talks_in_passes = talking.count();
   micro_batches_taken_ += lanes_of(job_).micro_batches;
-  const double targets = total_targets(figures, host_);
+  const double targets = total_targets(results, host_);
   // Without targets there is no loss, and the gradients are zeros or were recorded.
   if (targets > 0) extras.gradient_divisor = targets;
 
@@ -153,12 +153,12 @@ Engine::Step Engine::train_step() {
     extras.while_device_works = [&] { lanes_->read_ahead(micro_batches_taken_); };
   StepReport report;
   update_timer_.time([&] {
-    extras.row_factors = workload_.row_factors(figures, device, device_comm_);
+    extras.row_factors = workload_.row_factors(results, device, device_comm_);
     // The session's wait is the step's only one, and these arrive before it.
-    for (Figures& pass : figures) pass.fetch_later();
+    for (PassResult& pass : results) pass.fetch_later();
     report = session_->step(rates, extras);
     if (report.non_finite.empty())
-      buffers_.end_step(figures, first, lanes_of(job_).micro_batches, host_);
+      buffers_.end_step(results, first, lanes_of(job_).micro_batches, host_);
   });
 
   Step result;
@@ -168,28 +168,28 @@ Engine::Step Engine::train_step() {
   metrics.set_lr_adamw(rates.adam);
   add_report(report, result);
   result.is_impure = rehearsed.loss.defined() &&
-                     !rehearsed.loss.cpu().allclose(figures.front().loss, 0, 0, /*equal_nan=*/true);
+                     !rehearsed.loss.cpu().allclose(results.front().loss, 0, 0, /*equal_nan=*/true);
   if (workload_.runs_users_code()) {
-    for (const auto& [name, value] : mean_scalars(figures, host_))
+    for (const auto& [name, value] : mean_scalars(results, host_))
       (*metrics.mutable_scalars())[name] = value;
   }
-  std::map<std::string, double> found = workload_.metrics(figures, extras.measure, host_);
-  found["loss"] = total_loss(figures, host_) / targets;
+  std::map<std::string, double> found = workload_.metrics(results, extras.measure, host_);
+  found["loss"] = total_loss(results, host_) / targets;
   for (const auto& [name, value] : found) {
     const auto* field = v1::StepMetrics::descriptor()->FindFieldByName(name);
     TORCH_CHECK(field != nullptr, "a workload reports ", name, ", which is no metric");
     if (std::isfinite(value)) v1::StepMetrics::GetReflection()->SetDouble(&metrics, field, value);
   }
 
-  for (const Figures& own : figures) metrics.set_data_ms(metrics.data_ms() + own.data_ms);
+  for (const PassResult& own : results) metrics.set_data_ms(metrics.data_ms() + own.data_ms);
   const double own_ms = passes_timer_.milliseconds() - talking.milliseconds(talks_in_passes);
   metrics.set_forward_backward_ms(std::max(0.0, own_ms - metrics.data_ms()));
   metrics.set_optimizer_ms(update_timer_.milliseconds());
   metrics.set_communication_ms(talking.milliseconds());
   metrics.set_newton_schulz_ms(report.newton_schulz_ms);
   result.pass_microseconds.resize(host_.world_size());
-  if (!figures.empty())
-    result.pass_microseconds[host_.rank()] = std::llround(1000 * own_ms) / std::ssize(figures);
+  if (!results.empty())
+    result.pass_microseconds[host_.rank()] = std::llround(1000 * own_ms) / std::ssize(results);
   result.pass_microseconds = sum(host_, result.pass_microseconds);
   metrics.set_step_ms(whole_step.milliseconds());
   if (targets > 0) metrics.set_tokens_per_second(targets / metrics.step_ms() * 1000);
@@ -231,23 +231,23 @@ void Engine::add_report(const StepReport& report, Step& step) {
 
 std::optional<v1::Evaluation> Engine::evaluate(const std::function<bool()>& interrupted) {
   constexpr std::int64_t kRoundsBetweenChecks = 4;
-  std::vector<Figures> figures;
+  std::vector<PassResult> results;
   for (std::int64_t round = 0; round * host_.world_size() < workload_.validation_batches();
        ++round) {
     if (round > 0 && round % kRoundsBetweenChecks == 0 && interrupted()) return std::nullopt;
-    Figures& own =
-        figures.emplace_back(lanes_->validate(round * host_.world_size() + host_.rank(), state()));
+    PassResult& own =
+        results.emplace_back(lanes_->validate(round * host_.world_size() + host_.rank(), state()));
     // This waits for the device, so that the host cannot run a whole validation set ahead.
     if (own.loss.defined()) own.loss = own.loss.cpu();
     device_comm_.timer().reset();
   }
   v1::Evaluation found;
   found.set_step(step_);
-  for (const auto& [name, value] : mean_scalars(figures, host_))
+  for (const auto& [name, value] : mean_scalars(results, host_))
     (*found.mutable_scalars())["val_" + name] = value;
-  // The device's communicator throws once it has aborted, after which these figures are worthless.
-  found.set_targets(total_targets(figures, device_comm_));
-  if (const double loss = total_loss(figures, host_) / found.targets(); std::isfinite(loss))
+  // The device's communicator throws once it has aborted, after which these results are worthless.
+  found.set_targets(total_targets(results, device_comm_));
+  if (const double loss = total_loss(results, host_) / found.targets(); std::isfinite(loss))
     found.set_val_loss(loss);
   return found;
 }

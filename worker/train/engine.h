@@ -75,7 +75,7 @@ class Engine {
   Buffers buffers_;
   std::unique_ptr<Session> session_;
   std::unique_ptr<LaneRunner> lanes_;
-  // What the model's products in a step would take at all ranks' peak rate, or 0.
+  // What the model's matmuls in a step would take at all ranks' peak rate, or 0.
   double ms_at_peak_ = 0;
   bool rehearses_;
   std::string base_digest_;

@@ -37,7 +37,7 @@ v1::Evaluation evaluate_job(v1::Job job, const fs::path& code,
   engine.start_from(start);
   workload->drop_initial_values();
   v1::Evaluation found = engine.evaluate([] { return false; }).value_or(v1::Evaluation());
-  for (const std::string& doubt : workload->doubts()) found.add_notes(doubt);
+  for (const std::string& warning : workload->warnings()) found.add_notes(warning);
   return found;
 }
 

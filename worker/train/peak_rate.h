@@ -6,7 +6,7 @@
 
 namespace muond {
 
-// The FLOP/s that this rank could reach in products of the job's precision.
+// The FLOP/s that this rank could reach in matmuls of the job's precision.
 [[nodiscard]] double peak_flops(const v1::Job& job, c10::Device device);
 
 }  // namespace muond

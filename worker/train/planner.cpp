@@ -1,13 +1,13 @@
 #include "worker/train/planner.h"
 
-#include "common/checkpoint_folder.h"
+#include "common/formats/checkpoint_folder.h"
 #include "core/base/fail.h"
 #include "worker/checkpoint/checkpoint_reader.h"
 #include "worker/checkpoint/snapshot.h"
 #include "worker/job/job_inputs.h"
 #include "worker/job/job_settings.h"
 #include "worker/job/job_workload.h"
-#include "worker/train/rate_notes.h"
+#include "worker/report/rate_notes.h"
 
 namespace muond {
 namespace {
@@ -87,7 +87,7 @@ void add_ranks(v1::Plan& plan, const SessionPlan& session, const Workload& workl
 
     // A rank's only lane is itself the sum that it keeps.
     const auto [kept, arriving, result] = cost.gradients;
-    const bool is_kept = schedule.team() == Team::kRank && row.lanes() == 1;
+    const bool is_kept = schedule.scope() == SumScope::kRank && row.lanes() == 1;
     const std::int64_t gradients =
         is_kept ? std::max(kept, whole.gradients) : kept + (row.lanes() > 0 ? whole.gradients : 0);
     const std::int64_t passes =
@@ -102,28 +102,28 @@ void add_ranks(v1::Plan& plan, const SessionPlan& session, const Workload& workl
 
 // The choices of `resources.partial_sums`, from the least traffic to the least memory. Sharded
 // weights are chosen to save memory, so a rank keeps no whole gradient beside them.
-std::vector<std::string> teams_to_try(const v1::Job& job, const v1::Placement& placement) {
+std::vector<std::string> scopes_to_try(const v1::Job& job, const v1::Placement& placement) {
   const v1::Resources& resources = job.resources();
   if (resources.has_partial_sums()) return {resources.partial_sums()};
-  std::vector<std::string> teams;
+  std::vector<std::string> scopes;
   const bool has_rounds = lanes_of(job).count > resources.ranks() && resources.ranks() > 1;
   // A GPU of unknown size may have no room for more gradients.
   const bool is_wary = has_rounds && placement.memory_bytes() == 0 && resources.device() == "cuda";
-  if (resources.weights() == "replicated" && !is_wary) teams.emplace_back("rank");
+  if (resources.weights() == "replicated" && !is_wary) scopes.emplace_back("rank");
   const bool may_fit = placement.memory_bytes() > 0 || resources.weights() != "sharded";
   if (resources.weights() == "sharded_per_host" ||
       (has_rounds && may_fit && placement.ranks_by_host_size() > 1))
-    teams.emplace_back("host");
-  if (has_rounds || teams.empty()) teams.emplace_back("all");
-  return teams;
+    scopes.emplace_back("host");
+  if (has_rounds || scopes.empty()) scopes.emplace_back("all");
+  return scopes;
 }
 
 // Fills in the plan's ranks, for the first choice that fits, or else the last.
 SessionPlan choose_session(v1::Plan& plan, const Workload& workload, NsHardware hardware) {
   v1::Placement& placement = *plan.mutable_placement();
-  const std::vector<std::string> teams = teams_to_try(plan.job(), placement);
-  for (auto team = teams.begin();; ++team) {
-    placement.set_partial_sums(*team);
+  const std::vector<std::string> scopes = scopes_to_try(plan.job(), placement);
+  for (auto scope = scopes.begin();; ++scope) {
+    placement.set_partial_sums(*scope);
     SessionPlan session(workload.parameters(),
                         session_settings(plan.job(), workload, placement, hardware),
                         plan.job().resources().ranks());
@@ -132,7 +132,7 @@ SessionPlan choose_session(v1::Plan& plan, const Workload& workload, NsHardware 
     const auto fits = [&](const v1::RankPlan& rank) {
       return placement.memory_bytes() == 0 || rank.memory_bytes() <= placement.memory_bytes();
     };
-    if (team + 1 == teams.end() || std::ranges::all_of(plan.ranks(), fits)) return session;
+    if (scope + 1 == scopes.end() || std::ranges::all_of(plan.ranks(), fits)) return session;
   }
 }
 
@@ -197,7 +197,7 @@ v1::Plan plan_job(const v1::Job& job, const v1::Placement& placement, const fs::
         fmt::format("training.profile_steps has {}, which is after the last step", step));
     break;
   }
-  for (const std::string& doubt : workload->doubts()) plan.add_notes(doubt);
+  for (const std::string& warning : workload->warnings()) plan.add_notes(warning);
   for (const std::string& note : shadowed_rules(parameters, session.settings.routing))
     plan.add_notes(note);
   const v1::Manifest manifest = fork_from ? read_manifest(*fork_from) : v1::Manifest();
@@ -207,9 +207,9 @@ v1::Plan plan_job(const v1::Job& job, const v1::Placement& placement, const fs::
     if (!manifest.base_digest().empty())
       check_base(manifest, job.model().from(), workload->base_digest());
     const std::vector<SavedParameter> saved = saved_parameters(manifest);
-    const std::vector<Carried> carried =
-        carry_compatible(saved, optimizer_settings(manifest.job()), parameters, settings);
-    for (const std::string& line : describe_carried(carried, parameters, settings)) {
+    const std::vector<Inherited> inherited =
+        inherit_compatible(saved, optimizer_settings(manifest.job()), parameters, settings);
+    for (const std::string& line : describe_inherited(inherited, parameters, settings)) {
       plan.add_fork_keeps(line);
     }
     if (job.training().has_ema()) {

@@ -2,9 +2,9 @@
 
 #include <fmt/ranges.h>
 
-#include "common/checkpoint_folder.h"
-#include "common/experiment.h"
-#include "common/set_aside.h"
+#include "common/formats/checkpoint_folder.h"
+#include "common/formats/experiment.h"
+#include "common/formats/set_aside.h"
 #include "core/base/fail.h"
 
 namespace muond {

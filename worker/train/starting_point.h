@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "common/run_folder.h"
+#include "common/formats/run_folder.h"
 #include "muond/v1/worker_link.pb.h"
 #include "worker/checkpoint/checkpoint_reader.h"
 

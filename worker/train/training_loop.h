@@ -1,7 +1,7 @@
 #pragma once
 
-#include "common/run_folder.h"
-#include "worker/train/daemon_link.h"
+#include "common/formats/run_folder.h"
+#include "worker/report/daemon_link.h"
 #include "worker/train/world.h"
 
 namespace muond {

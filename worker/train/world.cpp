@@ -2,7 +2,6 @@
 
 #include <c10/core/CachingDeviceAllocator.h>
 
-#include "common/daemon_home.h"
 #include "core/base/fail.h"
 #include "core/comm/single_rank.h"
 #include "core/comm/worlds.h"
@@ -11,11 +10,9 @@
 namespace muond {
 namespace {
 
-bool shares_gpu() { return environment_variable("MUOND_TEST_SHARE_GPU").has_value(); }
-
 at::Device open_device(const v1::RankPlace& place) {
   if (!place.has_gpu()) return at::kCPU;
-  const int index = shares_gpu() ? 0 : place.gpu();
+  const int index = place.gpu();
   const GpuSurvey found = cuda_part().survey();
   if (index < std::ssize(found.gpus)) return {at::kCUDA, static_cast<c10::DeviceIndex>(index)};
   fail(ErrorKind::kRefused, "GPU {} of {} cannot be used: {}", index, place.host(),
@@ -27,14 +24,11 @@ at::Device open_device(const v1::RankPlace& place) {
 }  // namespace
 
 v1::Placement placement_of(const v1::Attempt& attempt) {
-  const int most = std::stoi(environment_variable("MUOND_TEST_RANKS_PER_HOST").value_or("0"));
   v1::Placement placement;
   placement.set_partial_sums(attempt.partial_sums());
   auto& sizes = *placement.mutable_ranks_by_host();
   for (int rank = 0; rank < attempt.places_size(); ++rank) {
-    if (rank == 0 || attempt.places(rank).host() != attempt.places(rank - 1).host() ||
-        *sizes.rbegin() == most)
-      sizes.Add(0);
+    if (rank == 0 || attempt.places(rank).host() != attempt.places(rank - 1).host()) sizes.Add(0);
     ++*sizes.rbegin();
   }
   return placement;
@@ -50,13 +44,6 @@ v1::Attempt attempt_alone(const v1::Job& job) {
   return attempt;
 }
 
-void prepare_to_share_gpu(int rank) {
-  if (!shares_gpu()) return;
-  ::setenv("NCCL_HOSTID", fmt::format("muond-rank-{}", rank).c_str(), 1);
-  ::setenv("NCCL_SOCKET_IFNAME", "lo", 0);
-  ::setenv("NCCL_IB_DISABLE", "1", 0);
-}
-
 World::World(const v1::Attempt& attempt, int rank)
     : timeout_(attempt.job().resources().transfer_timeout_seconds()),
       device_(open_device(attempt.places(rank))),
@@ -70,7 +57,7 @@ World::World(const v1::Attempt& attempt, int rank)
 }
 
 Communicator& World::on_device() {
-  if (device_.is_cpu() || (host_->world_size() == 1 && !shares_gpu())) return *host_;
+  if (device_.is_cpu() || host_->world_size() == 1) return *host_;
   if (!gpus_) gpus_ = load_and_join_nccl(*host_, device_, timeout_);
   return *gpus_;
 }

@@ -33,16 +33,9 @@ class World {
   std::unique_ptr<Communicator> gpus_;
 };
 
-// With $MUOND_TEST_RANKS_PER_HOST set, the ranks work as if their hosts had that many each, so that
-// one host can test the ways between hosts.
 [[nodiscard]] v1::Placement placement_of(const v1::Attempt& attempt);
 
 // The attempt of a job that has one rank and no daemon.
 [[nodiscard]] v1::Attempt attempt_alone(const v1::Job& job);
-
-// With $MUOND_TEST_SHARE_GPU set, every rank uses the first GPU, so that a host with one card can
-// test NCCL. NCCL allows that if it takes each rank for a host of its own, which this arranges. It
-// changes the environment, so call it before there is a second thread.
-void prepare_to_share_gpu(int rank);
 
 }  // namespace muond

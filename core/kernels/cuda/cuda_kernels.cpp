@@ -5,7 +5,7 @@
 #include <cublasLt.h>
 #include <nccl.h>
 
-#include "core/kernels/cuda/cublas_product.h"
+#include "core/kernels/cuda/cublas_matmul.h"
 #include "core/kernels/cuda/launch.h"
 #include "core/kernels/cuda_part.h"
 
@@ -40,11 +40,7 @@ class CudaKernels final : public Kernels {
     std::visit([](auto list) { run_all(list); }, ops);
   }
 
-  void run(const RowOp& op) const override {
-    C10_CUDA_CHECK(cuda::launch(op, c10::cuda::getCurrentCUDAStream()));
-  }
-
-  void multiply(const Product& p) const override {
+  void multiply(const Matmul& p) const override {
     // Four strips leave out three eighths of the work. Thinner ones would no longer fill the GPU.
     constexpr std::int64_t kLeastStripRows = 512;
     const std::int64_t strips = std::min<std::int64_t>(4, p.out.size(1) / kLeastStripRows);

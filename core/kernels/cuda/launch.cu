@@ -1,5 +1,5 @@
 #include "core/kernels/cuda/launch.h"
-#include "core/kernels/exact_sum.h"
+#include "core/ops/exact_sum.h"
 
 namespace muond::cuda {
 namespace {

@@ -5,7 +5,6 @@
 #include <cstdint>
 
 #include "core/kernels/op_list.h"
-#include "core/kernels/row_ops.h"
 
 // The few entry points that nvcc compiles, kept free of ATen so that it compiles them quickly.
 namespace muond::cuda {
@@ -47,8 +46,5 @@ template <typename Op>
 // `table` is on the device, and has a TiledOp for each of `ops`, sorted by `first_tile`.
 [[nodiscard]] cudaError_t launch(const OpList& ops, const void* table, std::int64_t tiles,
                                  cudaStream_t stream);
-
-// One block for each row.
-[[nodiscard]] cudaError_t launch(const RowOp& op, cudaStream_t stream);
 
 }  // namespace muond::cuda

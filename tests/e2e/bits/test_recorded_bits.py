@@ -64,7 +64,7 @@ def replay(folder):
 
 
 def exported(folder):
-    runpy.run_path(ROOT / "configs/exported/classifier.py")["prepare"](folder)
+    runpy.run_path(ROOT / "examples/exported/classifier.py")["prepare"](folder)
     return TINY_JOB | {
         "model": {"type": "exported", "from": str(folder / "classifier")},
         "data": {"train": str(folder / "bars.safetensors")},

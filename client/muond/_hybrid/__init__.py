@@ -1,4 +1,0 @@
-"""The optimizer in plain Python, shared by `muond.optax` and `muond.keras`.
-
-It imports no framework, and mirrors core/optim: tests/frameworks holds the two to each other.
-"""

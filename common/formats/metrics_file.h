@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "common/formats/json.h"
+#include "core/base/file.h"
+#include "muond/v1/run.pb.h"
+
+// A run's metrics and parameter figures are JSON lines in the order of their steps, so a step is
+// found by bisection and no index has to be kept in step with the file. A line that is no JSON, or
+// is out of order, is damaged and is passed over.
+namespace muond {
+
+// Gets a sentence that names the line.
+using DamageReport = std::function<void(const std::string&)>;
+
+// Passes on the whole lines after `after_step` until `take` returns false. `take` may throw
+// kDamaged for its line. Safe beside a writer.
+void scan_lines(const fs::path& path, std::int64_t after_step,
+                const std::function<bool(std::string_view)>& take, const DamageReport& report = {});
+
+template <typename Row>
+void scan_rows(const fs::path& path, std::int64_t after_step,
+               const std::function<bool(const Row&)>& take, const DamageReport& report = {}) {
+  const auto parse = [&](std::string_view line) {
+    Row row;
+    from_json(line, path.native(), row);
+    return take(row);
+  };
+  scan_lines(path, after_step, parse, report);
+}
+
+// Returns up to `limit` of the rows after `after_step`. A missing or repeated step is damage too.
+[[nodiscard]] std::vector<v1::StepMetrics> read_metrics(const fs::path& path,
+                                                        std::int64_t after_step, std::int64_t limit,
+                                                        const DamageReport& report = {});
+
+// Nothing if that step was not evaluated.
+[[nodiscard]] std::optional<double> val_loss_at(const fs::path& path, std::int64_t step);
+
+// Where the good lines up to some step end, and the step of the last of them.
+struct JournalPlace {
+  std::int64_t offset = 0;
+  std::int64_t step = 0;
+};
+[[nodiscard]] JournalPlace place_after(const File& file, std::int64_t step);
+
+}  // namespace muond

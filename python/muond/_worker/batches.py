@@ -1,0 +1,131 @@
+"""A task's batches. Each depends on the job's seed and its number, and not on who loads it."""
+
+import ctypes
+import math
+import multiprocessing
+import pickle
+import signal
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from typing import Any
+
+import torch
+from torch.utils.data import Subset, default_collate
+
+from muond._worker.failures import Refusal
+from muond._worker.seeds import derive, seed_all
+from muond.tasks import Task
+
+# A batch, with its task's name and its count of samples.
+Part = tuple[str, Any, int]
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Batches:
+    def __init__(self, tasks: Mapping[str, Task], job: dict[str, Any]) -> None:
+        training = job["training"]
+        self._tasks, self._seed, self._size = tasks, training["seed"], training["micro_batch_size"]
+        self._per_step = training["batch_size"] // self._size
+        self._workers = job["data"]["workers"]
+        self._steps_ahead = math.ceil(
+            2 * self._workers * job["resources"]["ranks"] / self._per_step
+        )
+        self._pool: ProcessPoolExecutor | None = None
+        self._coming: dict[int, Future[bytes]] = {}
+        self._train: dict[str, Any] = {}
+        self._validation: dict[str, Any] = {}
+        for name, task in tasks.items():
+            self._split(name, task, job["data"].get("validation_fraction", 0))
+        self.validation_count = sum(map(self._batches_in, self._validation.values()))
+
+    def _split(self, name: str, task: Task, fraction: float) -> None:
+        data: Any = task.train
+        held = int(len(data) * fraction)
+        if fraction and (task.validation is not None or held == 0):
+            problem = (
+                f"leaves none of {len(data)} samples"
+                if task.validation is None
+                else "stands beside a task's own data"
+            )
+            raise Refusal("data.validation_fraction", f"{problem} to validate on")
+        if len(data) == 0:
+            raise Refusal("model.entry", f"{name or 'its task'} has no samples to train on")
+        self._train[name] = Subset(data, range(len(data) - held)) if held else data
+        self._validation[name] = (
+            Subset(data, range(len(data) - held, len(data))) if held else task.validation
+        )
+
+    def _batches_in(self, data: Any) -> int:
+        return 0 if data is None else math.ceil(len(data) / self._size)
+
+    def sizes(self) -> list[Any]:
+        """All that a run can tell of its data without reading it."""
+        return [
+            [name, len(self._train[name]), 0 if data is None else len(data)]
+            for name, data in self._validation.items()
+        ]
+
+    def start_workers(self) -> None:
+        """Forks them now, so that they share the datasets as they were built."""
+        if self._workers == 0:
+            return
+        context = multiprocessing.get_context("fork")
+        self._pool = ProcessPoolExecutor(self._workers, context, _become_worker, (self,))
+        self._pool.submit(int).result()
+
+    def training(self, index: int) -> list[Part]:
+        """One batch of each task."""
+        if self._pool is None:
+            return self.load_training(index)
+        # A rank has the same places in every step.
+        for ahead in range(self._steps_ahead + 1):
+            number = index + ahead * self._per_step
+            if number not in self._coming:
+                self._coming[number] = self._pool.submit(_load_in_worker, number)
+        parts: list[Part] = pickle.loads(self._coming.pop(index).result())
+        return parts
+
+    def load_training(self, index: int) -> list[Part]:
+        parts = []
+        for name, data in self._train.items():
+            order = derive(self._seed, "order", name) if name else self._seed
+            chosen = torch.ops.muond_rank.samples(index * self._size, self._size, len(data), order)
+            parts.append(self._load(name, data, chosen, derive(self._seed, "load", name, index)))
+        return parts
+
+    def validation(self, index: int) -> list[Part]:
+        """The tasks' batches follow one another. Each task's last may be short."""
+        for name, data in self._validation.items():
+            if index < self._batches_in(data):
+                chosen = range(index * self._size, min(len(data), (index + 1) * self._size))
+                return [
+                    self._load(name, data, chosen, derive(self._seed, "load", name, -1 - index))
+                ]
+            index -= self._batches_in(data)
+        raise IndexError(index)
+
+    def _load(self, name: str, data: Any, chosen: Sequence[int], seed: int) -> Part:
+        # A sum's rounding depends on the threads, and a worker has one.
+        threads = torch.get_num_threads()
+        if threads > 1:
+            torch.set_num_threads(1)
+        seed_all(seed)
+        batch = (self._tasks[name].collate or default_collate)([data[i] for i in chosen])
+        if threads > 1:
+            torch.set_num_threads(threads)
+        return name, batch, len(chosen)
+
+
+_in_worker: list[Batches] = []
+
+
+def _become_worker(batches: Batches) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    torch.set_num_threads(1)
+    _in_worker.append(batches)
+
+
+def _load_in_worker(index: int) -> bytes:
+    # PyTorch's own way between processes would need room in /dev/shm, which containers lack.
+    return pickle.dumps(_in_worker[0].load_training(index))

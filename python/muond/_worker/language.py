@@ -1,0 +1,202 @@
+"""A causal language model of transformers, as a task whose batches the worker reads."""
+
+import contextlib
+import json
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file
+from torch import nn
+
+from muond._worker.failures import Refusal
+from muond._worker.fused import layouts
+from muond._worker.runner import Runner
+from muond.tasks import Task, step
+
+_NO_TARGET = -100
+_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def as_batch(
+    inputs: torch.Tensor, targets: torch.Tensor, positions: torch.Tensor | None = None
+) -> tuple[dict[str, torch.Tensor], torch.Tensor, int]:
+    """The model's arguments, the targets and their count, found without waiting for a GPU."""
+    is_target, arguments = targets.ne(_NO_TARGET), {"input_ids": inputs}
+    if positions is not None:
+        used = int(is_target.any(0).nonzero().max()) + 1
+        arguments["input_ids"], targets = inputs[:, :used], targets[:, :used]
+        # The library keeps conversations apart wherever their positions start again.
+        if positions[:, 1:used].eq(0).any():
+            arguments["position_ids"] = positions[:, :used]
+    return arguments, targets, int(is_target.sum())
+
+
+def _loss(model: Any, batch: Any) -> tuple[torch.Tensor, int]:
+    arguments, targets, count = batch
+    with torch.set_grad_enabled(step().training):
+        output = model(**arguments, use_cache=False)
+        logits = output.logits.flatten(0, 1).float()
+        loss = nn.functional.cross_entropy(logits, targets.flatten(), reduction="sum")
+    if step().training and getattr(output, "aux_loss", None) is not None:
+        loss = loss + model.config.get_text_config().router_aux_loss_coef * output.aux_loss * count
+    return loss, count
+
+
+def _read_config(keys: dict[str, Any]) -> Any:
+    given = dict(keys.get("config", {}))
+    if "from" in keys:
+        given = json.loads(Path(keys["from"], "config.json").read_bytes()) | given
+    if given.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise Refusal(
+            "model.from" if "from" in keys else "model.config",
+            f"transformers {transformers.__version__} has no model_type {given.get('model_type')}; "
+            "a model with code of its own can be a `type: python` task",
+        )
+    if "quantization_config" in given:
+        raise Refusal(
+            "model.from", "its weights are quantized; start from a folder of unquantized ones"
+        )
+    return transformers.AutoConfig.for_model(**given)
+
+
+def _unknown_keys(keys: dict[str, Any], config: Any) -> list[str]:
+    """A config keeps any key that it is given, but for those that it turns into others."""
+    known = vars(type(config)())
+    return [
+        key
+        for key in keys.get("config", {})
+        if key in vars(config) and key not in known and key != "model_type"
+    ]
+
+
+def _load(folder: str, config: Any, **more: Any) -> Any:
+    loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, config=config, dtype=torch.float32, output_loading_info=True, **more
+    )
+    model, found = loaded
+    # `torch.compile` leaves its wrapper in the names that are saved.
+    if not more and any("_orig_mod." in key for key in found["unexpected_keys"]):
+        return _load(folder, config, key_mapping={r"_orig_mod\.": ""})
+    if missing := sorted(found["missing_keys"]):
+        raise Refusal(
+            "model.from", f"it has no {', '.join(missing[:3])}, which would start at random"
+        )
+    return model
+
+
+def _add_adapters(model: Any, lora: dict[str, Any]) -> Any:
+    """Changes `model` in place, and returns peft's wrapper."""
+    import peft
+
+    head = model.get_output_embeddings()
+    kinds = (nn.Linear, transformers.pytorch_utils.Conv1D)
+    linears = {
+        name: m for name, m in model.named_modules() if isinstance(m, kinds) and m is not head
+    }
+    chosen: dict[str, nn.Module] = {}
+    for target in lora.get("targets", ["*"]):
+        own = {name: m for name, m in linears.items() if fnmatchcase("." + name, "*." + target)}
+        if not own:
+            raise Refusal(
+                "model.lora.targets",
+                f"{target} is the end of no hidden linear layer's name, such as "
+                + next(iter(linears)),
+            )
+        chosen |= own
+    config = peft.LoraConfig(
+        r=lora["rank"],
+        lora_alpha=lora["alpha"],
+        lora_dropout=lora["dropout"],
+        target_modules=list(chosen),
+        fan_in_fan_out=not any(isinstance(m, nn.Linear) for m in chosen.values()),
+    )
+    return peft.get_peft_model(model, config)
+
+
+class LanguageModel:
+    def __init__(self, job: dict[str, Any], trains: bool) -> None:
+        keys = job["model"]
+        config = _read_config(keys)
+        self.notes = [
+            f"model.config.{key} is no key of {config.model_type}, and may have no effect"
+            for key in _unknown_keys(keys, config)
+        ]
+        self.config: str = config.to_json_string(use_diff=False)
+        self.vocab_size: int = config.get_text_config().vocab_size
+        longest = getattr(config.get_text_config(), "max_position_embeddings", None)
+        if longest and job["data"]["sequence_length"] > longest:
+            raise Refusal(
+                "data.sequence_length", f"is above the model's max_position_embeddings ({longest})"
+            )
+
+        with contextlib.nullcontext() if trains else torch.device("meta"):
+            if trains and "from" in keys:
+                model = _load(keys["from"], config)
+            else:
+                model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+            self._model = _add_adapters(model, keys["lora"]) if "lora" in keys else model
+        if job["training"]["activation_checkpointing"]:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        layers = model._no_split_modules or ()
+        blocks = [name for name, module in model.named_modules() if type(module).__name__ in layers]
+        task = Task(model.train(), [], loss=_loss, blocks=blocks)
+        self.runner = Runner({"": task}, job, layouts(model))
+
+    def check_packing(self) -> None:
+        """Refuses a model in which one conversation of a sequence would reach the next."""
+        model, modes = self._model, {module: module.training for module in self._model.modules()}
+        tokens = torch.arange(8).remainder(self.vocab_size)[None]
+        with torch.no_grad():
+            alone = model.eval()(input_ids=tokens[:, 4:], use_cache=False).logits
+            try:
+                positions = torch.arange(4).repeat(1, 2)
+                packed = model(input_ids=tokens, position_ids=positions, use_cache=False).logits
+                is_apart = (packed[:, 4:] - alone).norm() <= 1e-4 * alone.norm()
+            except TypeError:
+                is_apart = False
+        for module, mode in modes.items():
+            module.training = mode
+        if not is_apart:
+            raise Refusal(
+                "data.packing",
+                f"{model.config.model_type} lets one conversation of a sequence reach the next; "
+                "set data.packing: false",
+            )
+
+    def export(self, folder: Path, options: dict[str, Any], base: dict[str, Any]) -> None:
+        """Replaces the worker's file of what trained by the library's own files.
+
+        `options` are an ExportOptions, and `base` has the job's keys under `model`.
+        """
+        state = load_file(folder / "model.safetensors")
+        for spec, weight in zip(self.runner.specs, self.runner.weights, strict=True):
+            if spec.name in state:
+                weight.parameter.data.copy_(weight.layout.for_module(state.pop(spec.name)))
+        for name, buffer in zip(
+            self.runner.buffers.names, self.runner.buffers.values(), strict=True
+        ):
+            buffer.copy_(state.pop(name))
+        (folder / "model.safetensors").unlink()
+
+        model = self._model
+        if options["adapter"]:
+            config = model.peft_config["default"]
+            config.base_model_name_or_path = base.get("hub_name", base["from"])
+            config.revision, config.task_type = base.get("revision"), "CAUSAL_LM"
+        elif "lora" in base:
+            model = model.merge_and_unload()
+        model.to(_TYPES[options["dtype"] or "fp32"])
+        for name, weight in model.named_parameters():
+            if not weight.isfinite().all():
+                problem = f"{name} has a value beyond the range of F16; export in bf16 or fp32"
+                raise Refusal("--dtype", problem)
+        if options["adapter"]:
+            model.save_pretrained(folder, save_embedding_layers=False)
+        else:
+            model.save_pretrained(folder, max_shard_size=options["max_shard_bytes"] or 2**62)
+        # The daemon adds the original folder's own, with the tokenizer.
+        for name in ("generation_config.json", "README.md"):
+            (folder / name).unlink(missing_ok=True)

@@ -1,0 +1,234 @@
+"""Runs a job's tasks on the worker's weights."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.function import BackwardCFunction
+from torch.utils._pytree import tree_map
+
+from muond._worker.autocast import autocast_experts
+from muond._worker.batches import Part
+from muond._worker.blocks import Blocks, find_blocks
+from muond._worker.failures import Refusal
+from muond._worker.seeds import derive, seed_all
+from muond._worker.tensors import Buffers, Layout, Weight, differing, send_to
+from muond.parameters.modules import Spec, describe
+from muond.tasks import Step, Task, running
+
+# A job with more shapes than this is better off without `model.compile`.
+_MOST_COMPILATIONS = 256
+# A write to a weight may change nothing at the first step, as when a teacher follows its student.
+_WATCHED_STEPS = 3
+
+
+def _default_loss(module: nn.Module, batch: Any) -> Any:
+    output = module(**batch) if isinstance(batch, Mapping) else None
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if loss is None:
+        raise Refusal(
+            "model.entry",
+            "without `loss=`, samples must be dicts for which module(**batch).loss is the loss",
+        )
+    return loss
+
+
+def _sum_and_count(found: Any, samples: int) -> tuple[torch.Tensor, float]:
+    loss, count = found if isinstance(found, tuple) and len(found) == 2 else (found, None)
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        what = (
+            f"a tensor of shape {list(loss.shape)}"
+            if torch.is_tensor(loss)
+            else f"a {type(loss).__name__}"
+        )
+        raise Refusal("model.entry", f"its loss gave {what}, and must give a mean, or (sum, count)")
+    loss = loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32))
+    if count is None:
+        return loss * samples, samples
+    count = float(count.detach() if torch.is_tensor(count) else count)
+    if not 0 <= count < float("inf"):
+        raise Refusal("model.entry", f"its loss gave a count of {count}")
+    return loss, count
+
+
+def _runs_python(loss: torch.Tensor) -> bool:
+    """Such a step of the backward pass may start another, as reentrant checkpointing does."""
+    seen, waiting = {loss.grad_fn}, [loss.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        # A compiled graph is one step, and starts no other.
+        if isinstance(node, BackwardCFunction) and node.name() != "CompiledFunctionBackward":
+            return True
+        for earlier, _ in node.next_functions if node else ():
+            if earlier not in seen:
+                seen.add(earlier)
+                waiting.append(earlier)
+    return False
+
+
+class Runner:
+    def __init__(
+        self,
+        tasks: Mapping[str, Task],
+        job: dict[str, Any],
+        layouts: Mapping[torch.Tensor, Layout] | None = None,
+    ) -> None:
+        """`layouts` has the matrices that Muon sees in another way."""
+        self._tasks, self._job = tasks, job
+        modules = {name: task.module for name, task in tasks.items()}
+        is_one = len(set(modules.values())) == 1
+        self.root = next(iter(modules.values())) if is_one else nn.ModuleDict(modules)
+        self._prefixes = {name: "" if is_one else name + "." for name in tasks}
+        self.specs: list[Spec] = []
+        self.weights: list[Weight] = []
+        for number, spec in enumerate(self._describe()):
+            layout = (layouts or {}).get(spec.tensor, Layout())
+            rows = spec.blocks if layout == Layout() else layout.blocks(spec.shape)
+            shape = tuple(layout.for_muon(torch.empty(spec.shape, device="meta")).shape)
+            self.specs.append(replace(spec, shape=shape, blocks=rows))
+            self.weights.append(Weight(number, spec, layout))
+        self.buffers = Buffers(self.root)
+        self._first_step: int | None = None
+        self._blocks = {name: find_blocks(task.module, task.blocks) for name, task in tasks.items()}
+        self.sharding = self._shard() if job["resources"]["weights"] != "replicated" else None
+        # A pretrained module comes in eval mode. Any other keeps the modes that its parts have.
+        for module in modules.values():
+            if not module.training:
+                module.train()
+        self._modes = {module: module.training for module in self.root.modules()}
+
+    def _describe(self) -> list[Spec]:
+        own = [(self._prefixes[name], task) for name, task in self._tasks.items()]
+        heads = [prefix + head for prefix, task in own for head in task.heads]
+        roles = {prefix + name: role for prefix, task in own for name, role in task.roles().items()}
+        # DeePMD-kit's rules know only names and shapes.
+        has_roles = self._job["training"].get("muon", {}).get("preset") != "deepmd"
+        try:
+            specs = describe(self.root, heads, has_roles)
+        except ValueError as error:
+            raise Refusal("model.entry", str(error)) from None
+        if not specs:
+            raise Refusal("model.entry", "its module has no parameters")
+        return [
+            replace(s, role=roles.get(s.name, s.role)) if has_roles and s.role != "head" else s
+            for s in specs
+        ]
+
+    def _shard(self) -> Blocks:
+        blocks, *others = self._blocks.values()
+        if others or not blocks:
+            need = "a single task" if others else 'the task\'s `blocks`, such as ["layers.*"]'
+            raise Refusal("resources.weights", f"sharded needs {need}")
+        return Blocks(self.root, blocks, self.weights)
+
+    def bind(self, weights: Sequence[torch.Tensor], buffers: Sequence[torch.Tensor]) -> None:
+        self._device = weights[0].device
+        for own, weight in zip(self.weights, weights, strict=True):
+            own.bind(weight)
+        self.buffers.bind(buffers, self._device)
+        if self._job["training"].get("deterministic", True):
+            # With this, which the task's code may have set, cuDNN chooses kernels by timing them.
+            torch.backends.cudnn.benchmark = False
+        if self._job["training"]["precision"] == "bf16":
+            autocast_experts()
+        if self._job["model"]["compile"]:
+            self._compile()
+        if self.sharding:
+            self.sharding.watch()
+
+    def _compile(self) -> None:
+        # Code for dynamic shapes, and the eager code past a limit, would depend on the batches that
+        # this rank happened to see first.
+        config: Any = torch._dynamo.config
+        config.recompile_limit = config.accumulated_recompile_limit = _MOST_COMPILATIONS
+        config.fail_on_recompile_limit_hit = True
+        from torch._inductor import config as inductor
+
+        # Otherwise Inductor times several forms of a reduction, and each rank may keep another.
+        inductor.deterministic = self._job["training"].get("deterministic", True)
+        chosen = [
+            b
+            for name, task in self._tasks.items()
+            for b in self._blocks[name].values() or [task.module]
+        ]
+        for module in dict.fromkeys(chosen):
+            module.forward = torch.compile(module.forward, dynamic=False)
+
+    def run(
+        self, parts: Sequence[Part], index: int, step: Step, backward: bool
+    ) -> tuple[torch.Tensor, float, dict[str, tuple[float, float]]]:
+        """The summed loss, its count of targets, and each logged scalar with its own count."""
+        self.buffers.rewind()
+        if self.sharding:
+            self.sharding.begin()
+        else:
+            for weight in self.weights:
+                weight.show()
+        for module, mode in self._modes.items():
+            module.training = mode
+        if not step.training:
+            self.root.eval()
+        self._first_step = self._first_step or step.number
+        is_watched = step.number < self._first_step + _WATCHED_STEPS
+        before = [weight.sample() for weight in self.weights] if is_watched else []
+
+        total, targets = torch.zeros((), device=self._device, dtype=torch.float64), 0.0
+        scalars: dict[str, tuple[float, float]] = {}
+        for name, batch, samples in parts:
+            seed = derive(self._job["training"]["seed"], "pass", name, step.training, index)
+            seed_all(seed, self._device)
+            loss, count, logged = self._forward(self._tasks[name], batch, samples, step)
+            self._check_unwritten(before)
+            if name and count > 0:
+                logged["loss"] = loss.item() / count
+            scalars |= {
+                f"{name}/{key}" if name else key: (value, count) for key, value in logged.items()
+            }
+            loss = loss * self._tasks[name].weight
+            total, targets = total + loss.detach(), targets + count
+            if backward:
+                self._backward(loss, count)
+        return total, targets, scalars
+
+    def _check_unwritten(self, before: Sequence[torch.Tensor]) -> None:
+        """By the values, since a write through `.data` leaves no other trace."""
+        now = [weight.sample() for weight in self.weights] if before else []
+        if written := differing(now, before):
+            raise Refusal(
+                "model.entry",
+                f"its loss wrote to the parameter {self.specs[written[0]].name}, which no other "
+                "rank would see; keep what the loss changes in a buffer",
+            )
+
+    def _forward(
+        self, task: Task, batch: Any, samples: int, step: Step
+    ) -> tuple[torch.Tensor, float, dict[str, float]]:
+        if self._device.type != "cpu":
+            batch = tree_map(lambda leaf: send_to(self._device, leaf), batch)
+        in_bf16 = self._job["training"]["precision"] == "bf16"
+        # Autocast's own cache would keep a copy of every block's weights. Gradients stay on in
+        # validation, since a loss may itself hold one.
+        autocast = torch.autocast(self._device.type, torch.bfloat16, in_bf16, cache_enabled=False)
+        with running(step) as logged, autocast, torch.enable_grad():
+            return *_sum_and_count(
+                (task.loss or _default_loss)(task.module, batch), samples
+            ), logged
+
+    def _expect_once(self, comes_once: bool) -> None:
+        for weight in self.weights:
+            weight.comes_once = comes_once
+
+    def _backward(self, loss: torch.Tensor, count: float) -> None:
+        if self.sharding:
+            self.sharding.goes_back = True
+        if loss.requires_grad:
+            # The hooks call the worker, which talks to the other ranks from this thread alone.
+            has_peers = self._job["resources"]["ranks"] > 1 and not self.sharding
+            self._expect_once(has_peers and len(self._tasks) == 1 and not _runs_python(loss))
+            with torch.autograd.set_multithreading_enabled(False):
+                loss.backward()
+            self._expect_once(False)
+        elif count > 0:
+            raise Refusal("model.entry", "its loss depends on no parameter that trains")

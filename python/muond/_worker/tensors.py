@@ -1,0 +1,182 @@
+"""Ties a module's parameters and buffers to the worker's tensors."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from muond._worker.failures import Refusal
+from muond.parameters.modules import Spec, plain_name
+
+_SAMPLES = 64
+
+
+def send_to(device: torch.device, leaf: Any) -> Any:
+    """Tensors have `to`, and so do the batches of several libraries."""
+    is_plain = type(leaf) is torch.Tensor and leaf.is_cpu and leaf.layout == torch.strided
+    if is_plain and device.type != "cpu":
+        # Only a copy from pinned memory lets the host go on.
+        return torch.empty_like(leaf, pin_memory=True).copy_(leaf).to(device, non_blocking=True)
+    return leaf.to(device) if hasattr(leaf, "to") else leaf
+
+
+def differing(now: Sequence[torch.Tensor], before: Sequence[torch.Tensor]) -> list[int]:
+    """The places of the pairs whose values differ, after one wait for the device.
+
+    A pair of two shapes is passed over: a sharded block's weights are empty but while it runs.
+    """
+    flags = {
+        place: a.isclose(b, 0, 0, equal_nan=True).all()
+        for place, (a, b) in enumerate(zip(now, before, strict=True))
+        if a.shape == b.shape
+    }
+    are_same = torch.stack([*flags.values()]).tolist() if flags else []
+    return [place for place, is_same in zip(flags, are_same, strict=True) if not is_same]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a module stores matrices that Muon sees as [outputs, inputs], block by block."""
+
+    transposed: bool = False
+    # The outputs are groups, each of so many of the first block's, then of the second's, and so on.
+    parts: tuple[int, ...] = ()
+
+    def fits(self, shape: Sequence[int]) -> bool:
+        return all(self.parts) and self._outputs(shape) % (sum(self.parts) or 1) == 0
+
+    def blocks(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """The row counts in Muon's view, through a whole stack."""
+        groups = self._outputs(shape) // (sum(self.parts) or 1)
+        return tuple(groups * part for part in self.parts) * math.prod(shape[:-2])
+
+    def moves_elements(self, shape: Sequence[int]) -> bool:
+        return self.transposed or (bool(self.parts) and sum(self.parts) != self._outputs(shape))
+
+    def for_muon(self, x: torch.Tensor) -> torch.Tensor:
+        x = x.mT if self.transposed else x
+        if not self.parts or sum(self.parts) == x.shape[-2]:
+            return x
+        pieces = x.unflatten(-2, (-1, sum(self.parts))).split_with_sizes(self.parts, -2)
+        return torch.cat([piece.flatten(-3, -2) for piece in pieces], -2)
+
+    def for_module(self, x: torch.Tensor) -> torch.Tensor:
+        if self.parts and (groups := x.shape[-2] // sum(self.parts)) > 1:
+            blocks = x.split_with_sizes([groups * part for part in self.parts], -2)
+            x = torch.cat([own.unflatten(-2, (groups, -1)) for own in blocks], -2).flatten(-3, -2)
+        return x.mT if self.transposed else x
+
+    def _outputs(self, shape: Sequence[int]) -> int:
+        return shape[-1 if self.transposed else -2]
+
+
+class Weight:
+    """A parameter is the worker's own FP32 tensor, or where its type or layout differs, a copy."""
+
+    def __init__(self, number: int, spec: Spec, layout: Layout) -> None:
+        if not spec.tensor.is_floating_point() or spec.tensor.layout != torch.strided:
+            raise Refusal(
+                "model", f"{spec.name} is {spec.tensor.dtype}, and muond trains dense real numbers"
+            )
+        self._number, self.parameter, self.layout = number, spec.tensor, layout
+        self._is_copy = (
+            layout.moves_elements(spec.tensor.shape) or spec.tensor.dtype != torch.float32
+        )
+        self._shape = spec.tensor.shape
+        self._flat: torch.Tensor | None = None
+        # Whether the next gradient is sure to be the pass's last.
+        self.comes_once = False
+
+    def initial_values(self, first: int, count: int) -> torch.Tensor:
+        if self._flat is None:
+            self._flat = self.layout.for_muon(self.parameter.detach()).reshape(-1)
+        return self._flat[first : first + count].to("cpu", torch.float32)
+
+    def drop_initial_values(self) -> None:
+        self._flat, self.parameter.data = None, self.parameter.new_empty(0)
+
+    def bind(self, weight: torch.Tensor) -> None:
+        self._own = self._weight = weight.data
+        if self._is_copy:
+            self._own = weight.new_empty(self._shape, dtype=self.parameter.dtype)
+        self.parameter.grad, self.parameter.data = None, self._own
+        if self.parameter.requires_grad_(weight.requires_grad).requires_grad:
+            self.parameter.register_post_accumulate_grad_hook(self._hand_over)
+
+    def show(self) -> None:
+        """The worker must be holding the weight."""
+        if self._is_copy:
+            self._own.untyped_storage().resize_(self._own.nbytes)
+            self._own.data.copy_(self.layout.for_module(self._weight))
+        self.parameter.data = self._own
+
+    def hide(self) -> None:
+        """Code that reads it now meets an empty tensor, and not memory that has been freed."""
+        self.parameter.data = self._own.new_empty(0)
+        if self._is_copy:
+            self._own.untyped_storage().resize_(0)
+
+    def sample(self) -> torch.Tensor:
+        """A few of the values that the module now sees."""
+        values = self.parameter.detach().flatten()
+        return values[:: len(values) // _SAMPLES + 1].clone()
+
+    def _hand_over(self, parameter: torch.Tensor) -> None:
+        gradient, parameter.grad = parameter.grad, None
+        if gradient is not None:
+            torch.ops.muond_rank.add_gradient(
+                self._number, self.layout.for_muon(gradient.to_dense())
+            )
+        if self.comes_once:
+            torch.ops.muond_rank.finish_gradient(self._number)
+
+
+class Buffers:
+    """Those in the module's `state_dict`. Any other is a cache, which muond leaves alone."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._root = root
+        self._places: dict[str, tuple[nn.Module, str]] = {}
+        modules = dict(root.named_modules(remove_duplicate=False))
+        for path, buffer in root.named_buffers(remove_duplicate=False):
+            place, _, leaf = path.rpartition(".")
+            name, owner = plain_name(path, modules), modules[place]
+            if leaf in owner._non_persistent_buffers_set:
+                continue
+            if buffer.is_complex() or buffer.layout != torch.strided:
+                raise Refusal(
+                    "model",
+                    f"the buffer {name} is complex or sparse; register it with persistent=False",
+                )
+            self._places[name] = owner, leaf
+        self.names = list(self._places)
+        self._of_step: Sequence[torch.Tensor] = ()
+
+    def values(self) -> list[Any]:
+        return [getattr(owner, leaf) for owner, leaf in self._places.values()]
+
+    def bind(self, of_step: Sequence[torch.Tensor], device: torch.device) -> None:
+        self._of_step = of_step
+        for buffer in self._root.buffers():
+            buffer.data = send_to(device, buffer.data).contiguous()
+
+    def rewind(self) -> None:
+        for (owner, leaf), values in zip(self._places.values(), self._of_step, strict=True):
+            # The last pass may have left its graph there.
+            if getattr(owner, leaf).requires_grad:
+                setattr(owner, leaf, getattr(owner, leaf).detach())
+            getattr(owner, leaf).copy_(values)
+
+    def changed(self) -> dict[int, torch.Tensor]:
+        values = self.values()
+        for name, now, before in zip(self.names, values, self._of_step, strict=True):
+            if now is None or (now.shape, now.dtype) != (before.shape, before.dtype):
+                raise Refusal(
+                    "model",
+                    f"the buffer {name} changed its shape or type, so it has no mean over "
+                    "micro-batches; register a cache with persistent=False",
+                )
+        return {n: values[n].detach().clone() for n in differing(values, self._of_step)}

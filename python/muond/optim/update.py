@@ -1,0 +1,200 @@
+"""One step of Muon and AdamW, as a pure function of a framework's arrays."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from muond.optim.arrays import Array, Arrays
+from muond.optim.matrices import Batching
+from muond.optim.newton_schulz import choose_method, orthogonalize
+from muond.optim.routing import Parameter, Shape
+from muond.optim.settings import Settings
+
+# The spacing of each 16-bit type: relative to a value, and the least.
+_SPACING = {"bfloat16": (2.0**-7, 2.0**-126), "float16": (2.0**-10, 2.0**-24)}
+
+
+class Slot(NamedTuple):
+    """One array of a parameter's state."""
+
+    shape: Shape
+    dtype: str = "float32"
+    start: float = 0.0
+
+
+def slots_of(settings: Settings, parameter: Parameter, dtype: str) -> dict[str, Slot]:
+    """The state of a parameter of this type, by kind. The update counts are kept apart."""
+    if parameter.to == "frozen" or 0 in parameter.shape:
+        return {}
+    if dtype not in ("float64", "float32", *_SPACING):
+        raise ValueError(
+            f"{parameter.name} holds {dtype}, which cannot be trained; give it the frozen route"
+        )
+    like = Slot(parameter.shape, _state_type(dtype))
+    slots = {"momentum": like}
+    if parameter.to != "muon":
+        slots["variance"] = like
+    elif settings.muon.magma:
+        slots["magma_scores"] = Slot((len(parameter.matrix_rows),), start=0.5)
+    if dtype in _SPACING:
+        slots["master"] = like
+    return slots
+
+
+def _state_type(dtype: str) -> str:
+    return dtype if dtype == "float64" else "float32"
+
+
+@dataclass
+class Work:
+    """A parameter that has a gradient and state. The step replaces the entries of `state`."""
+
+    index: int  # Among all parameters.
+    parameter: Parameter
+    dtype: str
+    weight: Array
+    gradient: Array
+    state: dict[str, Array]
+
+    def __post_init__(self) -> None:
+        if tuple(self.gradient.shape) != self.parameter.shape:
+            raise ValueError(
+                f"the gradient of {self.parameter.name} has the shape {list(self.gradient.shape)}, "
+                f"not {list(self.parameter.shape)}"
+            )
+
+
+class Step:
+    """`counts` has each parameter's number of updates so far, and the rates are scalar arrays."""
+
+    def __init__(
+        self, arrays: Arrays, settings: Settings, counts: Array, lr_muon: Array, lr_adamw: Array
+    ) -> None:
+        self._arrays, self._muon, self._adamw = arrays, settings.muon, settings.adamw
+        self._counts, self._lr_muon = counts, lr_muon
+        divisor = settings.muon.lr_adjust
+        self._lr_adamw = lr_adamw / divisor if divisor > 0 else lr_adamw
+
+    def run(self, works: Sequence[Work]) -> tuple[Mapping[int, Array], Array]:
+        """Returns what to add to each weight, by index and in its state's type, and the counts."""
+        np, cast = self._arrays.np, self._arrays.cast
+        for work in works:
+            work.gradient = cast(work.gradient, _state_type(work.dtype))
+        changes = self._muon_changes([work for work in works if work.parameter.to == "muon"])
+        for dtype in ("float32", "float64"):
+            own = [w for w in works if w.parameter.to != "muon" and _state_type(w.dtype) == dtype]
+            changes |= self._adam_changes(own, dtype)
+        took_part = [int(index in changes) for index in range(self._counts.shape[0])]
+        return changes, self._counts + np.array(took_part, dtype="int32")
+
+    def _muon_changes(self, works: Sequence[Work]) -> dict[int, Array]:
+        muon, cast = self._muon, self._arrays.cast
+        directions = []
+        for work in works:
+            momentum = self._momentum(work)
+            own = work.gradient * (1 - momentum if muon.preset in ("torch", "deepmd") else 1.0)
+            taken = own
+            if muon.dampening:
+                is_first = self._counts[work.index] == 0
+                taken = self._arrays.np.where(is_first, own, own * (1 - muon.dampening))
+            kept = work.state["momentum"] = work.state["momentum"] * momentum + taken
+            directions.append(cast(own + kept * momentum if muon.nesterov else kept, "float32"))
+
+        batching = Batching(self._arrays, [work.parameter for work in works])
+        if muon.magma:
+            gradients = batching.stack([cast(work.gradient, "float32") for work in works])
+            momenta = batching.stack([cast(work.state["momentum"], "float32") for work in works])
+            old = batching.stack_numbers([work.state["magma_scores"] for work in works])
+            scores = {k: self._magma_scores(old[k], gradients[k], momenta[k]) for k in old}
+            for work, own in zip(works, batching.unstack_numbers(scores), strict=True):
+                work.state["magma_scores"] = own
+
+        updates = {}
+        for kind, direction in batching.stack(directions).items():
+            size = cast(self._lr_muon, "float32") * -muon.scale(kind.rows, kind.cols)
+            if muon.magma:
+                size = self._arrays.np.reshape(size * (scores[kind] * 0.9 + 0.1), (-1, 1, 1))
+            method = choose_method(muon, kind.rows, kind.cols)
+            updates[kind] = orthogonalize(self._arrays, method, direction) * size
+
+        return {
+            work.index: self._change(
+                work, cast(update, _state_type(work.dtype)), self._lr_muon, muon.weight_decay
+            )
+            for work, update in zip(works, batching.unstack(updates), strict=True)
+        }
+
+    def _momentum(self, work: Work) -> Array:
+        if self._muon.momentum_warmup is None:
+            return self._muon.momentum
+        first, steps = self._muon.momentum_warmup
+        done = self._arrays.cast(self._counts[work.index], _state_type(work.dtype)) / steps
+        return first + self._arrays.np.minimum(done, 1.0) * (self._muon.momentum - first)
+
+    def _magma_scores(self, scores: Array, gradients: Array, momenta: Array) -> Array:
+        np = self._arrays.np
+
+        def dot(left: Array, right: Array) -> Array:
+            return np.sum(left * right, axis=(1, 2))
+
+        lengths = np.sqrt(dot(momenta, momenta)) * np.sqrt(dot(gradients, gradients))
+        cosine = np.clip(dot(momenta, gradients) / np.maximum(lengths, 1e-12), -1.0, 1.0)
+        # sigmoid(cosine / 2), stretched so that it spans 0 to 1.
+        agreement = np.tanh(cosine / 4) * (0.5 / math.tanh(0.25)) + 0.5
+        return scores * 0.9 + agreement * 0.1
+
+    def _adam_changes(self, works: Sequence[Work], dtype: str) -> dict[int, Array]:
+        if not works:
+            return {}
+        np, cast, adamw = self._arrays.np, self._arrays.cast, self._adamw
+        beta1, beta2 = adamw.betas
+        counts = cast(self._counts + 1, dtype)
+
+        def correction(beta: float) -> Array:
+            # 1 - beta^t, whose plain form loses half of FP32's digits for a beta near 1.
+            return -np.expm1(counts * (math.log(beta) if beta else -math.inf))
+
+        root = np.sqrt(correction(beta2))
+        sizes, floors = root / correction(beta1) * -cast(self._lr_adamw, dtype), root * adamw.eps
+        changes = {}
+        for work in works:
+            state, gradient = work.state, work.gradient
+            state["momentum"] = state["momentum"] * beta1 + gradient * (1 - beta1)
+            state["variance"] = state["variance"] * beta2 + gradient * (1 - beta2) * gradient
+            spread = np.sqrt(state["variance"]) + floors[work.index]
+            update = state["momentum"] / spread * sizes[work.index]
+            decay = adamw.weight_decay if work.parameter.to == "adamw" else 0.0
+            changes[work.index] = self._change(work, update, self._lr_adamw, decay)
+        return changes
+
+    def _change(self, work: Work, update: Array, lr: Array, decay: float) -> Array:
+        """Scales and decays an update, and takes a 16-bit weight's change through its master.
+
+        `lr` and `decay` are the group's.
+        """
+        scale, own_decay = work.parameter.lr_scale, work.parameter.weight_decay
+        decay = scale * (decay if own_decay is None else own_decay)
+        update = update if scale == 1 else update * scale
+        np, cast, dtype = self._arrays.np, self._arrays.cast, _state_type(work.dtype)
+        weight = stored = cast(work.weight, dtype)
+        if "master" in work.state:
+            # A master counts only while it rounds to the weight, which the user may have replaced.
+            relative, least = _SPACING[work.dtype]
+            is_near = np.abs(work.state["master"] - stored) <= np.abs(stored) * relative + least
+            weight = np.where(is_near, work.state["master"], stored)
+        if decay:
+            lost = weight * cast(lr * decay, dtype)
+            if self._muon.cautious_weight_decay:
+                lost = lost * cast(self._shrinks(work, weight, update), dtype)
+            update = update - lost
+        if "master" not in work.state:
+            return update
+        work.state["master"] = weight + update
+        return work.state["master"] - stored
+
+    def _shrinks(self, work: Work, weight: Array, update: Array) -> Array:
+        if self._muon.preset == "burn" and work.parameter.to != "muon":
+            # Burn compares signs, and counts zero as positive.
+            return (weight >= 0) == (work.state["momentum"] >= 0)
+        return weight * update <= 0

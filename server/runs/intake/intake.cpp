@@ -1,0 +1,299 @@
+#include "server/runs/intake/intake.h"
+
+#include <fmt/ranges.h>
+#include <google/protobuf/util/time_util.h>
+
+#include "common/formats/experiment.h"
+#include "common/formats/json.h"
+#include "common/process/secrets.h"
+#include "server/runs/intake/request_record.h"
+#include "server/runs/store/named_links.h"
+#include "server/runs/store/run_checkpoints.h"
+#include "server/runs/store/run_state.h"
+#include "server/runs/tools/sweep_ranking.h"
+
+namespace muond {
+namespace {
+
+template <typename Request>
+void set_until(v1::Run& run, const Request& request) {
+  if (request.until_step() < 0) fail(ErrorKind::kInvalid, "--until takes a step from 0 on");
+  request.has_until_step() ? run.set_until_step(request.until_step()) : run.clear_until_step();
+}
+
+template <typename Request>
+void check_until(const Request& request, std::int64_t start) {
+  if (!request.has_until_step() || request.until_step() >= start) return;
+  fail(ErrorKind::kInvalid,
+       "--until {} is before the checkpoint's step, {}; `muonctl fork --step N` goes back",
+       request.until_step(), start);
+}
+
+template <typename Request>
+v1::StoredRun new_record(const Request& request) {
+  v1::StoredRun record = record_of_request(request);
+  set_until(*record.mutable_run(), request);
+  return record;
+}
+
+[[noreturn]] void refuse_changed_config(const v1::Run& run, const std::vector<std::string>& keys) {
+  fail(ErrorKind::kInvalid,
+       "{0}/config.json has changed since run {1} was submitted, and would change {2}; put it "
+       "back, or take it as it is with `muonctl fork {1} --set model.from={0}`",
+       run.job().model().from(), run.id(), fmt::join(keys, ", "));
+}
+
+// A fork resolves its parent's job as it was written, and so reads the model's config again.
+void check_config_unchanged(const v1::StoredRun& parent, const v1::Overrides& overrides) {
+  const v1::Job& recorded = parent.run().job();
+  if (!recorded.model().has_from() || sets_key(overrides, "model.from")) return;
+  const ResolvedJob now =
+      resolve_job({parent.written_job(), Origins("the job of run " + parent.run().id())},
+                  recorded.resources().device() == "cuda");
+  std::vector<std::string> keys = changed_model_keys(recorded.model(), now.job.model());
+  std::erase_if(keys, std::bind_front(sets_key, overrides));
+  if (!keys.empty()) refuse_changed_config(parent.run(), keys);
+}
+
+void write_job(const RunFolder& folder, const v1::Plan& plan, const v1::Inputs& inputs) {
+  write_inputs(folder.inputs(), inputs);
+  replace_file(folder.job(), to_json(plan.job(), 2) + "\n");
+  replace_file(folder.plan(), to_json(plan) + "\n");
+  // Users edit a template for their next run, and an export must have the one that was trained on.
+  for (const v1::Tokenized& source : plan.job().data().tokenized()) {
+    const fs::path template_file = fs::path(source.folder()) / ".chat_template.jinja";
+    if (fs::exists(template_file)) replace_file(folder.chat_template(), read_file(template_file));
+  }
+}
+
+}  // namespace
+
+Intake::Intake(DaemonHome home, const Admission& admission, RunStore& store, Supervisor& supervisor,
+               const ModelHelper& helper)
+    : home_(std::move(home)),
+      admission_(admission),
+      store_(store),
+      supervisor_(supervisor),
+      helper_(helper),
+      preparer_(admission, helper) {}
+
+v1::Job Intake::resolve(const v1::JobSource& source) const {
+  WrittenJob written = WrittenJob::read(source);
+  return preparer_.prepare(written).job;
+}
+
+v1::Plan Intake::plan(const v1::JobSource& source) const {
+  WrittenJob written = WrittenJob::read(source);
+  ResolvedJob resolved = preparer_.prepare(written);
+  if (source.ranks_per_host() > 0)
+    fill_hosts(resolved.placement, resolved.job.resources().ranks(), source.ranks_per_host());
+  v1::Plan plan = helper_.plan(resolved);
+  admission_.add_notes(resolved, plan);
+  return plan;
+}
+
+v1::Plan Intake::admit(const ResolvedJob& resolved, v1::Inputs& inputs, const RunFolder& folder,
+                       const std::optional<fs::path>& fork_from) const {
+  admission_.check_ranks(resolved);
+  v1::Plan plan = helper_.admit(resolved, inputs, folder.code(), fork_from);
+  admission_.check_memory(plan, resolved.origins);
+  admission_.add_notes(resolved, plan);
+  return plan;
+}
+
+std::optional<v1::Run> Intake::repeated(const v1::StoredRun& record) const {
+  const std::optional<v1::StoredRun> earlier =
+      once_unlocked([&] { return store_.find_request(record.request_id()); });
+  if (!earlier) return std::nullopt;
+  if (earlier->request_digest() != record.request_digest()) {
+    fail(ErrorKind::kRefused,
+         "request id {} was used for run {}, with another job; choose a new id",
+         record.request_id(), earlier->run().id());
+  }
+  return supervisor_.get(earlier->run().id()).run();
+}
+
+v1::Run Intake::create(const std::vector<Admitted>& runs) {
+  std::vector<v1::StoredRun> records;
+  const auto remove_folders = [&] {
+    for (const v1::StoredRun& own : records) fs::remove_all(home_.runs() / own.run().id());
+  };
+  try {
+    // The folders come first. After a crash, a folder without a record only wastes space, while a
+    // record without a folder would be a run that cannot start.
+    for (const Admitted& own : runs) {
+      v1::StoredRun& record = records.emplace_back(own.record);
+      v1::Run& run = *record.mutable_run();
+      run.set_id(random_hex(6));
+      *run.mutable_created_at() = google::protobuf::util::TimeUtil::GetCurrentTime();
+      take_plan(record, own.plan);
+      record.set_data_digest(own.plan.data_digest());
+      make_directories(own.folder);
+      write_job(RunFolder(own.folder), own.plan, own.inputs);
+      rename_durably(own.folder, home_.runs() / run.id());
+    }
+    v1::Run added = supervisor_.add_all(records).run();
+    if (added.id() == records.front().run().id()) {
+      for (const v1::StoredRun& own : records) add_named_link(home_, own.run());
+      return added;
+    }
+  } catch (const Error&) {
+    remove_folders();
+    throw;
+  }
+  remove_folders();
+  if (std::optional<v1::Run> earlier = repeated(records.front())) return *earlier;
+  fail(ErrorKind::kRefused, "the run of request id {} has just been deleted",
+       records.front().request_id());
+}
+
+v1::Run Intake::submit(const v1::SubmitRunRequest& request) {
+  v1::StoredRun record = new_record(request);
+  if (std::optional<v1::Run> earlier = repeated(record)) return *earlier;
+  WrittenJob written = WrittenJob::read(request.job());
+  // The job.json of a sweep's run has the label, and one who submits it again means another run.
+  if (const auto label = written.job.labels().find(kSweepLabel);
+      label != written.job.labels().end() && !sets_key(request.job().overrides(), "labels") &&
+      is_a_sweep(label->second, supervisor_))
+    written.job.mutable_labels()->erase(kSweepLabel);
+  const ResolvedJob resolved = preparer_.prepare(written);
+  *record.mutable_written_job() = written.job;
+  v1::Inputs inputs;
+  const ScratchFolder scratch(home_);
+  const RunFolder folder(scratch / "run");
+  const v1::Plan plan = admit(resolved, inputs, folder);
+  return create({{std::move(record), plan, inputs, folder.root()}});
+}
+
+v1::Run Intake::resume(const v1::ResumeRunRequest& request) {
+  const v1::StoredRun before = supervisor_.get(request.run());
+  const v1::Run& run = before.run();
+  const RunFolder folder(run.run_dir());
+  if (is_live(run.state())) {
+    fail(ErrorKind::kRefused, "run {} is {}; only a paused, failed or cancelled run can resume",
+         run.id(), v1::Run::State_Name(run.state()));
+  }
+
+  // The overrides go on the resolved job, so that a later version's defaults cannot change the
+  // experiment.
+  WrittenJob changed{run.job(), Origins(folder.job())};
+  changed.apply(request.overrides());
+  if (!same_experiment(changed.job, run.job())) {
+    fail(ErrorKind::kInvalid,
+         "resume goes on with the same experiment, and `--set {0}` would change it; `muonctl fork "
+         "{1} --set {0}` starts a new run from this one's checkpoint",
+         fmt::join(request.overrides().set(), " --set "), run.id());
+  }
+  const std::optional<std::int64_t> newest = newest_good_step(folder);
+  if (!newest && has_saved(before) && fs::exists(fs::symlink_status(folder.checkpoints()))) {
+    fail(ErrorKind::kDamaged,
+         "run {} has saved, but its checkpoints have gone; restore one, or remove {} to train "
+         "again from the start",
+         run.id(), folder.checkpoints().string());
+  }
+  const std::int64_t start = newest.value_or(run.forked_from().step());
+  if (run.state() == v1::Run::succeeded && start == run.steps()) {
+    fail(ErrorKind::kRefused,
+         "run {0} has finished its {1} steps; `muonctl fork {0} --set training.steps=N` trains on",
+         run.id(), run.steps());
+  }
+  check_until(request, start);
+  const ResolvedJob resolved = preparer_.prepare(changed);
+  if (const auto keys = changed_model_keys(run.job().model(), resolved.job.model()); !keys.empty())
+    refuse_changed_config(run, keys);
+  if (run.job().model().has_entry() && !fs::exists(folder.code())) {
+    fail(ErrorKind::kDamaged,
+         "{} has gone; restore it, or go on with the code as it is now through `muonctl fork {}`",
+         folder.code().string(), run.id());
+  }
+  const v1::Inputs recorded = read_inputs(folder.inputs());
+  v1::Inputs inputs = recorded;
+  const v1::Plan plan = admit(resolved, inputs, folder);
+  if (std::optional<std::string> change = changed_input(recorded, inputs);
+      change || plan.data_digest() != before.data_digest()) {
+    for (const v1::Tokenized& cached : resolved.job.data().tokenized()) {
+      if (change && change->starts_with(cached.folder()))
+        change = cached.source() + " gives other tokens, through its files or data.tokenizer";
+    }
+    fail(ErrorKind::kInvalid,
+         "the data of run {0} has changed since it was submitted{1}; put it back, or go on with "
+         "the new data through `muonctl fork {0}`",
+         run.id(), change ? ": " + *change : "");
+  }
+
+  WrittenJob written{before.written_job(), Origins(folder.job())};
+  written.apply(request.overrides());
+  preparer_.download(written);
+  v1::Run queued = supervisor_.requeue(run.id(), [&](v1::StoredRun& record) {
+    set_until(*record.mutable_run(), request);
+    *record.mutable_written_job() = written.job;
+    take_plan(record, plan);
+    write_job(folder, plan, inputs);
+    if (newest || !has_saved(record)) return;
+    record.clear_saved_step();
+    record.mutable_run()->clear_fingerprint();
+    add_warning(*record.mutable_run(),
+                "resumed without a checkpoint, so it starts from its beginning");
+  });
+  if (queued.name() != run.name()) {
+    remove_named_link(home_, run);
+    add_named_link(home_, queued);
+  }
+  return queued;
+}
+
+v1::Run Intake::fork(const v1::ForkRunRequest& request) {
+  v1::StoredRun record = new_record(request);
+  if (std::optional<v1::Run> earlier = repeated(record)) return *earlier;
+  const v1::StoredRun parent = supervisor_.get(request.run());
+  WrittenJob written{parent.written_job(), Origins("the job of run " + parent.run().id())};
+  if (written.job.mutable_labels()->erase(kSweepLabel) > 0)
+    written.job.set_name("fork-of-" + parent.run().id());
+  written.apply(request.overrides());
+  const ResolvedJob resolved = preparer_.prepare(written);
+  *record.mutable_written_job() = written.job;
+  check_config_unchanged(parent, request.overrides());
+
+  const ScratchFolder scratch(home_);
+  const RunFolder folder(scratch / "run");
+  std::vector<std::string> warnings;
+  const v1::Manifest manifest = borrow_checkpoint(
+      RunFolder(parent.run().run_dir()),
+      request.has_step() ? std::optional(request.step()) : std::nullopt, folder.origin(), warnings);
+  if (resolved.job.training().steps() <= manifest.step()) {
+    if (written.job.training().has_epochs()) {
+      resolved.origins.refuse("training.epochs",
+                              "counts from step 0, and so ends at step {}, but the fork starts "
+                              "after step {}; raise it, or give training.steps",
+                              resolved.job.training().steps(), manifest.step());
+    }
+    resolved.origins.refuse(
+        "training.steps",
+        "is {}, and the fork starts after step {}; raise it with --set, or choose "
+        "an earlier --step",
+        resolved.job.training().steps(), manifest.step());
+  }
+  check_until(request, manifest.step());
+  const v1::Inputs recorded = read_inputs(RunFolder(parent.run().run_dir()).inputs());
+  v1::Inputs inputs = recorded;
+  const v1::Plan plan = admit(resolved, inputs, folder, folder.origin());
+  if (const auto change = unasked_change(recorded, inputs, "model.from", request.overrides())) {
+    fail(ErrorKind::kInvalid,
+         "the model of run {} has changed since it was submitted: {}; put it back, or take it as "
+         "it is with `--set model.from={}`",
+         parent.run().id(), *change, resolved.job.model().from());
+  }
+  if (const auto change = unasked_change(recorded, inputs, "data", request.overrides()))
+    warnings.push_back("the data is not that of the parent run: " + *change);
+  record.set_origin_fingerprint(manifest.fingerprint());
+
+  v1::Run& run = *record.mutable_run();
+  run.set_step(manifest.step());
+  run.mutable_forked_from()->set_run(parent.run().id());
+  run.mutable_forked_from()->set_step(manifest.step());
+  *run.mutable_forked_from()->mutable_kept() = plan.fork_keeps();
+  for (const std::string& line : warnings) add_warning(run, line);
+  return create({{std::move(record), plan, inputs, folder.root()}});
+}
+
+}  // namespace muond

@@ -1,0 +1,53 @@
+#include "server/runs/tools/export_target.h"
+
+#include <algorithm>
+
+#include "common/formats/experiment.h"
+#include "common/formats/run_folder.h"
+#include "core/base/fail.h"
+
+namespace muond {
+namespace {
+
+// A path that is out of reach from here is not the same place as any other.
+bool is_same_place(const fs::path& a, const fs::path& b) {
+  std::error_code unknown;
+  return fs::equivalent(a, b, unknown);
+}
+
+std::vector<std::string> paths_read_by(const v1::Job& job, const RunFolder& folder) {
+  std::vector<std::string> paths{job.model().from(), job.data().tokenizer()};
+  const auto add = [&](const auto& more) { paths.insert(paths.end(), more.begin(), more.end()); };
+  add(job.data().train());
+  add(job.data().validation());
+  for (const v1::Source& source : job.data().mixture()) add(source.train());
+  for (const v1::Task& task : job.data().tasks()) add(std::array{task.train(), task.validation()});
+  try {
+    // These show where the links in a model's folder lead.
+    const v1::Inputs inputs = read_inputs(folder.inputs());
+    for (const v1::Inputs::File& file : inputs.files()) paths.push_back(file.path());
+  } catch (const std::runtime_error&) {
+    return paths;  // One run's trouble does not stop another's export.
+  }
+  return paths;
+}
+
+}  // namespace
+
+void check_export_target(const DaemonHome& home, const fs::path& folder, const std::string& id,
+                         const std::vector<v1::StoredRun>& records) {
+  if (folder.empty()) return;
+  for (const v1::StoredRun& record : records) {
+    const v1::Run& run = record.run();
+    if (run.state() == v1::Run::succeeded && run.id() != id) continue;
+    for (const std::string& path : paths_read_by(run.job(), RunFolder(home.runs() / run.id()))) {
+      if (!is_same_place(path, folder) && !is_same_place(path, folder / "model.safetensors"))
+        continue;
+      fail(ErrorKind::kRefused,
+           "run {} reads {}, which this export would change; choose another folder", run.id(),
+           path);
+    }
+  }
+}
+
+}  // namespace muond

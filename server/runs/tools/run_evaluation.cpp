@@ -1,0 +1,66 @@
+#include "server/runs/tools/run_evaluation.h"
+
+#include "common/formats/experiment.h"
+#include "common/process/nvidia_driver.h"
+#include "server/runs/store/run_checkpoints.h"
+
+namespace muond {
+
+v1::Evaluation evaluate_run(const v1::EvaluateRunRequest& request, const v1::Run& run,
+                            const v1::Slots& slots, const DaemonHome& home,
+                            const Admission& admission, const ModelHelper& helper) {
+  const RunFolder folder(run.run_dir());
+  WrittenJob written{run.job(), Origins("the job of run " + run.id())};
+  v1::Job& job = written.job;
+  if (!job.has_data()) fail(ErrorKind::kInvalid, "a replay model has no data to be scored on");
+  const bool has_own_data = std::ranges::any_of(request.overrides().set(), [](const auto& own) {
+    return own.starts_with("data.validation=");
+  });
+  if (has_own_data) {
+    job.mutable_data()->clear_validation_fraction();
+    for (v1::Source& source : *job.mutable_data()->mutable_mixture()) source.clear_validation();
+  } else if (sets_key(request.overrides(), "data.validation_fraction")) {
+    job.mutable_data()->clear_validation();
+  }
+  written.apply(request.overrides());
+  std::vector<std::string> notes;
+  if (job.resources().device() == "cuda" && !sets_key(request.overrides(), "resources.device") &&
+      (slots.gpus_in_use() > 0 || !has_nvidia_driver())) {
+    job.mutable_resources()->set_device("cpu");
+    job.mutable_training()->clear_optimizer_cpu_offload();
+    notes.emplace_back(
+        "scored on the CPU, since the daemon's host has no GPU that is sure to be free");
+  }
+
+  const Preparer preparer(admission, helper);
+  preparer.download(written);
+  ResolvedJob resolved = admission.resolve(written);
+  v1::Data& data = *resolved.job.mutable_data();
+  if (!data.validation().empty() && data.has_sequence_length() &&
+      (has_own_data || data.mixture().empty())) {
+    data.clear_train();
+    data.clear_mixture();
+  }
+  preparer.tokenize(resolved);
+
+  const ScratchFolder scratch(home);
+  std::optional<fs::path> checkpoint;
+  if (!request.has_step() || request.step() != 0) {
+    borrow_checkpoint(folder, request.has_step() ? std::optional(request.step()) : std::nullopt,
+                      checkpoint.emplace(scratch / "checkpoint"), notes);
+  } else if (job.model().has_from() && job.model().type() != "python") {
+    // No checkpoint vouches for the model here, so the run's record of its files does.
+    const v1::Inputs recorded = read_inputs(folder.inputs());
+    v1::Inputs now = recorded;
+    std::ignore = helper.admit(resolved, now, folder.code(), std::nullopt);
+    if (const auto change = unasked_change(recorded, now, "model.from", request.overrides())) {
+      fail(ErrorKind::kInvalid, "the model of run {} has changed since it was submitted: {}",
+           run.id(), *change);
+    }
+  }
+  v1::Evaluation found = helper.evaluate(resolved, folder.code(), checkpoint, request.ema());
+  for (const std::string& note : notes) found.add_notes(note);
+  return found;
+}
+
+}  // namespace muond

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "server/runs/intake/preparer.h"
+
+namespace muond {
+
+// Answers EvaluateRun. `slots` are the daemon's: a GPU job is scored on a GPU only while all are
+// free, so that it never takes memory from a run.
+[[nodiscard]] v1::Evaluation evaluate_run(const v1::EvaluateRunRequest& request, const v1::Run& run,
+                                          const v1::Slots& slots, const DaemonHome& home,
+                                          const Admission& admission, const ModelHelper& helper);
+
+}  // namespace muond

@@ -1,0 +1,129 @@
+#include "server/runs/tools/sweep_ranking.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <set>
+
+#include "common/formats/experiment.h"
+#include "common/formats/metrics_file.h"
+#include "common/formats/run_folder.h"
+#include "core/base/fail.h"
+#include "server/schema/scalars.h"
+
+namespace muond {
+namespace {
+
+using Candidate = v1::Sweep::Candidate;
+
+// Oldest first. Release 0.1.0 gave a fork its parent's label.
+std::vector<v1::Run> runs_of(const std::string& id, const Supervisor& supervisor) {
+  v1::ListRunsRequest request;
+  request.set_page_size(INT32_MAX);
+  (*request.mutable_labels())[kSweepLabel] = id;
+  std::vector<v1::Run> runs;
+  do {
+    const v1::ListRunsResponse page = supervisor.list(request);
+    std::ranges::copy_if(page.runs(), std::back_inserter(runs),
+                         [](const v1::Run& run) { return !run.has_forked_from(); });
+    request.set_page_token(page.next_page_token());
+  } while (!request.page_token().empty());
+  std::ranges::reverse(runs);
+  return runs;
+}
+
+bool has_diverged(const v1::Run& run) {
+  if (run.state() == v1::Run::failed) {
+    // The record may end before the last steps.
+    std::int64_t skipped = run.skipped_steps();
+    scan_rows<v1::StepMetrics>(RunFolder(run.run_dir()).metrics(), run.step(),
+                               [&](const v1::StepMetrics& row) {
+                                 skipped = row.skipped_steps();
+                                 return true;
+                               });
+    return skipped >= kMostSkipsInARow;
+  }
+  return run.state() == v1::Run::succeeded && (!run.has_loss() || is_warned_of_divergence(run));
+}
+
+Candidate judge(const std::vector<v1::Run>& runs, bool by_validation) {
+  Candidate candidate;
+  *candidate.mutable_settings() = runs.front().sweep().settings();
+  std::vector<double> losses;
+  for (const v1::Run& run : runs) {
+    candidate.add_runs(run.id());
+    if (run.state() == v1::Run::succeeded && run.has_loss() && run.has_val_loss() == by_validation)
+      losses.push_back(by_validation ? run.val_loss() : run.loss());
+  }
+  const bool is_whole = losses.size() == runs.size();
+  candidate.set_state(is_whole ? "finished" : "unfinished");
+  if (std::ranges::any_of(runs, has_diverged)) candidate.set_state("diverged");
+  if (!is_whole) return candidate;
+  const auto count = static_cast<double>(losses.size());
+  const double mean = std::reduce(losses.begin(), losses.end()) / count;
+  candidate.set_mean(mean);
+  double squares = 0;
+  for (const double loss : losses) squares += (loss - mean) * (loss - mean);
+  if (count > 1) candidate.set_spread(std::sqrt(squares / (count - 1)));
+  return candidate;
+}
+
+// A number is at an edge if it is in the outer tenth of those that were tried.
+void note_edges(v1::Sweep& sweep) {
+  const Candidate& best = sweep.ranking(0);
+  if (best.state() != "finished") return;
+  for (const std::string& setting : best.settings()) {
+    const std::string start = setting.substr(0, setting.find('=') + 1);
+    const std::optional<double> own = parse_number(setting.substr(start.size()));
+    std::set<double> tried;
+    for (const Candidate& other : sweep.ranking()) {
+      for (const std::string& given : other.settings()) {
+        const auto value =
+            given.starts_with(start) ? parse_number(given.substr(start.size())) : std::nullopt;
+        if (value) tried.insert(*value);
+      }
+    }
+    if (!own || tried.size() < 2 || start == "training.seed=") continue;
+    const std::int64_t below = std::distance(tried.begin(), tried.find(*own));
+    const std::int64_t above = std::ssize(tried) - 1 - below;
+    // No setting that is worth a sweep goes below 0.
+    if (10 * std::min(below, above) >= std::ssize(tried) || *own == 0) continue;
+    sweep.add_notes(fmt::format("the best has {}, at the {} edge of {} to {}; try {} values too",
+                                setting, below < above ? "lower" : "upper", *tried.begin(),
+                                *tried.rbegin(), below < above ? "lower" : "higher"));
+  }
+}
+
+}  // namespace
+
+bool is_a_sweep(const std::string& id, const Supervisor& supervisor) {
+  return std::ranges::any_of(runs_of(id, supervisor), &v1::Run::has_sweep);
+}
+
+v1::Sweep rank_sweep(const std::string& id, const Supervisor& supervisor) {
+  const std::vector<v1::Run> runs = runs_of(id, supervisor);
+  if (runs.empty()) {
+    fail(ErrorKind::kNotFound, "there is no sweep {:.100}; `muonctl inspect` shows a run's sweep",
+         id);
+  }
+  // A run that has only the label stands alone.
+  std::map<std::pair<int, std::string>, std::vector<v1::Run>> by_candidate;
+  for (const v1::Run& run : runs)
+    by_candidate[{run.sweep().candidate(), run.sweep().id() == id ? "" : run.id()}].push_back(run);
+
+  const bool by_validation = std::ranges::any_of(runs, &v1::Run::has_val_loss);
+  std::vector<Candidate> ranking;
+  ranking.reserve(by_candidate.size());
+  for (const auto& [place, own] : by_candidate) ranking.push_back(judge(own, by_validation));
+  std::ranges::stable_sort(ranking, {}, [](const Candidate& own) {
+    return std::pair(own.state() == "diverged", own.has_mean() ? own.mean() : HUGE_VAL);
+  });
+  v1::Sweep sweep;
+  sweep.set_id(id);
+  sweep.set_measure(by_validation ? "val_loss" : "loss");
+  sweep.mutable_ranking()->Assign(ranking.begin(), ranking.end());
+  note_edges(sweep);
+  return sweep;
+}
+
+}  // namespace muond

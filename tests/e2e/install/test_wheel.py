@@ -1,0 +1,133 @@
+"""The binary wheel, installed in a fresh virtual environment: `./dev test -m wheel`.
+
+Each command runs where the checkout and the build cache are hidden, which takes root.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support.daemon import ROOT, made_up_text
+from support.driver import old_driver
+from support.manual import shell_block
+
+pytestmark = pytest.mark.wheel
+CACHE = Path(os.environ.get("CCACHE_DIR", "")).parent
+OUTSIDE = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHONPATH", "MUOND"))}
+# Debian's Open MPI, for a host that has none.
+NO_MPI = "for f in /usr/bin/orterun /usr/lib/*/libmpi.so.40; do mount --bind /dev/null $f; done;"
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    env = OUTSIDE | {"MUOND_CACHE": str(CACHE)}
+    built = subprocess.check_output([ROOT / "dev", "wheel", "--cuda"], env=env, text=True)
+    return shutil.copy(built.strip(), tmp_path_factory.mktemp("wheel"))
+
+
+class User:
+    def __init__(self, folder, venv):
+        self.folder = folder
+        self.env = OUTSIDE | {"PATH": f"{venv}/bin:/usr/bin", "MUOND_HOME": f"{folder}/home"}
+        (folder / "input.txt").write_text(made_up_text(50_000))
+
+    def shell(self, script, status=0, hiding="", **env):
+        """Runs the script, and stops the daemon that it started."""
+        hide = f"mount -t tmpfs none {ROOT}; mount -t tmpfs none {CACHE}; {hiding}"
+        script = f"{hide} trap 'muonctl shutdown 2>/dev/null || true' EXIT; {script}"
+        done = subprocess.run(
+            ["unshare", "--mount", "bash", "-euc", script],
+            cwd=self.folder, env=self.env | env, capture_output=True, text=True,
+        )  # fmt: skip
+        assert done.returncode == status, done.stdout + done.stderr
+        return done.stdout + done.stderr
+
+
+def make_venv(folder, *packages):
+    subprocess.run(["/usr/bin/python3", "-m", "venv", folder], check=True)
+    subprocess.run([folder / "bin/pip", "install", "--quiet", *packages], env=OUTSIDE, check=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def venv(tmp_path_factory, wheel):
+    """Filled as the README says."""
+    folder = make_venv(tmp_path_factory.mktemp("venv"), "pip")
+    User(Path(wheel).parent, folder).shell(shell_block("README.md", "pip install"))
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def user(tmp_path, venv):
+    return User(tmp_path, venv)
+
+
+def test_the_quick_start_needs_no_mpi_and_several_ranks_name_the_package(user):
+    assert "succeeded" in user.shell(shell_block("README.md", "muonctl init"), hiding=NO_MPI)
+    assert (user.folder / "my-model/model.safetensors").exists()
+    refusal = user.shell("muonctl submit job.yaml --set resources.ranks=2", 2, hiding=NO_MPI)
+    assert "openmpi-bin" in refusal
+
+
+def test_open_mpi_4_and_5_give_one_ranks_fingerprint(user, tmp_path):
+    five = tmp_path / "mpi"
+    subprocess.run(
+        ["micromamba", "create", "-qy", "-p", five, "-c", "conda-forge", "openmpi=5"], check=True
+    )
+    for version, path in (("4.1", user.env["PATH"]), ("5.", f"{five}/bin:{user.env['PATH']}")):
+        found = json.loads(
+            user.shell("muonctl doctor --json", PATH=path, hiding=NO_MPI * (version != "4.1"))
+        )
+        by_topic = {finding["topic"]: finding for finding in found["findings"]}
+        assert f"Open MPI {version}" in by_topic["MPI"]["text"]
+        assert by_topic["cpu, 2 ranks"]["verdict"] == "ok"
+
+
+def test_an_mpich_from_pip_does_not_hide_open_mpi(user, tmp_path):
+    path = f"{make_venv(tmp_path / 'other', 'mpich')}/bin:{user.env['PATH']}"
+    assert "HYDRA" in user.shell("mpirun --version", PATH=path)
+    submit = "muonctl submit job.yaml --set resources.ranks=2 --until 1 --wait"
+    user.shell(f"muonctl init --data input.txt; {submit}", PATH=path)
+
+
+def test_the_python_client_starts_the_wheels_daemon_without_path(user, venv):
+    code = 'import muond; c = muond.Client(); print(c.wait(c.submit("job.yaml", until=3)).step)'
+    user.shell("muonctl init --data input.txt")
+    assert user.shell(f"PATH=/usr/bin {venv}/bin/python -c '{code}'") == "3\n"
+
+
+def test_muond_torch_trains_with_no_daemon_and_no_mpi(user):
+    shutil.copy(ROOT / "examples/pytorch/plain_loop.py", user.folder)
+    assert "step 300: loss 0.0" in user.shell("python plain_loop.py", hiding=NO_MPI)
+
+
+def test_a_python_task_trains_in_the_environments_own_interpreter(user):
+    for name in ("force_field.py", "force_field.yaml"):
+        shutil.copy(ROOT / "examples/tasks" / name, user.folder)
+    submit = "muonctl submit force_field.yaml --set training.steps=3 --wait --json 2>/dev/null"
+    one, two = (json.loads(user.shell(f"{submit} --set resources.ranks={n}")) for n in (1, 2))
+    assert one["state"] == "succeeded" and one["fingerprint"] == two["fingerprint"]
+
+
+def test_a_driver_that_is_too_old_is_named_and_the_cpu_is_not_taken_in_its_place(user):
+    driver = old_driver(user.folder)
+    refusal = user.shell("muonctl init --data input.txt; muonctl submit job.yaml", 2, **driver)
+    assert "driver is for CUDA 12.2" in refusal and "resources.device: cpu" in refusal
+    assert "upgrade the driver" in user.shell("muonctl doctor", 1, **driver)
+    user.shell("muonctl submit job.yaml --set resources.device=cpu --until 1 --wait", **driver)
+
+
+def test_it_brings_no_pytorch_unasked_and_says_which_it_needs(tmp_path, wheel):
+    user = User(tmp_path, make_venv(tmp_path / "venv", wheel))
+    assert "torch" not in user.shell("pip list; muonctl init --data input.txt")
+    assert "has none; " in user.shell("muonctl submit job.yaml", 1)
+    (tmp_path / "other/torch").mkdir(parents=True)
+    (tmp_path / "other/torch/__init__.py").touch()
+    (tmp_path / "other/torch/version.py").write_text("__version__ = '2.9.1+cu128'")
+    refusal = user.shell("muonctl doctor", 1, PYTHONPATH=f"{tmp_path}/other")
+    assert "has 2.9.1+cu128; " in refusal and "pip install torch==2.11" in refusal

@@ -1,0 +1,50 @@
+#include "worker/report/rate_notes.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "worker/job/job_settings.h"
+
+namespace muond {
+namespace {
+
+// Against the step that the parent would have taken next, so that a schedule's own slope is no
+// jump.
+void note_jump(std::string_view rate, const LrSchedule& before, const LrSchedule& now,
+               std::int64_t step, std::vector<std::string>& notes) {
+  constexpr double kLeastFactor = 1.25;
+  const double expected = before.at(step + 1);
+  const double next = now.at(step + 1);
+  if (std::max(expected, next) <= kLeastFactor * std::min(expected, next)) return;
+  notes.push_back(fmt::format("{} jumps from {:.3g} at step {} to {:.3g} in the fork's first step",
+                              rate, before.at(std::max<std::int64_t>(1, step)), step, next));
+}
+
+}  // namespace
+
+std::vector<std::string> rate_notes(const v1::Job& job, const std::vector<Parameter>& parameters,
+                                    const v1::Manifest* parent) {
+  std::vector<std::string> notes;
+  const auto takes = [&](Route route) {
+    return std::ranges::count(parameters, route, &Parameter::route) > 0;
+  };
+  const bool has_adam = takes(Route::kAdamw) || takes(Route::kAdam);
+  const auto [muon, adam] = schedules_of(job);
+  const auto decays = [](const LrSchedule& own) { return own.type != LrSchedule::Type::kConstant; };
+  if (muon && takes(Route::kMuon) && has_adam && decays(*muon) != decays(adam) &&
+      muon->peak_lr > 0 && adam.peak_lr > 0) {
+    notes.push_back(fmt::format(
+        "{}'s rate decays and {}'s stays constant; give training.{}.schedule too, if both should",
+        decays(adam) ? "AdamW" : "Muon", decays(adam) ? "Muon" : "AdamW",
+        decays(adam) ? "muon" : "adamw"));
+  }
+  if (parent == nullptr) return notes;
+  const auto [muon_before, adam_before] = schedules_of(parent->job());
+  if (muon && muon_before && takes(Route::kMuon))
+    note_jump("lr_muon", *muon_before, *muon, parent->step(), notes);
+  if (has_adam) note_jump("lr_adamw", adam_before, adam, parent->step(), notes);
+  return notes;
+}
+
+}  // namespace muond
