@@ -158,6 +158,7 @@ std::string report(const v1::DaemonStatus& status) {
             {"home", status.home()},
             {"dashboard_url", status.dashboard_url()},
             {"slots", status.launcher() == "slurm" ? "Slurm's" : slots_text(status.slots())}};
+  if (status.gpus_are_simulated()) rows.push_back({"gpus", "simulated, and no real ones"});
   if (!status.tcp_address().empty()) rows.push_back({"tcp_address", status.tcp_address()});
   Rows hosts;
   for (const v1::HostStatus& host : status.hosts()) {

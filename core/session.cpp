@@ -191,10 +191,18 @@ SavedState Session::snapshot() const {
   if (device_.is_cpu()) return save(device_);
   const c10::DeviceGuard on_device(device_);
   std::vector<StateRows> rows = state_.rows(plan_.shards);
-  std::vector<at::Tensor> values(rows.size());
-  std::ranges::transform(rows, values.begin(), &StateRows::values);
+  // PyTorch keeps pinned memory for good, and a frozen base may be far larger than what trains.
+  std::vector<StateRows*> trained;
+  std::vector<at::Tensor> values;
+  for (StateRows& part : rows) {
+    if (parameters()[part.parameter].route == Route::kFrozen) {
+      part.values = part.values.cpu().to(at::kFloat);
+    } else {
+      values.push_back(trained.emplace_back(&part)->values);
+    }
+  }
   for (std::size_t index = 0; at::Tensor& copy : fetch_copies(device_, values))
-    rows[index++].values = std::move(copy);
+    trained[index++]->values = std::move(copy);
   return with_shared_state(std::move(rows));
 }
 

@@ -23,11 +23,12 @@ namespace muond {
       "OPENBLAS_CORETYPE="sv,
       // Compilers.
       "TORCHINDUCTOR_"sv, "TORCHDYNAMO_"sv, "TORCH_COMPILE_DISABLE="sv,
-      "TRITON_DEFAULT_FP_FUSION="sv, "TRITON_F32_DEFAULT="sv, "TRITON_INTERPRET="sv,
-      "JAX_DEFAULT_MATMUL_PRECISION="sv, "JAX_ENABLE_X64="sv, "XLA_FLAGS="sv};
-  // Among those, the ones that only say where files are, or what to log.
-  constexpr std::array kHarmless{"CACHE"sv, "COMPILE_THREADS"sv, "_DIR"sv,    "_HOME"sv,  "_LOG"sv,
-                                 "_PATH"sv, "_ROOT"sv,           "VERBOSE"sv, "VERSION"sv};
+      "TRITON_DEFAULT_FP_FUSION="sv, "TRITON_F32_DEFAULT="sv, "TRITON_INTERPRET="sv, "JAX_"sv,
+      "XLA_FLAGS="sv};
+  // Among those, the ones that only say where files and devices are, or what to log.
+  constexpr std::array kHarmless{"CACHE"sv,   "COMPILE_THREADS"sv, "_DIR"sv,     "_HOME"sv,
+                                 "_LOG"sv,    "_PATH"sv,           "_ROOT"sv,    "VERBOSE"sv,
+                                 "VERSION"sv, "JAX_PLATFORM"sv,    "TRACEBACK"sv};
   const std::string_view name = entry.substr(0, entry.find('='));
   return std::ranges::any_of(kPrefixes, [&](auto prefix) { return entry.starts_with(prefix); }) &&
          std::ranges::none_of(kHarmless, [&](auto word) { return name.find(word) != name.npos; });

@@ -17,6 +17,8 @@ void* load_library(const std::string& path, const std::string& advice);
   return std::getenv("MUOND_SIMULATED_GPU");
 }
 
+inline constexpr const char* kSimulatorWarning = "the device cuda is a simulator here, and no GPU";
+
 // Loads libmuond_NAME.so, and returns the address of its symbol muond_NAME_entry.
 [[nodiscard]] void* load_part(const std::string& name, const std::string& advice);
 

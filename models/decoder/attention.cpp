@@ -1,4 +1,5 @@
 #include <ATen/Parallel.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/full.h>
@@ -103,7 +104,8 @@ at::Tensor attend_whole(const at::Tensor& queries, const at::Tensor& keys, const
   const std::int64_t window = reach.window < keys.size(1) ? reach.window : 0;
   if (!keys.is_cpu() || reach.is_plain || dropout > 0 || window > 0 ||
       !causal_attention_gains(keys.scalar_type() == at::kBFloat16)) {
-    if (largest_logits != nullptr) *largest_logits = plain::largest_logits(queries, keys, window);
+    if (largest_logits != nullptr)
+      *largest_logits = plain::largest_logits(queries, keys, {.window = window});
     return plain::attend(queries, keys, values, dropout, window);
   }
   const at::Tensor largest = at::full({queries.size(0), queries.size(2)}, -INFINITY, at::kFloat);
@@ -158,30 +160,35 @@ at::Tensor attend(const at::Tensor& queries, const at::Tensor& keys, const at::T
     mixed = attend_in_one_call(queries, keys, values, dropout, reach);
   if (!mixed.defined())
     return attend_part_by_part(queries, keys, values, dropout, largest_logits, reach);
-  if (largest_logits == nullptr) return mixed;
-  const Tensors their_keys = parts_of(keys, reach);
-  for (std::size_t index = 0; const at::Tensor& part : parts_of(queries, reach)) {
-    *largest_logits =
-        larger(*largest_logits, plain::largest_logits(part, their_keys[index++], reach.window));
-  }
+  if (largest_logits != nullptr) *largest_logits = plain::largest_logits(queries, keys, reach);
   return mixed;
 }
 
 // LibTorch's fused attention never forms the logits, so they are formed here, a strip at a time.
 at::Tensor plain::largest_logits(const at::Tensor& queries, const at::Tensor& keys,
-                                 std::int64_t window) {
+                                 const Reach& reach) {
   const c10::NoGradGuard no_gradients;
   const std::int64_t length = queries.size(1);
   const at::Tensor wide_keys =
       keys.transpose(1, 2).to(at::kFloat).repeat_interleave(queries.size(2) / keys.size(2), 1);
+  std::int64_t window = reach.window > 0 ? reach.window : length;
+  // By position, the number of its part.
+  at::Tensor parts;
+  if (reach.starts.defined()) {
+    window = std::min(window, std::ranges::max(reach.parts));
+    parts = at::arange(length, reach.starts.options()).unsqueeze(1).ge(reach.starts).sum(1);
+  }
   at::Tensor largest;
   for (std::int64_t top = 0; top < length; top += kLogitStrip) {
+    const std::int64_t first = std::max<std::int64_t>(0, top - window + 1);
     const std::int64_t end = std::min(length, top + kLogitStrip);
-    const at::Tensor hidden = visible(end - top, end, window, keys.device()).logical_not();
+    const at::Tensor hidden = visible(end - top, end - first, window, keys.device()).logical_not();
+    if (parts.defined())
+      hidden.logical_or_(parts.slice(0, top, end).unsqueeze(1).ne(parts.slice(0, first, end)));
     const at::Tensor strip = queries.transpose(1, 2)
                                  .slice(2, top, end)
                                  .to(at::kFloat)
-                                 .matmul(wide_keys.slice(2, 0, end).mT())
+                                 .matmul(wide_keys.slice(2, first, end).mT())
                                  .masked_fill_(hidden, -INFINITY)
                                  .amax({0, 2, 3});
     largest = larger(largest, strip);

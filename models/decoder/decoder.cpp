@@ -83,13 +83,13 @@ at::Tensor Decoder::embed(const at::Tensor& tokens) const {
 }
 
 Decoder::LayerOutput Decoder::layer(int index, const at::Tensor& x, bool measure_logits) const {
-  const ShardLayout::Layer& layer = layout_.layers[index];
+  const DecoderLayout::Layer& layer = layout_.layers[index];
   LayerOutput output;
   const at::Tensor attended = attention(index, norm(layer.attention_norm, x),
                                         measure_logits ? &output.largest_logits : nullptr);
   const at::Tensor middle = add_linear(x, layer.output, attended);
   const at::Tensor normed = norm(layer.mlp_norm, middle);
-  const ShardLayout::Mlp& mlp = layer.mlps.front();
+  const DecoderLayout::Mlp& mlp = layer.mlps.front();
   output.hidden = layer.router
                       ? middle.add(dropout(experts(layer, normed, output), spec_.residual_dropout))
                       : add_linear(middle, mlp.down, activations(mlp, normed));
@@ -113,19 +113,19 @@ std::vector<ops::Weight> Decoder::matrices(const std::vector<int>& parameters) c
   return c10::fmap(parameters, [&](int parameter) { return matrix(parameter); });
 }
 
-at::Tensor Decoder::norm(const ShardLayout::Norm& norm, const at::Tensor& x) const {
+at::Tensor Decoder::norm(const DecoderLayout::Norm& norm, const at::Tensor& x) const {
   if (!norm.bias) return ops::rms_norm(x, weights_[norm.weight], spec_.norm_eps);
   return at::layer_norm(x, {x.size(-1)}, weights_[norm.weight], weights_[*norm.bias],
                         spec_.norm_eps);
 }
 
-std::vector<at::Tensor> Decoder::linears(std::span<const ShardLayout::Linear> layers,
+std::vector<at::Tensor> Decoder::linears(std::span<const DecoderLayout::Linear> layers,
                                          const at::Tensor& x) const {
   // All matmuls of `x` go through one operator, which adds up its gradient as it goes.
   const bool adapters_share_x = !spec_.lora || spec_.lora->dropout == 0 || sums_.empty();
   std::vector<ops::Weight> factors;
-  for (const ShardLayout::Linear& layer : layers) factors.push_back(matrix(layer.weight));
-  for (const ShardLayout::Linear& layer : layers) {
+  for (const DecoderLayout::Linear& layer : layers) factors.push_back(matrix(layer.weight));
+  for (const DecoderLayout::Linear& layer : layers) {
     if (layer.lora_a && adapters_share_x) factors.push_back(matrix(*layer.lora_a));
   }
   const std::optional<int> bias = layers.front().bias;
@@ -133,7 +133,7 @@ std::vector<at::Tensor> Decoder::linears(std::span<const ShardLayout::Linear> la
   std::vector<at::Tensor> results =
       adds_bias ? std::vector{ops::linear(x, factors.front(), weights_[*bias])}
                 : ops::linears(x, std::move(factors));
-  for (std::size_t index = 0, next = layers.size(); const ShardLayout::Linear& layer : layers) {
+  for (std::size_t index = 0, next = layers.size(); const DecoderLayout::Linear& layer : layers) {
     at::Tensor& y = results[index++];
     if (layer.bias && !adds_bias) y = y.add(weights_[*layer.bias]);
     if (!layer.lora_a || !layer.lora_b) continue;
@@ -146,7 +146,7 @@ std::vector<at::Tensor> Decoder::linears(std::span<const ShardLayout::Linear> la
   return results;
 }
 
-at::Tensor Decoder::add_linear(const at::Tensor& stream, const ShardLayout::Linear& layer,
+at::Tensor Decoder::add_linear(const at::Tensor& stream, const DecoderLayout::Linear& layer,
                                const at::Tensor& x) const {
   if (!layer.bias && !layer.lora_a && spec_.residual_dropout == 0)
     return ops::linear(x, matrix(layer.weight), stream);
@@ -158,7 +158,7 @@ at::Tensor Decoder::dropout(const at::Tensor& x, double probability) const {
 }
 
 at::Tensor Decoder::attention(int index, const at::Tensor& x, at::Tensor* largest_logits) const {
-  const ShardLayout::Layer& layer = layout_.layers[index];
+  const DecoderLayout::Layer& layer = layout_.layers[index];
   std::vector<at::Tensor> qkv = linears(layer.qkv, x);
   if (qkv.size() == 1)
     qkv = qkv.front().split_with_sizes(layout_.parameters[layer.qkv.front().weight].blocks, 2);
@@ -174,7 +174,7 @@ at::Tensor Decoder::attention(int index, const at::Tensor& x, at::Tensor* larges
       .flatten(2);
 }
 
-at::Tensor Decoder::activations(const ShardLayout::Mlp& mlp, const at::Tensor& x) const {
+at::Tensor Decoder::activations(const DecoderLayout::Mlp& mlp, const at::Tensor& x) const {
   if (!mlp.gate) return activate(spec_.activation, linears({&mlp.up, 1}, x).front());
   const std::vector<at::Tensor> both = linears(std::array{*mlp.gate, mlp.up}, x);
   return gated(both[0], both[1]);

@@ -35,35 +35,33 @@ class Decoder {
                                 const at::Tensor& places) const;
 
  private:
-  using ShardLayout = DecoderLayout;
-
   [[nodiscard]] ops::Weight matrix(int parameter) const;
   [[nodiscard]] std::vector<ops::Weight> matrices(const std::vector<int>& parameters) const;
-  [[nodiscard]] at::Tensor norm(const ShardLayout::Norm& norm, const at::Tensor& x) const;
+  [[nodiscard]] at::Tensor norm(const DecoderLayout::Norm& norm, const at::Tensor& x) const;
   // The layers' results for one input.
-  [[nodiscard]] std::vector<at::Tensor> linears(std::span<const ShardLayout::Linear> layers,
+  [[nodiscard]] std::vector<at::Tensor> linears(std::span<const DecoderLayout::Linear> layers,
                                                 const at::Tensor& x) const;
   // The layer's result after dropout, added to the residual stream.
-  [[nodiscard]] at::Tensor add_linear(const at::Tensor& stream, const ShardLayout::Linear& layer,
+  [[nodiscard]] at::Tensor add_linear(const at::Tensor& stream, const DecoderLayout::Linear& layer,
                                       const at::Tensor& x) const;
   [[nodiscard]] at::Tensor dropout(const at::Tensor& x, double probability) const;
   // These two stop before the block's last linear layer.
   [[nodiscard]] at::Tensor attention(int index, const at::Tensor& x,
                                      at::Tensor* largest_logits) const;
-  [[nodiscard]] at::Tensor activations(const ShardLayout::Mlp& mlp, const at::Tensor& x) const;
+  [[nodiscard]] at::Tensor activations(const DecoderLayout::Mlp& mlp, const at::Tensor& x) const;
   [[nodiscard]] at::Tensor gated(const at::Tensor& gate, const at::Tensor& up) const;
-  [[nodiscard]] at::Tensor experts(const ShardLayout::Layer& layer, const at::Tensor& x,
+  [[nodiscard]] at::Tensor experts(const DecoderLayout::Layer& layer, const at::Tensor& x,
                                    LayerOutput& output) const;
-  [[nodiscard]] bool has_stacked_experts(const ShardLayout::Layer& layer) const;
+  [[nodiscard]] bool has_stacked_experts(const DecoderLayout::Layer& layer) const;
   // Both take the tokens sorted by expert.
-  [[nodiscard]] at::Tensor experts_in_turn(const ShardLayout::Layer& layer,
+  [[nodiscard]] at::Tensor experts_in_turn(const DecoderLayout::Layer& layer,
                                            const at::Tensor& tokens,
                                            const at::Tensor& counts) const;
-  [[nodiscard]] at::Tensor experts_at_once(const ShardLayout::Layer& layer,
+  [[nodiscard]] at::Tensor experts_at_once(const DecoderLayout::Layer& layer,
                                            const at::Tensor& tokens,
                                            const ops::Groups& groups) const;
 
-  const ShardLayout& layout_;
+  const DecoderLayout& layout_;
   const DecoderSpec& spec_;
   std::span<const at::Tensor> weights_;
   std::span<at::Tensor> sums_;

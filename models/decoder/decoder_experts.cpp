@@ -7,7 +7,7 @@
 
 namespace muond {
 
-at::Tensor Decoder::experts(const ShardLayout::Layer& layer, const at::Tensor& x,
+at::Tensor Decoder::experts(const DecoderLayout::Layer& layer, const at::Tensor& x,
                             LayerOutput& output) const {
   const std::int64_t per_token = spec_.experts_per_token;
   const at::Tensor tokens = x.flatten(0, 1);
@@ -36,38 +36,38 @@ at::Tensor Decoder::experts(const ShardLayout::Layer& layer, const at::Tensor& x
       .view_as(x);
 }
 
-bool Decoder::has_stacked_experts(const ShardLayout::Layer& layer) const {
+bool Decoder::has_stacked_experts(const DecoderLayout::Layer& layer) const {
   if (weights_.front().is_cpu() || spec_.has_plain_kernels ||
       weights_.front().scalar_type() != at::kBFloat16 || layer.stacks.empty())
     return false;
   const auto is_joined = [&](const std::vector<int>& stack) {
     return stack.empty() || ops::count_joined(matrices(stack)) == stack.size();
   };
-  return std::ranges::all_of(layer.stacks, [&](const ShardLayout::Stack& stack) {
+  return std::ranges::all_of(layer.stacks, [&](const DecoderLayout::Stack& stack) {
     return is_joined(stack.weights) && std::ranges::all_of(stack.lora_a, is_joined) &&
            std::ranges::all_of(stack.lora_b, is_joined);
   });
 }
 
 // An expert without tokens still runs, on no rows, so that its gradient is zero and not absent.
-at::Tensor Decoder::experts_in_turn(const ShardLayout::Layer& layer, const at::Tensor& tokens,
+at::Tensor Decoder::experts_in_turn(const DecoderLayout::Layer& layer, const at::Tensor& tokens,
                                     const at::Tensor& counts) const {
   const at::Tensor on_host = counts.cpu();
   std::vector<at::Tensor> parts =
       tokens.split_with_sizes({on_host.const_data_ptr<std::int64_t>(), layer.mlps.size()});
-  for (std::size_t expert = 0; const ShardLayout::Mlp& mlp : layer.mlps) {
+  for (std::size_t expert = 0; const DecoderLayout::Mlp& mlp : layer.mlps) {
     at::Tensor& part = parts[expert++];
     part = linears({&mlp.down, 1}, activations(mlp, part)).front();
   }
   return at::cat(parts);
 }
 
-at::Tensor Decoder::experts_at_once(const ShardLayout::Layer& layer, const at::Tensor& tokens,
+at::Tensor Decoder::experts_at_once(const DecoderLayout::Layer& layer, const at::Tensor& tokens,
                                     const ops::Groups& groups) const {
   const auto multiply = [&](const at::Tensor& x, const std::vector<int>& stack) {
     return ops::grouped_linears(x, matrices(stack), groups);
   };
-  const auto project = [&](const ShardLayout::Stack& stack, const at::Tensor& x) {
+  const auto project = [&](const DecoderLayout::Stack& stack, const at::Tensor& x) {
     std::vector<at::Tensor> results = multiply(x, stack.weights);
     for (std::size_t part = 0; part < results.size(); ++part) {
       if (stack.lora_a[part].empty()) continue;

@@ -89,7 +89,7 @@ namespace plain {
 [[nodiscard]] at::Tensor attend(const at::Tensor& queries, const at::Tensor& keys,
                                 const at::Tensor& values, double dropout, std::int64_t window = 0);
 [[nodiscard]] at::Tensor largest_logits(const at::Tensor& queries, const at::Tensor& keys,
-                                        std::int64_t window = 0);
+                                        const Reach& reach = {});
 
 }  // namespace plain
 }  // namespace muond::ops

@@ -80,6 +80,11 @@ class JaxTask(Task):
             root, train, validation, loss=self._loss, collate=collate, heads=heads, weight=weight
         )
 
+    def problem_on(self, device: str) -> str | None:
+        if device == "cuda" and jax.default_backend() != "gpu":
+            return "is cuda, and this JAX has no GPU; install `jax[cuda13]`, or set it to cpu"
+        return None
+
     def roles(self) -> Mapping[str, str]:
         roles = {
             name: "embedding" for name in self._names if name.rpartition(".")[2] == "embedding"

@@ -65,6 +65,10 @@ class Task:
             [own] if isinstance(own, str) else list(own) for own in (self.heads, self.blocks)
         )
 
+    def problem_on(self, device: str) -> str | None:
+        """Why the loss cannot run on this kind of device, if it cannot."""
+        return None
+
     def roles(self) -> Mapping[str, str]:
         """By parameter name: roles that the module's layers do not tell."""
         return {}

@@ -4,6 +4,7 @@
 #include <google/protobuf/util/message_differencer.h>
 
 #include "common/formats/metrics_file.h"
+#include "core/base/parts.h"
 #include "core/base/wording.h"
 #include "muond/v1/coordinator.grpc.pb.h"
 #include "muond/v1/worker_link.grpc.pb.h"
@@ -232,6 +233,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
       *status = supervisor_.status();
       status->set_dashboard_url(dashboard_url_);
       status->set_auto_device(admission_.gpus() > 0 ? "cuda" : "cpu");
+      status->set_gpus_are_simulated(simulated_gpu_library() != nullptr);
       for (const std::string& line : helper_.progress()) status->add_preparing(line);
     });
   }

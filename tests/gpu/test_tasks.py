@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from support.daemon import changed
-from support.device import IS_SIMULATED, JOB, RESOURCES
+from support.daemon import ROOT, changed
+from support.device import IS_SIMULATED, JOB, RESOURCES, needs_cuda, needs_the_simulator
 from support.tasks import task_job
 
 pytestmark = pytest.mark.gpu
@@ -60,11 +60,46 @@ def test_a_compiled_model_has_the_same_bits_on_every_rank_and_start(muond):
     assert compiled["loss"] == pytest.approx(eager["loss"], rel=0.02)
 
 
-def test_the_experts_of_a_transformers_mixture_run_in_bf16(muond):
-    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+@pytest.mark.parametrize("width", [16, 12])
+def test_the_experts_of_a_transformers_mixture_run_in_bf16(muond, width):
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": width}
     config = MISTRAL | sizes | {"model_type": "qwen3_moe"}
     keys = {"training.steps": 1, "training.profile_steps": 1}
-    run = muond.train(changed(JOB, keys | {"model": {"type": "transformers", "config": config}}))
+    job = changed(JOB, keys | {"model": {"type": "transformers", "config": config}})
+    run, exact = muond.train(job), muond.train(changed(job, {"training.precision": "fp32"}))
+    assert muond.metrics(run)[0]["grad_norm"] == pytest.approx(
+        muond.metrics(exact)[0]["grad_norm"], rel=0.02
+    )
     trace = json.loads(Path(run["run_dir"], "profiles/step-1-rank-0.json").read_text())
     calls = [event for event in trace["traceEvents"] if event.get("name") == "aten::_grouped_mm"]
     assert {tuple(call["args"]["Input type"][:2]) for call in calls} == {("c10::BFloat16",) * 2}
+
+
+@needs_cuda
+def test_inductor_stays_deterministic_where_the_task_compiles_by_itself(muond, tmp_path):
+    lines = """
+    from torch._inductor import config as inductor
+    assert inductor.deterministic
+    square = torch.compile(torch.square, backend="eager")
+
+    def loss(net, batch):
+        errors = square(net(batch[0]) - batch[1])
+        assert inductor.deterministic
+        return errors.mean()
+    """
+    assert muond.train(task_job(tmp_path, lines, RESOURCES))["state"] == "succeeded"
+
+
+@needs_the_simulator
+def test_a_jax_without_a_gpu_is_refused_by_the_key(muond):
+    job = ROOT / "examples/tasks/jax_digits.yaml"
+    assert "resources.device: is cuda, and this JAX" in muond.ctl("submit", job, status=2).stderr
+
+
+@needs_the_simulator
+def test_the_simulator_is_named_wherever_a_gpu_is(muond):
+    run = muond.train(changed(JOB, {"training.steps": 1}))
+    for command in (["status"], ["plan", muond.write(JOB)], ["eval", run["id"]]):
+        result = muond.ctl(*command)
+        assert "simulat" in result.stdout + result.stderr
+    assert any("simulator" in warning for warning in run["warnings"])

@@ -68,3 +68,19 @@ def test_statistics_are_batched_over_matrices_of_one_shape(count):
     keys = {"training.stats_every": 1}
     few, many = (count({"model": mixture(n)} | keys)[-1].by_name("operators") for n in (8, 32))
     assert few == many and few["linalg_vector_norm"] > 0
+
+
+def test_qk_clip_does_not_work_conversation_by_conversation(count, tmp_path):
+    keys = packed(tmp_path)
+    plain, clipped = (count(keys | more)[-1] for more in ({}, {"training.muon.qk_clip": 50}))
+    assert clipped.by_name("operators")["amax"] <= 2 * plain.attention_calls()
+
+
+def test_a_save_pins_no_frozen_weight(count):
+    def pinned_copies(layers):
+        model = LLAMA | {"num_hidden_layers": layers}
+        routes = [{"match": "*.layers.0.*", "to": "adamw"}, {"match": "*", "to": "frozen"}]
+        saving = count({"model": model, "training.routes": routes, "checkpoint.every": 2})[-1]
+        return saving.total("copies") - saving.total("draining_waits")
+
+    assert pinned_copies(1) == pinned_copies(3)

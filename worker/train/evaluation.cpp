@@ -1,6 +1,7 @@
 #include "worker/train/evaluation.h"
 
 #include "core/base/fail.h"
+#include "core/base/parts.h"
 #include "worker/train/engine.h"
 #include "worker/train/environment.h"
 #include "worker/train/kernel_check.h"
@@ -38,6 +39,8 @@ v1::Evaluation evaluate_job(v1::Job job, const fs::path& code,
   workload->drop_initial_values();
   v1::Evaluation found = engine.evaluate([] { return false; }).value_or(v1::Evaluation());
   for (const std::string& warning : workload->warnings()) found.add_notes(warning);
+  if (world.device().is_cuda() && simulated_gpu_library() != nullptr)
+    found.add_notes(kSimulatorWarning);
   return found;
 }
 

@@ -69,6 +69,10 @@ class Answers:
         if job["resources"]["device"] == "cpu" and torch.get_num_threads() > 1:
             # Threads would add the gradient of `x[indices]` in the order in which they arrive.
             torch.use_deterministic_algorithms(True)
+        if job["resources"]["device"] == "cuda" and job["training"].get("deterministic", True):
+            # The worker has set this for the operators. From Python it reaches Inductor too, which
+            # would otherwise time several forms of a reduction, and keep another on each rank.
+            torch.use_deterministic_algorithms(True)
         is_task = job["model"]["type"] == "python"
         about = self._build_tasks(job, copy) if is_task else self._build_language_model(job, trains)
         runner = self._runner
@@ -95,6 +99,9 @@ class Answers:
         tasks = _by_name(function(**job["model"].get("args", {})))
         if job["training"]["precision"] == "bf16" and not all(t.autocasts for t in tasks.values()):
             raise Refusal("training.precision", "bf16 does not reach a JAX loss; cast within it")
+        for task in tasks.values():
+            if problem := task.problem_on(job["resources"]["device"]):
+                raise Refusal("resources.device", problem)
         self._runner, self._batches = Runner(tasks, job), Batches(tasks, job)
         about = {
             "data": self._batches.sizes(),

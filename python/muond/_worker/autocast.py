@@ -22,10 +22,15 @@ def autocast_experts() -> None:
 
     def in_autocasts_type(rows: torch.Tensor, weight: torch.Tensor, offs: torch.Tensor) -> Any:
         device = weight.device.type
+        if not torch.is_autocast_enabled(device):
+            return multiply(rows, weight, offs=offs)
+        narrow = torch.get_autocast_dtype(device)
+        rows, weight = rows.to(narrow), weight.to(narrow)
         # The kernel takes only lines of whole 16-byte vectors.
-        if torch.is_autocast_enabled(device) and all(size % 8 == 0 for size in weight.shape[1:]):
-            narrow = torch.get_autocast_dtype(device)
-            rows, weight = rows.to(narrow), weight.to(narrow)
-        return multiply(rows, weight, offs=offs)
+        inputs, outputs = weight.shape[1:]
+        if inputs % 8 or outputs % 8:
+            rows = torch.nn.functional.pad(rows, (0, -inputs % 8))
+            weight = torch.nn.functional.pad(weight, (0, -outputs % 8, 0, -inputs % 8))
+        return multiply(rows, weight, offs=offs)[:, :outputs]
 
     library._grouped_mm = in_autocasts_type

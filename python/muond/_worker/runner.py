@@ -144,10 +144,6 @@ class Runner:
         config: Any = torch._dynamo.config
         config.recompile_limit = config.accumulated_recompile_limit = _MOST_COMPILATIONS
         config.fail_on_recompile_limit_hit = True
-        from torch._inductor import config as inductor
-
-        # Otherwise Inductor times several forms of a reduction, and each rank may keep another.
-        inductor.deterministic = self._job["training"].get("deterministic", True)
         chosen = [
             b
             for name, task in self._tasks.items()

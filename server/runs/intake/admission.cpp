@@ -7,6 +7,7 @@
 #include "common/formats/model_kind.h"
 #include "common/process/memory_advice.h"
 #include "core/base/fail.h"
+#include "core/base/parts.h"
 #include "core/base/wording.h"
 #include "server/launch/hosts.h"
 #include "server/launch/mpirun.h"
@@ -158,6 +159,7 @@ void Admission::add_notes(const ResolvedJob& resolved, v1::Plan& plan) const {
       note("`device: auto` chose the CPU on a host with NVIDIA's driver: " + found_.gpu_problem());
     return;
   }
+  if (simulated_gpu_library() != nullptr) note(kSimulatorWarning);
   if (kind_of(job.model()).is_language_model && job.training().precision() == "fp32") {
     note(
         "training.precision is fp32, in which a recent GPU's matmuls are many times slower than "

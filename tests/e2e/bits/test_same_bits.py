@@ -116,8 +116,8 @@ def test_no_variable_of_the_daemons_changes_a_jobs_arithmetic(muond, own_muond, 
 
     def loss(net, batch):
         assert torch.get_float32_matmul_precision() == "highest" and not inductor.max_autotune
-        assert inductor.deterministic and not torch.backends.cudnn.benchmark
-        assert {"NVIDIA_TF32_OVERRIDE", "MKL_CBWR"}.isdisjoint(os.environ)
+        assert not torch.backends.cudnn.benchmark
+        assert {"NVIDIA_TF32_OVERRIDE", "MKL_CBWR", "JAX_DISABLE_JIT"}.isdisjoint(os.environ)
         assert os.environ["CUBLAS_WORKSPACE_CONFIG"] == ":4096:8"
         assert os.environ["CUDNN_PATH"] == "/opt/cudnn"
         return net.first(batch[0]).square().mean()
@@ -126,6 +126,7 @@ def test_no_variable_of_the_daemons_changes_a_jobs_arithmetic(muond, own_muond, 
         "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "1", "NVIDIA_TF32_OVERRIDE": "1",
         "CUBLAS_WORKSPACE_CONFIG": ":16:8", "TORCHINDUCTOR_MAX_AUTOTUNE": "1",
         "MKL_CBWR": "SSE2", "ONEDNN_MAX_CPU_ISA": "SSE41", "CUDNN_PATH": "/opt/cudnn",
+        "JAX_DISABLE_JIT": "1",
     }  # fmt: skip
     own_muond.train(task_job(tmp_path, lines, {"model.compile": True}))
     job = changed(TINY_JOB, {"resources.ranks": 2})

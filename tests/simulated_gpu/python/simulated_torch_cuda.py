@@ -41,7 +41,8 @@ def install():
     vars(torch.cuda).update(
         _lazy_init=lambda: None,
         _exchange_device=_exchange_device,
-        _maybe_exchange_device=_exchange_device,
+        # Dynamo takes one function under two names for a mistake.
+        _maybe_exchange_device=lambda index: _exchange_device(index),
         is_available=lambda: True,
         is_bf16_supported=lambda including_emulation=True: True,
         is_current_stream_capturing=lambda: False,
