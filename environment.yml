@@ -21,6 +21,8 @@ dependencies:
   - sqlitecpp=3.3
   - nlohmann_json=3.12
   - xxhash=0.8
+  - utfcpp
+  - isa-l
   - cpp-httplib
   - prometheus-cpp
   # Tests and benchmarks

@@ -85,9 +85,9 @@ Words candidates(const CLI::App& app, const Words& words) {
   const std::string& typed = words.back();
   Words names;
   const CLI::App* command = &app;
-  for (const CLI::App* own : app.get_subcommands({})) {
-    names.push_back(own->get_name());
-    if (words.size() > 1 && own->get_name() == words.front()) command = own;
+  for (const CLI::App* subcommand : app.get_subcommands({})) {
+    names.push_back(subcommand->get_name());
+    if (words.size() > 1 && subcommand->get_name() == words.front()) command = subcommand;
   }
   if (typed.starts_with('-')) return flags_of(*command);
   if (words.size() == 1) return names;

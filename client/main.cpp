@@ -141,7 +141,7 @@ int run(int argc, char** argv) {
       .json();
   app.get_subcommand("list")
       ->add_option("--sort", a.sort, "The lowest first. Default: the newest first")
-      ->transform(CLI::IsMember({"name", "state", "step", "loss", "val_loss", "peak_lr_muon",
+      ->transform(CLI::IsMember({"name", "id", "state", "step", "loss", "val_loss", "peak_lr_muon",
                                  "peak_lr_adamw", "created_at"},
                                 CLI::ignore_case));
   add("inspect", commands::inspect, "Show a run, with its resolved job", "3fa9 --json")
@@ -276,8 +276,8 @@ int main(int argc, char** argv) {
     const std::size_t end = std::min(message.size(), message.find("\nTraceback ("));
     std::cerr << "muonctl: " << muond::printable(message.substr(0, end)) << "\n"
               << muond::printable_lines(message.substr(std::min(message.size(), end + 1)));
-    const auto* own = dynamic_cast<const muond::Error*>(&error);
-    if (own != nullptr && own->kind() == muond::ErrorKind::kInvalid) return 2;
+    const auto* known = dynamic_cast<const muond::Error*>(&error);
+    if (known != nullptr && known->kind() == muond::ErrorKind::kInvalid) return 2;
   }
   return 1;
 }

@@ -19,11 +19,12 @@ std::string conversations_text(const v1::Plan& plan) {
   if (plan.conversations().empty()) return "";
   Rows rows{
       {"DATA", "CONVERSATIONS", "SEQUENCES", "UNUSED", "TOKENS", "TARGETS", "CUT", "DROPPED"}};
-  for (const v1::ConversationsPlan& own : plan.conversations()) {
-    rows.push_back({own.source(), std::to_string(own.conversations()),
-                    std::to_string(own.sequences()), fmt::format("{:.1f}%", 100 * own.unused()),
-                    std::to_string(own.tokens()), std::to_string(own.targets()),
-                    std::to_string(own.cut()), std::to_string(own.dropped())});
+  for (const v1::ConversationsPlan& source : plan.conversations()) {
+    rows.push_back({source.source(), std::to_string(source.conversations()),
+                    std::to_string(source.sequences()),
+                    fmt::format("{:.1f}%", 100 * source.unused()), std::to_string(source.tokens()),
+                    std::to_string(source.targets()), std::to_string(source.cut()),
+                    std::to_string(source.dropped())});
   }
   std::string sample;
   bool is_open = false;
@@ -95,12 +96,16 @@ v1::Plan with_layers_folded(v1::Plan plan) {
 }
 
 std::string report(const v1::Plan& plan) {
-  Rows parameters{{"PARAMETER", "SHAPE", "ROUTE", "REASON", "MATRICES"}};
+  Rows parameters{{"PARAMETER", "SHAPE", "ROUTE", "RATE", "DECAY", "REASON", "MATRICES"}};
   for (const v1::ParameterPlan& parameter : plan.parameters()) {
     const std::string aliases = fmt::format(" (also {})", fmt::join(parameter.aliases(), ", "));
+    const bool trains = parameter.route() != "frozen";
     parameters.push_back({parameter.name() + (parameter.aliases().empty() ? "" : aliases),
                           fmt::format("[{}]", fmt::join(parameter.shape(), ", ")),
-                          parameter.route(), parameter.reason(), matrices_text(parameter)});
+                          parameter.route(),
+                          trains ? fmt::format("x{:g}", parameter.lr_scale()) : "",
+                          trains ? fmt::format("{:g}", parameter.weight_decay()) : "",
+                          parameter.reason(), matrices_text(parameter)});
   }
   Rows ranks{{"RANK", "HOST", "MEMORY", "STATE", "LANES", "MATRICES", "NEWTON-SCHULZ/STEP",
               "SENT/STEP", "WITHIN HOST", "BETWEEN HOSTS"}};

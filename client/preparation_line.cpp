@@ -30,8 +30,8 @@ void show(const std::stop_token& stop) {
     const std::optional<v1::DaemonStatus> status = daemon->glance();
     if (!status || status->preparing().empty()) continue;
     const std::string line = printable(status->preparing(0));
-    const std::string own = line.substr(0, line.rfind(':'));
-    const bool is_news = std::exchange(subject, own) != own;
+    const std::string activity = line.substr(0, line.rfind(':'));
+    const bool is_news = std::exchange(subject, activity) != activity;
     if (!is_terminal && !is_news && since_line && since_line->seconds() < kSecondsBetweenLines)
       continue;
     std::cerr << (is_terminal ? "\r" + line + "\033[K" : line + "\n");

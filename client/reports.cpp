@@ -100,8 +100,11 @@ std::vector<std::string> cells(const v1::Checkpoint& checkpoint) {
 }
 
 std::string note_on(const v1::Run& run) {
-  return is_warned_of_divergence(run) ? *run.warnings().rbegin()
-                                      : run.waiting_reason() + run.error();
+  const std::string note = run.waiting_reason() + run.error();
+  if (!run.diverged() || !note.empty()) return note;
+  const auto told = std::ranges::find_if(
+      run.warnings(), [](const std::string& warning) { return warning.starts_with("diverged"); });
+  return told == run.warnings().end() ? "diverged" : *told;
 }
 
 std::string slots_text(const v1::Slots& slots) {
@@ -149,7 +152,7 @@ std::string report(const v1::ListRunsResponse& list) {
                     number(run.has_peak_lr_adamw(), run.peak_lr_adamw()),
                     time_text(run.created_at()), fmt::format("{:.100}", note_on(run))});
   }
-  return table(rows) + (list.next_page_token().empty() ? "" : "... `--all` shows the older runs\n");
+  return table(rows) + (list.next_page_token().empty() ? "" : "... `--all` shows the rest\n");
 }
 
 std::string report(const v1::DaemonStatus& status) {

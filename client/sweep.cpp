@@ -23,9 +23,9 @@ std::string joined(const google::protobuf::RepeatedPtrField<std::string>& words)
 }
 
 v1::Sweep once_ended(Connection& daemon, const v1::Sweep& sweep) {
-  for (const Candidate& own : sweep.ranking()) {
-    for (const std::string& id : own.runs()) {
-      std::cerr << printable(joined(own.settings())) << "\n";
+  for (const Candidate& candidate : sweep.ranking()) {
+    for (const std::string& id : candidate.runs()) {
+      std::cerr << printable(joined(candidate.settings())) << "\n";
       follow_with_bar(daemon, id);
     }
   }
@@ -46,11 +46,12 @@ void print_as_json(const v1::Sweep& sweep) {
 int print_ranking(const Arguments& arguments, const v1::Sweep& sweep) {
   std::vector<std::vector<std::string>> rows{
       {"RANK", sweep.measure(), "SPREAD", "SETTINGS", "RUNS"}};
-  for (const Candidate& own : sweep.ranking()) {
+  for (const Candidate& candidate : sweep.ranking()) {
     rows.push_back({std::to_string(rows.size()),
-                    own.state() == "finished" ? fmt::format("{:.4f}", own.mean()) : own.state(),
-                    own.has_spread() ? fmt::format("{:.4f}", own.spread()) : "-",
-                    joined(own.settings()), joined(own.runs())});
+                    candidate.state() == "finished" ? fmt::format("{:.4f}", candidate.mean())
+                                                    : candidate.state(),
+                    candidate.has_spread() ? fmt::format("{:.4f}", candidate.spread()) : "-",
+                    joined(candidate.settings()), joined(candidate.runs())});
   }
   if (arguments.json) {
     print_as_json(sweep);
@@ -78,8 +79,8 @@ int sweep(const Arguments& arguments) {
   const v1::Sweep queued = call_showing_progress(daemon, &Stub::StartSweep, request);
 
   std::vector<std::string> ids;
-  for (const Candidate& own : queued.ranking())
-    ids.insert(ids.end(), own.runs().begin(), own.runs().end());
+  for (const Candidate& candidate : queued.ranking())
+    ids.insert(ids.end(), candidate.runs().begin(), candidate.runs().end());
   std::cerr << fmt::format("queued {0} as sweep {1}; `muonctl rank {1}` ranks them\n",
                            counted(std::ssize(ids), "run"), queued.id());
   if (!arguments.no_wait) return print_ranking(arguments, once_ended(daemon, queued));

@@ -2,13 +2,22 @@
 
 #include <absl/strings/str_replace.h>
 #include <fmt/format.h>
+#include <utf8.h>
 
 #include <algorithm>
 #include <cmath>
 #include <map>
-#include <nlohmann/json.hpp>
 
 namespace muond {
+namespace {
+
+// The columns that a terminal gives the text, as fmt reckons them when it pads.
+std::size_t width_of(const std::string& text) {
+  const std::size_t room = 2 * text.size();
+  return room + text.size() - fmt::formatted_size("{:{}}", text, room);
+}
+
+}  // namespace
 
 std::string escaped_controls(std::string_view text) {
   static const auto escapes = [] {
@@ -20,8 +29,7 @@ std::string escaped_controls(std::string_view text) {
                                       {0x2028, 0x202e},
                                       {0x2066, 0x2069}}) {
       for (int code = first; code <= last; ++code) {
-        const std::string escape = fmt::format("\\u{:04x}", code);
-        all[nlohmann::json::parse('"' + escape + '"').get<std::string>()] = escape;
+        all[utf8::utf32to8(std::u32string(1, code))] = fmt::format("\\u{:04x}", code);
       }
     }
     return all;
@@ -66,7 +74,7 @@ std::string table(const std::vector<std::vector<std::string>>& rows, std::string
   for (const auto& row : rows) {
     widths.resize(std::max(widths.size(), row.size()));
     for (std::size_t i = 0; i < row.size(); ++i)
-      widths[i] = std::max(widths[i], printable(row[i]).size());
+      widths[i] = std::max(widths[i], width_of(printable(row[i])));
   }
   std::string text;
   for (const auto& row : rows) {

@@ -29,7 +29,7 @@ set(layers
   "worker: ${core} ${service} muond/tensorboard models models/data models/families models/decoder models/python"
   "client: ${service}"
   "server: ${service} grpc/health/v1 server/schema server/launch server/slurm ${runs} server/rpc server/http"
-  "server/schema: ${service}"
+  "server/schema: ${service} core/optim"
   "server/job: ${service} core/optim models/families server/schema"
   "server/launch: ${service} server/job"
   "server/slurm: ${service} server/launch"

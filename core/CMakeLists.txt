@@ -1,5 +1,5 @@
-# The presets are plain data, which the daemon's resolver reads too.
-add_library(muond_presets OBJECT optim/presets.cpp)
+# The presets and the settings' keys need no LibTorch, and the daemon's resolver reads them too.
+add_library(muond_presets OBJECT optim/presets.cpp optim/record.cpp)
 add_dependencies(muond_presets layers)
 if(NOT MUOND_WORKER)
   return()
@@ -20,13 +20,16 @@ add_library(muond_optimizer SHARED
   kernels/cpu_kernels.cpp kernels/cpu_matmul.cpp
   kernels/cuda_part.cpp kernels/device_timer.cpp kernels/kernels.cpp
   kernels/staging.cpp kernels/tiled_matmul.cpp
-  optim/checks.cpp optim/gradient_norm.cpp optim/magma.cpp optim/muon_update.cpp optim/newton_schulz.cpp optim/normuon.cpp
-  optim/ns_method.cpp optim/optimizer_state.cpp optim/routing.cpp optim/schedule.cpp
-  optim/settings.cpp optim/singular_range.cpp optim/step_probe.cpp
-  sharding/gradient_reducer.cpp sharding/trainer_layout.cpp sharding/trainer_rows.cpp sharding/shard_plan.cpp
-  sharding/lane_tree.cpp sharding/partial_sums.cpp sharding/weight_publisher.cpp
-  state/inherited.cpp state/row_gatherer.cpp state/row_index.cpp state/tensor_map.cpp
-  optimizer.cpp session.cpp session_held.cpp session_plan.cpp $<TARGET_OBJECTS:muond_presets>)
+  optim/adam_update.cpp optim/checks.cpp optim/gradient_norm.cpp optim/matrices.cpp
+  optim/muon_update.cpp optim/newton_schulz.cpp optim/ns_method.cpp optim/optimizer_state.cpp
+  optim/optimizer_step.cpp optim/routing.cpp optim/schedule.cpp optim/settings.cpp
+  optim/singular_range.cpp optim/step_probe.cpp optim/wave_variants.cpp optim/weight_average.cpp
+  sharding/box.cpp sharding/element_order.cpp sharding/gradient_reducer.cpp sharding/lane_tree.cpp
+  sharding/partial_sums.cpp sharding/shard_plan.cpp sharding/trainer_layout.cpp
+  sharding/trainer_rows.cpp sharding/weight_publisher.cpp
+  state/inherited.cpp state/row_gatherer.cpp state/row_index.cpp state/save_and_load.cpp
+  state/tensor_map.cpp
+  optimizer.cpp session.cpp session_plan.cpp trainer_session.cpp $<TARGET_OBJECTS:muond_presets>)
 set_target_properties(muond_optimizer PROPERTIES EXPORT_NAME optimizer SOVERSION 0)
 target_sources(muond_optimizer PUBLIC FILE_SET HEADERS BASE_DIRS include FILES
   include/muond/communicator.h include/muond/mpi.h include/muond/nccl.h include/muond/optimizer.h

@@ -5,7 +5,6 @@
 #include <set>
 
 #include "core/base/require.h"
-#include "core/optim/checks.h"
 
 namespace muond {
 namespace {
@@ -26,61 +25,59 @@ PlanOptions plan_options(const SessionSettings& settings, int world_size) {
           .hosts = settings.memory.hosts};
 }
 
-void check_holding(const TrainerLayout& holding, const Parameter& p, int world_size) {
+void check_layout(const TrainerLayout& layout, const Parameter& p, int world_size) {
   const std::string& name = p.spec.name;
-  require(holding.type == at::kFloat || holding.type == at::kBFloat16 || holding.type == at::kHalf,
+  require(layout.type == at::kFloat || layout.type == at::kBFloat16 || layout.type == at::kHalf,
           name, " must be FP32, BF16 or FP16");
-  require(!holding.shape.empty() && c10::multiply_integers(holding.shape) == p.rows * p.cols &&
-              (holding.boxes.empty() || std::ssize(holding.boxes) == world_size),
-          "the holding of ", name, " does not fit its shape or the rank count");
-  for (const Box& box : holding.boxes) {
-    const Box whole{std::vector<std::int64_t>(holding.shape.size()), holding.shape};
+  require(!layout.shape.empty() && c10::multiply_integers(layout.shape) == p.rows * p.cols &&
+              (layout.boxes.empty() || std::ssize(layout.boxes) == world_size),
+          "the layout of ", name, " does not fit its shape or the rank count");
+  for (const Box& box : layout.boxes) {
+    const Box whole = Box::whole(layout.shape);
     require(box.offsets.size() == whole.sizes.size() && box.sizes.size() == whole.sizes.size() &&
                 box.overlap(whole) == box,
             "a rank's part of ", name, " lies outside it");
   }
 }
 
-// State stays with the rows that a rank holds alone. The layout deals the rest.
-void follow_holdings(std::span<const TrainerLayout> holdings, std::span<const Parameter> parameters,
-                     std::vector<TensorRows>& tensors, PlanOptions& options) {
-  require(holdings.size() == parameters.size(), "there must be a holding for each parameter");
+// State stays with the rows that a rank holds alone. The plan deals the rest.
+void follow_trainer(std::span<const TrainerLayout> layouts, std::span<const Parameter> parameters,
+                    std::vector<TensorRows>& tensors, PlanOptions& options) {
+  require(layouts.size() == parameters.size(), "there must be a layout for each parameter");
   for (int index = 0; index < std::ssize(tensors); ++index) {
-    const TrainerLayout& holding = holdings[index];
+    const TrainerLayout& layout = layouts[index];
     TensorRows& tensor = tensors[index];
     if (!tensor.trainable) {
       tensor.rows = 0;
       continue;
     }
-    check_holding(holding, parameters[index], options.world_size);
-    if (holding.type == at::kFloat) --tensor.state_floats;
-    if (holding.is_partition()) options.fixed_rows[index] = holding.rows_in_place(tensor.cols);
+    check_layout(layout, parameters[index], options.world_size);
+    if (layout.type == at::kFloat) --tensor.state_floats;
+    if (layout.is_partition()) options.fixed_rows[index] = layout.rows_in_place(tensor.cols);
   }
 }
 
 }  // namespace
 
-SessionPlan::SessionPlan(const std::vector<ParameterSpec>& specs, SessionSettings given,
-                         int world_size)
+SessionPlan::SessionPlan(std::vector<Parameter> routed, SessionSettings given, int world_size)
     : settings(std::move(given)),
+      parameters(std::move(routed)),
       reduction{{1, Hosts({1}), SumScope::kRank}, settings.reduce_type} {
-  check_specs(specs);
-  check_settings(settings.optimizer, settings.routing);
-  parameters = route_parameters(specs, settings.routing);
   std::vector<TensorRows> tensors;
   tensors.reserve(parameters.size());
   for (const Parameter& p : parameters) {
     const bool trainable = p.route != Route::kFrozen;
-    const int moments = p.route == Route::kMuon ? 1 : 2;
     const bool is_averaged = trainable && settings.average_decay;
-    tensors.push_back({p.rows, p.cols, p.matrix_rows,
-                       1 + (trainable ? moments : 0) + (is_averaged ? 1 : 0), trainable,
-                       is_averaged});
+    const auto floats = std::ranges::count(state_kinds(settings.optimizer, p.route, is_averaged),
+                                           StateKind::Per::kElement, &StateKind::per);
+    tensors.push_back(
+        {p.rows, p.cols, p.matrix_rows, static_cast<int>(floats), trainable, is_averaged, p.order});
   }
   PlanOptions options = plan_options(settings, world_size);
   for (const auto& [tensor, counts] : settings.fixed_rows)
     options.fixed_rows[tensor] = in_rank_order(counts);
-  if (!settings.holdings.empty()) follow_holdings(settings.holdings, parameters, tensors, options);
+  if (!settings.trainer_layouts.empty())
+    follow_trainer(settings.trainer_layouts, parameters, tensors, options);
   for (std::set<int> seen; std::vector<int> stage : settings.stages) {
     std::erase_if(stage, [&](int index) { return !seen.insert(index).second; });
     first_read.push_back(std::move(stage));
@@ -105,8 +102,13 @@ SessionPlan::SessionPlan(const std::vector<ParameterSpec>& specs, SessionSetting
 }
 
 bool SessionPlan::overlaps_update() const {
-  return shards.world_size > 1 && settings.holdings.empty() &&
+  return shards.world_size > 1 && settings.trainer_layouts.empty() &&
          (shards.hosts.count() > 1 || settings.hardware == NsHardware::kGpu);
+}
+
+OptimizerStep::Options SessionPlan::step_options() const {
+  return {settings.hardware, overlaps_update(), settings.mirrors_symmetric_results,
+          settings.average_decay};
 }
 
 std::vector<RankCost> SessionPlan::costs(at::ScalarType weight_type, bool measures) const {

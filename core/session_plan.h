@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/optim/muon_update.h"
+#include "core/optim/optimizer_step.h"
 #include "core/sharding/gradient_reducer.h"
 #include "core/sharding/trainer_layout.h"
 #include "core/sharding/weight_publisher.h"
@@ -21,7 +21,6 @@ struct MemoryLayout {
 
 struct SessionSettings {
   OptimizerSettings optimizer;
-  RoutingSettings routing;
   // What `ns_precision: auto` and the size of batches are chosen for.
   NsHardware hardware = NsHardware::kCpuFp32;
   ShardLayout layout = ShardLayout::kOwner;
@@ -34,8 +33,8 @@ struct SessionSettings {
   std::optional<std::int64_t> buffer_elements;
   // By parameter, if the weights are another trainer's. Frozen ones then have no rows, and FP32
   // ones no masters.
-  std::vector<TrainerLayout> holdings;
-  // Keeps an average of the masters, which after each step keeps this share. Not with holdings.
+  std::vector<TrainerLayout> trainer_layouts;
+  // Keeps an average of the masters, which after each step keeps this share. Only in a Session.
   std::optional<double> average_decay;
   // A step's lanes, by default one for each rank, and the type of their sums.
   std::optional<int> lanes;
@@ -59,10 +58,10 @@ struct RankCost {
   double newton_schulz_flops = 0;
 };
 
-// All that a session decides before it allocates anything: the routes, and who holds which rows.
+// All that a session decides before it allocates anything: who holds which rows, and how sums
+// travel.
 struct SessionPlan {
-  // Checks the arguments as a job's are checked, and throws kInvalid.
-  SessionPlan(const std::vector<ParameterSpec>& specs, SessionSettings given, int world_size);
+  SessionPlan(std::vector<Parameter> routed, SessionSettings given, int world_size);
 
   // By rank. With `measures`, some steps are measured.
   [[nodiscard]] std::vector<RankCost> costs(at::ScalarType weight_type, bool measures) const;
@@ -70,6 +69,7 @@ struct SessionPlan {
   // Whether the update's transfers go on beside its arithmetic. Between the CPU ranks of one host,
   // they are copies that would only take turns with it.
   [[nodiscard]] bool overlaps_update() const;
+  [[nodiscard]] OptimizerStep::Options step_options() const;
 
   SessionSettings settings;
   std::vector<Parameter> parameters;

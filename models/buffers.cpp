@@ -29,11 +29,11 @@ Buffers::Buffers(const std::vector<std::pair<std::string, at::Tensor>>& initial,
   }
 }
 
-void Buffers::end_step(std::span<const PassResult> own, std::int64_t first_micro_batch,
+void Buffers::end_step(std::span<const PassResult> own_results, std::int64_t first_micro_batch,
                        int micro_batches, Communicator& comm) {
   if (values_.empty()) return;
   std::string message;
-  for (const PassResult& pass : own) {
+  for (const PassResult& pass : own_results) {
     for (const auto& [buffer, left] : pass.buffers) {
       const Change change{pass.index - first_micro_batch, buffer};
       message.append(reinterpret_cast<const char*>(&change), sizeof change);

@@ -14,8 +14,8 @@ class Buffers {
 
   // Collective. Each becomes the mean, in their order, of what a step's micro-batches left in it.
   // One that holds no real numbers takes the first micro-batch's value.
-  void end_step(std::span<const PassResult> own, std::int64_t first_micro_batch, int micro_batches,
-                Communicator& comm);
+  void end_step(std::span<const PassResult> own_results, std::int64_t first_micro_batch,
+                int micro_batches, Communicator& comm);
 
   // A safetensors file, or nothing if there are no buffers.
   [[nodiscard]] std::string save() const;

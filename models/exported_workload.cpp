@@ -4,6 +4,7 @@
 
 #include "core/base/fail.h"
 #include "core/base/stopwatch.h"
+#include "core/optim/checks.h"
 #include "models/data/json_input.h"
 #include "models/data/tensor_dataset.h"
 #include "models/workloads.h"
@@ -14,7 +15,7 @@ namespace {
 
 using Json = nlohmann::json;
 
-constexpr int kExportFormatVersion = 2;
+constexpr int kExportFormatVersion = 3;
 
 // One compiled function of the parameters and a batch. A plan never loads it.
 class Program {
@@ -82,13 +83,19 @@ void check_compatible(const Json& about, const ExportedSpec& spec) {
   require("cpu_capability", at::get_cpu_capability());
 }
 
-ParameterSpec spec_of(const Json& parameter, bool use_roles) {
+// Formats 1 and 2 have only the first five keys.
+ParameterSpec spec_of(const Json& parameter) {
+  using Numbers = std::vector<std::int64_t>;
+  const auto numbers = [&](const char* key) { return parameter.value(key, Numbers()); };
   return {.name = parameter.at("name"),
           .shape = parameter.at("shape"),
-          .role = use_roles ? parse_word<Role>(parameter.at("role").get<std::string>())
-                            : Role::kUndeclared,
+          .role = parse_word<Role>(parameter.at("role").get<std::string>()),
           .aliases = parameter.at("aliases"),
-          .frozen = parameter.at("frozen")};
+          .blocks = numbers("blocks"),
+          .frozen = parameter.at("frozen"),
+          .axes = {numbers("stack"), numbers("outputs"), numbers("inputs")},
+          .is_interleaved = parameter.value("is_interleaved", false),
+          .is_inferred = parameter.value("is_inferred", true)};
 }
 
 // A job with one task may give its files without naming it.
@@ -112,23 +119,25 @@ class ExportedWorkload final : public Workload {
     const Json about = read_json_input("model.from", folder_ / "muond.json");
     check_compatible(about, spec);
     for (const Json& parameter : about.at("parameters")) {
-      const ParameterSpec& own = parameters_.emplace_back(spec_of(parameter, spec.uses_roles));
-      const auto stored = weights_.entries().find(own.name);
-      if (stored == weights_.entries().end() || stored->second.shape != own.shape) {
-        refuse_key("model.from", "weights.safetensors has no {} of shape {}", own.name,
-                   shape_text(own.shape));
+      const ParameterSpec& described = parameters_.emplace_back(spec_of(parameter));
+      const auto stored = weights_.entries().find(described.name);
+      if (stored == weights_.entries().end() || stored->second.shape != described.shape) {
+        refuse_key("model.from", "weights.safetensors has no {} of shape {}", described.name,
+                   shape_text(described.shape));
       }
     }
+    check_specs(parameters_);
     for (const TaskSpec& task : spec.tasks) {
-      const Json& own = find_task(task, about.at("tasks"));
+      const Json& exported = find_task(task, about.at("tasks"));
       std::vector<TensorDataset::Input> inputs;
-      for (const Json& input : own.at("inputs"))
+      for (const Json& input : exported.at("inputs"))
         inputs.push_back({input.at("name"), input.at("dtype"), input.at("shape")});
       const auto program = [&](const char* key) {
-        return Program(folder_ / own.at(key).get<std::string>(), spec.device);
+        return Program(folder_ / exported.at(key).get<std::string>(), spec.device);
       };
       tasks_.push_back({task, TensorDataset(task, batching_, inputs), program("training"),
-                        own.at("gradients"), program("validation"), own.value("counts", false)});
+                        exported.at("gradients"), program("validation"),
+                        exported.value("counts", false)});
     }
     code_digest_ = about.at("code_digest");
     if (about.contains("buffers"))
@@ -218,7 +227,7 @@ class ExportedWorkload final : public Workload {
     if (task->counts) return {loss, share * outputs.back().item<double>()};
     // The counts add up to 1, so the result is the weighted sum of the tasks' mean losses.
     const auto validated = std::ranges::count_if(
-        tasks_, [](const Task& own) { return own.data.validation_batches() > 0; });
+        tasks_, [](const Task& other) { return other.data.validation_batches() > 0; });
     return {loss, share / static_cast<double>(validated)};
   }
 

@@ -36,8 +36,8 @@ class LaneRunner::Walk final : public Pass {
         stages_(static_cast<int>(runner.stages_.size())),
         end_(trains ? 2 * stages_ : stages_),
         handed_(hands_over ? 0 : runner.buckets_.size()),
-        is_finished_(runner.weights_.size()) {
-    weights = runner.weights_;
+        is_finished_(runner.weights_.of_model().size()) {
+    weights = runner.weights_.of_model();
   }
 
   void forward(int stage) override { go_to(stage); }
@@ -71,12 +71,15 @@ class LaneRunner::Walk final : public Pass {
       const int next = std::min(end_ - 1, place_ + (place_ == stages_ - 1 ? 2 : 1));
       runner_.session_.hold_weights(runner_.stages_[stage_at(place_)],
                                     runner_.stages_[stage_at(next)]);
+      runner_.weights_.show(runner_.stages_[stage_at(place_)]);
     }
   }
 
   // Until this many buckets have gone.
   void hand_over(std::size_t buckets) {
     for (; handed_ < buckets; ++handed_) {
+      for (const int index : runner_.buckets_[handed_])
+        runner_.weights_.reorder_gradient(index, sums[index]);
       runner_.session_.give_round(sums, runner_.buckets_[handed_]);
       for (const int index : runner_.buckets_[handed_]) sums[index].reset();
     }
@@ -90,9 +93,8 @@ class LaneRunner::Walk final : public Pass {
   std::vector<bool> is_finished_;
 };
 
-LaneRunner::LaneRunner(int micro_batches, const Workload& workload,
-                       std::span<const at::Tensor> weights, Session& session,
-                       const Communicator& comm)
+LaneRunner::LaneRunner(int micro_batches, const Workload& workload, ModelWeights& weights,
+                       Session& session, const Communicator& comm)
     : workload_(workload),
       weights_(weights),
       session_(session),
@@ -105,21 +107,24 @@ LaneRunner::LaneRunner(int micro_batches, const Workload& workload,
 LaneRunner::Bytes LaneRunner::bytes(const Workload& workload, const SessionPlan& plan,
                                     int micro_batches, at::ScalarType weight_type, bool measures) {
   const std::vector<Parameter>& parameters = plan.parameters;
-  const auto elements = [&](const Parameter& p) { return p.rows * p.cols; };
+  // The model reads a reordered weight from a copy.
+  const auto elements = [&](const Parameter& p) {
+    return p.rows * p.cols * (p.order.moves_elements() ? 2 : 1);
+  };
   const auto trained = [&](const Parameter& p) {
-    return p.route == Route::kFrozen ? 0 : elements(p);
+    return p.route == Route::kFrozen ? 0 : p.rows * p.cols;
   };
   std::int64_t weights = 0;
   std::int64_t gradients = 0;
   std::int64_t stage_gradients = 0;
   for (std::int64_t before = 0; const std::vector<int>& stage : workload.stages()) {
-    std::int64_t own = 0;
+    std::int64_t own_weights = 0;
     std::int64_t own_trained = 0;
     for (const int index : stage) {
-      own += elements(parameters[index]);
+      own_weights += elements(parameters[index]);
       own_trained += trained(parameters[index]);
     }
-    weights = std::max(weights, std::exchange(before, own) + own);
+    weights = std::max(weights, std::exchange(before, own_weights) + own_weights);
     stage_gradients = std::max(stage_gradients, own_trained);
   }
   const bool sharded = plan.settings.memory.has_sharded_weights();
@@ -142,7 +147,7 @@ LaneRunner::Bytes LaneRunner::bytes(const Workload& workload, const SessionPlan&
 std::vector<PassResult> LaneRunner::train(std::int64_t first_micro_batch, const StepState& step) {
   std::vector<PassResult> results;
   for (int round = 0; round < schedule_.rounds(); ++round) {
-    std::vector<at::Tensor> sums(weights_.size());
+    std::vector<at::Tensor> sums(weights_.of_model().size());
     // A rank without a lane still walks once, for the others' sake.
     const std::optional<int> lane = schedule_.lane_of(comm_.rank(), round);
     const int end = lane ? micro_batches_ : 1;
@@ -157,6 +162,8 @@ std::vector<PassResult> LaneRunner::train(std::int64_t first_micro_batch, const 
     }
   }
   session_.hold_weights({}, {});
+  weights_.show({});
+  weights_.outdate();
   session_.finish_rounds();
   return results;
 }
@@ -185,6 +192,8 @@ PassResult LaneRunner::go_forward(PassResult (Workload::*run)(Pass&) const, std:
   results.index = index;
   walk.finish();
   session_.hold_weights({}, {});
+  weights_.show({});
+  weights_.outdate();
   return results;
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/session.h"
-#include "models/workload.h"
+#include "models/model_weights.h"
 
 namespace muond {
 
@@ -17,8 +17,8 @@ struct Lanes {
 class LaneRunner {
  public:
   // All arguments outlive it. The session has the lanes' count and the workload's stages.
-  LaneRunner(int micro_batches, const Workload& workload, std::span<const at::Tensor> weights,
-             Session& session, const Communicator& comm);
+  LaneRunner(int micro_batches, const Workload& workload, ModelWeights& weights, Session& session,
+             const Communicator& comm);
 
   // What a rank holds of whole tensors at its peak: the weights, and the rest if it runs a lane.
   struct Bytes {
@@ -53,7 +53,7 @@ class LaneRunner {
                         const StepState& step);
 
   const Workload& workload_;
-  std::span<const at::Tensor> weights_;
+  ModelWeights& weights_;
   Session& session_;
   const Communicator& comm_;
   const LaneSchedule& schedule_;

@@ -21,7 +21,7 @@ OutgoingTensor master(const RowIndex& reader, const ParameterSpec& spec, std::st
   return {{std::move(name), spec.shape, type}, [&reader, &spec](const Take& take) {
             const std::int64_t elements = c10::multiply_integers(spec.shape);
             for (std::int64_t first = 0; first < elements; first += kChunkElements)
-              take(reader.read(kMasterKind, spec.name, first,
+              take(reader.read(kMaster.name, spec.name, first,
                                std::min(kChunkElements, elements - first)));
           }};
 }
@@ -72,7 +72,7 @@ OutgoingTensors decoder_tensors(const RowIndex& reader, const DecoderLayout& lay
                                 at::ScalarType type) {
   const auto whole = [&reader, &layout](int index) {
     const ParameterSpec& spec = layout.parameters[index];
-    return reader.read(kMasterKind, spec.name, 0, c10::multiply_integers(spec.shape))
+    return reader.read(kMaster.name, spec.name, 0, c10::multiply_integers(spec.shape))
         .view(spec.shape);
   };
   OutgoingTensors tensors;

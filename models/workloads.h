@@ -29,8 +29,6 @@ struct ExportedSpec {
   std::string device;
   std::vector<TaskSpec> tasks;
   Batching batching;
-  // Without roles, parameters are routed by name and shape alone.
-  bool uses_roles = true;
 };
 
 // A PyTorch module, as `muond.export` compiled it.
@@ -58,12 +56,25 @@ struct PythonSpec {
 // The `base_digest` of a `transformers` model with LoRA on this folder.
 [[nodiscard]] std::string transformers_digest(const fs::path& folder);
 
+// The parameters of that model that checkpoints of formats 1 and 2 hold in Muon's order. There are
+// none outside a Python process.
+[[nodiscard]] std::vector<ParameterSpec> reordered_in_format_2(const std::string& job,
+                                                               const std::string& model_config);
+
+struct TransformersExport {
+  // The resolved job and the model's config.json, as JSON.
+  std::string job;
+  std::string model_config;
+  // As in ExportOptions.
+  std::string dtype;
+  std::int64_t max_shard_bytes = 0;
+  bool adapter = false;
+  // What the checkpoint lacks comes from the job's `model.from`.
+  bool reads_base = false;
+};
+
 // Turns the `model.safetensors` in `folder` into the files that `transformers` or `peft` loads.
-// With `reads_base`, what that file lacks comes from the job's `model.from`. `options` is an
-// ExportOptions, as JSON.
-void export_through_transformers(const std::string& job, const std::string& model_config,
-                                 const std::string& options, bool reads_base,
-                                 const fs::path& folder);
+void export_through_transformers(const TransformersExport& how, const fs::path& folder);
 
 // Recorded weights and gradients, as one lane.
 [[nodiscard]] std::unique_ptr<Workload> make_replay_workload(const fs::path& file);

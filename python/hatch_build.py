@@ -22,7 +22,7 @@ PROGRAMS = os.environ.get("MUOND_PROGRAMS")
 class AddFiles(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         protos = SOURCE.parent / "proto"
-        names = ["key", "job", "plan", "run", "coordinator"]
+        names = [path.stem for path in sorted(protos.glob("muond/v1/*.proto"))]
         includes = [f"-I{protos}", f"-I{resources.files('grpc_tools') / '_proto'}"]
         for outputs, files in ((["python", "pyi"], names), (["grpc_python"], ["coordinator"])):
             flags = [f"--{output}_out={SOURCE}" for output in outputs]
@@ -47,7 +47,10 @@ class AddMetadata(MetadataHookInterface):
         project["optional-dependencies"] = {
             "optax": ["optax>=0.2.9", "jax>=0.10"],
             "keras": ["keras>=3.16,<4"],
-            "tokenize": ["transformers>=5", "jinja2", "pyarrow", "numpy", "tqdm"],
+            "tokenize": [
+                "transformers>=5",
+                *("ijson", "jinja2", "numpy", "pyarrow", "tqdm", "xopen[zstd]>=2"),
+            ],
             "export": [torch, "safetensors"],
             "torch": [torch],
         }

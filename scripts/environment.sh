@@ -103,12 +103,15 @@ set_up() {
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
 }
 
-# After `set_up`: JAX and TensorFlow, which only the tests need.
+# After `set_up`: JAX, TensorFlow, timm and torchtitan, which only the tests need.
 set_up_frameworks() {
   local list=$root/scripts/framework-requirements.txt
   exec {lock}>"$cache/lock" && flock "$lock"
   once "$(dirname "$(command -v python)")/../.complete-frameworks" "$list" -- \
     python -m pip install --quiet --root-user-action ignore --requirement "$list"
+  list=$root/scripts/census-requirements.txt
+  once "$(dirname "$(command -v python)")/../.complete-census" "$list" -- \
+    python -m pip install --quiet --root-user-action ignore --no-deps --requirement "$list"
   exec {lock}>&-
 }
 

@@ -32,6 +32,7 @@ if conda_tool >/dev/null; then
 else
   say "there is no micromamba, mamba or conda to install Biome with: the JavaScript gets no check"
 fi
+lint-imports --no-cache >"$cache/imports.log" || die "$(<"$cache/imports.log")"
 mypy --python-executable "$python" --cache-dir "$cache/mypy"
 
 build all

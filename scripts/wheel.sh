@@ -30,7 +30,10 @@ python -c 'from importlib.metadata import version; print(version("torch").partit
 # The host's own: PyTorch with its OpenMP, CUDA and NCCL, and Open MPI.
 excluded=(--exclude={'libtorch*','libc10*','libgomp*','libcu*','libnccl*','libmpi*'})
 # auditwheel copies in the other libraries, so their licences go with them.
-ldd "$programs"/bin/{muond,muonctl} | awk '$3 ~ /^\// { sub(".*/", "*/", $3); print $3 }' | sort -u |
+{
+  ldd "$programs"/bin/{muond,muonctl} | awk '$3 ~ /^\// { sub(".*/", "*/", $3); print $3 }'
+  printf '%s\n' '*/libisal.so.2' /usr/include/utf8.h
+} | sort -u |
   xargs dpkg-query --search | cut -d : -f 1 | sort -u | grep -vxE 'libc6|libgcc-s1|libstdc\+\+6' |
   xargs -I {} cp /usr/share/doc/{}/copyright "$programs/licenses/{}.txt"
 

@@ -21,10 +21,10 @@ add_library(muond_job STATIC
   job/deepmd_blocks.cpp job/hugging_face_config.cpp job/model_folder.cpp job/resolve_decoder.cpp
   job/resolve_job.cpp job/resolve_optimizer.cpp job/resolve_python.cpp job/search_space.cpp
   job/written_job.cpp
-  schema/arguments.cpp schema/binder.cpp schema/key_reference.cpp schema/keys.cpp schema/origins.cpp schema/scalars.cpp
-  schema/yaml_tree.cpp)
+  schema/arguments.cpp schema/binder.cpp schema/key_reference.cpp schema/keys.cpp
+  schema/optimizer_tables.cpp schema/origins.cpp schema/scalars.cpp schema/yaml_tree.cpp)
 # yaml-cpp's target has a namespace from 0.8 on.
-target_link_libraries(muond_job PUBLIC muond_common PRIVATE absl::strings
+target_link_libraries(muond_job PUBLIC muond_common PRIVATE absl::strings nlohmann_json::nlohmann_json
   $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)
 target_precompile_headers(muond_job PRIVATE
   <filesystem> <fmt/ranges.h> <google/protobuf/descriptor.pb.h> <google/protobuf/struct.pb.h>)
@@ -37,12 +37,15 @@ add_library(muond_server STATIC
   launch/mpirun.cpp launch/process_session.cpp
   rpc/gate.cpp rpc/services.cpp
   runs/intake/admission.cpp runs/intake/intake.cpp runs/intake/intake_sweep.cpp runs/intake/preparer.cpp
-  runs/scheduling/scheduler.cpp runs/scheduling/supervisor.cpp runs/scheduling/supervisor_loop.cpp
+  runs/scheduling/cluster.cpp runs/scheduling/scheduler.cpp runs/scheduling/supervisor.cpp
+  runs/scheduling/slurm_cluster.cpp runs/scheduling/supervisor_loop.cpp
   runs/store/divergence.cpp runs/store/named_links.cpp runs/store/run_checkpoints.cpp
   runs/store/run_records.cpp runs/store/run_state.cpp runs/store/run_store.cpp
   runs/tools/backup.cpp runs/tools/export_files.cpp runs/tools/export_target.cpp
-  runs/tools/installation.cpp runs/tools/run_evaluation.cpp runs/tools/sweep_ranking.cpp
-  slurm/batch_job.cpp slurm/slurm_launcher.cpp slurm/slurm_queue.cpp slurm/slurm_request.cpp)
+  runs/tools/installation.cpp runs/tools/many_runs.cpp runs/tools/run_evaluation.cpp
+  runs/tools/sweep_ranking.cpp
+  slurm/batch_job.cpp slurm/slurm_launcher.cpp slurm/slurm_queue.cpp
+  slurm/slurm_request.cpp)
 set_source_files_properties(launch/mpirun.cpp PROPERTIES
   COMPILE_DEFINITIONS MUOND_MPIRUN="${MUOND_MPIRUN}")
 target_link_libraries(muond_server

@@ -9,6 +9,7 @@
 #include "core/base/error.h"
 #include "server/daemon.h"
 #include "server/schema/key_reference.h"
+#include "server/schema/optimizer_tables.h"
 #include "server/slurm/batch_job.h"
 
 namespace {
@@ -27,6 +28,8 @@ int run(int argc, char** argv) {
                  "Leave after this many seconds without a run or a request");
   bool keys = false;
   app.add_flag("--keys", keys, "Print every key of a job and of the config");
+  const CLI::Option* tables = app.add_flag("--optimizer-tables")->group("");
+  const CLI::Option* ranges = app.add_flag("--key-ranges")->group("");
   bool recover = false;
   app.add_flag("--recover", recover, "Rebuild the database from the run folders, and exit");
   std::pair<std::string, int> batch_job;
@@ -40,6 +43,10 @@ int run(int argc, char** argv) {
 
   if (keys) {
     std::cout << muond::key_reference();
+    return 0;
+  }
+  if (*tables || *ranges) {
+    std::cout << (*tables ? muond::optimizer_tables() : muond::key_ranges());
     return 0;
   }
   if (*in_batch_job) {
@@ -65,7 +72,7 @@ int main(int argc, char** argv) {
     return run(argc, argv);
   } catch (const std::exception& error) {
     std::cerr << "muond: " << error.what() << "\n";
-    const auto* own = dynamic_cast<const muond::Error*>(&error);
-    return own != nullptr && own->kind() == muond::ErrorKind::kInvalid ? 2 : 1;
+    const auto* known = dynamic_cast<const muond::Error*>(&error);
+    return known != nullptr && known->kind() == muond::ErrorKind::kInvalid ? 2 : 1;
   }
 }

@@ -9,8 +9,8 @@ add_custom_command(OUTPUT "${stamp}" DEPENDS ${muond_sources} ${commit_log} VERB
 add_library(muond_worker STATIC
   checkpoint/best_checkpoints.cpp
   checkpoint/checkpoint_reader.cpp checkpoint/checkpoint_writer.cpp checkpoint/export.cpp
-  checkpoint/export_config.cpp checkpoint/snapshot.cpp
-  job/job_inputs.cpp job/job_settings.cpp job/job_workload.cpp
+  checkpoint/export_config.cpp checkpoint/snapshot.cpp checkpoint/upgrade.cpp
+  job/job_inputs.cpp job/job_routes.cpp job/job_settings.cpp job/job_workload.cpp
   report/daemon_link.cpp report/event_file.cpp report/failures.cpp report/health_watch.cpp
   report/journal.cpp report/rate_notes.cpp report/side_files.cpp report/step_profile.cpp
   report/task_scalars.cpp
@@ -18,8 +18,10 @@ add_library(muond_worker STATIC
   train/peak_rate.cpp train/planner.cpp train/starting_point.cpp train/training_loop.cpp
   train/user_signals.cpp train/world.cpp "${stamp}")
 target_include_directories(muond_worker PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/stamp")
+find_library(ISAL_LIBRARY isal REQUIRED)
 target_link_libraries(muond_worker
-  PUBLIC muond_models muond_fingerprint muond_common PRIVATE muond_events nlohmann_json::nlohmann_json)
+  PUBLIC muond_models muond_fingerprint muond_common
+  PRIVATE muond_events nlohmann_json::nlohmann_json "${ISAL_LIBRARY}")
 target_precompile_headers(muond_worker PRIVATE
   <ATen/core/Tensor.h> <fmt/format.h> <filesystem> <google/protobuf/message.h>
   <google/protobuf/struct.pb.h>)

@@ -9,7 +9,7 @@
 
 #include "common/formats/checkpoint_folder.h"
 #include "common/formats/daemon_home.h"
-#include "common/formats/experiment.h"
+#include "common/formats/helper_folder.h"
 #include "common/formats/json.h"
 #include "common/process/nvidia_driver.h"
 #include "core/base/fail.h"
@@ -31,12 +31,7 @@ namespace {
 constexpr std::string_view kUsage = R"(muon-worker is started by muond; use muonctl to train.
   muon-worker train RUN_FOLDER ATTEMPT            one rank
   muon-worker run FOLDER                          the job in it, on one rank without a daemon
-  muon-worker plan JOB_JSON PLAN_OUT
-  muon-worker admit JOB_JSON PLAN_OUT INPUTS_IN_AND_OUT [CHECKPOINT]
-  muon-worker export CHECKPOINT FOLDER [OPTIONS_JSON]
-  muon-worker evaluate JOB_JSON CODE RESULT_OUT [CHECKPOINT master|ema]
-  muon-worker probe REPORT_OUT
-  muon-worker check DEVICE REPORT_OUT
+  muon-worker helper FOLDER                       answers the daemon's request in it
 )";
 
 constexpr int kExitInvalid = 2;
@@ -66,6 +61,7 @@ v1::KernelReport check(const std::string& name) {
   const c10::Device device = name == "cuda" ? c10::Device(at::kCUDA, 0) : at::kCPU;
   v1::Job job;
   job.mutable_resources()->set_threads_per_rank(1);
+  job.mutable_training()->set_deterministic(true);
   prepare_process(job, device);
   ops::SelfCheck found{device};
   for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
@@ -133,15 +129,33 @@ int train_in_foreground(const RunFolder& folder, const PythonProcess& python) {
   return EXIT_SUCCESS;
 }
 
-// A task's own modules are in, or go to, the folder of the job's file. Any placement.json is there
-// too.
-v1::Plan plan(const fs::path& job_file, const std::optional<fs::path>& fork_from,
-              v1::Inputs* inputs, const PythonProcess& python) {
-  const auto job = read_json_file<v1::Job>(job_file);
-  python.enter_for(job);
-  const fs::path hosts = job_file.parent_path() / "placement.json";
-  return plan_job(job, fs::exists(hosts) ? read_json_file<v1::Placement>(hosts) : v1::Placement(),
-                  RunFolder(job_file.parent_path()).code(), fork_from, inputs);
+v1::HelperReply answer(const v1::HelperRequest& request, const PythonProcess& python) {
+  v1::HelperReply reply;
+  if (request.has_plan()) {
+    python.enter_for(request.plan().job());
+    reply = plan_job(request.plan());
+  } else if (request.has_export_model()) {
+    const v1::HelperRequest::Export& work = request.export_model();
+    if (v1::Manifest saved = read_manifest(work.checkpoint()); !saved.model_config().empty()) {
+      saved.mutable_job()->mutable_model()->set_python(work.python());
+      python.enter_for(saved.job());
+    }
+    export_model(work.checkpoint(), work.folder(), work.options());
+  } else if (request.has_evaluate()) {
+    const v1::HelperRequest::Evaluate& work = request.evaluate();
+    python.enter_for(work.job());
+    const auto checkpoint =
+        work.checkpoint().empty() ? std::nullopt : std::optional<fs::path>(work.checkpoint());
+    *reply.mutable_evaluation() = evaluate_job(work.job(), work.code(), checkpoint, work.ema());
+  } else if (request.has_check_kernels()) {
+    *reply.mutable_kernels() = check(request.check_kernels());
+  } else if (request.has_probe()) {
+    *reply.mutable_host() = probe();
+  } else {
+    fail(ErrorKind::kRefused,
+         "this muon-worker does not know the request; is it older than muond?");
+  }
+  return reply;
 }
 
 int run_command(const std::vector<std::string>& words, bool is_in_python) {
@@ -151,28 +165,9 @@ int run_command(const std::vector<std::string>& words, bool is_in_python) {
   };
   if (is("train", 2)) return train(RunFolder(words[1]), std::stoi(words[2]), python);
   if (is("run", 1)) return train_in_foreground(RunFolder(words[1]), python);
-  if (is("plan", 2)) {
-    replace_file(words[2], plan(words[1], {}, nullptr, python).SerializeAsString());
-  } else if (is("admit", 3) || is("admit", 4)) {
-    const auto fork_from = words.size() > 4 ? std::optional<fs::path>(words[4]) : std::nullopt;
-    v1::Inputs inputs = read_inputs(words[3]);
-    replace_file(words[2], plan(words[1], fork_from, &inputs, python).SerializeAsString());
-    write_inputs(words[3], inputs);
-  } else if (is("export", 2) || is("export", 3)) {
-    if (const v1::Manifest saved = read_manifest(words[1]); !saved.model_config().empty())
-      python.enter_for(saved.job());
-    export_model(
-        words[1], words[2],
-        words.size() > 3 ? read_json_file<v1::ExportOptions>(words[3]) : v1::ExportOptions());
-  } else if (is("evaluate", 3) || is("evaluate", 5)) {
-    const auto job = read_json_file<v1::Job>(words[1]);
-    python.enter_for(job);
-    const auto checkpoint = words.size() > 4 ? std::optional<fs::path>(words[4]) : std::nullopt;
-    replace_file(words[3], to_json(evaluate_job(job, words[2], checkpoint, words.back() == "ema")));
-  } else if (is("probe", 1)) {
-    replace_file(words[1], to_json(probe()));
-  } else if (is("check", 2)) {
-    replace_file(words[2], to_json(check(words[1])));
+  if (is("helper", 1)) {
+    const HelperFolder folder(words[1]);
+    folder.write(answer(folder.request(), python));
   } else if (is("--version", 0)) {
     std::cout << "muon-worker " MUOND_VERSION "\n" << std::flush;
   } else {

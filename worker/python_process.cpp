@@ -7,6 +7,7 @@
 #include <csignal>
 
 #include "common/formats/model_kind.h"
+#include "common/process/python_command.h"
 #include "common/process/spawn.h"
 #include "core/base/fail.h"
 #include "core/base/file.h"
@@ -14,20 +15,6 @@
 #include "worker/train/user_signals.h"
 
 namespace muond {
-namespace {
-
-// It first takes the working folder off the path, where it could hide a package.
-constexpr const char* kStart = R"(import json, sys
-sys.path[:] = [folder for folder in sys.path if folder]
-try:
-    from muond._worker import main
-except ImportError as error:
-    message = f"{sys.executable} cannot import {error.name}: {error}; install it there, or name another interpreter in model.python"
-    sys.exit("muond failure: " + json.dumps({"message": message, "cause": "INVALID", "key": "model.python"}))
-main(*sys.argv[1:])
-)";
-
-}  // namespace
 
 void PythonProcess::enter_for(const v1::Job& job) const {
   if (is_this_one_ || !kind_of(job.model()).runs_in_python) return;
@@ -36,9 +23,10 @@ void PythonProcess::enter_for(const v1::Job& job) const {
     refuse_key("model.python", "{} is no program on this host; give the interpreter's whole path",
                python);
   Dl_info library{};
-  ::dladdr(kStart, &library);
-  Command command{
-      {python, "-u", "-c", kStart, fs::absolute(library.dli_fname), MUOND_VERSION, TORCH_VERSION}};
+  ::dladdr(reinterpret_cast<const void*>(&PythonProcess::take_over_signals), &library);
+  Command command{python_command(python, "model.python", "muond._worker")};
+  command.arguments.insert(command.arguments.end(),
+                           {fs::absolute(library.dli_fname), MUOND_VERSION, TORCH_VERSION});
   command.arguments.insert(command.arguments.end(), command_.begin(), command_.end());
   // The order of a set of strings must be the same on every rank, and after every restart.
   command.environment["PYTHONHASHSEED"] = "0";

@@ -6,6 +6,7 @@
 #include <charconv>
 
 #include "common/formats/json.h"
+#include "common/formats/upgrade.h"
 #include "core/base/fail.h"
 #include "core/base/hash.h"
 
@@ -73,8 +74,7 @@ v1::Checkpoint describe_checkpoint(const fs::path& checkpoints, const v1::Manife
 }
 
 void write_manifest(const fs::path& checkpoint, v1::Manifest manifest, FileSystem& system) {
-  const bool is_plain = manifest.base_digest().empty() && !manifest.job().training().has_ema();
-  manifest.set_format_version(is_plain ? 1 : kCheckpointFormatVersion);
+  manifest.set_format_version(kCheckpointFormatVersion);
   manifest.set_checksum(std::string(kBlankChecksum));
   std::string text = to_json(manifest, 1) + "\n";
   text.replace(text.find(kBlankChecksum), kBlankChecksum.size(), Hasher().add(text).hex());
@@ -98,6 +98,7 @@ v1::Manifest read_manifest(const fs::path& checkpoint) {
   if (Hasher().add(text).hex() != manifest.checksum()) {
     fail(ErrorKind::kDamaged, "{} does not match its checksum", path.string());
   }
+  upgrade(manifest);
   return manifest;
 }
 

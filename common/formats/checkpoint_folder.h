@@ -11,8 +11,7 @@
 // that cannot be read just now gives kUnreachable, never kDamaged.
 namespace muond {
 
-// The newest. A checkpoint has 2 only if it needs a base or holds an average, and otherwise 1.
-inline constexpr int kCheckpointFormatVersion = 2;
+inline constexpr int kCheckpointFormatVersion = 3;
 
 [[nodiscard]] fs::path checkpoint_path(const fs::path& checkpoints, std::int64_t step);
 

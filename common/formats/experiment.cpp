@@ -29,8 +29,6 @@ v1::Job experiment_of(v1::Job job) {
   job.mutable_data()->clear_workers();
   job.mutable_model()->clear_python();
   job.mutable_data()->clear_python();
-  // A job from before this key is deterministic.
-  if (!job.training().has_deterministic()) job.mutable_training()->set_deterministic(true);
   // Files may move. Their digest tells whether they are the same.
   job.mutable_model()->clear_from();
   job.mutable_model()->clear_hub_name();
@@ -38,6 +36,7 @@ v1::Job experiment_of(v1::Job job) {
   job.mutable_data()->clear_tokenizer();
   job.mutable_data()->clear_chat_template();
   job.mutable_data()->clear_tokenized();
+  job.mutable_data()->clear_reads_dataset_notes();
   job.mutable_data()->clear_train();
   job.mutable_data()->clear_validation();
   for (v1::Source& source : *job.mutable_data()->mutable_mixture()) {
@@ -53,6 +52,12 @@ v1::Job experiment_of(v1::Job job) {
 
 }  // namespace
 
+void set_peak_rates(v1::Run& run) {
+  const v1::Training& training = run.job().training();
+  if (training.has_muon()) run.set_peak_lr_muon(training.muon().lr());
+  if (training.has_adamw()) run.set_peak_lr_adamw(training.adamw().lr() / adamw_divisor(training));
+}
+
 bool same_experiment(const v1::Job& a, const v1::Job& b) {
   return MessageDifferencer::Equals(experiment_of(a), experiment_of(b));
 }
@@ -60,7 +65,9 @@ bool same_experiment(const v1::Job& a, const v1::Job& b) {
 bool continues_experiment(const v1::Job& earlier, const v1::Job& later) {
   MessageDifferencer differencer;
   differencer.set_scope(MessageDifferencer::PARTIAL);
-  return differencer.Compare(experiment_of(earlier), experiment_of(later));
+  // A partial comparison would pass over rules that only the later job has.
+  return earlier.training().routes_size() == later.training().routes_size() &&
+         differencer.Compare(experiment_of(earlier), experiment_of(later));
 }
 
 std::vector<std::string> changed_model_keys(const v1::Model& a, const v1::Model& b) {

@@ -13,17 +13,13 @@ namespace muond {
 // A run fails after this many steps whose gradients were not finite.
 inline constexpr int kMostSkipsInARow = 10;
 
-// How the last warning of a run starts, if it finished with a loss that had grown.
-inline constexpr std::string_view kDiverged = "diverged";
-
-[[nodiscard]] inline bool is_warned_of_divergence(const v1::Run& run) {
-  return !run.warnings().empty() && run.warnings().rbegin()->starts_with(kDiverged);
-}
-
 // What AdamW's scheduled rate is divided by.
 [[nodiscard]] inline double adamw_divisor(const v1::Training& training) {
   return training.muon().lr_adjust() > 0 ? training.muon().lr_adjust() : 1;
 }
+
+// From the run's job.
+void set_peak_rates(v1::Run& run);
 
 // Whether two jobs are one experiment, given that their files hold the same data.
 [[nodiscard]] bool same_experiment(const v1::Job& a, const v1::Job& b);

@@ -1,7 +1,8 @@
 #include "common/formats/keys.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
+#include "core/optim/record.h"
 #include "core/optim/words.h"
 #include "models/families/family.h"
 #include "muond/presets.h"
@@ -14,46 +15,41 @@ using Block = google::protobuf::Descriptor;
 using Field = google::protobuf::FieldDescriptor;
 using Values = std::map<std::string, std::string>;
 
+// As YAML.
 template <typename Value>
-std::string text(Value value) {
-  return fmt::format("{}", value);
+std::string text(const Value& value) {
+  if constexpr (std::is_same_v<Value, std::vector<double>>) {
+    return fmt::format("[{}]", fmt::join(value, ", "));
+  } else {
+    return fmt::format("{}", value);
+  }
 }
 
-Values muon_values(const Preset& own) {
-  const MuonSettings& muon = own.settings.muon;
-  Values values{{"lr", text(own.lr_muon)},
-                {"weight_decay", text(muon.weight_decay)},
-                {"momentum", text(muon.momentum)},
-                {"nesterov", text(muon.nesterov)},
-                {"dampening", text(muon.dampening)},
-                {"adjust_lr_fn", word_of(muon.scale_rule)},
-                {"lr_adjust_coeff", text(muon.rms_coefficient)},
-                {"ns_coefficients", word_of(muon.ns_schedule)},
-                {"ns_precision", word_of(muon.ns_precision)},
-                {"eps", text(muon.eps)},
-                {"enable_gram", text(muon.enable_gram)},
-                {"magma", text(muon.magma)},
-                {"cautious_weight_decay", text(own.settings.cautious_weight_decay)}};
-  if (own.routing.muon_mode) values["muon_mode"] = word_of(*own.routing.muon_mode);
+// The preset's values for the keys of one block, such as "muon.".
+Values values_of(const Preset& defaults, std::string_view block) {
+  Record record = record_of(defaults.settings, defaults.routing);
+  record["muon.lr"] = defaults.lr_muon;
+  record["adamw.lr"] = defaults.lr_adamw;
+  record.erase("muon.preset");
+  // Its default follows the coefficients.
+  record.erase("muon.ns_steps");
+  Values values;
+  for (const auto& [key, setting] : record) {
+    if (!key.starts_with(block)) continue;
+    values[key.substr(block.size())] =
+        std::visit([](const auto& value) { return text(value); }, setting);
+  }
   return values;
-}
-
-Values adamw_values(const Preset& own) {
-  const AdamSettings& adam = own.settings.adam;
-  return {{"lr", text(own.lr_adamw)},
-          {"betas", fmt::format("[{}, {}]", adam.beta1, adam.beta2)},
-          {"eps", text(adam.eps)},
-          {"weight_decay", text(adam.weight_decay)}};
 }
 
 class Keys {
  public:
   Keys() {
     for (const std::string_view name : kWords<Dialect>) {
-      const Preset own = preset(parse_word<Dialect>(name));
-      const std::string owner(own.settings.dialect == Dialect::kTorch ? "" : name);
-      add_defaults(*v1::Muon::descriptor(), owner, muon_values(own));
-      add_defaults(*v1::AdamW::descriptor(), owner, adamw_values(own));
+      const Preset defaults = preset(parse_word<Dialect>(name));
+      const std::string owner(name == kWords<Dialect>.front() ? "" : name);
+      add_defaults(*v1::Muon::descriptor(), owner, values_of(defaults, "muon."));
+      add_defaults(*v1::AdamW::descriptor(), owner, values_of(defaults, "adamw."));
     }
     add_defaults(*v1::Schedule::descriptor(), "",
                  {{"decay_steps", text(LrSchedule().decay_steps)},

@@ -98,13 +98,14 @@ void walk(const File& file, std::int64_t step, const std::function<bool(const Li
     if (lines.empty()) return;
     later.clear();
     for (auto next = lines.begin() + 1; next != lines.end() && later.size() < kWitnesses; ++next) {
-      if (const std::int64_t own = next->step.value_or(-1); own >= previous) later.push_back(own);
+      if (const std::int64_t its_step = next->step.value_or(-1); its_step >= previous)
+        later.push_back(its_step);
     }
     std::ranges::sort(later);
     Line& line = lines.front();
-    const std::int64_t own = line.step.value_or(-1);
-    line.is_good = own >= previous && (later.empty() || own <= later[later.size() / 2]);
-    if (line.is_good) previous = own;
+    const std::int64_t its_step = line.step.value_or(-1);
+    line.is_good = its_step >= previous && (later.empty() || its_step <= later[later.size() / 2]);
+    if (line.is_good) previous = its_step;
     if (!visit(line)) return;
   }
 }
@@ -135,8 +136,9 @@ JournalPlace place_after(const File& file, std::int64_t step) {
   JournalPlace place;
   walk(file, step, [&](const Line& line) {
     // It goes on to the end, so that no damage can hide rows that must stay.
-    const std::int64_t own = line.step.value_or(INT64_MAX);
-    if (line.step && own <= step && (line.is_good || own > place.step)) place = {line.end, own};
+    const std::int64_t its_step = line.step.value_or(INT64_MAX);
+    if (line.step && its_step <= step && (line.is_good || its_step > place.step))
+      place = {line.end, its_step};
     return true;
   });
   return place;

@@ -73,11 +73,11 @@ void MetricsWriter::write_again() {
 // An editor or rsync puts another file at the path, which then lacks the rows written since.
 void MetricsWriter::follow_replacement() {
   const File now(path_, O_RDWR | O_CREAT);
-  struct stat own{};
+  struct stat opened{};
   struct stat other{};
-  if (::fstat(file_->descriptor(), &own) != 0 || ::fstat(now.descriptor(), &other) != 0)
+  if (::fstat(file_->descriptor(), &opened) != 0 || ::fstat(now.descriptor(), &other) != 0)
     fail_system("measure", path_);
-  if (own.st_ino == other.st_ino) return;
+  if (opened.st_ino == other.st_ino) return;
   const JournalPlace end = place_after(now, INT64_MAX);
   const std::int64_t start = place_after(*file_, end.step).offset;
   unsynced_ = file_->read_at(start, file_->size() - start);

@@ -119,9 +119,9 @@ void SeriesWriter::follow(std::int64_t step) {
 
 void SeriesWriter::append(const v1::StepMetrics& row) {
   for (const auto& [name, value] : row.scalars()) {
-    ScalarRow own{row.step(), static_cast<float>(value)};
-    name.copy(own.name.data(), own.name.size() - 1);
-    write(scalars_ ? *scalars_ : scalars_.emplace(folder_.scalar_series(), kFlags), own);
+    ScalarRow scalar{row.step(), static_cast<float>(value)};
+    name.copy(scalar.name.data(), scalar.name.size() - 1);
+    write(scalars_ ? *scalars_ : scalars_.emplace(folder_.scalar_series(), kFlags), scalar);
   }
   Row packed{row.step()};
   packed.values.fill(NAN);
@@ -152,7 +152,8 @@ std::map<std::string, std::vector<Point>> read_series(const RunFolder& folder,
     if (first == 0) first = row.step;
     const double taken = row.values[kStepMs] / 1000;
     if (std::isfinite(taken)) seconds += taken;
-    if (const double own = taken * row.values[kRate]; std::isfinite(own)) tokens += std::round(own);
+    if (const double added = taken * row.values[kRate]; std::isfinite(added))
+      tokens += std::round(added);
     all_seconds.add((row.step - first) / steps_each, {row.step, seconds});
     all_tokens.add((row.step - first) / steps_each, {row.step, tokens});
     for (std::size_t column = 0; column < kColumns.size(); ++column)

@@ -15,9 +15,9 @@ void SetAside::clear_up_to(std::int64_t step) const {
   if (!fs::exists(folder_)) return;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder_)) {
     const std::string name = entry.path().filename();
-    std::int64_t own = INT64_MAX;
-    std::from_chars(name.data(), name.data() + name.size(), own);
-    if (own <= step) fs::remove_all(entry);
+    std::int64_t its_step = INT64_MAX;
+    std::from_chars(name.data(), name.data() + name.size(), its_step);
+    if (its_step <= step) fs::remove_all(entry);
   }
   if (fs::is_empty(folder_)) fs::remove(folder_);
 }

@@ -1,25 +1,23 @@
 #include "common/formats/text_file.h"
 
+#include <utf8.h>
+
 #include <algorithm>
 #include <fstream>
-#include <nlohmann/json.hpp>
 
 #include "core/base/fail.h"
 
 namespace muond {
 
-std::string as_utf8(std::string_view text) {
-  using nlohmann::json;
-  return json::parse(json(text).dump(-1, ' ', false, json::error_handler_t::replace));
-}
+std::string as_utf8(std::string_view text) { return utf8::replace_invalid(text); }
 
 void check_settings_text(std::string_view text, std::string_view source) {
   if (text.size() > kMostSettingsBytes) {
     fail(ErrorKind::kInvalid, "{} is larger than the limit of {} MiB; is it the right file?",
          source, kMostSettingsBytes >> 20);
   }
-  const std::string clean = as_utf8(text);
-  const auto* bad = std::min(std::ranges::mismatch(text, clean).in1, std::ranges::find(text, '\0'));
+  const auto* bad =
+      std::min(utf8::find_invalid(text.begin(), text.end()), std::ranges::find(text, '\0'));
   if (bad != text.end()) {
     fail(ErrorKind::kInvalid, "{}:{}: this is not UTF-8 text; save the file as UTF-8", source,
          1 + std::count(text.begin(), bad, '\n'));

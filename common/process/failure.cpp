@@ -8,7 +8,7 @@
 namespace muond {
 namespace {
 
-// python/wheel/start_worker.py prints it too.
+// python/muond/_failure.py prints it too.
 constexpr std::string_view kLineStart = "muond failure: ";
 
 static_assert(v1::Failure::Cause_MAX == static_cast<int>(ErrorKind::kAbsent) + 1);
@@ -30,9 +30,11 @@ v1::Failure failure_of(const Error& error) {
   return result;
 }
 
-void print_failure(const v1::Failure& failure) {
-  std::cerr << std::string(kLineStart) + to_json(failure) + "\n";
+std::string failure_line(const v1::Failure& failure) {
+  return std::string(kLineStart) + to_json(failure);
 }
+
+void print_failure(const v1::Failure& failure) { std::cerr << failure_line(failure) + "\n"; }
 
 std::vector<v1::Failure> failures_in(std::string_view output) {
   std::vector<v1::Failure> failures;

@@ -17,6 +17,8 @@ namespace muond {
 // Only kTransient and kUnreachable are worth a retry.
 [[nodiscard]] v1::Failure failure_of(const Error& error);
 
+[[nodiscard]] std::string failure_line(const v1::Failure& failure);
+
 // To standard error, in one write.
 void print_failure(const v1::Failure& failure);
 

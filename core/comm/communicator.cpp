@@ -40,15 +40,15 @@ std::vector<std::string> all_gather(Communicator& comm, const std::string& text)
 std::vector<std::string> agree(Communicator& comm, const std::function<std::string()>& work) {
   // The first byte tells a result from each kind of error.
   constexpr char kSuccess = '+';
-  std::string own;
+  std::string own_text;
   try {
-    own = kSuccess + work();
+    own_text = kSuccess + work();
   } catch (const Error& error) {
-    own = static_cast<char>(error.kind()) + std::string(error.what());
+    own_text = static_cast<char>(error.kind()) + std::string(error.what());
   } catch (const std::filesystem::filesystem_error& error) {
-    own = static_cast<char>(Error(error).kind()) + std::string(error.what());
+    own_text = static_cast<char>(Error(error).kind()) + std::string(error.what());
   }
-  std::vector<std::string> results = all_gather(comm, own);
+  std::vector<std::string> results = all_gather(comm, own_text);
   for (std::string& result : results) {
     if (result.front() != kSuccess)
       throw Error(static_cast<ErrorKind>(result.front()), result.substr(1));

@@ -133,10 +133,10 @@ class MpiCommunicator final : public Communicator {
   at::Tensor sum(const at::Tensor& values) override {
     const std::scoped_lock lock(mutex_);
     at::Tensor total = values.clone(at::MemoryFormat::Contiguous);
-    Requests& own = exchanges_[++last_number_];
+    Requests& pending = exchanges_[++last_number_];
     for_each_chunk(total, kChunkBytes, [&](char* bytes, int count) {
       check(MPI_Iallreduce(MPI_IN_PLACE, bytes, count / static_cast<int>(sizeof(std::int64_t)),
-                           MPI_INT64_T, MPI_SUM, world_, own.add(kEveryRank)));
+                           MPI_INT64_T, MPI_SUM, world_, pending.add(kEveryRank)));
     });
     wait(last_number_);
     return total;
@@ -144,17 +144,18 @@ class MpiCommunicator final : public Communicator {
 
  private:
   std::int64_t post(std::span<const Transfer> sends, std::span<const Transfer> receives) {
-    Requests& own = exchanges_[++last_number_];
+    Requests& pending = exchanges_[++last_number_];
     for (const Transfer& receive : receives) {
-      own.kept.push_back(receive.data.storage());
+      pending.kept.push_back(receive.data.storage());
       for_each_chunk(receive.data, chunk_bytes_[receive.peer], [&](char* bytes, int count) {
-        check(MPI_Irecv(bytes, count, MPI_BYTE, receive.peer, 0, world_, own.add(receive.peer)));
+        check(
+            MPI_Irecv(bytes, count, MPI_BYTE, receive.peer, 0, world_, pending.add(receive.peer)));
       });
     }
     for (const Transfer& send : sends) {
-      own.kept.push_back(send.data.storage());
+      pending.kept.push_back(send.data.storage());
       for_each_chunk(send.data, chunk_bytes_[send.peer], [&](const char* bytes, int count) {
-        check(MPI_Isend(bytes, count, MPI_BYTE, send.peer, 0, world_, own.add(send.peer)));
+        check(MPI_Isend(bytes, count, MPI_BYTE, send.peer, 0, world_, pending.add(send.peer)));
       });
     }
     return last_number_;
@@ -167,14 +168,14 @@ class MpiCommunicator final : public Communicator {
     if (failure_) std::rethrow_exception(failure_);
     const auto found = exchanges_.find(number);
     if (found == exchanges_.end()) return;
-    Requests& own = found->second;
+    Requests& pending = found->second;
     auto last_progress = Clock::now();
-    for (int count = own.test(); count != MPI_UNDEFINED; count = own.test()) {
+    for (int count = pending.test(); count != MPI_UNDEFINED; count = pending.test()) {
       const auto now = Clock::now();
       if (count > 0) {
         last_progress = now;
       } else if (now - last_progress > timeout_) {
-        failure_ = std::make_exception_ptr(Error(ErrorKind::kTransient, describe_wait(own)));
+        failure_ = std::make_exception_ptr(Error(ErrorKind::kTransient, describe_wait(pending)));
         std::rethrow_exception(failure_);
       } else if (now - last_progress > 20ms) {
         std::this_thread::sleep_for(50us);
@@ -207,9 +208,10 @@ class MpiCommunicator final : public Communicator {
     }
   }
 
-  [[nodiscard]] std::string describe_wait(const Requests& own) const {
-    const auto open = std::ranges::find_if(own.open, [](auto r) { return r != MPI_REQUEST_NULL; });
-    const int peer = own.peers[open - own.open.begin()];
+  [[nodiscard]] std::string describe_wait(const Requests& pending) const {
+    const auto open =
+        std::ranges::find_if(pending.open, [](auto r) { return r != MPI_REQUEST_NULL; });
+    const int peer = pending.peers[open - pending.open.begin()];
     return c10::str("waited ", timeout_.count(), " s for ",
                     peer == kEveryRank ? "the other ranks" : c10::str("rank ", peer),
                     " (resources.transfer_timeout_seconds)");

@@ -30,8 +30,8 @@ class NcclCommunicator final : public Communicator {
     C10_CUDA_CHECK(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming));
     ncclUniqueId id{};
     if (rank_ == 0) check(ncclGetUniqueId(&id));
-    const std::string own(id.internal, rank_ == 0 ? sizeof id.internal : 0);
-    std::memcpy(id.internal, all_gather(host, own).front().data(), sizeof id.internal);
+    const std::string own_id(id.internal, rank_ == 0 ? sizeof id.internal : 0);
+    std::memcpy(id.internal, all_gather(host, own_id).front().data(), sizeof id.internal);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     call([&] { check(ncclCommInitRankConfig(&comm_, world_size_, id, rank_, &config)); });

@@ -12,7 +12,9 @@ class SingleRank final : public Communicator {
 
   std::int64_t begin_exchange(std::span<const Transfer> sends,
                               std::span<const Transfer> receives) override {
-    const auto bytes = [](const Transfer& own) { return own.data.view(-1).view(at::kByte); };
+    const auto bytes = [](const Transfer& transfer) {
+      return transfer.data.view(-1).view(at::kByte);
+    };
     for (std::size_t i = 0; i < sends.size(); ++i) bytes(receives[i]).copy_(bytes(sends[i]));
     return 0;
   }

@@ -8,7 +8,6 @@
 #include <cstdint>
 
 #include "core/ops/gradient_scale.h"
-#include "core/ops/magma_op.h"
 
 // The optimizer's element-wise arithmetic, written once for the CPU and the GPU. Each op is one
 // pass over memory. It uses only operations that IEEE 754 rounds one way, and is compiled without
@@ -89,11 +88,11 @@ struct MuonOp {
   Elements update;
   const GradientScale* scale;
   double step_size;
-  // The matrix's score, whose damping multiplies the step size; or null.
-  const float* magma_score;
+  // A variant's factor on the step size; or null.
+  const double* step_factor;
   float retained;  // 1 - lr * weight_decay
   bool cautious;
-  // NorMuon's factor for each run of `neuron_size` elements; or null.
+  // A variant's factor for each run of `neuron_size` elements; or null.
   const float* neuron_scale;
   std::int64_t neuron_size;
 };
@@ -101,8 +100,8 @@ struct MuonOp {
 template <typename Loop>
 C10_HOST_DEVICE void run(const MuonOp op, Loop loop) {
   if (!op.scale->is_finite) return;
-  const auto step_size = static_cast<float>(
-      op.step_size * (op.magma_score != nullptr ? magma_damping(*op.magma_score) : 1));
+  const auto step_size =
+      static_cast<float>(op.step_size * (op.step_factor != nullptr ? *op.step_factor : 1));
   const float retained_against = op.cautious ? 1.0F : op.retained;
   with_pointer(op.weight, [=](auto* weight) {
     with_pointer(op.update, [=](const auto* updates) {
@@ -142,7 +141,7 @@ struct AdamOp {
   float eps;
   float retained;
   bool cautious;
-  // Burn compares signs and counts zero as positive. The others test the product.
+  // See Conventions::cautious_compares_signs.
   bool cautious_by_sign;
 };
 

@@ -5,11 +5,23 @@
 #include <set>
 
 #include "core/base/require.h"
+#include "core/optim/record.h"
 
 namespace muond {
 namespace {
 
-constexpr int kMostNsSteps = 99;
+struct Range {
+  std::string_view key;
+  double low;
+  bool includes_low;
+  double high;
+  bool includes_high;
+};
+
+constexpr double kAny = HUGE_VAL;
+constexpr auto kRanges = std::to_array<Range>({
+#include "core/optim/key_ranges.inc"
+});
 
 // Each is written so that NaN fails it.
 void at_least(const char* name, double value, double least) {
@@ -23,61 +35,50 @@ void up_to(const char* name, double value, double most) {
   require(value >= 0 && value <= most, name, " must be at least 0 and at most ", most, ", not ",
           value);
 }
-void below_one(const char* name, double value) {
-  require(value >= 0 && value < 1, name, " must be at least 0 and below 1, not ", value);
+
+void check_number(const std::string& name, const Range& range, double value) {
+  const bool fits = (range.includes_low ? value >= range.low : value > range.low) &&
+                    (range.includes_high ? value <= range.high : value < range.high);
+  const std::string most =
+      c10::str(" and ", range.includes_high ? "at most " : "below ", range.high);
+  require(fits, name, " must be ", range.includes_low ? "at least " : "above ", range.low,
+          range.high == kAny ? "" : most, ", not ", value);
 }
 
-void check_muon(const MuonSettings& muon) {
-  at_least("muon.weight_decay", muon.weight_decay, 0);
-  below_one("muon.momentum", muon.momentum);
-  up_to("muon.dampening", muon.dampening, 1);
-  at_least("muon.rms_coefficient", muon.rms_coefficient, 0);
-  up_to("muon.ns_steps", muon.ns_steps, kMostNsSteps);
-  up_to("the count of muon.ns_triples", static_cast<double>(muon.ns_triples.size()), kMostNsSteps);
-  require(muon.ns_schedule != NsSchedule::kCustom || !muon.ns_triples.empty(),
-          "custom Newton-Schulz coefficients need muon.ns_triples");
-  for (const auto& [a, b, c] : muon.ns_triples)
-    require(std::isfinite(a + b + c), "muon.ns_triples must be finite");
-  above_zero("muon.eps", muon.eps);
-  if (muon.normuon_beta2) below_one("muon.normuon_beta2", *muon.normuon_beta2);
-  if (!muon.momentum_warmup) return;
-  below_one("muon.momentum_warmup.from", muon.momentum_warmup->from);
-  at_least("muon.momentum_warmup.steps", static_cast<double>(muon.momentum_warmup->steps), 1);
-}
-
-void check_rule(const RouteRule& rule, bool use_muon) {
-  const std::string name = "the rule for " + rule.match;
-  const auto views = std::ranges::count(
-      std::array{!rule.split.empty(), rule.heads.has_value(), rule.view.has_value()}, true);
-  require(views <= 1, name, " takes only one of split, heads and view");
-  const auto goes_to = [&](Route route) { return !rule.keeps_route && rule.to == route; };
-  require(views == 0 || goes_to(Route::kMuon), name,
-          ": split, heads and view go with the Muon route");
-  require(use_muon || !goes_to(Route::kMuon), name, ": the Muon route needs use_muon");
-  at_least((name + ": lr_scale").c_str(), rule.lr_scale.value_or(1), 0);
-  at_least((name + ": weight_decay").c_str(), rule.weight_decay.value_or(0), 0);
-  require(!goes_to(Route::kFrozen) || !(rule.lr_scale || rule.weight_decay), name,
-          ": a frozen parameter takes no lr_scale or weight_decay");
-  require(!goes_to(Route::kAdam) || !rule.weight_decay, name,
-          ": the adam route has no decay; send it to adamw");
-  require(rule.view != StackView::kLeaveToAdamw, name, ": view is slice or flat");
-  require(rule.heads.value_or(1) >= 1, name, ": heads must be at least 1, not ",
-          rule.heads.value_or(1));
-  for (const std::int64_t rows : rule.split)
-    require(rows >= 1, name, ": each part of split must be at least 1, not ", rows);
+// `block` is the place of the record's keys among those of `training`, and `title` their place in
+// a message.
+void check_record(const Record& record, const std::string& block, const std::string& title) {
+  for (const auto& [key, setting] : record) {
+    const auto* range = std::ranges::find(kRanges, block + key, &Range::key);
+    std::vector<double> numbers;
+    if (const auto* list = std::get_if<std::vector<double>>(&setting)) numbers = *list;
+    if (const auto* number = std::get_if<double>(&setting)) numbers = {*number};
+    for (const double number : numbers) {
+      require(std::isfinite(number), title, key, " must be finite, not ", number);
+      if (range != kRanges.end()) check_number(title + key, *range, number);
+    }
+  }
 }
 
 }  // namespace
 
 void check_settings(const OptimizerSettings& settings, const RoutingSettings& routing) {
   require(routing.dialect == settings.dialect, "the settings and the routing differ in dialect");
-  if (routing.use_muon) check_muon(settings.muon);
-  below_one("adam.beta1", settings.adam.beta1);
-  below_one("adam.beta2", settings.adam.beta2);
-  at_least("adam.eps", settings.adam.eps, 0);
-  at_least("adam.weight_decay", settings.adam.weight_decay, 0);
-  at_least("max_grad_norm", settings.max_grad_norm, 0);
-  for (const RouteRule& rule : routing.rules) check_rule(rule, routing.use_muon);
+  Record record = record_of(settings, routing);
+  if (settings.muon.ns_schedule == NsSchedule::kCustom) {
+    require(!settings.muon.ns_triples.empty(), "custom Newton-Schulz coefficients need ns_triples");
+    record["muon.ns_steps"] = static_cast<double>(settings.muon.ns_triples.size());
+  }
+  std::erase_if(record, [&](const auto& entry) {
+    return !routing.use_muon && entry.first.starts_with("muon.");
+  });
+  check_record(record, "", "");
+  for (const RouteRule& rule : routing.rules) {
+    const std::string title = "the rule for " + rule.match + ": ";
+    check_record(record_of(rule), "routes.", title);
+    const std::optional<std::string> conflict = conflict_in(rule, routing.use_muon);
+    require(!conflict, title, conflict.value_or(""));
+  }
 }
 
 void check_specs(const std::vector<ParameterSpec>& specs) {

@@ -5,8 +5,8 @@
 
 namespace muond {
 
-// What the daemon checks of a job, for callers that have none. Each throws kInvalid, naming the
-// setting and its value.
+// What the daemon checks of a job, for the installed library. The ranges are generated from
+// job.proto. Each throws kInvalid, naming the setting's key and its value.
 
 void check_settings(const OptimizerSettings& settings, const RoutingSettings& routing);
 void check_specs(const std::vector<ParameterSpec>& specs);

@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
+#include "core/optim/conventions.h"
 #include "core/optim/newton_schulz.h"
-#include "core/optim/normuon.h"
 #include "core/sharding/arena.h"
 
 namespace muond {
@@ -84,6 +84,7 @@ BufferLayout lay_out_buffer(const StepContext& context, NsHardware hardware, boo
 
 MuonUpdate::MuonUpdate(const StepContext& context, NsHardware hardware, bool overlaps, bool mirrors)
     : context_(context),
+      variants_(AllVariants::chosen_by(context.settings.muon)),
       overlaps_(overlaps),
       norms_(at::zeros({std::ssize(context.plan.matrices)},
                        at::device(context.device).dtype(at::kDouble))),
@@ -148,13 +149,13 @@ std::vector<MuonUpdate::Cost> MuonUpdate::costs(const OptimizerSettings& setting
     const NsMethod method = choose_ns_method(settings, hardware, first.rows, first.cols);
     element_bytes.push_back(static_cast<std::int64_t>(c10::elementSize(method.input)));
     largest_batch = std::max(largest_batch, batch_elements(plan, batch));
-    Cost& own = costs[batch.rank];
-    own.buffer_bytes += batch_elements(plan, batch) * element_bytes.back();
-    own.workspace_bytes =
-        std::max(own.workspace_bytes,
+    Cost& cost = costs[batch.rank];
+    cost.buffer_bytes += batch_elements(plan, batch) * element_bytes.back();
+    cost.workspace_bytes =
+        std::max(cost.workspace_bytes,
                  std::ssize(batch.matrices) * orthogonalize_bytes(method, first.rows, first.cols));
-    own.matrices += std::ssize(batch.matrices);
-    own.flops += batch.cost;
+    cost.matrices += std::ssize(batch.matrices);
+    cost.flops += batch.cost;
   }
   for (const Piece& piece : plan.pieces) {
     if (piece.matrix < 0 || plan.orthogonalizer(piece) == piece.rank) continue;
@@ -169,8 +170,8 @@ std::vector<MuonUpdate::Cost> MuonUpdate::costs(const OptimizerSettings& setting
   // A buffer holds one wave: a rank's own batches, and its rows of the other ranks' batches.
   const std::int64_t waves = std::max(wave_elements(plan, overlaps), largest_batch) *
                              std::ranges::max(element_bytes) * (overlaps ? kOverlappingWaves : 1);
-  for (std::size_t rank = 0; Cost& own : costs)
-    own.buffer_bytes = std::min(own.buffer_bytes, waves + std::min(waves, travelling[rank++]));
+  for (std::size_t rank = 0; Cost& cost : costs)
+    cost.buffer_bytes = std::min(cost.buffer_bytes, waves + std::min(waves, travelling[rank++]));
   return costs;
 }
 
@@ -179,71 +180,79 @@ at::Tensor MuonUpdate::run(const std::vector<bool>& active, double lr, const Gra
   const ShardPlan& plan = context_.plan;
   timer_.reset();
   norms_.zero_();
-  if (context_.settings.muon.magma) magma_.emplace(context_);
-  std::vector<Turn> turns;
+  MatrixState& matrix_state = matrix_state_.emplace(context_);
+  std::vector<ActiveWave> active_waves;
   for (const Wave& wave : waves_) {
-    Turn& turn = turns.emplace_back(Turn{&wave, wave.matrices, wave.pieces});
-    std::erase_if(turn.matrices, [&](int matrix) { return !active[plan.matrices[matrix].tensor]; });
-    std::erase_if(turn.pieces,
-                  [&](const MuonPiece& own) { return !active[plan.pieces[own.index].tensor]; });
+    ActiveWave& current = active_waves.emplace_back(ActiveWave{&wave, wave.matrices, wave.pieces});
+    std::erase_if(current.matrices,
+                  [&](int matrix) { return !active[plan.matrices[matrix].tensor]; });
+    std::erase_if(current.pieces,
+                  [&](const MuonPiece& piece) { return !active[plan.pieces[piece.index].tensor]; });
   }
-  const auto turn_at = [&](std::int64_t place) {
-    const bool has_work = place >= 0 && place < std::ssize(turns) && !turns[place].matrices.empty();
-    return has_work ? &turns[place] : nullptr;
+  const auto wave_at = [&](std::int64_t place) {
+    const bool has_work =
+        place >= 0 && place < std::ssize(active_waves) && !active_waves[place].matrices.empty();
+    return has_work ? &active_waves[place] : nullptr;
   };
   const std::int64_t lag = overlaps_ ? 1 : 0;
-  for (std::int64_t place = -lag; place < std::ssize(turns) + lag; ++place) {
-    if (Turn* next = turn_at(place + lag)) {
+  for (std::int64_t place = -lag; place < std::ssize(active_waves) + lag; ++place) {
+    if (ActiveWave* next = wave_at(place + lag)) {
       update_momentum(next->pieces, scale);
-      if (magma_) magma_->update(next->matrices, next->pieces, scale);
+      next->variants = std::make_unique<WaveVariants>(context_, matrix_state, next->matrices,
+                                                      next->pieces, scale);
+      for (const auto& variant : variants_) variant->before_newton_schulz(*next->variants);
       send_rows(*next, active, /*returns=*/false);
     }
-    if (Turn* now = turn_at(place)) {
+    if (ActiveWave* now = wave_at(place)) {
       now->exchange.finish(context_.comm);
       orthogonalize_wave(*now->wave, active, probe);
       send_rows(*now, active, /*returns=*/true);
     }
-    if (Turn* last = turn_at(place - lag)) {
+    if (ActiveWave* last = wave_at(place - lag)) {
       last->exchange.finish(context_.comm);
-      apply(last->matrices, last->pieces, lr, scale);
+      for (const auto& variant : variants_) variant->after_newton_schulz(*last->variants);
+      apply(*last, lr, scale);
+      last->variants.reset();
       applied(last->wave->all_pieces);
     }
   }
-  if (magma_) magma_->fetch();
+  matrix_state.fetch();
   const at::Tensor norms = norms_.index_select(0, place_in_norms_);
   return norms.gt(0).logical_and_(norms.lt(context_.settings.muon.eps)).to(at::kLong);
 }
 
 double MuonUpdate::finish() {
-  if (magma_) magma_->store();
-  magma_.reset();
+  if (matrix_state_) matrix_state_->store();
+  matrix_state_.reset();
   return timer_.milliseconds();
 }
 
-void MuonUpdate::send_rows(Turn& turn, const std::vector<bool>& active, bool returns) const {
-  for (const auto& [tensor, rows] : returns ? turn.wave->incoming : turn.wave->outgoing) {
-    if (active[tensor]) turn.exchange.send(rows.peer, rows.data);
+void MuonUpdate::send_rows(ActiveWave& current, const std::vector<bool>& active,
+                           bool returns) const {
+  for (const auto& [tensor, rows] : returns ? current.wave->incoming : current.wave->outgoing) {
+    if (active[tensor]) current.exchange.send(rows.peer, rows.data);
   }
-  for (const auto& [tensor, rows] : returns ? turn.wave->outgoing : turn.wave->incoming) {
-    if (active[tensor]) turn.exchange.receive(rows.peer, rows.data);
+  for (const auto& [tensor, rows] : returns ? current.wave->outgoing : current.wave->incoming) {
+    if (active[tensor]) current.exchange.receive(rows.peer, rows.data);
   }
-  turn.exchange.begin(context_.comm);
+  current.exchange.begin(context_.comm);
 }
 
 void MuonUpdate::update_momentum(std::span<const MuonPiece> pieces,
                                  const GradientScale* scale) const {
   const MuonSettings& muon = context_.settings.muon;
   std::vector<MomentumOp> ops;
-  for (const MuonPiece& own : pieces) {
+  for (const MuonPiece& piece : pieces) {
     const std::int64_t update =
-        context_.state.shared[context_.plan.pieces[own.index].tensor].updates;
+        context_.state.shared[context_.plan.pieces[piece.index].tensor].updates;
     const double momentum = momentum_at(muon, update);
-    const double weight = averages_momentum(context_.settings.dialect) ? 1 - momentum : 1;
+    const double weight =
+        conventions_of(context_.settings.dialect).averages_momentum ? 1 - momentum : 1;
     ops.push_back({
-        .count = own.direction.numel(),
-        .gradient = context_.gradients.gradient(own.index).const_data_ptr<float>(),
-        .momentum = context_.state.pieces[own.index].momentum.data_ptr<float>(),
-        .direction = elements_of(own.direction),
+        .count = piece.direction.numel(),
+        .gradient = context_.gradients.gradient(piece.index).const_data_ptr<float>(),
+        .momentum = context_.state.pieces[piece.index][kMomentum].data_ptr<float>(),
+        .direction = elements_of(piece.direction),
         .scale = scale,
         .keep = static_cast<float>(momentum),
         .take = static_cast<float>(update == 1 ? weight : weight * (1 - muon.dampening)),
@@ -271,31 +280,26 @@ void MuonUpdate::orthogonalize_wave(const Wave& wave, const std::vector<bool>& a
   }
 }
 
-void MuonUpdate::apply(std::span<const int> matrices, std::span<const MuonPiece> pieces,
-                       double group_lr, const GradientScale* scale) const {
-  const MuonSettings& muon = context_.settings.muon;
-  std::vector<at::Tensor> neuron_scales;
-  if (muon.normuon_beta2)
-    neuron_scales = normuon_scales(context_, *muon.normuon_beta2, matrices, pieces, scale);
-
+void MuonUpdate::apply(const ActiveWave& current, double group_lr,
+                       const GradientScale* scale) const {
   std::vector<MuonOp> ops;
-  for (std::size_t i = 0; i < pieces.size(); ++i) {
-    const int index = pieces[i].index;
+  for (std::size_t place = 0; const VariantStep::Piece& piece : current.variants->pieces) {
+    const int index = current.pieces[place++].index;
     const Matrix& matrix = context_.plan.matrices[context_.plan.pieces[index].matrix];
     const Parameter& parameter = context_.parameters[matrix.tensor];
     const double lr = group_lr * parameter.lr_scale;
     ops.push_back({
-        .count = pieces[i].update.numel(),
-        .master = context_.state.pieces[index].master.data_ptr<float>(),
+        .count = piece.rows * piece.cols,
+        .master = context_.state.pieces[index][kMaster].data_ptr<float>(),
         .weight = elements_of(context_.weights.rows(index)),
-        .update = elements_of(pieces[i].update),
+        .update = piece.update,
         .scale = scale,
-        .step_size = lr * update_scale(muon, matrix.rows, matrix.cols),
-        .magma_score = magma_ ? magma_->on_device(context_.plan.pieces[index].matrix) : nullptr,
-        .retained = static_cast<float>(1 - lr * parameter.weight_decay.value_or(muon.weight_decay)),
+        .step_size = lr * update_scale(context_.settings.muon, parameter, matrix.rows),
+        .step_factor = current.variants->step_factors[piece.matrix],
+        .retained = static_cast<float>(1 - lr * weight_decay_of(parameter, context_.settings)),
         .cautious = context_.settings.cautious_weight_decay,
-        .neuron_scale = neuron_scales.empty() ? nullptr : neuron_scales[i].const_data_ptr<float>(),
-        .neuron_size = neuron_size(parameter),
+        .neuron_scale = piece.neuron_factors,
+        .neuron_size = piece.neuron_size,
     });
   }
   context_.kernels.run(ops);

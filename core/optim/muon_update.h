@@ -5,9 +5,9 @@
 
 #include "core/comm/exchange.h"
 #include "core/kernels/device_timer.h"
-#include "core/optim/magma.h"
 #include "core/optim/ns_method.h"
 #include "core/optim/step_probe.h"
+#include "core/optim/wave_variants.h"
 
 namespace muond {
 
@@ -70,27 +70,28 @@ class MuonUpdate {
   };
 
   // A wave in one step, without what has no gradient.
-  struct Turn {
+  struct ActiveWave {
     const Wave* wave;
     std::vector<int> matrices;
     std::vector<MuonPiece> pieces;
     Exchange exchange;
+    std::unique_ptr<WaveVariants> variants;
   };
 
   void update_momentum(std::span<const MuonPiece> pieces, const GradientScale* scale) const;
-  void send_rows(Turn& turn, const std::vector<bool>& active, bool returns) const;
+  void send_rows(ActiveWave& current, const std::vector<bool>& active, bool returns) const;
   void orthogonalize_wave(const Wave& wave, const std::vector<bool>& active, StepProbe* probe);
-  void apply(std::span<const int> matrices, std::span<const MuonPiece> pieces, double group_lr,
-             const GradientScale* scale) const;
+  void apply(const ActiveWave& current, double group_lr, const GradientScale* scale) const;
 
   StepContext context_;
+  Variants variants_;
   bool overlaps_;
   std::vector<Wave> waves_;
   // Each direction's norm, in batch order, and each matrix's place in that order.
   at::Tensor norms_;
   at::Tensor place_in_norms_;
   // Between `run` and `finish`.
-  std::optional<MagmaScores> magma_;
+  std::optional<MatrixState> matrix_state_;
   DeviceTimer timer_;
 };
 

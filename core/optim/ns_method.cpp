@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/optim/conventions.h"
+
 namespace muond {
 namespace {
 
@@ -49,17 +51,20 @@ std::vector<NsTriple> polar_with_safety_1_05() {
 
 // Whether `enable_gram` replaces this matrix's schedule with upstream's Gram schedule.
 bool takes_gram_schedule(const OptimizerSettings& settings, bool square) {
-  return settings.muon.enable_gram && (!square || settings.dialect == Dialect::kDion);
+  return settings.muon.enable_gram &&
+         (!square || conventions_of(settings.dialect).gram_takes_squares);
 }
 
 // The polynomial and the normaliser: what is computed, as opposed to how.
 NsMethod choose_function(const OptimizerSettings& settings, bool square) {
   const MuonSettings& muon = settings.muon;
+  const Conventions conventions = conventions_of(settings.dialect);
   NsMethod method;
   method.eps = muon.eps;
-  method.add_eps = settings.dialect == Dialect::kDion;
+  method.add_eps = conventions.adds_eps;
   const bool polar = muon.ns_schedule == NsSchedule::kPolarExpress;
-  if (takes_gram_schedule(settings, square) || (polar && settings.dialect == Dialect::kDeepmd)) {
+  if (takes_gram_schedule(settings, square) ||
+      (polar && conventions.polar_express_is_gram_schedule)) {
     method.steps = polar_with_safety_1_05();
     method.add_eps = true;
     return method;
@@ -116,14 +121,15 @@ NsMethod with_types(NsMethod method, c10::ScalarType input, c10::ScalarType work
 }
 
 NsMethod as_upstream(NsMethod method, const OptimizerSettings& settings, bool square) {
+  const Conventions conventions = conventions_of(settings.dialect);
   if (takes_gram_schedule(settings, square)) {
     if (!square) method.segments = {2, 3};
-    return with_types(method, settings.dialect == Dialect::kDion ? c10::kBFloat16 : c10::kFloat,
-                      c10::kHalf);
+    return with_types(
+        method, conventions.reference_rounds_gram_input ? c10::kBFloat16 : c10::kFloat, c10::kHalf);
   }
-  method.fused = settings.dialect == Dialect::kTorch || settings.dialect == Dialect::kDeepmd;
-  return settings.dialect == Dialect::kBurn ? method
-                                            : with_types(method, c10::kBFloat16, c10::kBFloat16);
+  method.fused = conventions.reference_fuses;
+  return conventions.reference_is_fp32 ? method
+                                       : with_types(method, c10::kBFloat16, c10::kBFloat16);
 }
 
 }  // namespace

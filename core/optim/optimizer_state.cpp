@@ -1,21 +1,31 @@
 #include "core/optim/optimizer_state.h"
 
-#include <ATen/ops/zeros.h>
+#include <ATen/ops/full.h>
 
 namespace muond {
 
+using Per = StateKind::Per;
+
+std::vector<StateKind> state_kinds(const OptimizerSettings& settings, Route route,
+                                   bool is_averaged) {
+  if (route == Route::kFrozen) return {kMaster};
+  std::vector<StateKind> kinds{kMaster, kMomentum};
+  if (route == Route::kMuon) {
+    for (const auto& variant : AllVariants::chosen_by(settings.muon))
+      std::ranges::copy(variant->state(), std::back_inserter(kinds));
+  } else {
+    kinds.push_back(kVariance);
+  }
+  if (is_averaged) kinds.push_back(kAverage);
+  return kinds;
+}
+
 std::vector<StateRows> OptimizerState::rows(const ShardPlan& plan) const {
   std::vector<StateRows> all;
-  for (std::size_t index = 0; index < pieces.size(); ++index) {
-    const auto add = [&](std::string_view kind, const at::Tensor& values) {
-      if (values.defined())
-        all.push_back({kind, plan.pieces[index].tensor, plan.pieces[index].first_row, values});
-    };
-    add(kMasterKind, pieces[index].master);
-    add(kMomentumKind, pieces[index].momentum);
-    add(kVarianceKind, pieces[index].variance);
-    add(kNeuronVarianceKind, pieces[index].neuron_variance);
-    add(kAverageKind, pieces[index].average);
+  for (std::size_t index = 0; const Piece& piece : plan.pieces) {
+    for (const auto& [kind, values] : pieces[index++].by_kind) {
+      if (values.defined()) all.push_back({kind, piece.tensor, piece.first_row, values});
+    }
   }
   return all;
 }
@@ -23,29 +33,24 @@ std::vector<StateRows> OptimizerState::rows(const ShardPlan& plan) const {
 OptimizerState allocate_state(const OptimizerSettings& settings,
                               const std::vector<Parameter>& parameters, const ShardPlan& plan,
                               int rank, at::TensorOptions place) {
-  constexpr float kFirstMagmaScore = 0.5F;
   OptimizerState state;
   for (const Parameter& parameter : parameters) {
     SharedState& shared = state.shared.emplace_back();
-    if (settings.muon.magma)
-      shared.magma_scores.assign(parameter.matrix_rows.size(), kFirstMagmaScore);
+    for (const StateKind& kind : state_kinds(settings, parameter.route)) {
+      if (kind.per == Per::kMatrix && !parameter.matrix_rows.empty())
+        shared.per_matrix[std::string(kind.name)].assign(parameter.matrix_rows.size(), kind.start);
+    }
   }
   for (const Piece& piece : plan.pieces) {
-    PieceState& own = state.pieces.emplace_back();
-    if (piece.rank != rank) continue;
+    PieceState& tensors = state.pieces.emplace_back();
     const Parameter& parameter = parameters[piece.tensor];
-    const auto zeros = [&] {
-      return at::zeros({piece.rows, parameter.cols}, place.dtype(at::kFloat));
-    };
-    if (parameter.route == Route::kFrozen) continue;
-    own.master = zeros();
-    own.momentum = zeros();
-    if (plan.tensors[piece.tensor].is_averaged) own.average = zeros();
-    if (parameter.route != Route::kMuon) {
-      own.variance = zeros();
-    } else if (settings.muon.normuon_beta2) {
-      own.neuron_variance =
-          at::zeros({piece.rows, parameter.cols / neuron_size(parameter)}, place.dtype(at::kFloat));
+    if (piece.rank != rank || parameter.route == Route::kFrozen) continue;
+    for (const StateKind& kind :
+         state_kinds(settings, parameter.route, plan.tensors[piece.tensor].is_averaged)) {
+      if (kind.per == Per::kMatrix) continue;
+      const std::int64_t cols =
+          parameter.cols / (kind.per == Per::kNeuron ? parameter.neuron_size : 1);
+      tensors[kind] = at::full({piece.rows, cols}, kind.start, place.dtype(at::kFloat));
     }
   }
   return state;
@@ -53,11 +58,14 @@ OptimizerState allocate_state(const OptimizerSettings& settings,
 
 ByRank state_bytes(const OptimizerSettings& settings, const std::vector<Parameter>& parameters,
                    const ShardPlan& plan) {
+  const std::int64_t neuron_kinds =
+      std::ranges::count(state_kinds(settings, Route::kMuon), Per::kNeuron, &StateKind::per);
   return plan.by_rank([&](const Piece& piece) {
-    const bool has_neurons = piece.matrix >= 0 && settings.muon.normuon_beta2;
     const std::int64_t elements = plan.trained_elements(piece);
-    return kFloatBytes * (elements * plan.tensors[piece.tensor].state_floats +
-                          (has_neurons ? elements / neuron_size(parameters[piece.tensor]) : 0));
+    const std::int64_t neurons =
+        piece.matrix >= 0 ? elements / parameters[piece.tensor].neuron_size : 0;
+    return kFloatBytes *
+           (elements * plan.tensors[piece.tensor].state_floats + neurons * neuron_kinds);
   });
 }
 

@@ -3,29 +3,41 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <map>
+#include <string>
 #include <string_view>
 #include <vector>
 
 #include "core/optim/routing.h"
 #include "core/sharding/shard_plan.h"
+#include "core/variants/variants.h"
 
 namespace muond {
 
-// The FP32 state of one of this rank's pieces. Each tensor is [rows, n], or undefined where the
-// route has no use for it.
+inline constexpr StateKind kMaster{"master", "weights"};
+// Muon's momentum, or Adam's first moment.
+inline constexpr StateKind kMomentum{"momentum", "momentum"};
+inline constexpr StateKind kVariance{"variance", "second moment"};
+inline constexpr StateKind kAverage{"ema", "average"};
+
+// The one list of what a parameter on this route keeps. A frozen one has only its master.
+[[nodiscard]] std::vector<StateKind> state_kinds(const OptimizerSettings& settings, Route route,
+                                                 bool is_averaged = false);
+
+// The FP32 state of one piece. Each tensor is [rows, n]. A frozen piece's master is a view of its
+// weights, in their type, unless that would round it.
 struct PieceState {
-  // A frozen piece's is a view of its weights, in their type, unless that would round it.
-  at::Tensor master;
-  at::Tensor momentum;         // Muon's momentum, or Adam's first moment.
-  at::Tensor variance;         // Adam's second moment.
-  at::Tensor neuron_variance;  // NorMuon's mean squares.
-  at::Tensor average;          // Of the master, over the steps.
+  // Undefined for a kind that the piece does not have.
+  [[nodiscard]] at::Tensor& operator[](const StateKind& kind) { return by_kind[kind.name]; }
+
+  std::map<std::string_view, at::Tensor> by_kind;
 };
 
 // A parameter's few numbers that every rank keeps.
 struct SharedState {
   std::int64_t updates = 0;
-  std::vector<float> magma_scores;
+  // By kind, a number for each matrix.
+  std::map<std::string, std::vector<float>, std::less<>> per_matrix;
 };
 
 // One tensor of a PieceState, as checkpoints and the fingerprint see it.
@@ -36,7 +48,8 @@ struct StateRows {
   at::Tensor values;
 };
 
-// All that the optimizer remembers between steps.
+// All that the optimizer remembers between steps. A step reads the tensors anew, so its owner may
+// put others in their place before each.
 struct OptimizerState {
   // By the plan's piece index; empty for other ranks' pieces.
   std::vector<PieceState> pieces;
@@ -46,12 +59,6 @@ struct OptimizerState {
   // Views of every tensor that this rank holds.
   [[nodiscard]] std::vector<StateRows> rows(const ShardPlan& plan) const;
 };
-
-inline constexpr std::string_view kMasterKind = "master";
-inline constexpr std::string_view kMomentumKind = "momentum";
-inline constexpr std::string_view kVarianceKind = "variance";
-inline constexpr std::string_view kNeuronVarianceKind = "neuron_variance";
-inline constexpr std::string_view kAverageKind = "ema";
 
 // The one place that allocates state, for a fresh start and for a load alike. All of it has its
 // starting value, except that masters and averages are left to the caller. Frozen pieces have none.
@@ -63,10 +70,5 @@ inline constexpr std::string_view kAverageKind = "ema";
 // What `allocate_state` takes.
 [[nodiscard]] ByRank state_bytes(const OptimizerSettings& settings,
                                  const std::vector<Parameter>& parameters, const ShardPlan& plan);
-
-// How many elements NorMuon counts as one neuron: the last stored dimension, even in a flat view.
-[[nodiscard]] inline std::int64_t neuron_size(const Parameter& parameter) {
-  return parameter.flattened ? parameter.spec.shape.back() : parameter.cols;
-}
 
 }  // namespace muond

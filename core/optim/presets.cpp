@@ -1,66 +1,93 @@
 #include "muond/presets.h"
 
+#include "core/optim/conventions.h"
+
 namespace muond {
 namespace {
 
-Preset torch() {
-  return {.settings = {.muon = {.weight_decay = 0.1,
-                                .momentum = 0.95,
-                                .nesterov = true,
-                                .rms_coefficient = 0.2,
-                                .ns_steps = 5,
-                                .eps = 1e-7},
-                       .adam = {.beta1 = 0.9, .beta2 = 0.999, .eps = 1e-8, .weight_decay = 0.01}},
-          .routing = {.use_muon = true},
-          .lr_muon = 1e-3,
-          .lr_adamw = 1e-3};
+struct Entry {
+  Preset defaults;
+  Conventions conventions;
+};
+
+Entry torch() {
+  return {{.settings = {.muon = {.weight_decay = 0.1,
+                                 .momentum = 0.95,
+                                 .nesterov = true,
+                                 .rms_coefficient = 0.2,
+                                 .ns_steps = 5,
+                                 .eps = 1e-7},
+                        .adam = {.beta1 = 0.9, .beta2 = 0.999, .eps = 1e-8, .weight_decay = 0.01}},
+           .routing = {.use_muon = true},
+           .lr_muon = 1e-3,
+           .lr_adamw = 1e-3},
+          {.averages_momentum = true, .reference_fuses = true}};
+}
+
+// The others' defaults are written as their differences from PyTorch's.
+
+Entry deepmd() {
+  Preset defaults = torch().defaults;
+  MuonSettings& muon = defaults.settings.muon;
+  defaults.lr_muon = 5e-4;
+  defaults.adamw_follows_muon = true;
+  defaults.routing.muon_mode = StackView::kSlice;
+  muon.weight_decay = 0.001;
+  muon.scale_rule = ScaleRule::kMatchRmsAdamw;
+  muon.rms_coefficient = 0.18;
+  muon.ns_schedule = NsSchedule::kTwoStage;
+  muon.enable_gram = true;
+  muon.magma = true;
+  defaults.settings.adam.beta2 = 0.95;
+  defaults.settings.adam.eps = 1e-20;
+  return {defaults,
+          {.averages_momentum = true,
+           .routes_by_name = true,
+           .polar_express_is_gram_schedule = true,
+           .reference_fuses = true}};
+}
+
+Entry burn() {
+  Preset defaults = torch().defaults;
+  defaults.settings.muon.weight_decay = 0;
+  defaults.settings.adam.eps = 1e-5;
+  defaults.settings.adam.weight_decay = 1e-4;
+  return {defaults, {.reference_is_fp32 = true, .cautious_compares_signs = true}};
+}
+
+Entry dion() {
+  Preset defaults = torch().defaults;
+  MuonSettings& muon = defaults.settings.muon;
+  defaults.lr_muon = 0.01;
+  defaults.adamw_follows_muon = true;
+  muon.weight_decay = 0.01;
+  muon.nesterov = false;
+  muon.scale_rule = ScaleRule::kSpectralUnclamped;
+  muon.ns_schedule = NsSchedule::kPolarExpress;
+  muon.eps = 1e-8;
+  defaults.settings.adam.beta2 = 0.95;
+  return {defaults,
+          {.adds_eps = true, .gram_takes_squares = true, .reference_rounds_gram_input = true}};
+}
+
+const Entry& entry_of(Dialect dialect) {
+  // In the order of Dialect.
+  static const std::array entries{torch(), deepmd(), burn(), dion()};
+  return entries.at(static_cast<std::size_t>(dialect));
 }
 
 }  // namespace
 
-// Each of the others is written as its differences from PyTorch's.
 Preset preset(Dialect dialect) {
-  Preset own = torch();
-  own.settings.dialect = own.routing.dialect = dialect;
-  MuonSettings& muon = own.settings.muon;
-  AdamSettings& adam = own.settings.adam;
-  switch (dialect) {
-    case Dialect::kTorch:
-      break;
-    case Dialect::kDeepmd:
-      own.lr_muon = 5e-4;
-      own.adamw_follows_muon = true;
-      own.routing.muon_mode = StackView::kSlice;
-      muon.weight_decay = 0.001;
-      muon.scale_rule = ScaleRule::kMatchRmsAdamw;
-      muon.rms_coefficient = 0.18;
-      muon.ns_schedule = NsSchedule::kTwoStage;
-      muon.enable_gram = true;
-      muon.magma = true;
-      adam.beta2 = 0.95;
-      adam.eps = 1e-20;
-      break;
-    case Dialect::kBurn:
-      muon.weight_decay = 0;
-      adam.eps = 1e-5;
-      adam.weight_decay = 1e-4;
-      break;
-    case Dialect::kDion:
-      own.lr_muon = 0.01;
-      own.adamw_follows_muon = true;
-      muon.weight_decay = 0.01;
-      muon.nesterov = false;
-      muon.scale_rule = ScaleRule::kSpectralUnclamped;
-      muon.ns_schedule = NsSchedule::kPolarExpress;
-      muon.eps = 1e-8;
-      adam.beta2 = 0.95;
-      break;
+  Preset chosen = entry_of(dialect).defaults;
+  chosen.settings.dialect = chosen.routing.dialect = dialect;
+  if (chosen.adamw_follows_muon) {
+    chosen.lr_adamw = chosen.lr_muon;
+    chosen.settings.adam.weight_decay = chosen.settings.muon.weight_decay;
   }
-  if (own.adamw_follows_muon) {
-    own.lr_adamw = own.lr_muon;
-    adam.weight_decay = muon.weight_decay;
-  }
-  return own;
+  return chosen;
 }
+
+Conventions conventions_of(Dialect dialect) { return entry_of(dialect).conventions; }
 
 }  // namespace muond

@@ -6,10 +6,11 @@
 
 #include <algorithm>
 #include <cctype>
-#include <numeric>
 #include <set>
 
 #include "core/base/require.h"
+#include "core/optim/conventions.h"
+#include "core/optim/matrices.h"
 
 namespace muond {
 namespace {
@@ -51,7 +52,8 @@ std::string leaf_of(std::string name) {
   return name;
 }
 
-Choice by_deepmd_rules(const std::string& name, const ParameterSpec& spec) {
+// DeePMD-kit's rules.
+Choice by_name(const std::string& name, const ParameterSpec& spec) {
   const std::string leaf = leaf_of(name);
   if (leaf == "b" || leaf.find("bias") != std::string::npos)
     return choose(Route::kAdam, "named as a bias");
@@ -77,6 +79,10 @@ Choice by_role(const ParameterSpec& spec) {
       return choose(Route::kAdamw, "bias");
     case Role::kRouter:
       return choose(Route::kAdamw, "router");
+    case Role::kTable:
+      return choose(Route::kAdamw, "learned tokens or positions");
+    case Role::kScale:
+      return choose(Route::kAdamw, "acts element by element");
     case Role::kUndeclared:
       break;
   }
@@ -84,21 +90,13 @@ Choice by_role(const ParameterSpec& spec) {
                                : choose(Route::kMuon, "two or more dimensions");
 }
 
-// The shape from which Muon's matrices are cut.
-Shape matrix_shape(const ParameterSpec& spec, Dialect dialect) {
-  const Shape effective = without_ones(spec.shape);
-  return dialect == Dialect::kDeepmd && effective.size() >= 2 ? effective : spec.shape;
-}
-
 Choice by_default(const std::string& name, const ParameterSpec& spec,
                   const RoutingSettings& settings) {
   if (spec.frozen) return choose(Route::kFrozen, "frozen in the model");
   if (!settings.use_muon) return choose(Route::kAdamw, "training.optimizer is adamw");
-  const bool by_name = settings.dialect == Dialect::kDeepmd && spec.role != Role::kEmbedding &&
-                       spec.role != Role::kHead && spec.role != Role::kRouter;
-  Choice choice = by_name ? by_deepmd_rules(name, spec) : by_role(spec);
+  Choice choice = is_routed_by_name(spec, settings) ? by_name(name, spec) : by_role(spec);
   if (choice.how.to == Route::kMuon && settings.muon_mode == StackView::kLeaveToAdamw &&
-      matrix_shape(spec, settings.dialect).size() > 2) {
+      is_stack_or_filter(spec, settings)) {
     return choose(Route::kAdamw, "more than two dimensions, and muon_mode is 2d");
   }
   return choice;
@@ -113,7 +111,7 @@ Choice by_rule(const RoutingSettings& settings, const RouteRule& rule) {
   return {rule, c10::str(key, " (\"", rule.match, "\")"), key};
 }
 
-// Or null.
+// Null if no rule matches.
 const RouteRule* first_rule(const std::string& name, const RoutingSettings& settings) {
   const auto found = std::ranges::find_if(
       settings.rules, [&](const RouteRule& rule) { return matches(rule, name); });
@@ -125,73 +123,44 @@ Choice choose_for(const std::string& name, const ParameterSpec& spec,
   const RouteRule* rule = first_rule(name, settings);
   if (rule == nullptr) return by_default(name, spec, settings);
   Choice choice = by_rule(settings, *rule);
-  if (rule->keeps_route) choice.how.to = by_default(name, spec, settings).how.to;
+  if (!rule->to) choice.how.to = by_default(name, spec, settings).how.to;
   return choice;
 }
 
-void cut_into_blocks(Parameter& p, const Choice& choice) {
-  const RouteRule& how = choice.how;
-  if (p.matrix_rows.size() != 1 || p.flattened) {
-    refuse(choice, " splits ", p.spec.name, ", whose shape ", shape_text(p.spec.shape),
-           " is not one matrix");
-  }
-  if (how.heads) {
-    if (p.rows % *how.heads != 0) {
-      refuse(choice, ": heads is ", *how.heads, ", which does not divide the ", p.rows, " rows of ",
-             p.spec.name);
-    }
-    p.matrix_rows.assign(*how.heads, p.rows / *how.heads);
-    return;
-  }
-  const std::int64_t total = std::reduce(how.split.begin(), how.split.end());
-  if (total != p.rows) {
-    refuse(choice, ": split ", shape_text(how.split), " adds up to ", total, ", but ", p.spec.name,
-           " has ", p.rows, " rows");
-  }
-  p.matrix_rows = how.split;
-}
-
-void view_as_matrices(Parameter& p, const Choice& choice, const RoutingSettings& settings) {
-  const RouteRule& how = choice.how;
-  const Shape shape = matrix_shape(p.spec, settings.dialect);
-  if (shape.size() < 2) {
-    refuse(choice, " sends ", p.spec.name, " to Muon, but its shape ", shape_text(p.spec.shape),
-           " is not a matrix; send it to adamw with an earlier rule, or narrow this one");
-  }
-  const std::int64_t elements = c10::multiply_integers(shape);
-  if (elements == 0) return;
-
-  const StackView by_role =
-      p.spec.role == Role::kConvolution ? StackView::kFlat : StackView::kSlice;
-  const bool flat = shape.size() > 2 &&
-                    how.view.value_or(settings.muon_mode.value_or(by_role)) == StackView::kFlat;
-  p.flattened = flat && settings.dialect != Dialect::kDeepmd;
-  p.cols = p.flattened ? elements / shape.front() : shape.back();
-  p.rows = elements / p.cols;
-  const std::int64_t rows_each = flat ? p.rows : shape[shape.size() - 2];
-  p.matrix_rows.assign(p.rows / rows_each, rows_each);
-  if (how.heads || !how.split.empty()) {
-    cut_into_blocks(p, choice);
-  } else if (!p.spec.blocks.empty() && !flat) {
-    require(std::reduce(p.spec.blocks.begin(), p.spec.blocks.end()) == p.rows, "the blocks ",
-            shape_text(p.spec.blocks), " of ", p.spec.name, " do not add up to its ", p.rows,
-            " rows");
-    p.matrix_rows = p.spec.blocks;
-  }
+Parameter with_rates(const ParameterSpec& spec, const FullRoute& route, const RouteRule& rule,
+                     std::string reason) {
+  return {route,
+          spec,
+          std::move(reason),
+          c10::multiply_integers(spec.shape) / route.cols,
+          rule.lr_scale.value_or(1),
+          rule.weight_decay};
 }
 
 Parameter apply(const Choice& choice, const ParameterSpec& spec, const RoutingSettings& settings) {
-  Parameter p;
-  p.spec = spec;
-  p.route = choice.how.to;
-  p.reason = choice.reason;
-  p.lr_scale = choice.how.lr_scale.value_or(1);
-  p.weight_decay = choice.how.weight_decay;
   const std::int64_t elements = c10::multiply_integers(spec.shape);
-  p.cols = elements == 0 || spec.shape.empty() ? 1 : elements / spec.shape.front();
-  p.rows = elements / p.cols;
-  if (p.route == Route::kMuon) view_as_matrices(p, choice, settings);
-  return p;
+  FullRoute route{choice.how.to.value_or(Route::kAdamw),
+                  elements == 0 || spec.shape.empty() ? 1 : elements / spec.shape.front()};
+  try {
+    if (route.route == Route::kMuon) route = as_matrices(spec, choice.how, settings);
+  } catch (const Error& error) {
+    refuse(choice, error.what());
+  }
+  return with_rates(spec, route, choice.how, choice.reason);
+}
+
+// A rule that sends a matrix to AdamW shows that its writer has seen to the head.
+bool lacks_a_head(const std::vector<Parameter>& parameters, const RoutingSettings& settings) {
+  const auto any = [&](auto test) { return std::ranges::any_of(parameters, test); };
+  const auto is_head = [&](const Parameter& p) {
+    const RouteRule* rule = first_rule(p.spec.name, settings);
+    return p.spec.role == Role::kHead ||
+           (p.spec.role == Role::kEmbedding && !p.spec.aliases.empty()) ||
+           (rule != nullptr && rule->to && p.route != Route::kMuon && p.spec.shape.size() > 1);
+  };
+  return !conventions_of(settings.dialect).routes_by_name && !any(is_head) &&
+         any([](const Parameter& p) { return p.route == Route::kMuon; }) &&
+         any([](const Parameter& p) { return p.spec.role != Role::kUndeclared; });
 }
 
 auto rates_of(const Parameter& p) { return std::pair(p.lr_scale, p.weight_decay); }
@@ -221,19 +190,19 @@ std::vector<Parameter> route_parameters(const std::vector<ParameterSpec>& specs,
   std::vector<Parameter> parameters;
   parameters.reserve(specs.size());
   for (const ParameterSpec& spec : specs) {
-    const Choice own = choose_for(spec.name, spec, settings);
-    Parameter p = apply(own, spec, settings);
+    const Choice first = choose_for(spec.name, spec, settings);
+    Parameter p = apply(first, spec, settings);
     for (const std::string& alias : spec.aliases) {
       const Choice by_alias = choose_for(alias, spec, settings);
       const Parameter other = apply(by_alias, spec, settings);
       if (other.route != p.route || other.matrix_rows != p.matrix_rows) {
-        refuse(own.key.empty() ? by_alias : own, ": ", spec.name, " and ", alias,
+        refuse(first.key.empty() ? by_alias : first, ": ", spec.name, " and ", alias,
                " are one tied tensor, but have different routes: ", word_of(p.route), " by ",
                p.reason, " and ", word_of(other.route), " by ", other.reason,
                "; give both names the same one");
       }
       if (by_alias.key.empty() || rates_of(other) == rates_of(p)) continue;
-      if (own.key.empty()) {
+      if (first.key.empty()) {
         p = other;
         continue;
       }
@@ -245,8 +214,17 @@ std::vector<Parameter> route_parameters(const std::vector<ParameterSpec>& specs,
   return parameters;
 }
 
-std::vector<std::string> shadowed_rules(const std::vector<Parameter>& parameters,
-                                        const RoutingSettings& settings) {
+Parameter on_saved_route(const ParameterSpec& spec, const FullRoute& saved,
+                         const RoutingSettings& settings) {
+  const RouteRule* rule = first_rule(spec.name, settings);
+  for (const std::string& alias : spec.aliases) {
+    if (rule == nullptr) rule = first_rule(alias, settings);
+  }
+  return with_rates(spec, saved, rule != nullptr ? *rule : RouteRule(), "as it was saved");
+}
+
+std::vector<std::string> routing_warnings(const std::vector<Parameter>& parameters,
+                                          const RoutingSettings& settings) {
   std::set<const RouteRule*> used;
   for (const Parameter& p : parameters) {
     used.insert(first_rule(p.spec.name, settings));
@@ -259,7 +237,38 @@ std::vector<std::string> shadowed_rules(const std::vector<Parameter>& parameters
                        " has no effect, since earlier rules take all that it matches; the first "
                        "match wins, so move it up");
   }
+  if (lacks_a_head(parameters, settings)) {
+    warnings.emplace_back(
+        "no output head was found, so Muon may take it; name it in `heads`, or send it to adamw "
+        "with a rule");
+  }
   return warnings;
+}
+
+double update_scale(const MuonSettings& muon, const FullRoute& parameter, std::int64_t rows) {
+  return parameter.scales_as_transposed ? update_scale(muon, parameter.cols, rows)
+                                        : update_scale(muon, rows, parameter.cols);
+}
+
+double weight_decay_of(const Parameter& parameter, const OptimizerSettings& settings) {
+  if (parameter.route == Route::kMuon)
+    return parameter.weight_decay.value_or(settings.muon.weight_decay);
+  return parameter.weight_decay.value_or(
+      parameter.route == Route::kAdamw ? settings.adam.weight_decay : 0);
+}
+
+std::string route_text(const FullRoute& route) {
+  std::vector<std::string> runs;
+  for (auto first = route.matrix_rows.begin(); first != route.matrix_rows.end();) {
+    const auto end = std::find_if(first, route.matrix_rows.end(),
+                                  [&](std::int64_t rows) { return rows != *first; });
+    runs.push_back(
+        c10::str(end - first > 1 ? c10::str(end - first, " of ") : "", *first, "x", route.cols));
+    first = end;
+  }
+  return c10::str(word_of(route.route), runs.empty() ? "" : " as ", c10::Join(", ", runs),
+                  route.order.moves_elements() && !runs.empty() ? " in another order" : "",
+                  route.scales_as_transposed ? " with its transpose's scale" : "");
 }
 
 }  // namespace muond

@@ -11,9 +11,4 @@ namespace muond {
 // The momentum of a parameter's `update`th update, counted from 1.
 [[nodiscard]] double momentum_at(const MuonSettings& muon, std::int64_t update);
 
-// Whether momentum is an average of gradients, rather than a sum that is 1 / (1 - mu) times larger.
-[[nodiscard]] inline bool averages_momentum(Dialect dialect) {
-  return dialect == Dialect::kTorch || dialect == Dialect::kDeepmd;
-}
-
 }  // namespace muond

@@ -9,7 +9,7 @@
 
 namespace muond {
 
-// What the parts of a Session work on. The session owns all of it but the communicators.
+// What the parts of a step work on. A session owns all of it but the communicators.
 struct StepContext {
   const OptimizerSettings& settings;
   const std::vector<Parameter>& parameters;
@@ -20,8 +20,8 @@ struct StepContext {
   at::Device device;
   const Kernels& kernels;
   OptimizerState& state;
-  const GradientRows& gradients;
-  const WeightRows& weights;
+  GradientRows& gradients;
+  WeightRows& weights;
 };
 
 // One of this rank's pieces of a Muon matrix, and the flat buffer in which its direction leaves and

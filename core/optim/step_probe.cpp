@@ -16,12 +16,22 @@ double mean_square_root(double squares, const Parameter& parameter) {
                    static_cast<double>(std::max<std::int64_t>(1, parameter.rows * parameter.cols)));
 }
 
+std::optional<double> damping_of(const Variants& variants, const SharedState& state,
+                                 std::int64_t matrix) {
+  for (const auto& [kind, numbers] : state.per_matrix) {
+    for (const auto& variant : variants) {
+      if (const auto damping = variant->damping(kind, numbers[matrix])) return damping;
+    }
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 StepProbe::StepProbe(const StepContext& context, const GradientScale* scale)
     : context_(context), scale_(scale) {
   for (int index = 0; index < std::ssize(context.plan.pieces); ++index) {
-    const at::Tensor& master = context.state.pieces[index].master;
+    const at::Tensor& master = context.state.pieces[index][kMaster];
     if (!master.defined() || !context.plan.tensors[context.plan.pieces[index].tensor].trainable)
       continue;
     const bool is_offloaded = master.device() != context.device;
@@ -48,7 +58,7 @@ void StepProbe::blend_masters(float keep, float take) const {
   ops.reserve(copies_.size());
   for (const auto& [index, copy] : copies_) {
     ops.push_back({copy.numel(), copy.data_ptr<float>(),
-                   context_.state.pieces[index].master.const_data_ptr<float>(), keep, take,
+                   context_.state.pieces[index][kMaster].const_data_ptr<float>(), keep, take,
                    scale_});
   }
   context_.kernels.run(ops);
@@ -66,7 +76,7 @@ void StepProbe::see_masters() {
   std::vector<RowDotOp> dots;
   for (const auto& [index, change] : copies_) {
     std::int64_t* words = sums[context_.plan.pieces[index].tensor].data_ptr<std::int64_t>();
-    for (const at::Tensor& x : {change, context_.state.pieces[index].master}) {
+    for (const at::Tensor& x : {change, context_.state.pieces[index][kMaster]}) {
       dots.push_back({x.size(0), x.size(1), elements_of(x), x.data_ptr(), words, nullptr});
       words += exact_sum::kWords;
     }
@@ -90,11 +100,12 @@ std::vector<ParameterHealth> StepProbe::finish(const std::vector<bool>& active,
                                                std::span<const double> gradient_squares,
                                                double muon_lr, double adam_lr) const {
   const at::Tensor singular = singular_values();
+  const Variants variants = AllVariants::chosen_by(context_.settings.muon);
   std::vector<ParameterHealth> all;
   std::int64_t next_matrix = 0;
   for (int index = 0; const Parameter& parameter : context_.parameters) {
     const std::int64_t count = std::ssize(parameter.matrix_rows);
-    const at::Tensor own_singular =
+    const at::Tensor ranges =
         singular.narrow(0, std::exchange(next_matrix, next_matrix + count), count);
     const int tensor = index++;
     if (!active[tensor]) continue;
@@ -107,18 +118,16 @@ std::vector<ParameterHealth> StepProbe::finish(const std::vector<bool>& active,
                         rms(1), adam_lr * parameter.lr_scale});
     if (count == 0) continue;
 
-    const MuonSettings& muon = context_.settings.muon;
-    double dampings = 0;
     double rates = 0;
     for (std::int64_t i = 0; i < count; ++i) {
-      const double damping =
-          muon.magma ? magma_damping(context_.state.shared[tensor].magma_scores[i]) : 1;
-      dampings += damping;
-      rates += muon_lr * update_scale(muon, parameter.matrix_rows[i], parameter.cols) * damping;
+      const std::optional<double> damping = damping_of(variants, context_.state.shared[tensor], i);
+      if (damping) health.damping = health.damping.value_or(0) + *damping;
+      rates += muon_lr * update_scale(context_.settings.muon, parameter, parameter.matrix_rows[i]) *
+               damping.value_or(1);
     }
     health.effective_lr = parameter.lr_scale * rates / static_cast<double>(count);
-    if (muon.magma) health.magma_damping = dampings / static_cast<double>(count);
-    health.singular_values = {own_singular.min().item<double>(), own_singular.max().item<double>()};
+    if (health.damping) *health.damping /= static_cast<double>(count);
+    health.singular_values = {ranges.min().item<double>(), ranges.max().item<double>()};
   }
   return all;
 }

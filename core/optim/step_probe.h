@@ -16,7 +16,8 @@ struct ParameterHealth {
   double update_rms = 0;
   double weight_rms = 0;
   double effective_lr = 0;
-  std::optional<double> magma_damping;
+  // A variant's factor on the rate.
+  std::optional<double> damping;
   // The least and the greatest.
   std::optional<std::pair<double, double>> singular_values;
 };

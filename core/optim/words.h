@@ -27,8 +27,9 @@ template <>
 inline constexpr auto kWords<NsPrecision> =
     std::to_array<std::string_view>({"auto", "fp32", "bf16", "fp16", "reference"});
 template <>
-inline constexpr auto kWords<Role> = std::to_array<std::string_view>(
-    {"undeclared", "hidden", "convolution", "embedding", "head", "norm", "bias", "router"});
+inline constexpr auto kWords<Role> =
+    std::to_array<std::string_view>({"undeclared", "hidden", "convolution", "embedding", "head",
+                                     "norm", "bias", "router", "table", "scale"});
 template <>
 inline constexpr auto kWords<Route> =
     std::to_array<std::string_view>({"muon", "adamw", "adam", "frozen"});

@@ -86,10 +86,10 @@ void GradientReducer::add_round(std::span<const at::Tensor> gradients, std::span
   // What the last call sent within the host has had a stage's time to arrive.
   const bool has_hosts = plan_.hosts.count() > 1;
   while (has_hosts && !within_host_.empty()) send_to_owners();
-  std::map<int, std::vector<Term>> own;
-  for (const int tensor : trained) own[tensor] = own_[tensor].take();
+  std::map<int, std::vector<Term>> own_terms;
+  for (const int tensor : trained) own_terms[tensor] = own_[tensor].take();
   for (Wave& wave : cut_into_waves(trained, round)) {
-    send_within_host(std::move(wave), own);
+    send_within_host(std::move(wave), own_terms);
     const bool is_alone_on_host = plan_.hosts.count() == plan_.world_size;
     while (is_alone_on_host ? !within_host_.empty() : is_crowded(within_host_)) send_to_owners();
   }
@@ -142,14 +142,15 @@ void GradientReducer::expect(Wave& wave, int peer, std::span<const LaneRange> no
   }
 }
 
-void GradientReducer::send_within_host(Wave wave, const std::map<int, std::vector<Term>>& own) {
+void GradientReducer::send_within_host(Wave wave,
+                                       const std::map<int, std::vector<Term>>& own_terms) {
   const int me = comm_.rank();
   const int host = plan_.hosts.of(me);
   for (const int index : wave.pieces) {
     const Piece& piece = plan_.pieces[index];
     const int gateway = plan_.hosts.gateway(host, piece.rank);
     wave.terms.emplace_back();
-    for (const Term& term : own.at(piece.tensor)) {
+    for (const Term& term : own_terms.at(piece.tensor)) {
       const at::Tensor rows = term.values.narrow(
           0, piece.first_row * plan_.tensors[piece.tensor].cols, plan_.elements(piece));
       gateway == me ? wave.terms.back().push_back({term.lanes, rows})

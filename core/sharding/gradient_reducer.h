@@ -68,7 +68,7 @@ class GradientReducer final : public GradientRows {
   [[nodiscard]] std::vector<Wave> cut_into_waves(std::span<const int> tensors, int round) const;
   void expect(Wave& wave, int peer, std::span<const LaneRange> nodes, int piece) const;
   // `own` is by tensor.
-  void send_within_host(Wave wave, const std::map<int, std::vector<Term>>& own);
+  void send_within_host(Wave wave, const std::map<int, std::vector<Term>>& own_terms);
   // Each of these two takes the oldest wave of its queue.
   void send_to_owners();
   void settle();

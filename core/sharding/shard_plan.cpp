@@ -251,9 +251,9 @@ ShardPlan plan_shards(std::vector<TensorRows> tensors, const PlanOptions& option
 }
 
 std::vector<int> ShardPlan::pieces_of(int tensor) const {
-  const auto own = std::ranges::equal_range(pieces, tensor, {}, &Piece::tensor);
-  std::vector<int> indices(own.size());
-  std::iota(indices.begin(), indices.end(), static_cast<int>(own.begin() - pieces.begin()));
+  const auto found = std::ranges::equal_range(pieces, tensor, {}, &Piece::tensor);
+  std::vector<int> indices(found.size());
+  std::iota(indices.begin(), indices.end(), static_cast<int>(found.begin() - pieces.begin()));
   return indices;
 }
 

@@ -5,6 +5,7 @@
 #include <map>
 #include <vector>
 
+#include "core/sharding/element_order.h"
 #include "core/sharding/hosts.h"
 
 namespace muond {
@@ -20,6 +21,7 @@ struct TensorRows {
   bool trainable = true;
   // One of those numbers is an average of the master.
   bool is_averaged = false;
+  ElementOrder order;
 };
 
 enum class ShardLayout : std::uint8_t { kOwner, kRows };

@@ -2,7 +2,6 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
-#include <c10/util/strides.h>
 
 #include <set>
 
@@ -36,55 +35,46 @@ class Moves {
 
 }  // namespace
 
-at::Tensor TrainerRows::View::of(const at::Tensor& tensor) const {
-  return tensor.as_strided(sizes, strides, tensor.storage_offset() + offset);
-}
-
-TrainerRows::TrainerRows(const ShardPlan& plan, std::span<const TrainerLayout> holdings,
+TrainerRows::TrainerRows(const ShardPlan& plan, std::span<const TrainerLayout> layouts,
                          Communicator& comm, at::Device device)
     : plan_(plan),
-      holdings_(holdings),
+      layouts_(layouts),
       comm_(comm),
       device_(device),
       in_place_(plan.pieces.size()),
       rows_(plan.pieces.size()),
       gradients_(plan.pieces.size()),
       present_(plan.tensors.size()) {
-  for (int index = 0; const Piece& piece : plan.pieces) link(index++, holdings[piece.tensor]);
+  for (int index = 0; const Piece& piece : plan.pieces) link(index++, layouts[piece.tensor]);
 }
 
-void TrainerRows::link(int index, const TrainerLayout& holding) {
-  const auto view = [](const Box& part, const Box& within) {
-    const c10::DimVector strides = c10::contiguous_strides(within.sizes);
-    View own{part.sizes, {strides.begin(), strides.end()}};
-    for (std::size_t dim = 0; dim < strides.size(); ++dim)
-      own.offset += (part.offsets[dim] - within.offsets[dim]) * strides[dim];
-    return own;
-  };
+void TrainerRows::link(int index, const TrainerLayout& layout) {
   const Piece& piece = plan_.pieces[index];
   const int me = comm_.rank();
+  const ElementOrder& order = plan_.tensors[piece.tensor].order;
   const std::int64_t first = piece.first_row * plan_.tensors[piece.tensor].cols;
-  const std::vector<Box> runs = boxes_of(first, plan_.elements(piece), holding.shape);
-  const Box whole{std::vector<std::int64_t>(holding.shape.size()), holding.shape};
+  const std::vector<Region> runs =
+      order.moves_elements() ? order.regions_of_rows(first, plan_.elements(piece))
+                             : Region::of_range(first, plan_.elements(piece), layout.shape);
 
   std::set<std::vector<std::int64_t>> corners;
   std::int64_t covered = 0;
   // The owner comes first, so that it reads its own copy, and each owner then has another order.
   for (int hop = 0; hop < plan_.world_size; ++hop) {
     const int holder = (piece.rank + hop) % plan_.world_size;
-    const Box box = holding.box(holder);
+    const Box box = layout.box(holder);
     if (box.elements() == 0) continue;
     const bool is_source = corners.insert(box.offsets).second;
-    for (const Box& run : runs) {
-      const Box part = run.overlap(box);
-      covered += is_source ? part.elements() : 0;
-      if (part.elements() == 0 || (me != piece.rank && me != holder)) continue;
-      Link own{index, holder, is_source, view(part, whole), view(part, box)};
-      own.in_piece.offset -= first;
-      if (hop == 0 && whole.sizes.size() == 1 && part == run) {
-        in_place_[index] = own.in_box.offset;
-      } else {
-        links_.push_back(std::move(own));
+    for (const Region& held : layout.regions(box, order)) {
+      for (const Region& run : runs) {
+        const Box part = run.box.overlap(held.box);
+        covered += is_source ? part.elements() : 0;
+        if (part.elements() == 0 || (me != piece.rank && me != holder)) continue;
+        if (hop == 0 && part.sizes.size() == 1 && part == run.box) {
+          in_place_[index] = held.start_of(part);
+        } else {
+          links_.push_back({index, holder, is_source, part, run, held});
+        }
       }
     }
   }
@@ -99,9 +89,9 @@ void TrainerRows::collect(std::span<const at::Tensor> weights,
   for (std::size_t tensor = 0; tensor < present_.size(); ++tensor)
     present_[tensor] = plan_.tensors[tensor].trainable && gradients[tensor].defined() ? 1 : 0;
   // An absent gradient counts as zeros, since another rank may have its part.
-  const auto gradient_in = [&](const View& view, int tensor) {
-    return gradients[tensor].defined() ? view.of(gradients[tensor]).to(at::kFloat)
-                                       : at::zeros(view.sizes, fp32);
+  const auto gradient_in = [&](const Link& link, int tensor) {
+    return gradients[tensor].defined() ? link.of_box(gradients[tensor]).to(at::kFloat)
+                                       : at::zeros(link.part.sizes, fp32);
   };
 
   for (std::size_t index = 0; index < rows_.size(); ++index) {
@@ -109,11 +99,15 @@ void TrainerRows::collect(std::span<const at::Tensor> weights,
     if (piece.rank != comm_.rank()) continue;
     const std::int64_t elements = plan_.elements(piece);
     if (in_place_[index]) {
-      const View stretch{{elements}, {1}, *in_place_[index]};
-      rows_[index] = stretch.of(weights[piece.tensor]);
-      gradients_[index] = gradient_in(stretch, piece.tensor);
+      const auto stretch = [&](const at::Tensor& held) {
+        return held.view({-1}).narrow(0, *in_place_[index], elements);
+      };
+      const at::Tensor& gradient = gradients[piece.tensor];
+      rows_[index] = stretch(weights[piece.tensor]);
+      gradients_[index] =
+          gradient.defined() ? stretch(gradient).to(at::kFloat) : at::zeros({elements}, fp32);
     } else {
-      rows_[index] = at::empty({elements}, fp32.dtype(holdings_[piece.tensor].type));
+      rows_[index] = at::empty({elements}, fp32.dtype(layouts_[piece.tensor].type));
       gradients_[index] = at::empty({elements}, fp32);
     }
   }
@@ -123,14 +117,14 @@ void TrainerRows::collect(std::span<const at::Tensor> weights,
     if (!link.is_source) continue;
     const auto [tensor, matrix, first_row, rows, owner] = plan_.pieces[link.piece];
     if (link.holder == owner) {
-      link.in_piece.of(rows_[link.piece]).copy_(link.in_box.of(weights[tensor]));
-      link.in_piece.of(gradients_[link.piece]).copy_(gradient_in(link.in_box, tensor));
+      link.of_piece(rows_[link.piece]).copy_(link.of_box(weights[tensor]));
+      link.of_piece(gradients_[link.piece]).copy_(gradient_in(link, tensor));
     } else if (owner == comm_.rank()) {
-      moves.receive(link.holder, link.in_piece.of(rows_[link.piece]));
-      moves.receive(link.holder, link.in_piece.of(gradients_[link.piece]));
+      moves.receive(link.holder, link.of_piece(rows_[link.piece]));
+      moves.receive(link.holder, link.of_piece(gradients_[link.piece]));
     } else {
-      moves.send(owner, link.in_box.of(weights[tensor]));
-      moves.send(owner, gradient_in(link.in_box, tensor));
+      moves.send(owner, link.of_box(weights[tensor]));
+      moves.send(owner, gradient_in(link, tensor));
     }
   }
   moves.run(comm_);
@@ -142,11 +136,11 @@ void TrainerRows::publish(const std::vector<bool>& changed) {
     const auto [tensor, matrix, first_row, rows, owner] = plan_.pieces[link.piece];
     if (!changed[tensor]) continue;
     if (link.holder == owner) {
-      link.in_box.of(weights_[tensor]).copy_(link.in_piece.of(rows_[link.piece]));
+      link.of_box(weights_[tensor]).copy_(link.of_piece(rows_[link.piece]));
     } else if (owner == comm_.rank()) {
-      moves.send(link.holder, link.in_piece.of(rows_[link.piece]));
+      moves.send(link.holder, link.of_piece(rows_[link.piece]));
     } else {
-      moves.receive(owner, link.in_box.of(weights_[tensor]));
+      moves.receive(owner, link.of_box(weights_[tensor]));
     }
   }
   moves.run(comm_);

@@ -14,7 +14,7 @@ namespace muond {
 class TrainerRows final : public GradientRows, public WeightRows {
  public:
   // Throws kInvalid if the boxes do not cover a piece once.
-  TrainerRows(const ShardPlan& plan, std::span<const TrainerLayout> holdings, Communicator& comm,
+  TrainerRows(const ShardPlan& plan, std::span<const TrainerLayout> layouts, Communicator& comm,
               at::Device device);
 
   // Collective. Starts a step from this rank's box of each tensor, contiguous. A gradient is of any
@@ -29,29 +29,28 @@ class TrainerRows final : public GradientRows, public WeightRows {
   void publish(const std::vector<bool>& changed) override;
 
  private:
-  // Some elements of a contiguous tensor.
-  struct View {
-    std::vector<std::int64_t> sizes;
-    std::vector<std::int64_t> strides;
-    std::int64_t offset = 0;
-
-    [[nodiscard]] at::Tensor of(const at::Tensor& tensor) const;
-  };
-
   // The elements that a piece shares with a rank's box. This rank is the owner, the holder or both.
   struct Link {
     int piece;
     int holder;
     // Of the ranks with the same box, the one that the owner reads from.
     bool is_source;
-    View in_piece;
-    View in_box;
+    Box part;
+    Region in_piece;
+    Region in_box;
+
+    [[nodiscard]] at::Tensor of_piece(const at::Tensor& rows) const {
+      return in_piece.view(rows, part);
+    }
+    [[nodiscard]] at::Tensor of_box(const at::Tensor& held) const {
+      return in_box.view(held, part);
+    }
   };
 
-  void link(int index, const TrainerLayout& holding);
+  void link(int index, const TrainerLayout& layout);
 
   const ShardPlan& plan_;
-  std::span<const TrainerLayout> holdings_;
+  std::span<const TrainerLayout> layouts_;
   Communicator& comm_;
   at::Device device_;
   std::vector<Link> links_;

@@ -6,17 +6,12 @@
 #include <algorithm>
 
 namespace muond {
-namespace {
 
 void resize_storage(const at::Tensor& tensor, std::size_t bytes) {
   const c10::Storage& storage = tensor.storage();
   storage.set_data_ptr_noswap(storage.allocator()->allocate(bytes));
   storage.set_nbytes(bytes);
 }
-
-}  // namespace
-
-void free_storage(const at::Tensor& tensor) { resize_storage(tensor, 0); }
 
 WeightPublisher::WeightPublisher(const ShardPlan& plan, Communicator& comm,
                                  std::span<const at::Tensor> weights, Copies copies,
@@ -45,7 +40,9 @@ WeightPublisher::WeightPublisher(const ShardPlan& plan, Communicator& comm,
                                               : at::empty({plan.elements(piece)}, place);
     }
   }
-  if (copies != Copies::kOnEachRank) std::ranges::for_each(weights_, free_storage);
+  if (copies != Copies::kOnEachRank) {
+    for (const at::Tensor& weight : weights_) resize_storage(weight, 0);
+  }
 }
 
 ByRank WeightPublisher::costs(const ShardPlan& plan, Copies copies, std::int64_t element_bytes,
@@ -54,10 +51,10 @@ ByRank WeightPublisher::costs(const ShardPlan& plan, Copies copies, std::int64_t
   const auto bytes = [&](const auto& elements) {
     return plan.by_rank([&](const Piece& piece) { return elements(piece) * element_bytes; });
   };
-  const ByRank owned = bytes([&](const Piece& own) { return plan.elements(own); });
-  const ByRank published = bytes([&](const Piece& own) { return plan.trained_elements(own); });
+  const ByRank owned = bytes([&](const Piece& piece) { return plan.elements(piece); });
+  const ByRank published = bytes([&](const Piece& piece) { return plan.trained_elements(piece); });
   const ByRank gathered =
-      bytes([&](const Piece& own) { return plan.elements(own) * gathers[own.tensor]; });
+      bytes([&](const Piece& piece) { return plan.elements(piece) * gathers[piece.tensor]; });
   const Hosts& hosts = plan.hosts;
   ByRank kept(plan.world_size);
   ByRank spread(plan.world_size);
@@ -79,9 +76,9 @@ ByRank WeightPublisher::costs(const ShardPlan& plan, Copies copies, std::int64_t
 
 // `detach` would not do: writes through it count as changes to a tensor that a graph has saved.
 at::Tensor WeightPublisher::place_in_weights(int piece) const {
-  const Piece& own = plan_.pieces[piece];
-  const std::int64_t first = own.first_row * plan_.tensors[own.tensor].cols;
-  return weights_[own.tensor].variable_data().view({-1}).narrow(0, first, plan_.elements(own));
+  const Piece& sent = plan_.pieces[piece];
+  const std::int64_t first = sent.first_row * plan_.tensors[sent.tensor].cols;
+  return weights_[sent.tensor].variable_data().view({-1}).narrow(0, first, plan_.elements(sent));
 }
 
 at::Tensor WeightPublisher::source_of(int piece) const {
@@ -156,7 +153,7 @@ void WeightPublisher::hold(std::span<const int> now, std::span<const int> next) 
   finish();
   std::erase_if(held_, [&](int tensor) {
     if (std::ranges::count(now, tensor) + std::ranges::count(next, tensor) > 0) return false;
-    free_storage(weights_[tensor]);
+    resize_storage(weights_[tensor], 0);
     return true;
   });
   begin_gather(now);

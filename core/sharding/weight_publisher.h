@@ -69,8 +69,7 @@ class WeightPublisher final : public WeightRows {
   std::set<int> held_;
 };
 
-// Gives a tensor's memory back, keeping its shape. Its views, and graphs that saved it, are valid
-// again when the storage is filled again.
-void free_storage(const at::Tensor& tensor);
+// Gives the tensor and its views new memory without values, or with 0 bytes none. Shapes stay.
+void resize_storage(const at::Tensor& tensor, std::size_t bytes);
 
 }  // namespace muond

@@ -42,7 +42,9 @@ std::string fingerprint(const std::vector<SavedParameter>& parameters,
     const SharedState& shared = parameters[index].shared;
     hasher.add(std::uint64_t{name.size()}).add(name).add(shared.updates);
     for (std::size_t part = 0; part < kParts; ++part) hasher.add(row_hashes[index * kParts + part]);
-    for (const float score : shared.magma_scores) hasher.add(score);
+    for (const auto& [kind, numbers] : shared.per_matrix) {
+      for (const float number : numbers) hasher.add(number);
+    }
   }
   for (const auto& [group, steps] : schedules) hasher.add(group).add(steps);
   return hasher.hex();

@@ -4,15 +4,21 @@
 
 #include "core/base/error.h"
 #include "core/base/wording.h"
+#include "core/optim/conventions.h"
 
 namespace muond {
 namespace {
 
 bool same_matrices(const SavedParameter& saved, const Parameter& parameter) {
-  return saved.cols == parameter.cols && saved.matrix_rows == parameter.matrix_rows;
+  return saved.cols == parameter.cols && saved.matrix_rows == parameter.matrix_rows &&
+         saved.order == parameter.order && saved.neuron_size == parameter.neuron_size;
 }
 
 bool is_adam(Route route) { return route == Route::kAdamw || route == Route::kAdam; }
+
+bool is_moment(const StateKind& kind) {
+  return kind.name == kMomentum.name || kind.name == kVariance.name;
+}
 
 // Pairs the model's parameters with the saved ones.
 std::vector<Inherited> match(const std::vector<SavedParameter>& all_saved,
@@ -38,7 +44,7 @@ std::vector<Inherited> match(const std::vector<SavedParameter>& all_saved,
     } else if (routes_too && !same_matrices(saved, parameter)) {
       differences.push_back(name + " is cut into other matrices there");
     }
-    inherited.push_back({&saved, true, true, true});
+    inherited.push_back({&saved});
   }
   for (const auto& [name, saved] : unmatched)
     differences.push_back(name + " is in it but not in the model");
@@ -61,15 +67,21 @@ std::vector<Inherited> inherit_compatible(const std::vector<SavedParameter>& sav
                                           const OptimizerSettings& settings) {
   std::vector<Inherited> inherited = match(saved, parameters, /*routes_too=*/false);
   for (std::size_t index = 0; index < inherited.size(); ++index) {
-    Inherited& own = inherited[index];
+    const SavedParameter& saved = *inherited[index].saved;
     const Route route = parameters[index].route;
-    const bool muon_on_both = route == Route::kMuon && own.saved->route == Route::kMuon;
-    own.moments =
-        (is_adam(route) && is_adam(own.saved->route)) ||
-        (muon_on_both && averages_momentum(before.dialect) == averages_momentum(settings.dialect));
-    const bool per_matrix = muon_on_both && same_matrices(*own.saved, parameters[index]);
-    own.magma = per_matrix && before.muon.magma && settings.muon.magma;
-    own.neuron_variance = per_matrix && before.muon.normuon_beta2 && settings.muon.normuon_beta2;
+    const bool muon_on_both = route == Route::kMuon && saved.route == Route::kMuon;
+    const bool keeps_moments =
+        (is_adam(route) && is_adam(saved.route)) ||
+        (muon_on_both && conventions_of(before.dialect).averages_momentum ==
+                             conventions_of(settings.dialect).averages_momentum);
+    const std::vector<StateKind> saved_kinds = state_kinds(before, saved.route);
+    for (const StateKind& kind : state_kinds(settings, route)) {
+      const bool is_kept =
+          is_moment(kind) ? keeps_moments
+                          : same_matrices(saved, parameters[index]) &&
+                                std::ranges::count(saved_kinds, kind.name, &StateKind::name) > 0;
+      if (!is_kept) inherited[index].reset.insert(kind.name);
+    }
   }
   return inherited;
 }
@@ -78,18 +90,15 @@ std::vector<std::string> describe_inherited(const std::vector<Inherited>& inheri
                                             const std::vector<Parameter>& parameters,
                                             const OptimizerSettings& settings) {
   // By whether it is reset, then by kind of state.
-  std::map<std::pair<bool, std::string>, std::vector<std::string>> names;
+  std::map<std::pair<bool, std::string_view>, std::vector<std::string>> names;
   for (std::size_t index = 0; index < inherited.size(); ++index) {
     const Parameter& parameter = parameters[index];
-    const auto note = [&](bool kept, const char* state) {
-      names[{!kept, state}].push_back(parameter.spec.name);
-    };
-    if (parameter.route == Route::kFrozen) continue;
-    note(inherited[index].moments,
-         parameter.route == Route::kMuon ? "Muon momentum" : "Adam moments");
-    if (parameter.route != Route::kMuon) continue;
-    if (settings.muon.magma) note(inherited[index].magma, "Magma scores");
-    if (settings.muon.normuon_beta2) note(inherited[index].neuron_variance, "NorMuon rows");
+    for (const StateKind& kind : state_kinds(settings, parameter.route)) {
+      if (kind.name == kMaster.name || kind.name == kVariance.name) continue;
+      const char* moments = parameter.route == Route::kMuon ? "Muon momentum" : "Adam moments";
+      names[{inherited[index].reset.contains(kind.name), is_moment(kind) ? moments : kind.title}]
+          .push_back(parameter.spec.name);
+    }
   }
   std::vector<std::string> lines{
       "kept all weights, and the step, from which the schedules and the data go on"};

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "core/state/row_index.h"
 #include "core/state/saved_state.h"
 
@@ -7,19 +9,17 @@ namespace muond {
 
 // What a parameter takes from a saved state, beside its weights.
 struct Inherited {
-  const SavedParameter* saved;
-  bool moments;
-  bool magma;
-  bool neuron_variance;
-
   // The saved kind that fills this one, if any. An average that was not saved starts at the master.
   [[nodiscard]] std::optional<std::string_view> source(std::string_view kind,
                                                        const RowIndex& rows) const {
-    if (kind == kAverageKind) return rows.extent(kind, saved->name).first > 0 ? kind : kMasterKind;
-    if (kind == kMasterKind || (kind == kNeuronVarianceKind ? neuron_variance : moments))
-      return kind;
+    if (kind == kAverage.name && rows.extent(kind, saved->name).first == 0) return kMaster.name;
+    if (kind == kAverage.name || kind == kMaster.name || !reset.contains(kind)) return kind;
     return std::nullopt;
   }
+
+  const SavedParameter* saved;
+  // The kinds that start afresh.
+  std::set<std::string_view> reset;
 };
 
 // For a resume, which takes everything. Throws kRefused, naming each parameter that is missing or

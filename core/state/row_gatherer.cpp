@@ -10,7 +10,7 @@ RowGatherer::RowGatherer(const StepContext& context, const std::vector<bool>& ke
   for (Piece& piece : alone.pieces) piece.rank = 0;
   shapes_ = allocate_state(context.settings, context.parameters, alone, 0, at::kMeta);
   for (std::size_t index = 0; const Piece& piece : alone.pieces) {
-    if (!keeps_master[piece.tensor]) shapes_.pieces[index].master.reset();
+    if (!keeps_master[piece.tensor]) shapes_.pieces[index][kMaster].reset();
     ++index;
   }
 }
@@ -18,18 +18,18 @@ RowGatherer::RowGatherer(const StepContext& context, const std::vector<bool>& ke
 std::vector<StateRows> RowGatherer::gather(const Wants& wants, at::Device device) const {
   const ShardPlan& plan = context_.plan;
   const int me = context_.comm.rank();
-  const std::vector<StateRows> own = context_.state.rows(plan);
+  const std::vector<StateRows> owned = context_.state.rows(plan);
   const std::vector<StateRows> all = shapes_.rows(plan);
 
   std::vector<StateRows> gathered;
   std::vector<Transfer> sends;
   std::vector<Transfer> receives;
-  auto next_own = own.begin();
+  auto next_owned = owned.begin();
   auto piece = plan.pieces.begin();
   for (const StateRows& rows : all) {
     while (piece->tensor != rows.parameter || piece->first_row != rows.first_row) ++piece;
     if (piece->rank == me) {
-      const at::Tensor& values = (next_own++)->values;
+      const at::Tensor& values = (next_owned++)->values;
       for (int rank = 0; rank < plan.world_size; ++rank) {
         if (rank != me && wants(rank, *piece)) sends.push_back({rank, values.to(context_.device)});
       }

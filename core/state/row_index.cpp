@@ -1,6 +1,7 @@
 #include "core/state/row_index.h"
 
 #include <ATen/ops/empty.h>
+#include <c10/util/accumulate.h>
 
 #include <charconv>
 
@@ -14,15 +15,22 @@ void RowIndex::add(const std::string& key, at::IntArrayRef shape, Read read) {
   std::from_chars(key.data() + (slash + 1), key.data() + key.size(), first_row);
   require(slash != std::string::npos && first_row >= 0 && shape.size() == 2, key,
           " is no part of an optimizer's state");
+  kinds_.insert(key.substr(0, key.find('/')));
   parts_[key.substr(0, slash)][first_row * shape[1]] = {shape[0], shape[1], std::move(read)};
 }
 
 void RowIndex::rename(std::string_view from, std::string_view to) {
   const std::string start = c10::str(from, "/");
-  for (auto own = parts_.lower_bound(start); own != parts_.end() && own->first.starts_with(start);
-       own = parts_.erase(own)) {
-    parts_[c10::str(to, own->first.substr(from.size()))] = std::move(own->second);
+  for (auto entry = parts_.lower_bound(start);
+       entry != parts_.end() && entry->first.starts_with(start); entry = parts_.erase(entry)) {
+    parts_[c10::str(to, entry->first.substr(from.size()))] = std::move(entry->second);
   }
+}
+
+std::vector<std::string> RowIndex::kinds_of(const std::string& parameter) const {
+  std::vector<std::string> kinds(kinds_.begin(), kinds_.end());
+  std::erase_if(kinds, [&](const std::string& kind) { return extent(kind, parameter).first == 0; });
+  return kinds;
 }
 
 std::pair<std::int64_t, std::int64_t> RowIndex::extent(std::string_view kind,
@@ -52,8 +60,29 @@ bool RowIndex::covers(std::string_view kind, const std::string& parameter, std::
   return walk(kind, parameter, first, count, [](const Part&, std::int64_t, std::int64_t) {});
 }
 
+void RowIndex::reorder(const std::string& parameter, const ElementOrder& from,
+                       const ElementOrder& to) {
+  if (from != to) orders_[parameter] = {from, to};
+}
+
 at::Tensor RowIndex::read(std::string_view kind, const std::string& parameter, std::int64_t first,
                           std::int64_t count) const {
+  const auto orders = orders_.find(parameter);
+  if (std::exchange(reordered_, parameter) != parameter) reordered_kinds_.clear();
+  if (orders == orders_.end()) return read_as_stored(kind, parameter, first, count);
+  const auto& [from, to] = orders->second;
+  at::Tensor& whole = reordered_kinds_[std::string(kind)];
+  if (!whole.defined()) {
+    const std::int64_t elements = c10::multiply_integers((from.moves_elements() ? from : to).shape);
+    whole = read_as_stored(kind, parameter, 0, elements);
+    if (from.moves_elements()) from.to_stored(whole.clone(), whole);
+    if (to.moves_elements()) to.to_rows(whole.clone(), whole);
+  }
+  return whole.narrow(0, first, count).clone();
+}
+
+at::Tensor RowIndex::read_as_stored(std::string_view kind, const std::string& parameter,
+                                    std::int64_t first, std::int64_t count) const {
   at::Tensor values = at::empty({count}, at::kFloat);
   std::int64_t done = 0;
   const auto copy = [&](const Part& part, std::int64_t offset, std::int64_t taken) {

@@ -9,28 +9,25 @@ namespace muond {
 // muond::Optimizer::State are two containers of it.
 
 // A parameter as it was saved. Every rank has the same list of these.
-struct SavedParameter {
+struct SavedParameter : FullRoute {
   std::string name;
   std::vector<std::int64_t> shape;
-  Route route = Route::kAdamw;
-  std::int64_t cols = 0;
-  std::vector<std::int64_t> matrix_rows;
   SharedState shared;
 };
 
-// One rank's share, in memory of its own.
+// One rank's share, in memory of its part.
 struct SavedState {
   std::vector<SavedParameter> parameters;
   std::vector<StateRows> rows;
 
   // "KIND/PARAMETER/FIRST".
-  [[nodiscard]] std::string key_of(const StateRows& own) const {
-    return c10::str(own.kind, "/", parameters[own.parameter].name, "/", own.first_row);
+  [[nodiscard]] std::string key_of(const StateRows& part) const {
+    return c10::str(part.kind, "/", parameters[part.parameter].name, "/", part.first_row);
   }
 };
 
 [[nodiscard]] inline SavedParameter saved_as(const Parameter& p, const SharedState& shared) {
-  return {p.spec.name, p.spec.shape, p.route, p.cols, p.matrix_rows, shared};
+  return {p, p.spec.name, p.spec.shape, shared};
 }
 
 }  // namespace muond

@@ -37,6 +37,8 @@ requirements:
     - libsqlite
     - nlohmann_json 3.12.*
     - xxhash 0.8.*
+    - isa-l
+    - utfcpp
     - cpp-httplib
     - openssl
     - zlib

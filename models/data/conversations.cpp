@@ -60,15 +60,15 @@ void Conversations::pack(std::int64_t length) {
     node.key() -= inputs_of(item);
     by_room.insert(std::move(node));
   }
-  std::ranges::stable_sort(placed, {}, [](const auto& own) { return own.first; });
+  std::ranges::stable_sort(placed, {}, [](const auto& entry) { return entry.first; });
   for (std::size_t index = 0; index < placed.size(); ++index)
     std::tie(sequences_[index], items_[index]) = placed[index];
 }
 
 void Conversations::fill(std::int64_t sequence, const Row& row) const {
   std::int64_t place = 0;
-  for (const std::int64_t& own : std::ranges::equal_range(sequences_, sequence)) {
-    const Item& item = items_[&own - sequences_.data()];
+  for (const std::int64_t& member : std::ranges::equal_range(sequences_, sequence)) {
+    const Item& item = items_[&member - sequences_.data()];
     const std::vector<std::uint32_t> tokens = item.file->read(item.entry.first, item.entry.length);
     for (std::size_t next = 1; next < tokens.size(); ++next, ++place) {
       row.inputs[place] = tokens[next - 1] & ~ConversationFile::kAnswerBit;

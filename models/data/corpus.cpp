@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <array>
 #include <regex>
 #include <set>
 
@@ -50,14 +51,20 @@ std::vector<fs::path> matches_of(const std::string& pattern) {
   return paths;
 }
 
-// Hidden files, such as an editor's or a version control system's, are no part of a folder's text.
-void add_files(const fs::path& path, std::vector<fs::path>& files) {
+// Hidden files, such as an editor's, are no part of a folder's text, and nor is what describes a
+// dataset. python/muond/_tokenize/records.py passes over the same, and a test holds the two equal.
+bool is_passed_over(const std::string& name, bool reads_notes) {
+  constexpr std::array kNotes{"README.md", "dataset_info.json", "dataset_infos.json"};
+  return name.starts_with('.') || (!reads_notes && std::ranges::count(kNotes, name) > 0);
+}
+
+void add_files(const fs::path& path, bool reads_notes, std::vector<fs::path>& files) {
   if (!fs::is_directory(path)) {
     files.push_back(path);
     return;
   }
   for (auto entry = fs::recursive_directory_iterator(path); entry != end(entry); ++entry) {
-    if (entry->path().filename().native().starts_with('.')) {
+    if (is_passed_over(entry->path().filename(), reads_notes)) {
       entry.disable_recursion_pending();
     } else if (!entry->is_directory()) {
       files.push_back(entry->path());
@@ -71,7 +78,8 @@ std::vector<fs::path> list_files(const TokenFiles& files) {
   std::vector<fs::path> all;
   for (const std::string& source : files.paths) {
     std::vector<fs::path> paths;
-    for (const fs::path& match : matches_of(source)) add_files(match, paths);
+    for (const fs::path& match : matches_of(source))
+      add_files(match, files.reads_dataset_notes, paths);
     // Either file of a Megatron pair names the pair, and so does the prefix that they share.
     if (paths.empty() && fs::exists(source + ".idx")) paths.emplace_back(source + ".idx");
     for (fs::path& path : paths) {

@@ -19,6 +19,7 @@ struct Batching {
 struct TokenFiles {
   std::string key;
   std::vector<std::string> paths;
+  bool reads_dataset_notes = false;
 };
 
 // Either of its sets of files may be empty.

@@ -80,8 +80,8 @@ SafetensorsFile::SafetensorsFile(const std::string& key, const fs::path& path) :
   try {
     entries_ = parse_entries(file_);
   } catch (const std::exception& error) {
-    const auto* own = dynamic_cast<const Error*>(&error);
-    if (own != nullptr && own->kind() != ErrorKind::kInvalid) throw;
+    const auto* known = dynamic_cast<const Error*>(&error);
+    if (known != nullptr && known->kind() != ErrorKind::kInvalid) throw;
     throw Error(ErrorKind::kInvalid,
                 fmt::format("{}{} is not a usable safetensors file: {}",
                             key.empty() ? "" : key + ": ", path.string(), error.what()),

@@ -109,14 +109,14 @@ void TokenDataset::add_conversations(const TokenFiles& files, const std::vector<
         conversation_files_.emplace_back(files.key, path, data_.vocab_size);
     for (const auto& entry : file.read_entries()) items.push_back({&file, entry});
   }
-  const auto add = [&](std::span<const Conversations::Item> own, const std::string& key,
+  const auto add = [&](std::span<const Conversations::Item> chosen, const std::string& key,
                        std::vector<Part>& parts) {
-    auto packed = std::make_unique<Conversations>(own, key, data_);
+    auto packed = std::make_unique<Conversations>(chosen, key, data_);
     if (packed->count() == 0) {
       refuse_key(key,
                  "of its {}, none has an answer within data.sequence_length ({}); raise that, or "
                  "give more data",
-                 counted(std::ssize(own), "conversation"), data_.sequence_length);
+                 counted(std::ssize(chosen), "conversation"), data_.sequence_length);
     }
     counts_.push_back(packed->counts());
     parts.push_back({std::move(packed), name});
@@ -201,13 +201,14 @@ std::int64_t TokenDataset::epoch_samples() const {
 std::vector<std::string> TokenDataset::warnings(bool expects_tokens) const {
   static const std::regex held_out("(^|[^a-z])(val|valid|validation|test)([^a-z]|$)");
   std::vector<std::string> warnings;
-  for (const ConversationCounts& own : counts_) {
-    if (own.cut + own.dropped == 0) continue;
+  for (const ConversationCounts& counted_here : counts_) {
+    if (counted_here.cut + counted_here.dropped == 0) continue;
     warnings.push_back(fmt::format(
         "{}: {} lost {} to data.sequence_length ({}), and {} without an answer in that length {} "
         "left out",
-        own.key, counted(own.cut, "conversation"), counted(own.cut_tokens, "token"),
-        data_.sequence_length, own.dropped, own.dropped == 1 ? "is" : "are"));
+        counted_here.key, counted(counted_here.cut, "conversation"),
+        counted(counted_here.cut_tokens, "token"), data_.sequence_length, counted_here.dropped,
+        counted_here.dropped == 1 ? "is" : "are"));
   }
   if (!training_.empty() && epoch_samples() < batching_.batch_size) {
     warnings.push_back(

@@ -61,26 +61,28 @@ struct Attend : torch::autograd::Function<Attend> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& queries,
                             const at::Tensor& keys, const at::Tensor& values,
                             float* largest_logits) {
-    const Operands own{
+    const Operands operands{
         queries,
         keys,
         values,
         at::empty_like(queries),
         queries.new_empty({queries.size(0), queries.size(2), queries.size(1)}, at::kFloat),
         largest_logits};
-    own.for_each_head(
+    operands.for_each_head(
         [](const auto& head, auto /*in_queries*/, auto /*in_keys*/) { head.forward(); });
-    context->save_for_backward({queries, keys, values, own.output, own.log_sums});
-    return own.output;
+    context->save_for_backward({queries, keys, values, operands.output, operands.log_sums});
+    return operands.output;
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& gradients) {
     const Tensors saved = context->get_saved_variables();
-    const Operands own{saved[0], saved[1], saved[2], saved[3], saved[4]};
+    const Operands operands{saved[0], saved[1], saved[2], saved[3], saved[4]};
     const at::Tensor upstream = gradients[0].contiguous();
-    Tensors results{
-        at::empty_like(own.queries), at::empty_like(own.keys), at::empty_like(own.values), {}};
-    own.for_each_head(
+    Tensors results{at::empty_like(operands.queries),
+                    at::empty_like(operands.keys),
+                    at::empty_like(operands.values),
+                    {}};
+    operands.for_each_head(
         [&]<typename T>(const CausalAttention<T>& head, auto in_queries, auto in_keys) {
           head.backward({upstream.const_data_ptr<T>() + in_queries,
                          results[0].data_ptr<T>() + in_queries, results[1].data_ptr<T>() + in_keys,

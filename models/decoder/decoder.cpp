@@ -64,8 +64,8 @@ Decoder::Decoder(const DecoderLayout& layout, std::span<const at::Tensor> weight
   const at::Device device = weights.front().device();
   const at::Tensor positions = at::arange(length, at::kLong);
   if (!reach_.parts.empty()) {
-    for (at::Tensor& own : positions.split_with_sizes(reach_.parts))
-      at::arange_out(own, own.size(0));
+    for (at::Tensor& part : positions.split_with_sizes(reach_.parts))
+      at::arange_out(part, part.size(0));
   }
   positions_ = send_to(device, positions);
   if (layout.positions) return;

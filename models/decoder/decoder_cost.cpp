@@ -52,8 +52,9 @@ double decoder_flops_per_token(const DecoderLayout& layout, std::span<const at::
     if (!index) return 0.0;
     return static_cast<double>(weights[*index].numel() * (weights[*index].requires_grad() ? 6 : 4));
   };
-  const auto of_linear = [&](const DecoderLayout::Linear& own) {
-    return of_matrix(own.weight) + of_matrix(own.lora_a) + of_matrix(own.lora_b);
+  const auto of_linear = [&](const DecoderLayout::Linear& projection) {
+    return of_matrix(projection.weight) + of_matrix(projection.lora_a) +
+           of_matrix(projection.lora_b);
   };
   const DecoderSpec& spec = layout.spec;
   double flops = of_matrix(layout.head);

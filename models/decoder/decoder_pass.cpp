@@ -76,35 +76,35 @@ class DecoderPass {
   void forward(int stage) {
     pass_.forward(stage);
     RECORD_USER_SCOPE("forward");
-    Stage& own = stages_[stage];
+    Stage& current = stages_[stage];
     const bool is_last = stage + 1 == std::ssize(stages_);
-    own.is_trained = training_ && (own.input.requires_grad() ||
-                                   std::ranges::any_of(layout_.stages[stage], [&](int index) {
-                                     return weights_[index].requires_grad();
-                                   }));
-    const c10::AutoGradMode keep_graph(own.is_trained &&
+    current.is_trained = training_ && (current.input.requires_grad() ||
+                                       std::ranges::any_of(layout_.stages[stage], [&](int index) {
+                                         return weights_[index].requires_grad();
+                                       }));
+    const c10::AutoGradMode keep_graph(current.is_trained &&
                                        (is_last || !spec_.activation_checkpointing));
     compute(stage, training_ && (pass_.step.is_measured || spec_.qk_clip));
-    if (own.output.largest_logits.defined()) logits_.push_back(own.output.largest_logits);
+    if (current.output.largest_logits.defined()) logits_.push_back(current.output.largest_logits);
     if (is_last) {
       conclude();
       return;
     }
-    stages_[stage + 1].input = own.output.hidden.detach().set_requires_grad(own.is_trained);
-    if (!own.is_trained) own.input = own.output.hidden = at::Tensor();
+    stages_[stage + 1].input = current.output.hidden.detach().set_requires_grad(current.is_trained);
+    if (!current.is_trained) current.input = current.output.hidden = at::Tensor();
   }
 
   void backward(int stage) {
-    Stage& own = stages_[stage];
-    if (!own.is_trained) return;
+    Stage& current = stages_[stage];
+    if (!current.is_trained) return;
     pass_.backward(stage);
     RECORD_USER_SCOPE("backward");
     const std::vector<int>& parameters = layout_.stages[stage];
-    if (!own.output.hidden.requires_grad()) compute(stage, /*measure_logits=*/false);
+    if (!current.output.hidden.requires_grad()) compute(stage, /*measure_logits=*/false);
 
-    std::vector<at::Tensor> outputs{own.output.hidden};
+    std::vector<at::Tensor> outputs{current.output.hidden};
     std::vector<at::Tensor> seeds{std::exchange(upstream_, {})};
-    if (const at::Tensor& sums = own.output.router_probabilities;
+    if (const at::Tensor& sums = current.output.router_probabilities;
         sums.defined() && sums.requires_grad()) {
       outputs.push_back(sums);
       seeds.push_back(router_seed_);
@@ -113,7 +113,7 @@ class DecoderPass {
     for (const int index : parameters) {
       if (weights_[index].requires_grad()) inputs.push_back(weights_[index]);
     }
-    if (own.input.requires_grad()) inputs.push_back(own.input);
+    if (current.input.requires_grad()) inputs.push_back(current.input);
 
     // A matrix's gradient is not among these: its operator has added it to the sum.
     const std::vector<at::Tensor> found =
@@ -126,18 +126,18 @@ class DecoderPass {
         pass_.add_gradient(index, gradient);
     }
     if (next != found.end()) upstream_ = *next;
-    own = {};
+    current = {};
   }
 
   void compute(int stage, bool measure_logits) {
-    Stage& own = stages_[stage];
+    Stage& current = stages_[stage];
     if (training_) seed_dropout(targets_.device(), spec_.batching.seed, pass_.index, stage);
     if (stage == 0) {
-      own.output.hidden = decoder_.embed(own.input);
+      current.output.hidden = decoder_.embed(current.input);
     } else if (stage + 1 < std::ssize(stages_)) {
-      own.output = decoder_.layer(stage - 1, own.input, measure_logits);
+      current.output = decoder_.layer(stage - 1, current.input, measure_logits);
     } else {
-      own.output.hidden = decoder_.loss(own.input, targets_, places_);
+      current.output.hidden = decoder_.loss(current.input, targets_, places_);
     }
   }
 

@@ -56,14 +56,14 @@ std::map<std::string, Entry> unstacked(const std::string& name, const Entry& ent
   if (!is_stack || entry.shape.size() != 3 || entry.size == 0 || entry.shape[0] > kMostExperts ||
       entry.shape[1] % std::ssize(parts) != 0)
     return {{name, entry}};
-  Entry own = entry;
-  own.shape = {entry.shape[1] / std::ssize(parts), entry.shape[2]};
-  own.size = entry.size / entry.shape[0] / std::ssize(parts);
+  Entry matrix = entry;
+  matrix.shape = {entry.shape[1] / std::ssize(parts), entry.shape[2]};
+  matrix.size = entry.size / entry.shape[0] / std::ssize(parts);
   std::map<std::string, Entry> matrices;
   for (std::int64_t expert = 0; expert < entry.shape[0]; ++expert) {
     for (const std::string& part : parts) {
-      matrices.emplace(fmt::format("{}{}.{}.weight", block, expert, part), own);
-      own.offset += own.size;
+      matrices.emplace(fmt::format("{}{}.{}.weight", block, expert, part), matrix);
+      matrix.offset += matrix.size;
     }
   }
   return matrices;
@@ -145,8 +145,9 @@ at::Tensor Pretrained::read(int parameter, std::int64_t first, std::int64_t coun
 }
 
 bool Pretrained::is_bf16() const {
-  return std::ranges::all_of(
-      sources_, [](const Source& own) { return !own.entry || own.entry->type == at::kBFloat16; });
+  return std::ranges::all_of(sources_, [](const Source& source) {
+    return !source.entry || source.entry->type == at::kBFloat16;
+  });
 }
 
 void Pretrained::add_to_digest(Hasher& digest) const {

@@ -18,10 +18,10 @@ RandomStart::RandomStart(std::uint64_t seed, const std::vector<ParameterSpec>& p
   for (const ParameterSpec& parameter : parameters) {
     std::vector<std::uint32_t>& seeds = seeds_[parameter.name];
     while (std::ssize(seeds) * kBlock < c10::multiply_integers(parameter.shape)) {
-      auto own = static_cast<std::uint32_t>(
+      auto word = static_cast<std::uint32_t>(
           hash64(parameter.name + "/" + std::to_string(seeds.size()), seed));
-      while (!taken.insert(own).second) ++own;
-      seeds.push_back(own);
+      while (!taken.insert(word).second) ++word;
+      seeds.push_back(word);
     }
   }
 }

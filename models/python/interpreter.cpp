@@ -18,8 +18,13 @@ struct Call {
 };
 
 Call& call() {
-  static Call own;
-  return own;
+  static Call current;
+  return current;
+}
+
+template <typename Exception>
+void fail_call(const Exception& error) {
+  if (!call().error) call().error = std::make_exception_ptr(error);
 }
 
 template <typename Work>
@@ -35,7 +40,43 @@ void on_pass(const Work& work) {
 
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization, cert-err58-cpp)
 TORCH_LIBRARY(muond_rank, library) {
-  library.def("answer(str name, str about, Tensor[] tensors) -> (str, Tensor[])");
+  // What Python implements. A job is the resolved one, as JSON.
+  library.def(
+      "build(str job, str? code_copy, bool trains) -> (int parameters, int stages, "
+      "str[] buffer_names, Tensor[] buffers, str[] task_names, int[] train_samples, "
+      "int[] validation_samples, int validation_batches, str code_root, str[] code_files, "
+      "str model_config, int vocab_size, str[] warnings)");
+  library.def("describe_as_in_format_2(str job, str model_config) -> (int parameters)");
+  // Of the model that one of those two has last described.
+  library.def(
+      "parameter(int index) -> (str name, int[] shape, str role, str[] aliases, int[] blocks, "
+      "bool frozen, int[] stack, int[] outputs, int[] inputs, bool is_interleaved, "
+      "bool has_unclear_axes, bool is_inferred)");
+  library.def("stage(int index) -> (int[] parameters)");
+  library.def("check_packing() -> ()");
+  library.def("start_loaders() -> ()");
+  library.def("initial_values(int parameter, int first, int count) -> (Tensor values)");
+  library.def("drop_initial_values() -> ()");
+  library.def("bind(Tensor[] weights, Tensor[] buffers) -> ()");
+  library.def(
+      "run(int index, int step, float lr_muon, float lr_adamw, bool is_training, bool goes_back, "
+      "Tensor[] tokens) -> (Tensor loss, float targets, float data_ms, str[] scalar_names, "
+      "float[] scalar_means, float[] scalar_counts, int[] changed_buffers, Tensor[] "
+      "buffer_values)");
+  library.def(
+      "export(str job, str model_config, str dtype, int max_shard_bytes, bool adapter, "
+      "bool reads_base, str folder) -> ()");
+
+  // What Python calls. It gives an exception to one of the first three, and then lets it go on.
+  library.def("fail",
+              [](const std::string& message, const std::string& key, const std::string& traceback) {
+                fail_call(TaskError(message, key, traceback));
+              });
+  library.def("fail_for_now",
+              [](const std::string& message) { fail_call(Error(ErrorKind::kTransient, message)); });
+  library.def("fail_for_memory", [](const std::string& message) {
+    fail_call(c10::OutOfMemoryError({__func__, __FILE__, __LINE__}, message));
+  });
   library.def("forward", [](std::int64_t stage) {
     on_pass([&](Pass& pass) { pass.forward(static_cast<int>(stage)); });
   });
@@ -58,20 +99,25 @@ TORCH_LIBRARY(muond_rank, library) {
 
 }  // namespace
 
-Message ask_python(const std::string& name, const Message& request, Pass* pass) {
+Reply call_python(const std::string& name, std::vector<c10::IValue> arguments, Pass* pass) {
+  const c10::OperatorHandle method =
+      c10::Dispatcher::singleton().findSchemaOrThrow(("muond_rank::" + name).c_str(), "");
+  method.schema().checkAndNormalizeInputs(arguments);
   call() = {pass, nullptr};
-  torch::jit::Stack stack{name, request.about.dump(), request.tensors};
-  c10::Dispatcher::singleton().findSchemaOrThrow("muond_rank::answer", "").callBoxed(stack);
+  try {
+    method.callBoxed(arguments);
+  } catch (...) {
+    if (!call().error) throw;
+  }
   if (const std::exception_ptr error = std::exchange(call(), {}).error)
     std::rethrow_exception(error);
+  return {method.schema(), std::move(arguments)};
+}
 
-  Message reply{nlohmann::json::parse(stack.at(0).toStringRef()), stack.at(1).toTensorVector()};
-  if (!reply.about.contains("failure")) return reply;
-  const nlohmann::json& failure = reply.about["failure"];
-  const std::string message = failure.at("message");
-  TORCH_CHECK_WITH(OutOfMemoryError, failure.at("kind") != "out_of_memory", message);
-  if (failure.at("kind") == "transient") fail(ErrorKind::kTransient, "{}", message);
-  throw TaskError(message, failure.at("key"), failure.at("traceback"));
+bool is_python_process() {
+  return c10::Dispatcher::singleton()
+      .findSchemaOrThrow("muond_rank::build", "")
+      .hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
 }
 
 }  // namespace muond

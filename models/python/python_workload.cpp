@@ -1,3 +1,4 @@
+#include <nlohmann/json.hpp>
 #include <set>
 
 #include "core/base/fail.h"
@@ -9,13 +10,36 @@
 namespace muond {
 namespace {
 
-using Json = nlohmann::json;
+using Numbers = std::vector<std::int64_t>;
+using Texts = std::vector<std::string>;
+using Tensors = std::vector<at::Tensor>;
 
-void copy_code(const Json& code, const fs::path& copy) {
+// Of the model that Python has last described.
+std::vector<ParameterSpec> read_specs(const Reply& described) {
+  std::vector<ParameterSpec> specs;
+  for (std::int64_t index = 0; index < described.get<std::int64_t>("parameters"); ++index) {
+    const Reply spec = call_python("parameter", {index});
+    specs.push_back({
+        .name = spec.get<std::string>("name"),
+        .shape = spec.get<Numbers>("shape"),
+        .role = parse_word<Role>(spec.get<std::string>("role")),
+        .aliases = spec.get<Texts>("aliases"),
+        .blocks = spec.get<Numbers>("blocks"),
+        .frozen = spec.get<bool>("frozen"),
+        .axes = {spec.get<Numbers>("stack"), spec.get<Numbers>("outputs"),
+                 spec.get<Numbers>("inputs")},
+        .is_interleaved = spec.get<bool>("is_interleaved"),
+        .has_unclear_axes = spec.get<bool>("has_unclear_axes"),
+        .is_inferred = spec.get<bool>("is_inferred"),
+    });
+  }
+  return specs;
+}
+
+void copy_code(const fs::path& root, const Texts& files, const fs::path& copy) {
   constexpr std::uintmax_t kMostBytes = 256 << 20;
-  const fs::path root = code.at("root").get<std::string>();
   std::uintmax_t bytes = 0;
-  for (const std::string file : code.at("files")) bytes += fs::file_size(root / file);
+  for (const std::string& file : files) bytes += fs::file_size(root / file);
   if (bytes > kMostBytes) {
     refuse_key("model.entry",
                "its own modules take {} MiB, and a run copies at most {}; install "
@@ -23,7 +47,7 @@ void copy_code(const Json& code, const fs::path& copy) {
                bytes >> 20, kMostBytes >> 20);
   }
   make_directories(copy);
-  for (const std::string file : code.at("files")) {
+  for (const std::string& file : files) {
     make_directories((copy / file).parent_path());
     copy_file_durably(root / file, copy / file);
     sync_directory((copy / file).parent_path());
@@ -56,63 +80,66 @@ std::string digest_of(const std::vector<InputFile>& files) {
 class PythonWorkload final : public Workload {
  public:
   explicit PythonWorkload(PythonSpec spec)
-      : is_pretrained_(spec.from.has_value()), has_lora_(spec.has_lora) {
-    if (spec.from) model_files_ = open_model_folder(*spec.from);
-    const bool has_copy = fs::exists(spec.code);
-    Message built = ask_python("build", {{{"job", Json::parse(spec.job)},
-                                          {"copy", has_copy ? Json(spec.code) : Json()},
-                                          {"trains", spec.trains}}});
-    about_ = std::move(built.about);
-    for (const Json& own : about_.at("parameters")) {
-      parameters_.push_back({.name = own.at("name"),
-                             .shape = own.at("shape"),
-                             .role = parse_word<Role>(own.at("role").get<std::string>()),
-                             .aliases = own.at("aliases"),
-                             .frozen = own.at("frozen")});
-      own.at("blocks").get_to(parameters_.back().blocks);
+      : is_pretrained_(spec.from.has_value()),
+        has_lora_(spec.has_lora),
+        model_files_(spec.from ? open_model_folder(*spec.from) : std::vector<InputFile>()),
+        has_copy_(fs::exists(spec.code)),
+        built_(call_python(
+            "build",
+            {spec.job, has_copy_ ? c10::IValue(spec.code.string()) : c10::IValue(), spec.trains})),
+        parameters_(read_specs(built_)) {
+    for (std::int64_t index = 0; index < built_.get<std::int64_t>("stages"); ++index) {
+      const auto read = call_python("stage", {index}).get<Numbers>("parameters");
+      stages_.emplace_back(read.begin(), read.end());
     }
-    for (std::size_t index = 0; const std::string name : about_.at("buffers"))
-      buffers_.emplace_back(name, built.tensors.at(index++));
-    if (spec.keeps_code && about_.contains("code") && !has_copy)
-      copy_code(about_["code"], spec.code);
+    if (const auto root = built_.get<std::string>("code_root"); spec.keeps_code && !root.empty())
+      copy_code(root, built_.get<Texts>("code_files"), spec.code);
     if (!spec.tokens) return;
-    spec.tokens->vocab_size = about_.at("vocab_size");
+    spec.tokens->vocab_size = built_.get<std::int64_t>("vocab_size");
     names_format_ = !spec.tokens->format.empty();
     tokens_.emplace(*spec.tokens, spec.batching);
-    const auto shares = [](const ConversationCounts& own) {
-      return own.conversations > own.sequences;
+    const auto shares = [](const ConversationCounts& counts) {
+      return counts.conversations > counts.sequences;
     };
     if (spec.trains && std::ranges::any_of(tokens_->conversations(), shares))
-      ask_python("check_packing", {Json::object()});
+      call_python("check_packing");
   }
 
   [[nodiscard]] const std::vector<ParameterSpec>& parameters() const override {
     return parameters_;
   }
-  [[nodiscard]] std::vector<std::vector<int>> stages() const override {
-    return about_.at("stages");
-  }
+  [[nodiscard]] std::vector<std::vector<int>> stages() const override { return stages_; }
 
   [[nodiscard]] at::Tensor initial_values(int parameter, std::int64_t first,
                                           std::int64_t count) const override {
-    return ask_python("initial_values",
-                      {{{"parameter", parameter}, {"first", first}, {"count", count}}})
-        .tensors.at(0);
+    return call_python("initial_values", {parameter, first, count}).get<at::Tensor>("values");
   }
-  void drop_initial_values() const override { ask_python("drop_initial_values", {Json::object()}); }
+  void drop_initial_values() const override { call_python("drop_initial_values"); }
   [[nodiscard]] std::vector<std::pair<std::string, at::Tensor>> initial_buffers() const override {
-    return buffers_;
+    std::vector<std::pair<std::string, at::Tensor>> buffers;
+    const auto values = built_.get<Tensors>("buffers");
+    for (const std::string& name : built_.get<Texts>("buffer_names"))
+      buffers.emplace_back(name, values.at(buffers.size()));
+    return buffers;
   }
 
   [[nodiscard]] bool runs_users_code() const override { return true; }
-  [[nodiscard]] std::string model_config() const override { return about_.value("config", ""); }
+  [[nodiscard]] std::string model_config() const override {
+    return built_.get<std::string>("model_config");
+  }
 
   // Python starts its loading processes now, before the rank holds a lock that they would inherit.
-  void load_code(at::Device /*device*/) const override { ask_python("prepare", {Json::object()}); }
+  void load_code(at::Device /*device*/) const override { call_python("start_loaders"); }
 
   [[nodiscard]] std::string data_digest() const override {
+    nlohmann::json sizes = nlohmann::json::array();
+    for (const std::string& task : built_.get<Texts>("task_names")) {
+      sizes.push_back(
+          nlohmann::json::array({task, built_.get<Numbers>("train_samples")[sizes.size()],
+                                 built_.get<Numbers>("validation_samples")[sizes.size()]}));
+    }
     Hasher digest;
-    digest.add(about_.at("data").dump());
+    digest.add(sizes.dump());
     for (const InputFile& file : model_files_) file.add_to_digest(digest);
     if (tokens_) tokens_->add_to_digest(digest);
     return digest.hex();
@@ -124,7 +151,8 @@ class PythonWorkload final : public Workload {
 
   [[nodiscard]] std::int64_t epoch_samples() const override {
     std::int64_t most = tokens_ ? tokens_->epoch_samples() : 0;
-    for (const Json& task : about_.at("data")) most = std::max<std::int64_t>(most, task.at(1));
+    for (const std::int64_t count : built_.get<Numbers>("train_samples"))
+      most = std::max(most, count);
     return most;
   }
   [[nodiscard]] std::vector<ConversationCounts> conversations() const override {
@@ -136,56 +164,56 @@ class PythonWorkload final : public Workload {
   }
 
   [[nodiscard]] PassResult train(Pass& pass) const override {
-    return run(pass.sums.empty() ? "rehearsal" : "training", pass, &TokenDataset::training_batch);
+    return run(/*is_training=*/true, pass, &TokenDataset::training_batch);
   }
 
   [[nodiscard]] std::int64_t validation_batches() const override {
-    return tokens_ ? tokens_->validation_batches()
-                   : about_.at("validation_batches").get<std::int64_t>();
+    return tokens_ ? tokens_->validation_batches() : built_.get<std::int64_t>("validation_batches");
   }
   [[nodiscard]] PassResult validate(Pass& pass) const override {
-    return run("validation", pass, &TokenDataset::validation_batch);
+    return run(/*is_training=*/false, pass, &TokenDataset::validation_batch);
   }
 
   [[nodiscard]] std::vector<std::string> warnings() const override {
     std::vector<std::string> all;
     if (tokens_)
-      all = tokens_->warnings(is_pretrained_ && about_.at("vocab_size") > 256 && !names_format_);
-    for (const std::string note : about_.at("notes")) all.push_back(note);
+      all = tokens_->warnings(is_pretrained_ && built_.get<std::int64_t>("vocab_size") > 256 &&
+                              !names_format_);
+    for (const std::string& note : built_.get<Texts>("warnings")) all.push_back(note);
     return all;
   }
 
  private:
-  PassResult run(const char* kind, Pass& pass,
+  PassResult run(bool is_training, Pass& pass,
                  TokenBatch (TokenDataset::*read)(std::int64_t) const) const {
+    const StepState& step = pass.step;
     if (!std::exchange(is_bound_, true)) {
-      Message own{{{"weights", pass.weights.size()}}, {pass.weights.begin(), pass.weights.end()}};
-      own.tensors.insert(own.tensors.end(), pass.step.buffers.begin(), pass.step.buffers.end());
-      ask_python("bind", own);
+      call_python("bind", {Tensors(pass.weights.begin(), pass.weights.end()),
+                           Tensors(step.buffers.begin(), step.buffers.end())});
     }
     const Stopwatch reading;
-    Message request{{{"kind", kind},
-                     {"index", pass.index},
-                     {"step", pass.step.number},
-                     {"lr_muon", pass.step.lr_muon},
-                     {"lr_adamw", pass.step.lr_adamw}}};
     const TokenBatch batch = tokens_ ? std::invoke(read, *tokens_, pass.index) : TokenBatch();
-    if (tokens_) request.tensors = {batch.inputs, batch.targets};
-    if (!batch.lengths.empty()) request.tensors.push_back(batch.positions());
+    Tensors tokens;
+    if (tokens_) tokens = {batch.inputs, batch.targets};
+    if (!batch.lengths.empty()) tokens.push_back(batch.positions());
     const double data_ms = reading.milliseconds();
 
-    const Message found = ask_python("run", request, &pass);
-    PassResult result{.loss = found.tensors.at(0),
-                      .targets = found.about.at("count"),
-                      .data_ms = data_ms + found.about.at("data_ms").get<double>()};
-    // JSON has no NaN, so the scalars come as a tensor.
-    const auto* logged = found.tensors.at(1).const_data_ptr<double>();
-    for (const std::string name : found.about.at("scalars")) {
-      result.scalars[name] = {logged[0], logged[1]};
-      logged += 2;
+    const Reply found = call_python("run",
+                                    {pass.index, step.number, step.lr_muon, step.lr_adamw,
+                                     is_training, !pass.sums.empty(), tokens},
+                                    &pass);
+    PassResult result{.loss = found.get<at::Tensor>("loss"),
+                      .targets = found.get<double>("targets"),
+                      .data_ms = data_ms + found.get<double>("data_ms")};
+    const auto means = found.get<std::vector<double>>("scalar_means");
+    const auto counts = found.get<std::vector<double>>("scalar_counts");
+    for (std::size_t place = 0; const std::string& name : found.get<Texts>("scalar_names")) {
+      result.scalars[name] = {means[place], counts[place]};
+      ++place;
     }
-    for (std::size_t place = 2; const int buffer : found.about.at("buffers"))
-      result.buffers[buffer] = found.tensors.at(place++);
+    const auto values = found.get<Tensors>("buffer_values");
+    for (std::size_t place = 0; const std::int64_t buffer : found.get<Numbers>("changed_buffers"))
+      result.buffers[static_cast<int>(buffer)] = values.at(place++);
     result.log_loss_of(batch.source);
     return result;
   }
@@ -194,9 +222,10 @@ class PythonWorkload final : public Workload {
   bool has_lora_;
   bool names_format_ = false;
   std::vector<InputFile> model_files_;
-  Json about_;
+  bool has_copy_;
+  Reply built_;
   std::vector<ParameterSpec> parameters_;
-  std::vector<std::pair<std::string, at::Tensor>> buffers_;
+  std::vector<std::vector<int>> stages_;
   std::optional<TokenDataset> tokens_;
   // Whether the module's tensors are the rank's own yet.
   mutable bool is_bound_ = false;
@@ -212,14 +241,15 @@ std::string transformers_digest(const fs::path& folder) {
   return digest_of(open_model_folder(folder));
 }
 
-void export_through_transformers(const std::string& job, const std::string& model_config,
-                                 const std::string& options, bool reads_base,
-                                 const fs::path& folder) {
-  ask_python("export", {{{"job", Json::parse(job)},
-                         {"config", model_config},
-                         {"options", Json::parse(options)},
-                         {"reads_base", reads_base},
-                         {"folder", folder}}});
+std::vector<ParameterSpec> reordered_in_format_2(const std::string& job,
+                                                 const std::string& model_config) {
+  if (!is_python_process()) return {};
+  return read_specs(call_python("describe_as_in_format_2", {job, model_config}));
+}
+
+void export_through_transformers(const TransformersExport& how, const fs::path& folder) {
+  call_python("export", {how.job, how.model_config, how.dtype, how.max_shard_bytes, how.adapter,
+                         how.reads_base, folder.string()});
 }
 
 }  // namespace muond

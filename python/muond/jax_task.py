@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 from torch.utils.dlpack import from_dlpack
 
+from muond.parameters import Description, trees
 from muond.tasks import Dataset, Task, log, step
 
 
@@ -36,12 +38,22 @@ def _outputs_last(name: str, x: torch.Tensor) -> torch.Tensor:
     return x.movedim(0, -1) if _is_kernel(name) else x
 
 
+def _as_held(kernel: Description, shape: tuple[int, ...]) -> Description:
+    """With the axes that `_outputs_first` gives it."""
+    rank = len(shape)
+    inputs = kernel.inputs or [a for a in range(rank) if a not in kernel.stack + kernel.outputs]
+    stack, outputs, moved_inputs = (
+        tuple((axis + 1) % rank for axis in axes) for axes in (kernel.stack, kernel.outputs, inputs)
+    )
+    return replace(kernel, shape=shape, stack=stack, outputs=outputs, inputs=moved_inputs)
+
+
 class JaxTask(Task):
     """`loss(parameters, batch, key)` returns the batch's mean, or (sum, count).
 
     With `has_aux` it returns that and a dict of scalars to log. In validation `key` is None.
-    A parameter's name is its path with dots. One named `embedding` stays on AdamW, and one named
-    `kernel` has its outputs last, as in Flax. The other arguments are a Task's.
+    A parameter's name is its path with dots, and it is described as `muond.optax` would. The run
+    holds one named `kernel` with its last axis first. The other arguments are a Task's.
     """
 
     autocasts = False
@@ -85,14 +97,18 @@ class JaxTask(Task):
             return "is cuda, and this JAX has no GPU; install `jax[cuda13]`, or set it to cpu"
         return None
 
-    def roles(self) -> Mapping[str, str]:
-        roles = {
-            name: "embedding" for name in self._names if name.rpartition(".")[2] == "embedding"
-        }
-        tensors = self.module.named_parameters()
-        return roles | {
-            name: "convolution" for name, p in tensors if _is_kernel(name) and p.dim() > 2
-        }
+    def descriptions(self) -> Mapping[torch.Tensor, Description]:
+        tensors = dict(self.module.named_parameters())
+        shapes = [(name, tuple(_outputs_last(name, tensors[name]).shape)) for name in self._names]
+        # Flax boxes a parameter in `value`, which is no part of the name that tells its role.
+        plain = [(name.removesuffix(".value"), shape) for name, shape in shapes]
+        heads = [head.removesuffix(".value") for head in self.heads]
+        described = {}
+        for name, told in zip(self._names, trees.describe(plain, heads), strict=True):
+            tensor = tensors[name]
+            told = replace(told, frozen=not tensor.requires_grad)
+            described[tensor] = _as_held(told, tuple(tensor.shape)) if _is_kernel(name) else told
+        return described
 
     def parameters_of(self, state: Mapping[str, torch.Tensor]) -> Any:
         """The pytree in a `state_dict`, such as the one that `muonctl export` writes."""
@@ -106,8 +122,8 @@ class JaxTask(Task):
             key = jax.random.key(np.random.randint(2**31))
             (value, (count, scalars)), tree = self._value_and_gradients(*arguments, key)
             gradients = zip(self._names, jax.tree.leaves(tree), strict=True)
-            own = [_outputs_first(name, _to_torch(array)) for name, array in gradients]
-            loss = _WithGradients.apply(_to_torch(value), own, *map(tensors.get, self._names))
+            known = [_outputs_first(name, _to_torch(array)) for name, array in gradients]
+            loss = _WithGradients.apply(_to_torch(value), known, *map(tensors.get, self._names))
         else:
             value, (count, scalars) = self._value(*arguments, None)
             loss = _to_torch(value)

@@ -1,21 +1,25 @@
 """The hybrid Muon + AdamW optimizer for Keras 3. It needs no compiled part."""
 
-import dataclasses
 import re
 from collections.abc import Sequence
 from typing import Any
 
 try:
     import keras
+    import numpy
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f"{error}; run `pip install keras tensorflow`", name=error.name
     ) from error
 
+from muond.optim import explain
+from muond.optim import routes as router
 from muond.optim.arrays import Array, Arrays
-from muond.optim.routing import Routes, route, table
-from muond.optim.settings import Block, deepmd_blocks, resolve
-from muond.optim.update import Step, Work, slots_of
+from muond.optim.matrices import FullRoute
+from muond.optim.routes import Routes
+from muond.optim.settings import Block, Keys, deepmd_blocks, resolve
+from muond.optim.update import Slot, Step, Work, slots_of
+from muond.parameters import trees
 
 __all__ = ["HybridMuon", "from_deepmd"]
 
@@ -60,7 +64,8 @@ class HybridMuon(keras.optimizers.Optimizer):  # type: ignore[misc]
 
     An `lr` may be a Keras schedule. `learning_rate` is Muon's rate, and AdamW's keeps its ratio to
     that where both are numbers, so that Keras's callbacks move both. Keywords are those of every
-    Keras optimizer, such as `global_clipnorm`.
+    Keras optimizer, such as `global_clipnorm`. With `routes_of="0.2"` it has that release's default
+    routes, so that a `tf.train.Checkpoint` of then fits.
     """
 
     def __init__(
@@ -68,6 +73,8 @@ class HybridMuon(keras.optimizers.Optimizer):  # type: ignore[misc]
         muon: Block | None = None,
         adamw: Block | None = None,
         routes: Sequence[Block] | None = None,
+        *,
+        routes_of: str | None = None,
         **keywords: Any,
     ) -> None:
         for keyword, key in (("learning_rate", "lr"), ("weight_decay", "weight_decay")):
@@ -78,7 +85,7 @@ class HybridMuon(keras.optimizers.Optimizer):  # type: ignore[misc]
             if not (callable(rate) or isinstance(rate, float)):
                 raise ValueError(f"{group}.lr: takes a number or a schedule, not {rate!r}")
         super().__init__(learning_rate=settings.muon.lr, **keywords)
-        self._settings = settings
+        self._settings, self._is_0_2 = settings, router.is_release_0_2(routes_of)
         self._saved_names: Sequence[str] = ()
 
     def build(self, variables: Sequence[Variable], names: Sequence[str] | None = None) -> None:
@@ -86,16 +93,22 @@ class HybridMuon(keras.optimizers.Optimizer):  # type: ignore[misc]
         if self.built:
             return
         variables, routes = self._route(variables, names)
-        slots = [
+        slots = self._slots(variables, routes)
+        super().build(variables)
+        self._counts = self.add_variable((len(variables),), dtype="int32", name="counts")
+        self._add_state(routes, slots)
+
+    def _slots(self, variables: Sequence[Variable], routes: Routes) -> list[dict[str, Slot]]:
+        return [
             {}
             if self._overwrite_variable_with_gradient(variable)
             else slots_of(self._settings, parameter, _type_of(variable))
             for variable, parameter in zip(variables, routes, strict=True)
         ]
-        super().build(variables)
+
+    def _add_state(self, routes: Routes, slots: Sequence[dict[str, Slot]]) -> None:
         # Behind a function, which neither Keras nor TensorFlow walks in search of state.
         self._routes = lambda: routes
-        self._counts = self.add_variable((len(variables),), dtype="int32", name="counts")
         self._state = [
             {
                 kind: self.add_variable(
@@ -105,10 +118,48 @@ class HybridMuon(keras.optimizers.Optimizer):  # type: ignore[misc]
                     layout=getattr(variable, "_layout", None) if slot.shape == p.shape else None,
                     name=f"{p.name.replace('.', '_').replace('/', '_')}_{kind}",
                 )
-                for kind, slot in own.items()
+                for kind, slot in kinds.items()
             }
-            for variable, p, own in zip(variables, routes, slots, strict=True)
+            for variable, p, kinds in zip(self._trainable_variables, routes, slots, strict=True)
         ]
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        if self.built:
+            text = " ".join(parameter.encoded() for parameter in self._routes())
+            store["routes"] = numpy.frombuffer(text.encode(), numpy.uint8)
+
+    def load_own_variables(self, store: Any) -> None:
+        """The state goes on under the routes that it was saved with."""
+        arrays = {key: store[key] for key in store.keys()}  # noqa: SIM118
+        text = arrays.pop("routes", None)
+        if self.built and (text is not None or len(arrays) > self._first_slot()):
+            self._take_routes(self._saved_routes(text))
+        super().load_own_variables(arrays)
+
+    def _first_slot(self) -> int:
+        return next(i for i, variable in enumerate(self.variables) if variable is self._counts) + 1
+
+    def _saved_routes(self, text: Any) -> Sequence[FullRoute]:
+        if text is not None:
+            return [FullRoute.decode(word) for word in bytes(text[:]).decode().split(" ")]
+        shapes = [(parameter.name, parameter.shape) for parameter in self._routes()]
+        return router.routes_of_release_0_2(trees.describe_as_release_0_2(shapes), self._settings)
+
+    def _take_routes(self, saved: Sequence[FullRoute]) -> None:
+        now = self._routes()
+        if [full.encoded() for full in saved] == [parameter.encoded() for parameter in now]:
+            return
+        if len(saved) != len(now):
+            raise ValueError(f"the state is for {len(saved)} parameters, not {len(now)}")
+        routes = router.on_saved_routes([p.described for p in now], saved, self._settings)
+        slots = self._slots(self._trainable_variables, routes)
+        self._tracker.unlock()
+        for variable in self.variables[self._first_slot() :]:
+            self._tracker.untrack(variable)
+        self._add_state(routes, slots)
+        self._tracker.lock()
+        router.warn_of_other_defaults(routes, self._settings)
 
     def routes(self, variables: Sequence[Variable] | None = None) -> Routes:
         """For each parameter: `name`, `shape`, its route `to`, the `reason`, and its matrices."""
@@ -120,20 +171,16 @@ class HybridMuon(keras.optimizers.Optimizer):  # type: ignore[misc]
 
     def explain(self, variables: Sequence[Variable] | None = None) -> str:
         """The routes as a table."""
-        return table(self.routes(variables), self._settings.muon)
+        return explain.table(self.routes(variables), self._settings)
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         raise ValueError('HybridMuon decays by route; give these variables {"to": "adam"}')
 
     def get_config(self) -> dict[str, Any]:
-        def block(settings: Any) -> dict[str, Any]:
-            given = (
-                (key.name, getattr(settings, key.name)) for key in dataclasses.fields(settings)
-            )
+        def block(keys: Keys) -> dict[str, Any]:
             return {
                 key: keras.saving.serialize_keras_object(value) if callable(value) else value
-                for key, value in given
-                if value is not None
+                for key, value in keys.given().items()
             }
 
         config: dict[str, Any] = super().get_config()
@@ -142,7 +189,7 @@ class HybridMuon(keras.optimizers.Optimizer):  # type: ignore[misc]
             "muon": block(self._settings.muon),
             "adamw": block(self._settings.adamw),
             "routes": [block(rule) for rule in self._settings.rules],
-            "names": [own.name for own in self._routes()] if self.built else [],
+            "names": [parameter.name for parameter in self._routes()] if self.built else [],
         }
 
     @classmethod
@@ -169,7 +216,12 @@ class HybridMuon(keras.optimizers.Optimizer):  # type: ignore[misc]
         for variable, name in zip(variables, names, strict=True):
             unique.setdefault(self._var_key(variable), (variable, name))
         shapes = [(name, tuple(variable.shape)) for variable, name in unique.values()]
-        return [variable for variable, _ in unique.values()], route(shapes, self._settings)
+        if self._is_0_2:
+            described = trees.describe_as_release_0_2(shapes)
+            routes = router.routes_of_release_0_2(described, self._settings)
+        else:
+            routes = router.route(trees.describe(shapes), self._settings)
+        return [variable for variable, _ in unique.values()], routes
 
     # Keras's own hook takes one variable at a time, which would rule out batching.
     def _backend_update_step(
@@ -189,11 +241,11 @@ class HybridMuon(keras.optimizers.Optimizer):  # type: ignore[misc]
         grads, variables = zip(*pairs, strict=True)
 
         # This runs once for each device, where every variable stands for its copy on that device.
-        def step(_: Variable, own_grads: Sequence[Array], rate: Array) -> None:
+        def step(_: Variable, device_grads: Sequence[Array], rate: Array) -> None:
             # A traced gradient, above all a sparse one, may not know its shape.
             shaped = [
                 tf.ensure_shape(_dense(gradient), variable.shape)
-                for gradient, variable in zip(own_grads, variables, strict=True)
+                for gradient, variable in zip(device_grads, variables, strict=True)
             ]
             self._step(shaped, variables, rate)
 

@@ -10,10 +10,14 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"{error}; run `pip install optax`", name=error.name) from error
 
+from muond.optim import explain
+from muond.optim import routes as router
 from muond.optim.arrays import Array, Arrays
-from muond.optim.routing import Routes, route, table
+from muond.optim.matrices import FullRoute
+from muond.optim.routes import Routes
 from muond.optim.settings import Block, Settings, deepmd_blocks, resolve
 from muond.optim.update import Step, Work, slots_of
+from muond.parameters import trees
 
 __all__ = ["HybridMuon", "HybridMuonState", "from_deepmd", "hybrid_muon"]
 
@@ -38,9 +42,25 @@ class HybridMuonState(NamedTuple):
     momentum: Tree
     variance: Tree
     master: Tree
+    # The state of Muon's variants, by "KIND:NAME".
+    variants: Mapping[str, Array]
+    # By name, a dict whose one key is the route, so that a loader with another template fails.
+    # A pickle of release 0.2.0 has none, and has Magma's scores by name as its `variants`.
+    routes: Mapping[str, Mapping[str, Array]] | None = None
+
+
+class _StateOfRelease02(NamedTuple):
+    """The template that a checkpoint of that release fits."""
+
+    step: Array
+    counts: Array
+    momentum: Tree
+    variance: Tree
+    master: Tree
     magma_scores: Mapping[str, Array]
 
 
+State = HybridMuonState | _StateOfRelease02
 _LIKE_PARAMETERS = ("momentum", "variance", "master")
 
 
@@ -48,7 +68,7 @@ def _is_sparse(node: object) -> bool:
     return hasattr(node, "todense")
 
 
-_Update = Callable[..., tuple[Tree, HybridMuonState]]
+_Update = Callable[..., tuple[Tree, State]]
 
 
 def _by_name(tree: Tree) -> dict[str, Array]:
@@ -69,68 +89,100 @@ def _like(tree: Tree, leaves: Sequence[Array | None]) -> Tree:
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
-def _routes(settings: Settings, params: Tree) -> Routes:
-    return route([(name, jnp.shape(leaf)) for name, leaf in _by_name(params).items()], settings)
+def _shapes(params: Tree) -> trees.Shapes:
+    return [(name, tuple(jnp.shape(leaf))) for name, leaf in _by_name(params).items()]
+
+
+def _first_routes(settings: Settings, params: Tree, is_0_2: bool) -> Routes:
+    if is_0_2:
+        return router.routes_of_release_0_2(
+            trees.describe_as_release_0_2(_shapes(params)), settings
+        )
+    return router.route(trees.describe(_shapes(params)), settings)
+
+
+def _routes_of(state: State, settings: Settings, params: Tree) -> Routes:
+    """A state goes on under the routes that it was made with."""
+    described = trees.describe(_shapes(params))
+    saved: Sequence[FullRoute]
+    if (texts := getattr(state, "routes", None)) is None:
+        saved = _first_routes(settings, params, is_0_2=True)
+    elif texts.keys() == {told.name for told in described}:
+        saved = [FullRoute.decode(*texts[told.name]) for told in described]
+    else:
+        raise ValueError("the state was made for parameters of other names")
+    routes = router.on_saved_routes(described, saved, settings)
+    if isinstance(state, HybridMuonState):
+        router.warn_of_other_defaults(routes, settings)
+    return routes
 
 
 def _type_of(leaf: Array) -> str:
     return str(jnp.result_type(leaf).name)
 
 
-def _init(settings: Settings, params: Tree) -> HybridMuonState:
-    weights = _by_name(params)
-    slots = {
-        parameter.name: slots_of(settings, parameter, _type_of(weights[parameter.name]))
-        for parameter in _routes(settings, params)
-    }
+def _variant_key(kind: str, name: str, is_0_2: bool) -> str:
+    return name if is_0_2 and kind == "magma_scores" else f"{kind}:{name}"
+
+
+def _init(settings: Settings, params: Tree, is_0_2: bool) -> State:
+    weights, routes = _by_name(params), _first_routes(settings, params, is_0_2)
+    slots = {p.name: slots_of(settings, p, _type_of(weights[p.name])) for p in routes}
 
     def zeros(kind: str) -> Tree:
         # From the parameter, so that the state is sharded as it is.
         leaves = [
-            jnp.zeros_like(weights[name], own[kind].dtype) if kind in own else None
-            for name, own in slots.items()
+            jnp.zeros_like(weights[name], kinds[kind].dtype) if kind in kinds else None
+            for name, kinds in slots.items()
         ]
-        return _like(params, leaves) if any(kind in own for own in slots.values()) else None
+        return _like(params, leaves) if any(kind in kinds for kinds in slots.values()) else None
 
-    return HybridMuonState(
-        step=jnp.zeros((), jnp.int32),
-        counts=jnp.zeros(len(slots), jnp.int32),
-        magma_scores={
-            name: jnp.full(slot.shape, slot.start, slot.dtype)
-            for name, own in slots.items()
-            if (slot := own.get("magma_scores"))
-        },
-        **{kind: zeros(kind) for kind in _LIKE_PARAMETERS},
-    )
+    of_variants = {
+        _variant_key(kind, name, is_0_2): jnp.full(slot.shape, slot.start, slot.dtype)
+        for name, kinds in slots.items()
+        for kind, slot in kinds.items()
+        if kind not in _LIKE_PARAMETERS
+    }
+    counts = jnp.zeros((), jnp.int32), jnp.zeros(len(slots), jnp.int32)
+    momentum, variance, master = map(zeros, _LIKE_PARAMETERS)
+    if is_0_2:
+        return _StateOfRelease02(*counts, momentum, variance, master, of_variants)
+    texts = {p.name: {p.encoded(): jnp.zeros((), jnp.int8)} for p in routes}
+    return HybridMuonState(*counts, momentum, variance, master, of_variants, texts)
 
 
-def _works(
-    settings: Settings, gradients: Tree, held: Mapping[str, Mapping[str, Array]], params: Tree
-) -> list[Work]:
+def _update(settings: Settings, gradients: Tree, state: State, params: Tree) -> tuple[Tree, State]:
     weights, gradients = _by_name(params), _by_name(gradients)
-    for name in gradients.keys() - weights.keys():
-        raise ValueError(f"there is a gradient for {name}, but no such parameter")
-    works = []
-    for index, parameter in enumerate(_routes(settings, params)):
-        name, dtype = parameter.name, _type_of(weights[parameter.name])
-        state = {kind: arrays[name] for kind, arrays in held.items() if name in arrays}
-        wanted = {kind: slot.shape for kind, slot in slots_of(settings, parameter, dtype).items()}
-        if {kind: array.shape for kind, array in state.items()} != wanted:
-            raise ValueError(f"the state of {name} was made for other parameters or settings")
-        if state and name in gradients:
-            gradient = jnp.asarray(gradients[name])
-            works.append(Work(index, parameter, dtype, weights[name], gradient, state))
-    return works
-
-
-def _update(
-    settings: Settings, gradients: Tree, state: HybridMuonState, params: Tree
-) -> tuple[Tree, HybridMuonState]:
-    weights = _by_name(params)
     if state.counts.shape != (len(weights),):
         raise ValueError(f"the state is for {len(state.counts)} parameters, not {len(weights)}")
-    held = {kind: _by_name(getattr(state, kind)) for kind in (*_LIKE_PARAMETERS, "magma_scores")}
-    works = _works(settings, gradients, held, params)
+    for name in gradients.keys() - weights.keys():
+        raise ValueError(f"there is a gradient for {name}, but no such parameter")
+    is_0_2 = getattr(state, "routes", None) is None
+    held = {kind: _by_name(getattr(state, kind)) for kind in _LIKE_PARAMETERS}
+    of_variants = _by_name(state[5])
+
+    def home(kind: str, name: str) -> tuple[dict[str, Array], str]:
+        return (
+            (held[kind], name) if kind in held else (of_variants, _variant_key(kind, name, is_0_2))
+        )
+
+    works, unused = [], {*of_variants, *(name for arrays in held.values() for name in arrays)}
+    for index, parameter in enumerate(_routes_of(state, settings, params)):
+        name, dtype = parameter.name, _type_of(weights[parameter.name])
+        arrays = {}
+        for kind, slot in slots_of(settings, parameter, dtype).items():
+            found, key = home(kind, name)
+            if key not in found or found[key].shape != slot.shape:
+                raise ValueError(f"the state of {name} was made for other parameters or settings")
+            arrays[kind] = found[key]
+            unused.discard(key)
+        if arrays and name in gradients:
+            gradient = jnp.asarray(gradients[name])
+            works.append(Work(index, parameter, dtype, weights[name], gradient, arrays))
+    for key in unused:
+        name = key.rpartition(":")[2]
+        raise ValueError(f"the state of {name} was made for other parameters or settings")
+
     lr_muon, lr_adamw = (
         jnp.asarray(rate(state.step) if callable(rate) else rate, float)
         for rate in (settings.muon.lr, settings.adamw.lr)
@@ -138,59 +190,63 @@ def _update(
     changes, counts = Step(_ARRAYS, settings, state.counts, lr_muon, lr_adamw).run(works)
     for work in works:
         for kind, array in work.state.items():
-            held[kind][work.parameter.name] = array
+            found, key = home(kind, work.parameter.name)
+            found[key] = array
 
     # `optax.apply_updates` takes no None, and only a negative zero leaves every weight's bits.
     updates = [
         changes[index] if index in changes else jnp.full_like(weight, -0.0)
         for index, weight in enumerate(weights.values())
     ]
-    return _like(params, updates), HybridMuonState(
-        step=optax.safe_increment(state.step),
-        counts=counts,
-        **{kind: _like(getattr(state, kind), list(own.values())) for kind, own in held.items()},
-    )
+    trees_now = zip(state[2:6], [*held.values(), of_variants], strict=True)
+    renewed = [_like(tree, list(arrays.values())) for tree, arrays in trees_now]
+    fields = [optax.safe_increment(state.step), counts, *renewed, *state[6:]]
+    return _like(params, updates), state._make(fields)
 
 
 class HybridMuon(optax.GradientTransformation):  # type: ignore[misc]
     """What `hybrid_muon` returns: a transformation that can also explain its routes."""
 
     _settings: Settings
+    _is_0_2: bool
 
     def routes(self, params: Tree) -> Routes:
         """For each parameter: `name`, `shape`, its route `to`, the `reason`, and its matrices."""
-        return _routes(self._settings, params)
+        return _first_routes(self._settings, params, self._is_0_2)
 
     def explain(self, params: Tree) -> str:
         """The routes as a table."""
-        return table(self.routes(params), self._settings.muon)
+        return explain.table(self.routes(params), self._settings)
 
 
 def hybrid_muon(
-    muon: Block | None = None, adamw: Block | None = None, routes: Sequence[Block] | None = None
+    muon: Block | None = None,
+    adamw: Block | None = None,
+    routes: Sequence[Block] | None = None,
+    *,
+    routes_of: str | None = None,
 ) -> HybridMuon:
     """Muon for hidden matrices and AdamW for the rest, set by a job's keys.
 
     An `lr` may be an optax schedule. The updates include the rates and the decay, so `update`
-    needs the parameters. A gradient of None leaves a parameter and its state alone.
+    needs the parameters. A gradient of None leaves a parameter and its state alone. With
+    `routes_of="0.2"`, the state has that release's routes and form, and its checkpoints fit.
     """
-    settings = resolve(muon, adamw, routes)
+    settings, is_0_2 = resolve(muon, adamw, routes), router.is_release_0_2(routes_of)
 
-    def update(
-        updates: Tree, state: HybridMuonState, params: Tree = None
-    ) -> tuple[Tree, HybridMuonState]:
+    def update(updates: Tree, state: State, params: Tree = None) -> tuple[Tree, State]:
         if params is None:
             raise ValueError("hybrid_muon needs the parameters: call update(grads, state, params)")
-        return _on_any_mesh(lambda *trees: _update(settings, *trees), updates, state, params)
+        return _on_any_mesh(lambda *given: _update(settings, *given), updates, state, params)
 
-    transform = HybridMuon(lambda params: _init(settings, params), update)
-    transform._settings = settings
+    transform = HybridMuon(lambda params: _init(settings, params, is_0_2), update)
+    transform._settings, transform._is_0_2 = settings, is_0_2
     return transform
 
 
 def _on_any_mesh(
-    update: _Update, gradients: Tree, state: HybridMuonState, params: Tree
-) -> tuple[Tree, HybridMuonState]:
+    update: _Update, gradients: Tree, state: State, params: Tree
+) -> tuple[Tree, State]:
     """On a mesh with explicit axes, lets the compiler place the batches of matrices.
 
     JAX refuses to infer how a matmul over a sharded dimension is sharded.
@@ -208,6 +264,8 @@ def _on_any_mesh(
     return automatic(gradients, state, params)
 
 
-def from_deepmd(block: Block, learning_rate: Any, **muon: Any) -> HybridMuon:
-    """From DeePMD-kit's `optimizer` block. Keywords are further keys of `muon`."""
-    return hybrid_muon(*deepmd_blocks(block, learning_rate, muon))
+def from_deepmd(
+    block: Block, learning_rate: Any, *, routes_of: str | None = None, **muon: Any
+) -> HybridMuon:
+    """From DeePMD-kit's `optimizer` block. Other keywords are further keys of `muon`."""
+    return hybrid_muon(*deepmd_blocks(block, learning_rate, muon), routes_of=routes_of)

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, SupportsFloat
 if TYPE_CHECKING:
     import torch
 
+    from muond.parameters import Description
+
 MOST_SCALARS = 64
 _NAME = re.compile(r"[A-Za-z][\w./-]{0,63}", re.ASCII)
 # A scalar shares charts and tables with the run's own metrics.
@@ -62,15 +64,16 @@ class Task:
         if not 0 < self.weight < math.inf:
             raise ValueError(f"weight must be above 0, not {self.weight}")
         self.heads, self.blocks = (
-            [own] if isinstance(own, str) else list(own) for own in (self.heads, self.blocks)
+            [globs] if isinstance(globs, str) else list(globs)
+            for globs in (self.heads, self.blocks)
         )
 
     def problem_on(self, device: str) -> str | None:
         """Why the loss cannot run on this kind of device, if it cannot."""
         return None
 
-    def roles(self) -> Mapping[str, str]:
-        """By parameter name: roles that the module's layers do not tell."""
+    def descriptions(self) -> Mapping[torch.Tensor, Description]:
+        """For the parameters that the module's layers do not describe."""
         return {}
 
 
@@ -119,13 +122,13 @@ def log(**scalars: SupportsFloat) -> None:
     """
     if not _running:
         return
-    own = _running[-1].scalars
+    logged = _running[-1].scalars
     for name, value in scalars.items():
         if not _NAME.fullmatch(name) or _TAKEN.fullmatch(name):
             raise ValueError(
                 f"muond.log cannot take the name {name!r}: it must be up to 64 letters, digits "
                 "and _./-, and not that of one of the run's own metrics"
             )
-        own[name] = float(getattr(value, "detach", lambda value=value: value)())
-    if len(own) > MOST_SCALARS:
+        logged[name] = float(getattr(value, "detach", lambda value=value: value)())
+    if len(logged) > MOST_SCALARS:
         raise ValueError(f"muond.log takes at most {MOST_SCALARS} names")

@@ -1,6 +1,9 @@
 // What muond.torch calls, as torch.ops.muond and torch.classes.muond. It links no Python, so one
-// build serves every version. Structures arrive as tuples, in the order of their fields, and leave
-// as dictionaries.
+// build serves every version. Settings and routes arrive finished and checked, from muond.optim.
+// Structures arrive as tuples, in the order of their fields, and leave as dictionaries.
+#include <ATen/ops/bmm.h>
+#include <ATen/ops/linspace.h>
+#include <c10/core/DeviceGuard.h>
 #include <torch/custom_class.h>
 #include <torch/library.h>
 
@@ -8,8 +11,8 @@
 #include "core/comm/group_communicator.h"
 #include "core/comm/single_rank.h"
 #include "core/kernels/cuda_part.h"
-#include "core/optim/checks.h"
-#include "python/native/keys.h"
+#include "core/optim/record.h"
+#include "core/trainer_session.h"
 
 namespace muond {
 namespace {
@@ -24,7 +27,7 @@ auto refusing(Work work) {
   try {
     return work();
   } catch (const Error& error) {
-    C10_THROW_ERROR(ValueError, in_words_of_keys(error.what()));
+    C10_THROW_ERROR(ValueError, error.what());
   }
 }
 
@@ -39,19 +42,48 @@ Numbers numbers_of(const IValue& tuple) {
   return each(tuple, [](const IValue& item) { return item.toInt(); });
 }
 
-ParameterSpec spec_of(const IValue& tuple) {
-  const auto& own = tuple.toTupleRef().elements();
-  return {own[0].toStringRef(),
-          numbers_of(own[1]),
-          parse_word<Role>(own[2].toStringRef()),
-          each(own[3], [](const IValue& alias) { return alias.toStringRef(); }),
-          numbers_of(own[4]),
-          own[5].toBool()};
+// From (key, value) pairs.
+OptimizerSettings settings_of(const IValue& pairs) {
+  Record keys;
+  for (const IValue& pair : pairs.toTupleRef().elements()) {
+    const IValue& value = pair.toTupleRef().elements()[1];
+    Setting& setting = keys[pair.toTupleRef().elements()[0].toStringRef()];
+    if (value.isBool()) {
+      setting = value.toBool();
+    } else if (value.isString()) {
+      setting = value.toStringRef();
+    } else if (value.isTuple()) {
+      setting = each(value, [](const IValue& item) { return item.toDouble(); });
+    } else {
+      setting = value.toDouble();
+    }
+  }
+  return optimizer_settings(keys);
 }
 
-TrainerLayout holding_of(const IValue& tuple) {
-  const auto& own = tuple.toTupleRef().elements();
-  return {own[0].toScalarType(), numbers_of(own[1]), each(own[2], [](const IValue& box) {
+// See `as_tuple` in muond/torch/_routing.py.
+Parameter parameter_of(const IValue& tuple) {
+  const IValue* field = tuple.toTupleRef().elements().begin();
+  const auto next = [&]() -> const IValue& { return *field++; };
+  Parameter parameter;
+  parameter.spec = {next().toStringRef(), numbers_of(next())};
+  parameter.route = parse_word<Route>(next().toStringRef());
+  parameter.rows = next().toInt();
+  parameter.cols = next().toInt();
+  parameter.order = {parameter.spec.shape, numbers_of(next()), next().toInt(), numbers_of(next())};
+  if (!parameter.order.moves_elements()) parameter.order = {};
+  parameter.matrix_rows = numbers_of(next());
+  parameter.neuron_size = next().toInt();
+  parameter.neuron_group = next().toInt();
+  parameter.scales_as_transposed = next().toBool();
+  parameter.lr_scale = next().toDouble();
+  parameter.weight_decay = next().toOptional<double>();
+  return parameter;
+}
+
+TrainerLayout layout_of(const IValue& tuple) {
+  const auto& fields = tuple.toTupleRef().elements();
+  return {fields[0].toScalarType(), numbers_of(fields[1]), each(fields[2], [](const IValue& box) {
             const auto& sides = box.toTupleRef().elements();
             return Box{numbers_of(sides[0]), numbers_of(sides[1])};
           })};
@@ -70,44 +102,23 @@ IValue list_of(const Items& items, Write write) {
   return all;
 }
 
-IValue describe(const Parameter& p, const OptimizerSettings& settings, NsHardware hardware) {
-  const auto matrix = [&](std::int64_t rows) {
-    return record({{"rows", rows},
-                   {"cols", p.cols},
-                   {"scale", update_scale(settings.muon, rows, p.cols)},
-                   {"method", choose_ns_method(settings, hardware, rows, p.cols).describe()}});
-  };
-  const bool has_neurons = p.route == Route::kMuon && settings.muon.normuon_beta2;
-  return record({{"to", word_of(p.route)},
-                 {"reason", in_words_of_keys(p.reason)},
-                 {"cols", p.cols},
-                 {"neuron_size", has_neurons ? IValue(neuron_size(p)) : IValue()},
-                 {"matrices", list_of(p.matrix_rows, matrix)}});
+std::string method(const IValue& settings, at::Device device, std::int64_t rows,
+                   std::int64_t cols) {
+  return choose_ns_method(settings_of(settings), detect_hardware(device), rows, cols).describe();
 }
 
-// The groups' first values, each parameter's route, and warnings about the rules.
-IValue resolve(const IValue& keys, const IValue& given_specs, at::Device device) {
-  return refusing([&] {
-    const ResolvedKeys resolved = resolve_keys(keys);
-    const OptimizerSettings& settings = resolved.optimizer;
-    const std::vector<ParameterSpec> specs = each(given_specs, spec_of);
-    check_specs(specs);
-    const std::vector<Parameter> parameters = route_parameters(specs, resolved.routing);
-    const auto group = [](double lr, double momentum, double weight_decay) {
-      return record({{"lr", lr}, {"momentum", momentum}, {"weight_decay", weight_decay}});
-    };
-    return record({
-        {"muon", group(resolved.rates.muon, settings.muon.momentum, settings.muon.weight_decay)},
-        {"adamw", group(resolved.rates.adam, settings.adam.beta1, settings.adam.weight_decay)},
-        {"adamw_divisor", resolved.adam_divisor},
-        {"averages_momentum", averages_momentum(settings.dialect)},
-        {"magma", settings.muon.magma},
-        {"warnings", list_of(shadowed_rules(parameters, resolved.routing), std::identity())},
-        {"routes", list_of(parameters,
-                           [&](const Parameter& p) {
-                             return describe(p, settings, detect_hardware(device));
-                           })},
-    });
+// A GPU forms a large symmetric matmul from strips of one triangle. This holds that against
+// PyTorch's matmul, as a job does before its first step.
+bool has_sound_symmetric_matmul(at::Device device) {
+  constexpr std::int64_t kSide = 1030;
+  const c10::DeviceGuard on_device(device);
+  const at::Tensor values = at::linspace(0, 1e4, 2 * kSide * 8, at::device(device)).sin();
+  return std::ranges::all_of(std::array{at::kFloat, at::kHalf, at::kBFloat16}, [&](auto type) {
+    const at::Tensor x = values.view({2, kSide, 8}).to(type);
+    const at::Tensor out = x.new_empty({2, kSide, kSide});
+    kernels_for(device).multiply({out, x, x.mT(), 1, {}, 0, /*symmetric=*/true});
+    const at::Tensor wide = x.to(at::kDouble);
+    return out.to(at::kDouble).allclose(at::bmm(wide, wide.mT()), 0.01, 0.01);
   });
 }
 
@@ -117,38 +128,38 @@ IValue boxes(std::int64_t first, std::int64_t count, const Numbers& shape) {
   });
 }
 
-IValue health_record(const ParameterHealth& own) {
-  const auto& singular = own.singular_values;
-  return record({{"parameter", own.parameter},
-                 {"gradient_rms", own.gradient_rms},
-                 {"update_rms", own.update_rms},
-                 {"weight_rms", own.weight_rms},
-                 {"effective_lr", own.effective_lr},
-                 {"magma_damping", own.magma_damping},
+IValue health_record(const ParameterHealth& health) {
+  const auto& singular = health.singular_values;
+  return record({{"parameter", health.parameter},
+                 {"gradient_rms", health.gradient_rms},
+                 {"update_rms", health.update_rms},
+                 {"weight_rms", health.weight_rms},
+                 {"effective_lr", health.effective_lr},
+                 {"magma_damping", health.damping},
                  {"min_singular_value", singular ? IValue(singular->first) : IValue()},
                  {"max_singular_value", singular ? IValue(singular->second) : IValue()}});
 }
 
-// A Session on the caller's weights. Its calls are collective where the Session's are.
+// Its calls are collective where the TrainerSession's are.
 class TorchSession : public torch::CustomClassHolder {
  public:
   // Without a group's name, it is alone.
-  TorchSession(const IValue& keys, const IValue& specs, const IValue& holdings, at::Device device,
-               const std::optional<std::string>& group) {
+  TorchSession(const IValue& keys, const IValue& parameters, const IValue& layouts,
+               at::Device device, const std::optional<std::string>& group, bool mirrors) {
     refusing([&] {
-      const ResolvedKeys resolved = resolve_keys(keys);
-      SessionSettings settings{resolved.optimizer, resolved.routing, detect_hardware(device)};
-      settings.holdings = each(holdings, holding_of);
+      const SessionSettings settings{.optimizer = settings_of(keys),
+                                     .hardware = detect_hardware(device),
+                                     .mirrors_symmetric_results = mirrors,
+                                     .trainer_layouts = each(layouts, layout_of)};
       comm_ = group ? join_process_group(*group, device) : std::make_unique<SingleRank>();
-      session_.emplace(each(specs, spec_of), settings, *comm_, device);
+      session_ = std::make_unique<TrainerSession>(each(parameters, parameter_of), settings, *comm_,
+                                                  device);
     });
   }
 
-  // `muon` and `adamw` are each a rate, a momentum and a weight decay.
   IValue step(const c10::List<std::optional<at::Tensor>>& weights,
-              const c10::List<std::optional<at::Tensor>>& gradients,
-              const std::vector<double>& muon, const std::vector<double>& adamw,
-              double gradient_divisor, bool measure) {
+              const c10::List<std::optional<at::Tensor>>& gradients, const IValue& keys,
+              double lr_muon, double lr_adamw, double gradient_divisor, bool measure) {
     const auto plain = [](const c10::List<std::optional<at::Tensor>>& given) {
       std::vector<at::Tensor> all;
       all.reserve(given.size());
@@ -159,9 +170,9 @@ class TorchSession : public torch::CustomClassHolder {
     // The caller's autocast must not choose the type of a matmul.
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const StepReport report = refusing([&] {
-      session_->tune({muon.at(1), muon.at(2), adamw.at(1), adamw.at(2)});
-      return session_->step_held(plain(weights), plain(gradients), {muon[0], adamw[0]},
-                                 {.gradient_divisor = gradient_divisor, .measure = measure});
+      return session_->step(plain(weights), plain(gradients), settings_of(keys),
+                            {lr_muon, lr_adamw},
+                            {.gradient_divisor = gradient_divisor, .measure = measure});
     });
     const auto number = [](int index) { return IValue(index); };
     return record({{"grad_norm", report.grad_norm},
@@ -192,7 +203,7 @@ class TorchSession : public torch::CustomClassHolder {
   // The number of ranks that pass true.
   std::int64_t count(bool flag) { return sum(*comm_, Numbers{flag ? 1 : 0}).front(); }
 
-  std::int64_t state_bytes() { return session_->own_state_bytes(); }
+  std::int64_t state_bytes() { return session_->state_bytes(); }
 
  private:
   [[nodiscard]] Tensors tensors_of(const SavedState& state) const {
@@ -204,17 +215,18 @@ class TorchSession : public torch::CustomClassHolder {
   }
 
   std::unique_ptr<Communicator> comm_;
-  std::optional<Session> session_;
+  std::unique_ptr<TrainerSession> session_;
 };
 
 }  // namespace
 
 TORCH_LIBRARY(muond, library) {
-  library.def("resolve", resolve);
+  library.def("method", method);
+  library.def("has_sound_symmetric_matmul", has_sound_symmetric_matmul);
   library.def("boxes", boxes);
   library.def("has_cuda", is_built_with_cuda);
   library.class_<TorchSession>("Session")
-      .def(torch::init<IValue, IValue, IValue, at::Device, std::optional<std::string>>())
+      .def(torch::init<IValue, IValue, IValue, at::Device, std::optional<std::string>, bool>())
       .def("step", &TorchSession::step)
       .def("save", &TorchSession::save)
       .def("gather", &TorchSession::gather)

@@ -4,16 +4,12 @@ It does not import PyTorch, which would take seconds.
 """
 
 import importlib.util
-import json
 import os
 import sys
 
+from muond._failure import fail
+
 HERE = os.path.dirname(os.path.abspath(__file__))
-
-
-def refusal(message: str) -> str:
-    """The line that common/process/failure.cpp reads."""
-    return "muond failure: " + json.dumps({"message": message, "cause": "REFUSED"})
 
 
 def find_torch() -> str:
@@ -23,14 +19,14 @@ def find_torch() -> str:
     advice = f"`{sys.executable} -m pip install torch=={wanted}` brings it, as does muond[torch]"
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
-        sys.exit(refusal(f"{problem} none; {advice}"))
+        fail(f"{problem} none; {advice}")
     folder = os.path.dirname(spec.origin)
     about: dict[str, str] = {}
     with open(os.path.join(folder, "version.py")) as file:
         exec(file.read(), about)
     # What follows the plus names a variant, such as cpu or cu130.
     if about["__version__"].partition("+")[0] != wanted:
-        sys.exit(refusal(f"{problem} {about['__version__']}; {advice}"))
+        fail(f"{problem} {about['__version__']}; {advice}")
     return folder
 
 

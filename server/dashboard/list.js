@@ -31,25 +31,19 @@ function matching(runs, search) {
   });
 }
 
-// `order` is a field, with a minus for the highest first. Runs that lack the value come last.
-function sorted(runs, order) {
-  const [field, sign] = order.startsWith("-") ? [order.slice(1), -1] : [order, 1];
-  const compare = (a, b) => (typeof a === "string" ? a.localeCompare(b, "en", { numeric: true }) : a - b);
-  const known = runs.filter((run) => run[field] != null).sort((a, b) => sign * compare(a[field], b[field]));
-  return [...known, ...runs.filter((run) => run[field] == null)];
-}
-
 export async function listPage() {
-  const { runs, next_page_token } = await get("runs");
   const { options } = address();
+  // The order is a field, with a minus for the highest first.
+  const asked = options.get("sort") ?? "";
+  const order = Object.hasOwn(COLUMNS, asked.replace(/^-/, "")) ? asked : "";
+  const { runs, next_page_token } = await get(`runs?sort=${order}`);
   const chosen = options.get("chosen")?.split(",") ?? [];
   function toggle(id) {
     const before = address().options.get("chosen")?.split(",") ?? [];
     const now = before.includes(id) ? before.filter((other) => other !== id) : [...before, id];
     location.replace(linkWith("chosen", now.join(",") || null));
   }
-  const order = options.get("sort") ?? "";
-  const shown = sorted(matching(runs, options.get("search") ?? ""), order);
+  const shown = matching(runs, options.get("search") ?? "");
   const titles = Object.entries(COLUMNS).map(([field, [title]]) =>
     html("a", { href: linkWith("sort", order === field ? `-${field}` : field) }, title, { [field]: " ▲", [`-${field}`]: " ▼" }[order]));
   const queue = shown.filter((run) => run.state === "queued").sort((a, b) => b.priority - a.priority || new Date(a.created_at) - new Date(b.created_at));
@@ -66,6 +60,6 @@ export async function listPage() {
         const box = html("input", { type: "checkbox", "aria-label": `compare ${run.id}`, checked: chosen.includes(run.id), change: () => toggle(run.id) });
         return [box, name, labels(run), ...cells];
       }))),
-    next_page_token !== "" && html("p", { class: "faint" }, "These are the newest. muonctl list --all has the rest."),
+    next_page_token !== "" && html("p", { class: "faint" }, "These are the first. muonctl list --all has the rest."),
   ];
 }

@@ -11,6 +11,7 @@
 #include "common/formats/text_file.h"
 #include "core/base/fail.h"
 #include "server/runs/store/run_checkpoints.h"
+#include "server/runs/tools/many_runs.h"
 #include "server/runs/tools/sweep_ranking.h"
 
 namespace muond {
@@ -52,12 +53,15 @@ std::string log_tail(const fs::path& path) {
 
 }  // namespace
 
-std::string answer_api(const std::string& path, const Supervisor& supervisor) {
+std::string answer_api(const std::string& path, const std::string& order,
+                       const Supervisor& supervisor) {
   if (path == "/api/status") return to_json(supervisor.status());
   if (path == "/api/runs") {
     v1::ListRunsRequest request;
-    request.set_page_size(1000);
-    return to_json(supervisor.list(request));
+    request.set_page_size(kLargestPage);
+    request.set_reverse(order.starts_with('-'));
+    request.set_sort(order.substr(request.reverse() ? 1 : 0));
+    return to_json(list_runs(supervisor, request));
   }
   const std::vector<std::string> parts = absl::StrSplit(path, '/', absl::SkipEmpty());
   if (path.starts_with("/api/sweeps/") && parts.size() == 3)

@@ -60,7 +60,9 @@ class Responder {
         request.path == "/metrics"
             ? response.set_content(prometheus_text(supervisor_),
                                    "text/plain; version=0.0.4; charset=utf-8")
-            : response.set_content(answer_api(request.path, supervisor_), "application/json");
+            : response.set_content(
+                  answer_api(request.path, request.get_param_value("sort"), supervisor_),
+                  "application/json");
       } catch (const Error& error) {
         say(error.kind() == ErrorKind::kNotFound || error.kind() == ErrorKind::kInvalid ? 404 : 500,
             error.what());

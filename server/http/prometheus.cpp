@@ -111,11 +111,11 @@ std::string prometheus_text(const Supervisor& supervisor) {
                static_cast<double>(supervisor.queue_length()));
   daemon.gauge("live_runs", "Runs that have workers.", status.live_runs_size());
   for (const v1::HostStatus& host : status.hosts()) {
-    const Series own = daemon.with("host", host.name());
-    own.gauge("host_up", "Whether the host answers.", host.reachable() ? 1 : 0);
+    const Series of_host = daemon.with("host", host.name());
+    of_host.gauge("host_up", "Whether the host answers.", host.reachable() ? 1 : 0);
     const auto slots = [&](const char* kind, int all, int used) {
-      own.with("kind", kind).gauge("slots", "Slots that the config gives.", all);
-      own.with("kind", kind).gauge("used_slots", "Slots that live runs hold.", used);
+      of_host.with("kind", kind).gauge("slots", "Slots that the config gives.", all);
+      of_host.with("kind", kind).gauge("used_slots", "Slots that live runs hold.", used);
     };
     slots("cpu", host.slots().cpus(), host.slots().cpus_in_use());
     slots("gpu", host.slots().gpus(), host.slots().gpus_in_use());

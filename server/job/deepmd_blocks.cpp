@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "server/schema/binder.h"
+#include "server/schema/keys.h"
 
 namespace muond {
 namespace {
@@ -44,6 +45,19 @@ void translate_adam(const v1::DeepmdOptimizer& from, v1::Training& training, Ori
   adamw.set_lr(from.lr());
 }
 
+void copy_value(const v1::DeepmdOptimizer& from, const Field* pasted, v1::Muon& to,
+                const Field* native) {
+  const auto& get = *v1::DeepmdOptimizer::GetReflection();
+  const auto& set = *v1::Muon::GetReflection();
+  if (pasted->cpp_type() == Field::CPPTYPE_BOOL) {
+    set.SetBool(&to, native, get.GetBool(from, pasted));
+  } else if (pasted->cpp_type() == Field::CPPTYPE_DOUBLE) {
+    set.SetDouble(&to, native, get.GetDouble(from, pasted));
+  } else {
+    set.SetString(&to, native, get.GetString(from, pasted));
+  }
+}
+
 void translate_optimizer(const v1::DeepmdOptimizer& from, v1::Training& training,
                          Origins& origins) {
   if (from.type() != "HybridMuon") return translate_adam(from, training, origins);
@@ -53,36 +67,17 @@ void translate_optimizer(const v1::DeepmdOptimizer& from, v1::Training& training
   training.set_optimizer("muon");
   muon.set_preset("deepmd");
 
-  const auto moves = [&](bool is_given, const std::string& pasted, bool is_taken,
-                         const std::string& native = {}) {
-    if (is_given) {
-      claim(origins, "optimizer." + pasted, "training.muon." + (native.empty() ? pasted : native),
-            is_taken);
-    }
-    return is_given;
-  };
-  if (moves(from.has_lr(), "lr", muon.has_lr())) muon.set_lr(from.lr());
-  if (moves(from.has_momentum(), "momentum", muon.has_momentum())) {
-    muon.set_momentum(from.momentum());
+  std::vector<const Field*> given;
+  v1::DeepmdOptimizer::GetReflection()->ListFields(from, &given);
+  for (const Field* pasted : given) {
+    const Field* native = find_key(*v1::Muon::descriptor(), key_of(*pasted).same_as());
+    if (native == nullptr) continue;
+    claim(origins, fmt::format("optimizer.{}", pasted->name()),
+          fmt::format("training.muon.{}", native->name()),
+          v1::Muon::GetReflection()->HasField(muon, native));
+    copy_value(from, pasted, muon, native);
   }
-  if (moves(from.has_weight_decay(), "weight_decay", muon.has_weight_decay())) {
-    muon.set_weight_decay(std::max(0.0, from.weight_decay()));
-  }
-  if (moves(from.has_lr_adjust(), "lr_adjust", muon.has_lr_adjust())) {
-    muon.set_lr_adjust(from.lr_adjust());
-  }
-  if (moves(from.has_lr_adjust_coeff(), "lr_adjust_coeff", muon.has_lr_adjust_coeff())) {
-    muon.set_lr_adjust_coeff(from.lr_adjust_coeff());
-  }
-  if (moves(from.has_muon_mode(), "muon_mode", muon.has_muon_mode())) {
-    muon.set_muon_mode(from.muon_mode());
-  }
-  if (moves(from.has_enable_gram(), "enable_gram", muon.has_enable_gram())) {
-    muon.set_enable_gram(from.enable_gram());
-  }
-  if (moves(from.has_magma_muon(), "magma_muon", muon.has_magma(), "magma")) {
-    muon.set_magma(from.magma_muon());
-  }
+  if (muon.weight_decay() < 0) muon.set_weight_decay(0);
 
   if (!from.has_adam_beta1() && !from.has_adam_beta2()) return;
   claim(origins, from.has_adam_beta1() ? "optimizer.adam_beta1" : "optimizer.adam_beta2",

@@ -55,8 +55,8 @@ bool check_fixed(const Family& family, const YamlValue& entry, Origins& origins)
 // A later entry replaces an earlier one, since some versions write a key under both of its names.
 void put(YamlValue& block, const YamlValue& entry) {
   const Block& model = *v1::Model::descriptor();
-  std::erase_if(block.items, [&](const YamlValue& own) {
-    return find_key(model, own.key) == find_key(model, entry.key);
+  std::erase_if(block.items, [&](const YamlValue& item) {
+    return find_key(model, item.key) == find_key(model, entry.key);
   });
   if (entry.kind != Kind::kNull) block.items.push_back(entry);
 }

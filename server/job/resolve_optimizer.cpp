@@ -5,6 +5,8 @@
 #include <map>
 #include <optional>
 
+#include "common/formats/optimizer_keys.h"
+#include "core/optim/record.h"
 #include "core/optim/words.h"
 #include "muond/presets.h"
 #include "server/schema/binder.h"
@@ -108,22 +110,8 @@ void follow_muon(const v1::Muon& muon, v1::AdamW& adamw) {
 void check_routes(const v1::Training& training, const Origins& origins) {
   for (int index = 0; const v1::Route& route : training.routes()) {
     const std::string key = fmt::format("training.routes[{}]", index++);
-    const int views = std::ranges::count(
-        std::array{!route.split().empty(), route.has_heads(), route.has_view()}, true);
-    const bool is_tuned = route.has_lr_scale() || route.has_weight_decay();
-    if (!route.has_to() && (views > 0 || !is_tuned))
-      origins.refuse(key + ".to", "is missing. The route: muon, adamw, adam or frozen.");
-    if (route.to() == "frozen" && is_tuned)
-      origins.refuse(key, "a frozen parameter takes no lr_scale or weight_decay");
-    if (route.to() == "adam" && route.has_weight_decay())
-      origins.refuse(key, "the adam route has no decay; send it to adamw");
-    if (views > 1) origins.refuse(key, "takes only one of split, heads and view");
-    if (views > 0 && route.to() != "muon") {
-      origins.refuse(key, "split, heads and view go with `to: muon`, not with {}", route.to());
-    }
-    if (route.to() == "muon" && !training.has_muon()) {
-      origins.refuse(key, "`to: muon` needs `training.optimizer: muon`");
-    }
+    if (const auto conflict = conflict_in(route_rule(route), training.has_muon()))
+      origins.refuse(key, "{}", *conflict);
   }
 }
 

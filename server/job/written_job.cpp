@@ -57,8 +57,8 @@ void move_model(v1::Job& job, const std::string& from, const std::string& to) {
 
 bool sets_key(const v1::Overrides& overrides, const std::string& key) {
   return std::ranges::any_of(overrides.set(), [&](const std::string& assignment) {
-    const std::string own = assignment.substr(0, assignment.find('='));
-    return (own + ".").starts_with(key + ".") || key.starts_with(own + ".");
+    const std::string assigned = assignment.substr(0, assignment.find('='));
+    return (assigned + ".").starts_with(key + ".") || key.starts_with(assigned + ".");
   });
 }
 

@@ -131,8 +131,8 @@ AttemptMonitor::Ending AttemptMonitor::conclude() const {
   } catch (const std::exception& error) {
     spdlog::warn("run {}: {}", run_, error.what());
     // The attempt may have ended well. The next one will find its last checkpoint.
-    const auto* own = dynamic_cast<const Error*>(&error);
-    if (!reported_ && !verdict_ && (own == nullptr || own->kind() == ErrorKind::kUnreachable))
+    const auto* known = dynamic_cast<const Error*>(&error);
+    if (!reported_ && !verdict_ && (known == nullptr || known->kind() == ErrorKind::kUnreachable))
       return {{}, failure_of(Error(ErrorKind::kUnreachable, error.what()))};
   }
   const std::string output = read_output();

@@ -37,7 +37,7 @@ void Children::reap() {
   const std::scoped_lock lock(mutex_);
   int status = 0;
   for (pid_t pid = 0; (pid = ::waitpid(-1, &status, WNOHANG)) > 0;) {
-    if (const auto own = statuses_.find(pid); own != statuses_.end()) own->second = status;
+    if (const auto child = statuses_.find(pid); child != statuses_.end()) child->second = status;
   }
 }
 

@@ -13,15 +13,16 @@
 namespace muond {
 
 std::string own_host_name() {
-  std::array<char, 256> own{};
-  gethostname(own.data(), own.size() - 1);
-  return own.data();
+  std::array<char, 256> this_host{};
+  gethostname(this_host.data(), this_host.size() - 1);
+  return this_host.data();
 }
 
 bool is_this_host(const std::string& name) {
-  const std::string own = own_host_name();
-  return name == "localhost" || name == "127.0.0.1" || name == own ||
-         name == own.substr(0, own.find('.')) || name == environment_variable("SLURMD_NODENAME");
+  const std::string this_host = own_host_name();
+  return name == "localhost" || name == "127.0.0.1" || name == this_host ||
+         name == this_host.substr(0, this_host.find('.')) ||
+         name == environment_variable("SLURMD_NODENAME");
 }
 
 bool is_in_allocation() { return environment_variable("SLURM_JOB_NODELIST").has_value(); }

@@ -9,11 +9,10 @@
 
 namespace muond {
 
-// For whatever an attempt makes outside its state folder. Release 0.1.0 gave launches no tag.
+// For whatever an attempt makes outside its state folder.
 [[nodiscard]] inline std::string launch_name(const v1::StoredRun& record) {
-  const std::string& tag = record.launch().tag();
-  return "muond-" + record.run().id() + "-" + std::to_string(record.attempts()) +
-         (tag.empty() ? "" : "-" + tag);
+  return "muond-" + record.run().id() + "-" + std::to_string(record.attempts()) + "-" +
+         record.launch().tag();
 }
 
 // Starts, follows and ends the processes of one attempt. One that is made for a launch of an

@@ -8,12 +8,11 @@
 #include <semaphore>
 #include <thread>
 
-#include "common/formats/experiment.h"
-#include "common/formats/json.h"
-#include "common/formats/run_folder.h"
+#include "common/formats/helper_folder.h"
 #include "common/formats/text_file.h"
 #include "common/process/failure.h"
 #include "common/process/nvidia_driver.h"
+#include "common/process/python_command.h"
 #include "core/base/stopwatch.h"
 #include "server/launch/diagnosis.h"
 
@@ -38,36 +37,32 @@ class HelperSlot {
 };
 
 // Puts the place of the job's key before a refusal.
-void naming_the_place(const Origins& origins, const std::function<void()>& work) {
+v1::HelperReply naming_the_place(const Origins& origins,
+                                 const std::function<v1::HelperReply()>& work) {
   try {
-    work();
+    return work();
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kInvalid) throw;
     fail(ErrorKind::kInvalid, "{}: {}", origins.place_of(error.key()), error.what());
   }
 }
 
-constexpr const char* kStartPython = R"(import json, sys
-try:
-    from muond._tokenize.for_daemon import main
-    main(*sys.argv[1:])
-except ImportError as error:
-    message = f"data.python: {sys.executable} cannot import {error.name}; install 'muond[tokenize]' there, or name another interpreter"
-    sys.exit("muond failure: " + json.dumps({"message": message, "cause": "INVALID", "key": "data.python"}))
-)";
-
 }  // namespace
 
-void ModelHelper::run_worker(std::vector<std::string> arguments,
-                             const ScratchFolder& scratch) const {
-  arguments.insert(arguments.begin(), sibling_program("muon-worker"));
-  run(arguments, "muon-worker " + arguments[1], scratch);
+v1::HelperReply ModelHelper::ask_worker(const v1::HelperRequest& request) const {
+  return ask({sibling_program("muon-worker"), "helper"}, request);
 }
 
-void ModelHelper::run(const std::vector<std::string>& command, const std::string& name,
-                      const ScratchFolder& scratch) const {
+v1::HelperReply ModelHelper::ask(std::vector<std::string> program,
+                                 const v1::HelperRequest& request) const {
+  const std::string name =
+      fmt::format("the helper for `{}`",
+                  v1::HelperRequest::descriptor()->FindFieldByNumber(request.work_case())->name());
+  const ScratchFolder scratch(home_);
+  const HelperFolder folder(program.emplace_back(scratch / ""));
+  folder.write(request);
   const HelperSlot slot;
-  const pid_t pid = children_.start({command, {}, scratch / "output"});
+  const pid_t pid = children_.start({program, {}, scratch / "output"});
   std::optional<int> status;
   for (const Stopwatch waited; !(status = children_.take_status(pid));
        std::this_thread::sleep_for(std::chrono::milliseconds(5))) {
@@ -75,7 +70,7 @@ void ModelHelper::run(const std::vector<std::string>& command, const std::string
     children_.abandon(pid);
     fail(ErrorKind::kTransient, "{} did not finish in {} s", name, kDeadlineSeconds);
   }
-  if (*status == 0) return;
+  if (*status == 0) return folder.reply();
 
   const std::string output = read_file(scratch / "output");
   const std::optional<v1::Failure> failure = diagnose(output);
@@ -97,73 +92,80 @@ void ModelHelper::run(const std::vector<std::string>& command, const std::string
 }
 
 v1::Plan ModelHelper::plan(const ResolvedJob& resolved) const {
-  return run_planner("plan", resolved, {}, ScratchFolder(home_));
+  return ask_for_plan(resolved, {}).plan();
 }
 
 v1::Plan ModelHelper::admit(const ResolvedJob& resolved, v1::Inputs& inputs, const fs::path& code,
-                            const std::optional<fs::path>& fork_from) const {
+                            const Start& start) const {
+  // A new copy of the code appears whole or not at all.
   const ScratchFolder scratch(home_);
-  write_inputs(scratch / "inputs", inputs);
-  std::vector<std::string> operands{scratch / "inputs"};
-  if (fork_from) operands.push_back(*fork_from);
-  const fs::path beside_job = RunFolder(scratch / "").code();
-  const bool has_code = fs::exists(code);
-  if (has_code) fs::create_directory_symlink(code, beside_job);
-  v1::Plan plan = run_planner("admit", resolved, operands, scratch);
-  if (!has_code && fs::exists(beside_job)) {
+  const fs::path new_code = scratch / "code";
+  v1::HelperRequest request;
+  v1::HelperRequest::PlanJob& work = *request.mutable_plan();
+  work.set_code(fs::exists(code) ? code : new_code);
+  *work.mutable_inputs() = inputs;
+  if (!start.forks.empty()) work.set_forks(start.forks);
+  if (!start.resumes.empty()) work.set_resumes(start.resumes);
+  const v1::HelperReply reply = ask_for_plan(resolved, request);
+  if (fs::exists(new_code)) {
     make_directories(code.parent_path());
-    rename_durably(beside_job, code);
+    rename_durably(new_code, code);
   }
-  inputs = read_inputs(scratch / "inputs");
-  return plan;
+  inputs = reply.inputs();
+  return reply.plan();
 }
 
-v1::Plan ModelHelper::run_planner(const std::string& command, const ResolvedJob& resolved,
-                                  const std::vector<std::string>& operands,
-                                  const ScratchFolder& scratch) const {
-  replace_file(scratch / "job.json", to_json(resolved.job));
-  replace_file(scratch / "placement.json", to_json(resolved.placement));
-  std::vector<std::string> arguments{command, scratch / "job.json", scratch / "plan"};
-  arguments.insert(arguments.end(), operands.begin(), operands.end());
-  naming_the_place(resolved.origins, [&] { run_worker(arguments, scratch); });
-  v1::Plan plan;
-  if (!plan.ParseFromString(read_file(scratch / "plan"))) {
-    fail(ErrorKind::kDamaged, "muon-worker's plan cannot be read; is it of another version?");
-  }
-  for (const std::string& note : resolved.notes) plan.add_notes(note);
-  return plan;
+v1::HelperReply ModelHelper::ask_for_plan(const ResolvedJob& resolved,
+                                          v1::HelperRequest request) const {
+  *request.mutable_plan()->mutable_job() = resolved.job;
+  *request.mutable_plan()->mutable_placement() = resolved.placement;
+  v1::HelperReply reply = naming_the_place(resolved.origins, [&] { return ask_worker(request); });
+  for (const std::string& note : resolved.notes) reply.mutable_plan()->add_notes(note);
+  return reply;
 }
 
 void ModelHelper::export_model(const fs::path& checkpoint, const fs::path& folder,
-                               const v1::ExportOptions& options) const {
-  const ScratchFolder scratch(home_);
-  replace_file(scratch / "options.json", to_json(options));
-  run_worker({"export", checkpoint, folder, scratch / "options.json"}, scratch);
+                               const v1::ExportOptions& options, const std::string& python) const {
+  v1::HelperRequest request;
+  v1::HelperRequest::Export& work = *request.mutable_export_model();
+  work.set_checkpoint(checkpoint);
+  work.set_folder(folder);
+  *work.mutable_options() = options;
+  work.set_python(python);
+  ask_worker(request);
 }
 
 v1::Evaluation ModelHelper::evaluate(const ResolvedJob& resolved, const fs::path& code,
                                      const std::optional<fs::path>& checkpoint,
                                      bool uses_average) const {
-  const ScratchFolder scratch(home_);
-  replace_file(scratch / "job.json", to_json(resolved.job));
-  std::vector<std::string> arguments{"evaluate", scratch / "job.json", code,
-                                     scratch / "found.json"};
-  if (checkpoint) arguments.insert(arguments.end(), {*checkpoint, uses_average ? "ema" : "master"});
-  naming_the_place(resolved.origins, [&] { run_worker(arguments, scratch); });
-  return read_json_file<v1::Evaluation>(scratch / "found.json");
+  v1::HelperRequest request;
+  v1::HelperRequest::Evaluate& work = *request.mutable_evaluate();
+  *work.mutable_job() = resolved.job;
+  work.set_code(code);
+  work.set_checkpoint(checkpoint.value_or(""));
+  work.set_ema(uses_average);
+  return naming_the_place(resolved.origins, [&] { return ask_worker(request); }).evaluation();
 }
 
-v1::Job ModelHelper::ask_python(const std::string& command, const v1::Job& job,
+v1::Job ModelHelper::download(const v1::Job& job, const Origins& origins) const {
+  v1::HelperRequest request;
+  *request.mutable_download() = job;
+  return ask_python(request, job.data().python(), origins);
+}
+
+v1::Job ModelHelper::tokenize(const v1::Job& job, const Origins& origins) const {
+  v1::HelperRequest request;
+  *request.mutable_tokenize()->mutable_job() = job;
+  request.mutable_tokenize()->set_cache(home_.tokens());
+  return ask_python(request, job.data().python(), origins);
+}
+
+v1::Job ModelHelper::ask_python(const v1::HelperRequest& request, const std::string& python,
                                 const Origins& origins) const {
-  const std::string& python = job.data().python();
   if (::access(python.c_str(), X_OK) != 0 || fs::is_directory(python))
     origins.refuse("data.python", "{} is no program on the daemon's host", python);
-  const ScratchFolder scratch(home_);
-  replace_file(scratch / "job.json", to_json(job));
-  naming_the_place(origins, [&] {
-    run({python, "-c", kStartPython, command, scratch / "", home_.tokens()}, command, scratch);
-  });
-  return read_json_file<v1::Job>(scratch / "keys.json");
+  const std::vector<std::string> program = python_command(python, "data.python", "muond._tokenize");
+  return naming_the_place(origins, [&] { return ask(program, request); }).keys();
 }
 
 std::vector<std::string> ModelHelper::progress() const {
@@ -178,15 +180,15 @@ std::vector<std::string> ModelHelper::progress() const {
 }
 
 v1::HostReport ModelHelper::probe() const {
-  const ScratchFolder scratch(home_);
-  run_worker({"probe", scratch / "report.json"}, scratch);
-  return read_json_file<v1::HostReport>(scratch / "report.json");
+  v1::HelperRequest request;
+  request.mutable_probe();
+  return ask_worker(request).host();
 }
 
 v1::KernelReport ModelHelper::check_kernels(const std::string& device) const {
-  const ScratchFolder scratch(home_);
-  run_worker({"check", device, scratch / "report.json"}, scratch);
-  return read_json_file<v1::KernelReport>(scratch / "report.json");
+  v1::HelperRequest request;
+  request.set_check_kernels(device);
+  return ask_worker(request).kernels();
 }
 
 v1::HostReport ModelHelper::find_gpus() const {

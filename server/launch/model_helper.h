@@ -3,8 +3,7 @@
 #include <optional>
 
 #include "common/formats/daemon_home.h"
-#include "muond/v1/plan.pb.h"
-#include "muond/v1/stored_run.pb.h"
+#include "muond/v1/helper.pb.h"
 #include "server/job/resolve_job.h"
 #include "server/launch/children.h"
 #include "server/launch/scratch_folder.h"
@@ -22,21 +21,25 @@ class ModelHelper {
   // The same, and it reads the files in full. `inputs` has what is known of them, and gets what
   // they hold now. A Python task's modules are read from `code`, or if that is missing copied
   // there.
+  struct Start {
+    // At most one is given: another run's checkpoint, or the run's own.
+    fs::path forks;
+    fs::path resumes;
+  };
   [[nodiscard]] v1::Plan admit(const ResolvedJob& resolved, v1::Inputs& inputs,
-                               const fs::path& code,
-                               const std::optional<fs::path>& fork_from) const;
+                               const fs::path& code, const Start& start) const;
 
   void export_model(const fs::path& checkpoint, const fs::path& folder,
-                    const v1::ExportOptions& options) const;
+                    const v1::ExportOptions& options, const std::string& python) const;
   // Of the checkpoint, or without one of the initial weights. Throws as `plan` does.
   [[nodiscard]] v1::Evaluation evaluate(const ResolvedJob& resolved, const fs::path& code,
                                         const std::optional<fs::path>& checkpoint,
                                         bool uses_average) const;
 
-  // Runs `command` of python/muond/_tokenize/for_daemon.py in the job's `data.python`, and returns
-  // the keys that it sets. Throws as `plan` does.
-  [[nodiscard]] v1::Job ask_python(const std::string& command, const v1::Job& job,
-                                   const Origins& origins) const;
+  // These two run in the job's `data.python`, return the keys that they set, and throw as `plan`
+  // does.
+  [[nodiscard]] v1::Job download(const v1::Job& job, const Origins& origins) const;
+  [[nodiscard]] v1::Job tokenize(const v1::Job& job, const Origins& origins) const;
   // What each such call is doing just now.
   [[nodiscard]] std::vector<std::string> progress() const;
 
@@ -47,13 +50,13 @@ class ModelHelper {
   [[nodiscard]] v1::HostReport find_gpus() const;
 
  private:
-  // `name` is for messages.
-  void run(const std::vector<std::string>& command, const std::string& name,
-           const ScratchFolder& scratch) const;
-  void run_worker(std::vector<std::string> arguments, const ScratchFolder& scratch) const;
-  [[nodiscard]] v1::Plan run_planner(const std::string& command, const ResolvedJob& resolved,
-                                     const std::vector<std::string>& operands,
-                                     const ScratchFolder& scratch) const;
+  // `program` gets the request's folder as its last word.
+  v1::HelperReply ask(std::vector<std::string> program, const v1::HelperRequest& request) const;
+  v1::HelperReply ask_worker(const v1::HelperRequest& request) const;
+  [[nodiscard]] v1::Job ask_python(const v1::HelperRequest& request, const std::string& python,
+                                   const Origins& origins) const;
+  [[nodiscard]] v1::HelperReply ask_for_plan(const ResolvedJob& resolved,
+                                             v1::HelperRequest request) const;
 
   DaemonHome home_;
   Children& children_;

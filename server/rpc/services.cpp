@@ -15,6 +15,7 @@
 #include "server/runs/tools/export_files.h"
 #include "server/runs/tools/export_target.h"
 #include "server/runs/tools/installation.h"
+#include "server/runs/tools/many_runs.h"
 #include "server/runs/tools/run_evaluation.h"
 #include "server/runs/tools/sweep_ranking.h"
 
@@ -81,17 +82,33 @@ class CoordinatorService final : public v1::Coordinator::Service {
 
   Status CancelRun(Context* context, const v1::RunRequest* request, v1::Run* run) override {
     return gate_.serve(*context, [&] {
-      v1::StoredRun record = supervisor_.get(supervisor_.cancel(request->run()).id());
-      while (record.launch().stop() == v1::Launch::STOP_CANCEL) {
-        gate_.sleep(*context, 20ms);
-        record = supervisor_.get(record.run().id());
-      }
-      *run = record.run();
+      *run = once_cancelled(*context, supervisor_.cancel(request->run()).id());
     });
   }
 
   Status DeleteRun(Context* context, const v1::RunRequest* request, v1::Run* run) override {
     return gate_.serve(*context, [&] { *run = supervisor_.remove(request->run()); });
+  }
+
+  Status PauseRuns(Context* context, const v1::RunsRequest* request,
+                   v1::RunsResponse* response) override {
+    return gate_.serve(*context, [&] { *response = pause_runs(supervisor_, *request); });
+  }
+
+  Status CancelRuns(Context* context, const v1::RunsRequest* request,
+                    v1::RunsResponse* response) override {
+    return gate_.serve(*context, [&] {
+      *response = cancel_runs(supervisor_, *request);
+      for (v1::Run& run : *response->mutable_runs()) {
+        run = once_cancelled(*context, run.id());
+        run.clear_job();
+      }
+    });
+  }
+
+  Status DeleteRuns(Context* context, const v1::RunsRequest* request,
+                    v1::RunsResponse* response) override {
+    return gate_.serve(*context, [&] { *response = delete_runs(supervisor_, *request); });
   }
 
   Status StartSweep(Context* context, const v1::StartSweepRequest* request,
@@ -111,7 +128,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
 
   Status ListRuns(Context* context, const v1::ListRunsRequest* request,
                   v1::ListRunsResponse* page) override {
-    return gate_.serve_reader(*context, [&] { *page = supervisor_.list(*request); });
+    return gate_.serve_reader(*context, [&] { *page = list_runs(supervisor_, *request); });
   }
 
   Status WatchRun(Context* context, const v1::RunRequest* request,
@@ -209,7 +226,8 @@ class CoordinatorService final : public v1::Coordinator::Service {
       v1::Job& job = *run.mutable_job();
       if (options.base().empty()) options.set_base(job.model().from());
       if (!options.base().empty()) move_model(job, job.model().from(), options.base());
-      helper_.export_model(scratch / "checkpoint", scratch / "model", options);
+      helper_.export_model(scratch / "checkpoint", scratch / "model", options,
+                           job.model().python());
       add_tokenizer(job, RunFolder(run.run_dir()), scratch / "model", notes);
       for (const auto& entry : fs::directory_iterator(scratch / "model")) send_file(entry, 0, *out);
       notes.push_back(fmt::format("exported step {}", manifest.step()));
@@ -263,6 +281,13 @@ class CoordinatorService final : public v1::Coordinator::Service {
 
  private:
   [[nodiscard]] v1::Run get(const std::string& run) const { return supervisor_.get(run).run(); }
+
+  [[nodiscard]] v1::Run once_cancelled(const Context& context, const std::string& id) const {
+    v1::StoredRun record = supervisor_.get(id);
+    for (; record.launch().stop() == v1::Launch::STOP_CANCEL; record = supervisor_.get(id))
+      gate_.sleep(context, 20ms);
+    return record.run();
+  }
 
   // Calls `send` once, or with `to_the_end` until the run has stopped or `send` returns false.
   void follow(const Context& context, const std::string& prefix, bool to_the_end,

@@ -49,6 +49,7 @@ std::vector<const Field*> fields_of(const Block& block) {
 }
 
 const Field* find_key(const Block& block, std::string_view name) {
+  if (name.empty()) return nullptr;
   for (const Field* field : fields_of(block)) {
     if (field->name() == name || (!name.empty() && key_of(*field).alias() == name)) return field;
   }

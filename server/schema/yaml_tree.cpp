@@ -193,11 +193,29 @@ std::string join_surrogates(const std::string& text) {
   return joined + text.substr(rest);
 }
 
-// Undoes what copying a text from a page or a chat does to it, or else names it.
+// A line that starts a block scalar. Its first group is the indentation, with any list's dashes.
+const std::regex& block_header() {
+  static const std::regex header(
+      R"(^( {0,99}(?:- {1,9}){0,9}?)(?:- +|[^ #-][^#]{0,200}: +)[|>][-+0-9]{0,2} *(?:#|$))");
+  return header;
+}
+
+// Undoes what copying a text from a page or a chat does to it, or else names it. The lines of a
+// block scalar are the user's text, and stay as they are.
 std::string as_typed(const std::string& saved, const std::string& source) {
+  constexpr std::size_t kLongestHeader = 400;
   std::vector<std::string> lines =
       absl::StrSplit(absl::StrReplaceAll(saved, {{"\r\n", "\n"}, {"\r", "\n"}}), '\n');
-  for (int number = 1; std::string& line : lines) {
+  // While in a block scalar: its lines are indented by more than this.
+  std::optional<std::size_t> block_indent;
+  for (int number = 0; std::string& line : lines) {
+    ++number;
+    if (block_indent && line.find_first_not_of(' ') > *block_indent) continue;
+    block_indent.reset();
+    const std::string start = line.substr(0, kLongestHeader);
+    if (std::smatch header; start.find_first_of("|>") != std::string::npos &&
+                            std::regex_search(start, header, block_header()))
+      block_indent = header.length(1);
     const std::string bare(absl::StripLeadingAsciiWhitespace(absl::StripPrefix(line, "\ufeff")));
     if (bare.starts_with("```") || bare.starts_with("~~~")) line.clear();
     // Within quotes, in a comment, or between the words of a value, such a space is text.
@@ -216,7 +234,6 @@ std::string as_typed(const std::string& saved, const std::string& source) {
            "in its place",
            source, number);
     }
-    ++number;
   }
   return absl::StrJoin(lines, "\n");
 }

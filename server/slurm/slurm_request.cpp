@@ -50,8 +50,8 @@ std::int64_t rank_bytes_to_ask_for(const v1::Plan& plan) {
   std::int64_t most = 0;
   for (const v1::RankPlan& rank : plan.ranks())
     most = std::max(most, on_gpus ? copies * rank.state_bytes() + frozen : rank.memory_bytes());
-  for (const v1::ConversationsPlan& own : plan.conversations())
-    most += (own.conversations() + own.dropped()) * kBytesPerConversation;
+  for (const v1::ConversationsPlan& source : plan.conversations())
+    most += (source.conversations() + source.dropped()) * kBytesPerConversation;
   return static_cast<std::int64_t>(kMargin * static_cast<double>(most)) +
          (on_gpus ? kIdleGpuRankBytes : kIdleCpuRankBytes);
 }

@@ -1,4 +1,5 @@
-// The module `muond_core`. Enums cross as their positions; tests/support/core.py has their names.
+// The module `muond_core`. The optimizer's settings cross as a job's keys, and other enums as their
+// positions; tests/support/core.py has their names.
 
 #include <pybind11/chrono.h>
 #include <pybind11/stl.h>
@@ -7,6 +8,7 @@
 #include "core/comm/worlds.h"
 #include "core/kernels/staging.h"
 #include "core/optim/newton_schulz.h"
+#include "core/optim/record.h"
 #include "core/optim/singular_range.h"
 #include "core/session.h"
 #include "models/decoder/expert_ops.h"
@@ -28,8 +30,6 @@ struct Reader {
     if (!from.contains(key)) return *this;
     if constexpr (std::is_enum_v<Field>) {
       field = static_cast<Field>(from[key].cast<int>());
-    } else if constexpr (std::is_same_v<Field, std::optional<StackView>>) {
-      (*this)(key, field.emplace());
     } else {
       field = from[key].cast<Field>();
     }
@@ -37,41 +37,21 @@ struct Reader {
   }
 };
 
-OptimizerSettings settings_of(const py::dict& muon, const py::dict& adamw) {
-  OptimizerSettings to;
-  MuonSettings& m = to.muon;
-  const Reader read{muon};
-  read("preset", to.dialect)("cautious_weight_decay", to.cautious_weight_decay);
-  read("max_grad_norm", to.max_grad_norm)("weight_decay", m.weight_decay)("momentum", m.momentum);
-  read("dampening", m.dampening)("nesterov", m.nesterov)("adjust_lr_fn", m.scale_rule);
-  read("lr_adjust_coeff", m.rms_coefficient)("ns_schedule", m.ns_schedule)("ns_steps", m.ns_steps);
-  read("ns_triples", m.ns_triples)("ns_precision", m.ns_precision)("eps", m.eps);
-  read("enable_gram", m.enable_gram)("magma", m.magma)("normuon_beta2", m.normuon_beta2);
-  const Reader read_adam{adamw};
-  read_adam("beta1", to.adam.beta1)("beta2", to.adam.beta2)("eps", to.adam.eps);
-  read_adam("weight_decay", to.adam.weight_decay);
-  return to;
-}
-
 std::vector<ParameterSpec> specs_of(const std::vector<py::dict>& parameters) {
   std::vector<ParameterSpec> specs;
   for (const py::dict& from : parameters) {
     ParameterSpec& to = specs.emplace_back();
     Reader{from}("name", to.name)("shape", to.shape)("role", to.role)("aliases", to.aliases)(
-        "blocks", to.blocks);
+        "blocks", to.blocks)("frozen", to.frozen)("stack", to.axes.stack)(
+        "outputs", to.axes.outputs)("inputs", to.axes.inputs)("is_interleaved", to.is_interleaved)(
+        "has_unclear_axes", to.has_unclear_axes)("is_inferred", to.is_inferred);
   }
   return specs;
 }
 
-RoutingSettings routing_of(const py::dict& muon, const std::vector<py::dict>& rules) {
-  RoutingSettings settings;
-  Reader{muon}("use_muon", settings.use_muon)("preset", settings.dialect)("muon_mode",
-                                                                          settings.muon_mode);
-  for (const py::dict& from : rules) {
-    RouteRule& to = settings.rules.emplace_back();
-    Reader{from}("match", to.match)("to", to.to)("split", to.split)("heads", to.heads)("view",
-                                                                                       to.view);
-  }
+RoutingSettings routing_of(const Record& record, const std::vector<Record>& rules) {
+  RoutingSettings settings = routing_settings(record);
+  std::ranges::transform(rules, std::back_inserter(settings.rules), route_rule);
   return settings;
 }
 
@@ -80,7 +60,7 @@ std::unique_ptr<Session> make_session(const std::vector<py::dict>& specs,
                                       const RoutingSettings& routing, Communicator& comm,
                                       const std::vector<at::Tensor>& weights,
                                       const py::dict& sharding) {
-  SessionSettings to{optimizer, routing, detect_hardware(weights.front().device())};
+  SessionSettings to{optimizer, detect_hardware(weights.front().device())};
   const Reader read{sharding};
   read("layout", to.layout)("fixed_rows", to.fixed_rows);
   read("batch_elements", to.batch_elements)("buffer_elements", to.buffer_elements);
@@ -88,7 +68,7 @@ std::unique_ptr<Session> make_session(const std::vector<py::dict>& specs,
   read("partial_sums", to.memory.partial_sums)("hosts", to.memory.hosts);
   read("lanes", to.lanes)("stages", to.stages);
   if (sharding.contains("reduces_in_bf16")) to.reduce_type = at::kBFloat16;
-  return std::make_unique<Session>(specs_of(specs), to, comm, weights);
+  return std::make_unique<Session>(route_parameters(specs_of(specs), routing), to, comm, weights);
 }
 
 std::vector<at::Tensor> or_undefined(const std::vector<std::optional<at::Tensor>>& given) {
@@ -135,12 +115,18 @@ void bind_communicators(py::module_& module) {
 }
 
 void bind_optimizer(py::module_& module) {
-  py::class_<OptimizerSettings>(module, "Settings").def(py::init(&settings_of));
+  py::class_<OptimizerSettings>(module, "Settings").def(py::init(&optimizer_settings));
   py::class_<Parameter>(module, "Parameter")
       .def_property_readonly("route", [](const Parameter& p) { return word_of(p.route); })
       .def_readonly("reason", &Parameter::reason)
       .def_readonly("cols", &Parameter::cols)
-      .def_readonly("matrix_rows", &Parameter::matrix_rows);
+      .def_readonly("matrix_rows", &Parameter::matrix_rows)
+      .def_readonly("neuron_size", &Parameter::neuron_size)
+      .def_readonly("neuron_group", &Parameter::neuron_group)
+      .def_readonly("scales_as_transposed", &Parameter::scales_as_transposed)
+      .def_property_readonly("order", [](const Parameter& p) {
+        return std::tuple(p.order.axes, p.order.interleaved_axis, p.order.interleaved);
+      });
   py::class_<RoutingSettings>(module, "Routing").def(py::init(&routing_of));
   module.def("route", [](const std::vector<py::dict>& specs, const RoutingSettings& routing) {
     return route_parameters(specs_of(specs), routing);
@@ -227,7 +213,7 @@ void bind_optimizer(py::module_& module) {
            [](const Session& session) {
              py::list list;
              for (const SavedParameter& own : session.save().parameters)
-               list.append(py::make_tuple(own.shared.updates, own.shared.magma_scores));
+               list.append(py::make_tuple(own.shared.updates, own.shared.per_matrix));
              return list;
            })
       .def("rows", [](const Session& session) {

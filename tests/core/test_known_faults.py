@@ -98,7 +98,7 @@ def test_ranks_agree_on_which_parameters_took_part(device):
     close(result.weights[0]["a"].cpu(), -0.595 * NS_OF_D)
     assert torch.equal(result.weights[-1]["b"], weights["b"])
     assert not result.state["momentum", "b"].any()
-    assert result.shared["b"] == (0, [0.5])
+    assert result.shared["b"] == (0, {"magma_scores": [0.5]})
     assert result.state.keys() == train(weights, [], muon).state.keys()
 
 

@@ -88,8 +88,11 @@ def test_a_share_that_lacks_rows_fails_on_every_rank_and_changes_nothing():
     ("other", "message"),
     [
         ({"routes": [{"match": "matrix", "to": "adamw"}]}, "matrix has route muon there and adamw"),
-        ({"routes": [{"match": "matrix", "heads": 2}]}, "matrix is cut into other matrices"),
-        ({"muon": MUON | {"magma": False}}, "differ in Magma for matrix"),
+        (
+            {"routes": [{"match": "matrix", "to": "muon", "heads": 2}]},
+            "matrix is cut into other matrices",
+        ),
+        ({"muon": MUON | {"magma": False}}, "differ in the magma_scores of matrix"),
         ({"muon": MUON | {"preset": "dion"}}, "scales its momentum differently"),
         ({"muon": {"magma": True}}, "has a neuron_variance for matrix"),
     ],
@@ -119,7 +122,7 @@ def test_a_state_that_was_rounded_or_is_of_another_model_is_refused():
         ({k: v for k, v in state.items() if "/bias" not in k}, "bias is not in it"),
         (state | {"layout/bias": torch.tensor([9])}, "layout/bias is damaged"),
         (state | {"updates/bias": torch.tensor([-1])}, "updates/bias is damaged"),
-        (state | {"bogus/bias/0": torch.zeros(1, 1)}, "bogus/bias/0 is no part"),
+        (state | {"bogus/bias/0": torch.zeros(1, 1)}, "has a bogus for bias"),
     ]:
         with pytest.raises(RuntimeError, match=message):
             optimizer.load(changed)
@@ -132,13 +135,16 @@ def test_a_state_that_was_rounded_or_is_of_another_model_is_refused():
         ({"blocks": [4, 4]}, "do not add up to its 12 rows"),
         ({"routes": [{"match": "matrix", "heads": 0}]}, "heads must be at least 1"),
         ({"routes": [{"match": "matrix", "split": [12, 0]}]}, "split must be at least 1"),
-        ({"routes": [{"match": "matrix", "split": [6, 6], "heads": 2}]}, "only one of"),
-        ({"routes": [{"match": "matrix", "to": "adamw", "heads": 2}]}, "go with the Muon route"),
+        (
+            {"routes": [{"match": "matrix", "to": "muon", "split": [6, 6], "heads": 2}]},
+            "only one of",
+        ),
+        ({"routes": [{"match": "matrix", "to": "adamw", "heads": 2}]}, "go with `to: muon`"),
         ({"muon": {"momentum": 1.0}}, "momentum must be at least 0 and below 1"),
-        ({"muon": {"weight_decay": math.nan}}, "weight_decay must be at least 0"),
+        ({"muon": {"weight_decay": math.nan}}, "weight_decay must be finite"),
         ({"muon": {"eps": 0.0}}, "eps must be above 0"),
         ({"muon": {"ns_steps": 100}}, "ns_steps must be"),
-        ({"adamw": {"betas": [0.9, 1.0]}}, "beta2 must be"),
+        ({"adamw": {"betas": [0.9, 1.0]}}, "betas must be"),
     ],
 )
 def test_what_a_job_refuses_the_library_refuses(bad, message):

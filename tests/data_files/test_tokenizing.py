@@ -174,7 +174,7 @@ GOOD = json.dumps({"messages": TALK}) + "\n"
         ("a.jsonl", GOOD.encode() + '{"text": "é"}'.encode("latin-1"), "a.jsonl:2: .* not UTF-8"),
         ("a.jsonl", GOOD.encode("utf-16"), "a.jsonl:1: .* not UTF-8"),
         ("a.json", f"[\n{GOOD},\n{{'a': 1}}]", "a.json:4: this is not JSON"),
-        ("a.json", f"[\n{GOOD},", "ends within its list"),
+        ("a.json", f"[\n{GOOD},", "a.json:3: this is not JSON"),
         ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-9], "cannot read .*a.jsonl.gz"),
         ("a.parquet", "PAR1", "cannot read .*a.parquet"),
         ("a.txt", "", "holds no text"),

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import distributed
 
+from muond.torch import HybridMuon
 from support import checkpoints
 from support.daemon import changed
 from support.device import DEVICE, IS_SIMULATED, RESOURCES, device_daemon
@@ -39,6 +40,18 @@ def test_one_process_gives_a_replay_jobs_bits(tmp_path, variant):
         masters = checkpoints.state(daemon.train(changed(job, RESOURCES))["checkpoints"][-1])
     expected = {name: master.to(dtype) for name, master in masters.items()}
     assert_same_bits(with_a_resume("alone", variant), expected)
+
+
+def test_plain_kernels_give_the_fused_ones_update_on_a_matrix_of_several_strips():
+    start, gradient = torch.randn(2, 1040, 1040, generator=torch.Generator().manual_seed(0))
+    updates = []
+    for kernels in ("fused", "plain"):
+        weight = start.to(DEVICE, copy=True).requires_grad_()
+        weight.grad = gradient.to(DEVICE)
+        muon = {"lr": 1, "weight_decay": 0, "ns_precision": "fp32", "ns_steps": 1}
+        HybridMuon([("w", weight)], muon, kernels=kernels, stats_every=0).step()
+        updates.append(weight.detach().cpu() - start)
+    assert updates[0].norm() > 1 and (updates[0] - updates[1]).norm() < 1e-4 * updates[0].norm()
 
 
 @pytest.mark.parametrize("layout", ["replicas", "ddp", "fsdp1", "fsdp2", "columns"])

@@ -51,7 +51,7 @@ inline void redirect(muond::MuonOp& op, const Footprint& uses) {
   uses(op.weight, op.count, Use::kWrite);
   uses(op.update, op.count, Use::kRead);
   uses(op.neuron_scale, op.count / op.neuron_size);
-  uses(op.magma_score, 1);
+  uses(op.step_factor, 1);
   uses(op.scale, 1);
 }
 
@@ -90,6 +90,7 @@ inline void redirect(muond::ClipOp& op, const Footprint& uses) {
 inline void redirect(muond::MagmaOp& op, const Footprint& uses) {
   uses(op.exact_sums, muond::MagmaOp::kSums * kWords);
   uses(op.score, 1);
+  uses(op.damping, 1);
   uses(op.scale, 1);
 }
 

@@ -15,14 +15,10 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 # The C++ enums, in order.
 HARDWARE = ["cpu fp32", "cpu bf16", "gpu"]
 _ENUMS = {
-    "preset": ["torch", "deepmd", "burn", "dion"],
-    "adjust_lr_fn": ["original", "match_rms_adamw", "spectral_unclamped", "none"],
-    "ns_schedule": ["jordan", "you", "polar_express", "two_stage", "custom"],
-    "ns_precision": ["auto", "fp32", "bf16", "fp16", "reference"],
-    "muon_mode": ["slice", "flat", "2d"],
-    "view": ["slice", "flat"],
-    "to": ["muon", "adamw", "adam", "frozen"],
-    "role": ["undeclared", "hidden", "convolution", "embedding", "head", "norm", "bias", "router"],
+    "role": [
+        *("undeclared", "hidden", "convolution", "embedding", "head"),
+        *("norm", "bias", "router", "table", "scale"),
+    ],
     "layout": ["owner", "rows"],
     "weights": ["replicated", "sharded_per_host", "sharded"],
     "partial_sums": ["rank", "host", "all"],
@@ -33,21 +29,31 @@ def _encoded(keys):
     return {key: _ENUMS[key].index(v) if key in _ENUMS else v for key, v in keys.items()}
 
 
+def _record(keys, prefix=""):
+    record = {}
+    for key, value in keys.items():
+        if isinstance(value, dict):
+            record |= _record(value, f"{prefix}{key}.")
+        elif isinstance(value, list | tuple):
+            record[prefix + key] = torch.tensor(value, dtype=torch.float64).flatten().tolist()
+        elif value is not None:
+            record[prefix + key] = value if isinstance(value, bool | str) else float(value)
+    return record
+
+
 def settings(muon, adamw=None):
     muon, adamw = with_defaults(muon, adamw or {})
     given = muon["ns_coefficients"]
-    if isinstance(given, list):
-        triples = given if isinstance(given[0], list) else [given] * muon["ns_steps"]
-        muon |= {"ns_schedule": "custom", "ns_triples": triples}
-    else:
-        muon["ns_schedule"] = given
-    beta1, beta2 = adamw["betas"]
-    return muond_core.Settings(_encoded(muon), adamw | {"beta1": beta1, "beta2": beta2})
+    if isinstance(given, list) and isinstance(given[0], list):
+        muon["ns_steps"] = len(given)
+    limit = muon.pop("max_grad_norm", 0)
+    return muond_core.Settings(_record({"muon": muon, "adamw": adamw, "max_grad_norm": limit}))
 
 
 def routing(muon, rules=()):
-    muon = {"use_muon": True} | with_defaults(muon, {})[0]
-    return muond_core.Routing(_encoded(muon), list(map(_encoded, rules)))
+    muon = with_defaults(muon, {})[0]
+    keys = {"muon": muon} if muon.pop("use_muon", True) else {}
+    return muond_core.Routing(_record(keys), list(map(_record, rules)))
 
 
 def route(specs, muon, rules=()):
@@ -62,12 +68,21 @@ class Rank:
     """One rank's optimizer over `weights`, a dict of tensors that it copies."""
 
     def __init__(
-        self, comm, weights, /, muon, adamw=None, routes=(), dtype=torch.float32, **sharding
+        self,
+        comm,
+        weights,
+        /,
+        muon,
+        adamw=None,
+        routes=(),
+        dtype=torch.float32,
+        specs=None,
+        **sharding,
     ):
         self.comm, self.names = comm, list(weights)
         self.weights = [torch.empty_like(w, dtype=dtype) for w in weights.values()]
         self.optimizer = muond_core.Session(
-            specs_of(weights),
+            list(map(_encoded, specs or specs_of(weights))),
             settings(muon, adamw),
             routing(muon, routes),
             comm,

@@ -3,6 +3,8 @@
 Importing it gives JAX and TensorFlow several virtual devices, so it must precede their first use.
 """
 
+from dataclasses import asdict
+
 import jax
 import numpy as np
 import optax
@@ -12,7 +14,9 @@ import torch
 import muond.keras
 import muond.optax
 import muond.torch
+from muond.parameters import trees
 from support import core
+from support.layouts import Given
 from support.updates import assert_same_changes
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -33,18 +37,32 @@ def _matrices(routes):
     return {p.name: (p.to, list(p.matrix_rows), p.cols if p.matrix_rows else 0) for p in routes}
 
 
+def _specs(shapes):
+    return list(map(asdict, trees.describe([(n, tuple(shape)) for n, shape in shapes.items()])))
+
+
 class Core:
-    """The C++ optimizer. It takes its settings resolved, by the tests' own table of presets."""
+    """The C++ optimizer. It takes its settings resolved, by the tests' own table of presets.
+
+    Its parameters are described as a tree's are.
+    """
 
     @staticmethod
     def train(weights, steps, muon, adamw=None, routes=()):
         steps = list(map(_tensors, steps))
-        result = core.train(_tensors(weights), steps, muon, adamw=adamw, routes=routes)
+        result = core.train(
+            _tensors(weights),
+            steps,
+            muon,
+            adamw=adamw,
+            routes=routes,
+            specs=_specs({n: w.shape for n, w in weights.items()}),
+        )
         return [{name: w.numpy() for name, w in own.items()} for own in result.weights]
 
     @staticmethod
     def route(shapes, muon, routes=()):
-        specs = [{"name": name, "shape": list(shape)} for name, shape in shapes.items()]
+        specs = _specs(shapes)
         return {
             name: (p.route, p.matrix_rows, p.cols if p.matrix_rows else 0)
             for name, p in zip(shapes, core.route(specs, muon, routes), strict=True)
@@ -54,10 +72,9 @@ class Core:
 class Torch:
     @staticmethod
     def train(weights, steps, muon, adamw=None, routes=()):
-        parameters = {name: torch.nn.Parameter(own) for name, own in _tensors(weights).items()}
-        optimizer = muond.torch.HybridMuon(
-            parameters.items(), muon=muon, adamw=adamw, routes=routes
-        )
+        model = Given(_tensors(weights))
+        parameters = dict(model.named_parameters())
+        optimizer = muond.torch.HybridMuon(model, muon=muon, adamw=adamw, routes=routes)
         history = []
         for gradients in map(_tensors, steps):
             for name, parameter in parameters.items():
@@ -68,14 +85,14 @@ class Torch:
 
     @staticmethod
     def route(shapes, muon, routes=()):
-        pairs = [(name, torch.nn.Parameter(torch.zeros(shape))) for name, shape in shapes.items()]
+        model = Given({name: torch.zeros(shape) for name, shape in shapes.items()})
         return {
             own.name: (
                 own.to,
                 [m.rows for m in own.matrices],
                 max((m.cols for m in own.matrices), default=0),
             )
-            for own in muond.torch.HybridMuon(pairs, muon=muon, routes=routes).routes.values()
+            for own in muond.torch.HybridMuon(model, muon=muon, routes=routes).routes.values()
         }
 
 

@@ -19,6 +19,7 @@ ROUTES = [
     {"match": "attention", "to": "muon", "heads": 3},
     {"match": "conv", "to": "muon", "view": "flat"},
     {"match": "table", "to": "adamw"},
+    {"match": "row", "to": "muon"},
 ]
 # Between them they use every kind of state, and every sum that crosses ranks.
 VARIANTS = {

@@ -42,8 +42,8 @@ Snapshot snapshot_at(std::int64_t step) {
   v1::Manifest position;
   position.set_step(step);
   return {position,
-          {{{.name = "w", .cols = 200}},
-           {{kMasterKind, 0, world->rank(), at::full({1, 200}, step, at::kFloat)}}}};
+          {{{{.cols = 200}, "w"}},
+           {{kMaster.name, 0, world->rank(), at::full({1, 200}, step, at::kFloat)}}}};
 }
 
 void save(const fs::path& folder, std::int64_t step, FileSystem& system = FileSystem::real()) {

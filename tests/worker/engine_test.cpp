@@ -47,7 +47,8 @@ TEST(Engine, AStepIsTheMeanOverItsTargetsHoweverTheyFallIntoMicroBatches) {
   v1::Environment environment;
   environment.set_auto_ns_precision("fp32");
   const Masked workload({{4}, {2, 2, 2}, {}, {}, {}, {}});
-  Engine engine(job, workload, environment, at::kCPU, *world, *world);
+  Engine engine(job, workload, route_parameters(workload.parameters(), {}), environment, at::kCPU,
+                *world, *world);
   StartingPoint start;
   engine.start_from(start);
 
@@ -56,7 +57,7 @@ TEST(Engine, AStepIsTheMeanOverItsTargetsHoweverTheyFallIntoMicroBatches) {
   EXPECT_EQ(first.grad_norm(), 2.5);
   EXPECT_NEAR(first.clip_factor(), 0.8, 1e-6);
   for (const StateRows& rows : engine.snapshot().state.rows) {
-    if (rows.kind != kMomentumKind) continue;
+    if (rows.kind != kMomentum.name) continue;
     EXPECT_NEAR(rows.values.item<double>(), 0.5 * 2, 1e-6);
   }
   EXPECT_EQ(engine.evaluate([] { return false; }).value_or(v1::Evaluation()).val_loss(), 2.5);

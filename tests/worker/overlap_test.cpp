@@ -43,7 +43,7 @@ struct Seen {
 
   explicit Seen(const std::vector<int>& hosts) {
     const Preset torch = preset(Dialect::kTorch);
-    SessionSettings settings{torch.settings, torch.routing};
+    SessionSettings settings{torch.settings};
     settings.layout = ShardLayout::kRows;
     settings.memory.hosts = hosts;
     std::vector<ParameterSpec> specs;
@@ -54,7 +54,7 @@ struct Seen {
       settings.stages.push_back({layer});
     }
     WatchedLink link;
-    Session session(specs, settings, link, weights);
+    Session session(route_parameters(specs, torch.routing), settings, link, weights);
     session.start_from(weights);
     for (int layer = kLayers - 1; layer >= 0; --layer) {
       std::vector<at::Tensor> gradients(kLayers);

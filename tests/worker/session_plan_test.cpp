@@ -17,7 +17,6 @@ double worst_share_of_a_layer(int ranks, Copies weights) {
                                                       {8192, 8192},  {28672, 8192}, {28672, 8192},
                                                       {8192, 28672}, {8192},        {8192}};
   SessionSettings settings{.optimizer = preset(Dialect::kTorch).settings,
-                           .routing = {.use_muon = true},
                            .hardware = NsHardware::kGpu,
                            .memory = {.weights = weights}};
   std::vector<ParameterSpec> specs;
@@ -27,7 +26,8 @@ double worst_share_of_a_layer(int ranks, Copies weights) {
       specs.push_back({.name = std::to_string(specs.size()), .shape = shape});
     }
   }
-  const ShardPlan plan = SessionPlan(specs, settings, ranks).shards;
+  const ShardPlan plan =
+      SessionPlan(route_parameters(specs, {.use_muon = true}), settings, ranks).shards;
   EXPECT_EQ(plan.matrices.size(), 560);
   std::vector<ByRank> layers(settings.stages.size(), ByRank(ranks));
   for (const Piece& piece : plan.pieces)

@@ -5,6 +5,8 @@
 #include "common/formats/checkpoint_folder.h"
 #include "core/base/fail.h"
 #include "core/optim/optimizer_state.h"
+#include "worker/checkpoint/snapshot.h"
+#include "worker/checkpoint/upgrade.h"
 
 namespace muond {
 
@@ -20,7 +22,7 @@ void verify_together(const fs::path& checkpoint, Communicator& comm) {
 }
 
 CheckpointReader::CheckpointReader(const fs::path& checkpoint)
-    : path_(checkpoint), manifest_(read_manifest(checkpoint)) {
+    : path_(checkpoint), manifest_(read_upgraded_manifest(checkpoint)) {
   shards_.reserve(manifest_.shards_size());
   for (const v1::ShardFile& shard : manifest_.shards()) {
     for (const auto& [key, entry] : shards_.emplace_back("", checkpoint / shard.name()).entries()) {
@@ -40,19 +42,31 @@ void check_base(const v1::Manifest& manifest, const std::string& folder,
              manifest.step(), manifest.job().model().from(), folder);
 }
 
+void CheckpointReader::read_in_order_of(const std::vector<Parameter>& parameters) {
+  std::map<std::string_view, ElementOrder> orders;
+  for (const Parameter& parameter : parameters) orders[parameter.spec.name] = parameter.order;
+  for (const SavedParameter& saved : saved_parameters(manifest_))
+    rows_.reorder(saved.name, saved.order, orders[saved.name]);
+}
+
 void CheckpointReader::add_base(const std::function<RowIndex::Read(const std::string&)>& find) {
-  for (const v1::SavedParameter& saved : manifest_.parameters()) {
-    if (!saved.in_base()) continue;
-    const std::int64_t rows = c10::multiply_integers(saved.shape()) / saved.cols();
-    rows_.add(fmt::format("{}/{}/0", kMasterKind, saved.name()), {rows, saved.cols()},
-              find(saved.name()));
+  const auto base = std::make_shared<RowIndex>();
+  for (int index = 0; const SavedParameter& saved : saved_parameters(manifest_)) {
+    if (!manifest_.parameters(index++).in_base()) continue;
+    const std::string key = fmt::format("{}/{}/0", kMaster.name, saved.name);
+    const std::array shape{c10::multiply_integers(saved.shape) / saved.cols, saved.cols};
+    base->add(key, shape, find(saved.name));
+    base->reorder(saved.name, {}, saved.order);
+    rows_.add(key, shape, [base, name = saved.name](std::int64_t first, std::int64_t count) {
+      return base->read(kMaster.name, name, first, count);
+    });
   }
 }
 
 void CheckpointReader::use_average() {
   if (!manifest_.job().training().has_ema())
     fail(ErrorKind::kInvalid, "--ema needs a run with training.ema, and this one keeps no average");
-  rows_.rename(kAverageKind, kMasterKind);
+  rows_.rename(kAverage.name, kMaster.name);
 }
 
 }  // namespace muond

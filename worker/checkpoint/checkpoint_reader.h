@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/comm/communicator.h"
+#include "core/optim/routing.h"
 #include "core/state/row_index.h"
 #include "models/data/safetensors.h"
 #include "muond/v1/checkpoint.pb.h"
@@ -27,8 +28,12 @@ class CheckpointReader {
 
   [[nodiscard]] const RowIndex& rows() const { return rows_; }
 
+  // From now on, `rows` has the elements of these parameters in their order, and those of any other
+  // as the model stores them.
+  void read_in_order_of(const std::vector<Parameter>& parameters);
+
   // Adds the masters that the checkpoint leaves to its base, which has passed `check_base`. `find`
-  // takes a parameter's name.
+  // takes a parameter's name, and reads it as the model stores it.
   void add_base(const std::function<RowIndex::Read(const std::string&)>& find);
   // Puts the average in the masters' place. Throws kInvalid if the checkpoint has none.
   void use_average();

@@ -84,7 +84,7 @@ std::string CheckpointWriter::write_shard() {
   tensors.reserve(all_rows.size());
   for (const StateRows& rows : all_rows) {
     // Saving such weights would let retention remove the checkpoints that are worth going back to.
-    if (rows.kind == kMasterKind && !rows.values.isfinite().all().item<bool>()) {
+    if (rows.kind == kMaster.name && !rows.values.isfinite().all().item<bool>()) {
       fail(ErrorKind::kInvalid,
            "the weights of {} are not finite; `muonctl fork` can go on from an earlier checkpoint "
            "with other settings",

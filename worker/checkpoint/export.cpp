@@ -105,7 +105,8 @@ void export_module(const CheckpointReader& reader, const v1::Job& job,
   if (!manifest.base_digest().empty() && fs::exists(job.model().from()))
     check_base(manifest, job.model().from(), transformers_digest(job.model().from()));
   write(at::kFloat, 0);
-  export_through_transformers(to_json(job), manifest.model_config(), to_json(options), reads_base,
+  export_through_transformers({to_json(job), manifest.model_config(), options.dtype(),
+                               options.max_shard_bytes(), options.adapter(), reads_base},
                               folder);
 }
 
@@ -117,6 +118,7 @@ void export_model(const fs::path& checkpoint, const fs::path& folder,
   v1::Job job = reader.manifest().job();
   if (!options.base().empty()) job.mutable_model()->set_from(options.base());
   if (options.adapter()) check_adapter_is_all(reader.manifest(), options);
+  reader.read_in_order_of({});
   if (options.ema()) reader.use_average();
   make_directories(folder);
   kind_of(job.model()).is_built_in ? export_decoder(reader, job.model(), options, folder)

@@ -10,7 +10,7 @@ namespace muond {
 std::string hugging_face_config(const v1::Model& model, const std::string& dtype) {
   const Family& family = *find_family(model.type());
   nlohmann::json config = nlohmann::json::parse(to_json(model));
-  for (const char* own : {"type", "from", "hub_name", "revision", "lora"}) config.erase(own);
+  for (const char* key : {"type", "from", "hub_name", "revision", "lora"}) config.erase(key);
   config["model_type"] = model.type();
   config["architectures"] = {family.architecture};
   config["dtype"] = dtype;

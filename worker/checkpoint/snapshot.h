@@ -23,5 +23,6 @@ struct Snapshot {
 };
 
 [[nodiscard]] std::vector<SavedParameter> saved_parameters(const v1::Manifest& manifest);
+void write_order(const ElementOrder& order, v1::SavedParameter& saved);
 
 }  // namespace muond

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "common/formats/optimizer_keys.h"
 #include "core/session_plan.h"
 #include "models/lane_runner.h"
 #include "muond/schedule.h"
@@ -14,7 +15,6 @@ struct Schedules {
   LrSchedule adam;
 };
 
-[[nodiscard]] OptimizerSettings optimizer_settings(const v1::Job& job);
 [[nodiscard]] Lanes lanes_of(const v1::Job& job);
 [[nodiscard]] SessionSettings session_settings(const v1::Job& job, const Workload& workload,
                                                const v1::Placement& placement, NsHardware hardware);

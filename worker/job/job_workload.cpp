@@ -20,7 +20,7 @@ template <typename Paths>
 TokenFiles files_of(const v1::Data& data, std::string key, const Paths& paths) {
   const auto cached = std::ranges::find(data.tokenized(), key, &v1::Tokenized::source);
   if (cached != data.tokenized().end()) return {std::move(key), {cached->folder()}};
-  return {std::move(key), {paths.begin(), paths.end()}};
+  return {std::move(key), {paths.begin(), paths.end()}, data.reads_dataset_notes()};
 }
 
 // Only letters, digits, _ and - are in a scalar's name.
@@ -96,12 +96,7 @@ PythonSpec python_spec(const v1::Job& job, const fs::path& code, Purpose purpose
 
 ExportedSpec exported_spec(const v1::Job& job) {
   const v1::Data& data = job.data();
-  // DeePMD-kit's rules know only names and shapes.
-  ExportedSpec spec{job.model().from(),
-                    job.resources().device(),
-                    {},
-                    batching_of(job.training()),
-                    job.training().muon().preset() != "deepmd"};
+  ExportedSpec spec{job.model().from(), job.resources().device(), {}, batching_of(job.training())};
   for (const v1::Task& task : data.tasks()) {
     spec.tasks.push_back(
         {task.name(), task.train(), {}, data.validation_fraction(), task.weight()});

@@ -71,7 +71,7 @@ void DaemonLink::send() {
   context.set_deadline(deadline_in(1));
   present_token(context, attempt_.token());
   if (const std::int64_t peak = peak_memory_bytes(); peak > report().worker().peak_memory_bytes()) {
-    update([&](v1::RankReport& own) { own.mutable_worker()->set_peak_memory_bytes(peak); });
+    update([&](v1::RankReport& latest) { latest.mutable_worker()->set_peak_memory_bytes(peak); });
   }
   v1::Orders orders;
   if (!connection_->stub->Report(&context, report(), &orders).ok()) return;

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <isa-l/crc.h>
 
 #include <bit>
 #include <chrono>
@@ -18,13 +19,10 @@ std::string bytes_of(Number number) {
   return {reinterpret_cast<const char*>(&number), sizeof number};
 }
 
-// CRC-32C, which Abseil has only from a later version than Debian's, and then TensorBoard's mask.
-std::string checksum(std::string_view bytes) {
-  std::uint32_t crc = ~0U;
-  for (const unsigned char byte : bytes) {
-    crc ^= byte;
-    for (int bit = 0; bit < 8; ++bit) crc = crc >> 1 ^ (crc & 1) * 0x82f63b78;
-  }
+// CRC-32C, and then TensorBoard's mask.
+std::string checksum(std::string bytes) {
+  const std::uint32_t crc = crc32_iscsi(reinterpret_cast<unsigned char*>(bytes.data()),
+                                        static_cast<int>(bytes.size()), ~0U);
   return bytes_of(std::rotr(~crc, 15) + 0xa282ead8);
 }
 

@@ -32,8 +32,8 @@ v1::Failure describe_exception(const std::exception& error, const v1::Job* job) 
     return found;
   }
   const bool is_out_of_memory = job != nullptr && is_out_of_gpu_memory(error);
-  if (const auto* own = dynamic_cast<const Error*>(&error); own != nullptr && !is_out_of_memory)
-    return failure_of(*own);
+  if (const auto* known = dynamic_cast<const Error*>(&error); known != nullptr && !is_out_of_memory)
+    return failure_of(*known);
   if (const auto* of_files = dynamic_cast<const std::filesystem::filesystem_error*>(&error))
     return failure_of(Error(*of_files));
   const auto* torch = dynamic_cast<const c10::Error*>(&error);

@@ -31,7 +31,9 @@ std::vector<std::string> rate_notes(const v1::Job& job, const std::vector<Parame
   };
   const bool has_adam = takes(Route::kAdamw) || takes(Route::kAdam);
   const auto [muon, adam] = schedules_of(job);
-  const auto decays = [](const LrSchedule& own) { return own.type != LrSchedule::Type::kConstant; };
+  const auto decays = [](const LrSchedule& schedule) {
+    return schedule.type != LrSchedule::Type::kConstant;
+  };
   if (muon && takes(Route::kMuon) && has_adam && decays(*muon) != decays(adam) &&
       muon->peak_lr > 0 && adam.peak_lr > 0) {
     notes.push_back(fmt::format(

@@ -5,9 +5,10 @@
 
 namespace muond {
 
-std::map<std::string, double> mean_scalars(std::span<const PassResult> own, Communicator& comm) {
+std::map<std::string, double> mean_scalars(std::span<const PassResult> own_results,
+                                           Communicator& comm) {
   std::map<std::string, std::pair<std::vector<double>, std::vector<double>>> terms;
-  for (const PassResult& pass : own) {
+  for (const PassResult& pass : own_results) {
     for (const auto& [name, logged] : pass.scalars) {
       const auto [mean, count] = logged;
       terms[name].first.push_back(count > 0 ? mean * count : 0);

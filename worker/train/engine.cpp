@@ -4,7 +4,6 @@
 #include "core/base/hash.h"
 #include "core/base/stopwatch.h"
 #include "core/state/fingerprint.h"
-#include "models/weight_storage.h"
 #include "worker/report/task_scalars.h"
 #include "worker/train/environment.h"
 #include "worker/train/peak_rate.h"
@@ -16,7 +15,7 @@ namespace {
 void check_built_alike(const Workload& workload, const Buffers& buffers, Communicator& comm) {
   Hasher digest;
   for (const ParameterSpec& spec : workload.parameters())
-    digest.add(spec.name).add(shape_text(spec.shape)).add(spec.frozen);
+    digest.add(spec.name).add(shape_text(spec.shape)).add(spec.frozen).add(word_of(spec.role));
   const std::vector<std::string> all = all_gather(comm, digest.add(buffers.save()).hex());
   if (std::ranges::count(all, all.front()) == std::ssize(all)) return;
   fail(ErrorKind::kInvalid,
@@ -41,7 +40,8 @@ double total_targets(std::span<const PassResult> passes, Communicator& comm) {
 
 }  // namespace
 
-Engine::Engine(const v1::Job& job, const Workload& workload, v1::Environment environment,
+Engine::Engine(const v1::Job& job, const Workload& workload,
+               const std::vector<Parameter>& parameters, v1::Environment environment,
                at::Device device, Communicator& host, Communicator& device_comm,
                const v1::Placement& placement)
     : job_(job),
@@ -53,18 +53,20 @@ Engine::Engine(const v1::Job& job, const Workload& workload, v1::Environment env
       passes_timer_(device, "forward_backward"),
       update_timer_(device, "optimizer"),
       schedules_(schedules_of(job)),
+      weights_(workload, parameters, job.resources().weights().starts_with("sharded"),
+               at::device(device).dtype(weight_type_of(job))),
       buffers_(workload.initial_buffers(), device),
       rehearses_(workload.runs_users_code() &&
                  (device.is_cpu() || job.training().deterministic())) {
   if (workload.runs_users_code()) check_built_alike(workload, buffers_, host);
   const SessionSettings settings =
       session_settings(job, workload, placement, hardware_of(environment_));
-  weights_ = allocate_weights(workload, settings, at::device(device).dtype(weight_type_of(job)));
   session_ =
-      std::make_unique<Session>(workload.parameters(), settings, device_comm_, weights_, &host);
+      std::make_unique<Session>(parameters, settings, device_comm_, weights_.of_session(), &host);
   lanes_ = std::make_unique<LaneRunner>(lanes_of(job).micro_batches, workload, weights_, *session_,
                                         host);
-  if (const double flops = workload.flops(weights_) * lanes_of(job).micro_batches; flops > 0)
+  if (const double flops = workload.flops(weights_.of_model()) * lanes_of(job).micro_batches;
+      flops > 0)
     ms_at_peak_ = 1000 * flops / exact_total(host, std::array{peak_flops(job, device)});
 }
 
@@ -88,12 +90,26 @@ void Engine::find_base(CheckpointReader* checkpoint) {
   }
 }
 
+void Engine::start_from_initial_values() {
+  const std::vector<Parameter>& parameters = session_->parameters();
+  RowIndex reordered;
+  for (int index = 0; const Parameter& parameter : parameters) {
+    reordered.add(fmt::format("{}/{}/0", kMaster.name, parameter.spec.name),
+                  {parameter.rows, parameter.cols},
+                  std::bind_front(&Workload::initial_values, &workload_, index++));
+    reordered.reorder(parameter.spec.name, {}, parameter.order);
+  }
+  session_->start([&](int index, std::int64_t first, std::int64_t count) {
+    return parameters[index].order.moves_elements()
+               ? reordered.read(kMaster.name, parameters[index].spec.name, first, count)
+               : workload_.initial_values(index, first, count);
+  });
+}
+
 void Engine::start_from(StartingPoint& start) {
   find_base(start.checkpoint ? &*start.checkpoint : nullptr);
-  if (!start.checkpoint) {
-    session_->start(std::bind_front(&Workload::initial_values, &workload_));
-    return;
-  }
+  if (!start.checkpoint) return start_from_initial_values();
+  start.checkpoint->read_in_order_of(session_->parameters());
   const v1::Manifest& manifest = start.checkpoint->manifest();
   const std::int64_t size = job_.training().micro_batch_size();
   step_ = manifest.step();
@@ -148,7 +164,7 @@ Engine::Step Engine::train_step() {
   if (targets > 0) extras.gradient_divisor = targets;
 
   const Rates rates{now.lr_muon, now.lr_adamw};
-  const at::Device device = weights_.front().device();
+  const at::Device device = weights_.of_model().front().device();
   if (!device.is_cpu() && step_ < job_.training().steps())
     extras.while_device_works = [&] { lanes_->read_ahead(micro_batches_taken_); };
   StepReport report;
@@ -181,7 +197,7 @@ Engine::Step Engine::train_step() {
     if (std::isfinite(value)) v1::StepMetrics::GetReflection()->SetDouble(&metrics, field, value);
   }
 
-  for (const PassResult& own : results) metrics.set_data_ms(metrics.data_ms() + own.data_ms);
+  for (const PassResult& result : results) metrics.set_data_ms(metrics.data_ms() + result.data_ms);
   const double own_ms = passes_timer_.milliseconds() - talking.milliseconds(talks_in_passes);
   metrics.set_forward_backward_ms(std::max(0.0, own_ms - metrics.data_ms()));
   metrics.set_optimizer_ms(update_timer_.milliseconds());
@@ -222,7 +238,7 @@ void Engine::add_report(const StepReport& report, Step& step) {
     row.set_weight_rms(health.weight_rms);
     if (health.weight_rms > 0) row.set_update_ratio(health.update_rms / health.weight_rms);
     row.set_effective_lr(health.effective_lr);
-    if (health.magma_damping) row.set_magma_damping(*health.magma_damping);
+    if (health.damping) row.set_magma_damping(*health.damping);
     if (!health.singular_values) continue;
     row.set_min_singular_value(health.singular_values->first);
     row.set_max_singular_value(health.singular_values->second);
@@ -235,10 +251,10 @@ std::optional<v1::Evaluation> Engine::evaluate(const std::function<bool()>& inte
   for (std::int64_t round = 0; round * host_.world_size() < workload_.validation_batches();
        ++round) {
     if (round > 0 && round % kRoundsBetweenChecks == 0 && interrupted()) return std::nullopt;
-    PassResult& own =
+    PassResult& outcome =
         results.emplace_back(lanes_->validate(round * host_.world_size() + host_.rank(), state()));
     // This waits for the device, so that the host cannot run a whole validation set ahead.
-    if (own.loss.defined()) own.loss = own.loss.cpu();
+    if (outcome.loss.defined()) outcome.loss = outcome.loss.cpu();
     device_comm_.timer().reset();
   }
   v1::Evaluation found;

@@ -34,9 +34,9 @@ class Engine {
 
   // `host` moves CPU tensors and `device_comm` those on `device`; they may be one. Both outlive the
   // engine, as does `workload`.
-  Engine(const v1::Job& job, const Workload& workload, v1::Environment environment,
-         at::Device device, Communicator& host, Communicator& device_comm,
-         const v1::Placement& placement = {});
+  Engine(const v1::Job& job, const Workload& workload, const std::vector<Parameter>& parameters,
+         v1::Environment environment, at::Device device, Communicator& host,
+         Communicator& device_comm, const v1::Placement& placement = {});
 
   // Call once, before the others. A checkpoint that needs its base gets it from the workload.
   void start_from(StartingPoint& start);
@@ -44,7 +44,7 @@ class Engine {
   // Steps finished or skipped.
   [[nodiscard]] std::int64_t step() const { return step_; }
   [[nodiscard]] int skipped_in_a_row() const { return skipped_in_a_row_; }
-  [[nodiscard]] std::int64_t own_state_bytes() const { return session_->own_state_bytes(); }
+  [[nodiscard]] std::int64_t own_state_bytes() const { return session_->state_bytes(); }
 
   Step train_step();
 
@@ -60,6 +60,7 @@ class Engine {
  private:
   [[nodiscard]] StepState state() const;
   void find_base(CheckpointReader* checkpoint);
+  void start_from_initial_values();
   void add_report(const StepReport& report, Step& step);
 
   v1::Job job_;
@@ -71,7 +72,7 @@ class Engine {
   DeviceTimer passes_timer_;
   DeviceTimer update_timer_;
   Schedules schedules_;
-  std::vector<at::Tensor> weights_;
+  ModelWeights weights_;
   Buffers buffers_;
   std::unique_ptr<Session> session_;
   std::unique_ptr<LaneRunner> lanes_;

@@ -41,10 +41,8 @@ void prepare_process(const v1::Job& job, c10::Device device) {
     mallopt(M_TRIM_THRESHOLD, std::numeric_limits<int>::max());
   }
   if (!device.is_cuda()) return;
-  // A job from before that key is deterministic.
-  const bool is_deterministic =
-      !job.training().has_deterministic() || job.training().deterministic();
-  at::globalContext().setDeterministicAlgorithms(is_deterministic, /*warn_only=*/false);
+  at::globalContext().setDeterministicAlgorithms(job.training().deterministic(),
+                                                 /*warn_only=*/false);
   at::globalContext().setAllowTF32CuDNN(false);
   at::globalContext().setDeterministicFillUninitializedMemory(false);
 }

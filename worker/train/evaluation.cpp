@@ -2,6 +2,7 @@
 
 #include "core/base/fail.h"
 #include "core/base/parts.h"
+#include "worker/job/job_routes.h"
 #include "worker/train/engine.h"
 #include "worker/train/environment.h"
 #include "worker/train/kernel_check.h"
@@ -34,7 +35,8 @@ v1::Evaluation evaluate_job(v1::Job job, const fs::path& code,
   const v1::Environment environment =
       settle_environment(job, world.host(), world.device(), nullptr, warnings);
   check_fused_kernels(job, *workload, world.device(), environment, nullptr, world.host());
-  Engine engine(job, *workload, environment, world.device(), world.host(), world.on_device());
+  Engine engine(job, *workload, routes_of(job, *workload).parameters, environment, world.device(),
+                world.host(), world.on_device());
   engine.start_from(start);
   workload->drop_initial_values();
   v1::Evaluation found = engine.evaluate([] { return false; }).value_or(v1::Evaluation());

@@ -1,10 +1,11 @@
 #include "worker/train/planner.h"
 
-#include "common/formats/checkpoint_folder.h"
 #include "core/base/fail.h"
 #include "worker/checkpoint/checkpoint_reader.h"
 #include "worker/checkpoint/snapshot.h"
+#include "worker/checkpoint/upgrade.h"
 #include "worker/job/job_inputs.h"
+#include "worker/job/job_routes.h"
 #include "worker/job/job_settings.h"
 #include "worker/job/job_workload.h"
 #include "worker/report/rate_notes.h"
@@ -20,13 +21,17 @@ v1::ParameterPlan describe(const Parameter& parameter, const OptimizerSettings& 
   plan.mutable_aliases()->Assign(parameter.spec.aliases.begin(), parameter.spec.aliases.end());
   plan.set_route(word_of(parameter.route));
   plan.set_reason(parameter.reason);
+  if (parameter.route != Route::kFrozen) {
+    plan.set_lr_scale(parameter.lr_scale);
+    plan.set_weight_decay(weight_decay_of(parameter, settings));
+  }
   v1::MatrixPlan* run = nullptr;
   for (const std::int64_t rows : parameter.matrix_rows) {
     if (run == nullptr || run->rows() != rows) {
       run = plan.add_matrices();
       run->set_rows(rows);
       run->set_cols(parameter.cols);
-      run->set_scale(update_scale(settings.muon, rows, parameter.cols));
+      run->set_scale(update_scale(settings.muon, parameter, rows));
       run->set_method(choose_ns_method(settings, hardware, rows, parameter.cols).describe());
     }
     run->set_count(run->count() + 1);
@@ -119,13 +124,13 @@ std::vector<std::string> scopes_to_try(const v1::Job& job, const v1::Placement& 
 }
 
 // Fills in the plan's ranks, for the first choice that fits, or else the last.
-SessionPlan choose_session(v1::Plan& plan, const Workload& workload, NsHardware hardware) {
+SessionPlan choose_session(v1::Plan& plan, const Workload& workload,
+                           const std::vector<Parameter>& parameters, NsHardware hardware) {
   v1::Placement& placement = *plan.mutable_placement();
   const std::vector<std::string> scopes = scopes_to_try(plan.job(), placement);
   for (auto scope = scopes.begin();; ++scope) {
     placement.set_partial_sums(*scope);
-    SessionPlan session(workload.parameters(),
-                        session_settings(plan.job(), workload, placement, hardware),
+    SessionPlan session(parameters, session_settings(plan.job(), workload, placement, hardware),
                         plan.job().resources().ranks());
     plan.clear_ranks();
     add_ranks(plan, session, workload);
@@ -136,19 +141,34 @@ SessionPlan choose_session(v1::Plan& plan, const Workload& workload, NsHardware 
   }
 }
 
+JobRoutes routes_for(const v1::HelperRequest::PlanJob& request, const v1::Job& job,
+                     const Workload& workload) {
+  if (!request.has_resumes()) return routes_of(job, workload);
+  std::vector<SavedParameter> saved;
+  try {
+    saved = saved_parameters(read_upgraded_manifest(request.resumes()));
+  } catch (const Error&) {
+    // The run itself waits for a checkpoint that is out of reach, or passes over a damaged one.
+    return routes_of(job, workload);
+  }
+  return saved_routes_of(job, workload, saved);
+}
+
 }  // namespace
 
-v1::Plan plan_job(const v1::Job& job, const v1::Placement& placement, const fs::path& code,
-                  const std::optional<fs::path>& fork_from, v1::Inputs* inputs) {
+v1::HelperReply plan_job(const v1::HelperRequest::PlanJob& request) {
+  const v1::Job& job = request.job();
   const std::unique_ptr<Workload> workload =
-      make_workload(job, code, inputs != nullptr ? Purpose::kAdmit : Purpose::kPlan);
+      make_workload(job, request.code(), request.has_inputs() ? Purpose::kAdmit : Purpose::kPlan);
+  const JobRoutes routes = routes_for(request, job, *workload);
   const NsHardware hardware =
       detect_hardware(job.resources().device() == "cuda" ? at::kCUDA : at::kCPU);
   const int ranks = job.resources().ranks();
-  v1::Plan plan;
+  v1::HelperReply reply;
+  v1::Plan& plan = *reply.mutable_plan();
   *plan.mutable_job() = job;
-  *plan.mutable_placement() = placement;
-  const SessionPlan session = choose_session(plan, *workload, hardware);
+  *plan.mutable_placement() = request.placement();
+  const SessionPlan session = choose_session(plan, *workload, routes.parameters, hardware);
   const OptimizerSettings& settings = session.settings.optimizer;
   const std::vector<Parameter>& parameters = session.parameters;
   if (std::ranges::all_of(parameters,
@@ -158,9 +178,9 @@ v1::Plan plan_job(const v1::Job& job, const v1::Placement& placement, const fs::
                 "training.routes");
   }
 
-  if (inputs != nullptr) {
-    *inputs = bind_job_inputs(*inputs);
-    if (std::ranges::any_of(inputs->files(), &v1::Inputs::File::sampled)) {
+  if (request.has_inputs()) {
+    *reply.mutable_inputs() = bind_job_inputs(request.inputs());
+    if (std::ranges::any_of(reply.inputs().files(), &v1::Inputs::File::sampled)) {
       plan.add_notes(
           "the job's files are too large to read in full, so a small edit to one of the later "
           "files may go unnoticed");
@@ -172,8 +192,8 @@ v1::Plan plan_job(const v1::Job& job, const v1::Placement& placement, const fs::
     plan.set_parameter_count(plan.parameter_count() + parameter.rows * parameter.cols);
   }
   plan.set_epoch_samples(workload->epoch_samples());
-  for (const ConversationCounts& own : workload->conversations())
-    *plan.add_conversations() = describe(own);
+  for (const ConversationCounts& counts : workload->conversations())
+    *plan.add_conversations() = describe(counts);
   if (workload->validation_batches() == 0 && job.checkpoint().keep_best() > 0)
     refuse_key("checkpoint.keep_best",
                "goes by the validation loss, and the job has no validation data");
@@ -198,12 +218,13 @@ v1::Plan plan_job(const v1::Job& job, const v1::Placement& placement, const fs::
     break;
   }
   for (const std::string& warning : workload->warnings()) plan.add_notes(warning);
-  for (const std::string& note : shadowed_rules(parameters, session.settings.routing))
+  for (const std::string& note : routes.warnings) plan.add_notes(note);
+  const v1::Manifest manifest =
+      request.has_forks() ? read_upgraded_manifest(request.forks()) : v1::Manifest();
+  for (const std::string& note :
+       rate_notes(job, parameters, request.has_forks() ? &manifest : nullptr))
     plan.add_notes(note);
-  const v1::Manifest manifest = fork_from ? read_manifest(*fork_from) : v1::Manifest();
-  for (const std::string& note : rate_notes(job, parameters, fork_from ? &manifest : nullptr))
-    plan.add_notes(note);
-  if (fork_from) {
+  if (request.has_forks()) {
     if (!manifest.base_digest().empty())
       check_base(manifest, job.model().from(), workload->base_digest());
     const std::vector<SavedParameter> saved = saved_parameters(manifest);
@@ -218,7 +239,7 @@ v1::Plan plan_job(const v1::Job& job, const v1::Placement& placement, const fs::
                               : "started the average from the weights");
     }
   }
-  return plan;
+  return reply;
 }
 
 }  // namespace muond

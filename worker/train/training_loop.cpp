@@ -10,6 +10,7 @@
 #include "worker/checkpoint/best_checkpoints.h"
 #include "worker/checkpoint/checkpoint_writer.h"
 #include "worker/job/job_inputs.h"
+#include "worker/job/job_routes.h"
 #include "worker/report/health_watch.h"
 #include "worker/report/journal.h"
 #include "worker/report/step_profile.h"
@@ -78,8 +79,8 @@ class TrainingLoop {
   }
 
  private:
-  [[nodiscard]] bool anyone(bool own) {
-    const std::int64_t vote = own ? 1 : 0;
+  [[nodiscard]] bool anyone(bool holds_here) {
+    const std::int64_t vote = holds_here ? 1 : 0;
     return sum(comm_, {&vote, 1}).front() > 0;
   }
 
@@ -112,9 +113,9 @@ class TrainingLoop {
         profile_step(world_.device(),
                      folder_.profiles() / fmt::format("step-{}-rank-{}.json", number, comm_.rank()),
                      [&] { step = engine_.train_step(); });
-    for (const std::string& own : all_gather(comm_, problem.value_or(""))) {
-      if (journal_ != nullptr && !own.empty())
-        journal_->warn("profile", fmt::format("step {} has no profile: {}", number, own));
+    for (const std::string& reported : all_gather(comm_, problem.value_or(""))) {
+      if (journal_ != nullptr && !reported.empty())
+        journal_->warn("profile", fmt::format("step {} has no profile: {}", number, reported));
     }
     return step;
   }
@@ -274,7 +275,12 @@ void run_attempt(const RunFolder& folder, const v1::Attempt& attempt, DaemonLink
   const v1::Environment* saved = manifest != nullptr ? &manifest->environment() : nullptr;
   const v1::Environment environment = settle_environment(job, host, device, saved, warnings);
   check_fused_kernels(job, *workload, device, environment, start.is_origin ? nullptr : saved, host);
-  Engine engine(job, *workload, environment, device, host, on_device, placement_of(attempt));
+  const JobRoutes routes = manifest != nullptr && !start.is_origin
+                               ? saved_routes_of(job, *workload, saved_parameters(*manifest))
+                               : routes_of(job, *workload);
+  warnings.insert(warnings.end(), routes.warnings.begin(), routes.warnings.end());
+  Engine engine(job, *workload, routes.parameters, environment, device, host, on_device,
+                placement_of(attempt));
   engine.start_from(start);
   workload->drop_initial_values();
 

@@ -14,9 +14,6 @@
 
 namespace muond {
 
-// The defaults of torch.optim.Muon and torch.optim.AdamW. `preset` gives those of the others.
-[[nodiscard]] OptimizerSettings torch_settings();
-
 // The hybrid Muon + AdamW optimizer, for a LibTorch program's own training loop. With several
 // ranks every call is collective, and each rank keeps only its share of the state. A bad argument
 // throws std::runtime_error.
@@ -34,7 +31,7 @@ class Optimizer {
   // `weights` has a tensor for each of `specs`: contiguous, on one device, all FP32 or all BF16,
   // and equal on all ranks. Steps write to them. `comm` outlives this; null is a single rank.
   Optimizer(const std::vector<ParameterSpec>& specs, const std::vector<at::Tensor>& weights,
-            const OptimizerSettings& settings = torch_settings(),
+            const OptimizerSettings& settings = preset(Dialect::kTorch).settings,
             const RoutingSettings& routing = {.use_muon = true}, Communicator* comm = nullptr);
   Optimizer(Optimizer&&) noexcept;
   Optimizer& operator=(Optimizer&&) noexcept;

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-// The optimizer's settings as plain data. Their meanings are those of the job's keys. This header
-// is installed: new members go last, and new enumerators too.
+// The optimizer's settings as plain data. Their meanings are those of the job's keys. The values of
+// Route are stored in saved states.
 namespace muond {
 
 // Whose conventions apply in the details that have no setting of their own.
@@ -73,6 +73,18 @@ enum class Role : std::uint8_t {
   kNorm,
   kBias,
   kRouter,
+  // Learned tokens, positions and the like, which are added or joined to activations.
+  kTable,
+  // Gains and rates, which act element by element.
+  kScale,
+};
+
+// How a tensor holds matrices: one for each place along `stack`. Each list is in the order in which
+// Muon takes its axes. An empty `inputs` stands for all other axes.
+struct Axes {
+  std::vector<std::int64_t> stack;
+  std::vector<std::int64_t> outputs;
+  std::vector<std::int64_t> inputs;
 };
 
 // A parameter as its model declares it, before anything is sharded.
@@ -82,10 +94,19 @@ struct ParameterSpec {
   Role role = Role::kUndeclared;
   // Other names of the same tensor.
   std::vector<std::string> aliases;
-  // For a fused matrix, the row count of each of its parts.
+  // For fused matrices, each part's count of outputs. The list repeats until it has covered all.
   std::vector<std::int64_t> blocks;
   // The model does not train it, unless a rule says so.
   bool frozen = false;
+  // Without `outputs`, a convolution is [outputs, inputs...], and any other tensor is a stack of
+  // [outputs, inputs].
+  Axes axes;
+  // The repeats of a part within one matrix are one part together, as a query's heads are.
+  bool is_interleaved = false;
+  // `axes` is only one of several readings, so Muon takes the tensor only if a setting chooses one.
+  bool has_unclear_axes = false;
+  // The rest was read from layers and names. A preset that routes by name passes over it.
+  bool is_inferred = false;
 };
 
 enum class Route : std::uint8_t { kMuon, kAdamw, kAdam, kFrozen };
@@ -95,14 +116,14 @@ enum class StackView : std::uint8_t { kSlice, kFlat, kLeaveToAdamw };
 
 struct RouteRule {
   std::string match;  // A glob over whole names.
-  Route to = Route::kMuon;
+  // If it is empty, the parameters stay on their default routes.
+  std::optional<Route> to = Route::kMuon;
   std::vector<std::int64_t> split;
   std::optional<std::int64_t> heads;
   std::optional<StackView> view;
   std::optional<double> lr_scale;
   std::optional<double> weight_decay;
-  // The parameters stay on their default routes, and `to` is not read.
-  bool keeps_route = false;
+  Axes axes;
 };
 
 struct RoutingSettings {

@@ -160,11 +160,11 @@ class Head {
         against_queries(values_, first, upstream_across, slopes);
         for (std::int64_t key = 0; key < kKeys; ++key) {
           float* weights = weights_[key];
-          float* own = slopes[key];
+          float* line = slopes[key];
 #pragma omp simd
           for (std::int64_t q = 0; q < kQueries; ++q) {
             weights[q] = softmax_weight(weights[q] - log_sums[q]);
-            own[q] = weights[q] * (own[q] - means[q]);
+            line[q] = weights[q] * (line[q] - means[q]);
           }
         }
         add_by_key(weights_, upstream, value_gradients, first);
@@ -199,9 +199,9 @@ class Head {
             const Matrix& to) const {
     const std::int64_t width = head_.width;
     for (std::int64_t row = 0; row < rows; ++row, from += stride) {
-      float* own = to[row];
+      float* line = to[row];
 #pragma omp simd
-      for (std::int64_t i = 0; i < width; ++i) own[i] = get(from + i) * factor;
+      for (std::int64_t i = 0; i < width; ++i) line[i] = get(from + i) * factor;
     }
   }
 
@@ -210,18 +210,18 @@ class Head {
     if (count < kQueries) to.clear();
     load(from, head_.query_stride, count, factor, to);
     for (std::int64_t i = 0; i < width_; ++i) {
-      float* own = across[i];
+      float* line = across[i];
       const float* column = to[0] + i;
-      for (std::int64_t q = 0; q < kQueries; ++q) own[q] = column[q * width_];
+      for (std::int64_t q = 0; q < kQueries; ++q) line[q] = column[q * width_];
     }
   }
 
   void store(const Matrix& from, T* to) const {
     const std::int64_t width = head_.width;
     for (std::int64_t row = 0; row < head_.length; ++row, to += head_.key_stride) {
-      const float* own = from[row];
+      const float* line = from[row];
 #pragma omp simd
-      for (std::int64_t i = 0; i < width; ++i) put(to + i, own[i]);
+      for (std::int64_t i = 0; i < width; ++i) put(to + i, line[i]);
     }
   }
 
@@ -238,10 +238,10 @@ class Head {
     const std::int64_t width = head_.width;
     PerQuery sums{};
     for (std::int64_t q = 0; q < count; ++q, other += head_.query_stride) {
-      const float* own = block[q];
+      const float* line = block[q];
       float sum = 0;
 #pragma omp simd reduction(+ : sum)
-      for (std::int64_t i = 0; i < width; ++i) sum += own[i] * get(other + i);
+      for (std::int64_t i = 0; i < width; ++i) sum += line[i] * get(other + i);
       sums[q] = sum;
     }
     return sums;
@@ -283,11 +283,11 @@ class Head {
     }
     PerQuery added{};
     for (std::int64_t key = 0; key < kKeys; ++key) {
-      float* own = weights_[key];
+      float* line = weights_[key];
 #pragma omp simd
       for (std::int64_t q = 0; q < kQueries; ++q) {
-        own[q] = softmax_weight(own[q] - now[q]);
-        added[q] += own[q];
+        line[q] = softmax_weight(line[q] - now[q]);
+        added[q] += line[q];
       }
     }
     PerQuery factors;
@@ -298,9 +298,9 @@ class Head {
     }
     largest = now;
     for (std::int64_t i = 0; i < width_; ++i) {
-      float* own = result_across_[i];
+      float* line = result_across_[i];
 #pragma omp simd
-      for (std::int64_t q = 0; q < kQueries; ++q) own[q] *= factors[q];
+      for (std::int64_t q = 0; q < kQueries; ++q) line[q] *= factors[q];
     }
   }
 

@@ -18,18 +18,19 @@ struct Threads {
   }
 
   template <typename Term, typename Combine>
-  __device__ float reduce(std::int64_t count, float own, Term term, Combine combine) const {
+  __device__ float reduce(std::int64_t count, float partial, Term term, Combine combine) const {
     using Reduce = cub::BlockReduce<float, kBlockThreads>;
     __shared__ typename Reduce::TempStorage workspace;
     __shared__ float result;
 #pragma unroll 4
-    for (std::int64_t i = threadIdx.x; i < count; i += kBlockThreads) own = combine(own, term(i));
-    own = Reduce(workspace).Reduce(own, combine);
-    if (threadIdx.x == 0) result = own;
+    for (std::int64_t i = threadIdx.x; i < count; i += kBlockThreads)
+      partial = combine(partial, term(i));
+    partial = Reduce(workspace).Reduce(partial, combine);
+    if (threadIdx.x == 0) result = partial;
     __syncthreads();
-    own = result;
+    partial = result;
     __syncthreads();
-    return own;
+    return partial;
   }
 
   template <typename Term>

@@ -59,12 +59,12 @@ void run_rows(const RowOp& op, c10::Device device) {
   }
   constexpr std::int64_t kFewestRowsForAThread = 16;
   std::visit(
-      [](const auto& own) {
-        at::parallel_for(0, own.rows, kFewestRowsForAThread,
+      [](const auto& chosen) {
+        at::parallel_for(0, chosen.rows, kFewestRowsForAThread,
                          [&](std::int64_t begin, std::int64_t end) {
                            vectorized([=] {
                              for (std::int64_t row = begin; row < end; ++row)
-                               run_row(own, row, Lanes());
+                               run_row(chosen, row, Lanes());
                            });
                          });
       },

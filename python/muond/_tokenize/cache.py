@@ -40,7 +40,7 @@ def _digest(files: Sequence[Path], options: Options) -> str:
 
 
 def _stamps(files: Sequence[Path]) -> list[tuple[int, int]]:
-    return [(own.st_size, own.st_mtime_ns) for own in map(os.stat, files)]
+    return [(status.st_size, status.st_mtime_ns) for status in map(os.stat, files)]
 
 
 class Cache:

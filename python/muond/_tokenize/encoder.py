@@ -100,7 +100,7 @@ class Encoder:
     def sample(self, tokens: NDArray[np.uint32]) -> list[tuple[str, bool]]:
         """The start of a conversation: each part's text, and whether it is an answer."""
         parts, room = [], _SAMPLE_CHARACTERS
-        for is_answer, run in itertools.groupby(tokens.tolist(), lambda own: own >= ANSWER_BIT):
+        for is_answer, run in itertools.groupby(tokens.tolist(), lambda token: token >= ANSWER_BIT):
             text = self._tokenizer.decode([token % ANSWER_BIT for token in run])
             half = _SAMPLE_CHARACTERS // 4
             text = text if len(text) < 3 * half else f"{text[:half]} [...] {text[-half:]}"

@@ -103,9 +103,9 @@ def _message(turn: Message, name: str) -> Message:
     content = turn.get("content", turn.get("value"))
     # A table gives every message every key, and templates ask which keys a message has.
     message = {
-        key: own
-        for key, own in turn.items()
-        if key not in ("from", "value") and own is not None and own != []
+        key: item
+        for key, item in turn.items()
+        if key not in ("from", "value") and item is not None and item != []
     }
     if call := message.pop("function_call", None):
         message["tool_calls"] = [{"type": "function", "function": call}]

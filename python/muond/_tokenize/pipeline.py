@@ -88,19 +88,19 @@ def write_tokens(
     shard_tokens: int = SHARD_TOKENS,
 ) -> Summary:
     encoded = _encode_all(files, encoder, progress)
-    found = (own for own in encoded if len(own.tokens) or own.is_conversation)
+    found = (record for record in encoded if len(record.tokens) or record.is_conversation)
     first = next(found, None)
     if first is None:
         raise TokenizeError(f"{files[0]} holds no text")
     kinds = ["running text", "a conversation"]
 
-    def tokens_of(own: Encoded) -> Tokens:
-        if own.is_conversation != first.is_conversation:
+    def tokens_of(record: Encoded) -> Tokens:
+        if record.is_conversation != first.is_conversation:
             raise TokenizeError(
-                f"{own.place}: this is {kinds[own.is_conversation]}, and {first.place} is "
+                f"{record.place}: this is {kinds[record.is_conversation]}, and {first.place} is "
                 f"{kinds[first.is_conversation]}; give each kind its own source in data.mixture"
             )
-        return own.tokens
+        return record.tokens
 
     tokens = map(tokens_of, itertools.chain([first], found))
     if first.is_conversation:

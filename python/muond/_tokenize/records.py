@@ -1,18 +1,16 @@
 """Reads text, JSON Lines, JSON and Parquet as a stream of records, in bounded memory."""
 
-import bz2
 import glob
-import gzip
 import io
-import json
-import lzma
 import os
 import re
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
+
+import ijson
+from xopen import xopen
 
 from muond._tokenize import TokenizeError
 
@@ -20,8 +18,8 @@ _LONGEST_RECORD = 64 << 20
 _PIECE = 1 << 18
 # Where tokenizers start afresh anyway: before a line's first word, or else before a space.
 _CUTS = [re.compile(r"(?s).*\S\n(?=\S)"), re.compile(r"(?s).*\S(?= \S)")]
-_BETWEEN_RECORDS = re.compile(r"[\s,\[\]]*")
-# What a dataset's folder has beside its data.
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+# What a dataset's folder has beside its data. models/data/corpus.cpp passes over the same.
 _NO_DATA = re.compile(r"\..*|README\.md|dataset_infos?\.json")
 
 
@@ -48,7 +46,7 @@ def list_files(patterns: Iterable[str]) -> list[Path]:
     for pattern in patterns:
         # The part of the path that exists is taken literally, even if it has brackets.
         path = Path(pattern)
-        start = next(own for own in (path, *path.parents) if own.exists())
+        start = next(above for above in (path, *path.parents) if above.exists())
         matches = glob.glob(str(glob.escape(str(start)) / path.relative_to(start)))
         found = sorted(file for match in matches for file in _walk(Path(match)))
         if not found:
@@ -61,31 +59,16 @@ def _walk(path: Path) -> Iterator[Path]:
     if path.is_file():
         yield path
     elif path.is_dir():
-        for own in path.iterdir():
-            yield from () if _NO_DATA.fullmatch(own.name) else _walk(own)
+        for child in path.iterdir():
+            yield from () if _NO_DATA.fullmatch(child.name) else _walk(child)
     else:
         raise TokenizeError(f"{path} is neither a regular file nor a folder")
-
-
-def _open_zstd(file: IO[bytes]) -> Any:
-    import pyarrow
-
-    return pyarrow.CompressedInputStream(file, "zstd")
-
-
-_UNPACKERS: dict[str, Callable[[IO[bytes]], Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zst": _open_zstd,
-    ".zstd": _open_zstd,
-}
 
 
 def kind_of(path: Path) -> str:
     """Its suffix, before that of any compression."""
     name = Path(path.name.lower())
-    return (name.with_suffix("") if name.suffix in _UNPACKERS else name).suffix
+    return (name.with_suffix("") if name.suffix in _COMPRESSED else name).suffix
 
 
 def read_records(path: Path) -> Iterator[Record]:
@@ -94,25 +77,41 @@ def read_records(path: Path) -> Iterator[Record]:
         if kind in (".parquet", ".pq"):
             yield from _rows(path)
             return
-        with path.open("rb") as file:
+        with path.open("rb") as file, _text_of(path, file, "strict") as text:
             size = max(1, os.fstat(file.fileno()).st_size)
-            unpacked = _UNPACKERS.get(path.suffix.lower(), lambda plain: plain)(file)
-            text = io.TextIOWrapper(unpacked, "utf-8-sig", "surrogateescape")
             read = {".jsonl": _lines, ".ndjson": _lines, ".json": _values}.get(kind, _pieces)
             for line, body in read(path, text):
                 yield Record(f"{path}:{line}", body, file.tell() / size)
-    except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
+    except UnicodeDecodeError:
+        line = _first_bad_line(path)
+        raise TokenizeError(f"{path}:{line}: this is not UTF-8 text; save it as UTF-8") from None
+    except (TokenizeError, ImportError):
+        raise
+    # Each decompressor has errors of its own.
+    except Exception as error:
         raise TokenizeError(f"cannot read {path}: {error}") from None
 
 
+def _text_of(path: Path, file: IO[bytes], errors: str) -> IO[str]:
+    is_compressed = path.suffix.lower() in _COMPRESSED
+    unpacked = xopen(file, "rb", threads=0) if is_compressed else file
+    return io.TextIOWrapper(unpacked, "utf-8-sig", errors)
+
+
+def _first_bad_line(path: Path) -> int:
+    line = 1
+    with path.open("rb") as file, _text_of(path, file, "surrogateescape") as text:
+        while (piece := text.read(_PIECE)) and not (bad := re.search("[\udc80-\udcff]", piece)):
+            line += piece.count("\n")
+    return line + (piece.count("\n", 0, bad.start()) if piece and bad else 0)
+
+
 def _checked(path: Path, line: int, text: str) -> str:
-    if bad := re.search("[\0\udc80-\udcff]", text):
-        line += text.count("\n", 0, bad.start())
-        if bad[0] == "\0":
-            raise TokenizeError(
-                f"{path}:{line}: this has a zero byte, as UTF-16 does; save it as UTF-8 without one"
-            )
-        raise TokenizeError(f"{path}:{line}: this is not UTF-8 text; save it as UTF-8")
+    if (at := text.find("\0")) >= 0:
+        line += text.count("\n", 0, at)
+        raise TokenizeError(
+            f"{path}:{line}: this has a zero byte, as UTF-16 does; save it as UTF-8 without one"
+        )
     return text
 
 
@@ -124,32 +123,47 @@ def _lines(path: Path, text: IO[str]) -> Iterator[tuple[int, str]]:
             yield number, _checked(path, number, line)
 
 
+class _LineFeed:
+    """Gives a parser a line at a time, so that `line` is where the parser is."""
+
+    def __init__(self, path: Path, text: IO[str]) -> None:
+        self._path, self._text, self._starts_a_line = path, text, True
+        self.line, self.unparsed = 0, 0
+        while (first := self._next()).isspace():
+            pass
+        self.start, self._waiting = first.lstrip()[:1], first
+
+    def _next(self) -> str:
+        piece = self._text.readline(_PIECE)
+        self.line += bool(piece) and self._starts_a_line
+        self._starts_a_line = piece.endswith("\n")
+        self.unparsed += len(piece)
+        if self.unparsed > _LONGEST_RECORD:
+            limit = _LONGEST_RECORD >> 20
+            raise TokenizeError(f"{self._path}:{self.line}: the record is over {limit} MiB")
+        return _checked(self._path, self.line, piece)
+
+    def read(self, size: int) -> bytes:
+        if size == 0:
+            return b""
+        piece, self._waiting = self._waiting or self._next(), ""
+        return piece.encode()
+
+
 def _values(path: Path, text: IO[str]) -> Iterator[tuple[int, tuple[Any]]]:
-    """The records of a JSON array, or records that follow each other."""
-    decoder, held, start, line, depth = json.JSONDecoder(), "", 0, 1, 0
-    while True:
-        gap = _BETWEEN_RECORDS.match(held, start)
-        assert gap
-        line, start = line + gap[0].count("\n"), gap.end()
-        depth += gap[0].count("[") - gap[0].count("]")
-        try:
-            value, end = decoder.raw_decode(held, start)
-        except RecursionError:
-            raise TokenizeError(f"{path}:{line}: the record is nested too deeply") from None
-        except json.JSONDecodeError as error:
-            rest = held[start:]
-            if len(rest) < _LONGEST_RECORD and (more := text.read(max(_PIECE, len(rest)))):
-                held, start = rest + _checked(path, line + rest.count("\n"), more), 0
-                continue
-            if not rest and depth == 0:
-                return
-            line += held.count("\n", start, error.pos)
-            problem = error.msg if rest else "the file ends within its list"
-            raise TokenizeError(f"{path}:{line}: this is not JSON: {problem}") from None
-        if depth > 1:
-            raise TokenizeError(f"{path}:{line}: a record is an object, and this one is a list")
-        yield line, (value,)
-        line, start = line + held.count("\n", start, end), end
+    """The records of a JSON array, or records that follow each other, with their last lines."""
+    feed = _LineFeed(path, text)
+    prefix = "item" if feed.start == "[" else ""
+    values = ijson.items(feed, prefix, use_float=True, multiple_values=True) if feed.start else ()
+    try:
+        for value in values:
+            if isinstance(value, list):
+                raise TokenizeError(f"{path}:{feed.line}: a record is an object, not a list")
+            feed.unparsed = 0
+            yield feed.line, (value,)
+    except ijson.JSONError as error:
+        problem = str(error).partition("\n")[0]
+        raise TokenizeError(f"{path}:{feed.line}: this is not JSON: {problem}") from None
 
 
 def _pieces(path: Path, text: IO[str]) -> Iterator[tuple[int, Piece]]:
@@ -167,7 +181,7 @@ def _rows(path: Path) -> Iterator[Record]:
 
     with parquet.ParquetFile(path, buffer_size=1 << 20) as file:
         batches = file.iter_batches(64, use_threads=False)
-        for number, row in enumerate((row for own in batches for row in own.to_pylist()), 1):
+        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
             done = number / file.metadata.num_rows
             yield Record(f"{path}, row {number}", (_without_nulls(row),), done)
 
@@ -175,5 +189,5 @@ def _rows(path: Path) -> Iterator[Record]:
 def _without_nulls(value: Any) -> Any:
     """Parquet gives every row each key that any row has."""
     if isinstance(value, dict):
-        return {key: _without_nulls(own) for key, own in value.items() if own is not None}
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -31,16 +31,16 @@ class Template:
         # Some templates close an earlier answer in another way than the last.
         between = self._render([*turns, {"role": "user", "content": _MARK}], {}).split(_MARK)[1:2]
         earlier = self._through_first_token("".join(between))[1]
-        self._closers = [own.strip() for own in (closer, earlier) if own.strip()]
+        self._closers = [ending.strip() for ending in (closer, earlier) if ending.strip()]
 
     def render(self, conversation: Conversation) -> tuple[str, list[Span]]:
         for message in conversation.messages:
             role = message["role"]
             if role not in _USUAL_ROLES and not any(f"{q}{role}{q}" in self._source for q in "'\""):
                 raise TokenizeError(f"the chat template knows no role {role!r:.40}")
-        for own in (*conversation.messages, conversation.arguments):
+        for keys in (*conversation.messages, conversation.arguments):
             for key in ("tool_calls", "tools"):
-                if own.get(key) and key not in self._source:
+                if keys.get(key) and key not in self._source:
                     raise TokenizeError(
                         f"the chat template would leave out this record's {key.replace('_', ' ')}; "
                         "give one that writes them in data.chat_template"
@@ -86,7 +86,9 @@ class Template:
         start = self._first_change(conversation, text, slice(index, index + 1), marked)
         if start is None:
             # Others drop the content before the reasoning's end, or beside a tool call.
-            later = (own for own in range(index, len(messages)) if messages[own]["role"] == "user")
+            later = (
+                place for place in range(index, len(messages)) if messages[place]["role"] == "user"
+            )
             turn = slice(index, next(later, len(messages)))
             start = self._first_change(
                 conversation, text, turn, {"role": "assistant", "content": _MARK}
@@ -112,7 +114,7 @@ class Template:
                 self._first_change(conversation, text, following, messages[index + 1] | marked)
                 or limit
             )
-        ends = [(text.find(own, after, limit), len(own)) for own in self._closers]
+        ends = [(text.find(closer, after, limit), len(closer)) for closer in self._closers]
         if found := [end for end in ends if end[0] >= 0]:
             return sum(min(found))
         if after > start and not messages[index].get("tool_calls"):

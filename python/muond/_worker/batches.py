@@ -59,10 +59,10 @@ class Batches:
     def _batches_in(self, data: Any) -> int:
         return 0 if data is None else math.ceil(len(data) / self._size)
 
-    def sizes(self) -> list[Any]:
-        """All that a run can tell of its data without reading it."""
+    def sizes(self) -> list[tuple[str, int, int]]:
+        """Each task's name and its samples to train and to validate on."""
         return [
-            [name, len(self._train[name]), 0 if data is None else len(data)]
+            (name, len(self._train[name]), 0 if data is None else len(data))
             for name, data in self._validation.items()
         ]
 

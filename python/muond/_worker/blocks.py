@@ -23,10 +23,10 @@ def find_blocks(module: nn.Module, patterns: Sequence[str]) -> dict[str, nn.Modu
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in modules):
             raise Refusal("model.entry", f"blocks: {pattern} matches no module")
-    for name, own in modules.items():
+    for name, inner in modules.items():
         is_inside = any(name.startswith(outer + ".") for outer in found)
         if name and not is_inside and any(fnmatchcase(name, pattern) for pattern in patterns):
-            found[name] = own
+            found[name] = inner
     return found
 
 
@@ -39,14 +39,14 @@ class Blocks:
         self._blocks = blocks
         uses = Counter(p for _, p in root.named_parameters(remove_duplicate=False))
         number_of = {weight.parameter: number for number, weight in enumerate(weights)}
-        own: list[list[int]] = [[]]
+        by_stage: list[list[int]] = [[]]
         for block in blocks.values():
             inside = Counter(p for _, p in block.named_parameters(remove_duplicate=False))
-            own.append([number_of[p] for p, count in inside.items() if count == uses[p]])
-        outside = sorted(set(number_of.values()).difference(*own))
-        self.stages = [outside + numbers for numbers in own]
+            by_stage.append([number_of[p] for p, count in inside.items() if count == uses[p]])
+        outside = sorted(set(number_of.values()).difference(*by_stage))
+        self.stages = [outside + numbers for numbers in by_stage]
         self._outside = [weights[number] for number in outside]
-        self._weights = [[weights[number] for number in numbers] for numbers in own]
+        self._weights = [[weights[number] for number in numbers] for numbers in by_stage]
         self._stage, self.goes_back = 0, False
 
     def watch(self) -> None:

@@ -32,18 +32,21 @@ def _traceback(error: BaseException) -> str:
     return "".join(summary.format())
 
 
-def describe(error: BaseException, key: str, is_sharded: bool) -> dict[str, str]:
-    """As models/python/interpreter.cpp reads it. `key` is the job's key that names the code."""
+def report(error: BaseException, key: str, is_sharded: bool) -> None:
+    """Gives the worker the cause of a failed call. `key` is the job's key that names the code."""
+    worker = torch.ops.muond_rank
     if isinstance(error, KeyboardInterrupt | bdb.BdbQuit) and sys.stdin.isatty():
         os._exit(130)
     if isinstance(error, Refusal):
-        message = f"{error.key}: {error.problem}"
-        return {"kind": "invalid", "key": error.key, "message": message, "traceback": ""}
-    message = f"{type(error).__name__}: {error}".partition("\n")[0][:500]
+        worker.fail(_valid(f"{error.key}: {error.problem}"), error.key, "")
+        return
+    message = _valid(f"{type(error).__name__}: {error}".partition("\n")[0][:500])
     if isinstance(error, BrokenProcessPool):
-        return {"kind": "transient", "message": "a process that loads samples was killed"}
+        worker.fail_for_now("a process that loads samples was killed")
+        return
     if isinstance(error, torch.OutOfMemoryError):
-        return {"kind": "out_of_memory", "message": message}
+        worker.fail_for_memory(message)
+        return
     if isinstance(error, ModuleNotFoundError):
         message += f"; install it for {sys.executable}, or name another interpreter in model.python"
     if is_sharded and isinstance(error, RuntimeError) and re.search(r"[(\[]0[)\]]", message):
@@ -55,7 +58,9 @@ def describe(error: BaseException, key: str, is_sharded: bool) -> dict[str, str]
     print(text, end="", file=sys.stderr)
     if len(text) > _LONGEST:
         text = "Traceback (most recent call last):\n  ..." + text[-_LONGEST:]
-    clean = {"message": f"{key} raised {message}", "traceback": text}
-    return {"kind": "invalid", "key": key} | {
-        name: own.encode(errors="replace").decode() for name, own in clean.items()
-    }
+    worker.fail(f"{key} raised {message}", key, _valid(text))
+
+
+def _valid(text: str) -> str:
+    """Without lone surrogates, which UTF-8 cannot hold."""
+    return text.encode(errors="replace").decode()

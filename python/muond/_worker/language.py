@@ -12,7 +12,6 @@ from safetensors.torch import load_file
 from torch import nn
 
 from muond._worker.failures import Refusal
-from muond._worker.fused import layouts
 from muond._worker.runner import Runner
 from muond.tasks import Task, step
 
@@ -98,14 +97,14 @@ def _add_adapters(model: Any, lora: dict[str, Any]) -> Any:
     }
     chosen: dict[str, nn.Module] = {}
     for target in lora.get("targets", ["*"]):
-        own = {name: m for name, m in linears.items() if fnmatchcase("." + name, "*." + target)}
-        if not own:
+        matched = {name: m for name, m in linears.items() if fnmatchcase("." + name, "*." + target)}
+        if not matched:
             raise Refusal(
                 "model.lora.targets",
                 f"{target} is the end of no hidden linear layer's name, such as "
                 + next(iter(linears)),
             )
-        chosen |= own
+        chosen |= matched
     config = peft.LoraConfig(
         r=lora["rank"],
         lora_alpha=lora["alpha"],
@@ -143,7 +142,7 @@ class LanguageModel:
         layers = model._no_split_modules or ()
         blocks = [name for name, module in model.named_modules() if type(module).__name__ in layers]
         task = Task(model.train(), [], loss=_loss, blocks=blocks)
-        self.runner = Runner({"": task}, job, layouts(model))
+        self.runner = Runner({"": task}, job)
 
     def check_packing(self) -> None:
         """Refuses a model in which one conversation of a sequence would reach the next."""
@@ -166,15 +165,17 @@ class LanguageModel:
                 "set data.packing: false",
             )
 
-    def export(self, folder: Path, options: dict[str, Any], base: dict[str, Any]) -> None:
+    def export(
+        self, folder: Path, base: dict[str, Any], dtype: str, max_shard_bytes: int, adapter: bool
+    ) -> None:
         """Replaces the worker's file of what trained by the library's own files.
 
-        `options` are an ExportOptions, and `base` has the job's keys under `model`.
+        `base` has the job's keys under `model`, and the rest are those of an ExportOptions.
         """
         state = load_file(folder / "model.safetensors")
-        for spec, weight in zip(self.runner.specs, self.runner.weights, strict=True):
-            if spec.name in state:
-                weight.parameter.data.copy_(weight.layout.for_module(state.pop(spec.name)))
+        for weight in self.runner.weights:
+            if weight.described.name in state:
+                weight.parameter.data.copy_(state.pop(weight.described.name))
         for name, buffer in zip(
             self.runner.buffers.names, self.runner.buffers.values(), strict=True
         ):
@@ -182,21 +183,21 @@ class LanguageModel:
         (folder / "model.safetensors").unlink()
 
         model = self._model
-        if options["adapter"]:
+        if adapter:
             config = model.peft_config["default"]
             config.base_model_name_or_path = base.get("hub_name", base["from"])
             config.revision, config.task_type = base.get("revision"), "CAUSAL_LM"
         elif "lora" in base:
             model = model.merge_and_unload()
-        model.to(_TYPES[options["dtype"] or "fp32"])
+        model.to(_TYPES[dtype or "fp32"])
         for name, weight in model.named_parameters():
             if not weight.isfinite().all():
                 problem = f"{name} has a value beyond the range of F16; export in bf16 or fp32"
                 raise Refusal("--dtype", problem)
-        if options["adapter"]:
+        if adapter:
             model.save_pretrained(folder, save_embedding_layers=False)
         else:
-            model.save_pretrained(folder, max_shard_size=options["max_shard_bytes"] or 2**62)
+            model.save_pretrained(folder, max_shard_size=max_shard_bytes or 2**62)
         # The daemon adds the original folder's own, with the tokenizer.
         for name in ("generation_config.json", "README.md"):
             (folder / name).unlink(missing_ok=True)

@@ -14,8 +14,9 @@ from muond._worker.batches import Part
 from muond._worker.blocks import Blocks, find_blocks
 from muond._worker.failures import Refusal
 from muond._worker.seeds import derive, seed_all
-from muond._worker.tensors import Buffers, Layout, Weight, differing, send_to
-from muond.parameters.modules import Spec, describe
+from muond._worker.tensors import Buffers, Weight, differing, send_to
+from muond.parameters import Description
+from muond.parameters.modules import describe
 from muond.tasks import Step, Task, running
 
 # A job with more shapes than this is better off without `model.compile`.
@@ -69,26 +70,13 @@ def _runs_python(loss: torch.Tensor) -> bool:
 
 
 class Runner:
-    def __init__(
-        self,
-        tasks: Mapping[str, Task],
-        job: dict[str, Any],
-        layouts: Mapping[torch.Tensor, Layout] | None = None,
-    ) -> None:
-        """`layouts` has the matrices that Muon sees in another way."""
+    def __init__(self, tasks: Mapping[str, Task], job: dict[str, Any]) -> None:
         self._tasks, self._job = tasks, job
         modules = {name: task.module for name, task in tasks.items()}
         is_one = len(set(modules.values())) == 1
         self.root = next(iter(modules.values())) if is_one else nn.ModuleDict(modules)
         self._prefixes = {name: "" if is_one else name + "." for name in tasks}
-        self.specs: list[Spec] = []
-        self.weights: list[Weight] = []
-        for number, spec in enumerate(self._describe()):
-            layout = (layouts or {}).get(spec.tensor, Layout())
-            rows = spec.blocks if layout == Layout() else layout.blocks(spec.shape)
-            shape = tuple(layout.for_muon(torch.empty(spec.shape, device="meta")).shape)
-            self.specs.append(replace(spec, shape=shape, blocks=rows))
-            self.weights.append(Weight(number, spec, layout))
+        self.weights = [Weight(n, *entry) for n, entry in enumerate(self._describe().items())]
         self.buffers = Buffers(self.root)
         self._first_step: int | None = None
         self._blocks = {name: find_blocks(task.module, task.blocks) for name, task in tasks.items()}
@@ -99,22 +87,25 @@ class Runner:
                 module.train()
         self._modes = {module: module.training for module in self.root.modules()}
 
-    def _describe(self) -> list[Spec]:
-        own = [(self._prefixes[name], task) for name, task in self._tasks.items()]
-        heads = [prefix + head for prefix, task in own for head in task.heads]
-        roles = {prefix + name: role for prefix, task in own for name, role in task.roles().items()}
-        # DeePMD-kit's rules know only names and shapes.
-        has_roles = self._job["training"].get("muon", {}).get("preset") != "deepmd"
+    def _describe(self) -> dict[torch.Tensor, Description]:
+        prefixed = [(self._prefixes[name], task) for name, task in self._tasks.items()]
         try:
-            specs = describe(self.root, heads, has_roles)
+            described = describe(
+                self.root, [p + head for p, task in prefixed for head in task.heads]
+            )
+            for _, task in prefixed:
+                for tensor, told in task.descriptions().items():
+                    names = described[tensor]
+                    described[tensor] = replace(told, name=names.name, aliases=names.aliases)
         except ValueError as error:
             raise Refusal("model.entry", str(error)) from None
-        if not specs:
+        if not described:
             raise Refusal("model.entry", "its module has no parameters")
-        return [
-            replace(s, role=roles.get(s.name, s.role)) if has_roles and s.role != "head" else s
-            for s in specs
-        ]
+        return described
+
+    def stages(self) -> list[list[int]]:
+        """The numbers of the weights that each part of a pass needs."""
+        return self.sharding.stages if self.sharding else [[*range(len(self.weights))]]
 
     def _shard(self) -> Blocks:
         blocks, *others = self._blocks.values()
@@ -125,8 +116,8 @@ class Runner:
 
     def bind(self, weights: Sequence[torch.Tensor], buffers: Sequence[torch.Tensor]) -> None:
         self._device = weights[0].device
-        for own, weight in zip(self.weights, weights, strict=True):
-            own.bind(weight)
+        for weight, tensor in zip(self.weights, weights, strict=True):
+            weight.bind(tensor)
         self.buffers.bind(buffers, self._device)
         if self._job["training"].get("deterministic", True):
             # With this, which the task's code may have set, cuDNN chooses kernels by timing them.
@@ -192,9 +183,10 @@ class Runner:
         """By the values, since a write through `.data` leaves no other trace."""
         now = [weight.sample() for weight in self.weights] if before else []
         if written := differing(now, before):
+            name = self.weights[written[0]].described.name
             raise Refusal(
                 "model.entry",
-                f"its loss wrote to the parameter {self.specs[written[0]].name}, which no other "
+                f"its loss wrote to the parameter {name}, which no other "
                 "rank would see; keep what the loss changes in a buffer",
             )
 

@@ -1,15 +1,14 @@
 """Ties a module's parameters and buffers to the worker's tensors."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
 from muond._worker.failures import Refusal
-from muond.parameters.modules import Spec, plain_name
+from muond.parameters import Description
+from muond.parameters.paths import plain_name
 
 _SAMPLES = 64
 
@@ -37,87 +36,49 @@ def differing(now: Sequence[torch.Tensor], before: Sequence[torch.Tensor]) -> li
     return [place for place, is_same in zip(flags, are_same, strict=True) if not is_same]
 
 
-@dataclass(frozen=True)
-class Layout:
-    """How a module stores matrices that Muon sees as [outputs, inputs], block by block."""
-
-    transposed: bool = False
-    # The outputs are groups, each of so many of the first block's, then of the second's, and so on.
-    parts: tuple[int, ...] = ()
-
-    def fits(self, shape: Sequence[int]) -> bool:
-        return all(self.parts) and self._outputs(shape) % (sum(self.parts) or 1) == 0
-
-    def blocks(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """The row counts in Muon's view, through a whole stack."""
-        groups = self._outputs(shape) // (sum(self.parts) or 1)
-        return tuple(groups * part for part in self.parts) * math.prod(shape[:-2])
-
-    def moves_elements(self, shape: Sequence[int]) -> bool:
-        return self.transposed or (bool(self.parts) and sum(self.parts) != self._outputs(shape))
-
-    def for_muon(self, x: torch.Tensor) -> torch.Tensor:
-        x = x.mT if self.transposed else x
-        if not self.parts or sum(self.parts) == x.shape[-2]:
-            return x
-        pieces = x.unflatten(-2, (-1, sum(self.parts))).split_with_sizes(self.parts, -2)
-        return torch.cat([piece.flatten(-3, -2) for piece in pieces], -2)
-
-    def for_module(self, x: torch.Tensor) -> torch.Tensor:
-        if self.parts and (groups := x.shape[-2] // sum(self.parts)) > 1:
-            blocks = x.split_with_sizes([groups * part for part in self.parts], -2)
-            x = torch.cat([own.unflatten(-2, (groups, -1)) for own in blocks], -2).flatten(-3, -2)
-        return x.mT if self.transposed else x
-
-    def _outputs(self, shape: Sequence[int]) -> int:
-        return shape[-1 if self.transposed else -2]
-
-
 class Weight:
-    """A parameter is the worker's own FP32 tensor, or where its type or layout differs, a copy."""
+    """A parameter is the worker's own FP32 tensor, or where its type differs, a copy."""
 
-    def __init__(self, number: int, spec: Spec, layout: Layout) -> None:
-        if not spec.tensor.is_floating_point() or spec.tensor.layout != torch.strided:
+    def __init__(self, number: int, parameter: torch.Tensor, described: Description) -> None:
+        if not parameter.is_floating_point() or parameter.layout != torch.strided:
             raise Refusal(
-                "model", f"{spec.name} is {spec.tensor.dtype}, and muond trains dense real numbers"
+                "model",
+                f"{described.name} is {parameter.dtype}, and muond trains dense real numbers",
             )
-        self._number, self.parameter, self.layout = number, spec.tensor, layout
-        self._is_copy = (
-            layout.moves_elements(spec.tensor.shape) or spec.tensor.dtype != torch.float32
-        )
-        self._shape = spec.tensor.shape
+        self._number, self.parameter, self.described = number, parameter, described
+        self._is_copy = parameter.dtype != torch.float32
         self._flat: torch.Tensor | None = None
         # Whether the next gradient is sure to be the pass's last.
         self.comes_once = False
 
     def initial_values(self, first: int, count: int) -> torch.Tensor:
         if self._flat is None:
-            self._flat = self.layout.for_muon(self.parameter.detach()).reshape(-1)
+            self._flat = self.parameter.detach().reshape(-1)
         return self._flat[first : first + count].to("cpu", torch.float32)
 
     def drop_initial_values(self) -> None:
         self._flat, self.parameter.data = None, self.parameter.new_empty(0)
 
     def bind(self, weight: torch.Tensor) -> None:
-        self._own = self._weight = weight.data
+        self._shown = self._weight = weight.data
         if self._is_copy:
-            self._own = weight.new_empty(self._shape, dtype=self.parameter.dtype)
-        self.parameter.grad, self.parameter.data = None, self._own
+            self._shown = weight.new_empty(weight.shape, dtype=self.parameter.dtype)
+        self.parameter.grad, self.parameter.data = None, self._shown
         if self.parameter.requires_grad_(weight.requires_grad).requires_grad:
             self.parameter.register_post_accumulate_grad_hook(self._hand_over)
 
     def show(self) -> None:
         """The worker must be holding the weight."""
         if self._is_copy:
-            self._own.untyped_storage().resize_(self._own.nbytes)
-            self._own.data.copy_(self.layout.for_module(self._weight))
-        self.parameter.data = self._own
+            self._shown.untyped_storage().resize_(self._shown.nbytes)
+            self._shown.data.copy_(self._weight)
+        self.parameter.data = self._shown
 
     def hide(self) -> None:
         """Code that reads it now meets an empty tensor, and not memory that has been freed."""
-        self.parameter.data = self._own.new_empty(0)
+        self.parameter.data = self._shown.new_empty(0)
         if self._is_copy:
-            self._own.untyped_storage().resize_(0)
+            self._shown.untyped_storage().resize_(0)
 
     def sample(self) -> torch.Tensor:
         """A few of the values that the module now sees."""
@@ -127,9 +88,7 @@ class Weight:
     def _hand_over(self, parameter: torch.Tensor) -> None:
         gradient, parameter.grad = parameter.grad, None
         if gradient is not None:
-            torch.ops.muond_rank.add_gradient(
-                self._number, self.layout.for_muon(gradient.to_dense())
-            )
+            torch.ops.muond_rank.add_gradient(self._number, gradient.to_dense())
         if self.comes_once:
             torch.ops.muond_rank.finish_gradient(self._number)
 

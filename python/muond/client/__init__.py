@@ -13,7 +13,6 @@ from typing import Any
 from muond.client import _requests as requests
 from muond.client._connection import Connection, Deadline
 from muond.client._requests import Job, Settings
-from muond.client.tables import in_order, state
 from muond.errors import MuondError
 from muond.v1 import coordinator_pb2 as messages
 from muond.v1.coordinator_pb2 import Sweep
@@ -156,13 +155,15 @@ class Client:
             page_size=1000,
             state=state and state.lower(),
             labels={name: str(value) for name, value in (labels or {}).items()},
+            sort=sort,
+            reverse=reverse,
         )
         runs: builtins.list[Run] = []
         while True:
             page = self._call("ListRuns", request)
             runs += page.runs
             if not page.next_page_token:
-                return in_order(runs, sort, reverse)
+                return runs
             request.page_token = page.next_page_token
 
     def pause(self, run: Run | str, timeout: float | None = None) -> Run:
@@ -176,22 +177,17 @@ class Client:
 
     def pause_all(self, runs: Runs, timeout: float | None = None) -> builtins.list[Run]:
         """Those of `runs` that are live. None starts in the slots that another leaves."""
-        asked = [self._run("PauseRun", _about(run)) for run in self._found(runs, Run.pausing)]
+        asked = self._for_all("PauseRuns", runs)
         deadline = Deadline(timeout)
         return [self.wait(run, deadline.left()) for run in asked]
 
     def cancel_all(self, runs: Runs) -> builtins.list[Run]:
         """Those of `runs` that have not ended."""
-        return [self.cancel(run) for run in self._found(runs, Run.paused)]
+        return self._for_all("CancelRuns", runs)
 
     def delete_all(self, runs: Runs) -> builtins.list[Run]:
         """Deletes none if one is live."""
-        found = self._found(runs, Run.cancelled)
-        for run in found:
-            if run.state < Run.paused:
-                problem = f"run {run.id} is {state(run)}, so none was deleted; cancel it first"
-                raise MuondError("FAILED_PRECONDITION", problem)
-        return [self.delete(run) for run in found]
+        return self._for_all("DeleteRuns", runs)
 
     def watch(self, run: Run | str, timeout: float | None = None) -> Iterator[Run]:
         """The run as it changes, until it ends or pauses."""
@@ -299,27 +295,33 @@ class Client:
 
     def run_here(self, job: Job, set: Settings | None = None) -> bool:
         """As `muonctl run`, which prints to this process's output. Returns whether it succeeded."""
-        words = ["run", *(f"--set={own}" for own in requests.overrides(set).set), "--"]
+        words = [
+            "run",
+            *(f"--set={assignment}" for assignment in requests.overrides(set).set),
+            "--",
+        ]
         path, text = ("-", requests.as_json(job)) if isinstance(job, Mapping) else (job, None)
         done = self._connection.muonctl([*words, os.fspath(path)], Deadline(None), text, shows=True)
         return done.returncode == 0
 
-    def _found(self, runs: Runs, last: int) -> builtins.list[Run]:
-        """Those up to the state `last`, waiting ones first. A slip in one name raises."""
+    def _for_all(self, method: str, runs: Runs) -> builtins.list[Run]:
+        request = messages.RunsRequest(skips_settled=True)
         if isinstance(runs, Sweep):
-            runs = self.list(labels={"sweep": runs.id})
-        elif isinstance(runs, Run | str):
-            runs = [runs]
-        found = {own.id: own for own in map(self.get, runs)}
-        return in_order([run for run in found.values() if run.state <= last], "state")
+            request.labels["sweep"] = runs.id
+        else:
+            request.runs.extend(map(_id, [runs] if isinstance(runs, Run | str) else runs))
+        response = self._call(method, request)
+        if response.refusals:
+            raise MuondError("FAILED_PRECONDITION", "; ".join(response.refusals))
+        return [*response.runs]
 
     def _best_step(self, run: Run | str) -> int:
-        scored = [own for own in self.get(run).checkpoints if own.HasField("val_loss")]
+        scored = [saved for saved in self.get(run).checkpoints if saved.HasField("val_loss")]
         if not scored:
             raise MuondError(
                 "FAILED_PRECONDITION", f"no checkpoint of run {_id(run)} has a validation loss"
             )
-        return int(min(scored, key=lambda own: own.val_loss).step)
+        return int(min(scored, key=lambda saved: saved.val_loss).step)
 
     def _deadline(self) -> Deadline:
         return Deadline(self._timeout)

@@ -109,7 +109,7 @@ class Connection:
                 "client; the wheel from `./dev wheel` has the programs too",
             )
         given = {"ADDRESS": self._address, "TOKEN": self._token, "TLS_CA": self._tls_ca}
-        variables = {f"MUOND_{name}": os.fspath(own) for name, own in given.items() if own}
+        variables = {f"MUOND_{name}": os.fspath(value) for name, value in given.items() if value}
         try:
             return subprocess.run(
                 [program, *words], input=text, capture_output=not shows, encoding="utf-8",

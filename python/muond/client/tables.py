@@ -5,10 +5,6 @@ from collections.abc import Iterable
 from datetime import timezone
 from typing import Any
 
-_SORT_KEYS = (
-    "name", "state", "step", "loss", "val_loss", "peak_lr_muon", "peak_lr_adamw", "created_at"
-)  # fmt: skip
-
 
 def _value(field: Any, value: Any) -> Any:
     if field.enum_type:
@@ -20,7 +16,7 @@ def _value(field: Any, value: Any) -> Any:
     if field.message_type.name == "Value":
         kind = value.WhichOneof("kind")
         if kind == "list_value":
-            return [_value(field, own) for own in value.list_value.values]
+            return [_value(field, item) for item in value.list_value.values]
         return getattr(value, kind) if kind else None
     return as_dict(value)
 
@@ -36,29 +32,13 @@ def as_dict(message: Any) -> dict[str, Any]:
         elif isinstance(value, str | bytes | int | float):
             fields[field.name] = _value(field, value)
         else:
-            fields[field.name] = [_value(field, own) for own in value]
+            fields[field.name] = [_value(field, item) for item in value]
     return fields
 
 
 def state(run: Any) -> str:
     """Such as "succeeded"."""
     return run.state if isinstance(run.state, str) else str(run.State.Name(run.state))
-
-
-def in_order(runs: list[Any], key: str | None, reverse: bool = False) -> list[Any]:
-    """As `muonctl list --sort` has them."""
-    if key is None:
-        return runs[::-1] if reverse else runs
-    if key not in _SORT_KEYS:
-        raise ValueError(f"sort takes one of {', '.join(_SORT_KEYS)}, not {key!r}")
-
-    def lacks(run: Any) -> bool:
-        return run.DESCRIPTOR.fields_by_name[key].has_presence and not run.HasField(key)
-
-    def value(run: Any) -> Any:
-        return run.created_at.ToNanoseconds() if key == "created_at" else getattr(run, key)
-
-    return sorted(sorted(runs, key=value, reverse=reverse), key=lacks)
 
 
 def _row(message: Any) -> dict[str, Any]:
@@ -78,7 +58,7 @@ def table(messages: Iterable[Any]) -> dict[str, list[Any]]:
     rows = [_row(message) for message in messages]
     for row in rows:
         row |= row.pop("scalars", {})
-        for key, _, text in (own.partition("=") for own in row.get("settings", [])):
+        for key, _, text in (setting.partition("=") for setting in row.get("settings", [])):
             try:
                 row[key] = int(text) if text.isdigit() else float(text)
             except ValueError:

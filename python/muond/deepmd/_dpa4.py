@@ -58,8 +58,8 @@ def register(backend: str, as_module: Callable[[type], type]) -> None:
 
     if backend == "tf2":
         # Its `freeze` looks for variables only in the objects of DeePMD-kit's own modules.
-        for own in (GLUFittingNet, Networks, Fitting, Model):
-            own.__module__ = "deepmd.muond"
+        for kind in (GLUFittingNet, Networks, Fitting, Model):
+            kind.__module__ = "deepmd.muond"
     for name in _FITTING_TYPES:
         models.BaseFitting.register(name)(Fitting)
     for name in MODEL_TYPES + _FITTING_TYPES:

@@ -87,7 +87,9 @@ class _Optimizer:
             return optax.apply_updates(weights, changes), state
 
         self._update = jax.jit(update, donate_argnames="state")
-        transform = muond.optax.from_deepmd(block, 0.0)
+        # The preset's routes go by name, so the state needs no record of them, and one template
+        # fits the checkpoints of every release.
+        transform = muond.optax.from_deepmd(block, 0.0, routes_of="0.2")
         self.state = transform.init(_values(self.parameters))
         _log.info("muond's HybridMuon:\n%s", transform.explain(_values(self.parameters)))
 
@@ -122,8 +124,10 @@ class Trainer(DPTrainer):  # type: ignore[misc]
     def train_step(self, task: Any, step: int) -> Any:
         result = super().train_step(task, step)
         if self.hybrid_muon:
-            own = self.optimizers[task.key].latest.get_value()
-            self.hybrid_muon.step(self.hybrid_muon.of_task(task.key, own), self.learning_rate(step))
+            latest = self.optimizers[task.key].latest.get_value()
+            self.hybrid_muon.step(
+                self.hybrid_muon.of_task(task.key, latest), self.learning_rate(step)
+            )
         return result
 
     def _write_checkpoint(self, ckpt_path: Path, *, step: int) -> None:

@@ -5,6 +5,8 @@ point, so it imports no framework until a back end is used.
 """
 
 import importlib
+import json
+import re
 from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
@@ -15,44 +17,55 @@ from muond.deepmd._release import objection
 
 Command = Callable[[Namespace], None]
 
-
-def _refusing_hybrid_muon(command: Command, why: str) -> Command:
-    """Another release stays usable, but must not take HybridMuon and train with Adam."""
-
-    def checked(arguments: Namespace) -> None:
-        from deepmd.common import j_loader
-
-        is_training = arguments.command == "train"
-        block = j_loader(arguments.INPUT).get("optimizer", {}) if is_training else {}
-        if block.get("type") == "HybridMuon":
-            raise SystemExit(why)
-        command(arguments)
-
-    return checked
+_STARTS = ("restart", "init_model", "init_frz_model", "finetune")
 
 
-def extend(name: str, module: str) -> None:
-    """Registers a back end again, to import `module` before it trains or reads a model."""
+def _input_of(arguments: Namespace) -> dict[str, Any]:
+    from deepmd.common import j_loader
+
+    return dict(j_loader(arguments.INPUT)) if arguments.command == "train" else {}
+
+
+def _needs_muond(arguments: Namespace, given: dict[str, Any]) -> bool:
+    """DPA4 needs it, and so may any saved model, since muond may have made it."""
+    reads_a_model = not given or any(getattr(arguments, start, None) for start in _STARTS)
+    return reads_a_model or bool(re.search("dpa4|sezm", json.dumps(given.get("model")), re.I))
+
+
+def extend(name: str, module: str, is_always_needed: bool = False) -> None:
+    """Registers a back end again, to import `module` for a command that asks for it or needs it."""
     backends = Backend.get_backends()
     if (original := backends.get(name)) is None:
         return
 
+    def command_of(backend: Any) -> Command:
+        def command(arguments: Namespace) -> None:
+            given, why = _input_of(arguments), objection()
+            asks = given.get("optimizer", {}).get("type") == "HybridMuon"
+            if asks and why:
+                # Another release stays usable, but must not take HybridMuon and train with Adam.
+                raise SystemExit(why)
+            if not why and (asks or is_always_needed or _needs_muond(arguments, given)):
+                importlib.import_module(module)
+            original.entry_point_hook.fget(backend)(arguments)
+
+        return command
+
     def after_import(hook: str) -> property:
         def get(backend: Any) -> Any:
-            why = objection()
-            if not why:
+            if not objection():
                 importlib.import_module(module)
-            found = getattr(original, hook).fget(backend)
-            is_command = hook == "entry_point_hook"
-            return _refusing_hybrid_muon(found, why) if why and is_command else found
+            return getattr(original, hook).fget(backend)
 
         return property(get)
 
-    hooks = ("entry_point_hook", "serialize_hook", "deserialize_hook")
-    extended = type(original.__name__, (original,), {hook: after_import(hook) for hook in hooks})
+    hooks = {hook: after_import(hook) for hook in ("serialize_hook", "deserialize_hook")}
+    hooks["entry_point_hook"] = property(command_of)
+    extended = type(original.__name__, (original,), hooks)
     for alias in [alias for alias, backend in backends.items() if backend is original]:
         Backend.register(alias)(extended)
 
 
 extend("jax", "muond.deepmd._jax")
-extend("tf2", "muond.deepmd._tf2")
+# Upstream's TF2 checkpoints lack the data's statistics, with any model and optimizer.
+extend("tf2", "muond.deepmd._tf2", is_always_needed=True)

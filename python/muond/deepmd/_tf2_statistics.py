@@ -21,7 +21,9 @@ _ATTRIBUTES = (
 def _places(models: Mapping[str, Any]) -> Iterator[tuple[str, Any, str]]:
     """Each statistic's name, its module and its attribute."""
     for task, model in enumerate(models.values()):
-        modules = model._flatten(predicate=lambda own: isinstance(own, tf.Module), with_path=True)
+        modules = model._flatten(
+            predicate=lambda layer: isinstance(layer, tf.Module), with_path=True
+        )
         for path, module in modules:
             for attribute in _ATTRIBUTES:
                 if isinstance(vars(module).get(attribute), xp.Array):
@@ -32,7 +34,7 @@ def attach(models: Mapping[str, Any], container: Any) -> None:
     """`container` is the module that the checkpoint saves as `model`."""
     packed = io.BytesIO()
     places = _places(models)
-    np.savez(packed, **{name: getattr(own, key).unwrap().numpy() for name, own, key in places})
+    np.savez(packed, **{name: getattr(layer, key).unwrap().numpy() for name, layer, key in places})
     container.statistics = tf.Variable(packed.getvalue(), trainable=False)
 
 

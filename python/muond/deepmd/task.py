@@ -1,14 +1,14 @@
 """An input.json as a muond task. DeePMD-kit's own trainer prepares the model, loss and data."""
 
+import inspect
 import os
 import re
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -21,9 +21,20 @@ Sample = tuple[str, dict[str, Any]]
 
 def _choose_device(device: str) -> None:
     """DeePMD-kit reads its device from the environment, once, on import."""
-    wanted = {"DEVICE": "cpu"} if device == "cpu" else {"LOCAL_RANK": torch.cuda.current_device()}
-    with mock.patch.dict(os.environ, {key: str(value) for key, value in wanted.items()}):
-        import deepmd.pt.utils.env  # noqa: F401
+    if device == "cpu":
+        os.environ["DEVICE"] = "cpu"
+    else:
+        os.environ["LOCAL_RANK"] = str(torch.cuda.current_device())
+    import deepmd.pt.utils.env  # noqa: F401
+
+    os.environ.pop("LOCAL_RANK", None)  # With it, the trainer would start a process group.
+
+
+def _with_names(function: Any, **names: Any) -> Any:
+    """A copy of upstream's function that finds these under its module's names."""
+    return FunctionType(
+        function.__code__, function.__globals__ | names, argdefs=function.__defaults__
+    )
 
 
 def prepare(text: str, folder: str, device: str, options: Mapping[str, Any]) -> tuple[Any, Any]:
@@ -47,23 +58,19 @@ def prepare(text: str, folder: str, device: str, options: Mapping[str, Any]) -> 
         def run(self) -> None:
             pass
 
-    update = main.update_deepmd_input
-
     def without_a_dump(config: Any, **keywords: Any) -> Any:
-        return update(config, **keywords | {"dump": None})
+        return main.update_deepmd_input(config, **keywords | {"dump": None})
 
+    get_trainer = _with_names(main.get_trainer, training=SimpleNamespace(Trainer=Prepared))
+    train = _with_names(
+        inspect.unwrap(main.train), get_trainer=get_trainer, update_deepmd_input=without_a_dump
+    )
     os.chdir(folder)
     unset = dict.fromkeys(("init_model", "restart", "finetune", "init_frz_model"))
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        mock.patch.object(main.training, "Trainer", Prepared),
-        mock.patch.object(main, "update_deepmd_input", without_a_dump),
-        mock.patch.dict(os.environ),
-    ):
-        os.environ.pop("LOCAL_RANK", None)  # It would start a process group.
+    with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "input.json").write_text(text)
         files = {"input_file": f"{scratch}/input.json", "output": f"{scratch}/out.json"}
-        main.train(**unset | {"model_branch": ""} | files | dict(options))
+        train(**unset | {"model_branch": ""} | files | dict(options))
     return found[0]
 
 
@@ -73,10 +80,12 @@ def _draw(branch: str, loader: Any) -> Sample:
     Upstream's loaders keep a position. This is drawn under the micro-batch's seed instead.
     """
     number = int(loader.sampler.weights.cpu().multinomial(1))
-    own = loader.dataset.dataloaders[number]
+    system = loader.dataset.dataloaders[number]
     with torch.device("cpu"):
-        frames = torch.randperm(len(own.dataset))[: own.batch_size].tolist()
-        return branch, own.collate_fn([own.dataset[frame] for frame in frames]) | {"sid": number}
+        frames = torch.randperm(len(system.dataset))[: system.batch_size].tolist()
+        return branch, system.collate_fn([system.dataset[frame] for frame in frames]) | {
+            "sid": number
+        }
 
 
 @dataclass
@@ -103,14 +112,15 @@ def _prefix(branch: str) -> str:
 
 def _by_branch(trainer: Any, value: Any) -> dict[str, Any]:
     branches = value if trainer.multi_task else {"Default": value}
-    return {branch: own for branch, own in branches.items() if own is not None}
+    return {branch: part for branch, part in branches.items() if part is not None}
 
 
 def task_of(trainer: Any) -> muond.Task:
     train = _by_branch(trainer, trainer.training_dataloader)
     held = _by_branch(trainer, trainer.validation_dataloader)
     if not all(
-        isinstance(own, torch.utils.data.DataLoader) for own in [*train.values(), *held.values()]
+        isinstance(loader, torch.utils.data.DataLoader)
+        for loader in [*train.values(), *held.values()]
     ):
         raise NotImplementedError("under the daemon, systems are npy or HDF5, and not LMDB")
     chances = torch.tensor(trainer.model_prob if trainer.multi_task else [1.0], device="cpu")
@@ -129,13 +139,15 @@ def task_of(trainer: Any) -> muond.Task:
             )
             inputs, labels, _ = type(trainer).get_data(source, now.training, branch)
             if inputs:
-                _, own, more = wrapper(**inputs, cur_lr=now.lr_muon, label=labels, task_key=branch)
-                losses.append(own)
+                _, value, more = wrapper(
+                    **inputs, cur_lr=now.lr_muon, label=labels, task_key=branch
+                )
+                losses.append(value)
                 prefix = _prefix(branch) if trainer.multi_task else ""
                 muond.log(**{prefix + k: v for k, v in more.items() if "l2_" not in k and v == v})
         return sum(losses, torch.zeros(())), len(losses)
 
-    batches = sum(own.dataset.total_batch for own in train.values())
+    batches = sum(loader.dataset.total_batch for loader in train.values())
     data = _Draws(train, lambda _: list(train)[int(chances.multinomial(1))], batches)
     return muond.Task(trainer.wrapper, data, validation, loss=loss, collate=list)
 

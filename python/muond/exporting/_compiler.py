@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import inspect
 import json
@@ -28,8 +29,7 @@ from muond.parameters.modules import describe
 
 Inputs = Sequence[torch.Tensor] | Mapping[str, torch.Tensor]
 
-# Version 2 added losses that count their targets. A folder without one stays at 1.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _WAY_OUT = "`model.type: python` trains any module as it is"
 _BUFFERS = "buffers.safetensors"
 
@@ -44,16 +44,13 @@ _INDUCTOR_OPTIONS = {"cpp.threads": 1}
 
 def _describe_parameters(root: nn.Module, heads: Sequence[str]) -> list[dict[str, Any]]:
     try:
-        specs = describe(root, heads)
+        described = describe(root, heads)
     except ValueError as error:
         raise ExportError(str(error)) from None
-    for spec in specs:
-        if spec.tensor.dtype != torch.float32:
-            raise ExportError(
-                f"{spec.name} is {spec.tensor.dtype}; convert the module with .float()"
-            )
-    fields = ("name", "aliases", "shape", "role", "frozen")
-    return [{key: getattr(spec, key) for key in fields} for spec in specs]
+    for tensor, told in described.items():
+        if tensor.dtype != torch.float32:
+            raise ExportError(f"{told.name} is {tensor.dtype}; convert the module with .float()")
+    return [dataclasses.asdict(told) for told in described.values()]
 
 
 def _python_state(root: nn.Module) -> dict[str, Any]:
@@ -122,9 +119,9 @@ class _Task:
                 name: x.clone()
                 for name, x in zip(self.inputs, arguments[len(weights) :], strict=True)
             }
-            own = {name: weights[places[p]] for name, p in self.module.named_parameters()}
+            tensors = {name: weights[places[p]] for name, p in self.module.named_parameters()}
             buffers = {name: buffer.clone() for name, buffer in self.module.named_buffers()}
-            loss = torch.func.functional_call(self.module, own | buffers, kwargs=inputs)
+            loss = torch.func.functional_call(self.module, tensors | buffers, kwargs=inputs)
             self.counts = isinstance(loss, tuple) and len(loss) == 2
             loss, *count = (
                 (loss[0], torch.as_tensor(loss[1]).detach().float()) if self.counts else (loss,)
@@ -237,7 +234,7 @@ def _write_tasks(root: nn.Module, tasks: Mapping[str, _Task], folder: Path) -> d
             "training": str(training.relative_to(folder)),
             "validation": str(validation.relative_to(folder)),
         }
-    every_graph = [graph for own in graphs.values() for graph in own]
+    every_graph = [graph for traced in graphs.values() for graph in traced]
     _write_buffers(root, every_graph, folder / _BUFFERS)
     code = "".join(graph.code for graph in every_graph)
     digest = hashlib.sha256(code.encode()).hexdigest()
@@ -290,7 +287,7 @@ def write_folder(
         }
         save_file(weights, staging / "weights.safetensors")
         about = {
-            "format_version": FORMAT_VERSION if any(t.counts for t in tasks.values()) else 1,
+            "format_version": FORMAT_VERSION,
             "torch": torch.__version__.split("+")[0],
             "device": parameters[0].device.type,
             "cpu_capability": torch.backends.cpu.get_cpu_capability(),

@@ -1,4 +1,4 @@
-"""The optimizer in plain Python, shared by `muond.optax` and `muond.keras`.
+"""Keys, presets, routes and the update in plain Python, for the three Python optimizers.
 
-It imports no framework, and mirrors core/optim: tests/python/optim holds the two to each other.
+It imports no framework. tests/python/optim holds it to the daemon and to core/optim.
 """

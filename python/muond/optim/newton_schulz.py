@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from muond.optim.arrays import Array, Arrays
-from muond.optim.settings import Muon
+from muond.optim.settings import Settings
 
 # (a, b, c) of one step: each singular value x becomes a x + b x^3 + c x^5.
 Triple = tuple[float, ...]
@@ -57,28 +57,29 @@ class Method:
     work: str = "float32"
 
 
-def _function(muon: Muon, gram_schedule: bool) -> Method:
+def _function(settings: Settings, gram_schedule: bool) -> Method:
     """What is computed, as opposed to how."""
+    muon, conventions = settings.muon, settings.conventions
     given = muon.ns_coefficients
-    if gram_schedule or (given == "polar_express" and muon.preset == "deepmd"):
+    if gram_schedule or (given == "polar_express" and conventions.polar_express_is_gram_schedule):
         return Method(_POLAR_105, muon.eps, add_eps=True)
     if given == "polar_express":
         return Method(_NAMED[given], muon.eps, add_eps=True, norm_factor=1.02)
     steps: Any = _JORDAN if given == "jordan" else _NAMED.get(given, given)
     if not isinstance(steps[0], tuple):
         steps = (steps,) * muon.ns_steps
-    return Method(steps, muon.eps, add_eps=muon.preset == "dion")
+    return Method(steps, muon.eps, add_eps=conventions.adds_eps)
 
 
-def choose_method(muon: Muon, rows: int, cols: int) -> Method:
+def choose_method(settings: Settings, rows: int, cols: int) -> Method:
     """A fixed rule of settings and shape, the same on every device."""
-    gram_schedule = muon.enable_gram and (rows != cols or muon.preset == "dion")
-    method = _function(muon, gram_schedule)
-    precision = muon.ns_precision
+    conventions, precision = settings.conventions, settings.muon.ns_precision
+    gram_schedule = settings.muon.enable_gram and (rows != cols or conventions.gram_takes_squares)
+    method = _function(settings, gram_schedule)
     if precision == "reference" and gram_schedule:
-        rounded = "bfloat16" if muon.preset == "dion" else "float32"
+        rounded = "bfloat16" if conventions.reference_rounds_gram_input else "float32"
         return replace(method, gram=rows != cols, input=rounded, work="float16")
-    if precision == "bf16" or (precision == "reference" and muon.preset != "burn"):
+    if precision == "bf16" or (precision == "reference" and not conventions.reference_is_fp32):
         return replace(method, input="bfloat16", work="bfloat16")
     # With k the ratio of the sides, Gram takes 8 k + 28 units of work against 20 k + 10.
     gram = method.steps in _STABLE and 2 * max(rows, cols) > 3 * min(rows, cols)

@@ -5,11 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from muond.optim import variants
 from muond.optim.arrays import Array, Arrays
-from muond.optim.matrices import Batching
+from muond.optim.batching import Batching, kinds_of
 from muond.optim.newton_schulz import choose_method, orthogonalize
-from muond.optim.routing import Parameter, Shape
+from muond.optim.routes import Parameter
 from muond.optim.settings import Settings
+from muond.optim.variants.variant import Batch
+from muond.parameters import Numbers
 
 # The spacing of each 16-bit type: relative to a value, and the least.
 _SPACING = {"bfloat16": (2.0**-7, 2.0**-126), "float16": (2.0**-10, 2.0**-24)}
@@ -18,7 +21,7 @@ _SPACING = {"bfloat16": (2.0**-7, 2.0**-126), "float16": (2.0**-10, 2.0**-24)}
 class Slot(NamedTuple):
     """One array of a parameter's state."""
 
-    shape: Shape
+    shape: Numbers
     dtype: str = "float32"
     start: float = 0.0
 
@@ -35,8 +38,9 @@ def slots_of(settings: Settings, parameter: Parameter, dtype: str) -> dict[str, 
     slots = {"momentum": like}
     if parameter.to != "muon":
         slots["variance"] = like
-    elif settings.muon.magma:
-        slots["magma_scores"] = Slot((len(parameter.matrix_rows),), start=0.5)
+    for variant in variants.chosen_by(settings.muon) if parameter.to == "muon" else ():
+        count = sum(length * variant.width(kind) for kind, length in kinds_of(parameter))
+        slots[variant.state] = Slot((count,), start=variant.start)
     if dtype in _SPACING:
         slots["master"] = like
     return slots
@@ -72,9 +76,10 @@ class Step:
         self, arrays: Arrays, settings: Settings, counts: Array, lr_muon: Array, lr_adamw: Array
     ) -> None:
         self._arrays, self._muon, self._adamw = arrays, settings.muon, settings.adamw
+        self._settings, self._conventions = settings, settings.conventions
         self._counts, self._lr_muon = counts, lr_muon
-        divisor = settings.muon.lr_adjust
-        self._lr_adamw = lr_adamw / divisor if divisor > 0 else lr_adamw
+        divisor = settings.adamw_divisor
+        self._lr_adamw = lr_adamw if divisor == 1 else lr_adamw / divisor
 
     def run(self, works: Sequence[Work]) -> tuple[Mapping[int, Array], Array]:
         """Returns what to add to each weight, by index and in its state's type, and the counts."""
@@ -83,66 +88,67 @@ class Step:
             work.gradient = cast(work.gradient, _state_type(work.dtype))
         changes = self._muon_changes([work for work in works if work.parameter.to == "muon"])
         for dtype in ("float32", "float64"):
-            own = [w for w in works if w.parameter.to != "muon" and _state_type(w.dtype) == dtype]
-            changes |= self._adam_changes(own, dtype)
+            alike = [w for w in works if w.parameter.to != "muon" and _state_type(w.dtype) == dtype]
+            changes |= self._adam_changes(alike, dtype)
         took_part = [int(index in changes) for index in range(self._counts.shape[0])]
         return changes, self._counts + np.array(took_part, dtype="int32")
 
     def _muon_changes(self, works: Sequence[Work]) -> dict[int, Array]:
-        muon, cast = self._muon, self._arrays.cast
-        directions = []
-        for work in works:
-            momentum = self._momentum(work)
-            own = work.gradient * (1 - momentum if muon.preset in ("torch", "deepmd") else 1.0)
-            taken = own
-            if muon.dampening:
-                is_first = self._counts[work.index] == 0
-                taken = self._arrays.np.where(is_first, own, own * (1 - muon.dampening))
-            kept = work.state["momentum"] = work.state["momentum"] * momentum + taken
-            directions.append(cast(own + kept * momentum if muon.nesterov else kept, "float32"))
-
+        np, cast = self._arrays.np, self._arrays.cast
         batching = Batching(self._arrays, [work.parameter for work in works])
-        if muon.magma:
+        directions = batching.stack([self._direction(work) for work in works])
+        batches = {kind: Batch(np, kind) for kind in directions}
+        chosen = variants.chosen_by(self._muon)
+        if any(variant.reads_gradients for variant in chosen):
             gradients = batching.stack([cast(work.gradient, "float32") for work in works])
             momenta = batching.stack([cast(work.state["momentum"], "float32") for work in works])
-            old = batching.stack_numbers([work.state["magma_scores"] for work in works])
-            scores = {k: self._magma_scores(old[k], gradients[k], momenta[k]) for k in old}
-            for work, own in zip(works, batching.unstack_numbers(scores), strict=True):
-                work.state["magma_scores"] = own
+            batches = {kind: Batch(np, kind, gradients[kind], momenta[kind]) for kind in batches}
+        states = {
+            variant: dict(
+                batching.stack_numbers([work.state[variant.state] for work in works], variant.width)
+            )
+            for variant in chosen
+        }
 
         updates = {}
-        for kind, direction in batching.stack(directions).items():
-            size = cast(self._lr_muon, "float32") * -muon.scale(kind.rows, kind.cols)
-            if muon.magma:
-                size = self._arrays.np.reshape(size * (scores[kind] * 0.9 + 0.1), (-1, 1, 1))
-            method = choose_method(muon, kind.rows, kind.cols)
-            updates[kind] = orthogonalize(self._arrays, method, direction) * size
+        for kind, batch in batches.items():
+            for variant, state in states.items():
+                state[kind] = variant.before_newton_schulz(batch, state[kind])
+            method = choose_method(self._settings, kind.rows, kind.cols)
+            batch.update = orthogonalize(self._arrays, method, directions[kind])
+            for variant, state in states.items():
+                state[kind] = variant.after_newton_schulz(batch, state[kind])
+            sides = (kind.cols, kind.rows) if kind.scales_as_transposed else (kind.rows, kind.cols)
+            size = cast(self._lr_muon, "float32") * -self._settings.scale(*sides)
+            if batch.step_factors is not None:
+                size = np.reshape(size * batch.step_factors, (-1, 1, 1))
+            updates[kind] = batch.update * size
 
+        for variant, state in states.items():
+            for work, numbers in zip(works, batching.unstack_numbers(state), strict=True):
+                work.state[variant.state] = numbers
         return {
-            work.index: self._change(
-                work, cast(update, _state_type(work.dtype)), self._lr_muon, muon.weight_decay
-            )
+            work.index: self._change(work, cast(update, _state_type(work.dtype)), self._lr_muon)
             for work, update in zip(works, batching.unstack(updates), strict=True)
         }
 
+    def _direction(self, work: Work) -> Array:
+        """Updates the momentum, and returns what Newton-Schulz takes."""
+        momentum, muon = self._momentum(work), self._muon
+        fresh = work.gradient * (1 - momentum if self._conventions.averages_momentum else 1.0)
+        taken = fresh
+        if muon.dampening:
+            is_first = self._counts[work.index] == 0
+            taken = self._arrays.np.where(is_first, fresh, fresh * (1 - muon.dampening))
+        kept = work.state["momentum"] = work.state["momentum"] * momentum + taken
+        return self._arrays.cast(fresh + kept * momentum if muon.nesterov else kept, "float32")
+
     def _momentum(self, work: Work) -> Array:
-        if self._muon.momentum_warmup is None:
+        if (warmup := self._muon.momentum_warmup) is None:
             return self._muon.momentum
-        first, steps = self._muon.momentum_warmup
-        done = self._arrays.cast(self._counts[work.index], _state_type(work.dtype)) / steps
+        first = getattr(warmup, "from")
+        done = self._arrays.cast(self._counts[work.index], _state_type(work.dtype)) / warmup.steps
         return first + self._arrays.np.minimum(done, 1.0) * (self._muon.momentum - first)
-
-    def _magma_scores(self, scores: Array, gradients: Array, momenta: Array) -> Array:
-        np = self._arrays.np
-
-        def dot(left: Array, right: Array) -> Array:
-            return np.sum(left * right, axis=(1, 2))
-
-        lengths = np.sqrt(dot(momenta, momenta)) * np.sqrt(dot(gradients, gradients))
-        cosine = np.clip(dot(momenta, gradients) / np.maximum(lengths, 1e-12), -1.0, 1.0)
-        # sigmoid(cosine / 2), stretched so that it spans 0 to 1.
-        agreement = np.tanh(cosine / 4) * (0.5 / math.tanh(0.25)) + 0.5
-        return scores * 0.9 + agreement * 0.1
 
     def _adam_changes(self, works: Sequence[Work], dtype: str) -> dict[int, Array]:
         if not works:
@@ -164,17 +170,16 @@ class Step:
             state["variance"] = state["variance"] * beta2 + gradient * (1 - beta2) * gradient
             spread = np.sqrt(state["variance"]) + floors[work.index]
             update = state["momentum"] / spread * sizes[work.index]
-            decay = adamw.weight_decay if work.parameter.to == "adamw" else 0.0
-            changes[work.index] = self._change(work, update, self._lr_adamw, decay)
+            changes[work.index] = self._change(work, update, self._lr_adamw)
         return changes
 
-    def _change(self, work: Work, update: Array, lr: Array, decay: float) -> Array:
+    def _change(self, work: Work, update: Array, lr: Array) -> Array:
         """Scales and decays an update, and takes a 16-bit weight's change through its master.
 
-        `lr` and `decay` are the group's.
+        `lr` is the group's.
         """
-        scale, own_decay = work.parameter.lr_scale, work.parameter.weight_decay
-        decay = scale * (decay if own_decay is None else own_decay)
+        scale = work.parameter.lr_scale
+        decay = scale * work.parameter.decay(self._settings)
         update = update if scale == 1 else update * scale
         np, cast, dtype = self._arrays.np, self._arrays.cast, _state_type(work.dtype)
         weight = stored = cast(work.weight, dtype)
@@ -194,7 +199,6 @@ class Step:
         return work.state["master"] - stored
 
     def _shrinks(self, work: Work, weight: Array, update: Array) -> Array:
-        if self._muon.preset == "burn" and work.parameter.to != "muon":
-            # Burn compares signs, and counts zero as positive.
+        if self._conventions.cautious_compares_signs and work.parameter.to != "muon":
             return (weight >= 0) == (work.state["momentum"] >= 0)
         return weight * update <= 0

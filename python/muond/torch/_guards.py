@@ -34,7 +34,7 @@ def check_reduced(layout: Layout, gradients: Sequence[torch.Tensor | None]) -> b
             some = local(gradient).flatten()[:: gradient.numel() // _SAMPLES + 1]
             row[: len(some)] = some
     first, *others = layout.from_all_ranks(sample.cpu())
-    if not all(own.isfinite().all() for own in (first, *others)):
+    if not all(values.isfinite().all() for values in (first, *others)):
         return False
     for rank, theirs in enumerate(others, 1):
         if (theirs - first).norm() > _MOST_DIFFERENCE * first.norm():

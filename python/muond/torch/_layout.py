@@ -70,8 +70,8 @@ class Layout:
         group: distributed.ProcessGroup | None,
         collective: bool,
     ) -> None:
-        for own, tensor in zip(trained, tensors, strict=True):
-            _check(own, tensor, trained[0], tensors[0])
+        for parameter, tensor in zip(trained, tensors, strict=True):
+            _check(parameter, tensor, trained[0], tensors[0])
         _check_fsdp1(model, dict(zip(tensors, trained, strict=True)))
         self.signature = signature(tensors)
         self.device = tensors[0].device
@@ -85,8 +85,8 @@ class Layout:
         counts = [local(tensor).numel() for tensor in tensors]
         held = self._agree(trained, tensors, counts) if collective else None
         self.places = [
-            self._place(own, tensor, [theirs[index] for theirs in held] if held else None)
-            for index, (own, tensor) in enumerate(zip(trained, tensors, strict=True))
+            self._place(parameter, tensor, [theirs[index] for theirs in held] if held else None)
+            for index, (parameter, tensor) in enumerate(zip(trained, tensors, strict=True))
         ]
 
     @property
@@ -96,18 +96,21 @@ class Layout:
     def has(self, form: Form) -> bool:
         return any(place.form is form for place in self.places)
 
-    def from_all_ranks(self, own: Any) -> list[Any]:
+    def from_all_ranks(self, value: Any) -> list[Any]:
         """Collective."""
-        found = [own] * self.ranks
+        found = [value] * self.ranks
         if self.group is not None:
             with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
-                distributed.all_gather_object(found, own, group=self.group)
+                distributed.all_gather_object(found, value, group=self.group)
         return found
 
     def _agree(
         self, trained: Sequence[Trained], tensors: Sequence[torch.Tensor], counts: list[int]
     ) -> list[list[int]]:
-        about = {own.name: (own.digest, t.dtype) for own, t in zip(trained, tensors, strict=True)}
+        about = {
+            parameter.name: (parameter.saved_route, t.dtype)
+            for parameter, t in zip(trained, tensors, strict=True)
+        }
         everyone = self.from_all_ranks((about, counts))
         first = everyone[0][0]
         for rank, (theirs, _) in enumerate(everyone):
@@ -120,24 +123,24 @@ class Layout:
                 )
         return [theirs for _, theirs in everyone]
 
-    def _place(self, own: Trained, tensor: torch.Tensor, held: list[int] | None) -> Place:
-        total = math.prod(own.route.shape)
+    def _place(self, parameter: Trained, tensor: torch.Tensor, held: list[int] | None) -> Place:
+        total = math.prod(parameter.route.shape)
         if _is_flat(tensor):
-            return Place(Form.FLAT, (total,), self._flat_ranges(own, tensor, held))
+            return Place(Form.FLAT, (total,), self._flat_ranges(parameter, tensor, held))
         if not isinstance(tensor, DTensor):
             return Place(Form.SHARE if self.group else Form.WHOLE, (total,))
 
         members = distributed.get_process_group_ranks(self.group) if self.group else None
-        boxes = [_box(own.name, tensor, rank) for rank in members or [distributed.get_rank()]]
+        boxes = [_box(parameter.name, tensor, rank) for rank in members or [distributed.get_rank()]]
         counts = [math.prod(sizes) for _, sizes in boxes]
         if sum(math.prod(sizes) for _, sizes in set(boxes)) != total:
-            raise ValueError(f"{own.name} is sharded over ranks that are not in `group`")
-        shape = own.route.shape or (1,)
+            raise ValueError(f"{parameter.name} is sharded over ranks that are not in `group`")
+        shape = parameter.route.shape or (1,)
         is_by_rows = all(sizes[1:] == shape[1:] for _, sizes in boxes)
         is_partition = is_by_rows and sum(counts) == total
         if held is not None and held != counts:
             if not is_partition or sum(held) != total or boxes != sorted(boxes):
-                raise ValueError(f"the shards of {own.name} are not those of its placements")
+                raise ValueError(f"the shards of {parameter.name} are not those of its placements")
             # PyTorch would misplace state that is cut unlike torch.chunk, so it is no DTensor.
             return Place(Form.SHARE, (total,), _ranges(held))
         if not is_by_rows:
@@ -147,17 +150,18 @@ class Layout:
         return Place(Form.DTENSOR if is_partition else Form.SHARE, (total,), ranges)
 
     def _flat_ranges(
-        self, own: Trained, tensor: torch.Tensor, held: list[int] | None
+        self, parameter: Trained, tensor: torch.Tensor, held: list[int] | None
     ) -> tuple[Box, ...]:
-        total = math.prod(own.route.shape)
+        total = math.prod(parameter.route.shape)
         if held is None:
             held = [0] * self.ranks
             held[self.rank - 1] = total - tensor.numel()
             held[self.rank] = tensor.numel()
         if sum(held) != total:
             raise ValueError(
-                f"FSDP1's ranks hold {sum(held)} elements of {own.name}, which has {total}; give "
-                "the outermost FSDP module, or as `group=` the ranks that it shards over"
+                f"FSDP1's ranks hold {sum(held)} elements of {parameter.name}, which has "
+                f"{total}; give the outermost FSDP module, or as `group=` the ranks that it "
+                "shards over"
             )
         return _ranges(held)
 
@@ -171,8 +175,10 @@ def _is_flat(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "_fsdp_flattened")
 
 
-def _check(own: Trained, tensor: torch.Tensor, first: Trained, first_tensor: torch.Tensor) -> None:
-    name, kind = own.name, type(local(tensor))
+def _check(
+    parameter: Trained, tensor: torch.Tensor, first: Trained, first_tensor: torch.Tensor
+) -> None:
+    name, kind = parameter.name, type(local(tensor))
     if tensor.dtype not in _TYPES:
         raise ValueError(
             f"{name} is {tensor.dtype}, and muond's FP32 update would round it; convert the model "
@@ -193,9 +199,11 @@ def _check(own: Trained, tensor: torch.Tensor, first: Trained, first_tensor: tor
             f"{name} is on a GPU, and this muond was built without CUDA; with an nvcc on PATH of "
             f"PyTorch's major version of CUDA, {REBUILD} builds it"
         )
-    if not _is_flat(tensor) and tuple(tensor.shape) != own.route.shape:
-        raise ValueError(f"{name} had the shape {own.route.shape}, and now has {tensor.shape}")
-    if _is_flat(tensor) and not own.was_contiguous:
+    if not _is_flat(tensor) and tuple(tensor.shape) != parameter.route.shape:
+        raise ValueError(
+            f"{name} had the shape {parameter.route.shape}, and now has {tensor.shape}"
+        )
+    if _is_flat(tensor) and not parameter.was_contiguous:
         raise ValueError(f"{name} is not contiguous, so FSDP1 has flattened it in another order")
 
 
@@ -263,8 +271,8 @@ def _box(name: str, tensor: DTensor, rank: int) -> Box:
     sizes = list(tensor.shape) or [1]
     offsets = [0] * len(sizes)
     # FSDP2 over tensor parallelism cuts the rows that are already cut, and marks that as strided.
-    plain = [dim for dim, own in enumerate(placements) if type(own) is Shard]
-    strided = [dim for dim, own in enumerate(placements) if hasattr(own, "split_factor")]
+    plain = [dim for dim, cut in enumerate(placements) if type(cut) is Shard]
+    strided = [dim for dim, cut in enumerate(placements) if hasattr(cut, "split_factor")]
     cuts = [1] * len(sizes)
     is_known = len(plain) + len(strided) + placements.count(Replicate()) == len(placements)
     for mesh_dim in plain + strided[::-1]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -10,12 +11,17 @@ import torch
 from torch import distributed, nn
 from torch.distributed.tensor import DTensor
 
-from muond.parameters.modules import Model, describe, named_tensors
+from muond.optim import routes as router
+from muond.optim.matrices import FullRoute
+from muond.optim.settings import Block, check_group, read_key, resolve
+from muond.parameters import release_0_2
+from muond.parameters.modules import describe
+from muond.parameters.paths import Model, named_tensors
 from muond.torch import _guards
 from muond.torch._layout import Form, Layout, local, signature
-from muond.torch._native import Session
-from muond.torch._reports import Monitor, Route, Step, table
-from muond.torch._routing import Keys, Routing, Trained
+from muond.torch._native import Session, ops
+from muond.torch._reports import Monitor, Route, Step
+from muond.torch._routing import Routing, Trained, is_of_release_0_2, text_of
 from muond.torch._share import FlatRanges, Label, Pickled
 from muond.torch._state import (
     Entry,
@@ -24,6 +30,7 @@ from muond.torch._state import (
     entry_from_torch,
     entry_in,
     matching_groups,
+    saved_routes,
 )
 
 _TUNED = ("lr", "momentum", "weight_decay")
@@ -47,11 +54,12 @@ class HybridMuon(torch.optim.Optimizer):
 
     Args:
         model: A module, whose layers give the roles, or (name, tensor) pairs, which have none.
-        muon, adamw, routes, max_grad_norm: The keys of a job's `training`.
+        muon, adamw, routes, max_grad_norm, kernels: The keys of a job's `training`.
         group: The ranks that share the work. Default: those over which the weights are sharded,
             or else all.
         heads: Globs over parameters or modules that are output heads, and so take AdamW.
         stats_every: `health` is measured at the first step and every this many; 0 is never.
+        routes_of: "0.2" takes that release's default routes, for its distributed checkpoints.
 
     `param_groups` has Muon's group and then AdamW's, leaving out one without parameters. Each step
     reads their `lr`, `weight_decay` and `momentum`, which for AdamW is its first beta.
@@ -60,47 +68,64 @@ class HybridMuon(torch.optim.Optimizer):
     together. Nothing else communicates. Bad input raises ValueError, and changes nothing.
     """
 
-    _has_roles = True
+    _had_roles_in_0_2 = True
 
     def __init__(
         self,
         model: Model,
-        muon: Keys | None = None,
-        adamw: Keys | None = None,
-        routes: Sequence[Keys] | None = None,
+        muon: Block | None = None,
+        adamw: Block | None = None,
+        routes: Sequence[Block] | None = None,
         max_grad_norm: float = 0,
         group: distributed.ProcessGroup | None = None,
         *,
         heads: Sequence[str] = (),
         stats_every: int = 100,
+        kernels: str = "fused",
+        routes_of: str | None = None,
     ) -> None:
         if not isinstance(stats_every, int) or stats_every < 0:
             raise ValueError(f"stats_every must be a whole number from 0, not {stats_every!r}")
-        specs = describe(model, [heads] if isinstance(heads, str) else heads, self._has_roles)
-        muon, adamw = ({} if keys is None else keys for keys in (muon, adamw))
-        self._routing = Routing(specs, muon, adamw, routes or (), max_grad_norm)
-        self._model = model if isinstance(model, nn.Module) else [(s.name, s.tensor) for s in specs]
+        settings = resolve(*(_with_plain_rate(block) for block in (muon, adamw)), routes)
+        self._kernels = read_key("kernels", kernels)
+        self._model = model if isinstance(model, nn.Module) else list(model)
+        heads = [heads] if isinstance(heads, str) else heads
+        described = describe(self._model, heads)
+        if not isinstance(model, nn.Module):
+            self._model = [(told.name, tensor) for tensor, told in described.items()]
+        self._describe_as_in_0_2 = functools.partial(
+            release_0_2.describe, self._model, heads, self._had_roles_in_0_2
+        )
+        if router.is_release_0_2(routes_of):
+            chosen = router.routes_of_release_0_2(self._describe_as_in_0_2(), settings)
+        else:
+            chosen = router.route([*described.values()], settings)
+        limit = read_key("max_grad_norm", max_grad_norm)
+        self._routing = Routing(chosen, settings, limit, [t.is_contiguous() for t in described])
         self._group = group
         self._running: _Running | None = None
         self._gathered: list[Entry] | None = None
         self._pickled = Pickled.count
-        self._monitor = Monitor([spec.name for spec in specs], stats_every)
+        self._monitor = Monitor([route.name for route in chosen], stats_every)
 
-        resolved = self._routing.resolved
-        groups = [
-            {"params": [(own.name, specs[own.index].tensor) for own in members], "name": name}
-            | resolved[name]
-            for name in ("muon", "adamw")
-            if (members := [own for own in self._routing.trained if own.group == name])
-        ]
-        # What is not by parameter lives here, where every kind of checkpoint keeps it.
-        groups[0] |= {"steps": 0, "skipped_steps": 0}
-        groups[0]["averages_momentum"] = resolved["averages_momentum"]
         self._is_built = False
-        super().__init__(groups, dict(resolved["muon"]))
+        groups = self._groups({told.name: tensor for tensor, told in described.items()})
+        super().__init__(groups, self._routing.first_values()["muon"])
         self._is_built = True
         if not self._is_on_meta():
             self._layout(collective=False)
+
+    def _groups(self, tensors: Mapping[str, torch.Tensor]) -> list[dict[str, Any]]:
+        groups: list[dict[str, Any]] = [
+            {"params": [(member.name, tensors[member.name]) for member in members], "name": name}
+            | values
+            for name, values in self._routing.first_values().items()
+            if (members := [p for p in self._routing.trained if p.group == name])
+        ]
+        # What is not by parameter lives here, where every kind of checkpoint keeps it.
+        groups[0] |= {"steps": 0, "skipped_steps": 0}
+        groups[0]["averages_momentum"] = self._routing.averages_momentum
+        return groups
 
     @property
     def routes(self) -> dict[str, Route]:
@@ -109,11 +134,11 @@ class HybridMuon(torch.optim.Optimizer):
 
     def explain(self) -> str:
         """The routes as a table, with the reason for each."""
-        return table(self.routes.values())
+        return self._routing.table(self._tensors()[0].device)
 
     def health(self) -> dict[str, dict[str, float]]:
         """By parameter name, a job's statistics from the last measured `step`."""
-        return {name: dict(figures) for name, figures in self._monitor.health.items()}
+        return {name: dict(stats) for name, stats in self._monitor.health.items()}
 
     @property
     def last_step(self) -> Step | None:
@@ -145,14 +170,19 @@ class HybridMuon(torch.optim.Optimizer):
         weights = [local(tensor).detach() for tensor in tensors]
         # The core reads rows, so a channels_last weight is updated through a copy.
         in_rows = [weight.contiguous() for weight in weights]
-        groups = self._routing.resolved | {group["name"]: group for group in self.param_groups}
+        groups = self._routing.first_values() | {
+            group["name"]: group for group in self.param_groups
+        }
+        for group in self.param_groups:
+            check_group(group["name"], {key: float(group[key]) for key in _TUNED})
         counts = self.param_groups[0]
         number = counts["steps"] + 1
         scale = getattr(self, "grad_scale", None)
         report = running.session.step(
             self._by_spec(in_rows),
             self._by_spec(gradients),
-            *([float(groups[name][key]) for key in _TUNED] for name in ("muon", "adamw")),
+            self._routing.record(groups),
+            *(float(groups[name]["lr"]) for name in ("muon", "adamw")),
             1.0 if scale is None else float(scale),
             self._monitor.measures(number),
         )
@@ -167,16 +197,16 @@ class HybridMuon(torch.optim.Optimizer):
         self._monitor.take_in(report, number, may_overflow=hasattr(self, "found_inf"))
 
     def _by_spec(self, values: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
-        placed: list[torch.Tensor | None] = [None] * len(self._routing.specs)
-        for own, value in zip(self._routing.trained, values, strict=True):
-            placed[own.index] = value
+        placed: list[torch.Tensor | None] = [None] * len(self._routing.routes)
+        for parameter, value in zip(self._routing.trained, values, strict=True):
+            placed[parameter.index] = value
         return placed
 
     def _check_others(self, running: _Running) -> None:
         for name, tensor in running.others.items():
             if tensor.grad is None or not tensor.requires_grad or name in self._routing.ruled_out:
                 continue
-            if any(own.name == name for own in self._routing.trained):
+            if any(parameter.name == name for parameter in self._routing.trained):
                 raise ValueError(
                     f"the model's {name} is no longer the tensor that HybridMuon was given; make "
                     "the optimizer after sharding the model, and under FSDP2 before any forward "
@@ -247,25 +277,73 @@ class HybridMuon(torch.optim.Optimizer):
         state_dict = dict(state_dict)
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, state_dict) or state_dict
+        before = self._routing, self.param_groups, self._running
+        try:
+            self._take_saved_routes(state_dict)
+            self._load_on_these_routes(state_dict)
+        except ValueError:
+            if self._routing is not before[0]:
+                self._routing, self.param_groups, self._running = before
+            raise
+        if self._routing is not before[0]:
+            router.warn_of_other_defaults(self._routing.routes, self._routing.settings)
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
+
+    def _take_saved_routes(self, state_dict: Mapping[str, Any]) -> None:
+        """Where the defaults differ from those of the saved state. Its rules must be the same."""
+        routing = self._routing
+        saved = saved_routes(state_dict)
+
+        @functools.cache
+        def earlier() -> router.Routes:
+            return router.routes_of_release_0_2(self._describe_as_in_0_2(), routing.settings)
+
+        def kept_route(index: int, today: router.Parameter) -> FullRoute:
+            found = saved.get(today.name)
+            if today.to == "frozen" or not isinstance(found, int | str):
+                return today
+            if is_of_release_0_2(found):
+                return earlier()[index]
+            full = FullRoute.decode(text_of(found).split(" ")[0])
+            if today.is_sent and full.encoded() != today.encoded():
+                # A rule overrides a saved route, unless it only meant another thing in 0.2.0.
+                return full if full.encoded() == earlier()[index].encoded() else today
+            return full
+
+        kept = [kept_route(index, today) for index, today in enumerate(routing.routes)]
+        if [full.encoded() for full in kept] == [route.encoded() for route in routing.routes]:
+            return
+        tensors = dict(zip((p.name for p in routing.trained), self._tensors(), strict=True))
+        described = [route.described for route in routing.routes]
+        self._routing = routing.with_routes(
+            router.on_saved_routes(described, kept, routing.settings)
+        )
+        self.param_groups, self._running, self._is_built = [], None, False
+        for group in self._groups(tensors):
+            self.add_param_group(group)
+        self._is_built = True
+
+    def _load_on_these_routes(self, state_dict: dict[str, Any]) -> None:
         try:
             groups = matching_groups(state_dict, self._routing.trained)
         except ValueError as error:
             if not self._is_on_meta():
                 self._refuse_on_all_ranks(str(error))
             raise
-        entries = [entry_in(state_dict["state"], key) for own in groups for key in own["params"]]
+        entries = [
+            entry_in(state_dict["state"], key) for group in groups for key in group["params"]
+        ]
         if self._running is None and groups[0]["steps"] == 0:
             # There is nothing to take. Accelerate does this before it has placed the weights.
-            for entry, own in zip(entries, self._routing.trained, strict=False):
+            for entry, parameter in zip(entries, self._routing.trained, strict=False):
                 if entry:
-                    check_routing(entry, own)
+                    check_routing(entry, parameter)
         else:
             label = next(iter(state_dict.get("share", ())), None)
             self._load(entries, groups[0]["averages_momentum"], label)
         for group, saved in zip(self.param_groups, groups, strict=True):
             group.update({key: value for key, value in saved.items() if key != "params"})
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
-            post_hook(self)
 
     def load_torch_state(self, *optimizers: torch.optim.Optimizer) -> None:
         """Goes on from a torch.optim.Muon and an AdamW over the same parameters.
@@ -279,14 +357,14 @@ class HybridMuon(torch.optim.Optimizer):
             for tensor in group["params"]
         }
         # PyTorch's momentum is an average, which is 1 - momentum times the sum.
-        averages = self._routing.resolved["averages_momentum"]
+        averages = self._routing.averages_momentum
         factor = 1 if averages else 1 / (1 - self.param_groups[0]["momentum"])
         taken = []
-        for own, tensor in zip(self._routing.trained, self._tensors(), strict=True):
+        for parameter, tensor in zip(self._routing.trained, self._tensors(), strict=True):
             if tensor not in theirs:
-                raise ValueError(f"{own.name} is in none of the optimizers given")
+                raise ValueError(f"{parameter.name} is in none of the optimizers given")
             state = theirs[tensor]
-            taken.append(entry_from_torch(own, state, factor) if state else {})
+            taken.append(entry_from_torch(parameter, state, factor) if state else {})
         running = self._start()
         own_state = self._state(running.layout).entries(running.session.save())
         entries = [entry | changes for entry, changes in zip(own_state, taken, strict=True)]
@@ -298,7 +376,7 @@ class HybridMuon(torch.optim.Optimizer):
         """Joins the load of the ranks whose state may be good, which would else wait for ever."""
         running = self._start()
         state = self._state(running.layout)
-        averages = self._routing.resolved["averages_momentum"]
+        averages = self._routing.averages_momentum
         state.load(running.session, state.entries(running.session.save()), averages, problem)
 
     def _load(self, entries: list[Entry], averages: bool, label: str | None) -> None:
@@ -336,13 +414,18 @@ class HybridMuon(torch.optim.Optimizer):
         return State(self._routing, layout, self._tensors())
 
     def _session(self, layout: Layout) -> Any:
-        holdings: list[object] = [(torch.float32, (), ())] * len(self._routing.specs)
-        for own, tensor, place in self._state(layout).each():
-            holdings[own.index] = (tensor.dtype, place.shape, place.boxes)
+        held: list[object] = [(torch.float32, (), ())] * len(self._routing.routes)
+        for parameter, tensor, place in self._state(layout).each():
+            held[parameter.index] = (tensor.dtype, place.shape, place.boxes)
+        device, mirrors = layout.device, self._kernels == "fused"
+        if mirrors and device.type == "cuda" and not _has_sound_symmetric_matmul(device):
+            raise RuntimeError(
+                f"muond's symmetric matmul differs from PyTorch's on {device}; give HybridMuon "
+                'kernels="plain"'
+            )
         name = layout.group.group_name if layout.group else None
-        return Session(
-            self._routing.keys, self._routing.specs, tuple(holdings), layout.device, name
-        )
+        routing = self._routing
+        return Session(routing.record(), routing.parameters(), tuple(held), device, name, mirrors)
 
     def _start(self) -> _Running:
         """Collective. If the weights have been moved, cast or sharded since, the state follows."""
@@ -355,7 +438,7 @@ class HybridMuon(torch.optim.Optimizer):
         running = _Running(layout, self._session(layout), others)
         if before is not None:
             whole = self._state(layout).entries(before.session.gather(None), whole=True)
-            averages = self._routing.resolved["averages_momentum"]
+            averages = self._routing.averages_momentum
             self._state(layout).load(running.session, whole, averages, "")
         self._running = running
         return running
@@ -367,10 +450,10 @@ class HybridMuon(torch.optim.Optimizer):
         With these, torch.distributed.checkpoint sees no need for its step at rate 0.
         """
         names = {}
-        for own, tensor in zip(self._routing.trained, self._tensors(), strict=True):
-            has_magma = own.route.matrices and self._routing.resolved["magma"]
-            keys = ["step", "routing", *own.kinds(tensor.dtype)]
-            names[tensor] = dict.fromkeys(keys + ["magma_scores"] * bool(has_magma))
+        for parameter, tensor in zip(self._routing.trained, self._tensors(), strict=True):
+            keys = ["step", "routing", *parameter.kinds(tensor.dtype)]
+            keys += parameter.states_per("matrix") if parameter.route.matrix_rows else []
+            names[tensor] = dict.fromkeys(keys)
         return names
 
     @state.setter
@@ -392,12 +475,27 @@ class HybridMuon(torch.optim.Optimizer):
         raise TypeError("HybridMuon cannot be copied or pickled; its state_dict() can")
 
 
-def _gradient(own: Trained, tensor: torch.Tensor) -> torch.Tensor | None:
+@functools.cache
+def _has_sound_symmetric_matmul(device: torch.device) -> bool:
+    return bool(ops.has_sound_symmetric_matmul(device))
+
+
+def _with_plain_rate(block: Any) -> Any:
+    """A rate may come as a scalar tensor. Only a scheduler can make it a function of the step."""
+    if not isinstance(block, Mapping) or "lr" not in block:
+        return block
+    rate = block["lr"]
+    if hasattr(rate, "tolist"):
+        return {**block, "lr": rate.tolist()}
+    return {**block, "lr": repr(rate)} if callable(rate) else block
+
+
+def _gradient(parameter: Trained, tensor: torch.Tensor) -> torch.Tensor | None:
     gradient = tensor.grad
     if gradient is None:
         return None
     if gradient.layout != torch.strided:
-        raise ValueError(f"the gradient of {own.name} is sparse; give its layer sparse=False")
+        raise ValueError(f"the gradient of {parameter.name} is sparse; give its layer sparse=False")
     # Sequence parallelism leaves a norm's gradient as partial sums.
     if isinstance(gradient, DTensor) and isinstance(tensor, DTensor):
         if gradient.placements != tensor.placements:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
+
+from muond.optim.routes import warn
 
 _MOST_SKIPPED_IN_A_ROW = 10
 
@@ -31,6 +31,9 @@ class Route:
     to: str
     reason: str
     matrices: tuple[Matrix, ...]
+    # The factor on its group's rate, and the decay that it starts with.
+    lr_scale: float
+    weight_decay: float
 
 
 @dataclass(frozen=True)
@@ -63,11 +66,11 @@ class Monitor:
         self.last_step = Step(report["grad_norm"], report["clip_factor"], non_finite)
         if report["health"]:
             self.health = {}
-        for own in report["health"]:
-            if own["weight_rms"] > 0:
-                own["update_ratio"] = own["update_rms"] / own["weight_rms"]
-            name = self._names[own.pop("parameter")]
-            self.health[name] = {"step": step} | {k: v for k, v in own.items() if v is not None}
+        for stats in report["health"]:
+            if stats["weight_rms"] > 0:
+                stats["update_ratio"] = stats["update_rms"] / stats["weight_rms"]
+            name = self._names[stats.pop("parameter")]
+            self.health[name] = {"step": step} | {k: v for k, v in stats.items() if v is not None}
         for name in (self._names[index] for index in report["collapsed"]):
             self.warn_once(f"the gradient of {name} is so small that eps shrinks its update")
 
@@ -84,23 +87,4 @@ class Monitor:
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            warnings.warn(f"HybridMuon: {message}", RuntimeWarning, stacklevel=1)
-
-
-def matrices_text(route: Route) -> str:
-    runs = ((matrix, len(list(same))) for matrix, same in groupby(route.matrices))
-    return ", ".join(
-        f"{f'{count} of ' if count > 1 else ''}{own.rows}x{own.cols} * {own.scale:.4g}"
-        for own, count in runs
-    )
-
-
-def table(routes: Iterable[Route]) -> str:
-    rows = [("PARAMETER", "SHAPE", "ROUTE", "MATRICES * SCALE", "METHOD", "WHY")]
-    for route in routes:
-        name = " = ".join((route.name, *route.aliases))
-        methods = ", ".join(dict.fromkeys(matrix.method for matrix in route.matrices))
-        shape = str(list(route.shape))
-        rows.append((name, shape, route.to, matrices_text(route), methods, route.reason))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+            warn(message)

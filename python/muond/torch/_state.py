@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from muond.optim import variants
 from muond.torch._layout import Form, Layout, Place, local
-from muond.torch._reports import matrices_text
-from muond.torch._routing import Routing, Trained
+from muond.torch._routing import Routing, Trained, text_of
 from muond.torch._share import Parts, Share, parts_of
 
 Entry = dict[str, Any]
@@ -29,7 +29,7 @@ _KINDS = ("momentum", "variance", "master")
 
 @dataclass(frozen=True)
 class State:
-    """Of `tensors`, which are those of `routing.trained`."""
+    """The state of `tensors`, which are the parameters that `routing.trained` lists."""
 
     routing: Routing
     layout: Layout
@@ -41,42 +41,50 @@ class State:
     def entries(self, saved: TensorMap, whole: bool = False) -> list[Entry]:
         """It empties `saved` as it goes, so that the state is never in memory a third time."""
         rows: dict[tuple[str, str], dict[int, torch.Tensor]] = defaultdict(dict)
-        for key in [key for key in saved if key.startswith((*_KINDS, "neuron_variance"))]:
+        for key in [key for key in saved if saved[key].dim() == 2]:
             kind, _, rest = key.partition("/")
             name, _, first_row = rest.rpartition("/")
             rows[kind, name][int(first_row)] = saved.pop(key)
 
         device = torch.device("cpu") if whole else self.layout.device
         entries = []
-        for own, tensor, place in self.each():
-            entry: Entry = {"step": int(saved[f"updates/{own.name}"]), "routing": own.digest}
-            if (scores := saved.get(f"magma_scores/{own.name}")) is not None:
-                entry["magma_scores"] = {str(i): x for i, x in enumerate(scores.tolist())}
-            kinds = own.kinds(tensor.dtype)
+        for parameter, tensor, place in self.each():
+            entry: Entry = {
+                "step": int(saved[f"updates/{parameter.name}"]),
+                "routing": parameter.saved_route,
+            }
+            for kind in parameter.states_per("matrix"):
+                if (numbers := saved.get(f"{kind}/{parameter.name}")) is not None:
+                    entry[kind] = {str(i): x for i, x in enumerate(numbers.tolist())}
+            kinds = parameter.kinds(tensor.dtype)
             if place.form is Form.FLAT and not whole:
                 # FSDP1 gathers a state only if all parameters have the same tensors.
                 kinds.setdefault("variance", "zeros")
             for kind, in_core in kinds.items():
-                repeats = _repeats(own, in_core)
+                repeats = _repeats(parameter, in_core)
                 parts = {
-                    row * own.cols: values.to(device)[..., None].expand(-1, -1, repeats).flatten()
-                    for row, values in rows.pop((in_core, own.name), {}).items()
+                    row * parameter.cols: values.to(device)[..., None]
+                    .expand(-1, -1, repeats)
+                    .flatten()
+                    for row, values in rows.pop((in_core, parameter.name), {}).items()
                 }
                 if whole:
-                    total = math.prod(own.route.shape)
-                    entry[kind] = _stretch(parts, 0, total, device).view(own.route.shape)
+                    total = math.prod(parameter.route.shape)
+                    entry[kind] = _stretch(parts, 0, total, device).view(parameter.route.shape)
                 else:
-                    entry[kind] = self._in_form(own, tensor, place, parts)
+                    entry[kind] = self._in_form(parameter, tensor, place, parts)
             entries.append(entry)
         return entries
 
     def _in_form(
-        self, own: Trained, tensor: torch.Tensor, place: Place, parts: Parts
+        self, parameter: Trained, tensor: torch.Tensor, place: Place, parts: Parts
     ) -> torch.Tensor:
         device = self.layout.device
         if place.form is Form.SHARE:
             owned = {first: part.contiguous() for first, part in parts.items()}
-            return Share(own.route.shape, owned, torch.empty(0, dtype=torch.float32, device=device))
+            return Share(
+                parameter.route.shape, owned, torch.empty(0, dtype=torch.float32, device=device)
+            )
         first, _ = place.range_of(self.layout.rank)
         values = _stretch(parts, first, local(tensor).numel(), device).view(local(tensor).shape)
         if not isinstance(tensor, DTensor):
@@ -94,11 +102,13 @@ class State:
         ]
         if self.layout.has(Form.FLAT):
             entries = self._with_cut_rows(entries)
-        saved = {f"updates/{name}": torch.tensor([0]) for name, *_ in self.routing.specs}
+        saved = {
+            f"updates/{name}": torch.tensor([0]) for name in (r.name for r in self.routing.routes)
+        }
         saved["share/0"] = torch.tensor([0, averages])
         try:
-            for entry, (own, tensor, place) in zip(entries, self.each(), strict=True):
-                saved |= self._rows(entry, own, tensor, place)
+            for entry, (parameter, tensor, place) in zip(entries, self.each(), strict=True):
+                saved |= self._rows(entry, parameter, tensor, place)
         except (ValueError, TypeError, KeyError, RuntimeError) as error:
             is_worded = isinstance(error, ValueError)
             problem = problem or (str(error) if is_worded else f"the state is damaged: {error!r}")
@@ -109,39 +119,46 @@ class State:
         go on at the next ranks. FSDP1 gives a rank no numbers for a parameter of which it holds
         nothing, so those come from the other ranks too."""
         ranges, offers = [], []
-        for entry, (own, _, place) in zip(entries, self.each(), strict=True):
+        for entry, (parameter, _, place) in zip(entries, self.each(), strict=True):
             first, flat = _flat_ranges(entry, place, self.layout.rank)
-            heads = {kind: own_range[: -first % own.cols] for kind, own_range in flat.items()}
+            heads = {kind: own_range[: -first % parameter.cols] for kind, own_range in flat.items()}
             numbers = {key: value for key, value in entry.items() if key not in _KINDS}
             ranges.append((first, flat))
             offers.append((numbers, first, {k: v.to("cpu", copy=True) for k, v in heads.items()}))
 
         by_parameter = zip(*self.layout.from_all_ranks(offers), strict=True)
         joined = []
-        for entry, own, (first, flat), offered in zip(
+        for entry, parameter, (first, flat), offered in zip(
             entries, self.routing.trained, ranges, by_parameter, strict=True
         ):
             for numbers, _, _ in offered if flat else ():
                 entry = numbers | entry
             for kind, values in flat.items():
                 parts = {at: heads[kind] for _, at, heads in offered if len(heads.get(kind, ()))}
-                start, end = (at + -at % own.cols for at in (first, first + len(values)))
+                start, end = (at + -at % parameter.cols for at in (first, first + len(values)))
                 rows = _stretch(parts | {first: values}, start, end - start, self.layout.device)
-                entry[kind] = Share(own.route.shape, {start: rows} if end > start else {}, rows)
+                entry[kind] = Share(
+                    parameter.route.shape, {start: rows} if end > start else {}, rows
+                )
             joined.append(entry)
         return joined
 
-    def _rows(self, entry: Entry, own: Trained, tensor: torch.Tensor, place: Place) -> TensorMap:
-        check_routing(entry, own)
-        name, total = own.name, math.prod(own.route.shape)
+    def _rows(
+        self, entry: Entry, parameter: Trained, tensor: torch.Tensor, place: Place
+    ) -> TensorMap:
+        check_routing(entry, parameter)
+        name, total = parameter.name, math.prod(parameter.route.shape)
         saved = {f"updates/{name}": torch.tensor([int(entry["step"])])}
-        if scores := entry.get("magma_scores"):
-            saved[f"magma_scores/{name}"] = torch.tensor(
-                [scores[str(index)] for index in range(len(scores))], dtype=torch.float32
-            )
+        for kind in (variant.state for variant in variants.ALL if variant.per == "matrix"):
+            if numbers := entry.get(kind):
+                saved[f"{kind}/{name}"] = torch.tensor(
+                    [numbers[str(index)] for index in range(len(numbers))], dtype=torch.float32
+                )
         # The state of FP32 weights has no masters. The next step takes them from the weights.
-        entry.setdefault("master", torch.zeros((), dtype=torch.float32).expand(own.route.shape))
-        for kind, in_core in own.kinds(tensor.dtype).items():
+        entry.setdefault(
+            "master", torch.zeros((), dtype=torch.float32).expand(parameter.route.shape)
+        )
+        for kind, in_core in parameter.kinds(tensor.dtype).items():
             if (value := entry.get(kind)) is None:
                 raise ValueError(f"the state lacks the {kind} of {name}")
             parts = parts_of(value)
@@ -152,9 +169,11 @@ class State:
                 parts = {0: value.flatten()}
             elif parts is None:
                 raise ValueError(f"the saved {kind} of {name} is neither whole nor this rank's")
-            step = _repeats(own, in_core)
+            step = _repeats(parameter, in_core)
             for first, part in parts.items():
-                saved[f"{in_core}/{name}/{first // own.cols}"] = part.view(-1, own.cols)[:, ::step]
+                saved[f"{in_core}/{name}/{first // parameter.cols}"] = part.view(
+                    -1, parameter.cols
+                )[:, ::step]
         return saved
 
 
@@ -167,9 +186,9 @@ def matching_groups(state_dict: Mapping[str, Any], trained: Sequence[Trained]) -
             "those and call load_torch_state"
         )
     there = {name: group["name"] for group in groups for name in group["param_names"]}
-    here = {own.name: own.group for own in trained}
+    here = {parameter.name: parameter.group for parameter in trained}
     for name in here | there:
-        was, now = (own.get(name, "no optimizer") for own in (there, here))
+        was, now = (groups_of.get(name, "no optimizer") for groups_of in (there, here))
         if was != now:
             raise ValueError(f"{name} takes {was} in the saved state, and {now} here")
     if list(there) != list(here) or sum(len(group["params"]) for group in groups) != len(here):
@@ -184,30 +203,43 @@ def entry_in(state: Mapping[Any, Entry], key: object) -> Entry:
     return {name: value for name, value in entry.items() if value is not None}
 
 
-def check_routing(entry: Entry, own: Trained) -> None:
+def saved_routes(state_dict: Mapping[str, Any]) -> dict[str, object]:
+    """By name, each parameter's route as it was saved. `matching_groups` judges the rest."""
+    state = state_dict.get("state", {})
+    return {
+        name: entry_in(state, key).get("routing")
+        for group in state_dict.get("param_groups", ())
+        for name, key in zip(group.get("param_names", ()), group.get("params", ()), strict=False)
+    }
+
+
+def check_routing(entry: Entry, parameter: Trained) -> None:
     if "routing" not in entry or "step" not in entry:
-        raise ValueError(f"the state lacks {own.name}")
-    if entry["routing"] != own.digest:
-        normuon = "with" if own.neuron_size else "without"
-        cuts = (
-            f" as {matrices_text(own.route)}, and {normuon} NorMuon" if own.route.matrices else ""
-        )
+        raise ValueError(f"the state lacks {parameter.name}")
+    is_same = text_of(entry["routing"]) == text_of(parameter.saved_route)
+    if not is_same and entry["routing"] != parameter.digest_of_release_0_2:
+        normuon = f", and {'with' if parameter.states_per('neuron') else 'without'} NorMuon"
         raise ValueError(
-            f"{own.name} was saved with another shape or route; here it has the shape "
-            f"{list(own.route.shape)} and takes {own.route.to}{cuts}"
+            f"{parameter.name} was saved with another shape or route; here it has the shape "
+            f"{list(parameter.route.shape)} and takes {parameter.route.text()}"
+            + normuon
+            * bool(parameter.route.matrix_rows)
         )
 
 
-def entry_from_torch(own: Trained, theirs: Mapping[str, Any], momentum_factor: float) -> Entry:
+def entry_from_torch(
+    parameter: Trained, theirs: Mapping[str, Any], momentum_factor: float
+) -> Entry:
     """From one parameter's state in torch.optim.Muon or AdamW."""
     if "max_exp_avg_sq" in theirs:
-        raise ValueError(f"{own.name} was trained with amsgrad, which muond does not have")
-    if ("momentum_buffer" in theirs) != (own.group == "muon"):
+        raise ValueError(f"{parameter.name} was trained with amsgrad, which muond does not have")
+    if ("momentum_buffer" in theirs) != (parameter.group == "muon"):
         there = "Muon" if "momentum_buffer" in theirs else "AdamW"
         raise ValueError(
-            f"{own.name} was trained by {there}, and here takes {own.route.to}; add a route"
+            f"{parameter.name} was trained by {there}, and here takes {parameter.route.to}; "
+            "add a route"
         )
-    if own.group == "muon":
+    if parameter.group == "muon":
         # torch.optim.Muon counts no steps, and here only the first differs from the others.
         return {"step": 1, "momentum": theirs["momentum_buffer"].float() * momentum_factor}
     return {
@@ -217,9 +249,9 @@ def entry_from_torch(own: Trained, theirs: Mapping[str, Any], momentum_factor: f
     }
 
 
-def _repeats(own: Trained, kind: str) -> int:
+def _repeats(parameter: Trained, kind: str) -> int:
     """NorMuon keeps one number a neuron, which a `state_dict` has in each of its elements."""
-    return (own.neuron_size or 1) if kind == "neuron_variance" else 1
+    return parameter.route.neuron_size if kind in parameter.states_per("neuron") else 1
 
 
 def _flat_ranges(entry: Entry, place: Place, rank: int) -> tuple[int, dict[str, torch.Tensor]]:

@@ -11,8 +11,6 @@
 #include "core/base/wording.h"
 #include "server/launch/hosts.h"
 #include "server/launch/mpirun.h"
-#include "server/runs/scheduling/scheduler.h"
-#include "server/slurm/slurm_request.h"
 
 namespace muond {
 namespace {
@@ -57,25 +55,17 @@ std::string describe_gpu_shortage(const v1::Plan& plan, double has) {
 }  // namespace
 
 Admission::Admission(v1::DaemonConfig config, v1::HostReport found, Children& children)
-    : config_(std::move(config)), found_(std::move(found)), children_(children) {
-  const auto add_memory = [&](const auto& place) {
-    gpu_bytes_ =
-        std::max(gpu_bytes_, place.has_gpu_memory_gb() ? place.gpu_memory_gb() * 1e9 : HUGE_VAL);
-  };
-  for (const v1::Host& host : config_.hosts()) {
-    gpus_ += host.gpus();
-    if (host.gpus() > 0) add_memory(host);
-  }
-  if (config_.slurm().gpus_per_node() > 0) {
-    gpus_ = std::numeric_limits<int>::max();
-    add_memory(config_.slurm());
-  }
-  if (gpus_ == 0) gpu_bytes_ = HUGE_VAL;
+    : config_(std::move(config)),
+      found_(std::move(found)),
+      children_(children),
+      cluster_(std::move(make_clusters(config_, children).front())),
+      capacity_(cluster_->capacity()) {
+  if (gpus() == 0) capacity_.gpu_bytes = HUGE_VAL;
 }
 
 ResolvedJob Admission::resolve(const WrittenJob& written) const {
-  ResolvedJob resolved = resolve_job(written, gpus_ > 0);
-  if (resolved.device_was_auto && gpus_ == 0 && found_.has_cuda() &&
+  ResolvedJob resolved = resolve_job(written, gpus() > 0);
+  if (resolved.device_was_auto && gpus() == 0 && found_.has_cuda() &&
       !found_.gpu_problem().empty()) {
     resolved.origins.refuse(
         "resources.device",
@@ -87,32 +77,16 @@ ResolvedJob Admission::resolve(const WrittenJob& written) const {
   return resolved;
 }
 
-void fill_hosts(v1::Placement& placement, int ranks, int most) {
-  placement.clear_ranks_by_host();
-  for (; ranks > 0; ranks -= most) placement.add_ranks_by_host(std::min(ranks, most));
-}
-
 v1::Placement Admission::place(const v1::Resources& resources) const {
   const bool on_gpus = resources.device() == "cuda";
   const int ranks = resources.ranks();
   v1::Placement placement;
-  if (on_gpus && std::isfinite(gpu_bytes_))
-    placement.set_memory_bytes(std::llround(std::max(1.0, gpu_bytes_ - kBytesPerIdleGpu)));
-  if (config_.launcher() == "slurm") {
-    if (on_gpus) fill_hosts(placement, ranks, gpu_ranks_per_node(config_.slurm(), ranks));
-    return placement;
-  }
-  std::vector<HostSlots> hosts;
-  for (const v1::Host& host : config_.hosts())
-    hosts.push_back({host.name(), host.cpus(), host.gpus()});
-  const Demand demand{.ranks = ranks, .threads = resources.threads_per_rank(), .gpu = on_gpus};
-  for (const Allocation& start : schedule(hosts, {}, {demand}).starts) {
-    for (const HostSlots& host : hosts) {
-      if (const auto count = std::ranges::count(start.seats, host.name, &Seat::host))
-        placement.add_ranks_by_host(static_cast<int>(count));
-    }
-  }
-  if (on_gpus) return placement;
+  if (on_gpus && std::isfinite(capacity_.gpu_bytes))
+    placement.set_memory_bytes(std::llround(std::max(1.0, capacity_.gpu_bytes - kBytesPerIdleGpu)));
+  for (const int count : cluster_->ranks_by_host(
+           {.ranks = ranks, .threads = resources.threads_per_rank(), .gpu = on_gpus}))
+    placement.add_ranks_by_host(count);
+  if (on_gpus || !capacity_.starts_from_here) return placement;
   // Other hosts are taken to have this one's memory.
   const int together =
       placement.ranks_by_host().empty() ? ranks : std::ranges::max(placement.ranks_by_host());
@@ -125,20 +99,19 @@ std::string Admission::check_mpi() const { return check_mpirun(config_, children
 
 void Admission::check_ranks(const ResolvedJob& resolved) const {
   const v1::Resources& resources = resolved.job.resources();
-  const bool on_slurm = config_.launcher() == "slurm";
-  if (resources.device() == "cuda" && gpus_ == 0) {
+  if (resources.device() == "cuda" && gpus() == 0) {
     std::string reason = found_.gpu_problem().empty() ? "no host shows one" : found_.gpu_problem();
-    if (on_slurm) reason = "its config gives no slurm.gpus_per_node";
+    if (!capacity_.why_no_gpus.empty()) reason = capacity_.why_no_gpus;
     resolved.origins.refuse("resources.device",
                             "cuda needs a GPU, and this daemon has none: {}; use `device: cpu`",
                             reason);
   }
-  if (resources.device() == "cuda" && resources.ranks() > gpus_) {
+  if (resources.device() == "cuda" && resources.ranks() > gpus()) {
     resolved.origins.refuse("resources.ranks", "each of {} needs a GPU, and this daemon has {}",
-                            counted(resources.ranks(), "rank"), gpus_);
+                            counted(resources.ranks(), "rank"), gpus());
   }
-  // Slurm's nodes may have an MPI that this host lacks.
-  if (resources.ranks() == 1 || on_slurm) return;
+  // A cluster's nodes may have an MPI that this host lacks.
+  if (resources.ranks() == 1 || !capacity_.starts_from_here) return;
   try {
     check_mpi();
   } catch (const Error& error) {
@@ -167,14 +140,14 @@ void Admission::add_notes(const ResolvedJob& resolved, v1::Plan& plan) const {
   }
   if (!is_deterministic)
     note("training.deterministic is false, so no other run or restart will repeat these bits");
-  if (gpu_bytes_needed(plan) > gpu_bytes_)
-    note("the job may run out of memory: " + describe_gpu_shortage(plan, gpu_bytes_));
+  if (gpu_bytes_needed(plan) > capacity_.gpu_bytes)
+    note("the job may run out of memory: " + describe_gpu_shortage(plan, capacity_.gpu_bytes));
 }
 
 void Admission::check_memory(const v1::Plan& plan, const Origins& origins) const {
   if (plan.job().resources().device() == "cuda") {
-    if (kLeastShareNeeded * gpu_bytes_needed(plan) > gpu_bytes_)
-      origins.refuse("model", "{}", describe_gpu_shortage(plan, gpu_bytes_));
+    if (kLeastShareNeeded * gpu_bytes_needed(plan) > capacity_.gpu_bytes)
+      origins.refuse("model", "{}", describe_gpu_shortage(plan, capacity_.gpu_bytes));
   } else if (config_.hosts_size() == 1 && is_this_host(config_.hosts(0).name())) {
     check_host_memory(plan, origins);
   }

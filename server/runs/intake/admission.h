@@ -4,7 +4,7 @@
 #include "muond/v1/plan.pb.h"
 #include "muond/v1/worker_link.pb.h"
 #include "server/job/resolve_job.h"
-#include "server/launch/children.h"
+#include "server/runs/scheduling/cluster.h"
 
 namespace muond {
 
@@ -15,8 +15,8 @@ class Admission {
   Admission(v1::DaemonConfig config, v1::HostReport found, Children& children);
 
   [[nodiscard]] const v1::DaemonConfig& config() const { return config_; }
-  // Over all hosts. Under Slurm, which decides that, it is 0 or very large.
-  [[nodiscard]] int gpus() const { return gpus_; }
+  [[nodiscard]] const Cluster::Capacity& capacity() const { return capacity_; }
+  [[nodiscard]] int gpus() const { return capacity_.gpus; }
 
   // Refuses `device: auto` where it would pass over GPUs that this build should be able to use.
   [[nodiscard]] ResolvedJob resolve(const WrittenJob& written) const;
@@ -38,12 +38,8 @@ class Admission {
   v1::DaemonConfig config_;
   v1::HostReport found_;
   Children& children_;
-  int gpus_ = 0;
-  // Of the largest GPU, or infinite if a host's is not known.
-  double gpu_bytes_ = 0;
+  std::unique_ptr<const Cluster> cluster_;
+  Cluster::Capacity capacity_;
 };
-
-// Hosts of `most` ranks, and one with the rest.
-void fill_hosts(v1::Placement& placement, int ranks, int most);
 
 }  // namespace muond

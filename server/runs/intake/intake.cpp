@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 #include <google/protobuf/util/time_util.h>
 
+#include "common/formats/checkpoint_folder.h"
 #include "common/formats/experiment.h"
 #include "common/formats/json.h"
 #include "common/process/secrets.h"
@@ -85,17 +86,20 @@ v1::Job Intake::resolve(const v1::JobSource& source) const {
 v1::Plan Intake::plan(const v1::JobSource& source) const {
   WrittenJob written = WrittenJob::read(source);
   ResolvedJob resolved = preparer_.prepare(written);
-  if (source.ranks_per_host() > 0)
-    fill_hosts(resolved.placement, resolved.job.resources().ranks(), source.ranks_per_host());
+  if (source.ranks_per_host() > 0) {
+    const std::vector<int> ranks =
+        fill_hosts(resolved.job.resources().ranks(), source.ranks_per_host());
+    resolved.placement.mutable_ranks_by_host()->Assign(ranks.begin(), ranks.end());
+  }
   v1::Plan plan = helper_.plan(resolved);
   admission_.add_notes(resolved, plan);
   return plan;
 }
 
 v1::Plan Intake::admit(const ResolvedJob& resolved, v1::Inputs& inputs, const RunFolder& folder,
-                       const std::optional<fs::path>& fork_from) const {
+                       const ModelHelper::Start& start) const {
   admission_.check_ranks(resolved);
-  v1::Plan plan = helper_.admit(resolved, inputs, folder.code(), fork_from);
+  v1::Plan plan = helper_.admit(resolved, inputs, folder.code(), start);
   admission_.check_memory(plan, resolved.origins);
   admission_.add_notes(resolved, plan);
   return plan;
@@ -116,25 +120,25 @@ std::optional<v1::Run> Intake::repeated(const v1::StoredRun& record) const {
 v1::Run Intake::create(const std::vector<Admitted>& runs) {
   std::vector<v1::StoredRun> records;
   const auto remove_folders = [&] {
-    for (const v1::StoredRun& own : records) fs::remove_all(home_.runs() / own.run().id());
+    for (const v1::StoredRun& made : records) fs::remove_all(home_.runs() / made.run().id());
   };
   try {
     // The folders come first. After a crash, a folder without a record only wastes space, while a
     // record without a folder would be a run that cannot start.
-    for (const Admitted& own : runs) {
-      v1::StoredRun& record = records.emplace_back(own.record);
+    for (const Admitted& admitted : runs) {
+      v1::StoredRun& record = records.emplace_back(admitted.record);
       v1::Run& run = *record.mutable_run();
       run.set_id(random_hex(6));
       *run.mutable_created_at() = google::protobuf::util::TimeUtil::GetCurrentTime();
-      take_plan(record, own.plan);
-      record.set_data_digest(own.plan.data_digest());
-      make_directories(own.folder);
-      write_job(RunFolder(own.folder), own.plan, own.inputs);
-      rename_durably(own.folder, home_.runs() / run.id());
+      take_plan(record, admitted.plan);
+      record.set_data_digest(admitted.plan.data_digest());
+      make_directories(admitted.folder);
+      write_job(RunFolder(admitted.folder), admitted.plan, admitted.inputs);
+      rename_durably(admitted.folder, home_.runs() / run.id());
     }
     v1::Run added = supervisor_.add_all(records).run();
     if (added.id() == records.front().run().id()) {
-      for (const v1::StoredRun& own : records) add_named_link(home_, own.run());
+      for (const v1::StoredRun& made : records) add_named_link(home_, made.run());
       return added;
     }
   } catch (const Error&) {
@@ -185,7 +189,7 @@ v1::Run Intake::resume(const v1::ResumeRunRequest& request) {
          fmt::join(request.overrides().set(), " --set "), run.id());
   }
   const std::optional<std::int64_t> newest = newest_good_step(folder);
-  if (!newest && has_saved(before) && fs::exists(fs::symlink_status(folder.checkpoints()))) {
+  if (!newest && before.has_saved_step() && fs::exists(fs::symlink_status(folder.checkpoints()))) {
     fail(ErrorKind::kDamaged,
          "run {} has saved, but its checkpoints have gone; restore one, or remove {} to train "
          "again from the start",
@@ -208,7 +212,9 @@ v1::Run Intake::resume(const v1::ResumeRunRequest& request) {
   }
   const v1::Inputs recorded = read_inputs(folder.inputs());
   v1::Inputs inputs = recorded;
-  const v1::Plan plan = admit(resolved, inputs, folder);
+  const v1::Plan plan =
+      admit(resolved, inputs, folder,
+            {.resumes = newest ? checkpoint_path(folder.checkpoints(), *newest) : fs::path()});
   if (std::optional<std::string> change = changed_input(recorded, inputs);
       change || plan.data_digest() != before.data_digest()) {
     for (const v1::Tokenized& cached : resolved.job.data().tokenized()) {
@@ -229,7 +235,7 @@ v1::Run Intake::resume(const v1::ResumeRunRequest& request) {
     *record.mutable_written_job() = written.job;
     take_plan(record, plan);
     write_job(folder, plan, inputs);
-    if (newest || !has_saved(record)) return;
+    if (newest || !record.has_saved_step()) return;
     record.clear_saved_step();
     record.mutable_run()->clear_fingerprint();
     add_warning(*record.mutable_run(),
@@ -276,7 +282,7 @@ v1::Run Intake::fork(const v1::ForkRunRequest& request) {
   check_until(request, manifest.step());
   const v1::Inputs recorded = read_inputs(RunFolder(parent.run().run_dir()).inputs());
   v1::Inputs inputs = recorded;
-  const v1::Plan plan = admit(resolved, inputs, folder, folder.origin());
+  const v1::Plan plan = admit(resolved, inputs, folder, {.forks = folder.origin()});
   if (const auto change = unasked_change(recorded, inputs, "model.from", request.overrides())) {
     fail(ErrorKind::kInvalid,
          "the model of run {} has changed since it was submitted: {}; put it back, or take it as "

@@ -32,8 +32,7 @@ class Intake {
 
   // A plan of a job that this daemon can run. `inputs` is as for `ModelHelper::admit`.
   [[nodiscard]] v1::Plan admit(const ResolvedJob& resolved, v1::Inputs& inputs,
-                               const RunFolder& folder,
-                               const std::optional<fs::path>& fork_from = {}) const;
+                               const RunFolder& folder, const ModelHelper::Start& start = {}) const;
   // The run of an earlier request with this id.
   [[nodiscard]] std::optional<v1::Run> repeated(const v1::StoredRun& record) const;
   // Gives each an id, moves its folder in among the runs, and queues them all. Returns the first.

@@ -53,14 +53,13 @@ void Preparer::download(WrittenJob& written) const {
                              "is missing, and there is no `python` on the submitter's PATH");
     job.mutable_data()->set_python(python);
   }
-  if (downloads) job.MergeFrom(helper_.ask_python("download", job, written.origins));
+  if (downloads) job.MergeFrom(helper_.download(job, written.origins));
 }
 
 void Preparer::tokenize(ResolvedJob& resolved) const {
   v1::Job& job = resolved.job;
   if (job.has_data()) job.mutable_data()->clear_tokenized();
-  if (job.data().has_tokenizer())
-    job.MergeFrom(helper_.ask_python("tokenize", job, resolved.origins));
+  if (job.data().has_tokenizer()) job.MergeFrom(helper_.tokenize(job, resolved.origins));
   if (std::ranges::any_of(job.data().tokenized(), &v1::Tokenized::never_stops)) {
     resolved.notes.emplace_back(
         "the chat template writes no token after the last answer, so nothing teaches the model to "

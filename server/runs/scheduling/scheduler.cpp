@@ -11,10 +11,10 @@ namespace muond {
 namespace {
 
 using Hosts = std::vector<HostSlots>;
-using Holdings = std::vector<Allocation>;
+using Allocations = std::vector<Allocation>;
 
 // The seats that one host could still give to `demand`.
-std::vector<Seat> free_seats(const HostSlots& host, const Holdings& allocations,
+std::vector<Seat> free_seats(const HostSlots& host, const Allocations& allocations,
                              const Demand& demand) {
   int cpus = host.cpus;
   std::vector<Seat> gpus;
@@ -31,7 +31,7 @@ std::vector<Seat> free_seats(const HostSlots& host, const Holdings& allocations,
   return {static_cast<std::size_t>(std::max(0, cpus) / demand.threads), Seat{host.name, {}}};
 }
 
-int room(const Hosts& hosts, const Holdings& allocations, const Demand& demand) {
+int room(const Hosts& hosts, const Allocations& allocations, const Demand& demand) {
   return std::accumulate(hosts.begin(), hosts.end(), 0, [&](int sum, const HostSlots& host) {
     return sum + static_cast<int>(free_seats(host, allocations, demand).size());
   });
@@ -51,25 +51,25 @@ std::vector<Seat> crowd(const Hosts& hosts, int ranks) {
 
 // Seats the ranks on one host if any has room for all, and else on the hosts in their order. Empty
 // if they do not fit.
-std::vector<Seat> place(const Hosts& hosts, const Holdings& allocations, const Demand& demand,
+std::vector<Seat> place(const Hosts& hosts, const Allocations& allocations, const Demand& demand,
                         bool alone) {
   if (std::ranges::any_of(allocations, &Allocation::alone)) return {};
   if (alone) return allocations.empty() ? crowd(hosts, demand.ranks) : std::vector<Seat>();
   std::vector<Seat> seats;
   for (const HostSlots& host : hosts) {
-    const std::vector<Seat> own = free_seats(host, allocations, demand);
-    if (std::ssize(own) >= demand.ranks) return {own.begin(), own.begin() + demand.ranks};
-    seats.insert(seats.end(), own.begin(), own.end());
+    const std::vector<Seat> free = free_seats(host, allocations, demand);
+    if (std::ssize(free) >= demand.ranks) return {free.begin(), free.begin() + demand.ranks};
+    seats.insert(seats.end(), free.begin(), free.end());
   }
   seats.resize(std::ssize(seats) >= demand.ranks ? demand.ranks : 0);
   return seats;
 }
 
 // As few runs of lower priority as make room, sparing the higher and then the older ones.
-std::vector<std::string> choose_victims(const Hosts& hosts, const Holdings& allocations,
+std::vector<std::string> choose_victims(const Hosts& hosts, const Allocations& allocations,
                                         const Demand& demand, bool alone) {
-  Holdings staying;
-  Holdings lower;
+  Allocations staying;
+  Allocations lower;
   for (const Allocation& allocation : allocations) {
     if (!allocation.leaving)
       (allocation.priority < demand.priority ? lower : staying).push_back(allocation);
@@ -107,8 +107,8 @@ std::string fit_to_hosts(const Hosts& all, const Hosts& up, Demand& demand, bool
   return {};
 }
 
-std::string describe_shortage(const Hosts& hosts, const Holdings& allocations, const Demand& demand,
-                              bool alone) {
+std::string describe_shortage(const Hosts& hosts, const Allocations& allocations,
+                              const Demand& demand, bool alone) {
   std::vector<std::string> runs;
   for (const Allocation& allocation : allocations) {
     if (allocation.alone)
@@ -129,25 +129,25 @@ std::string describe_shortage(const Hosts& hosts, const Holdings& allocations, c
 // The first run that would start again with more ranks than it has. It must not have to wait for
 // them, so one grows at a time.
 std::optional<std::string> choose_grower(const Hosts& hosts, const Hosts& up,
-                                         const Holdings& allocations) {
+                                         const Allocations& allocations) {
   if (std::ranges::count(hosts, HostHealth::kUnknown, &HostSlots::health) > 0 ||
       std::ranges::any_of(allocations, &Allocation::leaving))
     return std::nullopt;
-  for (const Allocation& own : allocations) {
-    if (own.wanted_ranks <= std::ssize(own.seats) || own.alone) continue;
-    Demand demand{.threads = own.threads, .gpu = own.seats.front().gpu.has_value()};
-    demand.ranks = std::min(own.wanted_ranks, room(up, {}, demand));
-    Holdings others = allocations;
-    std::erase_if(others, [&](const Allocation& other) { return other.run == own.run; });
-    if (demand.ranks > std::ssize(own.seats) && !place(up, others, demand, false).empty())
-      return own.run;
+  for (const Allocation& live : allocations) {
+    if (live.wanted_ranks <= std::ssize(live.seats) || live.alone) continue;
+    Demand demand{.threads = live.threads, .gpu = live.seats.front().gpu.has_value()};
+    demand.ranks = std::min(live.wanted_ranks, room(up, {}, demand));
+    Allocations others = allocations;
+    std::erase_if(others, [&](const Allocation& other) { return other.run == live.run; });
+    if (demand.ranks > std::ssize(live.seats) && !place(up, others, demand, false).empty())
+      return live.run;
   }
   return std::nullopt;
 }
 
 }  // namespace
 
-Schedule schedule(const Hosts& hosts, Holdings allocations, std::vector<Demand> queue) {
+Schedule schedule(const Hosts& hosts, Allocations allocations, std::vector<Demand> queue) {
   Hosts up = hosts;
   std::erase_if(up, [](const HostSlots& host) { return host.health != HostHealth::kUp; });
   std::ranges::stable_sort(queue, std::greater(), &Demand::priority);
@@ -183,7 +183,8 @@ Schedule schedule(const Hosts& hosts, Holdings allocations, std::vector<Demand> 
   return result;
 }
 
-Schedule schedule_for_slurm(int max_jobs, const Holdings& allocations, std::vector<Demand> queue) {
+Schedule schedule_for_slurm(int max_jobs, const Allocations& allocations,
+                            std::vector<Demand> queue) {
   std::ranges::stable_sort(queue, std::greater(), &Demand::priority);
   Schedule result;
   std::string reason;

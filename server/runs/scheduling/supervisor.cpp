@@ -3,7 +3,7 @@
 #include <spdlog/spdlog.h>
 #include <unistd.h>
 
-#include "common/formats/json.h"
+#include "common/formats/upgrade.h"
 #include "common/process/secrets.h"
 #include "core/base/fail.h"
 #include "server/runs/store/named_links.h"
@@ -28,16 +28,8 @@ void add_slots(v1::Slots& total, const v1::Slots& part) {
 // The other state folder that a live run belongs to, if `home` is a copy of it. A folder that has
 // been moved is no copy.
 std::optional<fs::path> original_home(const DaemonHome& home, const v1::StoredRun& record) {
-  fs::path recorded = record.home();
-  if (recorded.empty()) {
-    // Release 0.1.0 recorded it only for an attempt.
-    try {
-      const RunFolder folder(home.runs() / record.run().id());
-      recorded = read_json_file<v1::Attempt>(folder.attempt()).daemon_home();
-    } catch (const Error&) {
-      return std::nullopt;
-    }
-  }
+  const fs::path recorded = record.home();
+  if (recorded.empty()) return std::nullopt;
   std::error_code error;
   if (recorded == home.root() || fs::equivalent(recorded, home.root(), error)) return std::nullopt;
   const fs::file_status there = fs::status(recorded / "runs" / record.run().id(), error);
@@ -62,8 +54,7 @@ Supervisor::Supervisor(DaemonHome home, v1::DaemonConfig config, RunStore& store
       children_(children),
       make_launcher_(std::move(make_launcher)),
       warnings_(reconcile_with_folders(home_, store_)),
-      prober_(config_, children),
-      slurm_(children, config_.slurm().poll_seconds()) {
+      clusters_(make_clusters(config_, children)) {
   for (const v1::StoredRun& stored : store_.unfinished()) {
     Active& active = active_[stored.run().id()];
     active.record = stored;
@@ -92,7 +83,6 @@ v1::StoredRun Supervisor::find(const std::string& run) const {
   if (active != active_.end()) record = active->second.record;
   // The stored path is not used, so that a state folder can be moved.
   record.mutable_run()->set_run_dir(home_.runs() / record.run().id());
-  set_peak_rates(*record.mutable_run());
   return record;
 }
 
@@ -144,7 +134,7 @@ v1::DaemonStatus Supervisor::status() const {
     v1::Run& run = *status.add_live_runs() = find(id).run();
     run.clear_job();
   }
-  for (const HostSlots& host : prober_.hosts()) {
+  for (const HostSlots& host : clusters_.front()->hosts()) {
     v1::HostStatus& row = *status.add_hosts();
     row.set_name(host.name);
     row.set_reachable(host.health == HostHealth::kUp);
@@ -217,6 +207,7 @@ v1::Run Supervisor::enqueue(std::vector<v1::StoredRun> records) {
     settle(record, v1::Run::queued);
     record.set_queue_position(next_position_++);
     record.set_home(home_.root());
+    record.set_format_version(kRecordFormatVersion);
   }
   return commit(std::move(records));
 }
@@ -236,6 +227,7 @@ v1::Run Supervisor::requeue(const std::string& run,
     change(record);
     record.set_restarts_used(0);
     record.mutable_run()->set_setbacks(0);
+    record.mutable_run()->clear_diverged();
     record.mutable_run()->clear_error();
     record.mutable_run()->clear_traceback();
     return enqueue({record});

@@ -9,10 +9,8 @@
 #include "common/formats/daemon_home.h"
 #include "common/process/doorbell.h"
 #include "server/launch/attempt_monitor.h"
-#include "server/launch/host_prober.h"
-#include "server/runs/scheduling/scheduler.h"
+#include "server/runs/scheduling/cluster.h"
 #include "server/runs/store/run_store.h"
-#include "server/slurm/slurm_queue.h"
 
 namespace muond {
 
@@ -35,6 +33,7 @@ class Supervisor {
   void advance(double seconds);
 
   [[nodiscard]] v1::StoredRun get(const std::string& run) const;
+  // A page, the newest first. runs/tools/many_runs.h has the other orders.
   [[nodiscard]] v1::ListRunsResponse list(const v1::ListRunsRequest& request) const;
   [[nodiscard]] std::vector<v1::StoredRun> all() const;
   [[nodiscard]] v1::DaemonStatus status() const;
@@ -99,8 +98,7 @@ class Supervisor {
   void follow_schedule();
   void launch(Active& active, const Allocation& allocation);
   [[nodiscard]] std::unique_ptr<AttemptMonitor> make_monitor(const v1::StoredRun& record);
-  [[nodiscard]] std::unique_ptr<Launcher> make_launcher(const v1::StoredRun& record,
-                                                        const RunFolder& folder);
+  [[nodiscard]] Cluster& cluster_of(const v1::Launch& launch) const;
   [[nodiscard]] v1::Attempt describe_attempt(const v1::StoredRun& record) const;
 
   void keep_ticking(const std::stop_token& stop);
@@ -115,8 +113,8 @@ class Supervisor {
   Doorbell wake_;
   // About the state folder as a whole.
   std::vector<std::string> warnings_;
-  HostProber prober_;
-  SlurmQueue slurm_;
+  // New runs go to the first.
+  std::vector<std::unique_ptr<Cluster>> clusters_;
   std::map<std::string, Active> active_;
   std::int64_t next_position_ = 0;
   std::jthread thread_;

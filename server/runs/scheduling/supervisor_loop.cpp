@@ -6,13 +6,11 @@
 #include "core/base/stopwatch.h"
 #include "core/base/wording.h"
 #include "server/launch/hosts.h"
-#include "server/launch/local_launcher.h"
 #include "server/runs/scheduling/supervisor.h"
 #include "server/runs/store/divergence.h"
 #include "server/runs/store/run_checkpoints.h"
 #include "server/runs/store/run_records.h"
 #include "server/runs/store/run_state.h"
-#include "server/slurm/slurm_launcher.h"
 
 // What the supervisor does by itself. supervisor.cpp has its answers to requests.
 namespace muond {
@@ -103,7 +101,7 @@ void Supervisor::keep_ticking(const std::stop_token& stop) {
       spdlog::error("supervising runs: {}", error.what());
     }
     const bool has_nothing_to_watch =
-        active_.empty() && std::ranges::none_of(prober_.hosts(), &HostSlots::remote);
+        active_.empty() && std::ranges::none_of(clusters_.front()->hosts(), &HostSlots::remote);
     lock.unlock();
     wake_.wait(has_nothing_to_watch ? kIdleTick : kTick);
   }
@@ -112,11 +110,11 @@ void Supervisor::keep_ticking(const std::stop_token& stop) {
 void Supervisor::tick(double seconds) {
   seconds = std::min(seconds, kLongestTickSeconds);
   children_.reap();
-  prober_.poll(seconds);
-  if (std::ranges::any_of(active_, [](const auto& entry) {
-        return entry.second.record.launch().has_slurm_job();
-      })) {
-    slurm_.poll(seconds);
+  for (const std::unique_ptr<Cluster>& cluster : clusters_) {
+    cluster->poll(seconds, std::ranges::any_of(active_, [&](const auto& entry) {
+                    return entry.second.record.has_launch() &&
+                           cluster->owns(entry.second.record.launch());
+                  }));
   }
   for (auto& [id, active] : active_) tend(active, seconds);
   follow_schedule();
@@ -125,7 +123,7 @@ void Supervisor::tick(double seconds) {
   });
 }
 
-// Whatever goes wrong with one run, the others have their turn.
+// Whatever goes wrong with one run, the others are tended.
 void Supervisor::tend(Active& active, double seconds) {
   active.seconds_held -= seconds;
   active.seconds_to_next_store -= seconds;
@@ -177,14 +175,9 @@ void Supervisor::conclude(Active& active, const AttemptMonitor::Ending& ending) 
   v1::StoredRun& record = active.record;
   v1::Run& run = *record.mutable_run();
   if (ending.outcome) {
-    const auto divergence =
-        ending.outcome->outcome() == v1::Run::succeeded
-            ? divergence_of(RunFolder(home_.runs() / run.id()), ending.outcome->step())
-            : std::nullopt;
     apply_outcome(record, *ending.outcome);
-    if (divergence) add_warning(run, *divergence);
   } else {
-    for (const v1::RankPlace& place : record.launch().places()) prober_.recheck(place.host());
+    cluster_of(record.launch()).recheck(record.launch());
     // A checkpoint may have been committed since the last report.
     v1::Run in_folder;
     in_folder.set_run_dir(home_.runs() / run.id());
@@ -196,6 +189,7 @@ void Supervisor::conclude(Active& active, const AttemptMonitor::Ending& ending) 
     active.seconds_held = ending.failure.preempted() ? 0 : back_off_seconds(record);
     active.held_for = "will try again: " + ending.failure.message();
   }
+  judge_divergence(run, RunFolder(home_.runs() / run.id()));
   spdlog::info("run {}: {} at step {}{}", run.id(), v1::Run::State_Name(run.state()), run.step(),
                ending.outcome ? "" : ": " + ending.failure.message());
   active.monitor.reset();
@@ -221,10 +215,7 @@ void Supervisor::follow_schedule() {
     }
   }
 
-  const Schedule plan =
-      config_.launcher() == "slurm"
-          ? schedule_for_slurm(config_.slurm().max_jobs(), allocations, std::move(queue))
-          : schedule(prober_.hosts(), std::move(allocations), std::move(queue));
+  const Schedule plan = clusters_.front()->schedule(std::move(allocations), std::move(queue));
   for (const auto& [id, reason] : plan.reasons) {
     active_.at(id).record.mutable_run()->set_waiting_reason(reason);
   }
@@ -253,10 +244,9 @@ void Supervisor::launch(Active& active, const Allocation& allocation) {
   v1::StoredRun& record = active.record;
   const RunFolder folder(home_.runs() / allocation.run);
   record.set_attempts(record.attempts() + 1);
-  *record.mutable_launch() = launch_of(allocation, prober_.hosts(), folder);
+  *record.mutable_launch() = launch_of(allocation, clusters_.front()->hosts(), folder);
   record.mutable_run()->clear_slurm_job();
-  if (config_.launcher() == "slurm") record.mutable_launch()->set_slurm_job(0);
-  apply_waiting(record, record.launch().has_slurm_job() ? "waiting for Slurm" : "");
+  apply_waiting(record, clusters_.front()->claim(*record.mutable_launch()));
   warn_of_placement(record, allocation);
   active.monitor = make_monitor(record);
   try {
@@ -277,14 +267,14 @@ void Supervisor::launch(Active& active, const Allocation& allocation) {
 std::unique_ptr<AttemptMonitor> Supervisor::make_monitor(const v1::StoredRun& record) {
   const RunFolder folder(home_.runs() / record.run().id());
   return std::make_unique<AttemptMonitor>(
-      record, folder, make_launcher_ ? make_launcher_(record) : make_launcher(record, folder));
+      record, folder,
+      make_launcher_ ? make_launcher_(record)
+                     : cluster_of(record.launch()).launcher_for(record, folder));
 }
 
-std::unique_ptr<Launcher> Supervisor::make_launcher(const v1::StoredRun& record,
-                                                    const RunFolder& folder) {
-  return record.launch().has_slurm_job()
-             ? make_slurm_launcher(config_.slurm(), record, folder, slurm_, children_)
-             : make_local_launcher(config_, record, folder, children_);
+Cluster& Supervisor::cluster_of(const v1::Launch& launch) const {
+  return **std::ranges::find_if(clusters_,
+                                [&](const auto& cluster) { return cluster->owns(launch); });
 }
 
 v1::Attempt Supervisor::describe_attempt(const v1::StoredRun& record) const {
@@ -296,7 +286,7 @@ v1::Attempt Supervisor::describe_attempt(const v1::StoredRun& record) const {
   *attempt.mutable_job() = run.job();
   if (run.has_until_step()) attempt.set_until_step(run.until_step());
   attempt.set_data_digest(record.data_digest());
-  attempt.set_has_saved(has_saved(record));
+  attempt.set_has_saved(record.has_saved_step());
   attempt.set_origin_fingerprint(record.origin_fingerprint());
   attempt.set_partial_sums(record.partial_sums());
   attempt.set_forked(run.has_forked_from());

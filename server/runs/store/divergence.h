@@ -1,14 +1,12 @@
 #pragma once
 
-#include <optional>
-#include <string>
-
 #include "common/formats/run_folder.h"
+#include "muond/v1/run.pb.h"
 
 namespace muond {
 
-// A warning, if each of the last losses up to `step` lies a quarter above the first. Several
-// are taken, so that a noisy batch decides nothing.
-[[nodiscard]] std::optional<std::string> divergence_of(const RunFolder& folder, std::int64_t step);
+// Sets `diverged` for a run that has just ended, by its metrics, and warns of a loss that has
+// grown.
+void judge_divergence(v1::Run& run, const RunFolder& folder);
 
 }  // namespace muond

@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "common/formats/json.h"
+#include "common/formats/upgrade.h"
 #include "common/process/secrets.h"
 #include "core/base/fail.h"
 #include "core/base/wording.h"
@@ -36,6 +37,12 @@ std::optional<Message> read_if_good(const fs::path& path) {
     if (error.kind() == ErrorKind::kUnreachable) throw;
     return std::nullopt;
   }
+}
+
+std::optional<v1::StoredRun> read_record(const RunFolder& folder) {
+  std::optional<v1::StoredRun> record = read_if_good<v1::StoredRun>(folder.record());
+  if (record) upgrade(*record);
+  return record;
 }
 
 // For a folder without a record: the run as its other files tell of it.
@@ -67,6 +74,7 @@ v1::StoredRun infer_record(const RunFolder& folder) {
   } else {
     settle(record, plan ? v1::Run::paused : v1::Run::failed);
   }
+  upgrade(record);
   add_warning(run, "its record was lost, and has been rebuilt from the other files in its folder");
   return record;
 }
@@ -78,10 +86,10 @@ void take_the_newer(const DaemonHome& home, RunStore& store, const v1::StoredRun
     const std::string same = fmt::format("\"revision\": {},", indexed.revision());
     if (File(path, O_RDONLY).read_at(0, 64).find(same) != std::string::npos) return;
   }
-  const std::optional<v1::StoredRun> own = read_if_good<v1::StoredRun>(path);
-  const bool is_newer =
-      own && own->run().id() == indexed.run().id() && own->revision() > indexed.revision();
-  is_newer ? store.put(*own) : write_record(home, indexed);
+  const std::optional<v1::StoredRun> recorded = read_record(RunFolder(path.parent_path()));
+  const bool is_newer = recorded && recorded->run().id() == indexed.run().id() &&
+                        recorded->revision() > indexed.revision();
+  is_newer ? store.put(*recorded) : write_record(home, indexed);
 }
 
 std::map<std::string, v1::StoredRun> salvage(const fs::path& database) {
@@ -148,7 +156,7 @@ std::vector<std::string> rebuild_database(const DaemonHome& home) {
     const std::string id = entry.path().filename();
     if (!salvaged.contains(id) && !holds_a_run(entry)) continue;
     const RunFolder folder(entry);
-    std::optional<v1::StoredRun> record = read_if_good<v1::StoredRun>(folder.record());
+    std::optional<v1::StoredRun> record = read_record(folder);
     if (!record && salvaged.contains(id)) record = salvaged.at(id);
     if (!record) {
       record = infer_record(folder);

@@ -50,12 +50,6 @@ void add_placement_warning(v1::StoredRun& record, const std::string& warning) {
     record.add_placement_warnings(warning);
 }
 
-void set_peak_rates(v1::Run& run) {
-  const v1::Training& training = run.job().training();
-  if (training.has_muon()) run.set_peak_lr_muon(training.muon().lr());
-  if (training.has_adamw()) run.set_peak_lr_adamw(training.adamw().lr() / adamw_divisor(training));
-}
-
 void take_plan(v1::StoredRun& record, const v1::Plan& plan) {
   v1::Run& run = *record.mutable_run();
   const v1::Job& job = *run.mutable_job() = plan.job();

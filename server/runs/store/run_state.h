@@ -21,9 +21,6 @@ void add_warning(v1::Run& run, const std::string& warning);
 // Adds a warning that holds only for the run's present device and rank count.
 void add_placement_warning(v1::StoredRun& record, const std::string& warning);
 
-// From the run's job. A record of release 0.1.0 lacks them.
-void set_peak_rates(v1::Run& run);
-
 // Takes the plan's job and notes, and drops the warnings about an earlier placement.
 void take_plan(v1::StoredRun& record, const v1::Plan& plan);
 
@@ -40,11 +37,6 @@ void apply_waiting(v1::StoredRun& record, const std::string& reason);
 // Notes a committed checkpoint. One of a later step than any before is progress, which starts the
 // counts of restarts and setbacks again.
 void apply_checkpoint(v1::StoredRun& record, const v1::Checkpoint& checkpoint);
-
-[[nodiscard]] inline bool has_saved(const v1::StoredRun& record) {
-  // Release 0.1.0 recorded only the fingerprint.
-  return record.has_saved_step() || !record.run().fingerprint().empty();
-}
 
 // How long a run that `apply_failure` has queued again should stay there.
 [[nodiscard]] double back_off_seconds(const v1::StoredRun& record);

@@ -10,9 +10,9 @@
 #include <algorithm>
 #include <limits>
 
+#include "common/formats/upgrade.h"
 #include "core/base/fail.h"
 #include "core/base/wording.h"
-#include "server/runs/store/run_state.h"
 #include "server/schema/scalars.h"
 
 namespace muond {
@@ -20,8 +20,6 @@ namespace {
 
 // Short, since the supervisor stands still meanwhile.
 constexpr int kBusyMilliseconds = 50;
-constexpr int kUsualPage = 100;
-constexpr int kLargestPage = 1000;
 // Each label filter deepens the query's expression, which SQLite limits to 1,000.
 constexpr int kMostFilters = 100;
 
@@ -50,6 +48,7 @@ v1::StoredRun record_of(SQLite::Statement& query) {
   if (!record.ParseFromArray(column.getBlob(), column.getBytes())) {
     throw SQLite::Exception("a run's record is damaged", SQLITE_MISMATCH);
   }
+  upgrade(record);
   return record;
 }
 
@@ -266,8 +265,7 @@ std::vector<v1::StoredRun> RunStore::all() const {
 }
 
 v1::ListRunsResponse RunStore::list(const v1::ListRunsRequest& request) const {
-  const int size =
-      request.page_size() > 0 ? std::min(request.page_size(), kLargestPage) : kUsualPage;
+  const int size = page_size_of(request);
   const std::optional<std::int64_t> before = request.page_token().empty()
                                                  ? std::numeric_limits<std::int64_t>::max()
                                                  : parse_integer(request.page_token());
@@ -299,7 +297,6 @@ v1::ListRunsResponse RunStore::list(const v1::ListRunsRequest& request) const {
       }
       v1::Run& run = *page.add_runs();
       run.Swap(record_of(query).mutable_run());
-      set_peak_rates(run);
       run.clear_job();
     }
     return page;

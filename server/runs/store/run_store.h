@@ -21,6 +21,12 @@ class Database;
 namespace muond {
 
 inline constexpr int kStoreFormatVersion = 1;
+inline constexpr int kLargestPage = 1000;
+
+[[nodiscard]] inline int page_size_of(const v1::ListRunsRequest& request) {
+  constexpr int kUsualPage = 100;
+  return request.page_size() > 0 ? std::min(request.page_size(), kLargestPage) : kUsualPage;
+}
 
 // An index of the runs' records, in SQLite. A change is on disk when its call returns, and a failed
 // one changes nothing. No call waits long: it throws kTransient while another process has the

@@ -96,7 +96,7 @@ class Inspection {
       return true;
     } catch (const Error& error) {
       add("MPI", Finding::skipped, error.what());
-      return admission_.config().launcher() == "slurm";
+      return !admission_.capacity().starts_from_here;
     }
   }
 

@@ -13,9 +13,9 @@ v1::Evaluation evaluate_run(const v1::EvaluateRunRequest& request, const v1::Run
   WrittenJob written{run.job(), Origins("the job of run " + run.id())};
   v1::Job& job = written.job;
   if (!job.has_data()) fail(ErrorKind::kInvalid, "a replay model has no data to be scored on");
-  const bool has_own_data = std::ranges::any_of(request.overrides().set(), [](const auto& own) {
-    return own.starts_with("data.validation=");
-  });
+  const bool has_own_data = std::ranges::any_of(
+      request.overrides().set(),
+      [](const auto& assignment) { return assignment.starts_with("data.validation="); });
   if (has_own_data) {
     job.mutable_data()->clear_validation_fraction();
     for (v1::Source& source : *job.mutable_data()->mutable_mixture()) source.clear_validation();
@@ -52,7 +52,7 @@ v1::Evaluation evaluate_run(const v1::EvaluateRunRequest& request, const v1::Run
     // No checkpoint vouches for the model here, so the run's record of its files does.
     const v1::Inputs recorded = read_inputs(folder.inputs());
     v1::Inputs now = recorded;
-    std::ignore = helper.admit(resolved, now, folder.code(), std::nullopt);
+    std::ignore = helper.admit(resolved, now, folder.code(), {});
     if (const auto change = unasked_change(recorded, now, "model.from", request.overrides())) {
       fail(ErrorKind::kInvalid, "the model of run {} has changed since it was submitted: {}",
            run.id(), *change);

@@ -5,9 +5,6 @@
 #include <numeric>
 #include <set>
 
-#include "common/formats/experiment.h"
-#include "common/formats/metrics_file.h"
-#include "common/formats/run_folder.h"
 #include "core/base/fail.h"
 #include "server/schema/scalars.h"
 
@@ -16,7 +13,7 @@ namespace {
 
 using Candidate = v1::Sweep::Candidate;
 
-// Oldest first. Release 0.1.0 gave a fork its parent's label.
+// Oldest first. A fork is no run of the sweep, whatever its label.
 std::vector<v1::Run> runs_of(const std::string& id, const Supervisor& supervisor) {
   v1::ListRunsRequest request;
   request.set_page_size(INT32_MAX);
@@ -32,20 +29,6 @@ std::vector<v1::Run> runs_of(const std::string& id, const Supervisor& supervisor
   return runs;
 }
 
-bool has_diverged(const v1::Run& run) {
-  if (run.state() == v1::Run::failed) {
-    // The record may end before the last steps.
-    std::int64_t skipped = run.skipped_steps();
-    scan_rows<v1::StepMetrics>(RunFolder(run.run_dir()).metrics(), run.step(),
-                               [&](const v1::StepMetrics& row) {
-                                 skipped = row.skipped_steps();
-                                 return true;
-                               });
-    return skipped >= kMostSkipsInARow;
-  }
-  return run.state() == v1::Run::succeeded && (!run.has_loss() || is_warned_of_divergence(run));
-}
-
 Candidate judge(const std::vector<v1::Run>& runs, bool by_validation) {
   Candidate candidate;
   *candidate.mutable_settings() = runs.front().sweep().settings();
@@ -57,7 +40,7 @@ Candidate judge(const std::vector<v1::Run>& runs, bool by_validation) {
   }
   const bool is_whole = losses.size() == runs.size();
   candidate.set_state(is_whole ? "finished" : "unfinished");
-  if (std::ranges::any_of(runs, has_diverged)) candidate.set_state("diverged");
+  if (std::ranges::any_of(runs, &v1::Run::diverged)) candidate.set_state("diverged");
   if (!is_whole) return candidate;
   const auto count = static_cast<double>(losses.size());
   const double mean = std::reduce(losses.begin(), losses.end()) / count;
@@ -74,7 +57,7 @@ void note_edges(v1::Sweep& sweep) {
   if (best.state() != "finished") return;
   for (const std::string& setting : best.settings()) {
     const std::string start = setting.substr(0, setting.find('=') + 1);
-    const std::optional<double> own = parse_number(setting.substr(start.size()));
+    const std::optional<double> number = parse_number(setting.substr(start.size()));
     std::set<double> tried;
     for (const Candidate& other : sweep.ranking()) {
       for (const std::string& given : other.settings()) {
@@ -83,11 +66,11 @@ void note_edges(v1::Sweep& sweep) {
         if (value) tried.insert(*value);
       }
     }
-    if (!own || tried.size() < 2 || start == "training.seed=") continue;
-    const std::int64_t below = std::distance(tried.begin(), tried.find(*own));
+    if (!number || tried.size() < 2 || start == "training.seed=") continue;
+    const std::int64_t below = std::distance(tried.begin(), tried.find(*number));
     const std::int64_t above = std::ssize(tried) - 1 - below;
     // No setting that is worth a sweep goes below 0.
-    if (10 * std::min(below, above) >= std::ssize(tried) || *own == 0) continue;
+    if (10 * std::min(below, above) >= std::ssize(tried) || *number == 0) continue;
     sweep.add_notes(fmt::format("the best has {}, at the {} edge of {} to {}; try {} values too",
                                 setting, below < above ? "lower" : "upper", *tried.begin(),
                                 *tried.rbegin(), below < above ? "lower" : "higher"));
@@ -114,9 +97,10 @@ v1::Sweep rank_sweep(const std::string& id, const Supervisor& supervisor) {
   const bool by_validation = std::ranges::any_of(runs, &v1::Run::has_val_loss);
   std::vector<Candidate> ranking;
   ranking.reserve(by_candidate.size());
-  for (const auto& [place, own] : by_candidate) ranking.push_back(judge(own, by_validation));
-  std::ranges::stable_sort(ranking, {}, [](const Candidate& own) {
-    return std::pair(own.state() == "diverged", own.has_mean() ? own.mean() : HUGE_VAL);
+  for (const auto& [place, number] : by_candidate) ranking.push_back(judge(number, by_validation));
+  std::ranges::stable_sort(ranking, {}, [](const Candidate& candidate) {
+    return std::pair(candidate.state() == "diverged",
+                     candidate.has_mean() ? candidate.mean() : HUGE_VAL);
   });
   v1::Sweep sweep;
   sweep.set_id(id);

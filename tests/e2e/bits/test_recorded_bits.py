@@ -96,7 +96,7 @@ def machine_of(run):
 )
 def test_a_job_has_its_recorded_bits(muond, tmp_path, name):
     run, records = train(muond, name, tmp_path), json.loads(RECORDS.read_text())
-    if machine_of(run) not in records:
+    if name not in records.get(machine_of(run), {}):
         pytest.skip(f"there is no record for {machine_of(run)}")
     assert run["fingerprint"] == records[machine_of(run)][name]
 

@@ -156,3 +156,19 @@ def test_a_folder_that_holds_more_than_training_tokens_is_questioned(muond, tmp_
     assert "val.bin is trained on" in muond.json("plan", muond.write(job))["notes"][0]
     (tmp_path / "prepare.py").write_text("pass")
     assert "one is text and the other tokens" in muond.refusal(job)
+
+
+def test_the_worker_and_the_tokenizer_pass_over_the_same_files(muond, tmp_path):
+    from muond._tokenize.records import list_files
+
+    names = ["a.txt", "b/c.txt", "README.md", "b/dataset_info.json", "dataset_infos.json", ".d"]
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(f"{name} " * 500)
+    listed = list_files([str(tmp_path)])
+    assert listed == [tmp_path / name for name in names[:2]]
+    by_folder, by_name = (
+        muond.train(changed(JOB, {"data.train": files}))["fingerprint"]
+        for files in (str(tmp_path), list(map(str, listed)))
+    )
+    assert by_folder == by_name

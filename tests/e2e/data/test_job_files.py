@@ -118,3 +118,11 @@ def test_a_bad_config_names_its_line(tmp_path, text, message):
     (tmp_path / "muond.yaml").write_text(text)
     done = subprocess.run(["muond", "--home", tmp_path], capture_output=True, text=True, timeout=60)
     assert done.returncode == 2 and message in done.stderr
+
+
+def test_fences_around_a_job_go_and_those_in_a_block_scalar_stay(muond, tmp_path):
+    note = "```sh\nkey:\u00a0value\n```\n"
+    block = "".join(f"    {line}\n" for line in note.splitlines())
+    text = f"```yaml\n{yaml.safe_dump(TINY_JOB)}labels:\n  note: |\n{block}```\n"
+    (muond.folder / "fenced.yaml").write_text(text)
+    assert muond.json("plan", muond.folder / "fenced.yaml")["job"]["labels"] == {"note": note}

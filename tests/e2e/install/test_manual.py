@@ -114,6 +114,7 @@ def test_the_optimizer_pages_blocks_are_parts_of_jobs(muond):
     assert planned(TINY_JOB | recipe)["job"]["training"]["ema"] == {"decay": 0.999}
 
     shapes = {"a.qkv.weight": (192, 8), "a.q_proj.weight": (8, 8), "a.confidence_head.w": (8, 8)}
+    shapes["a.mix.kernel"] = (3, 8, 2, 4)
     prefixes = ["param", *(f"grad/{step}" for step in range(1, 5))]
     tensors = {f"{own}/{name}": torch.randn(shapes[name]) for own in prefixes for name in shapes}
     save_file(tensors, muond.folder / "recorded.safetensors")
@@ -121,7 +122,7 @@ def test_the_optimizer_pages_blocks_are_parts_of_jobs(muond):
     assert [own["step"] for own in muond.train(replay)["checkpoints"]] == [1, 2, 3, 4]
     replay["training"] |= yaml.safe_load(part("split"))
     routes = {own["name"]: own["route"] for own in planned(replay)["parameters"]}
-    assert [routes[name] for name in shapes] == ["muon", "muon", "adamw"]
+    assert [routes[name] for name in shapes] == ["muon", "muon", "adamw", "muon"]
 
 
 def test_the_service_pages_config_and_commands(hosts, own_muond):

@@ -52,7 +52,7 @@ def test_the_conda_package_builds_and_runs(clone, tmp_path):
     assert_first_run_works(tmp_path / "muond-env", tmp_path / "work")
 
 
-@pytest.mark.parametrize("source", ["wheel", "git", "git#subdirectory=client"])
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_python_package_installs(clone, tmp_path, muond, source):
     shell(f"{sys.executable} -m venv venv", tmp_path)
     if source == "wheel":

@@ -199,10 +199,10 @@ def test_a_bert_with_a_mask_exports_or_names_the_way_out(tmp_path):
     assert "make_fx" not in str(refusal.value)
 
 
-def test_a_vision_transformers_tokens_and_positions_are_embeddings():
+def test_a_vision_transformers_tokens_and_positions_are_tables():
     model = transformers.ViTModel(
         transformers.ViTConfig(image_size=8, patch_size=4, **TINY_ENCODER)
     )
     roles = {about["name"]: about["role"] for about in _describe_parameters(model, ())}
-    assert roles["embeddings.cls_token"] == roles["embeddings.position_embeddings"] == "embedding"
+    assert roles["embeddings.cls_token"] == roles["embeddings.position_embeddings"] == "table"
     assert roles["embeddings.patch_embeddings.projection.weight"] == "convolution"

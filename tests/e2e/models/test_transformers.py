@@ -2,13 +2,15 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
-from muond._worker.fused import layouts
+from muond.optim.routes import route
+from muond.optim.settings import resolve
 from muond.parameters.modules import describe
 from support import checkpoints
 from support.daemon import TINY_JOB, changed
@@ -73,7 +75,9 @@ def test_loss_gradients_routes_and_export(muond, tmp_path, family):
     loss = model(INPUTS, labels=INPUTS, shift_labels=TARGETS.contiguous()).loss
     assert muond.metrics(run)[0]["loss"] == pytest.approx(loss.item(), rel=1e-6)
     loss.backward()
-    expected = {name: as_muon_sees(name, p.grad) for name, p in model.named_parameters()}
+    expected = {
+        name: as_muon_sees(name, p.grad).reshape(p.shape) for name, p in model.named_parameters()
+    }
     ours = checkpoints.state(run["checkpoints"][0], "momentum")
     torch.testing.assert_close(ours, expected, rtol=1e-4, atol=2e-6)
 
@@ -119,20 +123,27 @@ def test_a_fused_projection_is_cut_where_the_model_cuts_it(family, keys, layer, 
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     (weight,) = (p for name, p in model.named_parameters() if layer in name and p.dim() > 1)
-    layout, start = layouts(model)[weight], weight.clone()
+    described, start = describe(model), weight.clone()
+    (read,) = route([replace(described[weight], frozen=False)], resolve({}, {}, []))
+    # The stored place of each element, in Muon's order.
+    places = torch.arange(weight.numel()).view(weight.shape)
+    if read.interleaved:
+        groups = places.unflatten(axis := read.interleaved_axis, (-1, sum(read.interleaved)))
+        parts = groups.split(read.interleaved, axis + 1)
+        places = torch.cat([part.flatten(axis, axis + 1) for part in parts], axis)
+    places = places.permute(read.axes) if read.axes else places
+    blocks = places.reshape(-1, read.cols).split(read.matrix_rows)
 
     def logits_without(part):
-        rows = layout.for_muon(start).clone(memory_format=torch.contiguous_format)
-        blocks = rows.flatten(0, -2).split(layout.blocks(weight.shape))
-        for block in blocks[part :: len(layout.parts)] if part is not None else ():
-            block.zero_()
-        weight.copy_(layout.for_module(rows))
+        weight.copy_(start)
+        for block in blocks[part :: len(read.described.blocks)] if part is not None else ():
+            weight.view(-1)[block] = 0
         return model(torch.arange(6)[None], use_cache=False).logits
 
     first, second, whole = map(logits_without, (*pair, None))
     assert weight.equal(start) and not first.allclose(whole, atol=1e-3)
     torch.testing.assert_close(first, second)
-    assert {spec.role for spec in describe(model) if ".router." in spec.name} <= {"router"}
+    assert {d.role for d in described.values() if ".router." in d.name} <= {"router", "bias"}
 
 
 def test_lora_trains_only_adapters_and_exports_them_merged_with_a_moved_base(muond, tmp_path):

@@ -69,7 +69,7 @@ def test_the_averages_loss_is_its_exports_and_a_fork_may_start_one(muond, tmp_pa
 @pytest.mark.parametrize(
     ("routes", "message"),
     [
-        ([{"match": "*"}], "routes[0].to: is missing"),
+        ([{"match": "*"}], "routes[0]: `to` is missing"),
         ([{"match": "*", "to": "frozen", "lr_scale": 2}], "takes no lr_scale"),
         ([{"match": "*", "to": "adam", "weight_decay": 0.1}], "the adam route has no decay"),
         ([{"match": "*embed*", "lr_scale": 2}, {"match": "lm_head*", "lr_scale": 3}], "one tied"),

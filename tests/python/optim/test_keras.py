@@ -17,6 +17,8 @@ from support.updates import assert_same_bits, assert_same_changes, random_arrays
 SHAPES = {"a.w": (8, 4), "b.w": (8, 4), "stack": (3, 4, 8), "a.bias": (4,), "adamw_gain": (8, 4)}
 MUON = {"preset": "deepmd", "lr": 0.02, "weight_decay": 0.1, "ns_precision": "fp32"}
 DENSE = {"lr": 0.02, "magma": True, "ns_precision": "fp32"}
+# The head, under its name in `as_in_pytorch`.
+HEAD = [{"match": "2", "to": "adamw"}]
 X, Y = random_arrays({"x": (16, 6), "y": (16, 3)}).values()
 
 
@@ -87,7 +89,7 @@ def assert_is_the_cores_run(history):
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean((model(X) - Y) ** 2)
         steps.append(as_in_pytorch(tape.gradient(loss, model.trainable_weights)))
-    assert_same_changes(start, history, Core.train(start, steps, DENSE))
+    assert_same_changes(start, history, Core.train(start, steps, DENSE, routes=HEAD))
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])
@@ -144,7 +146,7 @@ def test_each_group_may_have_its_own_schedule():
     history = fit(make_model(optimizer), 4)
     assert_is_the_cores_run(history[:2])
     moved = [{n for n in history[0] if (history[i][n] != history[i - 1][n]).any()} for i in (2, 3)]
-    assert moved == [{"1", "3"}, set()]
+    assert moved == [{"1", "2", "3"}, set()]
 
 
 @pytest.mark.parametrize("preset", ["torch", "deepmd"])
@@ -294,5 +296,5 @@ def test_the_manuals_lines_compile_a_model(capsys):
     layers = [keras.Input((6,)), keras.layers.Dense(4), keras.layers.Dense(3, name="head")]
     model = keras.Sequential(layers)
     exec(block("docs/frameworks.md", "python", "muond.keras"), {"model": model})
-    assert 'routes[0] ("*head.*")' in capsys.readouterr().out
+    assert "output head" in capsys.readouterr().out
     assert isinstance(model.optimizer, HybridMuon)

@@ -222,13 +222,13 @@ def test_explain_reads_flaxs_layers_outputs_last():
     rules = [{"match": "*.key.kernel", "to": "muon", "heads": 2}]
     lines = hybrid_muon(routes=rules).explain(params).splitlines()
     assert {" ".join(line.split()) for line in lines} >= {
-        "conv.kernel [3, 4, 8] muon 8x12 * 1 kernel",
-        "attend.query.kernel [8, 2, 6] muon 12x8 * 1.225 kernel",
-        'attend.key.kernel [8, 2, 6] muon 2 of 6x8 * 1 routes[0] ("*.key.kernel")',
-        "attend.out.kernel [2, 6, 8] muon 8x12 * 1 kernel",
-        "attend.query.bias [2, 6] adamw bias",
-        "embed.embedding [10, 4] adamw embedding",
-        "LayerNorm_0.scale [8] adamw norm weight",
+        "conv.kernel [3, 4, 8] muon x1 0.1 8x12 * 1 convolution weight",
+        "attend.query.kernel [8, 2, 6] muon x1 0.1 12x8 * 1.225 hidden weight",
+        'attend.key.kernel [8, 2, 6] muon x1 0.1 2 of 6x8 * 1 routes[0] ("*.key.kernel")',
+        "attend.out.kernel [2, 6, 8] muon x1 0.1 8x12 * 1 hidden weight",
+        "attend.query.bias [2, 6] adamw x1 0.01 bias",
+        "embed.embedding [10, 4] adamw x1 0.01 embedding",
+        "LayerNorm_0.scale [8] adamw x1 0.01 norm weight",
     }
 
 
@@ -251,6 +251,6 @@ def test_the_manuals_lines_give_updates(capsys):
     params = {name: {"kernel": jnp.eye(4)} for name in ("body", "head")}
     scope = {"params": params, "gradients": params}
     exec(block("docs/frameworks.md", "python", "muond.optax"), scope)
-    assert 'routes[0] ("*head.*")' in capsys.readouterr().out
+    assert "output head" in capsys.readouterr().out
     # Adam's first step is its rate, and the default decay adds a hundredth.
     assert scope["updates"]["head"]["kernel"][0, 0] == pytest.approx(-3e-3 * 1.01, rel=1e-4)

@@ -1,6 +1,5 @@
 """The pure-Python presets and checks, against what a real daemon makes of the same blocks."""
 
-import dataclasses
 import json
 import re
 import subprocess
@@ -27,11 +26,9 @@ def plan(tmp_path_factory):
 def assert_same_values(settings, planned):
     training = json.loads(planned.stdout)["job"]["training"]
     for group in ("muon", "adamw"):
-        ours = json.loads(json.dumps(dataclasses.asdict(getattr(settings, group))))
+        ours = json.loads(json.dumps(getattr(settings, group).given()))
         del training[group]["schedule"]
-        assert {key: value for key, value in ours.items() if value is not None} == {
-            key: value for key, value in training[group].items() if key in ours or value
-        }
+        assert ours == {key: value for key, value in training[group].items() if value is not None}
 
 
 @pytest.mark.parametrize(
@@ -42,6 +39,7 @@ def assert_same_values(settings, planned):
         ({"preset": "deepmd", "ns_coefficients": "jordan", "magma": "off"}, {"lr": 0.1}),
         ({"preset": "dion", "ns_coefficients": [[1, 2, 3]], "lr": 1}, {"weight_decay": 0.5}),
         ({"ns_coefficients": [1, 2, 3], "ns_steps": 99.0, "dampening": 1}, {"betas": (0, 0.5)}),
+        ({"normuon_beta2": "0.9", "momentum_warmup": {"steps": 7}, "nesterov": "No"}, {}),
     ],
 )
 def test_blocks_resolve_as_a_jobs_do(plan, muon, adamw):
@@ -77,7 +75,9 @@ BAD_ADAMW = [{"betas": [0.9]}, {"betas": 0.9}, {"betas": [0.9, 1]}, {"eps": -1},
 BAD_RULES = [
     {"to": "sgd"}, {"to": "muon", "heads": 0}, {"to": "muon", "split": [4, 0]}, {},
     {"to": "muon", "view": "2d"}, {"to": "adamw", "heads": 2}, {"to": "muon", "num_heads": 2},
-    {"to": "muon", "heads": 2, "view": "flat"},
+    {"to": "muon", "heads": 2, "view": "flat"}, {"to": "muon", "axes": {"stack": [0]}},
+    {"to": "adamw", "axes": {"outputs": [0]}}, {"to": "frozen", "lr_scale": 2},
+    {"to": "muon", "axes": {"outputs": [0]}, "view": "flat"}, {"to": "adam", "weight_decay": 0},
 ]  # fmt: skip
 
 
@@ -111,9 +111,9 @@ def test_a_keyword_may_not_repeat_deepmds_block():
         deepmd_blocks({"type": "HybridMuon", "magma_muon": True}, 0.1, {"magma": False})
 
 
-@pytest.mark.parametrize("muon", [{"normuon_beta2": 0.9}, {"qk_clip": 100}, {"schedule": {}}])
-def test_a_jobs_key_that_is_not_implemented_is_refused(muon):
-    with pytest.raises(ValueError, match=f"muon.{next(iter(muon))}: is not implemented"):
+@pytest.mark.parametrize("muon", [{"qk_clip": 100}, {"schedule": {}}])
+def test_a_key_that_only_jobs_have_is_refused(muon):
+    with pytest.raises(ValueError, match=f"muon.{next(iter(muon))}: is for jobs"):
         resolve(muon, {}, [])
 
 

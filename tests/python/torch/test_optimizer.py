@@ -268,27 +268,27 @@ WEIGHTS, STEPS = made_up({"w": (12, 4), "square": (4, 4), "stack": (2, 4, 3), "b
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"muon": {"lr": math.nan}}, "muon.lr must be finite"),
-        ({"muon": {"lr": -1}}, "muon.lr must be at least 0, not -1"),
-        ({"muon": {"lr": "fast"}}, "muon.lr must be a number"),
-        ({"muon": {"momentum": 1}}, "muon.momentum must be at least 0 and below 1"),
-        ({"muon": {"nesterov": "maybe"}}, "muon.nesterov must be True or False"),
-        ({"muon": {"ns_steps": 1.5}}, "muon.ns_steps must be a whole number"),
-        ({"muon": {"ns_steps": 100}}, "muon.ns_steps must be at least 0 and at most 99"),
+        ({"muon": {"lr": math.nan}}, "muon.lr: takes a finite number"),
+        ({"muon": {"lr": -1}}, "muon.lr: must be at least 0, not -1"),
+        ({"muon": {"lr": "fast"}}, "muon.lr: takes a finite number"),
+        ({"muon": {"momentum": 1}}, "muon.momentum: must be at least 0 and below 1"),
+        ({"muon": {"nesterov": "maybe"}}, "muon.nesterov: takes true or false"),
+        ({"muon": {"ns_steps": 1.5}}, "muon.ns_steps: takes a whole number"),
+        ({"muon": {"ns_steps": 100}}, "muon.ns_steps: must be at least 0 and below 100"),
         ({"muon": {"ns_coefficients": "you", "ns_steps": 4}}, "these ns_coefficients have 5"),
-        ({"muon": {"ns_coefficients": [1, 2]}}, "muon.ns_coefficients takes jordan"),
-        ({"muon": {"ns_coefficients": "custom"}}, "muon.ns_coefficients takes jordan"),
-        ({"muon": {"lr_adjust_coeff": -1}}, "muon.lr_adjust_coeff must be at least 0"),
-        ({"muon": {"preset": "keller"}}, "muon.preset must be one of torch, deepmd, burn, dion"),
-        ({"muon": {"learning_rate": 1}}, "muon.learning_rate is not a key; they are preset, lr,"),
-        ({"adamw": {"betas": [0.9]}}, "adamw.betas takes 2 numbers"),
-        ({"adamw": {"betas": [0.9, 1]}}, r"adamw.betas\[1\] must be at least 0 and below 1"),
-        ({"max_grad_norm": -1}, "max_grad_norm must be at least 0"),
-        ({"routes": [{"match": "w"}]}, r"routes\[0\] needs both match and to"),
+        ({"muon": {"ns_coefficients": [1, 2]}}, "muon.ns_coefficients: takes a list of 3"),
+        ({"muon": {"ns_coefficients": "custom"}}, "muon.ns_coefficients: takes jordan"),
+        ({"muon": {"lr_adjust_coeff": -1}}, "muon.lr_adjust_coeff: must be at least 0"),
+        ({"muon": {"preset": "keller"}}, "muon.preset: takes torch or deepmd or burn or dion"),
+        ({"muon": {"learning_rate": 1}}, "muon.learning_rate: unknown key; did you mean lr"),
+        ({"adamw": {"betas": [0.9]}}, "adamw.betas: takes a list of 2"),
+        ({"adamw": {"betas": [0.9, 1]}}, r"adamw.betas\[1\]: must be at least 0 and below 1"),
+        ({"max_grad_norm": -1}, "max_grad_norm: must be at least 0"),
+        ({"routes": [{"match": "w"}]}, r"routes\[0\]: `to` is missing"),
         ({"routes": [{"match": "x", "to": "adam"}]}, r"^routes\[0\] .* matches no parameter"),
         ({"routes": [{"match": "b", "to": "muon"}]}, "sends b to Muon"),
         ({"routes": [{"match": "w", "to": "muon", "split": [4, 2, 2]}]}, "8, but w has 12 rows"),
-        ({"routes": [{"match": "w", "to": "adam", "heads": 2}]}, "go with the Muon route"),
+        ({"routes": [{"match": "w", "to": "adam", "heads": 2}]}, "go with `to: muon`"),
     ],
 )
 def test_a_key_is_refused_here_as_in_a_job(daemon, tmp_path, keys, message):
@@ -330,10 +330,10 @@ def test_every_key_of_a_job_is_taken_or_refused_with_a_reason():
 
     for block, message in (("muon", job_pb2.Muon), ("adamw", job_pb2.AdamW)):
         for key in message.DESCRIPTOR.fields_by_name:
-            with pytest.raises(ValueError, match=rf"{block}\.{key} (must|takes|is for|needs)"):
+            with pytest.raises(ValueError, match=rf"{block}\.{key}: (takes|is for)"):
                 HybridMuon(Given(WEIGHTS), **{block: {key: "?"}})
     for key in job_pb2.Route.DESCRIPTOR.fields_by_name:
-        with pytest.raises(ValueError, match=rf"routes\[0\]\.{key} must"):
+        with pytest.raises(ValueError, match=rf"routes\[0\]\.{key}(\[0\])?: takes"):
             HybridMuon(Given(WEIGHTS), routes=[{key: [0.5]}])
 
 
@@ -355,7 +355,7 @@ def test_other_bad_input_is_refused_and_changes_nothing():
     model, optimizer = two_groups()
     for key, value in (("lr", math.nan), ("momentum", 1)):
         good, optimizer.param_groups[1][key] = optimizer.param_groups[1][key], value
-        with pytest.raises(ValueError, match="must be at least 0"):
+        with pytest.raises(ValueError, match=f"adamw.{key}: (takes a finite|must be at)"):
             rates_applied(model, optimizer)
         optimizer.zero_grad()
         optimizer.param_groups[1][key] = good
@@ -378,9 +378,9 @@ def test_from_deepmd_is_a_job_with_the_same_blocks(daemon, tmp_path):
 
     assert from_deepmd(Tied(), {"type": "HybridMuon"}, 1).routes["table.weight"].to == "muon"
     for wrong, message in [
-        ({"type": "Adam"}, "type must be"),
-        ({"lr": 1}, "lr is given twice"),
-        ({"mu": 1}, "mu is not a key"),
+        ({"type": "Adam"}, "type: takes HybridMuon"),
+        ({"lr": 1}, "lr: is the same setting"),
+        ({"mu": 1}, "mu: unknown key"),
     ]:
         with pytest.raises(ValueError, match=message):
             from_deepmd(model, block | wrong, 1)

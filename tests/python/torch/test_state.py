@@ -230,12 +230,15 @@ def test_state_from_another_routing_or_a_damaged_one_is_refused_naming_the_param
         return theirs.state_dict()
 
     for state, message in [
-        (state_under(ROUTES[:3]), "table takes muon in the saved state, and adamw here"),
+        (
+            state_under([{"match": "table", "to": "muon"}, *ROUTES[:3], *ROUTES[4:]]),
+            "table takes muon in the saved state, and adamw here",
+        ),
         (state_under(ROUTES[1:]), "fused was saved with another .* as 2 of 4x4"),
         (state_under(shapes=SHAPES | {"wide": (4, 3)}), "wide was saved with another shape"),
         (state_under(shapes=SHAPES | {"extra": (2,)}), "extra takes adamw in the saved state"),
         (state_under(normuon_beta2=0.9), "fused was saved with .* and without NorMuon"),
-        (state_under(magma=True), "differ in Magma for fused"),
+        (state_under(magma=True), "differ in the magma_scores of fused"),
         (state_under(preset="burn"), "scales its momentum differently"),
         (torch.optim.AdamW(model.parameters()).state_dict(), "not HybridMuon's state"),
         (damaged(saved, dict.clear), "the state lacks fused"),

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace muond {
+
+// The words that run one of the package's modules as a program, without the working folder on its
+// path. If the interpreter lacks the module, it prints a failure of the job's `key`, which names
+// it.
+[[nodiscard]] std::vector<std::string> python_command(const std::string& python,
+                                                      const std::string& key,
+                                                      const std::string& module);
+
+}  // namespace muond

@@ -1,0 +1,253 @@
+"""The calls that a rank makes to Python. models/python/interpreter.cpp has their schemas."""
+
+import dataclasses
+import functools
+import json
+import os
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from muond._worker import failures
+from muond._worker.batches import Batches
+from muond._worker.code import Code
+from muond._worker.failures import Refusal
+from muond._worker.runner import Runner
+from muond._worker.seeds import seed_all
+from muond.parameters import Description
+from muond.tasks import Step, Task
+
+Tensors = list[torch.Tensor]
+
+
+class Built(NamedTuple):
+    parameters: int = 0
+    stages: int = 0
+    buffer_names: Sequence[str] = ()
+    buffers: Sequence[torch.Tensor] = ()
+    task_names: Sequence[str] = ()
+    train_samples: Sequence[int] = ()
+    validation_samples: Sequence[int] = ()
+    validation_batches: int = 0
+    code_root: str = ""
+    code_files: Sequence[str] = ()
+    model_config: str = ""
+    vocab_size: int = 0
+    warnings: Sequence[str] = ()
+
+
+class PassResult(NamedTuple):
+    loss: torch.Tensor
+    targets: float
+    data_ms: float
+    scalar_names: list[str]
+    scalar_means: list[float]
+    scalar_counts: list[float]
+    changed_buffers: list[int]
+    buffer_values: Tensors
+
+
+def _read_job(text: str) -> dict[str, Any]:
+    """A job's maps come in an order that differs from one process to the next."""
+    job: dict[str, Any] = json.loads(text, object_pairs_hook=lambda pairs: dict(sorted(pairs)))
+    return job
+
+
+def _by_name(built: Any) -> dict[str, Task]:
+    tasks = dict(built) if isinstance(built, Mapping) else {"": built}
+    if not tasks or not all(isinstance(task, Task) for task in tasks.values()):
+        raise Refusal(
+            "model.entry",
+            f"its function gave a {type(built).__name__}, and must give a muond.Task or a dict",
+        )
+    for name, task in tasks.items():
+        if isinstance(built, Mapping) and not re.fullmatch(
+            r"[A-Za-z][\w-]{0,39}", str(name), re.ASCII
+        ):
+            raise Refusal(
+                "model.entry", f"a task's name is up to 40 letters, digits, _ and -, not {name!r}"
+            )
+        if not isinstance(task.module, torch.nn.Module):
+            raise Refusal(
+                "model.entry", f"a task takes a torch.nn.Module, not a {type(task.module).__name__}"
+            )
+    return tasks
+
+
+def register(operators: torch.library.Library, calls: "Calls") -> None:
+    """Makes each public method of `calls` the operator of its name."""
+
+    def call(method: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return method(*arguments)
+        except BaseException as error:
+            failures.report(error, calls.code_key, calls.is_sharded)
+            raise
+
+    for name in vars(Calls):
+        if not name.startswith("_"):
+            kernel = functools.partial(call, getattr(calls, name))
+            operators.impl(name, kernel, "CompositeImplicitAutograd")
+
+
+class Calls:
+    def __init__(self) -> None:
+        # The job's key that names the code which runs.
+        self.code_key, self.is_sharded = "model", False
+        self._batches: Batches | None = None
+        self._described: list[Description] = []
+
+    def build(self, job_text: str, copy: str | None, trains: bool) -> Built:
+        job = _read_job(job_text)
+        self._steps = job["training"]["steps"]
+        self.is_sharded = job["resources"]["weights"] != "replicated"
+        # XLA would take a thread for each core that it sees, and their number moves its bits.
+        os.environ["PJRT_NPROC"] = str(torch.get_num_threads())
+        if job["resources"]["device"] == "cpu" and torch.get_num_threads() > 1:
+            # Threads would add the gradient of `x[indices]` in the order in which they arrive.
+            torch.use_deterministic_algorithms(True)
+        if job["resources"]["device"] == "cuda" and job["training"].get("deterministic", True):
+            # The worker has set this for the operators. From Python it reaches Inductor too, which
+            # would otherwise time several forms of a reduction, and keep another on each rank.
+            torch.use_deterministic_algorithms(True)
+        is_task = job["model"]["type"] == "python"
+        built = self._build_tasks(job, copy) if is_task else self._build_language_model(job, trains)
+        runner, warnings = self._runner, list(built.warnings)
+        self._described = [weight.described for weight in runner.weights]
+        if wide := [w.described.name for w in runner.weights if w.parameter.dtype == torch.float64]:
+            warnings.append(
+                f"{wide[0]} is FP64. The module goes on computing in FP64, but muond holds every "
+                "weight in FP32, so such weights are rounded"
+            )
+        return built._replace(
+            parameters=len(self._described),
+            stages=len(runner.stages()),
+            buffer_names=runner.buffers.names if trains else [],
+            buffers=[buffer.detach() for buffer in runner.buffers.values() if trains],
+            warnings=warnings,
+        )
+
+    def _build_tasks(self, job: dict[str, Any], copy: str | None) -> Built:
+        self.code_key = "model.entry"
+        code = Code(job["model"]["entry"], copy)
+        seed_all(job["training"]["seed"])
+        function = code.function()
+        # Again, so that what the imports drew does not matter.
+        seed_all(job["training"]["seed"])
+        tasks = _by_name(function(**job["model"].get("args", {})))
+        if job["training"]["precision"] == "bf16" and not all(t.autocasts for t in tasks.values()):
+            raise Refusal("training.precision", "bf16 does not reach a JAX loss; cast within it")
+        for task in tasks.values():
+            if problem := task.problem_on(job["resources"]["device"]):
+                raise Refusal("resources.device", problem)
+        self._runner, self._batches = Runner(tasks, job), Batches(tasks, job)
+        names, train, validation = zip(*self._batches.sizes(), strict=True)
+        built = Built(
+            task_names=names,
+            train_samples=train,
+            validation_samples=validation,
+            validation_batches=self._batches.validation_count,
+        )
+        if copy:
+            return built
+        return built._replace(
+            code_root=str(code.root), code_files=code.files(), warnings=code.notes()
+        )
+
+    def _build_language_model(self, job: dict[str, Any], trains: bool) -> Built:
+        from muond._worker.language import LanguageModel
+
+        seed_all(job["training"]["seed"])
+        model = self._language_model = LanguageModel(job, trains)
+        self._runner = model.runner
+        return Built(model_config=model.config, vocab_size=model.vocab_size, warnings=model.notes)
+
+    def describe_as_in_format_2(self, job_text: str, config: str) -> int:
+        from muond._worker.language import LanguageModel
+        from muond.parameters import release_0_2
+
+        job = _with_config(_read_job(job_text), config, reads_base=False)
+        self._described = release_0_2.reordered(LanguageModel(job, trains=False).runner.root)
+        return len(self._described)
+
+    def parameter(self, index: int) -> tuple[Any, ...]:
+        return dataclasses.astuple(self._described[index])
+
+    def stage(self, index: int) -> list[int]:
+        return self._runner.stages()[index]
+
+    def check_packing(self) -> None:
+        self._language_model.check_packing()
+
+    def start_loaders(self) -> None:
+        if self._batches:
+            self._batches.start_workers()
+
+    def initial_values(self, parameter: int, first: int, count: int) -> torch.Tensor:
+        return self._runner.weights[parameter].initial_values(first, count)
+
+    def drop_initial_values(self) -> None:
+        for weight in self._runner.weights:
+            weight.drop_initial_values()
+
+    def bind(self, weights: Tensors, buffers: Tensors) -> None:
+        self._runner.bind(weights, buffers)
+
+    def run(
+        self,
+        index: int,
+        step: int,
+        lr_muon: float,
+        lr_adamw: float,
+        is_training: bool,
+        goes_back: bool,
+        tokens: Tensors,
+    ) -> PassResult:
+        """A training pass that does not go back is a rehearsal, which keeps nothing."""
+        now = Step(step, self._steps, lr_muon, lr_adamw, is_training)
+        learns = is_training and goes_back
+        start = time.perf_counter()
+        if self._batches is None:
+            from muond._worker.language import as_batch
+
+            parts: list[Any] = [("", as_batch(*tokens), len(tokens[0]))]
+        elif is_training:
+            parts = (self._batches.training if learns else self._batches.load_training)(index)
+        else:
+            parts = self._batches.validation(index)
+        data_ms = 1000 * (time.perf_counter() - start)
+
+        loss, count, scalars = self._runner.run(parts, index, now, backward=learns)
+        changed = self._runner.buffers.changed() if learns else {}
+        means, counts = ([pair[place] for pair in scalars.values()] for place in (0, 1))
+        return PassResult(
+            loss, count, data_ms, [*scalars], means, counts, [*changed], [*changed.values()]
+        )
+
+    def export(
+        self,
+        job_text: str,
+        config: str,
+        dtype: str,
+        max_shard_bytes: int,
+        adapter: bool,
+        reads_base: bool,
+        folder: str,
+    ) -> None:
+        from muond._worker.language import LanguageModel
+
+        job = _read_job(job_text)
+        model = LanguageModel(_with_config(job, config, reads_base), trains=True)
+        model.export(Path(folder), job["model"], dtype, max_shard_bytes, adapter)
+
+
+def _with_config(job: dict[str, Any], config: str, reads_base: bool) -> dict[str, Any]:
+    """The job, with the model's config as a checkpoint has it."""
+    keys = job["model"] | {"config": json.loads(config)}
+    if not reads_base:
+        keys.pop("from", None)
+    return job | {"model": keys}

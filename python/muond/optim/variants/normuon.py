@@ -1,0 +1,36 @@
+"""NorMuon: evens out the neurons of an orthogonalized update, and keeps the update's norm."""
+
+from muond.optim.arrays import Array
+from muond.optim.settings import Keys
+from muond.optim.variants.variant import Batch, Variant
+
+_EPS = 1e-8
+
+
+class NorMuon(Variant):
+    state, per = "neuron_variance", "neuron"
+
+    @staticmethod
+    def is_chosen_by(muon: Keys) -> bool:
+        return muon.normuon_beta2 is not None
+
+    def after_newton_schulz(self, batch: Batch, state: Array) -> Array:
+        np, kind = batch.np, batch.kind
+        rows = np.transpose(batch.update, (0, 2, 1)) if kind.transposed else batch.update
+        # The neurons of a group keep their norm together.
+        group = kind.neuron_group or self.width(kind)
+        neurons = np.reshape(rows, (-1, group, kind.neuron_size))
+        squares = np.sum(neurons * neurons, axis=2, keepdims=True)
+        variance = np.reshape(state, (-1, group, 1))
+        variance = variance + (squares / kind.neuron_size - variance) * (
+            1 - self.muon.normuon_beta2
+        )
+        scales = 1 / (np.sqrt(variance) + _EPS)
+        before, after = (
+            np.sqrt(np.sum(terms, axis=1, keepdims=True))
+            for terms in (squares, squares * scales * scales)
+        )
+        evened = neurons * (scales * (before / np.maximum(after, _EPS)))
+        rows = np.reshape(evened, (-1, kind.rows, kind.cols))
+        batch.update = np.transpose(rows, (0, 2, 1)) if kind.transposed else rows
+        return np.reshape(variance, (-1, self.width(kind)))

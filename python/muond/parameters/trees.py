@@ -1,0 +1,198 @@
+"""Describes the parameters of Flax and Keras models, which come as names and shapes alone."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from muond.parameters import Description, Numbers
+from muond.parameters.names import (
+    is_head_name,
+    is_in_a_block,
+    is_named,
+    is_router_name,
+    role_of_bare,
+    snake,
+)
+
+Shapes = Sequence[tuple[str, Numbers]]
+
+_ROLES = {
+    "embedding": "embedding",
+    "embeddings": "embedding",
+    "bias": "bias",
+    "beta": "bias",
+    "scale": "norm",
+    "gamma": "norm",
+}
+_KERNEL = re.compile(r"(.*_)?kernel(_[ab])?|lora_[ab]")
+_ATTENTION_INPUT = re.compile(r"(query|key|value|[qkv])(_proj|_dense|_einsum)?")
+_ATTENTION_OUTPUT = re.compile(r"(attention_output|out|output|o)(_proj|_dense|_einsum)?")
+_LARGEST_FILTER = 32
+
+
+def describe(shapes: Shapes, heads: Sequence[str] = ()) -> list[Description]:
+    """A name is a path with dots. `heads` are globs for output heads. Raises ValueError."""
+    tree = _Tree(dict(shapes))
+    for pattern in heads:
+        if not any(is_named(name, pattern) for name, _ in shapes):
+            raise ValueError(f"heads: {pattern} matches no parameter or module")
+    described = [tree.describe(name, shape) for name, shape in shapes]
+    found = _heads(described)
+    for place, plain in enumerate(described):
+        if any(is_named(plain.name, pattern) for pattern in heads):
+            described[place] = replace(plain, role="head", is_inferred=False)
+        elif plain.name in found:
+            described[place] = replace(plain, role="head")
+    return described
+
+
+def describe_as_release_0_2(shapes: Shapes) -> list[Description]:
+    """For the states that it saved without their routes."""
+    described = []
+    for name, shape in shapes:
+        leaf = _split(name)[1].lower()
+        plain = Description(name, shape, _ROLES.get(leaf, "undeclared"))
+        if len(shape) == 3 and re.search(r"(^|\.)(query|key|value)\.kernel$", name):
+            plain = replace(plain, role="hidden", outputs=(1, 2))
+        elif len(shape) > 1 and leaf.endswith("kernel"):
+            is_depthwise = len(shape) > 2 and re.search(
+                r"(^|\.)depthwise_(conv\w*\.)?kernel$", name
+            )
+            plain = replace(plain, role="convolution", outputs=(-2, -1) if is_depthwise else (-1,))
+        described.append(plain)
+    return described
+
+
+def _split(name: str) -> tuple[str, str]:
+    """The layer's path, and the last part that is not a number."""
+    layer, _, leaf = re.sub(r"(\.[0-9]+)+$", "", name).rpartition(".")
+    return layer, leaf
+
+
+def _prefixes(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[:end]) for end in range(len(parts))]
+
+
+class _Tree:
+    def __init__(self, shapes: Mapping[str, Numbers]) -> None:
+        self._shapes = shapes
+        self._below: dict[str, list[str]] = defaultdict(list)
+        for name in shapes:
+            for prefix in _prefixes(name):
+                self._below[prefix].append(name)
+        self._scanned = {prefix for prefix in self._below if self._is_scanned(prefix)}
+
+    def _is_scanned(self, prefix: str) -> bool:
+        """Whether several layers' tensors, a norm's or a bias among them, share a leading axis."""
+        names = self._below[prefix]
+        shapes = [self._shapes[name] for name in names]
+        return (
+            all(len(shape) > 1 and shape[0] == shapes[0][0] for shape in shapes)
+            and len({_split(name)[0] for name in names}) > 1
+            and any(_ROLES.get(_split(name)[1]) in ("norm", "bias") for name in names)
+        )
+
+    def describe(self, name: str, shape: Numbers) -> Description:
+        layer, leaf = _split(name)
+        if role := _ROLES.get(leaf.lower()):
+            return Description(name, shape, role)
+        if len(shape) < 2 or not _KERNEL.fullmatch(leaf.lower()):
+            return Description(name, shape, role_of_bare(leaf, shape))
+        kernel = self._kernel(Description(name, shape, "hidden"), layer, leaf.lower())
+        owner, _, layer_name = layer.rpartition(".")
+        is_beside_experts = any("expert" in other.lower() for other in self._below[owner])
+        is_router = "router" in layer_name.lower() or (
+            is_router_name(layer_name) and is_beside_experts and "expert" not in owner.lower()
+        )
+        return replace(kernel, role="router") if is_router else kernel
+
+    def _kernel(self, plain: Description, layer: str, leaf: str) -> Description:
+        """A kernel is [stack..., inputs..., outputs...]."""
+        shape, rank = plain.shape, len(plain.shape)
+        bias = self._shapes.get(f"{layer}.bias".lstrip(".")) if leaf == "kernel" else None
+        word = snake(layer.rpartition(".")[2])
+        stack = int(rank > 2 and not self._scanned.isdisjoint(_prefixes(plain.name)))
+
+        def read(stack: int, outputs: int) -> Description:
+            return replace(
+                plain, stack=tuple(range(stack)), outputs=tuple(range(rank - outputs, rank))
+            )
+
+        if rank - stack == 2:
+            return read(stack, 1)
+        if _ATTENTION_INPUT.fullmatch(word) and "conv" not in word and rank - stack == 3:
+            return read(stack, 2)
+        is_attention = "att" in layer.lower()
+        if _ATTENTION_INPUT.fullmatch(word) and is_attention and rank == 4 and shape[0] != shape[1]:
+            return read(1, 2)
+        if (
+            _ATTENTION_OUTPUT.fullmatch(word)
+            and is_attention
+            and (rank == 3 or shape[0] != shape[1])
+        ):
+            return read(rank - 3, 1)
+        is_square_filter = rank - stack > 3 and shape[stack] == shape[stack + 1] <= _LARGEST_FILTER
+        is_named_so = re.search("conv|depthwise|pointwise", f"{word} {leaf}")
+        has_plain_bias = bias is not None and len(bias) == stack + 1
+        if is_named_so or has_plain_bias or (is_square_filter and bias is None):
+            return _filter(plain, stack, f"{word} {leaf}", bias)
+        # A bias is [stack..., outputs...].
+        readings = [
+            (lead, len(bias) - lead)
+            for lead in range(stack, len(bias or ()))
+            if bias and len(bias) < rank and bias == shape[:lead] + shape[rank - len(bias) + lead :]
+        ]
+        if len(readings) == 1:
+            return read(*readings[0])
+        if "expert" in layer.lower() and rank - stack == 3:
+            return read(stack + 1, 1)
+        return replace(_filter(plain, 0, "", None), has_unclear_axes=True)
+
+
+def _filter(plain: Description, stack: int, words: str, bias: Numbers | None) -> Description:
+    """Its inputs are the channels and then the places, as in PyTorch."""
+    *places, channels, last = range(stack, len(plain.shape))
+    sizes = plain.shape[channels], plain.shape[last]
+    outputs, inputs = (last,), (channels, *places)
+    biased = bias[-1] if bias else None
+    # Keras holds a depthwise filter as [..., channels, multiplier], and a transposed one as
+    # [..., outputs, inputs].
+    if "depthwise" in words or (sizes[1] == 1 < sizes[0] and biased in (None, math.prod(sizes))):
+        return replace(
+            plain,
+            role="convolution",
+            stack=tuple(range(stack)),
+            outputs=(channels, last),
+            inputs=tuple(places),
+        )
+    if re.search(r"conv\dd_transpose", words) or biased == sizes[0] != sizes[1]:
+        outputs, inputs = (channels,), (last, *places)
+    return replace(
+        plain, role="convolution", stack=tuple(range(stack)), outputs=outputs, inputs=inputs
+    )
+
+
+def _heads(described: Sequence[Description]) -> set[str]:
+    kernels = [d for d in described if d.role in ("hidden", "convolution") and not d.stack]
+    vocabularies = {d.shape[0] for d in described if d.role == "embedding" and len(d.shape) == 2}
+    depth = min((kernel.name.count(".") for kernel in kernels), default=0)
+    found = set()
+    for kernel in kernels if len(kernels) + len(vocabularies) > 1 else ():
+        layer = _split(kernel.name)[0]
+        is_at_top = kernel.name.count(".") == depth
+        if "att" in layer.lower() or is_in_a_block(kernel.name):
+            continue
+        is_to_vocabulary = kernel.shape[-1] in vocabularies and kernel.shape[-1] != kernel.shape[0]
+        if (is_to_vocabulary and is_at_top) or is_head_name(layer.rpartition(".")[2], is_at_top):
+            found.add(kernel.name)
+    # Keras lists a Sequential model's weights in the order of its layers.
+    if (
+        not found
+        and len(kernels) > 1
+        and re.match(r"sequential(_\d+)?\.\w+\.\w+$", kernels[-1].name)
+    ):
+        found.add(kernels[-1].name)
+    return found

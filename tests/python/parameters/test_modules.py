@@ -1,0 +1,80 @@
+"""The default routes of PyTorch modules that are written by hand."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations
+
+from muond.torch import HybridMuon
+
+
+def net(**parts):
+    module = nn.Module()
+    for name, part in parts.items():
+        setattr(module, name, nn.Parameter(torch.ones(part)) if isinstance(part, tuple) else part)
+    return module
+
+
+def routes(module):
+    """Of its tensors of two or more dimensions: the route, or Muon's matrices."""
+    return {
+        name: [(m.rows, m.cols) for m in route.matrices] or route.to
+        for name, route in HybridMuon(module).routes.items()
+        if len(route.shape) > 1
+    }
+
+
+def test_a_head_is_found_though_a_gate_is_registered_after_it():
+    model = net(
+        wte=nn.Embedding(50, 24), c_attn=nn.Linear(24, 72), lm_head=nn.Linear(24, 50),
+        smear_gate=nn.Linear(24, 1),
+    )  # fmt: skip
+    assert routes(model) == {
+        "wte.weight": "adamw",
+        "c_attn.weight": [(24, 24)] * 3,
+        "lm_head.weight": "adamw",
+        "smear_gate.weight": [(1, 24)],
+    }
+
+
+def test_what_is_no_hidden_matrix_takes_adamw():
+    moe = net(experts=net(w1=(4, 6, 8)), router=net(gate=nn.Linear(8, 4)))
+    model = net(cls_token=(1, 1, 8), pos_embed=(1, 5, 8), A_log=(8, 4), g=(8, 1, 1), moe=moe)
+    found = routes(model)
+    assert found.pop("moe.experts.w1") == [(6, 8)] * 4
+    assert set(found.values()) == {"adamw"} and len(found) == 5
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        *(parametrizations.spectral_norm, parametrizations.weight_norm),
+        *(nn.utils.spectral_norm, nn.utils.weight_norm),
+    ],
+)
+def test_a_wrapper_does_not_hide_the_layer(wrap):
+    *gains, weight = routes(net(conv=wrap(nn.Conv2d(32, 64, 3)))).values()
+    assert weight == [(64, 288)] and gains == ["adamw"] * (wrap.__name__ == "weight_norm")
+
+
+def test_a_transposed_convolution_has_its_outputs_as_rows():
+    assert routes(nn.ConvTranspose2d(4, 6, 3)) == {"weight": [(6, 36)]}
+
+
+def test_the_last_layer_of_a_sequence_is_its_head():
+    found = routes(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3), nn.Softmax(1)))
+    assert found == {"0.weight": [(8, 4)], "2.weight": "adamw"}
+
+
+def test_explain_folds_layers_shows_rates_and_says_when_there_is_no_head():
+    model = net(layers=nn.ModuleList(net(up=nn.Linear(4, 16, bias=False)) for _ in range(12)))
+    rule = {"match": "layers.3.*", "lr_scale": 0.5, "weight_decay": 0}
+    title, folded, apart, note = HybridMuon(model, routes=[rule]).explain().splitlines()
+    assert title.split()[:5] == ["PARAMETER", "SHAPE", "ROUTE", "RATE", "DECAY"]
+    assert " ".join(folded.split()).startswith(
+        "layers.*.up.weight (11) [16, 4] muon x1 0.1 16x4 * 2"
+    )
+    assert " ".join(apart.split()).startswith("layers.3.up.weight [16, 4] muon x0.5 0 16x4")
+    assert "No output head was found" in note and "`heads`" in note
+    assert "No output" not in HybridMuon(model, heads=["layers.11"]).explain()
