@@ -52,7 +52,10 @@ Entry burn() {
   defaults.settings.muon.weight_decay = 0;
   defaults.settings.adam.eps = 1e-5;
   defaults.settings.adam.weight_decay = 1e-4;
-  return {defaults, {.reference_is_fp32 = true, .cautious_compares_signs = true}};
+  return {defaults,
+          {.scales_layers_as_transposed = true,
+           .reference_is_fp32 = true,
+           .cautious_compares_signs = true}};
 }
 
 Entry dion() {

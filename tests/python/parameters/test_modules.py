@@ -62,6 +62,12 @@ def test_a_transposed_convolution_has_its_outputs_as_rows():
     assert routes(nn.ConvTranspose2d(4, 6, 3)) == {"weight": [(6, 36)]}
 
 
+def test_burn_gives_the_down_projection_the_larger_scale():
+    model = net(up=nn.Linear(8, 32), down=nn.Linear(32, 8))
+    found = HybridMuon(model, {"preset": "burn"}).routes
+    assert [found[f"{name}.weight"].matrices[0].scale for name in ("up", "down")] == [1, 2]
+
+
 def test_the_last_layer_of_a_sequence_is_its_head():
     found = routes(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3), nn.Softmax(1)))
     assert found == {"0.weight": [(8, 4)], "2.weight": "adamw"}
