@@ -149,10 +149,11 @@ FullRoute as_matrices(const ParameterSpec& spec, const RouteRule& rule,
 
   const bool has_axes = !rule.axes.outputs.empty();
   const std::optional<StackView> view = rule.view ? rule.view : settings.muon_mode;
-  require(!spec.has_unclear_axes || has_axes || view || is_routed_by_name(spec, settings), ": ",
-          spec.name, " has the shape ", shape_text(spec.shape),
-          ", and nothing tells which axes are its outputs; give it a rule such as {to: muon, axes: "
-          "{stack: [0], outputs: [-1]}}");
+  require(
+      !spec.has_unclear_axes || has_axes || view || is_routed_by_name(spec, settings), ": ",
+      spec.name, " has the shape ", shape_text(spec.shape),
+      ", and nothing tells which axes are its outputs; give it a rule with `to: muon`, and `view: "
+      "flat` for a convolution or else its axes, such as `axes: {stack: [0], outputs: [-1]}`");
   Reading reading =
       has_axes ? Reading{spec.shape, completed(rule.axes, spec)} : as_described(spec, settings);
   if (view && !has_axes) reading = in_view(reading, *view, settings);

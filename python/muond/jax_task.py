@@ -103,7 +103,7 @@ class JaxTask(Task):
         # Flax boxes a parameter in `value`, which is no part of the name that tells its role.
         plain = [(name.removesuffix(".value"), shape) for name, shape in shapes]
         heads = [head.removesuffix(".value") for head in self.heads]
-        described = {}
+        described: dict[torch.Tensor, Description] = {}
         for name, told in zip(self._names, trees.describe(plain, heads), strict=True):
             tensor = tensors[name]
             told = replace(told, frozen=not tensor.requires_grad)

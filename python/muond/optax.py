@@ -201,7 +201,7 @@ def _update(settings: Settings, gradients: Tree, state: State, params: Tree) -> 
     trees_now = zip(state[2:6], [*held.values(), of_variants], strict=True)
     renewed = [_like(tree, list(arrays.values())) for tree, arrays in trees_now]
     fields = [optax.safe_increment(state.step), counts, *renewed, *state[6:]]
-    return _like(params, updates), state._make(fields)
+    return _like(params, updates), type(state)(*fields)
 
 
 class HybridMuon(optax.GradientTransformation):  # type: ignore[misc]

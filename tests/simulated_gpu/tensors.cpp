@@ -27,8 +27,7 @@ at::Tensor empty(at::IntArrayRef size, std::optional<at::ScalarType> type,
 }
 
 at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef strides,
-                         std::optional<at::ScalarType> type,
-                         std::optional<at::Layout> /*layout*/,
+                         std::optional<at::ScalarType> type, std::optional<at::Layout> /*layout*/,
                          std::optional<at::Device> device, std::optional<bool> pinned) {
   TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
   const c10::OptionalDeviceGuard on_device(device);

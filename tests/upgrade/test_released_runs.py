@@ -20,6 +20,7 @@ CHANGED = {
     "lora": "lora_B",
     "burn": "transpose's scale",
 }
+LIKE_OTHERS = ("gpt2", "neox", "lora", "jax")
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +42,9 @@ def moved(run):
     return keys
 
 
-@pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n in LIKE_OTHERS)) for n in EXPECTED]
+)
 def test_a_paused_run_keeps_its_state_its_export_and_its_course(daemon, tmp_path, name):
     paused = daemon.json("inspect", name)
     stayed = daemon.resume(paused, moved(paused), "--until=2")

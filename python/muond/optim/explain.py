@@ -24,7 +24,9 @@ def table(
         name = " = ".join(parameter.described.names)
         cells = _cells(parameter, settings, method)
         folded.setdefault((_INDEX.sub("*", name), *cells), []).append(name)
-    rows = [("PARAMETER", "SHAPE", "ROUTE", "RATE", "DECAY", "MATRICES * SCALE", "METHOD", "WHY")]
+    rows: list[tuple[str, ...]] = [
+        ("PARAMETER", "SHAPE", "ROUTE", "RATE", "DECAY", "MATRICES * SCALE", "METHOD", "WHY")
+    ]
     rows += [
         (names[0] if len(names) == 1 else f"{pattern} ({len(names)})", *cells)
         for (pattern, *cells), names in folded.items()

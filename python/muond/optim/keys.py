@@ -95,7 +95,7 @@ def _block(name: str, block: Key, given: Any) -> dict[str, Any]:
         refuse(name, f"takes a dict of keys and values, not {given!r}")
     known = block["keys"]
     spellings = {key["alias"]: inner for inner, key in known.items() if "alias" in key}
-    values = {}
+    values: dict[Any, Any] = {}
     for written, value in given.items():
         inner = spellings.get(written, written)
         if block.get("pasted") and (value is None or str(written).startswith("_")):

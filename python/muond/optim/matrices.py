@@ -106,7 +106,8 @@ def as_matrices(described: Description, rule: Keys | None, settings: Settings) -
     if described.has_unclear_axes and not (axes or view or is_routed_by_name(described, settings)):
         raise ValueError(
             f": {name} has the shape {list(shape)}, and nothing tells which axes are its outputs; "
-            "give it a rule such as {to: muon, axes: {stack: [0], outputs: [-1]}}"
+            "give it a rule with `to: muon`, and `view: flat` for a convolution or else its axes, "
+            "such as `axes: {stack: [0], outputs: [-1]}`"
         )
     if axes:
         reading = _completed(described, axes.stack, axes.outputs)

@@ -49,12 +49,13 @@ class Settings:
 
     def scale(self, rows: int, cols: int) -> float:
         """The factor on the update of a matrix with `rows` outputs."""
-        return {
+        scales: dict[str, float] = {
             "original": math.sqrt(max(1, rows / cols)),
             "match_rms_adamw": self.muon.lr_adjust_coeff * math.sqrt(max(rows, cols)),
             "spectral_unclamped": math.sqrt(rows / cols),
             "none": 1.0,
-        }[self.muon.adjust_lr_fn]
+        }
+        return scales[self.muon.adjust_lr_fn]
 
 
 def resolve(muon: Block | None, adamw: Block | None, routes: Sequence[Block] | None) -> Settings:

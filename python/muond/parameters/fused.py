@@ -10,7 +10,8 @@ from muond.parameters.paths import Place
 # Fields of a Description. It is empty for a plain [outputs, inputs].
 Layout = dict[str, Any]
 
-_QKV = ("qkv", "to_qkv", "qkv_proj", "c_attn", "Wqkv", "wqkv")
+# Under these names, keys and values may have fewer heads than queries.
+_GROUPED_QKV = ("qkv_proj", "c_attn", "wqkv")
 
 
 def layout_of(place: Place) -> Layout:
@@ -32,14 +33,27 @@ def layout_of(place: Place) -> Layout:
         # torchtitan keeps each key's and value's head beside their queries.
         head = place.owner.head_dim
         return _layout(place.shape, (place.owner.heads_per_kv * head, head, head))
-    blocks = by_config(place)
-    if (
-        not blocks
-        and place.layer_name in _QKV
-        and place.shape == (3 * place.shape[1], place.shape[1])
-    ):
-        blocks = (place.shape[1],) * 3
-    return {"blocks": blocks}
+    return {"blocks": by_config(place) or _by_name(place)}
+
+
+def _by_name(place: Place) -> Numbers:
+    """The parts of a linear layer, where its name and its attention's output projection agree."""
+    if len(place.shape) != 2 or place.owner is None:
+        return ()
+    name, (rows, cols) = place.layer_name.lower().removeprefix("to_"), place.shape
+    if name == "gate_up_proj" and rows % 2 == 0:
+        return (rows // 2,) * 2
+    others = [
+        m for m in place.owner.modules() if isinstance(m, nn.Linear) and m not in place.layers
+    ]
+    queries = next((m.in_features for m in others[::-1] if m.out_features == cols), cols)
+    if name in ("kv", "kv_proj") and rows == 2 * queries:
+        return queries, queries
+    keys, odd = divmod(rows - queries, 2)
+    if name in _GROUPED_QKV and keys > 0 and not odd and queries % keys == 0:
+        return queries, keys, keys
+    is_in_thirds = name in ("qkv", *_GROUPED_QKV) and rows in (3 * queries, 3 * cols)
+    return (rows // 3,) * 3 if is_in_thirds else ()
 
 
 def by_config(place: Place) -> Numbers:

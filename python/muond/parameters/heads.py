@@ -15,9 +15,15 @@ _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 
 
 def head_layers(root: nn.Module) -> set[nn.Module]:
-    """By what the model says of itself, and else by sizes and names."""
+    """By what a library's model says of itself, and outside such models by sizes and names."""
     declared = {layer for module in root.modules() for layer in _declared_by(module)}
-    return declared or set(_by_sizes_and_names(root))
+    spoken_for = {
+        inner
+        for module in root.modules()
+        if hasattr(type(module), "base_model_prefix") or _said(module, "get_classifier")
+        for inner in module.modules()
+    }
+    return declared | set(_by_sizes_and_names(root)) - spoken_for
 
 
 def _projections(module: nn.Module) -> list[nn.Module]:
@@ -35,7 +41,14 @@ def _ends_of(head: nn.Module) -> list[nn.Module]:
     """The last layer of a head that may have hidden ones too, or of each in a list of heads."""
     if isinstance(head, nn.ModuleList | nn.ModuleDict):
         return [layer for child in head.children() for layer in _ends_of(child)]
-    return _projections(head)[-1:] or [head]
+    # A diffusion model's last layer also has one that conditions its norm.
+    conditioning = {
+        layer
+        for name, child in head.named_children()
+        if re.search("ada_?ln|modulation|film", name.lower())
+        for layer in _projections(child)
+    }
+    return [layer for layer in _projections(head) if layer not in conditioning][-1:] or [head]
 
 
 def _said(module: nn.Module, getter: str) -> list[nn.Module]:
@@ -91,30 +104,40 @@ def _of_transformers(model: Any, has_a_head: bool) -> list[nn.Module]:
     ]
     if found or has_a_head:
         return found
-    named = [child for name, child in parts.items() if is_head_name(name, is_at_top=True)]
+    named = [child for name, child in parts.items() if is_head_name(name, is_last=True)]
     return [layer for child in named for layer in _ends_of(child)]
+
+
+def _inputs(layer: Any) -> int:
+    return int(getattr(layer, "in_features", 0) or getattr(layer, "in_channels", 0))
 
 
 def _by_sizes_and_names(root: nn.Module) -> Iterator[nn.Module]:
     modules = dict(root.named_modules(remove_duplicate=False))
-    vocabularies = {m.num_embeddings for m in modules.values() if isinstance(m, _EMBEDDINGS)}
-    model = outermost(root)
-    top, every = set(model.children()), _projections(root)
-    for path, module in modules.items():
+    tables = [module for module in modules.values() if isinstance(module, _EMBEDDINGS)]
+    model, every = outermost(root), _projections(root)
+    top, vocabularies = set(model.children()), {table.num_embeddings for table in tables}
+    # The widths that some layer takes.
+    taken = {_inputs(layer) for layer in every} | {table.embedding_dim for table in tables}
+    taken |= {layer.input_size for layer in modules.values() if isinstance(layer, nn.RNNBase)}
+    for path, module in modules.items() if every and len(tables) + len(every) > 1 else ():
         name = plain_name(f"{path}.weight", modules)
-        if not path or is_in_a_block(name) or len(vocabularies) + len(every) < 2:
+        if not path or is_in_a_block(name) or re.search("attn|attention", name.lower()):
             continue
-        if isinstance(module, nn.Linear) and module.out_features in vocabularies:
+        outputs, inputs, is_last = _outputs(module), _inputs(module), module is every[-1]
+        if isinstance(module, nn.Linear) and outputs in vocabularies:
             # A square one may be hidden, and its size a coincidence.
-            is_last = module in top and module is every[-1]
-            if is_last or (
-                module.in_features != module.out_features and module in top | {every[-1]}
-            ):
-                yield module
+            is_likely = (is_last, module in top, inputs != outputs)
+            yield from [module] if sum(is_likely) > 1 else ()
+        # A convolution may be followed by a flattening, which changes the width.
+        is_judged = isinstance(module, nn.Linear) or (is_last and isinstance(module, _PROJECTIONS))
+        # Where a layer narrows to a width that no layer takes, its result leaves the model.
+        if is_judged and outputs < inputs and outputs not in taken:
+            yield module
         layer_name = name.removesuffix(".weight").rpartition(".")[2]
-        is_in_attention = "att" in name.lower()
-        if is_head_name(layer_name, module in top) and not is_in_attention:
-            yield from _ends_of(module) if _projections(module) else ()
+        is_at_the_end = module in top and every[-1] in module.modules()
+        if is_head_name(layer_name, is_at_the_end) and _projections(module):
+            yield from _ends_of(module)
     if isinstance(model, nn.Sequential) and len(every) > 1:
         last = [child for child in model if next(child.parameters(), None) is not None][-1]
         yield from [last] if last is every[-1] else ()

@@ -79,7 +79,7 @@ def _role(wrapped: Place, head_modules: set[nn.Module]) -> str:
 def _is_router(place: Place) -> bool:
     """Whether the layer, or a module just above it, is a mixture's choice of experts."""
     names = place.name.split(".")[::-1]
-    for name, module, parent in zip(names[1:3], place.layers, place.layers[1:], strict=False):
+    for name, module, parent in zip(names[1:4], place.layers, place.layers[1:], strict=False):
         if type(module).__name__.endswith(("Router", "TopKGating", "MoEGate")):
             return True
         if is_router_name(name) and _has_experts(parent):
@@ -88,7 +88,9 @@ def _is_router(place: Place) -> bool:
 
 
 def _has_experts(module: Any) -> bool:
-    return any("experts" in name for name in (*module._modules, *module._parameters))
+    """By name, or as stacks of matrices."""
+    stacks = [weight for weight in module.parameters(recurse=False) if weight.dim() == 3]
+    return len(stacks) > 1 or any("experts" in n for n in (*module._modules, *module._parameters))
 
 
 def _role_of_bare(place: Place) -> str:

@@ -15,16 +15,26 @@ _WEIGHT = _words("weights?", "kernel", r"w[a-z]?", "proj", "projection", "matrix
 _TABLE = _words(
     *("tokens?", "pos", "positions?", "positional", "posemb", r"\w*emb(?:ed|eds|edding|eddings)?"),
     *("table", "cls", "latents?", "query", "queries", "probe", "registers?", "codebook", "wpe"),
-    *("codevectors", "prototypes?", "prompts?", "memory", "rel", "freqs?", "wte", "slots?"),
+    *(
+        "codevectors",
+        "prototypes?",
+        "prompts?",
+        "mem(?:ory)?",
+        "null",
+        "rel",
+        "freqs?",
+        "wte",
+        "slots?",
+    ),
 )
 _SCALE = _words("a_log", "log_a", "scales?", "gamma", "gain", "alpha", "temperature", "decay", "mu")
 _HEAD = re.compile(
     r"(\w+_)?(head|heads|classifier|logits|unembed(ding)?)(_dense|_dist|_proj|_layer|_?\d+)?"
     r"|predictions?|last_linear|(out|output|final)_(proj|projection|layer|linear|dense)|proj_out"
 )
-# These are a head's names only at the top of a model.
-_TOP_HEAD = re.compile(r"fc|out|outputs?|score|readout|decoder")
-_ROUTER = re.compile(r"(\w+_)?(router|gate|gating)(_proj|_linear)?|wg|w_gate")
+# These are a head's names only for the last layer, at the top of a model.
+_LAST_HEAD = re.compile(r"fc|out|outputs?|score|readout|decoder")
+_ROUTER = re.compile(r"(\w+_)?(router|gate|gating|switch)(_proj|_linear|_net|_network)?|wg|w_noise")
 
 
 def is_named(name: str, pattern: str) -> bool:
@@ -43,6 +53,8 @@ def role_of_bare(leaf: str, shape: Numbers) -> str:
         return "bias"
     if len(shape) < 2:
         return "undeclared"
+    if _HEAD.fullmatch(re.sub(r"_(w|weight)$", "", leaf)):
+        return "head"
     if _TABLE.search(leaf) and not (_WEIGHT.search(leaf) and "quer" in leaf):
         return "table"
     if _SCALE.search(leaf) or sum(size > 1 for size in shape) < 2:
@@ -50,9 +62,9 @@ def role_of_bare(leaf: str, shape: Numbers) -> str:
     return "undeclared"
 
 
-def is_head_name(layer: str, is_at_top: bool) -> bool:
+def is_head_name(layer: str, is_last: bool) -> bool:
     layer = snake(layer)
-    return bool(_HEAD.fullmatch(layer) or (is_at_top and _TOP_HEAD.fullmatch(layer)))
+    return bool(_HEAD.fullmatch(layer) or (is_last and _LAST_HEAD.fullmatch(layer)))
 
 
 def is_router_name(layer: str) -> bool:

@@ -86,7 +86,7 @@ class HybridMuon(torch.optim.Optimizer):
     ) -> None:
         if not isinstance(stats_every, int) or stats_every < 0:
             raise ValueError(f"stats_every must be a whole number from 0, not {stats_every!r}")
-        settings = resolve(*(_with_plain_rate(block) for block in (muon, adamw)), routes)
+        settings = resolve(_with_plain_rate(muon), _with_plain_rate(adamw), routes)
         self._kernels = read_key("kernels", kernels)
         self._model = model if isinstance(model, nn.Module) else list(model)
         heads = [heads] if isinstance(heads, str) else heads
@@ -287,6 +287,11 @@ class HybridMuon(torch.optim.Optimizer):
             raise
         if self._routing is not before[0]:
             router.warn_of_other_defaults(self._routing.routes, self._routing.settings)
+        if len(self.param_groups) != len(before[1]):
+            router.warn(
+                "the state has another number of groups, which a scheduler that exists already "
+                'may not bear; give HybridMuon routes_of="0.2", or make the scheduler now'
+            )
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 

@@ -19,7 +19,7 @@ KEYS = {
     "muon": {"lr": 0.05, "ns_precision": "fp32", "normuon_beta2": 0.9, "magma": True},
     "adamw": {"lr": 0.01},
 }
-STEPS = 2
+STEPS, SLOW = 2, pytest.mark.slow
 MODELS = '''
 import torch
 import transformers
@@ -135,7 +135,9 @@ def trained(muond, job, folder):
     return load_file(folder / "trained/model.safetensors")
 
 
-@pytest.mark.parametrize("name", ["vit", "gpt2", "gpt_neox", "gpt_oss"])
+@pytest.mark.parametrize(
+    "name", ["vit", "gpt2", *(pytest.param(n, marks=SLOW) for n in ("gpt_neox", "gpt_oss"))]
+)
 def test_a_task_gets_the_loops_matrices_and_bits(muond, models, tmp_path, name):
     weights, matrices = in_a_loop(models, name)
     entry = {"type": "python", "entry": f"{tmp_path}/models.py:build", "args": {"name": name}}
@@ -145,7 +147,12 @@ def test_a_task_gets_the_loops_matrices_and_bits(muond, models, tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [("gpt2", "gpt2"), ("gpt2", "transformers"), ("gpt_oss", "transformers")]
+    ("name", "kind"),
+    [
+        ("gpt2", "gpt2"),
+        ("gpt2", "transformers"),
+        pytest.param("gpt_oss", "transformers", marks=SLOW),
+    ],
 )
 def test_a_language_models_job_gets_the_loops_matrices(muond, models, tmp_path, name, kind):
     job = job_for(
@@ -154,7 +161,7 @@ def test_a_language_models_job_gets_the_loops_matrices(muond, models, tmp_path, 
     assert planned(muond, job) == in_a_loop(models, name)[1]
 
 
-@pytest.mark.slow
+@SLOW
 def test_an_exported_module_gets_the_loops_matrices_and_bits(muond, models, tmp_path):
     from safetensors.torch import save_file
 

@@ -14,7 +14,7 @@ PLAIN = {"lr": 1, "momentum": 0, "weight_decay": 0, "ns_precision": "fp32"}
 
 
 @pytest.mark.parametrize("ns_precision", ["fp32", "reference"])
-@pytest.mark.parametrize("name", [name for name in vectors.NAMES if name != "dion_normuon"])
+@pytest.mark.parametrize("name", vectors.NAMES)
 def test_the_reference_vectors(framework, name, ns_precision):
     case = vectors.Case(name)
 

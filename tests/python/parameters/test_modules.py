@@ -1,5 +1,7 @@
 """The default routes of PyTorch modules that are written by hand."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -33,7 +35,7 @@ def test_a_head_is_found_though_a_gate_is_registered_after_it():
         "wte.weight": "adamw",
         "c_attn.weight": [(24, 24)] * 3,
         "lm_head.weight": "adamw",
-        "smear_gate.weight": [(1, 24)],
+        "smear_gate.weight": "adamw",
     }
 
 
@@ -60,6 +62,45 @@ def test_a_wrapper_does_not_hide_the_layer(wrap):
 
 def test_a_transposed_convolution_has_its_outputs_as_rows():
     assert routes(nn.ConvTranspose2d(4, 6, 3)) == {"weight": [(6, 36)]}
+
+
+def mlp(*widths):
+    return nn.Sequential(*(nn.Linear(a, b) for a, b in itertools.pairwise(widths)))
+
+
+@pytest.mark.parametrize(
+    ("parts", "on_adamw"),
+    [
+        ({"conv": nn.Conv2d(1, 8, 3), "fc1": nn.Linear(72, 32), "fc2": nn.Linear(32, 10)}, "fc2"),
+        ({"actor": mlp(8, 32, 32, 4), "critic": mlp(8, 32, 1)}, "actor.2 critic.1"),
+        ({"fc": nn.Linear(8, 64), "conv": nn.ConvTranspose2d(4, 3, 3)}, "conv"),
+        (
+            {
+                "x": mlp(16, 32),
+                "final_layer": net(linear=mlp(32, 16), adaLN_modulation=mlp(32, 64)),
+            },
+            "final_layer.linear.0",
+        ),
+        (
+            {"gate": nn.Linear(4, 4), "w1": (4, 4, 8), "w2": (4, 8, 4), "mem_kv": (2, 4)},
+            "gate mem_kv",
+        ),
+    ],
+)
+def test_heads_and_routers_under_other_names(parts, on_adamw):
+    found = {
+        name.removesuffix(".weight") for name, to in routes(net(**parts)).items() if to == "adamw"
+    }
+    assert found == set(on_adamw.split())
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "parts"),
+    [("to_qkv", 192, [64] * 3), ("to_kv", 128, [64] * 2), ("wqkv", 96, [64, 16, 16])],
+)
+def test_a_fused_projection_is_cut_by_the_width_of_its_attention(name, rows, parts):
+    model = net(attn=net(**{name: nn.Linear(32, rows)}, to_out=nn.Linear(64, 32)))
+    assert routes(model)[f"attn.{name}.weight"] == [(part, 32) for part in parts]
 
 
 def test_burn_gives_the_down_projection_the_larger_scale():

@@ -126,6 +126,37 @@ def test_a_keras_application_against_its_layers(name):
     assert matrices(muond.keras.HybridMuon().routes(model.trainable_weights)) == expected
 
 
+def test_haikus_and_equinoxs_layers():
+    shapes = {
+        "net/conv2_d": {"w": (3, 3, 16, 32)},
+        "net/linear": {"w": (32, 128), "b": (128,)},
+        "net/logits": {"w": (128, 200)},
+        "embed": {"weight": (200, 32)},
+        "up": {"weight": (128, 32)},
+        "moe": {"gate": {"kernel": (32, 4)}, "wi": {"kernel": (4, 32, 64)}},
+    }
+    params = jax.tree.map(np.zeros, shapes, is_leaf=lambda node: isinstance(node, tuple))
+    assert matrices(muond.optax.hybrid_muon().routes(params)) == {
+        "net/conv2_d.w": (1, 32, 144),
+        "net/linear.w": (1, 128, 32),
+        "up.weight": (1, 128, 32),
+        "moe.wi.kernel": (4, 64, 32),
+    }
+
+
+def test_keras_filters_under_names_that_tell_nothing():
+    layers, images = keras.layers, keras.Input((8, 8, 16))
+    x = layers.DepthwiseConv2D(3, depth_multiplier=2, name="a")(images)
+    x = layers.BatchNormalization()(layers.Conv2DTranspose(8, 3, use_bias=False, name="b")(x))
+    x = layers.Conv1D(24, 3, use_bias=False, name="c")(layers.Reshape((64, 8))(x))
+    model = keras.Model(images, layers.Dense(5, name="d")(layers.BatchNormalization()(x)))
+    assert matrices(muond.keras.HybridMuon().routes(model.trainable_weights)) == {
+        "a.kernel": (1, 32, 9),
+        "b.kernel": (1, 8, 288),
+        "c.kernel": (1, 24, 24),
+    }
+
+
 def test_a_kernel_whose_axes_stay_unclear_is_refused_until_a_rule_names_them():
     params = {"mix": {"kernel": np.zeros((3, 8, 2, 4), "f")}}
     with pytest.raises(ValueError, match="nothing tells which axes are its outputs"):
