@@ -100,7 +100,7 @@ std::vector<std::string> cells(const v1::Checkpoint& checkpoint) {
 }
 
 std::string note_on(const v1::Run& run) {
-  const std::string note = run.waiting_reason() + run.error();
+  std::string note = run.waiting_reason() + run.error();
   if (!run.diverged() || !note.empty()) return note;
   const auto told = std::ranges::find_if(
       run.warnings(), [](const std::string& warning) { return warning.starts_with("diverged"); });

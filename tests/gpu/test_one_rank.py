@@ -130,6 +130,10 @@ def test_statistics_and_phase_times(muond):
     for own, theirs in zip(ours, expected, strict=True):
         exact = [key for key, value in theirs.items() if not isinstance(value, float)]
         assert all(own.pop(key) == theirs.pop(key) for key in exact)
+        if "min_singular_value" in theirs:
+            # Both come from an FP32 Gram matrix, so it is their squares that are good to 32 ulp.
+            least = [stats.pop("min_singular_value") ** 2 for stats in (own, theirs)]
+            assert least[0] == pytest.approx(least[1], rel=2e-2, abs=32 * 2**-23)
         assert own == pytest.approx(theirs, rel=1e-2, abs=1e-3)
     assert row["max_attention_logit"] == pytest.approx(cpu_row["max_attention_logit"], rel=1e-3)
     assert 0 < row["newton_schulz_ms"] < row["optimizer_ms"]

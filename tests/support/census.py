@@ -11,6 +11,7 @@ from support import oracle, zoo
 
 # Where muond and the trace part ways on purpose: a pattern over "MODEL PARAMETER FINDING".
 EXCEPTIONS = {
+    r"deepseek_v4 .*gate.weight hidden": "a router that only weighs the experts that a hash picks",
     r"(_rel|pos_emb|_table) hidden on AdamW": "a table of positions that a matmul looks up",
     r"shared_expert_gate.* as router": "the gate of a shared expert, which is a router of one",
     r"\.w_g hidden on AdamW as scale": "a vector, which Newton-Schulz would only normalize",

@@ -23,6 +23,9 @@ def head_layers(root: nn.Module) -> set[nn.Module]:
         if hasattr(type(module), "base_model_prefix") or _said(module, "get_classifier")
         for inner in module.modules()
     }
+    for module in filter(_has_a_task, root.modules()):
+        if declared.isdisjoint(module.modules()):
+            spoken_for -= set(module.modules())
     return declared | set(_by_sizes_and_names(root)) - spoken_for
 
 
@@ -70,9 +73,14 @@ def _declared_by(module: nn.Module) -> Iterator[nn.Module]:
     if hasattr(type(module), "get_classifier"):
         # timm's second heads, for distillation or an auxiliary loss, also end in the classes.
         yield from _outside_blocks(module, getattr(module, "num_classes", 0), "head|aux|fc|class")
-    has_a_task = re.search(r"For[A-Z]|Heads?Model$", type(module).__name__)
-    if hasattr(type(module), "base_model_prefix") and has_a_task:
+    if _has_a_task(module):
         yield from _of_transformers(module, has_a_head=bool(said))
+
+
+def _has_a_task(module: nn.Module) -> bool:
+    """Whether it is a transformers model that must have a head."""
+    is_named_so = re.search(r"For[A-Z]|Heads?Model$", type(module).__name__)
+    return hasattr(type(module), "base_model_prefix") and bool(is_named_so)
 
 
 def _outside_blocks(model: nn.Module, outputs: int, pattern: str) -> list[nn.Module]:
