@@ -75,7 +75,7 @@ TORCH_LIBRARY(muond_rank, library) {
   library.def("fail_for_now",
               [](const std::string& message) { fail_call(Error(ErrorKind::kTransient, message)); });
   library.def("fail_for_memory", [](const std::string& message) {
-    fail_call(c10::OutOfMemoryError({__func__, __FILE__, __LINE__}, message));
+    fail_call(c10::OutOfMemoryError({"fail_for_memory", __FILE__, __LINE__}, message));
   });
   library.def("forward", [](std::int64_t stage) {
     on_pass([&](Pass& pass) { pass.forward(static_cast<int>(stage)); });
