@@ -46,6 +46,7 @@ void launch(const cudaLaunchConfig_t& config, void (*kernel)(Op), Op op) {
 }  // namespace simulated_gpu
 
 template <typename... Parameters, typename... Arguments>
+// NOLINTNEXTLINE(readability-identifier-naming)
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                Arguments&&... arguments) {
   simulated_gpu::launch(*config, kernel, arguments...);
