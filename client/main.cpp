@@ -6,6 +6,7 @@
 #include "client/commands.h"
 #include "client/completion.h"
 #include "client/text.h"
+#include "common/formats/run_words.h"
 #include "core/base/error.h"
 
 namespace muond {
@@ -141,8 +142,7 @@ int run(int argc, char** argv) {
       .json();
   app.get_subcommand("list")
       ->add_option("--sort", a.sort, "The lowest first. Default: the newest first")
-      ->transform(CLI::IsMember({"name", "id", "state", "step", "loss", "val_loss", "peak_lr_muon",
-                                 "peak_lr_adamw", "created_at"},
+      ->transform(CLI::IsMember(std::vector<std::string>(kRunOrders.begin(), kRunOrders.end()),
                                 CLI::ignore_case));
   add("inspect", commands::inspect, "Show a run, with its resolved job", "3fa9 --json")
       .run()

@@ -10,6 +10,7 @@
 #include "client/text.h"
 #include "common/formats/experiment.h"
 #include "common/formats/json.h"
+#include "common/formats/run_words.h"
 #include "core/base/wording.h"
 
 namespace muond {
@@ -102,8 +103,9 @@ std::vector<std::string> cells(const v1::Checkpoint& checkpoint) {
 std::string note_on(const v1::Run& run) {
   std::string note = run.waiting_reason() + run.error();
   if (!run.diverged() || !note.empty()) return note;
-  const auto told = std::ranges::find_if(
-      run.warnings(), [](const std::string& warning) { return warning.starts_with("diverged"); });
+  const auto told = std::ranges::find_if(run.warnings(), [](const std::string& warning) {
+    return warning.starts_with(kDivergedWarning);
+  });
   return told == run.warnings().end() ? "diverged" : *told;
 }
 

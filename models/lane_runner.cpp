@@ -75,7 +75,7 @@ class LaneRunner::Walk final : public Pass {
     }
   }
 
-  // Until this many buckets have gone.
+  // Hands gradients over until this many buckets have gone.
   void hand_over(std::size_t buckets) {
     for (; handed_ < buckets; ++handed_) {
       for (const int index : runner_.buckets_[handed_])

@@ -23,7 +23,7 @@ class LaneRunner {
   // What a rank holds of whole tensors at its peak: the weights, and the rest if it runs a lane.
   struct Bytes {
     std::int64_t weights = 0;
-    // Of the lane that it is running, and that it has not yet handed over.
+    // The gradients of the running lane that it has not yet handed over.
     std::int64_t gradients = 0;
     // Activations, and any gradients on their way into the lane's.
     std::int64_t pass = 0;

@@ -18,11 +18,11 @@ using OutgoingTensors = std::vector<OutgoingTensor>;
 
 // The arguments of these three outlive the result, whose weights have the type `type`.
 
-// As a module's `state_dict`: each parameter under all of its names, and any `buffers` as they are.
+// A module's `state_dict`: each parameter under all of its names, and any `buffers` as they are.
 [[nodiscard]] OutgoingTensors module_tensors(const RowIndex& reader,
                                              const std::vector<ParameterSpec>& parameters,
                                              const SafetensorsFile* buffers, at::ScalarType type);
-// As the family's own files hold them, with LoRA's adapters merged in.
+// The weights as the family's own files hold them, with LoRA's adapters merged in.
 [[nodiscard]] OutgoingTensors decoder_tensors(const RowIndex& reader, const DecoderLayout& layout,
                                               at::ScalarType type);
 // Only the adapters, under the names that `peft` gives them.

@@ -51,7 +51,7 @@ class Pass {
   // A micro-batch's number from the start of the run, or a validation batch's.
   std::int64_t index = 0;
   StepState step;
-  // Those that do not require a gradient get none.
+  // Weights that do not require a gradient get none.
   std::span<const at::Tensor> weights;
   // By parameter: the lane's FP32 sum, undefined until it has a term. A model adds the gradient of
   // its summed loss, and the step divides once, by all of its targets. Empty in validation,

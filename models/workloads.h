@@ -44,7 +44,7 @@ struct PythonSpec {
   // A model that will not train may leave its weights unread.
   bool trains = true;
   Batching batching;
-  // Of a `transformers` model, which gives the vocabulary's size itself.
+  // The data of a `transformers` model, which gives the vocabulary's size itself.
   std::optional<TokenDataSpec> tokens;
   std::optional<fs::path> from;
   bool has_lora = false;
@@ -65,7 +65,7 @@ struct TransformersExport {
   // The resolved job and the model's config.json, as JSON.
   std::string job;
   std::string model_config;
-  // As in ExportOptions.
+  // The export's type, as in ExportOptions.
   std::string dtype;
   std::int64_t max_shard_bytes = 0;
   bool adapter = false;

@@ -100,7 +100,7 @@ int train(const RunFolder& folder, int number, const PythonProcess& python) {
   python.enter_for(attempt.job());
 
   DaemonLink link(folder, attempt, rank);
-  // It outlasts the report of a failure. Peers fail once it closes, and mpirun then ends this rank.
+  // The world outlasts a failure's report: peers fail once it closes, and mpirun ends this rank.
   std::optional<World> world;
   try {
     run_attempt(folder, attempt, link, world.emplace(attempt, rank));
@@ -111,7 +111,7 @@ int train(const RunFolder& folder, int number, const PythonProcess& python) {
       failure.set_message(
           fmt::format("rank {} on {}: {}", rank, attempt.places(rank).host(), failure.message()));
     }
-    // It is both printed and sent, since the daemon may be down or the disk full.
+    // The failure is both printed and sent, since the daemon may be down or the disk full.
     print_failure(failure);
     link.update([&](v1::RankReport& report) { *report.mutable_failure() = failure; });
     link.send();

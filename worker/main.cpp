@@ -19,7 +19,7 @@ void before_the_libraries(int /*count*/, char** /*arguments*/, char** environmen
 
 [[gnu::section(".preinit_array"), gnu::used]] const auto kFirst = &before_the_libraries;
 
-// These are read on first use.
+// The libraries read these variables on first use.
 void set_arithmetic_variables() {
   ::setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 1);
   // LibTorch's variable names the instruction set that a run records, so the others follow it.

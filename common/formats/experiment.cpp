@@ -65,7 +65,8 @@ bool same_experiment(const v1::Job& a, const v1::Job& b) {
 bool continues_experiment(const v1::Job& earlier, const v1::Job& later) {
   MessageDifferencer differencer;
   differencer.set_scope(MessageDifferencer::PARTIAL);
-  // A partial comparison would pass over rules that only the later job has.
+  // A partial comparison passes over a list's entries that only the later job has. The digest of
+  // the data and the checkpoint's parameters tell of those in every list but the rules.
   return earlier.training().routes_size() == later.training().routes_size() &&
          differencer.Compare(experiment_of(earlier), experiment_of(later));
 }

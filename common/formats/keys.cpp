@@ -15,7 +15,7 @@ using Block = google::protobuf::Descriptor;
 using Field = google::protobuf::FieldDescriptor;
 using Values = std::map<std::string, std::string>;
 
-// As YAML.
+// A value as YAML spells it.
 template <typename Value>
 std::string text(const Value& value) {
   if constexpr (std::is_same_v<Value, std::vector<double>>) {

@@ -22,7 +22,7 @@ struct Line {
   std::string text;
   // Absent if the line is no row.
   std::optional<std::int64_t> step;
-  // It is a row, and is in order.
+  // The line is a row, and is in order.
   bool is_good = false;
 };
 
@@ -135,7 +135,7 @@ class LineCounter {
 JournalPlace place_after(const File& file, std::int64_t step) {
   JournalPlace place;
   walk(file, step, [&](const Line& line) {
-    // It goes on to the end, so that no damage can hide rows that must stay.
+    // The scan goes on to the end, so that no damage can hide rows that must stay.
     const std::int64_t its_step = line.step.value_or(INT64_MAX);
     if (line.step && its_step <= step && (line.is_good || its_step > place.step))
       place = {line.end, its_step};

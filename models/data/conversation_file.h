@@ -15,7 +15,7 @@ class ConversationFile {
     // In tokens.
     std::int64_t first = 0;
     std::uint32_t length = 0;
-    // Of the tokens after the first: how many are answers, and the place of the first that is.
+    // How many of the tokens after the first are answers, and the place of the first that is.
     std::uint32_t answers = 0;
     std::uint32_t first_answer = 0;
   };

@@ -28,7 +28,7 @@ class Conversations final : public Sequences {
   void pack(std::int64_t length);
 
   bool loss_on_all_;
-  // As they were cut, in the order of their sequences, and each one's sequence.
+  // The conversations as they were cut, in the order of their sequences, and each one's sequence.
   std::vector<Item> items_;
   std::vector<std::int64_t> sequences_;
   ConversationCounts counts_;

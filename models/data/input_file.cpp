@@ -19,7 +19,7 @@ constexpr std::int64_t kBlockBytes = std::int64_t{1} << 20;
 constexpr std::int64_t kSampledBlocks = 256;
 // A job's files beyond this many bytes are only sampled, so that a submit never reads terabytes.
 constexpr std::int64_t kMostBytesReadInFull = std::int64_t{64} << 30;
-// These stay readable if they are removed or replaced. Further files are opened for each read.
+// Open files stay readable if they are removed or replaced. Further ones are opened for each read.
 constexpr std::size_t kMostKeptOpen = 256;
 // Some file systems keep times to two seconds, so a second write may leave them as they were.
 constexpr std::time_t kCoarsestTimeSeconds = 2;

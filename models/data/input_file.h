@@ -46,7 +46,7 @@ class InputFile {
   // Covers the size from `offset` on, and `sample_blocks`.
   void add_to_digest(Hasher& digest, std::int64_t offset = 0) const;
 
-  // Of all of its contents, which are read unless `bind_inputs` has read them in full.
+  // The digest of all its contents, which are read unless `bind_inputs` has read them in full.
   [[nodiscard]] std::string digest() const;
 
   class State;

@@ -11,9 +11,9 @@ class TensorDataset {
  public:
   struct Input {
     std::string name;
-    // As safetensors names it.
+    // The type, as safetensors names it.
     std::string type;
-    // Of one sample.
+    // The shape of one sample.
     std::vector<std::int64_t> shape;
   };
 

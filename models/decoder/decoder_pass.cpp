@@ -33,7 +33,7 @@ struct LeanBatch {
     targets = targets.index_select(0, places);
   }
 
-  // As Decoder takes them.
+  // The inputs, as Decoder takes them.
   at::Tensor inputs;
   at::Tensor targets;
   at::Tensor places;

@@ -74,7 +74,7 @@ struct EfficientAttention : torch::autograd::Function<EfficientAttention> {
 };
 
 at::Tensor efficient_attention(const Tensors& heads, const Arguments& given) {
-  // It takes no shared key heads.
+  // This kernel takes no shared key heads.
   const std::int64_t group = heads[0].size(2) / heads[1].size(2);
   const auto repeated = [&](const at::Tensor& x) {
     return group > 1 ? x.repeat_interleave(group, 2) : x;

@@ -26,7 +26,7 @@ void start_sums(std::span<const Weight> weights, const at::Tensor& sum);
                                                     std::span<const Weight> weights);
 // One view of matrices that are neighbouring columns of a wider one; otherwise undefined.
 [[nodiscard]] at::Tensor view_side_by_side(std::span<const at::Tensor> parts);
-// That view, or else a copy.
+// The parts side by side: a view where they lie so, or else a copy.
 [[nodiscard]] at::Tensor join_columns(std::span<const at::Tensor> parts);
 
 }  // namespace muond::ops

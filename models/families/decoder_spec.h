@@ -10,7 +10,7 @@ namespace muond {
 // A built-in decoder as plain data. Its family fills in the names and the structure, and a job the
 // rest, whose meanings are those of the job's keys.
 struct DecoderSpec {
-  // Of modules, as in the family's files. A part whose name is empty does not exist.
+  // The modules' names in the family's files. A part whose name is empty does not exist.
   struct Names {
     std::string embedding;
     // A learned table. Without it, positions are rotary.

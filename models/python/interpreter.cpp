@@ -47,7 +47,7 @@ TORCH_LIBRARY(muond_rank, library) {
       "int[] validation_samples, int validation_batches, str code_root, str[] code_files, "
       "str model_config, int vocab_size, str[] warnings)");
   library.def("describe_as_in_format_2(str job, str model_config) -> (int parameters)");
-  // Of the model that one of those two has last described.
+  // These tell of the model that one of those two has last described.
   library.def(
       "parameter(int index) -> (str name, int[] shape, str role, str[] aliases, int[] blocks, "
       "bool frozen, int[] stack, int[] outputs, int[] inputs, bool is_interleaved, "

@@ -14,7 +14,7 @@ using Numbers = std::vector<std::int64_t>;
 using Texts = std::vector<std::string>;
 using Tensors = std::vector<at::Tensor>;
 
-// Of the model that Python has last described.
+// The parameters of the model that Python has last described.
 std::vector<ParameterSpec> read_specs(const Reply& described) {
   std::vector<ParameterSpec> specs;
   for (std::int64_t index = 0; index < described.get<std::int64_t>("parameters"); ++index) {

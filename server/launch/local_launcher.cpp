@@ -106,7 +106,7 @@ class LocalLauncher final : public Launcher {
   // killed.
   fs::path scratch_;
   double stall_seconds_;
-  // Of the session's leader. It is 0 before `start`, or if a daemon died before it stored the id.
+  // The session's leader. It is 0 before `start`, or if a daemon died before it stored the id.
   pid_t pid_;
   bool has_mpirun_;
 

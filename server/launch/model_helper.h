@@ -31,7 +31,7 @@ class ModelHelper {
 
   void export_model(const fs::path& checkpoint, const fs::path& folder,
                     const v1::ExportOptions& options, const std::string& python) const;
-  // Of the checkpoint, or without one of the initial weights. Throws as `plan` does.
+  // The checkpoint's losses, or without one the initial weights'. Throws as `plan` does.
   [[nodiscard]] v1::Evaluation evaluate(const ResolvedJob& resolved, const fs::path& code,
                                         const std::optional<fs::path>& checkpoint,
                                         bool uses_average) const;

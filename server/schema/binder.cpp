@@ -340,7 +340,7 @@ void read_yaml(const std::string& text, const fs::path& folder, Message& message
     fail(ErrorKind::kInvalid, "{}:{}: expected `key: value` lines, not {}", origins.source(),
          document.line, shown(document));
   }
-  // As in Compose, these hold anchors.
+  // As in Compose, the extension keys hold anchors.
   std::erase_if(document.items, [](const YamlValue& entry) { return entry.key.starts_with("x-"); });
   Binder(*message.GetDescriptor(), folder, origins).bind_block(document, message, "", false);
 }

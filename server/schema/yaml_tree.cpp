@@ -31,7 +31,7 @@ class TreeBuilder final : public YAML::EventHandler {
   explicit TreeBuilder(const std::string& source) : source_(source) {}
 
   [[nodiscard]] YamlValue take() { return std::exchange(root_, {}); }
-  // Of the last value that was read.
+  // The line of the last value that was read.
   [[nodiscard]] int last_line() const { return last_line_; }
 
   void OnDocumentStart(const YAML::Mark& /*mark*/) override {}

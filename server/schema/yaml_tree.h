@@ -15,7 +15,7 @@ struct YamlValue {
   Kind kind = Kind::kNull;
   // From 1. For an entry of a map, the line of its key.
   int line = 0;
-  // Of an entry of a map. No two entries share one.
+  // The key of an entry of a map. No two entries share one.
   std::string key;
   std::string text;
   std::vector<YamlValue> items;

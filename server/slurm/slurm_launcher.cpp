@@ -76,7 +76,7 @@ class SlurmLauncher final : public Launcher {
     asks_for_memory_ = memory.has_value();
     if (memory) sbatch_.push_back(*memory);
     sbatch_.insert(sbatch_.end(), config.sbatch_args().begin(), config.sbatch_args().end());
-    // These come last, so that they override the config's arguments.
+    // muond's own options come last, so that they override the config's arguments.
     sbatch_.insert(
         sbatch_.end(),
         {"--job-name=" + name_, "--no-requeue", "--export=ALL",

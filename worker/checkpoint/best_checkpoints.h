@@ -18,7 +18,7 @@ class BestCheckpoints {
   // Whether a step with this loss is among the best. If it is, the caller must save it.
   [[nodiscard]] bool admit(double val_loss);
 
-  // Of those on the disk now. Thread-safe.
+  // The steps of the best checkpoints on the disk now. Thread-safe.
   [[nodiscard]] std::set<std::int64_t> steps() const;
 
  private:

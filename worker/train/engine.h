@@ -83,7 +83,7 @@ class Engine {
   // By name, the parameters that checkpoints leave to the base.
   std::set<std::string> in_base_;
   std::int64_t step_ = 0;
-  // Not a multiple of the step in a fork that changed the batch size.
+  // In a fork that changed the batch size, this count is no multiple of the step.
   std::int64_t micro_batches_taken_ = 0;
   std::int64_t skipped_steps_ = 0;
   int skipped_in_a_row_ = 0;

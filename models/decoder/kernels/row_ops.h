@@ -48,7 +48,7 @@ template <typename T>
 struct SwigluOp {
   std::int64_t rows;
   std::int64_t cols;
-  // Of `gate` and `up`.
+  // The stride of `gate` and `up`.
   std::int64_t row_stride;
   const T* gate;
   const T* up;
@@ -68,7 +68,7 @@ template <typename T>
 struct SwigluBackwardOp {
   std::int64_t rows;
   std::int64_t cols;
-  // Of `gate` and `up`.
+  // The stride of `gate` and `up`.
   std::int64_t row_stride;
   T* gate;
   T* up;

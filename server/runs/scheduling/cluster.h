@@ -21,7 +21,7 @@ class Cluster {
   struct Capacity {
     // Very large where a cluster's scheduler decides.
     int gpus = 0;
-    // Of the largest GPU, or infinite if that of one is not known.
+    // The memory of the largest GPU, or infinite if that of one is not known.
     double gpu_bytes = 0;
     // Why there is no GPU, where the config is the cause.
     std::string why_no_gpus;

@@ -165,7 +165,7 @@ v1::Run Supervisor::commit(std::vector<v1::StoredRun> records) {
   const std::string& id = records.front().run().id();
   const Active& active = active_.at(id);
   follow_schedule();
-  // Not through `find`, since no failure may follow a change that has been made.
+  // The reply is not made by `find`, since no failure may follow a change that has been made.
   v1::Run run = active.record.run();
   run.set_run_dir(home_.runs() / id);
   if (!is_live(run.state()) && !active.unsaved) active_.erase(id);

@@ -8,6 +8,7 @@
 
 #include "common/formats/experiment.h"
 #include "common/formats/metrics_file.h"
+#include "common/formats/run_words.h"
 #include "server/runs/store/run_state.h"
 
 namespace muond {
@@ -24,7 +25,7 @@ std::optional<std::string> describe_growth(const RunFolder& folder, std::int64_t
     return !row.has_loss() || row.loss() - start > std::abs(start) / 4;
   };
   if (last.size() < 3 || !std::ranges::all_of(last, is_high)) return std::nullopt;
-  return fmt::format("diverged: its loss went from {:.4g} to {:.4g}", start,
+  return fmt::format("{}its loss went from {:.4g} to {:.4g}", kDivergedWarning, start,
                      last.back().has_loss() ? last.back().loss() : NAN);
 }
 

@@ -107,7 +107,7 @@ std::map<std::string, v1::StoredRun> salvage(const fs::path& database) {
 }  // namespace
 
 void write_record(const DaemonHome& home, const v1::StoredRun& record) {
-  // It holds the workers' token.
+  // The record holds the workers' token.
   replace_file(RunFolder(home.runs() / record.run().id()).record(), to_json(record, 1) + "\n",
                0600);
 }

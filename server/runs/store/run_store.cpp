@@ -172,7 +172,7 @@ auto RunStore::guarded(Work work) const {
 }
 
 RunStore::RunStore(fs::path path) : path_(std::move(path)) {
-  // It holds the workers' tokens. SQLite gives its journal the same mode.
+  // The database holds the workers' tokens. SQLite gives its journal the same mode.
   std::ignore = File(path_, O_RDONLY | O_CREAT, 0600);
   once_unlocked([&] { guarded([&] { check_pages(*database_); }); });
 }

@@ -23,7 +23,7 @@ std::vector<std::string> paths_read_by(const v1::Job& job, const RunFolder& fold
   for (const v1::Source& source : job.data().mixture()) add(source.train());
   for (const v1::Task& task : job.data().tasks()) add(std::array{task.train(), task.validation()});
   try {
-    // These show where the links in a model's folder lead.
+    // The run's inputs show where the links in a model's folder lead.
     const v1::Inputs inputs = read_inputs(folder.inputs());
     for (const v1::Inputs::File& file : inputs.files()) paths.push_back(file.path());
   } catch (const std::runtime_error&) {

@@ -7,15 +7,13 @@
 #include <cstring>
 #include <set>
 
+#include "common/formats/run_words.h"
 #include "core/base/fail.h"
 #include "server/runs/store/run_state.h"
 #include "server/schema/scalars.h"
 
 namespace muond {
 namespace {
-
-constexpr std::array kOrders{"name",     "id",           "state",         "step",      "loss",
-                             "val_loss", "peak_lr_muon", "peak_lr_adamw", "created_at"};
 
 // Every page of them, the newest first.
 v1::ListRunsResponse all_that_match(const Supervisor& supervisor, v1::ListRunsRequest request) {
@@ -105,9 +103,11 @@ v1::RunsResponse for_each(const std::vector<v1::Run>& runs, Supervisor& supervis
 v1::ListRunsResponse list_runs(const Supervisor& supervisor, const v1::ListRunsRequest& request) {
   const std::string& key = request.sort();
   if (key.empty() && !request.reverse()) return supervisor.list(request);
-  if (!key.empty() && std::ranges::count(kOrders, key) == 0)
-    fail(ErrorKind::kInvalid, "sort takes one of {}, not {:.100}", fmt::join(kOrders, ", "), key);
-  // In these orders, a page's token is the number of runs before it.
+  if (!key.empty() && std::ranges::count(kRunOrders, key) == 0)
+    fail(ErrorKind::kInvalid, "sort takes one of {}, not {:.100}", fmt::join(kRunOrders, ", "),
+         key);
+  // The store cannot sort by a live run's figures, so each page sorts all the runs that match. Its
+  // token is the number of runs before it.
   const std::optional<std::int64_t> skipped =
       request.page_token().empty() ? 0 : parse_integer(request.page_token());
   if (!skipped || *skipped < 0)
