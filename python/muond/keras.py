@@ -15,11 +15,10 @@ except ModuleNotFoundError as error:
 from muond.optim import explain
 from muond.optim import routes as router
 from muond.optim.arrays import Array, Arrays
-from muond.optim.matrices import FullRoute
+from muond.optim.matrices import FullRoute, are_the_same
 from muond.optim.routes import Routes
 from muond.optim.settings import Block, Keys, deepmd_blocks, resolve
 from muond.optim.update import Slot, Step, Work, slots_of
-from muond.parameters import trees
 
 __all__ = ["HybridMuon", "from_deepmd"]
 
@@ -122,6 +121,9 @@ class HybridMuon(keras.optimizers.Optimizer):  # type: ignore[misc]
             }
             for variable, p, kinds in zip(self._trainable_variables, routes, slots, strict=True)
         ]
+        # It comes last, since the files of release 0.2.0 lack it, and go by the variables' order.
+        if not self._is_0_2:
+            self.skipped_steps = self.add_variable((), dtype="int32", name="skipped_steps")
 
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)
@@ -135,6 +137,11 @@ class HybridMuon(keras.optimizers.Optimizer):  # type: ignore[misc]
         text = arrays.pop("routes", None)
         if self.built and (text is not None or len(arrays) > self._first_slot()):
             self._take_routes(self._saved_routes(text))
+            count = len(self.variables)
+            if len(arrays) == count - 1 and not self._is_0_2:
+                arrays[str(count - 1)] = numpy.zeros((), numpy.int32)
+            elif len(arrays) == count + 1 and self._is_0_2:
+                del arrays[str(count)]
         super().load_own_variables(arrays)
 
     def _first_slot(self) -> int:
@@ -144,11 +151,11 @@ class HybridMuon(keras.optimizers.Optimizer):  # type: ignore[misc]
         if text is not None:
             return [FullRoute.decode(word) for word in bytes(text[:]).decode().split(" ")]
         shapes = [(parameter.name, parameter.shape) for parameter in self._routes()]
-        return router.routes_of_release_0_2(trees.describe_as_release_0_2(shapes), self._settings)
+        return router.route_tree(shapes, self._settings, as_in_0_2=True)
 
     def _take_routes(self, saved: Sequence[FullRoute]) -> None:
         now = self._routes()
-        if [full.encoded() for full in saved] == [parameter.encoded() for parameter in now]:
+        if are_the_same(saved, now):
             return
         if len(saved) != len(now):
             raise ValueError(f"the state is for {len(saved)} parameters, not {len(now)}")
@@ -216,11 +223,7 @@ class HybridMuon(keras.optimizers.Optimizer):  # type: ignore[misc]
         for variable, name in zip(variables, names, strict=True):
             unique.setdefault(self._var_key(variable), (variable, name))
         shapes = [(name, tuple(variable.shape)) for variable, name in unique.values()]
-        if self._is_0_2:
-            described = trees.describe_as_release_0_2(shapes)
-            routes = router.routes_of_release_0_2(described, self._settings)
-        else:
-            routes = router.route(trees.describe(shapes), self._settings)
+        routes = router.route_tree(shapes, self._settings, self._is_0_2)
         return [variable for variable, _ in unique.values()], routes
 
     # Keras's own hook takes one variable at a time, which would rule out batching.
@@ -268,14 +271,17 @@ class HybridMuon(keras.optimizers.Optimizer):  # type: ignore[misc]
                 )  # fmt: skip
 
         step = Step(_ARRAYS, self._settings, _dense(self._counts), *self._rates(_dense(rate)))
-        changes, counts = step.run(list(works.values()))
+        changes, counts, is_finite = step.run(list(works.values()))
+        if not self._is_0_2:
+            self.assign_add(self.skipped_steps, 1 - _cast(is_finite, "int32"))
         self.assign(self._counts, counts)
         for index, work in works.items():
             for kind, array in work.state.items():
                 self.assign(self._state[index][kind], array)
             variable = self._trainable_variables[index]
             if "master" in work.state:
-                self.assign(variable, _cast(work.state["master"], work.dtype))
+                rounded = _cast(work.state["master"], work.dtype)
+                self.assign(variable, keras.ops.where(is_finite, rounded, work.weight))
             else:
                 self.assign_add(variable, changes[index])
 

@@ -1,6 +1,7 @@
 """The hybrid Muon + AdamW optimizer as an optax transformation. It needs no compiled part."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 try:
@@ -17,11 +18,12 @@ from muond.optim.matrices import FullRoute
 from muond.optim.routes import Routes
 from muond.optim.settings import Block, Settings, deepmd_blocks, resolve
 from muond.optim.update import Step, Work, slots_of
-from muond.parameters import trees
+from muond.parameters import Numbers, trees
 
 __all__ = ["HybridMuon", "HybridMuonState", "from_deepmd", "hybrid_muon"]
 
 Tree = Any
+_Shapes = tuple[tuple[str, Numbers], ...]
 
 
 def _matmul(subscripts: str, left: Array, right: Array) -> Array:
@@ -47,6 +49,8 @@ class HybridMuonState(NamedTuple):
     # By name, a dict whose one key is the route, so that a loader with another template fails.
     # A pickle of release 0.2.0 has none, and has Magma's scores by name as its `variants`.
     routes: Mapping[str, Mapping[str, Array]] | None = None
+    # Those of `step` that changed nothing, since a gradient was not finite. Release 0.2.0 had none.
+    skipped_steps: Array | None = None
 
 
 class _StateOfRelease02(NamedTuple):
@@ -89,32 +93,31 @@ def _like(tree: Tree, leaves: Sequence[Array | None]) -> Tree:
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
-def _shapes(params: Tree) -> trees.Shapes:
-    return [(name, tuple(jnp.shape(leaf))) for name, leaf in _by_name(params).items()]
+def _shapes(params: Tree) -> _Shapes:
+    return tuple((name, tuple(jnp.shape(leaf))) for name, leaf in _by_name(params).items())
 
 
-def _first_routes(settings: Settings, params: Tree, is_0_2: bool) -> Routes:
-    if is_0_2:
-        return router.routes_of_release_0_2(
-            trees.describe_as_release_0_2(_shapes(params)), settings
-        )
-    return router.route(trees.describe(_shapes(params)), settings)
-
-
-def _routes_of(state: State, settings: Settings, params: Tree) -> Routes:
-    """A state goes on under the routes that it was made with."""
-    described = trees.describe(_shapes(params))
+def _saved_routes(
+    settings: Settings, shapes: _Shapes, texts: tuple[str, ...] | None, warns: bool
+) -> Routes:
+    """A state goes on under the routes that it was made with. Release 0.2.0 saved no `texts`."""
     saved: Sequence[FullRoute]
-    if (texts := getattr(state, "routes", None)) is None:
-        saved = _first_routes(settings, params, is_0_2=True)
-    elif texts.keys() == {told.name for told in described}:
-        saved = [FullRoute.decode(*texts[told.name]) for told in described]
+    if texts is None:
+        saved = router.route_tree(shapes, settings, as_in_0_2=True)
     else:
-        raise ValueError("the state was made for parameters of other names")
-    routes = router.on_saved_routes(described, saved, settings)
-    if isinstance(state, HybridMuonState):
+        saved = [FullRoute.decode(text) for text in texts]
+    routes = router.on_saved_routes(trees.describe(shapes), saved, settings)
+    if warns:
         router.warn_of_other_defaults(routes, settings)
     return routes
+
+
+def _route_texts(state: State, names: Collection[str]) -> tuple[str, ...] | None:
+    if (texts := getattr(state, "routes", None)) is None:
+        return None
+    if texts.keys() != set(names):
+        raise ValueError("the state was made for parameters of other names")
+    return tuple(text for name in names for text in texts[name])
 
 
 def _type_of(leaf: Array) -> str:
@@ -126,7 +129,12 @@ def _variant_key(kind: str, name: str, is_0_2: bool) -> str:
 
 
 def _init(settings: Settings, params: Tree, is_0_2: bool) -> State:
-    weights, routes = _by_name(params), _first_routes(settings, params, is_0_2)
+    if type(params).__name__ == "_ParamsPlaceholder":
+        # By this, `optax.tree_map_params` finds the fields that are like the parameters.
+        form: Any = _StateOfRelease02 if is_0_2 else HybridMuonState
+        marked: State = form(*(params if name in _LIKE_PARAMETERS else 0 for name in form._fields))
+        return marked
+    weights, routes = _by_name(params), router.route_tree(_shapes(params), settings, is_0_2)
     slots = {p.name: slots_of(settings, p, _type_of(weights[p.name])) for p in routes}
 
     def zeros(kind: str) -> Tree:
@@ -148,10 +156,18 @@ def _init(settings: Settings, params: Tree, is_0_2: bool) -> State:
     if is_0_2:
         return _StateOfRelease02(*counts, momentum, variance, master, of_variants)
     texts = {p.name: {p.encoded(): jnp.zeros((), jnp.int8)} for p in routes}
-    return HybridMuonState(*counts, momentum, variance, master, of_variants, texts)
+    return HybridMuonState(
+        *counts, momentum, variance, master, of_variants, texts, jnp.zeros((), jnp.int32)
+    )
 
 
-def _update(settings: Settings, gradients: Tree, state: State, params: Tree) -> tuple[Tree, State]:
+def _update(
+    settings: Settings,
+    routes_of: Callable[..., Routes],
+    gradients: Tree,
+    state: State,
+    params: Tree,
+) -> tuple[Tree, State]:
     weights, gradients = _by_name(params), _by_name(gradients)
     if state.counts.shape != (len(weights),):
         raise ValueError(f"the state is for {len(state.counts)} parameters, not {len(weights)}")
@@ -167,7 +183,8 @@ def _update(settings: Settings, gradients: Tree, state: State, params: Tree) -> 
         )
 
     works, unused = [], {*of_variants, *(name for arrays in held.values() for name in arrays)}
-    for index, parameter in enumerate(_routes_of(state, settings, params)):
+    texts, warns = _route_texts(state, weights), isinstance(state, HybridMuonState)
+    for index, parameter in enumerate(routes_of(_shapes(params), texts, warns)):
         name, dtype = parameter.name, _type_of(weights[parameter.name])
         arrays = {}
         for kind, slot in slots_of(settings, parameter, dtype).items():
@@ -187,7 +204,7 @@ def _update(settings: Settings, gradients: Tree, state: State, params: Tree) -> 
         jnp.asarray(rate(state.step) if callable(rate) else rate, float)
         for rate in (settings.muon.lr, settings.adamw.lr)
     )
-    changes, counts = Step(_ARRAYS, settings, state.counts, lr_muon, lr_adamw).run(works)
+    changes, counts, is_finite = Step(_ARRAYS, settings, state.counts, lr_muon, lr_adamw).run(works)
     for work in works:
         for kind, array in work.state.items():
             found, key = home(kind, work.parameter.name)
@@ -201,6 +218,8 @@ def _update(settings: Settings, gradients: Tree, state: State, params: Tree) -> 
     trees_now = zip(state[2:6], [*held.values(), of_variants], strict=True)
     renewed = [_like(tree, list(arrays.values())) for tree, arrays in trees_now]
     fields = [optax.safe_increment(state.step), counts, *renewed, *state[6:]]
+    if getattr(state, "skipped_steps", None) is not None:
+        fields[-1] = fields[-1] + ~is_finite
     return _like(params, updates), type(state)(*fields)
 
 
@@ -212,7 +231,7 @@ class HybridMuon(optax.GradientTransformation):  # type: ignore[misc]
 
     def routes(self, params: Tree) -> Routes:
         """For each parameter: `name`, `shape`, its route `to`, the `reason`, and its matrices."""
-        return _first_routes(self._settings, params, self._is_0_2)
+        return router.route_tree(_shapes(params), self._settings, self._is_0_2)
 
     def explain(self, params: Tree) -> str:
         """The routes as a table."""
@@ -233,11 +252,14 @@ def hybrid_muon(
     `routes_of="0.2"`, the state has that release's routes and form, and its checkpoints fit.
     """
     settings, is_0_2 = resolve(muon, adamw, routes), router.is_release_0_2(routes_of)
+    # Without `jax.jit`, every update would route the parameters again, and warn again.
+    saved_routes = functools.cache(functools.partial(_saved_routes, settings))
+    step = functools.partial(_update, settings, saved_routes)
 
     def update(updates: Tree, state: State, params: Tree = None) -> tuple[Tree, State]:
         if params is None:
             raise ValueError("hybrid_muon needs the parameters: call update(grads, state, params)")
-        return _on_any_mesh(lambda *given: _update(settings, *given), updates, state, params)
+        return _on_any_mesh(step, updates, state, params)
 
     transform = HybridMuon(lambda params: _init(settings, params, is_0_2), update)
     transform._settings, transform._is_0_2 = settings, is_0_2

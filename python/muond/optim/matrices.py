@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import groupby
 
@@ -57,6 +58,10 @@ class FullRoute:
 
 
 _NUMBERS = fields(FullRoute)[1:]
+
+
+def are_the_same(some: Sequence[FullRoute], others: Sequence[FullRoute]) -> bool:
+    return [full.encoded() for full in some] == [full.encoded() for full in others]
 
 
 @dataclass(frozen=True)

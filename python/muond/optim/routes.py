@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 
 from muond.optim.matrices import FullRoute, as_matrices, is_routed_by_name, is_stack_or_filter
 from muond.optim.settings import Keys, Settings
-from muond.parameters import Description, Numbers
+from muond.parameters import Description, Numbers, trees
 
 _NAMES_SHOWN = 12
 _BY_ROLE = {
@@ -45,8 +45,7 @@ class Parameter(FullRoute):
 
     def scale(self, settings: Settings, rows: int) -> float:
         """The factor on the update of its matrix of `rows` rows."""
-        sides = (self.cols, rows) if self.scales_as_transposed else (rows, self.cols)
-        return settings.scale(*sides)
+        return settings.scale(rows, self.cols, self.scales_as_transposed)
 
     def decay(self, settings: Settings) -> float:
         if self.weight_decay is not None:
@@ -79,6 +78,22 @@ def route(descriptions: Sequence[Description], settings: Settings) -> Routes:
             )
         taken |= matched
     return tuple(_route_tied(described, settings) for described in descriptions)
+
+
+def as_chosen(parameter: Parameter, takes_muon: bool, settings: Settings) -> Parameter:
+    """On the side that its group's `use_muon` gives, unless a rule has sent it elsewhere."""
+    if parameter.is_sent or (parameter.to == "muon") == takes_muon:
+        return parameter
+    index = _first_rule(parameter.name, settings)
+    rule = None if index is None else settings.rules[index]
+    to = "muon" if takes_muon else "adamw"
+    return replace(_sent(parameter.described, to, rule, "use_muon", settings), is_sent=True)
+
+
+def with_decay(parameter: Parameter, decay: float | None) -> Parameter:
+    """With its group's decay, unless its rule or its route has another."""
+    is_settled = parameter.weight_decay is not None or parameter.to not in ("muon", "adamw")
+    return parameter if is_settled else replace(parameter, weight_decay=decay)
 
 
 def on_saved_routes(
@@ -124,6 +139,13 @@ def warn_of_other_defaults(kept: Routes, settings: Settings) -> None:
 def routes_of_release_0_2(descriptions: Sequence[Description], settings: Settings) -> Routes:
     """From what muond.parameters.release_0_2 describes. No preset transposed a scale then."""
     return tuple(replace(p, scales_as_transposed=False) for p in route(descriptions, settings))
+
+
+def route_tree(shapes: trees.Shapes, settings: Settings, as_in_0_2: bool) -> Routes:
+    """For a Flax or Keras model."""
+    if as_in_0_2:
+        return routes_of_release_0_2(trees.describe_as_release_0_2(shapes), settings)
+    return route(trees.describe(shapes), settings)
 
 
 def is_release_0_2(routes_of: object) -> bool:
@@ -231,6 +253,12 @@ def _route_as(name: str, described: Description, settings: Settings) -> Paramete
     if (index := _first_rule(name, settings)) is not None:
         rule = settings.rules[index]
         to, reason = rule.to or to, _title(settings, index)
+    return _sent(described, to, rule, reason, settings)
+
+
+def _sent(
+    described: Description, to: str, rule: Keys | None, reason: str, settings: Settings
+) -> Parameter:
     shape = described.shape
     full = FullRoute(to, 1 if 0 in shape else math.prod(shape[1:]))
     try:

@@ -1,5 +1,6 @@
 """Resolves the `muon`, `adamw` and `routes` blocks against a preset, as the daemon does a job's."""
 
+import functools
 import math
 import numbers
 from collections.abc import Mapping, Sequence
@@ -38,7 +39,7 @@ class Settings:
     adamw: Keys
     rules: tuple[Keys, ...]
 
-    @property
+    @functools.cached_property
     def conventions(self) -> Keys:
         """The preset's, by the names in core/optim/conventions.h."""
         return Keys(**TABLES["conventions"][self.muon.preset])
@@ -47,8 +48,10 @@ class Settings:
     def adamw_divisor(self) -> float:
         return self.muon.lr_adjust if (self.muon.lr_adjust or 0) > 0 else 1.0
 
-    def scale(self, rows: int, cols: int) -> float:
-        """The factor on the update of a matrix with `rows` outputs."""
+    def scale(self, rows: int, cols: int, as_transposed: bool) -> float:
+        """The factor on the update of a matrix with `rows` outputs, or else on its transpose's."""
+        if as_transposed:
+            rows, cols = cols, rows
         scales: dict[str, float] = {
             "original": math.sqrt(max(1, rows / cols)),
             "match_rms_adamw": self.muon.lr_adjust_coeff * math.sqrt(max(rows, cols)),
@@ -83,9 +86,9 @@ def read_key(name: str, value: Any) -> Any:
     return keys.read(name, _TRAINING[name], value)
 
 
-def check_group(name: str, values: Block) -> None:
-    """Holds what a scheduler has set in a group to the ranges of Muon's keys of those names."""
-    keys.read(name, _TRAINING["muon"], values)
+def read_in_block(block: str, title: str, key: str, value: Any) -> Any:
+    """One key of `muon` or `adamw`, which stands in what an error calls `title`."""
+    return keys.read(f"{title}.{key}", _TRAINING[block]["keys"][key], value)
 
 
 def deepmd_blocks(block: Block, learning_rate: Any, more: Block) -> tuple[Block, Block]:

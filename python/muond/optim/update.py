@@ -69,6 +69,14 @@ class Work:
             )
 
 
+class Result(NamedTuple):
+    # What to add to each weight, by its index and in its state's type.
+    changes: Mapping[int, Array]
+    counts: Array
+    # If any gradient is not, the step changes nothing.
+    is_finite: Array
+
+
 class Step:
     """`counts` has each parameter's number of updates so far, and the rates are scalar arrays."""
 
@@ -81,17 +89,26 @@ class Step:
         divisor = settings.adamw_divisor
         self._lr_adamw = lr_adamw if divisor == 1 else lr_adamw / divisor
 
-    def run(self, works: Sequence[Work]) -> tuple[Mapping[int, Array], Array]:
-        """Returns what to add to each weight, by index and in its state's type, and the counts."""
+    def run(self, works: Sequence[Work]) -> Result:
         np, cast = self._arrays.np, self._arrays.cast
+        is_finite = np.array(True)
         for work in works:
             work.gradient = cast(work.gradient, _state_type(work.dtype))
+            is_finite = np.logical_and(is_finite, np.all(np.isfinite(work.gradient)))
+        before = [dict(work.state) for work in works]
         changes = self._muon_changes([work for work in works if work.parameter.to == "muon"])
         for dtype in ("float32", "float64"):
             alike = [w for w in works if w.parameter.to != "muon" and _state_type(w.dtype) == dtype]
             changes |= self._adam_changes(alike, dtype)
+
+        # A traced step cannot branch, so it is computed in any case.
+        for work, state in zip(works, before, strict=True):
+            work.state = {k: np.where(is_finite, work.state[k], old) for k, old in state.items()}
+            # Only a negative zero leaves every weight's bits.
+            changes[work.index] = np.where(is_finite, changes[work.index], -0.0)
         took_part = [int(index in changes) for index in range(self._counts.shape[0])]
-        return changes, self._counts + np.array(took_part, dtype="int32")
+        counts = self._counts + np.array(took_part, dtype="int32") * cast(is_finite, "int32")
+        return Result(changes, counts, is_finite)
 
     def _muon_changes(self, works: Sequence[Work]) -> dict[int, Array]:
         np, cast = self._arrays.np, self._arrays.cast
@@ -118,8 +135,8 @@ class Step:
             batch.update = orthogonalize(self._arrays, method, directions[kind])
             for variant, state in states.items():
                 state[kind] = variant.after_newton_schulz(batch, state[kind])
-            sides = (kind.cols, kind.rows) if kind.scales_as_transposed else (kind.rows, kind.cols)
-            size = cast(self._lr_muon, "float32") * -self._settings.scale(*sides)
+            scale = self._settings.scale(kind.rows, kind.cols, kind.scales_as_transposed)
+            size = cast(self._lr_muon, "float32") * -scale
             if batch.step_factors is not None:
                 size = np.reshape(size * batch.step_factors, (-1, 1, 1))
             updates[kind] = batch.update * size

@@ -8,10 +8,9 @@ from typing import Any
 from torch import nn
 
 from muond.parameters.names import is_head_name, is_in_a_block
-from muond.parameters.paths import outermost, plain_name
+from muond.parameters.paths import EMBEDDINGS, outermost, plain_name
 
 _PROJECTIONS = (nn.Linear, nn.modules.conv._ConvNd)
-_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 
 
 def head_layers(root: nn.Module) -> set[nn.Module]:
@@ -122,7 +121,7 @@ def _inputs(layer: Any) -> int:
 
 def _by_sizes_and_names(root: nn.Module) -> Iterator[nn.Module]:
     modules = dict(root.named_modules(remove_duplicate=False))
-    tables = [module for module in modules.values() if isinstance(module, _EMBEDDINGS)]
+    tables = [module for module in modules.values() if isinstance(module, EMBEDDINGS)]
     model, every = outermost(root), _projections(root)
     top, vocabularies = set(model.children()), {table.num_embeddings for table in tables}
     # The widths that some layer takes.

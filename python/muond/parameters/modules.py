@@ -1,17 +1,16 @@
 """Describes a PyTorch module's parameters. It needs no native code."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from muond.parameters import Description, fused
+from muond.parameters import Description, fused, trees
 from muond.parameters.heads import head_layers
-from muond.parameters.names import is_named, is_router_name, role_of_bare
-from muond.parameters.paths import Model, Place, places_of
+from muond.parameters.names import check_heads, is_named, is_router_name, role_of_bare
+from muond.parameters.paths import EMBEDDINGS, Model, Place, places_of
 
-_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _LINEAR = (nn.Linear, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
 # A tensor that has one of these roles under any of its names has it under all.
 _PREVAILING = ("embedding", "head", "table", "router")
@@ -21,20 +20,19 @@ def describe(model: Model, heads: Sequence[str] = ()) -> dict[torch.Tensor, Desc
     """Each tensor once, in the model's order, under the first of its names.
 
     `heads` are globs over parameters or modules that are output heads, beside those that the model
-    shows by itself. (name, tensor) pairs have no layers, and so no other roles. Raises ValueError.
+    shows by itself. (name, tensor) pairs have no layers, and go by their names. Raises ValueError.
     """
     places = places_of(model)
-    for pattern in heads:
-        if not any(is_named(place.name, pattern) for found in places.values() for place in found):
-            raise ValueError(f"heads: {pattern} matches no parameter or module")
+    check_heads(heads, [place.name for found in places.values() for place in found])
     head_modules = head_layers(model) if isinstance(model, nn.Module) else set()
+    by_name = {} if isinstance(model, nn.Module) else _roles_by_name(places)
 
     described = {}
     for tensor, found in places.items():
         name, *aliases = dict.fromkeys(place.name for place in found)
         first = found[0].unwrapped()
         is_given = any(is_named(place.name, pattern) for place in found for pattern in heads)
-        roles = [_role(place, head_modules) for place in found if place.layers] or ["undeclared"]
+        roles = [by_name.get(place.name) or _role(place, head_modules) for place in found]
         role = "head" if is_given else min(roles, key=lambda role: role not in _PREVAILING)
         # A transformers model declares its parts, as a built-in one does.
         is_declared = is_given or any(hasattr(type(m), "base_model_prefix") for m in first.layers)
@@ -50,6 +48,17 @@ def describe(model: Model, heads: Sequence[str] = ()) -> dict[torch.Tensor, Desc
     return described
 
 
+def _roles_by_name(places: Mapping[torch.Tensor, Sequence[Place]]) -> dict[str, str]:
+    """As for a tree, of which only the roles hold here: PyTorch has the outputs first."""
+    shapes = [(place.name, place.shape) for found in places.values() for place in found]
+    roles = {told.name: told.role for told in trees.describe(shapes)}
+    for name, shape in shapes:
+        if roles[name] in ("hidden", "convolution"):
+            is_filter = name.endswith("weight") and (len(shape) > 3 or roles[name] == "convolution")
+            roles[name] = "convolution" if is_filter else "undeclared"
+    return roles
+
+
 def _role(wrapped: Place, head_modules: set[nn.Module]) -> str:
     place = wrapped.unwrapped()
     layer, leaf, shape = place.layers[0], place.leaf, place.shape
@@ -61,7 +70,7 @@ def _role(wrapped: Place, head_modules: set[nn.Module]) -> str:
         return "scale"  # These are weight_norm's gains.
     # The second is an adapter of peft's on an embedding.
     base = getattr(place.layers[1], "base_layer", None) if len(place.layers) > 1 else None
-    if isinstance(layer, _EMBEDDINGS) or isinstance(base, _EMBEDDINGS):
+    if isinstance(layer, EMBEDDINGS) or isinstance(base, EMBEDDINGS):
         return "embedding"
     is_linear = isinstance(layer, _LINEAR) or type(layer).__name__ == "Conv1D"
     is_convolution = isinstance(layer, nn.modules.conv._ConvNd)

@@ -1,6 +1,7 @@
 """What a name tells, in any framework, where neither the model nor a layer does."""
 
 import re
+from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
 from muond.parameters import Numbers
@@ -40,6 +41,12 @@ _ROUTER = re.compile(r"(\w+_)?(router|gate|gating|switch)(_proj|_linear|_net|_ne
 def is_named(name: str, pattern: str) -> bool:
     """Whether a glob matches the parameter, or a module above it."""
     return fnmatchcase(name, pattern) or fnmatchcase(name, pattern + ".*")
+
+
+def check_heads(heads: Sequence[str], names: Collection[str]) -> None:
+    for pattern in heads:
+        if not any(is_named(name, pattern) for name in names):
+            raise ValueError(f"heads: {pattern} matches no parameter or module")
 
 
 def snake(word: str) -> str:

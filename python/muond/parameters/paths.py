@@ -15,6 +15,8 @@ from muond.parameters import Numbers
 Model = nn.Module | Iterable[tuple[str, torch.Tensor]]
 Modules = dict[str, nn.Module]
 
+EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 # What weight_norm, spectral_norm and pruning make of a layer's tensor.
 _PARAMETRIZED = re.compile(r"(?:^|\.)parametrizations\.(\w+)\.original\d*$")
@@ -87,6 +89,11 @@ def named_tensors(model: Model) -> Iterator[tuple[str, torch.Tensor]]:
     )
 
 
+def is_flat(tensor: torch.Tensor) -> bool:
+    """Whether FSDP1 has made it this rank's range of its elements."""
+    return hasattr(tensor, "_fsdp_flattened")
+
+
 def outermost(module: nn.Module) -> nn.Module:
     """The model within wrappers such as DDP's and torch.compile's."""
     while len(children := list(module.children())) == 1:
@@ -102,7 +109,8 @@ def _pairs(given: Iterable[Any]) -> Iterator[tuple[str, torch.Tensor]]:
             case _:
                 raise ValueError(
                     "routes go by name, so give the module, or (name, tensor) pairs such as "
-                    f"model.named_parameters(); this holds a {type(pair).__name__}"
+                    f"model.named_parameters(), or `module=` beside these; this holds a "
+                    f"{type(pair).__name__}"
                 )
 
 
@@ -144,7 +152,7 @@ def _shapes_before_fsdp(root: nn.Module) -> dict[torch.Tensor, tuple[int, ...]]:
 def _shape(name: str, tensor: torch.Tensor) -> tuple[int, ...]:
     if hasattr(tensor, "_is_flat_param"):
         raise ValueError(f"{name} is FSDP1's flat parameter; wrap with use_orig_params=True")
-    if hasattr(tensor, "_fsdp_flattened") and tensor.dim() > 0:
+    if is_flat(tensor) and tensor.dim() > 0:
         raise ValueError(f"FSDP1 has flattened {name}; give the outermost FSDP module")
     if nn.parameter.is_lazy(tensor):
         raise ValueError(f"{name} has no shape yet; run the model once first")

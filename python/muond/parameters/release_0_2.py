@@ -7,9 +7,7 @@ from torch import nn
 
 from muond.parameters import Description, Numbers, fused
 from muond.parameters.names import is_named
-from muond.parameters.paths import Model, Place, outermost, places_of
-
-_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+from muond.parameters.paths import EMBEDDINGS, Model, Place, outermost, places_of
 
 
 def describe(model: Model, heads: Sequence[str], has_roles: bool) -> list[Description]:
@@ -49,7 +47,7 @@ def _head_modules(root: nn.Module) -> Iterator[nn.Module]:
             if body is not None:
                 yield from (child for child in module.children() if child is not body)
     linears = [module for module in root.modules() if isinstance(module, nn.Linear)]
-    sizes = {module.num_embeddings for module in root.modules() if isinstance(module, _EMBEDDINGS)}
+    sizes = {module.num_embeddings for module in root.modules() if isinstance(module, EMBEDDINGS)}
     if linears and (last := linears[-1]).out_features in sizes:
         is_square = last.out_features == last.in_features
         if not is_square or last in outermost(root).children():
@@ -63,7 +61,7 @@ def _role(place: Place) -> str:
     parent = layers[1] if len(layers) > 1 else None
     if leaf.endswith("bias"):
         return "bias"
-    if isinstance(layer, _EMBEDDINGS) or isinstance(getattr(parent, "base_layer", 0), _EMBEDDINGS):
+    if isinstance(layer, EMBEDDINGS) or isinstance(getattr(parent, "base_layer", 0), EMBEDDINGS):
         return "embedding"
     if kind.endswith("Embeddings"):
         return "embedding"

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from muond.parameters import Description, Numbers
 from muond.parameters.names import (
+    check_heads,
     is_head_name,
     is_in_a_block,
     is_named,
@@ -39,9 +40,7 @@ _LARGEST_FILTER = 32
 def describe(shapes: Shapes, heads: Sequence[str] = ()) -> list[Description]:
     """A name is a path with dots. `heads` are globs for output heads. Raises ValueError."""
     tree = _Tree(dict(shapes))
-    for pattern in heads:
-        if not any(is_named(name, pattern) for name, _ in shapes):
-            raise ValueError(f"heads: {pattern} matches no parameter or module")
+    check_heads(heads, dict(shapes))
     described = [tree.describe(name, shape) for name, shape in shapes]
     found = _heads(described)
     for place, plain in enumerate(described):

@@ -42,6 +42,17 @@ def train(optimizer, variables, steps, **function):
     return history
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_step_that_is_not_finite_is_skipped_and_counted(dtype):
+    weights, steps = random_run(SHAPES)
+    weights, *steps = ({k: v.astype(dtype) for k, v in own.items()} for own in (weights, *steps))
+    bad, optimizer = steps[0] | {"a.w": np.full((8, 4), np.nan, dtype)}, HybridMuon(MUON)
+    history = train(optimizer, tf_variables(weights), [bad, steps[0], bad, steps[1]])
+    assert (int(optimizer.iterations), int(optimizer.skipped_steps)) == (4, 2)
+    first, second = train(HybridMuon(MUON), tf_variables(weights), steps[:2])
+    assert_same_bits(history, [weights, first, first, second])
+
+
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_in_a_function_with_sparse_and_absent_gradients(jit_compile):

@@ -93,6 +93,18 @@ def test_sharded_matrices_are_orthogonalized_whole_and_stay_sharded(axis_type):
             assert array.sharding.is_equivalent_to(sharding, array.ndim), name
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_step_that_is_not_finite_is_skipped_and_counted(dtype):
+    weights, steps = random_run(SHAPES)
+    weights = jax.tree.map(lambda weight: jnp.asarray(weight, dtype), weights)
+    bad = steps[0] | {"a.bias": np.full(4, np.inf, "f")}
+    transform = hybrid_muon(MUON | {"normuon_beta2": 0.9})
+    history, state = train(transform, weights, [bad, steps[0], bad, steps[1]])
+    assert (state.step, state.skipped_steps) == (4, 2)
+    first, second = train(transform, weights, steps[:2])[0]
+    assert_same_bits(history, [jax.tree.map(np.array, weights), first, first, second])
+
+
 def test_apply_if_finite_skips_a_step_of_bf16_weights():
     weights, steps = random_run(SHAPES, steps=3)
     weights = jax.tree.map(lambda weight: weight.astype(jnp.bfloat16), weights)
@@ -162,9 +174,22 @@ def test_matmuls_do_not_multiply_with_depth():
         layer = {"up": jnp.ones((4, 16)), "mix": jnp.ones((3, 4, 4)), "bias": jnp.ones(4)}
         weights, transform = [layer] * depth, hybrid_muon(MUON)
         program = stepper(transform).lower(weights, transform.init(weights), weights).as_text()
-        return program.count("dot_general"), program.count("stablehlo.reduce")
+        # Each gradient has one reduction of its own, which tells whether it is finite.
+        return program.count("dot_general"), program.count("stablehlo.reduce") - 3 * depth
 
     assert matmuls(12) == matmuls(1) > (0, 0)
+
+
+def test_tree_map_params_reaches_the_state_that_is_like_the_parameters():
+    weights, steps = random_run(SHAPES)
+    transform = optax.chain(optax.clip(1), hybrid_muon(MUON))
+    state = train(transform, weights, steps)[1]
+    before, after = state[1], optax.tree_map_params(transform, jnp.zeros_like, state)[1]
+    assert jax.tree.structure(after) == jax.tree.structure(before)
+    for kind in ("momentum", "variance"):
+        assert all(leaf.any() for leaf in jax.tree.leaves(getattr(before, kind)))
+        assert not any(leaf.any() for leaf in jax.tree.leaves(getattr(after, kind)))
+    assert after.counts is before.counts and after.variants == before.variants
 
 
 class Net(nnx.Module):
