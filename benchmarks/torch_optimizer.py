@@ -59,7 +59,8 @@ def theirs(model):
 
 
 def ours(model):
-    optimizer = HybridMuon(model, max_grad_norm=1.0)
+    # These steps have no pass between them, from which the optimizer would learn DDP's group.
+    optimizer = HybridMuon(model, max_grad_norm=1.0, group=distributed.group.WORLD)
     return optimizer.step, optimizer.state_bytes
 
 

@@ -27,7 +27,7 @@ add_library(muond_optimizer SHARED
   sharding/box.cpp sharding/element_order.cpp sharding/gradient_reducer.cpp sharding/lane_tree.cpp
   sharding/partial_sums.cpp sharding/shard_plan.cpp sharding/trainer_layout.cpp
   sharding/trainer_rows.cpp sharding/weight_publisher.cpp
-  state/inherited.cpp state/row_gatherer.cpp state/row_index.cpp state/save_and_load.cpp
+  state/inherited.cpp state/row_index.cpp state/save_and_load.cpp
   state/tensor_map.cpp
   optimizer.cpp session.cpp session_plan.cpp trainer_session.cpp $<TARGET_OBJECTS:muond_presets>)
 set_target_properties(muond_optimizer PROPERTIES EXPORT_NAME optimizer SOVERSION 0)

@@ -57,7 +57,7 @@ class Session {
 
   [[nodiscard]] const SessionPlan& plan() const { return plan_; }
   [[nodiscard]] const std::vector<Parameter>& parameters() const { return plan_.parameters; }
-  // Of this rank.
+  // The memory of this rank's state.
   [[nodiscard]] std::int64_t state_bytes();
 
  private:

@@ -22,7 +22,8 @@ PlanOptions plan_options(const SessionSettings& settings, int world_size) {
               },
           .batch_elements = settings.batch_elements.value_or(on_gpu ? 1 << 25 : 0),
           .buffer_elements = settings.buffer_elements.value_or(on_gpu ? 1 << 26 : 1 << 23),
-          .hosts = settings.memory.hosts};
+          .hosts = settings.memory.hosts,
+          .replicas = settings.replicas};
 }
 
 void check_layout(const TrainerLayout& layout, const Parameter& p, int world_size) {
@@ -30,7 +31,7 @@ void check_layout(const TrainerLayout& layout, const Parameter& p, int world_siz
   require(layout.type == at::kFloat || layout.type == at::kBFloat16 || layout.type == at::kHalf,
           name, " must be FP32, BF16 or FP16");
   require(!layout.shape.empty() && c10::multiply_integers(layout.shape) == p.rows * p.cols &&
-              (layout.boxes.empty() || std::ssize(layout.boxes) == world_size),
+              std::ssize(layout.boxes) == world_size,
           "the layout of ", name, " does not fit its shape or the rank count");
   for (const Box& box : layout.boxes) {
     const Box whole = Box::whole(layout.shape);
@@ -40,7 +41,7 @@ void check_layout(const TrainerLayout& layout, const Parameter& p, int world_siz
   }
 }
 
-// State stays with the rows that a rank holds alone. The plan deals the rest.
+// A rank updates the rows that it holds whole. The plan deals the rest.
 void follow_trainer(std::span<const TrainerLayout> layouts, std::span<const Parameter> parameters,
                     std::vector<TensorRows>& tensors, PlanOptions& options) {
   require(layouts.size() == parameters.size(), "there must be a layout for each parameter");
@@ -52,8 +53,7 @@ void follow_trainer(std::span<const TrainerLayout> layouts, std::span<const Para
       continue;
     }
     check_layout(layout, parameters[index], options.world_size);
-    if (layout.type == at::kFloat) --tensor.state_floats;
-    if (layout.is_partition()) options.fixed_rows[index] = layout.rows_in_place(tensor.cols);
+    if (layout.has_ranges()) options.fixed_rows[index] = layout.rows_in_place(tensor.cols);
   }
 }
 

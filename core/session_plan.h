@@ -31,9 +31,11 @@ struct SessionSettings {
   std::map<int, std::vector<std::int64_t>> fixed_rows;
   std::optional<std::int64_t> batch_elements;
   std::optional<std::int64_t> buffer_elements;
-  // By parameter, if the weights are another trainer's. Frozen ones then have no rows, and FP32
-  // ones no masters.
+  // By parameter, if the weights and the state are another trainer's. Frozen ones then have no
+  // rows.
   std::vector<TrainerLayout> trainer_layouts;
+  // See PlanOptions. Only in a TrainerSession.
+  int replicas = 1;
   // Keeps an average of the masters, which after each step keeps this share. Only in a Session.
   std::optional<double> average_decay;
   // A step's lanes, by default one for each rank, and the type of their sums.

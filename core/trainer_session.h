@@ -2,15 +2,36 @@
 
 #include "core/session_plan.h"
 #include "core/sharding/trainer_rows.h"
-#include "core/state/row_gatherer.h"
-#include "core/state/save_and_load.h"
 
 namespace muond {
 
-// One rank's part in another trainer, which has laid out the weights and reduces the gradients. It
-// runs the same OptimizerStep as a Session. The trainer's weights are the truth: each step starts
-// from them, and `load` leaves them as they are. All calls but the constructor, `save` and
-// `state_bytes` are collective.
+// This rank's tensors, by parameter. A frozen parameter's are not looked at.
+struct TrainerTensors {
+  // Contiguous boxes; see TrainerRows::collect.
+  std::vector<at::Tensor> weights;
+  std::vector<at::Tensor> gradients;
+  // Each is one number on the CPU.
+  std::vector<at::Tensor> updates;
+  // By the name of a StateKind, in FP32. Numbers per matrix are whole and on the CPU. The others
+  // are contiguous boxes, in which a neuron's number stands in each of its elements. An FP32 weight
+  // is its own master.
+  std::map<std::string, std::vector<at::Tensor>, std::less<>> state;
+};
+
+// What a parameter's group sets for one step. See Parameter.
+struct Tuning {
+  double lr = 0;
+  double weight_decay = 0;
+  double momentum = 0;
+  double beta2 = 0;
+  double eps = 0;
+};
+
+// One rank's part in another trainer, which has laid out the weights and the state, and reduces the
+// gradients. It runs the same OptimizerStep as a Session, and keeps only buffers between steps.
+//
+// A step has two halves. Between them the trainer adds up the gradients' squares, so that sessions
+// over different ranks and devices clip and skip as one.
 class TrainerSession {
  public:
   // `settings.trainer_layouts` says who holds what. `comm` outlives the session.
@@ -19,40 +40,30 @@ class TrainerSession {
   TrainerSession(const TrainerSession&) = delete;
   TrainerSession& operator=(const TrainerSession&) = delete;
 
-  // Takes this rank's part of each parameter and of its reduced gradient; see TrainerRows::collect.
-  // A frozen parameter's are not looked at. `settings` may differ from the first ones in any number
-  // but Newton-Schulz's.
-  StepReport step(std::span<const at::Tensor> weights, std::span<const at::Tensor> gradients,
-                  const OptimizerSettings& settings, const Rates& rates, const StepExtras& extras);
-
-  // See `load_state`.
-  void load(const std::function<const TensorMap&()>& read);
-  // A copy of this rank's share. Of a parameter that the ranks hold as ranges, it has every row
-  // that overlaps this rank's range.
-  [[nodiscard]] SavedState save(std::optional<at::Device> device = {}) const;
-  // All ranks' shares on the CPU, for rank `to` or for all. The others get nothing.
-  [[nodiscard]] SavedState gather(std::optional<int> to) const;
-
-  [[nodiscard]] const SessionPlan& plan() const { return plan_; }
-  // Of this rank.
-  [[nodiscard]] std::int64_t state_bytes() const;
+  // Collective. Returns this rank's `gradient_squares`. Throws kInvalid for a tensor that does not
+  // fit.
+  [[nodiscard]] at::Tensor begin_step(TrainerTensors tensors);
+  // Collective. Updates the tensors in place. For `replicas`, see StepContext.
+  StepReport finish_step(std::span<const Tuning> tunings, const StepExtras& extras,
+                         Communicator* replicas);
+  // Lets go of the tensors, whether or not the step was finished.
+  void release();
 
  private:
-  void check_tensors(std::span<const at::Tensor> weights,
-                     std::span<const at::Tensor> gradients) const;
-  // Between these two, the state and the rows refer to the trainer's tensors.
+  void check(const TrainerTensors& tensors) const;
+  // Between these two, the state refers to the trainer's tensors.
+  void bind_state();
+  void store_state();
   void bind_masters();
-  void release();
-  void borrow_cut_rows();
 
   SessionPlan plan_;
   OptimizerState state_;
   TrainerRows rows_;
   StepContext context_;
   OptimizerStep step_;
-  RowGatherer gatherer_;
-  // Copies of the rows that another rank owns, and that overlap this rank's range.
-  std::vector<StateRows> borrowed_;
+  // The tensors of the step that is under way.
+  TrainerTensors tensors_;
+  std::vector<std::pair<StateKind, Spread>> spreads_;
 };
 
 }  // namespace muond

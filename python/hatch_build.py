@@ -39,6 +39,8 @@ class AddMetadata(MetadataHookInterface):
         # Generated code refuses a runtime older than its generator.
         generator = metadata.requires("grpcio-tools") or []
         project["dependencies"] = [r for r in generator if r.startswith(("grpcio", "protobuf"))]
+        # torch.distributed cannot send an object without NumPy, and PyTorch does not bring it.
+        project["dependencies"].append("numpy")
         torch = "torch"
         project["scripts"] = {}
         if PROGRAMS:
@@ -49,8 +51,9 @@ class AddMetadata(MetadataHookInterface):
             "keras": ["keras>=3.16,<4"],
             "tokenize": [
                 "transformers>=5",
-                *("ijson", "jinja2", "numpy", "pyarrow", "tqdm", "xopen[zstd]>=2"),
+                *("ijson", "jinja2", "pyarrow", "tqdm", "xopen[zstd]>=2"),
             ],
             "export": [torch, "safetensors"],
             "torch": [torch],
+            "transformers": [torch, "peft", "transformers>=5"],
         }

@@ -90,7 +90,7 @@ void run_all(std::span<const Op> ops) {
 }
 
 #ifdef MUOND_HAVE_SGEMMT
-// It works in tiles that stay in the first-level cache.
+// The mirror is made in tiles that stay in the first-level cache.
 void mirror_lower_triangle(float* matrix, std::int64_t side, std::int64_t stride) {
   constexpr std::int64_t kTile = 8;
   for (std::int64_t top = 0; top < side; top += kTile) {

@@ -16,7 +16,7 @@ const CudaPart& load() {
   }
   const std::string advice =
       c10::str("install the PyTorch that is built for CUDA ", MUOND_CUDA_MAJOR);
-  // It goes first, so that the CUDA libraries are PyTorch's own and not those of a toolkit.
+  // LibTorch's CUDA half loads first, so that the CUDA libraries are its own and no toolkit's.
   if (simulated_gpu_library() == nullptr) {
     load_library(folder_of_library(reinterpret_cast<const void*>(&at::get_cpu_capability)) +
                      "libtorch_cuda.so",

@@ -11,9 +11,9 @@ constexpr std::int64_t kScaleDoubles = sizeof(GradientScale) / sizeof(double);
 
 }  // namespace
 
-GradientNorm::GradientNorm(const StepContext& context, double divisor) {
+at::Tensor gradient_squares(const StepContext& context) {
   const std::int64_t count = std::ssize(context.parameters);
-  const at::Tensor sums =
+  at::Tensor sums =
       at::zeros({count, exact_sum::kWords}, at::device(context.device).dtype(at::kLong));
   auto* words = sums.data_ptr<std::int64_t>();
   std::vector<RowDotOp> dots;
@@ -26,8 +26,12 @@ GradientNorm::GradientNorm(const StepContext& context, double divisor) {
                     words + std::int64_t{piece.tensor} * exact_sum::kWords, nullptr});
   }
   context.kernels.run(dots);
-  context.comm.sum_in_place(sums);
+  return sums;
+}
 
+GradientNorm::GradientNorm(const StepContext& context, const at::Tensor& sums, double divisor) {
+  const std::int64_t count = sums.size(0);
+  const auto* words = sums.const_data_ptr<std::int64_t>();
   results_ = at::zeros({kScaleDoubles + count}, sums.options().dtype(at::kDouble));
   double* squares = results_.data_ptr<double>() + kScaleDoubles;
   context.kernels.run(std::array{SquaredNormOp{count, words, divisor, squares}});

@@ -6,11 +6,15 @@
 
 namespace muond {
 
+// By parameter, on the device: the exact sum of the squares in this rank's rows of its gradient.
+[[nodiscard]] at::Tensor gradient_squares(const StepContext& context);
+
 // One step's gradient norms, and the scale that follows from them. They are the same on all ranks.
 class GradientNorm {
  public:
-  // Collective, and it does not wait for the device. The gradients count as divided by `divisor`.
-  GradientNorm(const StepContext& context, double divisor);
+  // From all ranks' `gradient_squares`, added up. It does not wait for the device. The gradients
+  // count as divided by `divisor`.
+  GradientNorm(const StepContext& context, const at::Tensor& sums, double divisor);
 
   // For the update's ops.
   [[nodiscard]] const GradientScale* on_device() const { return scale_in(results_); }

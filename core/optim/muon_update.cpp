@@ -44,9 +44,10 @@ std::int64_t wave_elements(const ShardPlan& plan, bool overlaps) {
 BufferLayout lay_out_buffer(const StepContext& context, NsHardware hardware, bool overlaps) {
   const ShardPlan& plan = context.plan;
   BufferLayout layout{std::vector<Arena>(overlaps ? kOverlappingWaves : 1)};
-  WaveDealer dealer(plan.world_size, wave_elements(plan, overlaps));
+  WaveDealer dealer(plan.world_size * plan.replicas, wave_elements(plan, overlaps));
   for (int index = 0; const Batch& batch : plan.batches) {
-    const std::size_t wave = dealer.deal(batch.rank, batch_elements(plan, batch));
+    const std::size_t wave =
+        dealer.deal(batch.replica * plan.world_size + batch.rank, batch_elements(plan, batch));
     if (wave == layout.wave_batches.size()) layout.wave_batches.emplace_back();
     layout.wave_batches[wave].push_back(index++);
     const Matrix& first = plan.matrices[batch.matrices.front()];
@@ -243,9 +244,10 @@ void MuonUpdate::update_momentum(std::span<const MuonPiece> pieces,
   const MuonSettings& muon = context_.settings.muon;
   std::vector<MomentumOp> ops;
   for (const MuonPiece& piece : pieces) {
-    const std::int64_t update =
-        context_.state.shared[context_.plan.pieces[piece.index].tensor].updates;
-    const double momentum = momentum_at(muon, update);
+    const int tensor = context_.plan.pieces[piece.index].tensor;
+    const std::int64_t update = context_.state.shared[tensor].updates;
+    const double momentum =
+        momentum_at(muon, context_.parameters[tensor].momentum.value_or(muon.momentum), update);
     const double weight =
         conventions_of(context_.settings.dialect).averages_momentum ? 1 - momentum : 1;
     ops.push_back({
@@ -265,19 +267,31 @@ void MuonUpdate::update_momentum(std::span<const MuonPiece> pieces,
 
 void MuonUpdate::orthogonalize_wave(const Wave& wave, const std::vector<bool>& active,
                                     StepProbe* probe) {
+  Communicator* const replicas = context_.replicas;
+  Exchange results;
   for (const OwnBatch& batch : wave.batches) {
     const std::vector<int>& matrices = context_.plan.batches[batch.index].matrices;
     const auto is_active = [&](int matrix) {
       return active[context_.plan.matrices[matrix].tensor];
     };
     if (std::ranges::none_of(matrices, is_active)) continue;
+    const int replica = context_.plan.batches[batch.index].replica;
+    if (replicas != nullptr && replica != replicas->rank()) {
+      results.receive(replica, batch.matrices);
+      continue;
+    }
     // A matrix without a gradient keeps its place, as zeros, so that the batch keeps its size.
     for (std::int64_t slot = 0; slot < std::ssize(matrices); ++slot) {
       if (!is_active(matrices[slot])) batch.matrices[slot].zero_();
     }
     timer_.time([&] { batch.norms.copy_(orthogonalize(batch.method, batch.matrices)); });
     if (probe != nullptr) probe->see_update(matrices, batch.matrices.view(batch.method.output()));
+    for (int hop = 1; replicas != nullptr && hop < replicas->world_size(); ++hop)
+      results.send((replica + hop) % replicas->world_size(), batch.matrices);
   }
+  if (replicas == nullptr) return;
+  results.begin(*replicas);
+  results.finish(*replicas);
 }
 
 void MuonUpdate::apply(const ActiveWave& current, double group_lr,

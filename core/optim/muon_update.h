@@ -16,8 +16,9 @@ namespace muond {
 // them. Where that rank owns the rows, they are written straight into its batch and nothing moves.
 class MuonUpdate {
  public:
-  // With `overlaps`, the waves are smaller and three are under way: one's rows arrive and another's
-  // return while the one between them is orthogonalized. `mirrors` is NsMethod's.
+  // `context` outlives it. With `overlaps`, the waves are smaller and three are under way: one's
+  // rows arrive and another's return while the one between them is orthogonalized. `mirrors` is
+  // NsMethod's.
   MuonUpdate(const StepContext& context, NsHardware hardware, bool overlaps, bool mirrors);
 
   struct Cost {
@@ -83,7 +84,7 @@ class MuonUpdate {
   void orthogonalize_wave(const Wave& wave, const std::vector<bool>& active, StepProbe* probe);
   void apply(const ActiveWave& current, double group_lr, const GradientScale* scale) const;
 
-  StepContext context_;
+  const StepContext& context_;
   Variants variants_;
   bool overlaps_;
   std::vector<Wave> waves_;

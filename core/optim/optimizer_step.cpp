@@ -22,7 +22,9 @@ StepReport OptimizerStep::run(const Rates& rates, const StepExtras& extras) {
   const std::vector<bool> active = find_active();
   // The host learns only at the end whether the gradient is finite. If it is not, the ops that
   // would change the state do nothing.
-  const GradientNorm norm(context_, extras.gradient_divisor);
+  const GradientNorm norm(
+      context_, extras.gradient_squares.defined() ? extras.gradient_squares : total_squares(),
+      extras.gradient_divisor);
   const GradientScale* scale = norm.on_device();
   std::optional<StepProbe> probe;
   if (extras.measure) probe.emplace(context_, scale);
@@ -60,6 +62,12 @@ std::vector<bool> OptimizerStep::find_active() const {
   return {ranks.begin(), ranks.end()};
 }
 
+at::Tensor OptimizerStep::total_squares() const {
+  at::Tensor sums = gradient_squares(context_);
+  context_.comm.sum_in_place(sums);
+  return sums;
+}
+
 void OptimizerStep::count_updates(const std::vector<bool>& active, int more) const {
   for (std::size_t index = 0; index < active.size(); ++index)
     context_.state.shared[index].updates += active[index] ? more : 0;
@@ -94,7 +102,8 @@ void OptimizerStep::scale_rows(const std::map<int, at::Tensor>& factors,
 
 std::vector<int> OptimizerStep::wait_for_collapsed(const at::Tensor& flags) const {
   // A model may have no matrix, and the sum of an empty tensor waits for nothing.
-  const at::Tensor totals = context_.comm.sum(at::constant_pad_nd(flags, {0, 1}));
+  at::Tensor totals = context_.comm.sum(at::constant_pad_nd(flags, {0, 1}));
+  if (context_.replicas != nullptr) totals = context_.replicas->sum(totals);
   std::vector<int> collapsed;
   for (const auto* total = totals.const_data_ptr<std::int64_t>();
        const Matrix& matrix : context_.plan.matrices) {

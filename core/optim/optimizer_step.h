@@ -17,6 +17,8 @@ struct Rates {
 struct StepExtras {
   // The sum of the lanes is divided by this, before anything else.
   double gradient_divisor = 1;
+  // The `gradient_squares` of all ranks, added up, if the caller has done that.
+  at::Tensor gradient_squares;
   // By parameter: an FP32 factor for each row, on the device, applied after the update and before
   // publishing.
   std::map<int, at::Tensor> row_factors;
@@ -54,6 +56,7 @@ class OptimizerStep {
     std::optional<double> average_decay;
   };
 
+  // `context` outlives it.
   OptimizerStep(const StepContext& context, const Options& options);
 
   // Collective. A parameter for which no rank has a gradient is left as it is.
@@ -64,6 +67,8 @@ class OptimizerStep {
  private:
   // Collective. By parameter: whether any rank has a gradient for it.
   [[nodiscard]] std::vector<bool> find_active() const;
+  // Collective.
+  [[nodiscard]] at::Tensor total_squares() const;
   void count_updates(const std::vector<bool>& active, int more) const;
   void publish_early(std::span<const int> pieces, const std::vector<bool>& active,
                      const StepExtras& extras) const;
@@ -73,7 +78,7 @@ class OptimizerStep {
   // parameters that any rank has flagged.
   [[nodiscard]] std::vector<int> wait_for_collapsed(const at::Tensor& flags) const;
 
-  StepContext context_;
+  const StepContext& context_;
   bool overlaps_;
   AdamUpdate adam_;
   MuonUpdate muon_;

@@ -21,7 +21,7 @@ using Shape = std::vector<std::int64_t>;
 struct Choice {
   RouteRule how;
   std::string reason;
-  // Of the rule that chose it, or empty.
+  // The key of the rule that made the choice, or empty.
   std::string key;
 };
 

@@ -38,6 +38,10 @@ struct Parameter : FullRoute {
   // From its rule: the factor on its group's rate, and a decay in place of the group's.
   double lr_scale = 1;
   std::optional<double> weight_decay;
+  // In place of the settings': Muon's momentum or Adam's first beta, and Adam's other two numbers.
+  std::optional<double> momentum;
+  std::optional<double> beta2;
+  std::optional<double> eps;
 };
 
 // Gives each parameter exactly one route. It never sees the rank count. Throws kInvalid, with the

@@ -21,11 +21,10 @@ double update_scale(const MuonSettings& muon, std::int64_t rows, std::int64_t co
   return 1;
 }
 
-double momentum_at(const MuonSettings& muon, std::int64_t update) {
-  if (!muon.momentum_warmup || update > muon.momentum_warmup->steps) return muon.momentum;
+double momentum_at(const MuonSettings& muon, double momentum, std::int64_t update) {
+  if (!muon.momentum_warmup || update > muon.momentum_warmup->steps) return momentum;
   const auto [from, steps] = *muon.momentum_warmup;
-  return std::lerp(from, muon.momentum,
-                   static_cast<double>(update - 1) / static_cast<double>(steps));
+  return std::lerp(from, momentum, static_cast<double>(update - 1) / static_cast<double>(steps));
 }
 
 }  // namespace muond

@@ -22,6 +22,9 @@ struct StepContext {
   OptimizerState& state;
   GradientRows& gradients;
   WeightRows& weights;
+  // This rank and its counterparts in the plan's other replicas, which have the same gradients and
+  // state. Without them, this rank orthogonalizes their batches too.
+  Communicator* replicas = nullptr;
 };
 
 // One of this rank's pieces of a Muon matrix, and the flat buffer in which its direction leaves and

@@ -93,7 +93,8 @@ at::Tensor StepProbe::singular_values() const {
     const at::Tensor values = range.values();
     for (std::int64_t slot = 0; const int matrix : matrices) all[matrix].copy_(values[slot++]);
   }
-  return context_.host.sum(all.view(at::kLong)).view(at::kDouble);
+  const at::Tensor bits = context_.host.sum(all.view(at::kLong));
+  return (context_.replicas != nullptr ? context_.replicas->sum(bits) : bits).view(at::kDouble);
 }
 
 std::vector<ParameterHealth> StepProbe::finish(const std::vector<bool>& active,

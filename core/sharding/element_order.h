@@ -34,7 +34,7 @@ struct ElementOrder {
 
   bool operator==(const ElementOrder&) const = default;
 
-  // As stored.
+  // The tensor's shape as it is stored.
   Numbers shape;
   // The stored axes, in the optimizer's order.
   Numbers axes;

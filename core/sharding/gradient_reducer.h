@@ -13,7 +13,7 @@ namespace muond {
 
 struct Reduction {
   LaneSchedule schedule;
-  // Of every node of the tree, the lanes too: FP32 or BF16.
+  // The type of every node of the tree, the lanes too: FP32 or BF16.
   at::ScalarType type = at::kFloat;
   // About how many elements a rank may have on their way within its host, and again between hosts.
   std::int64_t window = 0;

@@ -19,7 +19,7 @@ struct Term {
 // Additions that wait, so that a GPU does those of many tensors in one launch.
 class Additions {
  public:
-  // Those of one `turn` are independent, and come after those of all earlier turns.
+  // The additions of one `turn` are independent, and come after those of all earlier turns.
   void add(std::size_t turn, at::Tensor to, at::Tensor from);
   void run();
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <optional>
 #include <set>
 #include <stdexcept>
 #include <tuple>
@@ -10,7 +11,7 @@
 namespace muond {
 namespace {
 
-// How far past an even share of the state a rank may go to keep a matrix whole.
+// How far past an even share of the state or the work a rank may go to keep a matrix whole.
 constexpr double kOwnerSlack = 0.08;
 
 // Each rank's load, with the least loaded one at hand. Ties go to the lower rank.
@@ -61,16 +62,48 @@ void form_batches(ShardPlan& plan, const PlanOptions& options) {
   }
 }
 
-// Costliest first, onto the least loaded rank.
-void assign_batches(ShardPlan& plan) {
+// The rank whose fixed rows hold all of the batch's matrices, if there is one.
+std::optional<int> sole_holder(const ShardPlan& plan, const Batch& batch,
+                               const PlanOptions& options) {
+  std::set<int> holders;
+  for (const int index : batch.matrices) {
+    const Matrix& matrix = plan.matrices[index];
+    const auto runs = options.fixed_rows.find(matrix.tensor);
+    if (runs == options.fixed_rows.end()) return std::nullopt;
+    for (const auto [rank, first_row, rows] : runs->second) {
+      if (first_row < matrix.first_row + matrix.rows && matrix.first_row < first_row + rows)
+        holders.insert(rank);
+    }
+  }
+  return holders.size() == 1 ? std::optional(*holders.begin()) : std::nullopt;
+}
+
+// A batch stays with a rank that holds all of it, as far as an even share of the work allows. The
+// others go, costliest first, to the least loaded rank of any replica.
+void assign_batches(ShardPlan& plan, const PlanOptions& options) {
   std::ranges::stable_sort(plan.batches, std::greater(), &Batch::cost);
-  Loads<double> work(plan.world_size);
+  const int workers = plan.world_size * plan.replicas;
+  double even_share = 0;
+  for (const Batch& batch : plan.batches) even_share += batch.cost / workers;
+  Loads<double> work(workers);
+  const auto assign = [&](Batch& batch, int worker) {
+    batch.rank = worker % plan.world_size;
+    batch.replica = worker / plan.world_size;
+    work.add(worker, batch.cost);
+  };
+  std::vector<Batch*> travelling;
   for (int index = 0; Batch& batch : plan.batches) {
-    batch.rank = work.lightest();
-    work.add(batch.rank, batch.cost);
     for (const int matrix : batch.matrices) plan.matrices[matrix].batch = index;
     ++index;
+    const std::optional<int> holder =
+        plan.replicas == 1 ? sole_holder(plan, batch, options) : std::nullopt;
+    if (holder && work.of(*holder) + batch.cost <= even_share * (1 + kOwnerSlack)) {
+      assign(batch, *holder);
+    } else {
+      travelling.push_back(&batch);
+    }
   }
+  for (Batch* batch : travelling) assign(*batch, work.lightest());
 }
 
 // Gives rows to ranks, as the plan's pieces.
@@ -228,13 +261,14 @@ std::vector<RowRun> in_rank_order(const std::vector<std::int64_t>& counts) {
 ShardPlan plan_shards(std::vector<TensorRows> tensors, const PlanOptions& options) {
   ShardPlan plan;
   plan.world_size = options.world_size;
+  plan.replicas = options.replicas;
   plan.hosts = Hosts(options.hosts.empty() ? std::vector{options.world_size} : options.hosts);
   if (plan.hosts.ranks() != plan.world_size)
     throw std::invalid_argument("the hosts' ranks must add up to the world's");
   plan.buffer_elements = options.buffer_elements;
   plan.tensors = std::move(tensors);
   form_batches(plan, options);
-  assign_batches(plan);
+  assign_batches(plan, options);
 
   RowDealer dealer(plan);
   for (const auto& [tensor, runs] : options.fixed_rows) dealer.deal(tensor, runs);

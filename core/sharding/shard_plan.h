@@ -48,6 +48,8 @@ struct PlanOptions {
   // If there are any, the `owner` layout spreads each group's tensors evenly over the ranks. Each
   // tensor is in one group.
   std::vector<std::vector<int>> groups;
+  // How many copies of the world hold the same state, and share the orthogonalization.
+  int replicas = 1;
 };
 
 // The runs of a row count for each rank, in rank order.
@@ -77,6 +79,7 @@ struct Batch {
   std::vector<int> matrices;
   double cost = 0;
   int rank = 0;
+  int replica = 0;
 };
 
 using ByRank = std::vector<std::int64_t>;
@@ -85,6 +88,7 @@ inline constexpr std::int64_t kFloatBytes = sizeof(float);
 
 struct ShardPlan {
   int world_size = 1;
+  int replicas = 1;
   std::int64_t buffer_elements = 0;
   std::vector<TensorRows> tensors;
   // By tensor, then by row. None is empty, and together they cover every row once.
@@ -120,7 +124,7 @@ class WaveDealer {
 
   // Returns the wave of an item that takes `size` on `rank`.
   [[nodiscard]] std::size_t deal(int rank, std::int64_t size);
-  // Of the rank's last wave.
+  // The size of the rank's last wave.
   [[nodiscard]] std::int64_t filled(int rank) const { return ranks_[rank].size; }
 
  private:

@@ -13,7 +13,7 @@ class GradientRows {
  public:
   virtual ~GradientRows() = default;
 
-  // Of one of this rank's trainable pieces: flat and FP32.
+  // The gradient of one of this rank's trainable pieces: flat and FP32.
   [[nodiscard]] virtual const at::Tensor& gradient(int piece) const = 0;
   // By tensor: 1 if this rank has been given a gradient since `reset`.
   [[nodiscard]] virtual const std::vector<std::int64_t>& present() const = 0;

@@ -2,18 +2,10 @@
 
 namespace muond {
 
-Box TrainerLayout::box(int rank) const { return boxes.empty() ? Box::whole(shape) : boxes[rank]; }
-
 std::vector<Region> TrainerLayout::regions(const Box& held, const ElementOrder& order) const {
   if (!order.moves_elements()) return {Region::dense(held)};
   if (shape.size() > 1) return order.regions_of_block(held);
   return Region::of_range(held.offsets[0], held.sizes[0], order.split_shape());
-}
-
-bool TrainerLayout::is_partition() const {
-  std::int64_t held = 0;
-  for (const Box& range : boxes) held += range.elements();
-  return shape.size() == 1 && !boxes.empty() && held == shape.front();
 }
 
 std::vector<RowRun> TrainerLayout::rows_in_place(std::int64_t cols) const {

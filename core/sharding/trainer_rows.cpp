@@ -1,9 +1,6 @@
 #include "core/sharding/trainer_rows.h"
 
-#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
-
-#include <set>
 
 #include "core/base/require.h"
 
@@ -38,12 +35,10 @@ class Moves {
 TrainerRows::TrainerRows(const ShardPlan& plan, std::span<const TrainerLayout> layouts,
                          Communicator& comm, at::Device device)
     : plan_(plan),
-      layouts_(layouts),
       comm_(comm),
       device_(device),
+      layouts_(layouts),
       in_place_(plan.pieces.size()),
-      rows_(plan.pieces.size()),
-      gradients_(plan.pieces.size()),
       present_(plan.tensors.size()) {
   for (int index = 0; const Piece& piece : plan.pieces) link(index++, layouts[piece.tensor]);
 }
@@ -57,23 +52,18 @@ void TrainerRows::link(int index, const TrainerLayout& layout) {
       order.moves_elements() ? order.regions_of_rows(first, plan_.elements(piece))
                              : Region::of_range(first, plan_.elements(piece), layout.shape);
 
-  std::set<std::vector<std::int64_t>> corners;
   std::int64_t covered = 0;
-  // The owner comes first, so that it reads its own copy, and each owner then has another order.
-  for (int hop = 0; hop < plan_.world_size; ++hop) {
-    const int holder = (piece.rank + hop) % plan_.world_size;
-    const Box box = layout.box(holder);
-    if (box.elements() == 0) continue;
-    const bool is_source = corners.insert(box.offsets).second;
-    for (const Region& held : layout.regions(box, order)) {
+  for (int holder = 0; holder < plan_.world_size; ++holder) {
+    if (layout.boxes[holder].elements() == 0) continue;
+    for (const Region& held : layout.regions(layout.boxes[holder], order)) {
       for (const Region& run : runs) {
         const Box part = run.box.overlap(held.box);
-        covered += is_source ? part.elements() : 0;
+        covered += part.elements();
         if (part.elements() == 0 || (me != piece.rank && me != holder)) continue;
-        if (hop == 0 && part.sizes.size() == 1 && part == run.box) {
+        if (holder == piece.rank && part.sizes.size() == 1 && part == run.box) {
           in_place_[index] = held.start_of(part);
         } else {
-          links_.push_back({index, holder, is_source, part, run, held});
+          links_.push_back({index, holder, part, run, held});
         }
       }
     }
@@ -82,79 +72,85 @@ void TrainerRows::link(int index, const TrainerLayout& layout) {
           " overlap or leave a gap");
 }
 
-void TrainerRows::collect(std::span<const at::Tensor> weights,
-                          std::span<const at::Tensor> gradients) {
-  const at::TensorOptions fp32 = at::device(device_).dtype(at::kFloat);
-  weights_.assign(weights.begin(), weights.end());
-  for (std::size_t tensor = 0; tensor < present_.size(); ++tensor)
-    present_[tensor] = plan_.tensors[tensor].trainable && gradients[tensor].defined() ? 1 : 0;
-  // An absent gradient counts as zeros, since another rank may have its part.
-  const auto gradient_in = [&](const Link& link, int tensor) {
-    return gradients[tensor].defined() ? link.of_box(gradients[tensor]).to(at::kFloat)
-                                       : at::zeros(link.part.sizes, fp32);
-  };
+void TrainerRows::collect(std::vector<at::Tensor> weights, std::vector<at::Tensor> gradients) {
+  for (std::size_t tensor = 0; tensor < present_.size(); ++tensor) {
+    if (!plan_.tensors[tensor].trainable) continue;
+    present_[tensor] = gradients[tensor].defined() ? 1 : 0;
+    if (gradients[tensor].defined()) continue;
+    // An absent gradient counts as zeros, since another rank may have its part.
+    gradients[tensor] = at::zeros({layouts_[tensor].boxes[comm_.rank()].elements()},
+                                  at::device(device_).dtype(at::kFloat));
+  }
+  weights_ = put_together(std::move(weights), /*as_float=*/false);
+  gradients_ = put_together(std::move(gradients), /*as_float=*/true);
+}
 
-  for (std::size_t index = 0; index < rows_.size(); ++index) {
+Spread TrainerRows::collect_state(std::vector<at::Tensor> held) const {
+  return put_together(std::move(held), /*as_float=*/false);
+}
+
+Spread TrainerRows::put_together(std::vector<at::Tensor> held, bool as_float) const {
+  Spread spread{std::move(held), std::vector<at::Tensor>(plan_.pieces.size())};
+  const auto type_of = [&](const at::Tensor& box) {
+    return as_float ? at::kFloat : box.scalar_type();
+  };
+  for (std::size_t index = 0; index < spread.rows.size(); ++index) {
     const Piece& piece = plan_.pieces[index];
-    if (piece.rank != comm_.rank()) continue;
+    const at::Tensor& box = spread.held[piece.tensor];
+    if (piece.rank != comm_.rank() || !box.defined()) continue;
     const std::int64_t elements = plan_.elements(piece);
-    if (in_place_[index]) {
-      const auto stretch = [&](const at::Tensor& held) {
-        return held.view({-1}).narrow(0, *in_place_[index], elements);
-      };
-      const at::Tensor& gradient = gradients[piece.tensor];
-      rows_[index] = stretch(weights[piece.tensor]);
-      gradients_[index] =
-          gradient.defined() ? stretch(gradient).to(at::kFloat) : at::zeros({elements}, fp32);
-    } else {
-      rows_[index] = at::empty({elements}, fp32.dtype(layouts_[piece.tensor].type));
-      gradients_[index] = at::empty({elements}, fp32);
-    }
+    const std::optional<std::int64_t>& start = in_place_[index];
+    spread.rows[index] = start ? box.view({-1}).narrow(0, *start, elements).to(type_of(box))
+                               : box.new_empty({elements}, type_of(box));
   }
 
   Moves moves;
-  for (const Link& link : links_) {
-    if (!link.is_source) continue;
-    const auto [tensor, matrix, first_row, rows, owner] = plan_.pieces[link.piece];
-    if (link.holder == owner) {
-      link.of_piece(rows_[link.piece]).copy_(link.of_box(weights[tensor]));
-      link.of_piece(gradients_[link.piece]).copy_(gradient_in(link, tensor));
+  for (const auto& [piece, holder, part, in_piece, in_box] : links_) {
+    const at::Tensor& box = spread.held[plan_.pieces[piece].tensor];
+    const int owner = plan_.pieces[piece].rank;
+    if (!box.defined()) continue;
+    if (holder == owner) {
+      in_piece.view(spread.rows[piece], part).copy_(in_box.view(box, part));
     } else if (owner == comm_.rank()) {
-      moves.receive(link.holder, link.of_piece(rows_[link.piece]));
-      moves.receive(link.holder, link.of_piece(gradients_[link.piece]));
+      moves.receive(holder, in_piece.view(spread.rows[piece], part));
     } else {
-      moves.send(owner, link.of_box(weights[tensor]));
-      moves.send(owner, gradient_in(link, tensor));
+      moves.send(owner, in_box.view(box, part).to(type_of(box)));
     }
   }
   moves.run(comm_);
+  return spread;
 }
 
 void TrainerRows::publish(const std::vector<bool>& changed) {
+  changed_ = changed;
+  hand_back(weights_, changed);
+}
+
+void TrainerRows::hand_back(const Spread& spread, const std::vector<bool>& changed) const {
   Moves moves;
-  for (const Link& link : links_) {
-    const auto [tensor, matrix, first_row, rows, owner] = plan_.pieces[link.piece];
-    if (!changed[tensor]) continue;
-    if (link.holder == owner) {
-      link.of_box(weights_[tensor]).copy_(link.of_piece(rows_[link.piece]));
+  for (const auto& [piece, holder, part, in_piece, in_box] : links_) {
+    const at::Tensor& box = spread.held[plan_.pieces[piece].tensor];
+    const int owner = plan_.pieces[piece].rank;
+    if (!changed[plan_.pieces[piece].tensor] || !box.defined()) continue;
+    if (holder == owner) {
+      in_box.view(box, part).copy_(in_piece.view(spread.rows[piece], part));
     } else if (owner == comm_.rank()) {
-      moves.send(link.holder, link.of_piece(rows_[link.piece]));
+      moves.send(holder, in_piece.view(spread.rows[piece], part));
     } else {
-      moves.receive(owner, link.of_box(weights_[tensor]));
+      moves.receive(owner, in_box.view(box, part));
     }
   }
   moves.run(comm_);
 }
 
 void TrainerRows::reset() {
-  std::ranges::fill(gradients_, at::Tensor());
+  gradients_ = {};
   std::ranges::fill(present_, 0);
 }
 
 void TrainerRows::release() {
   reset();
-  std::ranges::fill(rows_, at::Tensor());
-  weights_.clear();
+  weights_ = {};
 }
 
 }  // namespace muond

@@ -8,24 +8,38 @@
 
 namespace muond {
 
-// Joins a plan's pieces to weights and reduced gradients that another trainer has laid out. A piece
-// that its owner holds in one stretch is used where it lies. Any other is put together at its owner
-// for each step. All of the arguments outlive it.
+// One kind of tensor during a step, such as the weights or the momentum.
+struct Spread {
+  // By parameter: this rank's box, or undefined on all ranks.
+  std::vector<at::Tensor> held;
+  // By piece: the flat rows of this rank's pieces.
+  std::vector<at::Tensor> rows;
+};
+
+// Joins a plan's pieces to tensors that another trainer has laid out. A piece that its owner holds
+// in one stretch is used where it lies. Any other is put together at its owner for each step.
 class TrainerRows final : public GradientRows, public WeightRows {
  public:
-  // Throws kInvalid if the boxes do not cover a piece once.
+  // The arguments outlive it. Throws kInvalid if the boxes do not cover a piece once.
   TrainerRows(const ShardPlan& plan, std::span<const TrainerLayout> layouts, Communicator& comm,
               at::Device device);
 
-  // Collective. Starts a step from this rank's box of each tensor, contiguous. A gradient is of any
-  // floating type, or undefined. Both stay untouched by the caller until `release`.
-  void collect(std::span<const at::Tensor> weights, std::span<const at::Tensor> gradients);
+  // Collective. Starts a step from this rank's contiguous box of each tensor. A gradient is of any
+  // floating type, or undefined. All stay untouched by the caller until `release`.
+  void collect(std::vector<at::Tensor> weights, std::vector<at::Tensor> gradients);
   void release();
 
-  [[nodiscard]] const at::Tensor& gradient(int piece) const override { return gradients_[piece]; }
+  // Both are collective. They do for a kind of state what `collect` and `publish` do for the
+  // weights.
+  [[nodiscard]] Spread collect_state(std::vector<at::Tensor> held) const;
+  void publish_state(const Spread& state) const { hand_back(state, changed_); }
+
+  [[nodiscard]] const at::Tensor& gradient(int piece) const override {
+    return gradients_.rows[piece];
+  }
   [[nodiscard]] const std::vector<std::int64_t>& present() const override { return present_; }
   void reset() override;
-  [[nodiscard]] const at::Tensor& rows(int piece) const override { return rows_[piece]; }
+  [[nodiscard]] const at::Tensor& rows(int piece) const override { return weights_.rows[piece]; }
   void publish(const std::vector<bool>& changed) override;
 
  private:
@@ -33,33 +47,27 @@ class TrainerRows final : public GradientRows, public WeightRows {
   struct Link {
     int piece;
     int holder;
-    // Of the ranks with the same box, the one that the owner reads from.
-    bool is_source;
     Box part;
     Region in_piece;
     Region in_box;
-
-    [[nodiscard]] at::Tensor of_piece(const at::Tensor& rows) const {
-      return in_piece.view(rows, part);
-    }
-    [[nodiscard]] at::Tensor of_box(const at::Tensor& held) const {
-      return in_box.view(held, part);
-    }
   };
 
   void link(int index, const TrainerLayout& layout);
+  // Collective. With `as_float`, the rows are FP32 whatever the boxes are.
+  [[nodiscard]] Spread put_together(std::vector<at::Tensor> held, bool as_float) const;
+  void hand_back(const Spread& spread, const std::vector<bool>& changed) const;
 
   const ShardPlan& plan_;
-  std::span<const TrainerLayout> layouts_;
   Communicator& comm_;
   at::Device device_;
+  std::span<const TrainerLayout> layouts_;
   std::vector<Link> links_;
   // By piece: where it starts in this rank's box, if this rank owns it and holds it in one stretch.
   std::vector<std::optional<std::int64_t>> in_place_;
-  std::vector<at::Tensor> weights_;
-  std::vector<at::Tensor> rows_;
-  std::vector<at::Tensor> gradients_;
+  Spread weights_;
+  Spread gradients_;
   std::vector<std::int64_t> present_;
+  std::vector<bool> changed_;
 };
 
 }  // namespace muond

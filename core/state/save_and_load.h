@@ -4,7 +4,7 @@
 #include "core/state/inherited.h"
 #include "core/state/tensor_map.h"
 
-// Between a step's live state and a saved one, for either kind of session.
+// Between a step's live state and a saved one.
 namespace muond {
 
 // Copies flat `values` into live rows. A frozen weight that its type would round gets a master.

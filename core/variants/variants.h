@@ -14,7 +14,7 @@ template <typename... Listed>
 struct VariantList {
   using Ops = decltype(std::tuple_cat(typename Listed::Ops()...));
 
-  // Those that the settings turn on, in the order in which they work.
+  // The variants that the settings turn on, in the order in which they work.
   [[nodiscard]] static Variants chosen_by(const MuonSettings& muon) {
     Variants chosen;
     const auto add = [&]<typename Kind>(const std::optional<Kind>& variant) {

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments, set_seed
 
-from muond.torch import HybridMuon
-from muond.torch.transformers import GatherState
+import muond.torch.transformers
 
 text, folder = sys.argv[1:]
 sequences = torch.tensor(list(Path(text).read_bytes())).unfold(0, 64, 64)
@@ -22,10 +21,10 @@ sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
 model = LlamaForCausalLM(
     LlamaConfig.from_dict({"vocab_size": 256, "num_attention_heads": 4, **sizes})
 )
-optimizer = HybridMuon(model, muon={"lr": 0.02}, adamw={"lr": 3e-3})
 
 arguments = TrainingArguments(
     folder,
+    learning_rate=1e-2,
     max_steps=40,
     warmup_steps=5,
     logging_steps=10,
@@ -36,6 +35,5 @@ Trainer(
     model,
     arguments,
     train_dataset=samples,
-    optimizers=(optimizer, None),
-    callbacks=[GatherState()],
+    optimizer_cls_and_kwargs=muond.torch.transformers.optimizer(arguments),
 ).train()

@@ -1,6 +1,5 @@
-# muond.torch's native half. Only it needs torch.distributed's headers, so the communicator over a
-# process group is built here.
-add_library(muond_torch MODULE torch_library.cpp ../../core/comm/group_communicator.cpp)
+# muond.torch's native half.
+add_library(muond_torch MODULE python_ranks.cpp torch_library.cpp)
 target_link_libraries(muond_torch PRIVATE muond_optimizer)
 # It only converts arguments, and LibTorch's templates take twice as long to optimize as to compile.
 target_compile_options(muond_torch PRIVATE -O0)

@@ -8,18 +8,17 @@
 #include <torch/library.h>
 
 #include "core/base/require.h"
-#include "core/comm/group_communicator.h"
-#include "core/comm/single_rank.h"
 #include "core/kernels/cuda_part.h"
 #include "core/optim/record.h"
 #include "core/trainer_session.h"
+#include "python/native/python_ranks.h"
 
 namespace muond {
 namespace {
 
 using c10::IValue;
 using Numbers = std::vector<std::int64_t>;
-using Tensors = c10::Dict<std::string, at::Tensor>;
+using Tensors = c10::List<std::optional<at::Tensor>>;
 
 // Python sees a refusal as a ValueError.
 template <typename Work>
@@ -61,7 +60,7 @@ OptimizerSettings settings_of(const IValue& pairs) {
   return optimizer_settings(keys);
 }
 
-// See `as_tuple` in muond/torch/_routing.py.
+// See `_described` in muond/torch/_session.py.
 Parameter parameter_of(const IValue& tuple) {
   const IValue* field = tuple.toTupleRef().elements().begin();
   const auto next = [&]() -> const IValue& { return *field++; };
@@ -76,8 +75,6 @@ Parameter parameter_of(const IValue& tuple) {
   parameter.neuron_size = next().toInt();
   parameter.neuron_group = next().toInt();
   parameter.scales_as_transposed = next().toBool();
-  parameter.lr_scale = next().toDouble();
-  parameter.weight_decay = next().toOptional<double>();
   return parameter;
 }
 
@@ -122,12 +119,6 @@ bool has_sound_symmetric_matmul(at::Device device) {
   });
 }
 
-IValue boxes(std::int64_t first, std::int64_t count, const Numbers& shape) {
-  return list_of(boxes_of(first, count, shape), [](const Box& box) {
-    return record({{"offsets", box.offsets}, {"sizes", box.sizes}});
-  });
-}
-
 IValue health_record(const ParameterHealth& health) {
   const auto& singular = health.singular_values;
   return record({{"parameter", health.parameter},
@@ -140,39 +131,55 @@ IValue health_record(const ParameterHealth& health) {
                  {"max_singular_value", singular ? IValue(singular->second) : IValue()}});
 }
 
-// Its calls are collective where the TrainerSession's are.
+std::vector<at::Tensor> tensors_of(const Tensors& given) {
+  std::vector<at::Tensor> all;
+  all.reserve(given.size());
+  for (std::size_t i = 0; i < given.size(); ++i) all.push_back(given.get(i).value_or(at::Tensor()));
+  return all;
+}
+
+// From the number, the rank and the size.
+std::unique_ptr<Communicator> ranks_of(const Numbers& ranks) {
+  return python_ranks(ranks.at(0), static_cast<int>(ranks.at(1)), static_cast<int>(ranks.at(2)));
+}
+
+// Its calls are the TrainerSession's.
 class TorchSession : public torch::CustomClassHolder {
  public:
-  // Without a group's name, it is alone.
   TorchSession(const IValue& keys, const IValue& parameters, const IValue& layouts,
-               at::Device device, const std::optional<std::string>& group, bool mirrors) {
+               at::Device device, const Numbers& shards, const Numbers& replicas, bool mirrors)
+      : shards_(ranks_of(shards)), replicas_(ranks_of(replicas)) {
     refusing([&] {
       const SessionSettings settings{.optimizer = settings_of(keys),
                                      .hardware = detect_hardware(device),
                                      .mirrors_symmetric_results = mirrors,
-                                     .trainer_layouts = each(layouts, layout_of)};
-      comm_ = group ? join_process_group(*group, device) : std::make_unique<SingleRank>();
-      session_ = std::make_unique<TrainerSession>(each(parameters, parameter_of), settings, *comm_,
-                                                  device);
+                                     .trainer_layouts = each(layouts, layout_of),
+                                     .replicas = replicas_->world_size()};
+      session_ = std::make_unique<TrainerSession>(each(parameters, parameter_of), settings,
+                                                  *shards_, device);
     });
   }
 
-  IValue step(const c10::List<std::optional<at::Tensor>>& weights,
-              const c10::List<std::optional<at::Tensor>>& gradients, const IValue& keys,
-              double lr_muon, double lr_adamw, double gradient_divisor, bool measure) {
-    const auto plain = [](const c10::List<std::optional<at::Tensor>>& given) {
-      std::vector<at::Tensor> all;
-      all.reserve(given.size());
-      for (std::size_t i = 0; i < given.size(); ++i)
-        all.push_back(given.get(i).value_or(at::Tensor()));
-      return all;
-    };
+  at::Tensor begin_step(const Tensors& weights, const Tensors& gradients, const Tensors& updates,
+                        const c10::Dict<std::string, Tensors>& state) {
+    TrainerTensors tensors{tensors_of(weights), tensors_of(gradients), tensors_of(updates)};
+    for (const auto& kind : state) tensors.state[kind.key()] = tensors_of(kind.value());
+    return refusing([&] { return session_->begin_step(std::move(tensors)); });
+  }
+
+  // `numbers` has the five of a Tuning for each parameter in turn.
+  IValue finish_step(const std::vector<double>& numbers, const at::Tensor& gradient_squares,
+                     double gradient_divisor, bool measure, bool with_replicas) {
+    std::vector<Tuning> tunings;
+    for (std::span left(numbers); left.size() >= 5; left = left.subspan(5))
+      tunings.push_back({left[0], left[1], left[2], left[3], left[4]});
+    const StepExtras extras{.gradient_divisor = gradient_divisor,
+                            .gradient_squares = gradient_squares,
+                            .measure = measure};
     // The caller's autocast must not choose the type of a matmul.
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const StepReport report = refusing([&] {
-      return session_->step(plain(weights), plain(gradients), settings_of(keys),
-                            {lr_muon, lr_adamw},
-                            {.gradient_divisor = gradient_divisor, .measure = measure});
+      return session_->finish_step(tunings, extras, with_replicas ? replicas_.get() : nullptr);
     });
     const auto number = [](int index) { return IValue(index); };
     return record({{"grad_norm", report.grad_norm},
@@ -182,39 +189,11 @@ class TorchSession : public torch::CustomClassHolder {
                    {"health", list_of(report.health, health_record)}});
   }
 
-  Tensors save() { return tensors_of(session_->save()); }
-
-  Tensors gather(std::optional<std::int64_t> to) {
-    return refusing([&] { return tensors_of(session_->gather(to)); });
-  }
-
-  // `problem` is what this rank has already found wrong with the state, if anything.
-  void load(const Tensors& tensors, const std::string& problem) {
-    refusing([&] {
-      TensorMap state;
-      for (const auto& entry : tensors) state[entry.key()] = entry.value();
-      session_->load([&]() -> const TensorMap& {
-        require(problem.empty(), problem);
-        return state;
-      });
-    });
-  }
-
-  // The number of ranks that pass true.
-  std::int64_t count(bool flag) { return sum(*comm_, Numbers{flag ? 1 : 0}).front(); }
-
-  std::int64_t state_bytes() { return session_->state_bytes(); }
+  void release() { session_->release(); }
 
  private:
-  [[nodiscard]] Tensors tensors_of(const SavedState& state) const {
-    Tensors all;
-    const Dialect dialect = session_->plan().settings.optimizer.dialect;
-    for (const auto& [key, tensor] : to_tensor_map(state, comm_->rank(), dialect))
-      all.insert(key, tensor);
-    return all;
-  }
-
-  std::unique_ptr<Communicator> comm_;
+  std::unique_ptr<Communicator> shards_;
+  std::unique_ptr<Communicator> replicas_;
   std::unique_ptr<TrainerSession> session_;
 };
 
@@ -223,16 +202,12 @@ class TorchSession : public torch::CustomClassHolder {
 TORCH_LIBRARY(muond, library) {
   library.def("method", method);
   library.def("has_sound_symmetric_matmul", has_sound_symmetric_matmul);
-  library.def("boxes", boxes);
   library.def("has_cuda", is_built_with_cuda);
   library.class_<TorchSession>("Session")
-      .def(torch::init<IValue, IValue, IValue, at::Device, std::optional<std::string>, bool>())
-      .def("step", &TorchSession::step)
-      .def("save", &TorchSession::save)
-      .def("gather", &TorchSession::gather)
-      .def("load", &TorchSession::load)
-      .def("count", &TorchSession::count)
-      .def("state_bytes", &TorchSession::state_bytes);
+      .def(torch::init<IValue, IValue, IValue, at::Device, Numbers, Numbers, bool>())
+      .def("begin_step", &TorchSession::begin_step)
+      .def("finish_step", &TorchSession::finish_step)
+      .def("release", &TorchSession::release);
 }
 
 }  // namespace muond

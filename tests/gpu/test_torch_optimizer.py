@@ -1,10 +1,12 @@
 """muond.torch on the device. Two ranks talk over NCCL, also on one card, or else over Gloo."""
 
 import contextlib
+from operator import methodcaller
 
 import pytest
 import torch
 from torch import distributed
+from torch.utils._pytree import tree_map
 
 from muond.torch import HybridMuon
 from support import checkpoints
@@ -42,6 +44,38 @@ def test_one_process_gives_a_replay_jobs_bits(tmp_path, variant):
     assert_same_bits(with_a_resume("alone", variant), expected)
 
 
+def with_a_trainers_help(devices, offloads):
+    keys, dtype = VARIANTS["all"]
+    tensors = {
+        name: weight.to(devices[index % len(devices)], dtype).requires_grad_()
+        for index, (name, weight) in enumerate(WEIGHTS.items())
+    }
+    optimizer = HybridMuon(tensors.items(), routes=ROUTES, **keys)
+
+    def move_the_state(place_of):
+        for tensor, entry in optimizer.state.items() if offloads else ():
+            entry |= tree_map(methodcaller("to", place_of(tensor)), entry)
+
+    for gradients in STEPS:
+        for name, gradient in gradients.items():
+            tensors[name].grad = gradient.to(tensors[name])
+        move_the_state(lambda tensor: tensor.device)
+        optimizer.step()
+        move_the_state(lambda _: "cpu")
+    return {name: tensor.detach().cpu() for name, tensor in tensors.items()}
+
+
+def test_the_state_may_wait_on_the_cpu_between_steps():
+    assert_same_bits(with_a_trainers_help([DEVICE], True), with_a_trainers_help([DEVICE], False))
+
+
+def test_one_optimizer_takes_the_parameters_of_two_gpus():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("it needs two GPUs")
+    found = with_a_trainers_help(["cuda:0", "cuda:1"], False)
+    assert_same_bits(found, with_a_trainers_help([DEVICE], False))
+
+
 def test_plain_kernels_give_the_fused_ones_update_on_a_matrix_of_several_strips():
     start, gradient = torch.randn(2, 1040, 1040, generator=torch.Generator().manual_seed(0))
     updates = []
@@ -54,9 +88,20 @@ def test_plain_kernels_give_the_fused_ones_update_on_a_matrix_of_several_strips(
     assert updates[0].norm() > 1 and (updates[0] - updates[1]).norm() < 1e-4 * updates[0].norm()
 
 
-@pytest.mark.parametrize("layout", ["replicas", "ddp", "fsdp1", "fsdp2", "columns"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "replicas",
+        "replicas with shard_state",
+        "ddp",
+        "fsdp1",
+        "fsdp2",
+        "fsdp2 offloaded",
+        "columns",
+    ],
+)
 def test_two_ranks_give_one_processs_bits(layout):
-    if IS_SIMULATED and layout != "replicas":
+    if IS_SIMULATED and not layout.startswith("replicas"):
         pytest.skip("the simulator has no collectives for PyTorch's own wrappers")
     for found in on_ranks(2, with_a_resume, layout, "all", backend="nccl" if HAS_NCCL else "gloo"):
         assert_same_bits(found, with_a_resume("alone", "all"))

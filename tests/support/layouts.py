@@ -3,7 +3,12 @@
 import torch
 from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FullyShardedDataParallel,
+    ShardingStrategy,
+    fully_shard,
+)
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -85,7 +90,7 @@ def _tensor_parallel(model, mesh, dim, evenly=False):
         fits = weight.dim() > 1 and not (evenly and weight.shape[dim] % 4)
         if name != "norm":
             placed = distribute_tensor(weight.detach(), mesh, [Shard(dim) if fits else Replicate()])
-            model.register_parameter(name, nn.Parameter(placed))
+            model.register_parameter(name, nn.Parameter(placed, weight.requires_grad))
     return model
 
 
@@ -104,9 +109,9 @@ def lay_out(layout, model, device="cpu"):
         )
 
     match layout:
-        case "alone" | "replicas":
+        case "alone" | "replicas" | "replicas with shard_state":
             return model
-        case "ddp":
+        case "ddp" | "ddp with shard_state":
             wrapped = DistributedDataParallel(model, find_unused_parameters=True)
             wrapped.register_comm_hook(None, _mean_of_the_sum)
             return wrapped
@@ -118,6 +123,8 @@ def lay_out(layout, model, device="cpu"):
             return fsdp1(sharding_strategy=ShardingStrategy.NO_SHARD)
         case "fsdp2":
             return fully_shard(model, mesh=line())
+        case "fsdp2 offloaded":
+            return fully_shard(model, mesh=line(), offload_policy=CPUOffloadPolicy(device != "cpu"))
         case "fsdp2 hybrid":
             return fully_shard(model, mesh=square())
         case "rows" | "columns":
@@ -154,7 +161,20 @@ def train(model, optimizer, steps):
 def start(layout, weights, variant, routes=ROUTES, device="cpu"):
     keys, dtype = VARIANTS[variant]
     model = lay_out(layout, Given(weights, dtype).to(device), device)
-    return model, HybridMuon(model, routes=routes, **keys)
+    return model, HybridMuon(model, routes=routes, **keys, **keywords_for(layout))
+
+
+def keywords_for(layout):
+    if layout == "replicas":
+        return {"group": distributed.group.WORLD}
+    return {"shard_state": layout.endswith("shard_state")}
+
+
+def orthogonalizations(profile):
+    """How many batches of matrices this rank took through Newton-Schulz."""
+    return sum(
+        event.name() == "newton_schulz" for event in profile.profiler.kineto_results.events()
+    )
 
 
 def assert_same_bits(ours, theirs, what=""):

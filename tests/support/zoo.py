@@ -75,7 +75,7 @@ def _without(*packages):
             del sys.modules[name]
 
 
-def _timm():
+def timm_package():
     with _without("torchvision"):
         return importlib.import_module("timm")
 
@@ -86,7 +86,7 @@ def _mapping(kind):
 
 def names():
     """Of timm, one model for each set whose names differ only in their sizes."""
-    timm = _timm()
+    timm = timm_package()
     found = [f"{kind}/{family}" for kind in _KINDS for family in _mapping(kind)]
     one_of_each = {_SIZES.sub("", name): name for name in reversed(timm.list_models())}
     found += [f"timm/{name}" for name in sorted(one_of_each.values())]
@@ -98,7 +98,7 @@ def build(name):
     library, _, family = name.partition("/")
     with torch.device("meta"):
         if library == "timm":
-            model = _timm().create_model(family, num_classes=7).eval()
+            model = timm_package().create_model(family, num_classes=7).eval()
             return model, {"x": torch.empty(1, *model.pretrained_cfg["input_size"])}
         if library == "torchtitan":
             return _titan(family)
@@ -159,7 +159,7 @@ def _inputs(model, kind):
     return inputs | ({"use_cache": False} if "use_cache" in takes else {})
 
 
-def _titan_package(family):
+def titan_package(family):
     # These look for Triton when they are imported.
     importlib.import_module("torch._inductor.compile_fx")
     importlib.import_module("torch.nn.attention.flex_attention")
@@ -169,12 +169,12 @@ def _titan_package(family):
 
 
 def _titans():
-    folder = Path(_titan_package("models").__file__).parent
+    folder = Path(titan_package("models").__file__).parent
     return sorted(path.parent.name for path in folder.glob("*/flavors.py"))
 
 
 def _titan(family):
-    package = _titan_package(f"models.{family}")
+    package = titan_package(f"models.{family}")
     parallelism = importlib.import_module("torchtitan.config.parallelism").ParallelismConfig()
     flavor = next(iter(package.MODEL_FLAVORS))
     model = package.build_model_config(flavor, parallelism=parallelism, seq_len=128).build()

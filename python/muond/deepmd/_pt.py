@@ -14,15 +14,14 @@ class Trainer(training.Trainer):  # type: ignore[misc]
     def _create_optimizer(self, optimizer_class: type, **options: Any) -> Any:
         if self.opt_type != "HybridMuon":
             return super()._create_optimizer(optimizer_class, **options)
-        if self.is_distributed:
-            raise NotImplementedError(
-                "muond's HybridMuon trains on one process here; `dp --pt` has DeePMD-kit's own"
-            )
         from muond.torch import from_deepmd
 
         # With the schedule itself, since the trainer's scheduler knows nothing of `lr_adjust`.
         block = {"type": self.opt_type} | self.opt_param
-        optimizer: Any = from_deepmd(self.wrapper, block, self._rate_at)
+        is_zero_1 = self.sharding.stage == 1
+        optimizer: Any = from_deepmd(self.wrapper, block, self._rate_at, shard_state=is_zero_1)
+        # At stage 1 upstream looks inside a ZeroRedundancyOptimizer for its own.
+        optimizer.optim = optimizer
         optimizer.set_param_names = lambda _: None  # It has them from the module.
         _log.info("muond's HybridMuon:\n%s", optimizer.explain())
         return optimizer

@@ -1,21 +1,27 @@
-"""Finds which ranks work together, and which part of each parameter each of them holds."""
+"""Finds which ranks work together, and which part of each parameter this one holds.
+
+Nothing here communicates. Whatever cannot be treated raises ValueError.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from enum import Enum
-from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import distributed, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.nn.parallel import DistributedDataParallel
 
+from muond.parameters.paths import is_flat
+from muond.torch._ddp import reduced_by
+from muond.torch._members import Held, Member
 from muond.torch._native import REBUILD, ops
-from muond.torch._routing import Trained
+from muond.torch._ranks import Group, Ranks
 
 # Offsets and sizes.
 Box = tuple[tuple[int, ...], tuple[int, ...]]
@@ -23,251 +29,119 @@ Box = tuple[tuple[int, ...], tuple[int, ...]]
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-class Form(Enum):
-    """How `state_dict` gives a tensor of a parameter's state."""
-
-    WHOLE = "a plain tensor"
-    DTENSOR = "a DTensor, sharded as the parameter is"
-    FLAT = "FSDP1's flat range"
-    SHARE = "a Share"
-
-
 @dataclass(frozen=True)
 class Place:
-    """`shape` and `boxes` are those of the core's TrainerLayout."""
+    """Where a parameter lies."""
 
-    form: Form
-    shape: tuple[int, ...]
-    boxes: tuple[Box, ...] = ()
-
-    def range_of(self, rank: int) -> tuple[int, int]:
-        """The first element and the count, for every form but SHARE."""
-        (first,), (count,) = self.boxes[rank] if self.boxes else ((0,), self.shape)
-        return first, count
+    # The ranks that hold its different parts.
+    shards: Ranks
+    # The global ranks that are known to hold the same part as this one.
+    copies: frozenset[int]
+    # Only their values can tell whether ranks outside its mesh have this parameter or another.
+    is_in_doubt: bool = False
+    # This rank's block, or None if the ranks hold consecutive ranges of its elements.
+    block: Box | None = None
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def signature(tensors: Sequence[torch.Tensor]) -> list[object]:
+def is_sharded(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, DTensor) or is_flat(tensor)
+
+
+def signature(held: Sequence[Held]) -> list[object]:
     """While this stays the same, so does the layout."""
-    return [(t.dtype, t.device, getattr(t, "placements", None), _is_flat(t)) for t in tensors]
+    return [
+        (member, t.dtype, t.device, t.shape, getattr(t, "placements", None), is_flat(t))
+        for member, t, _ in held
+    ]
 
 
 class Layout:
-    """Of the `tensors` of the `trained` parameters. Raises ValueError for one that it cannot treat.
-
-    With `collective` the ranks tell each other what they hold. Without, nothing is sent, and the
-    result is right for this rank's own share of a state that is still all zeros.
-    """
+    """`world` has the ranks that step together, and `places` one entry for each of `held`."""
 
     def __init__(
         self,
-        trained: Sequence[Trained],
-        tensors: Sequence[torch.Tensor],
-        model: nn.Module | None,
-        group: distributed.ProcessGroup | None,
-        collective: bool,
+        held: Sequence[Held],
+        module: nn.Module | None,
+        ddp: DistributedDataParallel | None,
+        group: Group | None,
+        shards_state: bool,
     ) -> None:
-        for parameter, tensor in zip(trained, tensors, strict=True):
-            _check(parameter, tensor, trained[0], tensors[0])
-        _check_fsdp1(model, dict(zip(tensors, trained, strict=True)))
-        self.signature = signature(tensors)
-        self.device = tensors[0].device
-        if group is None and distributed.is_initialized():
-            group = _default_group(model, tensors)
-        if group is not None and not isinstance(group, distributed.ProcessGroup):
+        if group is not None and not isinstance(group, Group):
             raise ValueError("group must be a process group that this rank is a member of")
-        self.group = group if group is not None and group.size() > 1 else None
-        self.rank, self.ranks = (self.group.rank(), self.group.size()) if self.group else (0, 1)
+        tensors = [tensor for _, tensor, _ in held]
+        for member, tensor, _ in held:
+            _check(member, tensor)
+        _check_fsdp1(module, {tensor: member for member, tensor, _ in held})
+        self.home = next((t.device for t in tensors if t.is_cuda), torch.device("cpu"))
+        self._ranks = functools.cache(functools.partial(Ranks, self.home))
+        self.alone = self._ranks()
+        self._on_mesh = functools.cache(functools.partial(_ranks_on_mesh, self._ranks))
 
-        counts = [local(tensor).numel() for tensor in tensors]
-        held = self._agree(trained, tensors, counts) if collective else None
-        self.places = [
-            self._place(parameter, tensor, [theirs[index] for theirs in held] if held else None)
-            for index, (parameter, tensor) in enumerate(zip(trained, tensors, strict=True))
-        ]
+        self._fsdp1 = self._fsdp1_groups(module, group) if any(map(is_flat, tensors)) else {}
+        meshes = dict.fromkeys(t.device_mesh for t in tensors if isinstance(t, DTensor))
+        sets = [self._on_mesh(mesh, tuple(range(mesh.ndim))) for mesh in meshes]
+        sets += self._fsdp1.values()
+        are_all_whole = all(ranks.size == 1 for ranks in sets)
+        self.world = self._largest([*sets, *([self._ranks((ddp.process_group,))] if ddp else [])])
+        if group is not None:
+            self.world = self._ranks((group,))
+        elif shards_state and self.world.size == 1 and distributed.is_initialized():
+            self.world = self._ranks((distributed.group.WORLD,))
 
-    @property
-    def label(self) -> str:
-        return f"rank {self.rank} of {self.ranks}"
+        reduced = reduced_by(ddp) if ddp else set(tensors) if are_all_whole else set()
+        self.places = [self._place(member, tensor, tensor in reduced) for member, tensor, _ in held]
+        for (member, _, _), place in zip(held, self.places, strict=True):
+            if not set(place.shards.members) <= set(self.world.members):
+                raise ValueError(f"{member.name} is sharded over ranks that are not in `group`")
 
-    def has(self, form: Form) -> bool:
-        return any(place.form is form for place in self.places)
+    def _largest(self, sets: Sequence[Ranks]) -> Ranks:
+        largest = max(sets, key=lambda ranks: ranks.size, default=self.alone)
+        if all(set(ranks.members) <= set(largest.members) for ranks in sets):
+            return largest
+        return self._ranks((distributed.group.WORLD,))
 
-    def from_all_ranks(self, value: Any) -> list[Any]:
-        """Collective."""
-        found = [value] * self.ranks
-        if self.group is not None:
-            with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
-                distributed.all_gather_object(found, value, group=self.group)
+    def _fsdp1_groups(self, module: nn.Module | None, group: Group | None) -> dict[Any, Ranks]:
+        """By flat parameter. Under None are those of a wrapper that was put around `module`."""
+        found: dict[Any, Ranks] = {}
+        for wrapper in _fsdp1_modules(module):
+            groups = (wrapper.process_group,) if wrapper._handle.uses_sharded_strategy else ()
+            found |= dict.fromkeys(wrapper._handle.flat_param._params, self._ranks(groups))
+        found[None] = next(iter(found.values()), self._ranks((group or distributed.group.WORLD,)))
         return found
 
-    def _agree(
-        self, trained: Sequence[Trained], tensors: Sequence[torch.Tensor], counts: list[int]
-    ) -> list[list[int]]:
-        about = {
-            parameter.name: (parameter.saved_route, t.dtype)
-            for parameter, t in zip(trained, tensors, strict=True)
-        }
-        everyone = self.from_all_ranks((about, counts))
-        first = everyone[0][0]
-        for rank, (theirs, _) in enumerate(everyone):
-            if list(theirs.items()) != list(first.items()):
-                names = [name for name in first | theirs if first.get(name) != theirs.get(name)]
-                raise ValueError(
-                    f"ranks 0 and {rank} differ in {names[0] if names else 'their order'}. Ranks "
-                    "with different parameters, such as pipeline stages, each need `group=`, with "
-                    "the ranks that share theirs"
-                )
-        return [theirs for _, theirs in everyone]
-
-    def _place(self, parameter: Trained, tensor: torch.Tensor, held: list[int] | None) -> Place:
-        total = math.prod(parameter.route.shape)
-        if _is_flat(tensor):
-            return Place(Form.FLAT, (total,), self._flat_ranges(parameter, tensor, held))
+    def _place(self, member: Member, tensor: torch.Tensor, is_reduced: bool) -> Place:
+        if is_flat(tensor):
+            shards = self._fsdp1.get(tensor, self._fsdp1[None])
+            # If `world` has other groups of shards, they are replicas of this one.
+            return Place(shards, frozenset({self.world.members[0]} - {*shards.members}))
         if not isinstance(tensor, DTensor):
-            return Place(Form.SHARE if self.group else Form.WHOLE, (total,))
-
-        members = distributed.get_process_group_ranks(self.group) if self.group else None
-        boxes = [_box(parameter.name, tensor, rank) for rank in members or [distributed.get_rank()]]
-        counts = [math.prod(sizes) for _, sizes in boxes]
-        if sum(math.prod(sizes) for _, sizes in set(boxes)) != total:
-            raise ValueError(f"{parameter.name} is sharded over ranks that are not in `group`")
-        shape = parameter.route.shape or (1,)
-        is_by_rows = all(sizes[1:] == shape[1:] for _, sizes in boxes)
-        is_partition = is_by_rows and sum(counts) == total
-        if held is not None and held != counts:
-            if not is_partition or sum(held) != total or boxes != sorted(boxes):
-                raise ValueError(f"the shards of {parameter.name} are not those of its placements")
-            # PyTorch would misplace state that is cut unlike torch.chunk, so it is no DTensor.
-            return Place(Form.SHARE, (total,), _ranges(held))
-        if not is_by_rows:
-            return Place(Form.SHARE, shape, tuple(boxes))
-        row = math.prod(shape[1:])
-        ranges = tuple(((at[0] * row,), (size[0] * row,)) for at, size in boxes)
-        return Place(Form.DTENSOR if is_partition else Form.SHARE, (total,), ranges)
-
-    def _flat_ranges(
-        self, parameter: Trained, tensor: torch.Tensor, held: list[int] | None
-    ) -> tuple[Box, ...]:
-        total = math.prod(parameter.route.shape)
-        if held is None:
-            held = [0] * self.ranks
-            held[self.rank - 1] = total - tensor.numel()
-            held[self.rank] = tensor.numel()
-        if sum(held) != total:
-            raise ValueError(
-                f"FSDP1's ranks hold {sum(held)} elements of {parameter.name}, which has "
-                f"{total}; give the outermost FSDP module, or as `group=` the ranks that it "
-                "shards over"
-            )
-        return _ranges(held)
+            copies = self.world if is_reduced else self.alone
+            return Place(self.alone, frozenset(copies.members), copies.size < self.world.size)
+        block, placements = block_of(member.name, tensor), tensor.placements
+        cut = tuple(dim for dim, placement in enumerate(placements) if not placement.is_replicate())
+        uncut = tuple(dim for dim in range(len(placements)) if dim not in cut)
+        shards, copies = (self._on_mesh(tensor.device_mesh, dims) for dims in (cut, uncut))
+        is_in_doubt = shards.size * copies.size < self.world.size
+        return Place(shards, frozenset(copies.members), is_in_doubt, block)
 
 
-def _ranges(counts: Sequence[int]) -> tuple[Box, ...]:
-    firsts = accumulate(counts, initial=0)
-    return tuple(((first,), (count,)) for first, count in zip(firsts, counts, strict=False))
+def _ranks_on_mesh(make: Any, mesh: Any, dims: tuple[int, ...]) -> Ranks:
+    """Those that differ from this rank only along these of the mesh's axes."""
+    at = [slice(None) if dim in dims else index for dim, index in enumerate(mesh.get_coordinate())]
+    members = sorted(mesh.mesh[tuple(at)].flatten().tolist())
+    return make(tuple(map(mesh.get_group, dims)), tuple(members))  # type: ignore[no-any-return]
 
 
-def _is_flat(tensor: torch.Tensor) -> bool:
-    return hasattr(tensor, "_fsdp_flattened")
-
-
-def _check(
-    parameter: Trained, tensor: torch.Tensor, first: Trained, first_tensor: torch.Tensor
-) -> None:
-    name, kind = parameter.name, type(local(tensor))
-    if tensor.dtype not in _TYPES:
-        raise ValueError(
-            f"{name} is {tensor.dtype}, and muond's FP32 update would round it; convert the model "
-            "with .float(), or freeze this parameter"
-        )
-    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or hasattr(tensor, "ds_id"):
-        what = "partitioned by DeepSpeed" if hasattr(tensor, "ds_id") else f"a {kind.__name__}"
-        raise ValueError(f"{name} is {what}; only dense tensors and DTensors are supported")
-    if tensor.layout != torch.strided or tensor.device.type not in ("cpu", "cuda"):
-        raise ValueError(f"{name} must be dense and on the CPU or a CUDA device: {tensor.device}")
-    if tensor.device != first_tensor.device:
-        raise ValueError(
-            f"{name} is on {tensor.device} and {first.name} on {first_tensor.device}; give each "
-            "device's parameters an optimizer of their own"
-        )
-    if tensor.is_cuda and not ops.has_cuda():
-        raise ValueError(
-            f"{name} is on a GPU, and this muond was built without CUDA; with an nvcc on PATH of "
-            f"PyTorch's major version of CUDA, {REBUILD} builds it"
-        )
-    if not _is_flat(tensor) and tuple(tensor.shape) != parameter.route.shape:
-        raise ValueError(
-            f"{name} had the shape {parameter.route.shape}, and now has {tensor.shape}"
-        )
-    if _is_flat(tensor) and not parameter.was_contiguous:
-        raise ValueError(f"{name} is not contiguous, so FSDP1 has flattened it in another order")
-
-
-def _fsdp1_modules(model: nn.Module | None) -> Iterator[Any]:
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    for module in model.modules() if model is not None and fsdp is not None else ():
-        if isinstance(module, fsdp.FullyShardedDataParallel) and module._handle:  # type: ignore[union-attr]
-            yield module
-
-
-def _check_fsdp1(model: nn.Module | None, trained: dict[torch.Tensor, Trained]) -> None:
-    for module in _fsdp1_modules(model):
-        flat = module._handle.flat_param
-        if flat._params is None:
-            raise ValueError("FSDP1 has replaced the parameters; wrap with use_orig_params=True")
-        for tensor, path, is_contiguous, extension in zip(
-            flat._params, flat._fqns, flat._contiguities, flat._param_extensions, strict=True
-        ):
-            if tensor.requires_grad and tensor not in trained:
-                raise ValueError(
-                    f"{path} is frozen by a rule, and FSDP1 could then not save the state; use "
-                    "requires_grad_(False) before wrapping"
-                )
-            if tensor in trained and (extension is not None or not is_contiguous):
-                what = "a DTensor" if is_contiguous else "not contiguous"
-                raise ValueError(f"{trained[tensor].name} is {what}, which FSDP1 then hides")
-
-
-def _default_group(
-    model: nn.Module | None, tensors: Sequence[torch.Tensor]
-) -> distributed.ProcessGroup | None:
-    """The ranks over which the weights are sharded, so that replicas need not talk."""
-    fsdp1 = list(_fsdp1_modules(model))
-    groups = [module.process_group for module in fsdp1 if module._handle.uses_sharded_strategy]
-    if fsdp1 and not groups:
-        return None
-    for mesh, placements in {
-        (t.device_mesh, t.placements) for t in tensors if isinstance(t, DTensor)
-    }:
-        groups += [
-            mesh.get_group(dim)
-            for dim, placement in enumerate(placements)
-            if not placement.is_replicate() and mesh.size(dim) > 1
-        ]
-    if len({tuple(distributed.get_process_group_ranks(group)) for group in groups}) == 1:
-        return min(groups, key=lambda group: group.group_name)  # type: ignore[no-any-return]
-    for module in model.modules() if model is not None and not groups else ():
-        if isinstance(module, nn.parallel.DistributedDataParallel):
-            return module.process_group
-    return distributed.group.WORLD
-
-
-def _coordinate(name: str, mesh: Any, rank: int) -> list[int]:
-    # A slice of a larger mesh lists only the ranks of this rank's own slice.
-    slices = mesh.mesh[None] if rank in mesh.mesh else mesh._layout.remap_to_tensor(mesh._rank_map)
-    found = (slices == rank).nonzero()
-    if len(found) != 1:
-        raise ValueError(f"rank {rank} is not in the mesh of {name}; give its ranks as `group=`")
-    return list(found[0, 1:].tolist())
-
-
-def _box(name: str, tensor: DTensor, rank: int) -> Box:
+def block_of(name: str, tensor: DTensor) -> Box:
+    """This rank's part, if the tensor is cut as torch.chunk would."""
     mesh, placements = tensor.device_mesh, tensor.placements
-    coordinate = _coordinate(name, mesh, rank)
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        raise ValueError(f"rank {distributed.get_rank()} is not in the mesh of {name}")
     sizes = list(tensor.shape) or [1]
     offsets = [0] * len(sizes)
     # FSDP2 over tensor parallelism cuts the rows that are already cut, and marks that as strided.
@@ -290,3 +164,61 @@ def _box(name: str, tensor: DTensor, rank: int) -> Box:
             "Shard and Replicate"
         )
     return tuple(offsets), tuple(sizes)
+
+
+def part_of(whole: torch.Tensor, box: Box) -> torch.Tensor:
+    """A view. A box of one dimension is a range of the elements, which must be contiguous."""
+    offsets, sizes = box
+    ranges = (slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))
+    return (whole.view(-1) if len(sizes) == 1 else whole)[tuple(ranges)]
+
+
+def count_of(box: Box) -> int:
+    return math.prod(box[1])
+
+
+def _check(member: Member, tensor: torch.Tensor) -> None:
+    name, kind = member.name, type(local(tensor))
+    if tensor.dtype not in _TYPES:
+        raise ValueError(
+            f"{name} is {tensor.dtype}, and muond's FP32 update would round it; convert the model "
+            "with .float(), or freeze this parameter"
+            if tensor.is_floating_point()
+            else f"{name} is {tensor.dtype}, and muond trains only real floating-point numbers"
+        )
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or hasattr(tensor, "ds_id"):
+        what = "partitioned by DeepSpeed" if hasattr(tensor, "ds_id") else f"a {kind.__name__}"
+        raise ValueError(f"{name} is {what}; only dense tensors and DTensors are supported")
+    if hasattr(tensor, "_st_info"):
+        raise ValueError(f"{name} is a DTensor's part that DDP hides; use fully_shard in its place")
+    if tensor.layout != torch.strided or tensor.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"{name} must be dense and on the CPU or a CUDA device: {tensor.device}")
+    if tensor.is_cuda and not ops.has_cuda():
+        raise ValueError(
+            f"{name} is on a GPU, and this muond was built without CUDA; with an nvcc on PATH of "
+            f"PyTorch's major version of CUDA, {REBUILD} builds it"
+        )
+    if not is_flat(tensor) and tuple(tensor.shape) != member.route.shape:
+        raise ValueError(f"{name} had the shape {member.route.shape}, and now has {tensor.shape}")
+    if is_flat(tensor) and not member.was_contiguous:
+        raise ValueError(f"{name} is not contiguous, so FSDP1 has flattened it in another order")
+
+
+def _fsdp1_modules(model: nn.Module | None) -> Iterator[Any]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    for module in model.modules() if model is not None and fsdp is not None else ():
+        if isinstance(module, fsdp.FullyShardedDataParallel) and module._handle:  # type: ignore[union-attr]
+            yield module
+
+
+def _check_fsdp1(model: nn.Module | None, trained: dict[torch.Tensor, Member]) -> None:
+    for module in _fsdp1_modules(model):
+        flat = module._handle.flat_param
+        if flat._params is None:
+            raise ValueError("FSDP1 has replaced the parameters; wrap with use_orig_params=True")
+        for tensor, is_contiguous, extension in zip(
+            flat._params, flat._contiguities, flat._param_extensions, strict=True
+        ):
+            if tensor in trained and (extension is not None or not is_contiguous):
+                what = "a DTensor" if is_contiguous else "not contiguous"
+                raise ValueError(f"{trained[tensor].name} is {what}, which FSDP1 then hides")

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from muond.optim.routes import warn
+from muond.optim.routes import Parameter, warn
+from muond.optim.settings import Settings
+from muond.torch._members import Member
+from muond.torch._session import Outcome
 
 _MOST_SKIPPED_IN_A_ROW = 10
 
@@ -31,9 +33,18 @@ class Route:
     to: str
     reason: str
     matrices: tuple[Matrix, ...]
-    # The factor on its group's rate, and the decay that it starts with.
+    # The factor on its group's rate, and its decay.
     lr_scale: float
     weight_decay: float
+
+
+def route_of(route: Parameter, settings: Settings, method: Callable[[int, int], str]) -> Route:
+    matrices: list[Matrix] = []
+    for rows, count in route.runs():
+        scale = route.scale(settings, rows)
+        matrices += [Matrix(rows, route.cols, scale, method(rows, route.cols))] * count
+    known = route.name, route.described.aliases, route.shape, route.to, route.reason
+    return Route(*known, tuple(matrices), route.lr_scale, route.decay(settings))
 
 
 @dataclass(frozen=True)
@@ -50,10 +61,9 @@ class Step:
 class Monitor:
     """Keeps what the core reports of each step, and speaks up. It is the same on all ranks."""
 
-    def __init__(self, names: Sequence[str], stats_every: int) -> None:
+    def __init__(self, stats_every: int) -> None:
         self.last_step: Step | None = None
         self.health: dict[str, dict[str, float]] = {}
-        self._names = names
         self._stats_every = stats_every
         self._skipped_in_a_row = 0
         self._warned: set[str] = set()
@@ -61,18 +71,25 @@ class Monitor:
     def measures(self, step: int) -> bool:
         return self._stats_every > 0 and (step % self._stats_every == 0 or not self.health)
 
-    def take_in(self, report: dict[str, Any], step: int, may_overflow: bool) -> None:
-        non_finite = tuple(self._names[index] for index in report["non_finite"])
-        self.last_step = Step(report["grad_norm"], report["clip_factor"], non_finite)
-        if report["health"]:
+    def take_in(
+        self, outcome: Outcome, members: Sequence[Member], step: int, may_overflow: bool
+    ) -> None:
+        non_finite = tuple(members[index].name for index in outcome.non_finite)
+        self.last_step = Step(outcome.grad_norm, outcome.clip_factor, non_finite)
+        if outcome.health:
             self.health = {}
-        for stats in report["health"]:
+        for stats in sorted(outcome.health, key=lambda stats: stats["parameter"]):
             if stats["weight_rms"] > 0:
                 stats["update_ratio"] = stats["update_rms"] / stats["weight_rms"]
-            name = self._names[stats.pop("parameter")]
+            name = members[stats.pop("parameter")].name
             self.health[name] = {"step": step} | {k: v for k, v in stats.items() if v is not None}
-        for name in (self._names[index] for index in report["collapsed"]):
+        for name in (members[index].name for index in outcome.collapsed):
             self.warn_once(f"the gradient of {name} is so small that eps shrinks its update")
+        if outcome.apart is not None:
+            self.warn_once(
+                "the ranks have had different gradients, which it does not add up, so each now "
+                "updates its own weights and orthogonalizes every matrix itself"
+            )
 
         is_fault = bool(non_finite) and not may_overflow
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if is_fault else 0

@@ -93,8 +93,12 @@ def test_the_fine_tuning_page_works_from_top_to_bottom(own_muond):
     assert (own_muond.folder / "best/model.safetensors").exists()
 
 
-def test_the_pytorch_pages_optimizer_explains_itself(capsys):
-    exec(block("docs/pytorch.md", "python", "HybridMuon"), {"model": torch.nn.Linear(4, 4)})
+def test_the_pytorch_pages_optimizer_explains_itself(monkeypatch, tmp_path, capsys):
+    monkeypatch.chdir(tmp_path)
+    scope = {"model": torch.nn.Linear(4, 4), "torch": torch, "rank": 0}
+    for lines in blocks("docs/pytorch.md", "python"):
+        exec(lines, scope)
+    scope["optimizer"].load_state_dict(torch.load("optimizer.pt"))
     routes = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
     assert routes[1:3] == ["weight", "bias"]
 

@@ -1,4 +1,4 @@
-"""The commands of docs/frameworks.md, as they are written, on its example made short."""
+"""The commands of docs/frameworks.md, as they are written."""
 
 import json
 import os
@@ -7,6 +7,7 @@ import shutil
 import subprocess
 from contextlib import closing
 
+import numpy as np
 import pytest
 
 from support.daemon import Daemon, changed
@@ -16,10 +17,15 @@ from support.manual import shell_block
 pytestmark = pytest.mark.deepmd
 
 
-def test_the_example_trains_on_three_back_ends_and_under_the_daemon(installed, tmp_path):
-    example = shutil.copytree(EXAMPLE, tmp_path / "examples/deepmd")
-    (example / "input.json").write_text(json.dumps(changed(INPUT, {"training.numb_steps": 4})))
-    script = "".join(shell_block("docs/frameworks.md", own) for own in ("dp --jax", "dp test"))
+def test_the_example_learns_on_three_back_ends_and_trains_under_the_daemon(installed, tmp_path):
+    shutil.copytree(EXAMPLE, tmp_path / "examples/deepmd")
+    (tmp_path / "short.json").write_text(json.dumps(changed(INPUT, {"training.numb_steps": 4})))
+    alone, under_the_daemon = (
+        shell_block("docs/frameworks.md", w) for w in ("dp --jax", "dp test")
+    )
+    # Each back end writes its curve to the same file.
+    alone = re.sub(r"--(\w+) train input.json", r"\g<0>; mv lcurve.out \1.curve", alone)
+    script = f"{alone}mv short.json input.json\n{under_the_daemon}"
     # The package is installed without a compiler, so muond.torch takes the build's core.
     env = installed | {"MUOND_LIBRARIES": os.environ["MUOND_LIBRARIES"]}
     with closing(Daemon(tmp_path)) as daemon:
@@ -31,3 +37,7 @@ def test_the_example_trains_on_three_back_ends_and_under_the_daemon(installed, t
     assert done.returncode == 0, done.stdout[-6000:]
     assert done.stdout.count("muond's HybridMuon:") == 3
     assert re.search(r"Energy RMSE/Natoms\s*: \d", done.stdout)
+    for backend in ("jax", "tf2", "pt"):
+        curve = np.genfromtxt(tmp_path / f"{backend}.curve", names=True)
+        forces = curve[next(name for name in curve.dtype.names if name.startswith("rmse_f"))]
+        assert forces[-3:].mean() < forces[0] / 3, (backend, forces)

@@ -97,7 +97,7 @@ def test_the_trainer_script_trains_and_saves_the_whole_state(tmp_path):
     first, *_, last = losses(torchrun(2, "trainer.py", tmp_path / "text", tmp_path))
     assert last < 0.8 * first
     state = torch.load(tmp_path / "checkpoint-40/optimizer.pt", weights_only=True)
-    assert "share" not in state and state["state"][0]["momentum"].shape == (64, 64)
+    assert state["state"][0]["momentum"].shape == (64, 64)
 
 
 @pytest.mark.slow

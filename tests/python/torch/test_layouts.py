@@ -16,8 +16,10 @@ from support.layouts import (
     VARIANTS,
     Given,
     assert_same_bits,
+    keywords_for,
     lay_out,
     made_up,
+    orthogonalizations,
     start,
     train,
     weights_of,
@@ -25,10 +27,10 @@ from support.layouts import (
 )
 from support.ranks import on_ranks
 
-ON_ANY_COUNT = ["ddp", "fsdp1", "fsdp2", "rows", "columns"]
+ON_ANY_COUNT = ["ddp", "ddp with shard_state", "fsdp1", "fsdp2", "rows", "columns"]
 ON_FOUR = [
     "fsdp1 hybrid", "fsdp1 unsharded", "fsdp2 hybrid", "replicas of columns", "fsdp2 over rows",
-    "fsdp2 over columns",
+    "fsdp2 over columns", "fsdp2 offloaded",
 ]  # fmt: skip
 
 
@@ -181,31 +183,41 @@ def test_the_reference_vectors_pass_alone_and_sharded():
 def work_and_state():
     weights, steps = made_up({f"w{i}": (16, 16) for i in range(4)}, 1)
     found = {}
-    for layout in ("ddp", "fsdp2"):
+    for layout in ("ddp", "ddp with shard_state", "fsdp2"):
         model = lay_out(layout, Given(weights))
-        optimizer = HybridMuon(model, {"ns_precision": "fp16"}, stats_every=0)
+        optimizer = HybridMuon(model, **keywords_for(layout))
         model(steps[0]).backward()
-        found[layout] = count_matmuls(optimizer), optimizer.state_bytes()
+        found[layout] = orthogonalized_in_a_step(optimizer), optimizer.state_bytes()
+
+    # Trainers give the optimizer the bare model, and may compile it within the wrapper or outside.
+    for layout in ("bare", "compiled", "compiled outside"):
+        model = Given(weights)
+        optimizer = HybridMuon(model.named_parameters() if layout == "bare" else model)
+        assert not model._forward_pre_hooks
+        inner = torch.compile(model, backend="eager", fullgraph=True)
+        wrapped = lay_out("ddp", inner if layout == "compiled" else model)
+        wrapped = torch.compile(wrapped, backend="eager") if "outside" in layout else wrapped
+        wrapped(steps[0]).backward()
+        optimizer.step()
+        wrapped(steps[0]).backward()
+        found[layout] = orthogonalized_in_a_step(optimizer), optimizer.state_bytes()
     return found
 
 
-def count_matmuls(optimizer):
+def orthogonalized_in_a_step(optimizer):
     with torch.profiler.profile() as profile:
         optimizer.step()
-    # An FP16 matmul makes one of these on every processor, whichever kernel then computes it.
-    return sum(event.name == "aten::new_empty" for event in profile.events())
+    return orthogonalizations(profile)
 
 
-def test_ranks_share_the_matmuls_and_the_state():
-    weights, steps = made_up({f"w{i}": (16, 16) for i in range(4)}, 1)
-    model = Given(weights)
-    optimizer = HybridMuon(model, {"ns_precision": "fp16"}, stats_every=0)
-    model(steps[0]).backward()
-    matmuls = count_matmuls(optimizer)
-    # FP32 weights need no masters, so the state is the momentum.
-    assert matmuls > 0 and optimizer.state_bytes() == 4 * 16 * 16 * 4
+def test_ranks_share_the_matrices_and_where_it_is_sharded_the_state():
+    # FP32 weights need no masters, so the state of the four matrices is their momentum.
+    whole, half = 4 * 16 * 16 * 4, 2 * 16 * 16 * 4
     for found in on_ranks(2, work_and_state):
-        assert found == dict.fromkeys(found, (matmuls // 2, optimizer.state_bytes() // 2))
+        for layout, counts in found.items():
+            assert counts == (2, half if layout in ("ddp with shard_state", "fsdp2") else whole), (
+                layout
+            )
 
 
 def refusals():
@@ -245,25 +257,24 @@ def refusals():
     # Accelerate asks for the state while the model is still on the CPU, and the group is NCCL's.
     optimizer = HybridMuon(Given(weights), group=distributed.new_group(backend="cuda:gloo"))
     optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.state_bytes() == 0
 
-    # A first step that overflows puts the check off.
-    model = Given({"w": weights["matrix"]})
-    optimizer = HybridMuon(model)
-    model.w.grad = torch.full_like(model.w, torch.inf)
-    with pytest.warns(RuntimeWarning):
-        optimizer.step()
-    model.w.grad = torch.full_like(model.w, 1 + rank)
-    with pytest.raises(ValueError, match="different gradients"):
-        optimizer.step()
-
-    # Pipeline stages, and ranks that no one has averaged, are refused until they name their group.
-    for name, scale, message in [(f"stage{rank}", 1, "differ in stage0"), ("w", rank, "gradients")]:
+    # Pipeline stages are refused in one group, and so are unreduced gradients with shard_state.
+    for name, scale, keys, message in [
+        (
+            f"stage{rank}",
+            1,
+            {"group": distributed.group.WORLD},
+            "0 and 1 differ in stage0.*`group=`",
+        ),
+        ("w", rank, {"shard_state": True}, "have different gradients"),
+    ]:
         model = Given({name: weights["matrix"]})
         model({name: steps[0]["matrix"] * (1 + scale)}).backward()
-        with pytest.raises(ValueError, match=f"ranks 0 and 1 .*{message}.*`group=`"):
-            HybridMuon(model).step()
+        with pytest.raises(ValueError, match=f"ranks {message}"):
+            HybridMuon(model, **keys).step()
         assert torch.equal(weights_of(model)[name], weights["matrix"])
-        HybridMuon(model, group=own_group).step()
+        HybridMuon(model).step()
         assert not torch.equal(weights_of(model)[name], weights["matrix"])
 
 

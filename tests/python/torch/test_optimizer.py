@@ -7,10 +7,11 @@ import pytest
 import torch
 import transformers
 from torch import distributed, nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.optim import lr_scheduler
 
 from muond.torch import HybridMuon, from_deepmd
-from support import checkpoints, recipes
+from support import checkpoints, recipes, zoo
 from support.layouts import Given, assert_same_bits, lay_out, made_up, train, weights_of
 from support.ranks import on_ranks
 
@@ -234,7 +235,10 @@ def faults_on_two_ranks(layout):
 
     def everything():
         optimizer.consolidate_state_dict(to=None)
-        return {"weights": weights_of(model), "state": optimizer.state_dict()["state"]}
+        return {
+            "weights": weights_of(model),
+            "state": copy.deepcopy(optimizer.state_dict()["state"]),
+        }
 
     before = everything()
     infinite = {"w": D + torch.tensor([[0, 0], [0, math.inf * rank if rank else 0]])}
@@ -361,8 +365,6 @@ def test_other_bad_input_is_refused_and_changes_nothing():
         optimizer.param_groups[1][key] = good
     assert rates_applied(model, optimizer) == pytest.approx((0.02, 3e-4), rel=1e-3)
     assert [entry["step"] for entry in optimizer.state_dict()["state"].values()] == [1, 1]
-    with pytest.raises(ValueError, match="routes its parameters once"):
-        optimizer.add_param_group({"params": [nn.Parameter(D)]})
 
 
 def test_from_deepmd_is_a_job_with_the_same_blocks(daemon, tmp_path):
@@ -374,6 +376,7 @@ def test_from_deepmd_is_a_job_with_the_same_blocks(daemon, tmp_path):
     theirs = checkpoints.state(daemon.train(job)["checkpoints"][-1])
     model = Given(WEIGHTS)
     optimizer = from_deepmd(model, block, lambda step: 0.75 * 0.5**step)
+    get_optimizer_state_dict(model, optimizer)
     assert_same_bits(train(model, optimizer, STEPS), theirs)
 
     assert from_deepmd(Tied(), {"type": "HybridMuon"}, 1).routes["table.weight"].to == "muon"
@@ -422,7 +425,23 @@ def test_layers_give_the_roles_and_the_splits():
     for inner, route in [(lambda layer: layer, "adamw"), (nn.Sequential, "muon")]:
         square = nn.Sequential(nn.Embedding(8, 8), inner(nn.Linear(8, 8, bias=False)))
         assert [*HybridMuon(square).routes.values()][-1].to == route
-    assert HybridMuon(Tied().named_parameters()).routes["table.weight"].to == "muon"
+
+
+def test_names_give_the_roles_where_there_is_no_module():
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=32, hidden_size=16, intermediate_size=24, num_hidden_layers=1, num_experts=3,
+        moe_intermediate_size=6, num_attention_heads=4, num_key_value_heads=2,
+    )  # fmt: skip
+    for model in (
+        transformers.Qwen3MoeForCausalLM(config),
+        zoo.timm_package().create_model("test_vit"),
+    ):
+        by_layers, by_names = (HybridMuon(m).routes for m in (model, model.named_parameters()))
+        assert {k: r.to for k, r in by_names.items()} == {k: r.to for k, r in by_layers.items()}
+    assert (
+        by_names["patch_embed.proj.weight"].matrices
+        == by_layers["patch_embed.proj.weight"].matrices
+    )
 
 
 def test_rates_and_decay_by_route_and_a_momentum_warmup_that_a_load_goes_on_with():

@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 from muond.torch import HybridMuon
+from support.daemon import ROOT
 from support.layouts import (
     ROUTES,
     SHAPES,
@@ -25,6 +26,7 @@ from support.layouts import (
     made_up,
     start,
     train,
+    weights_of,
 )
 from support.ranks import on_ranks
 
@@ -54,13 +56,14 @@ def resumed_in_place(layouts):
             model, optimizer = start(layout, WEIGHTS, variant)
             first_keys = keys_of(optimizer.state_dict())
             weights = train(model, optimizer, BEFORE)
-            # One rank alone may ask for its share.
-            if distributed.get_rank() == 1:
-                assert keys_of(optimizer.state_dict()) == first_keys
-            states = {"share": through_a_file(optimizer.state_dict())}
+            states = {}
+            if layout != "ddp with shard_state":
+                # One rank alone may ask for its own.
+                if distributed.get_rank() == 1:
+                    assert keys_of(optimizer.state_dict()) == first_keys
+                states["own"] = through_a_file(optimizer.state_dict())
             optimizer.consolidate_state_dict()
-            whole = [through_a_file(optimizer.state_dict())]
-            assert ("share" in whole[0]) == (distributed.get_rank() > 0)
+            whole = [through_a_file(optimizer.state_dict()) if not distributed.get_rank() else None]
             distributed.broadcast_object_list(whole)
             for kind, state in (states | {"whole": whole[0]}).items():
                 model, optimizer = start(layout, weights, variant)
@@ -69,10 +72,11 @@ def resumed_in_place(layouts):
     return found, weights, whole[0]
 
 
-def test_a_share_or_the_whole_survives_weights_only():
-    found, weights, whole = on_ranks(3, resumed_in_place, ["ddp", "fsdp1", "fsdp2", "columns"])[2]
+def test_a_ranks_own_state_or_the_whole_survives_weights_only():
+    layouts = ["ddp", "ddp with shard_state", "fsdp1", "fsdp2", "columns"]
+    found, weights, whole = on_ranks(3, resumed_in_place, layouts)[2]
     expected = {variant: unbroken(variant) for variant in VARIANTS}
-    assert len(found) == 16
+    assert len(found) == 18
     for key, own in found.items():
         assert_same_bits(own, expected[key[1]], key)
     model, optimizer = start("alone", weights, "all")
@@ -113,9 +117,6 @@ def save_checkpoints(folder):
             dcp.async_save(state, checkpoint_id=folder / str(index)).result()
         else:
             dcp.save(state, checkpoint_id=folder / str(index))
-    with pytest.raises(dcp.CheckpointException, match="under FSDP1, save the state that"):
-        _, optimizer = start("fsdp1", WEIGHTS, "all")
-        dcp.save({"optimizer": optimizer}, checkpoint_id=folder / "flat")
 
 
 def load_checkpoints(folder, weights):
@@ -165,35 +166,62 @@ def test_both_fsdps_own_gathering_works(variant):
 def bad_states(layout):
     rank = distributed.get_rank()
     model, optimizer = start(layout, WEIGHTS, "all")
+    unbegun = through_a_file(optimizer.state_dict())
     train(model, optimizer, BEFORE[:1])
-    earlier = optimizer.state_dict()
-    train(model, optimizer, BEFORE[1:])
+    earlier = through_a_file(optimizer.state_dict())
+    weights = train(model, optimizer, BEFORE[1:])
+    saved = through_a_file(optimizer.state_dict())
+    other_model, other = start(layout, WEIGHTS, "all")
+    train(other_model, other, BEFORE[::-1])
 
-    first = [through_a_file(optimizer.state_dict()) if rank == 0 else None]
+    for theirs, message in [
+        (unbegun, "ranks 0 and 1 are of different steps, 2 and 0"),
+        (earlier, "ranks 0 and 1 are of different steps, 2 and 1"),
+        (other.state_dict(), "ranks 0 and 1 are of different runs"),
+    ]:
+        optimizer.load_state_dict(theirs if rank else saved)
+        with pytest.raises(ValueError, match=message):
+            train(model, optimizer, AFTER[:1])
+        optimizer.zero_grad()
+        assert_same_bits(weights_of(model), weights)
+
+    optimizer.load_state_dict(saved)
+    first = [saved]
     distributed.broadcast_object_list(first)
-    with pytest.raises(ValueError, match="incomplete: it is the share of rank 0 of 2, and this is"):
-        optimizer.load_state_dict(first[0])
-    if layout == "ddp":
-        del first[0]["share"]
-        with pytest.raises(ValueError, match="the state lacks rows"):
+    if rank and layout == "fsdp2":
+        with pytest.raises(ValueError, match="incomplete: it has another rank's part of the"):
             optimizer.load_state_dict(first[0])
-    with pytest.raises(ValueError, match="not HybridMuon's state"):
-        optimizer.load_state_dict({} if rank else optimizer.state_dict())
-    with pytest.raises(ValueError, match="set by load_state_dict"):
-        optimizer.state = {}
-    with pytest.raises(ValueError, match="shares are of different steps"):
-        optimizer.load_state_dict(earlier if rank == 0 else optimizer.state_dict())
-
-    # Rank 0 has saved its share alone, and all ranks hear of it at the next step.
-    with pytest.warns(RuntimeWarning, match="only 1 of 2 ranks saved their share"):
-        train(model, optimizer, AFTER[:1])
-    return train(model, optimizer, AFTER[1:])
+    return train(model, optimizer, AFTER)
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp2", "fsdp1"])
-def test_an_incomplete_state_is_refused_on_all_ranks_and_changes_nothing(layout):
+def test_the_states_of_different_saves_are_refused_on_all_ranks_and_change_nothing(layout):
     for found in on_ranks(2, bad_states, layout):
         assert_same_bits(found, unbroken("all"))
+
+
+def without_consolidating():
+    model, optimizer = start("ddp with shard_state", WEIGHTS, "all")
+    train(model, optimizer, BEFORE)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"call consolidate_state_dict\(\) on all ranks"):
+            optimizer.state_dict()
+        optimizer.consolidate_state_dict(to=None)
+        optimizer.state_dict()
+        train(model, optimizer, AFTER[:1])
+    with model.no_sync(), pytest.raises(ValueError, match="the ranks have different gradients"):
+        train(model, optimizer, [AFTER[distributed.get_rank()]])
+
+    # Under FSDP, a distributed checkpoint may follow the one file.
+    model, optimizer = start("fsdp2", WEIGHTS, "all")
+    train(model, optimizer, BEFORE)
+    optimizer.consolidate_state_dict(to=None)
+    kinds = [type(optimizer.state_dict()["state"][0]["momentum"]).__name__ for _ in range(2)]
+    assert kinds == ["Tensor", "DTensor"]
+
+
+def test_a_share_under_shard_state_is_never_taken_for_the_whole():
+    on_ranks(2, without_consolidating)
 
 
 def test_momentum_and_masters_stay_fp32():
@@ -232,11 +260,14 @@ def test_state_from_another_routing_or_a_damaged_one_is_refused_naming_the_param
     for state, message in [
         (
             state_under([{"match": "table", "to": "muon"}, *ROUTES[:3], *ROUTES[4:]]),
-            "table takes muon in the saved state, and adamw here",
+            "table was saved with another shape or route; .* takes adamw",
         ),
         (state_under(ROUTES[1:]), "fused was saved with another .* as 2 of 4x4"),
         (state_under(shapes=SHAPES | {"wide": (4, 3)}), "wide was saved with another shape"),
-        (state_under(shapes=SHAPES | {"extra": (2,)}), "extra takes adamw in the saved state"),
+        (
+            state_under(shapes=SHAPES | {"extra": (2,)}),
+            "extra is trained in the saved state, and not",
+        ),
         (state_under(normuon_beta2=0.9), "fused was saved with .* and without NorMuon"),
         (state_under(magma=True), "differ in the magma_scores of fused"),
         (state_under(preset="burn"), "scales its momentum differently"),
@@ -290,6 +321,27 @@ def test_it_goes_on_from_torchs_muon_and_adamw():
     for differences in found:
         # BF16 rounding alone moves PyTorch's update by 1% to 3%, and no momentum moves it by 80%.
         assert differences["matrix"] < 0.05 and differences["vector"] < 1e-4
+
+
+@pytest.mark.parametrize("algorithm", ["muon", "normuon"])
+def test_it_goes_on_from_dions_state(algorithm):
+    """Dion's own optimizer wrote the file: its state after two steps, and its next weights."""
+    saved = torch.load(ROOT / "tests/data/dion-states.pt")[algorithm]
+    model = Given(saved["weights"])
+    theirs = torch.optim.Optimizer([{"params": [tensor]} for tensor in model.parameters()], {})
+    theirs.load_state_dict(saved["optimizer"])
+    muon = {"preset": "dion", "ns_precision": "reference"}
+    if algorithm == "normuon":
+        with pytest.raises(ValueError, match="matrix was trained by NorMuon; give muon a normuon_"):
+            HybridMuon(model, muon).load_torch_state(theirs)
+        muon["normuon_beta2"] = 0.95
+    optimizer = HybridMuon(model, muon)
+    optimizer.load_torch_state(theirs)
+    for name, ours in train(model, optimizer, [saved["gradients"]]).items():
+        step = saved["expected"][name] - saved["weights"][name]
+        assert (ours - saved["expected"][name]).norm() < {"matrix": 0.05, "vector": 1e-4}[
+            name
+        ] * step.norm()
 
 
 def test_a_parameter_that_is_frozen_for_now_needs_no_saved_state():
