@@ -1,6 +1,6 @@
 # Finds LibTorch in a conda environment or inside a PyTorch wheel (give its `torch` folder as
-# LibTorch_ROOT: on CMAKE_PREFIX_PATH, its own protoc would be found). Defines LibTorch::cpu, and
-# LibTorch::cuda and LibTorch::python where present.
+# LibTorch_ROOT: on CMAKE_PREFIX_PATH, its own protoc would be found). Defines LibTorch::cpu and
+# LibTorch::stable, and LibTorch::cuda and LibTorch::python where present.
 #
 # PyTorch's own TorchConfig.cmake is not used: for a CUDA wheel it demands a CUDA toolkit even in a
 # CPU build, and it puts the wheel's private copies of protobuf and fmt ahead of the system's.
@@ -19,6 +19,11 @@ if(LibTorch_FOUND AND NOT TARGET LibTorch::cpu)
     "$<$<COMPILE_LANGUAGE:CXX>:SHELL:-idirafter '${LibTorch_INCLUDE_DIR}'>"
     "$<$<COMPILE_LANGUAGE:CUDA>:SHELL:-isystem '${LibTorch_INCLUDE_DIR}'>")
   target_link_libraries(LibTorch::cpu INTERFACE ${LibTorch_torch_cpu} ${LibTorch_c10})
+
+  # With this definition, the headers refuse all that is not in the stable ABI of PyTorch 2.11.
+  add_library(LibTorch::stable INTERFACE IMPORTED)
+  target_compile_definitions(LibTorch::stable INTERFACE TORCH_TARGET_VERSION=0x020b000000000000)
+  target_link_libraries(LibTorch::stable INTERFACE LibTorch::cpu)
 
   if(LibTorch_torch_cuda)
     add_library(LibTorch::cuda INTERFACE IMPORTED)

@@ -13,23 +13,53 @@ if(EXISTS "${torch_folder}/libgomp.so.1" AND NOT EXISTS "${torch_folder}/libgomp
 endif()
 find_package(OpenMP REQUIRED GLOBAL COMPONENTS CXX)
 
-# The whole core. It is shared, so that other projects need only find LibTorch to link it.
-add_library(muond_optimizer SHARED
-  base/parts.cpp
-  comm/communicator.cpp comm/transfer_groups.cpp comm/watchdog.cpp comm/worlds.cpp
-  kernels/cpu_kernels.cpp kernels/cpu_matmul.cpp
-  kernels/cuda_part.cpp kernels/device_timer.cpp kernels/kernels.cpp
-  kernels/staging.cpp kernels/tiled_matmul.cpp
+set(CUDAToolkit_VERSION_MAJOR 0)
+if(MUOND_CUDA)
+  find_package(CUDAToolkit REQUIRED GLOBAL)
+  find_package(NCCL REQUIRED GLOBAL)
+endif()
+
+# The optimizer's step. muond.torch's library compiles it too, so it uses only the part of ATen that
+# python/native/aten has.
+set(muond_step_sources
+  base/parts.cpp comm/communicator.cpp
+  kernels/cpu_kernels.cpp kernels/cpu_matmul.cpp kernels/cuda_part.cpp kernels/gpu_kernels.cpp
+  kernels/kernels.cpp kernels/tiled_matmul.cpp
   optim/adam_update.cpp optim/checks.cpp optim/gradient_norm.cpp optim/matrices.cpp
   optim/muon_update.cpp optim/newton_schulz.cpp optim/ns_method.cpp optim/optimizer_state.cpp
-  optim/optimizer_step.cpp optim/routing.cpp optim/schedule.cpp optim/settings.cpp
-  optim/singular_range.cpp optim/step_probe.cpp optim/wave_variants.cpp optim/weight_average.cpp
-  sharding/box.cpp sharding/element_order.cpp sharding/gradient_reducer.cpp sharding/lane_tree.cpp
-  sharding/partial_sums.cpp sharding/shard_plan.cpp sharding/trainer_layout.cpp
-  sharding/trainer_rows.cpp sharding/weight_publisher.cpp
-  state/inherited.cpp state/row_index.cpp state/save_and_load.cpp
-  state/tensor_map.cpp
-  optimizer.cpp session.cpp session_plan.cpp trainer_session.cpp $<TARGET_OBJECTS:muond_presets>)
+  optim/optimizer_step.cpp optim/routing.cpp optim/settings.cpp optim/singular_range.cpp
+  optim/step_probe.cpp optim/wave_variants.cpp optim/weight_average.cpp
+  sharding/box.cpp sharding/element_order.cpp sharding/lane_tree.cpp sharding/shard_plan.cpp
+  sharding/trainer_layout.cpp session_plan.cpp
+  CACHE INTERNAL "")
+
+# The triangle matmul must come from the MKL that LibTorch itself uses. The wheel hides its copy.
+find_library(MUOND_MKL_INTERFACE mkl_intel_lp64 PATHS "${torch_folder}" NO_DEFAULT_PATH)
+set(muond_cuda_major ${CUDAToolkit_VERSION_MAJOR} CACHE INTERNAL "")
+
+# Gives a target that holds the step's sources the options on which its bits depend.
+function(muond_compile_step target)
+  # A fused multiply-add in a loop's body but not in its tail would let a shard's edge move bits.
+  target_compile_options(${target} PRIVATE -ffp-contract=off -fno-semantic-interposition)
+  set(kernels "${PROJECT_SOURCE_DIR}/core/kernels")
+  set_source_files_properties("${kernels}/cpu_kernels.cpp" "${kernels}/tiled_matmul.cpp" PROPERTIES
+    COMPILE_OPTIONS "${fast_loops}" SKIP_PRECOMPILE_HEADERS ON)
+  set_source_files_properties("${kernels}/cuda_part.cpp" PROPERTIES
+    COMPILE_DEFINITIONS MUOND_CUDA_MAJOR=${muond_cuda_major})
+  if(MUOND_MKL_INTERFACE)
+    target_compile_definitions(${target} PRIVATE MUOND_HAVE_SGEMMT)
+    target_link_libraries(${target} PRIVATE "${MUOND_MKL_INTERFACE}")
+  endif()
+endfunction()
+
+# The whole core. It is shared, so that other projects need only find LibTorch to link it.
+add_library(muond_optimizer SHARED ${muond_step_sources}
+  comm/transfer_groups.cpp comm/watchdog.cpp comm/worlds.cpp
+  kernels/device_timer.cpp kernels/gpu_survey.cpp kernels/staging.cpp optim/schedule.cpp
+  sharding/gradient_reducer.cpp sharding/partial_sums.cpp sharding/weight_publisher.cpp
+  state/inherited.cpp state/row_index.cpp state/save_and_load.cpp state/tensor_map.cpp
+  optimizer.cpp session.cpp session_costs.cpp $<TARGET_OBJECTS:muond_presets>)
+muond_compile_step(muond_optimizer)
 set_target_properties(muond_optimizer PROPERTIES EXPORT_NAME optimizer SOVERSION 0)
 target_sources(muond_optimizer PUBLIC FILE_SET HEADERS BASE_DIRS include FILES
   include/muond/communicator.h include/muond/mpi.h include/muond/nccl.h include/muond/optimizer.h
@@ -38,18 +68,7 @@ target_compile_features(muond_optimizer PUBLIC cxx_std_20)
 target_link_libraries(muond_optimizer PUBLIC LibTorch::cpu PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 target_link_options(muond_optimizer INTERFACE -Wl,--allow-shlib-undefined)
 target_precompile_headers(muond_optimizer PRIVATE <ATen/core/Tensor.h>)
-# A fused multiply-add in a loop's body but not in its tail would let a shard's edge move bits.
-target_compile_options(muond_optimizer PRIVATE -ffp-contract=off -fno-semantic-interposition)
-set_source_files_properties(kernels/cpu_kernels.cpp kernels/tiled_matmul.cpp PROPERTIES
-  COMPILE_OPTIONS "${fast_loops}" SKIP_PRECOMPILE_HEADERS ON)
 install(TARGETS muond_optimizer EXPORT muond-targets FILE_SET HEADERS)
-
-# The triangle matmul must come from the MKL that LibTorch itself uses. The wheel hides its copy.
-find_library(MUOND_MKL_INTERFACE mkl_intel_lp64 PATHS "${torch_folder}" NO_DEFAULT_PATH)
-if(MUOND_MKL_INTERFACE)
-  target_compile_definitions(muond_optimizer PRIVATE MUOND_HAVE_SGEMMT)
-  target_link_libraries(muond_optimizer PRIVATE "${MUOND_MKL_INTERFACE}")
-endif()
 
 # The libraries below lie beside the core's, which loads them on first use (base/parts.h).
 add_custom_target(muond_parts)
@@ -72,10 +91,7 @@ if(MPI_FOUND)
   target_compile_definitions(muond_mpi PRIVATE OMPI_SKIP_MPICXX)
 endif()
 
-set(CUDAToolkit_VERSION_MAJOR 0)
 if(MUOND_CUDA)
-  find_package(CUDAToolkit REQUIRED GLOBAL)
-  find_package(NCCL REQUIRED GLOBAL)
   if(NOT TARGET LibTorch::cuda)
     message(WARNING "This LibTorch has no CUDA: the CUDA libraries compile, but cannot be loaded.")
     add_library(LibTorch::cuda INTERFACE IMPORTED GLOBAL)
@@ -85,15 +101,13 @@ if(MUOND_CUDA)
     kernels/cuda/cublas_matmul.cpp kernels/cuda/cuda_kernels.cpp kernels/cuda/launch.cu)
   set_target_properties(muond_cuda PROPERTIES CUDA_RUNTIME_LIBRARY None)
   string(REGEX MATCH "[0-9]+" oldest_gpu "${CMAKE_CUDA_ARCHITECTURES};0")
-  target_compile_definitions(muond_cuda PRIVATE MUOND_OLDEST_GPU=${oldest_gpu})
+  target_compile_definitions(muond_cuda PRIVATE USE_CUDA MUOND_OLDEST_GPU=${oldest_gpu})
   target_link_libraries(muond_cuda PRIVATE
-    LibTorch::cpu LibTorch::cuda CUDA::cudart CUDA::cublasLt NCCL::nccl)
+    LibTorch::stable LibTorch::cuda CUDA::cudart CUDA::cublasLt NCCL::nccl)
   install(TARGETS muond_cuda LIBRARY DESTINATION "${CMAKE_INSTALL_LIBDIR}")
   add_dependencies(muond_parts muond_cuda)
   muond_add_world(nccl LibTorch::cuda CUDA::cudart NCCL::nccl)
 endif()
-set_source_files_properties(kernels/cuda_part.cpp PROPERTIES
-  COMPILE_DEFINITIONS MUOND_CUDA_MAJOR=${CUDAToolkit_VERSION_MAJOR})
 
 # The fingerprint needs xxHash, so the installed library does without it.
 if(MUOND_SERVICE)

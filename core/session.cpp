@@ -34,7 +34,9 @@ Session::Session(std::vector<Parameter> parameters, const SessionSettings& setti
                kernels_for(device_),
                state_,
                reducer_,
-               publisher_},
+               publisher_,
+               /*replicas=*/nullptr,
+               [this] { iterations_.mark(); }},
       step_(context_, plan_.step_options()) {
   for (int index = 0; index < std::ssize(plan_.shards.pieces); ++index) {
     const Piece& piece = plan_.shards.pieces[index];
@@ -125,7 +127,10 @@ void Session::hold_weights(std::span<const int> now, std::span<const int> next) 
 
 StepReport Session::step(const Rates& rates, const StepExtras& extras) {
   finish_rounds();
-  return step_.run(rates, extras);
+  iterations_.reset();
+  StepReport report = step_.run(rates, extras);
+  report.newton_schulz_ms = iterations_.milliseconds();
+  return report;
 }
 
 void Session::swap_average() {

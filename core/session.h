@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/kernels/device_timer.h"
 #include "core/session_plan.h"
 #include "core/state/save_and_load.h"
 
@@ -70,6 +71,7 @@ class Session {
   OptimizerState state_;
   GradientReducer reducer_;
   WeightPublisher publisher_;
+  DeviceTimer iterations_{device_, "newton_schulz"};
   StepContext context_;
   OptimizerStep step_;
 };

@@ -43,7 +43,7 @@ v1::HostReport probe() {
   // Without NVIDIA's driver, a build or a PyTorch that lacks CUDA is no problem.
   if (!has_nvidia_driver()) return report;
   try {
-    const GpuSurvey found = cuda_part().survey();
+    const GpuSurvey found = survey_gpus();
     report.set_build(describe_build(/*with_cuda=*/true));
     report.set_gpu_problem(found.problem);
     for (const auto& [name, bytes] : found.gpus) {

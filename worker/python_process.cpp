@@ -30,6 +30,9 @@ void PythonProcess::enter_for(const v1::Job& job) const {
   command.arguments.insert(command.arguments.end(), command_.begin(), command_.end());
   // The order of a set of strings must be the same on every rank, and after every restart.
   command.environment["PYTHONHASHSEED"] = "0";
+  // The wheel's worker has the libraries of the daemon's PyTorch in its path.
+  if (const char* given = std::getenv("MUOND_GIVEN_LIBRARY_PATH"))
+    command.environment["LD_LIBRARY_PATH"] = given;
   remove_openmp_registration();
   // One that has come already is sent again, to wait for the interpreter.
   hold_back_user_signals(true);

@@ -1,15 +1,14 @@
 #pragma once
 
-#include <c10/util/StringUtil.h>
-
 #include "core/base/error.h"
+#include "core/base/join_words.h"
 
 namespace muond {
 
-// Throws kInvalid, with the words joined. It serves the code that must build with LibTorch alone.
+// Throws kInvalid, with the words joined.
 template <typename... Words>
 void require(bool condition, const Words&... words) {
-  if (!condition) throw Error(ErrorKind::kInvalid, c10::str(words...));
+  if (!condition) throw Error(ErrorKind::kInvalid, join_words(words...));
 }
 
 }  // namespace muond

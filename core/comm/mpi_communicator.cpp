@@ -1,4 +1,3 @@
-#include <c10/util/StringUtil.h>
 #include <mpi.h>
 
 #include <algorithm>
@@ -10,6 +9,7 @@
 #include <thread>
 
 #include "core/base/error.h"
+#include "core/base/join_words.h"
 #include "muond/mpi.h"
 
 namespace muond {
@@ -29,7 +29,7 @@ void check(int code) {
   std::array<char, MPI_MAX_ERROR_STRING> text{};
   int length = 0;
   MPI_Error_string(code, text.data(), &length);
-  throw Error(ErrorKind::kTransient, c10::str("MPI failed: ", text.data()));
+  throw Error(ErrorKind::kTransient, join_words("MPI failed: ", text.data()));
 }
 
 template <typename Post>
@@ -212,9 +212,9 @@ class MpiCommunicator final : public Communicator {
     const auto open =
         std::ranges::find_if(pending.open, [](auto r) { return r != MPI_REQUEST_NULL; });
     const int peer = pending.peers[open - pending.open.begin()];
-    return c10::str("waited ", timeout_.count(), " s for ",
-                    peer == kEveryRank ? "the other ranks" : c10::str("rank ", peer),
-                    " (resources.transfer_timeout_seconds)");
+    return join_words("waited ", timeout_.count(), " s for ",
+                      peer == kEveryRank ? "the other ranks" : join_words("rank ", peer),
+                      " (resources.transfer_timeout_seconds)");
   }
 
   std::chrono::duration<double> timeout_;

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "core/base/error.h"
+#include "core/base/join_words.h"
 #include "core/comm/communicator.h"
 #include "core/comm/transfer_groups.h"
 #include "core/comm/watchdog.h"
@@ -144,8 +145,8 @@ class NcclCommunicator final : public Communicator {
 
   void check(ncclResult_t result) const {
     if (result == ncclSuccess || result == ncclInProgress) return;
-    throw Error(ErrorKind::kTransient, c10::str("NCCL failed: ", ncclGetErrorString(result), ": ",
-                                                ncclGetLastError(comm_)));
+    throw Error(ErrorKind::kTransient, join_words("NCCL failed: ", ncclGetErrorString(result), ": ",
+                                                  ncclGetLastError(comm_)));
   }
 
   void abort() {

@@ -1,8 +1,7 @@
 #include "core/comm/watchdog.h"
 
-#include <c10/util/StringUtil.h>
-
 #include "core/base/error.h"
+#include "core/base/join_words.h"
 
 namespace muond {
 
@@ -33,8 +32,8 @@ bool Watchdog::attempt(const std::function<void()>& work) {
       last_idle_ = Clock::now();
     } else if (Clock::now() - last_idle_ > timeout_) {
       throw Error(ErrorKind::kTransient,
-                  c10::str("waited ", timeout_.count(),
-                           " s for the other ranks' GPUs (resources.transfer_timeout_seconds)"));
+                  join_words("waited ", timeout_.count(),
+                             " s for the other ranks' GPUs (resources.transfer_timeout_seconds)"));
     }
     work();
     return true;

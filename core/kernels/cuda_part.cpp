@@ -1,6 +1,6 @@
 #include "core/kernels/cuda_part.h"
 
-#include <ATen/Version.h>
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
 #include "core/base/error.h"
 #include "core/base/parts.h"
@@ -15,10 +15,10 @@ const CudaPart& load() {
                 "build with `./dev build --cuda`");
   }
   const std::string advice =
-      c10::str("install the PyTorch that is built for CUDA ", MUOND_CUDA_MAJOR);
+      "install the PyTorch that is built for CUDA " + std::to_string(MUOND_CUDA_MAJOR);
   // LibTorch's CUDA half loads first, so that the CUDA libraries are its own and no toolkit's.
   if (simulated_gpu_library() == nullptr) {
-    load_library(folder_of_library(reinterpret_cast<const void*>(&at::get_cpu_capability)) +
+    load_library(folder_of_library(reinterpret_cast<const void*>(&aoti_torch_abi_version)) +
                      "libtorch_cuda.so",
                  advice);
   }
@@ -29,6 +29,8 @@ const CudaPart& load() {
 }  // namespace
 
 bool is_built_with_cuda() { return MUOND_CUDA_MAJOR > 0 || simulated_gpu_library() != nullptr; }
+
+int cuda_major_version() { return MUOND_CUDA_MAJOR; }
 
 const CudaPart& cuda_part() {
   static const CudaPart& part = load();

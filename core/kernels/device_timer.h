@@ -25,6 +25,9 @@ class DeviceTimer {
     mark();
   }
 
+  // Begins a stretch, or ends the one that has begun.
+  void mark();
+
   // The stretches so far.
   [[nodiscard]] std::size_t count() const { return marks_ / 2; }
 
@@ -35,8 +38,6 @@ class DeviceTimer {
   void reset() { marks_ = 0; }
 
  private:
-  void mark();
-
   c10::Device device_;
   const char* name_;
   std::size_t marks_ = 0;

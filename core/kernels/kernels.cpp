@@ -4,8 +4,6 @@
 
 #include <algorithm>
 
-#include "core/kernels/cuda_part.h"
-
 namespace muond {
 
 NsHardware detect_hardware(c10::Device device) {
@@ -20,7 +18,7 @@ NsHardware detect_hardware(c10::Device device) {
 }
 
 const Kernels& kernels_for(at::Device device) {
-  return device.is_cuda() ? cuda_part().kernels() : cpu_kernels();
+  return device.is_cuda() ? gpu_kernels() : cpu_kernels();
 }
 
 void Kernels::multiply_by_panels(const Matmul& matmul, int panels) const {

@@ -45,7 +45,8 @@ class Kernels {
 };
 
 [[nodiscard]] const Kernels& cpu_kernels();
-// Throws kRefused for a GPU in a build without CUDA.
+// Both throw kRefused for a GPU in a build without CUDA.
+[[nodiscard]] const Kernels& gpu_kernels();
 [[nodiscard]] const Kernels& kernels_for(at::Device device);
 
 // The tensor must be contiguous.

@@ -1,9 +1,10 @@
 #pragma once
 
-#include <c10/core/CPUAllocator.h>
 #include <immintrin.h>
 
 #include <algorithm>
+#include <memory>
+#include <new>
 
 #include "core/kernels/tiled_matmul.h"
 
@@ -48,6 +49,22 @@ MUOND_AVX512_BF16 inline void transpose(__m512i (&rows)[kLanes]) {
   }
 }
 
+// Words that start on a cache line, and have no values yet.
+class Buffer {
+ public:
+  explicit Buffer(std::int64_t words) : words_(new (kLine) Word[words]) {}
+
+  [[nodiscard]] Word* get() const { return words_.get(); }
+
+ private:
+  static constexpr std::align_val_t kLine{64};
+  struct Free {
+    void operator()(Word* words) const { ::operator delete[](words, kLine); }
+  };
+
+  std::unique_ptr<Word, Free> words_;
+};
+
 // A block of a factor in panels of 16 rows. A panel has one vector for each word along the depth,
 // with a lane for each row. Edges are zero.
 class Panels {
@@ -56,8 +73,7 @@ class Panels {
       // A transposed block is written whole. The spare line spreads the panels over the cache's
       // sets.
       : stride_((blocks_of(most_words, kLanes) * kLanes + 1) * kLanes),
-        memory_(c10::GetCPUAllocator()->allocate(blocks_of(most_rows, kLanes) * stride_ *
-                                                 sizeof(Word))) {}
+        memory_(blocks_of(most_rows, kLanes) * stride_) {}
 
   // `from` is [rows, depth], with a stride of 1 along either.
   MUOND_AVX512_BF16 void fill(const Matrix& from, std::int64_t rows, std::int64_t depth) {
@@ -71,7 +87,7 @@ class Panels {
   // In words, from one panel to the next.
   [[nodiscard]] std::int64_t stride() const { return stride_; }
   [[nodiscard]] Word* at_row(std::int64_t row) const {
-    return static_cast<Word*>(memory_.get()) + row / kLanes * stride_ + row % kLanes;
+    return memory_.get() + row / kLanes * stride_ + row % kLanes;
   }
 
  private:
@@ -124,7 +140,7 @@ class Panels {
   }
 
   std::int64_t stride_;
-  c10::DataPtr memory_;
+  Buffer memory_;
 };
 
 }  // namespace muond::tiled

@@ -38,14 +38,6 @@ class PinnedBlocks {
 
 }  // namespace
 
-at::Tensor send_to(at::Device device, const at::Tensor& values) {
-  return device.is_cpu() ? values : values.pin_memory().to(device, /*non_blocking=*/true);
-}
-
-at::Tensor fetch_later(const at::Tensor& values) {
-  return values.to(at::Device(at::kCPU), /*non_blocking=*/true);
-}
-
 std::vector<at::Tensor> fetch_copies(at::Device device, std::span<const at::Tensor> tensors) {
   std::int64_t elements = 0;
   for (const at::Tensor& tensor : tensors) elements += tensor.is_cpu() ? 0 : tensor.numel();

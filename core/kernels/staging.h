@@ -9,10 +9,14 @@
 // tensor that is already where it is wanted, the first two return that tensor.
 namespace muond {
 
-[[nodiscard]] at::Tensor send_to(at::Device device, const at::Tensor& values);
+[[nodiscard]] inline at::Tensor send_to(at::Device device, const at::Tensor& values) {
+  return device.is_cpu() ? values : values.pin_memory().to(device, /*non_blocking=*/true);
+}
 
 // The host may read the result once it has waited for the current stream.
-[[nodiscard]] at::Tensor fetch_later(const at::Tensor& values);
+[[nodiscard]] inline at::Tensor fetch_later(const at::Tensor& values) {
+  return values.to(at::Device(at::kCPU), /*non_blocking=*/true);
+}
 
 // FP32 copies on the CPU of tensors that are on `device` or on the CPU, after a single wait.
 [[nodiscard]] std::vector<at::Tensor> fetch_copies(at::Device device,

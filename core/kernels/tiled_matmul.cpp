@@ -153,8 +153,7 @@ class Blocks {
         packs_left_(packs_left(matmul)),
         left_(packs_left_ ? rows : 0, depth_ / per_word_),
         right_(cols, depth_ / per_word_),
-        partial_(c10::GetCPUAllocator()->allocate(
-            matmul.out.is_bf16 && depth_ < matmul.depth ? rows * cols * sizeof(float) : 0)) {}
+        partial_(matmul.out.is_bf16 && depth_ < matmul.depth ? rows * cols : 0) {}
 
   // Rows of whole words are read where they lie.
   static bool packs_left(const Matmul& p) {
@@ -212,7 +211,7 @@ class Blocks {
   Panels left_;
   Panels right_;
   // The FP32 sums of a BF16 result, between blocks of the depth.
-  c10::DataPtr partial_;
+  Buffer partial_;
 };
 
 MUOND_AVX512_BF16 void mirror_lower_triangle(const Matrix matrix, std::int64_t side) {

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <c10/core/ScalarType.h>
-#include <c10/util/BFloat16.h>
-#include <c10/util/Half.h>
+#include <torch/headeronly/core/ScalarType.h>
+#include <torch/headeronly/util/BFloat16.h>
+#include <torch/headeronly/util/Half.h>
 
 #include <cmath>
 #include <cstdint>
@@ -19,7 +19,7 @@ namespace muond {
 // An array of FP32, BF16 or FP16.
 struct Elements {
   void* data = nullptr;
-  c10::ScalarType type = c10::kFloat;
+  c10::ScalarType type = c10::ScalarType::Float;
 };
 
 template <typename Use>

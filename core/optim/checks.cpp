@@ -20,6 +20,7 @@ struct Range {
 
 constexpr double kAny = HUGE_VAL;
 constexpr auto kRanges = std::to_array<Range>({
+#include "core/base/join_words.h"
 #include "core/optim/key_ranges.inc"
 });
 
@@ -40,7 +41,7 @@ void check_number(const std::string& name, const Range& range, double value) {
   const bool fits = (range.includes_low ? value >= range.low : value > range.low) &&
                     (range.includes_high ? value <= range.high : value < range.high);
   const std::string most =
-      c10::str(" and ", range.includes_high ? "at most " : "below ", range.high);
+      join_words(" and ", range.includes_high ? "at most " : "below ", range.high);
   require(fits, name, " must be ", range.includes_low ? "at least " : "above ", range.low,
           range.high == kAny ? "" : most, ", not ", value);
 }

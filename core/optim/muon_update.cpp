@@ -2,6 +2,7 @@
 
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
+#include <ATen/record_function.h>
 
 #include <algorithm>
 
@@ -88,8 +89,7 @@ MuonUpdate::MuonUpdate(const StepContext& context, NsHardware hardware, bool ove
       variants_(AllVariants::chosen_by(context.settings.muon)),
       overlaps_(overlaps),
       norms_(at::zeros({std::ssize(context.plan.matrices)},
-                       at::device(context.device).dtype(at::kDouble))),
-      timer_(context.device, "newton_schulz") {
+                       at::device(context.device).dtype(at::kDouble))) {
   const ShardPlan& plan = context.plan;
   const int me = context.comm.rank();
   BufferLayout layout = lay_out_buffer(context, hardware, overlaps);
@@ -179,7 +179,6 @@ std::vector<MuonUpdate::Cost> MuonUpdate::costs(const OptimizerSettings& setting
 at::Tensor MuonUpdate::run(const std::vector<bool>& active, double lr, const GradientScale* scale,
                            StepProbe* probe, const Applied& applied) {
   const ShardPlan& plan = context_.plan;
-  timer_.reset();
   norms_.zero_();
   MatrixState& matrix_state = matrix_state_.emplace(context_);
   std::vector<ActiveWave> active_waves;
@@ -222,10 +221,9 @@ at::Tensor MuonUpdate::run(const std::vector<bool>& active, double lr, const Gra
   return norms.gt(0).logical_and_(norms.lt(context_.settings.muon.eps)).to(at::kLong);
 }
 
-double MuonUpdate::finish() {
+void MuonUpdate::finish() {
   if (matrix_state_) matrix_state_->store();
   matrix_state_.reset();
-  return timer_.milliseconds();
 }
 
 void MuonUpdate::send_rows(ActiveWave& current, const std::vector<bool>& active,
@@ -268,7 +266,8 @@ void MuonUpdate::update_momentum(std::span<const MuonPiece> pieces,
 void MuonUpdate::orthogonalize_wave(const Wave& wave, const std::vector<bool>& active,
                                     StepProbe* probe) {
   Communicator* const replicas = context_.replicas;
-  Exchange results;
+  std::vector<Transfer> sends;
+  std::vector<Transfer> receives;
   for (const OwnBatch& batch : wave.batches) {
     const std::vector<int>& matrices = context_.plan.batches[batch.index].matrices;
     const auto is_active = [&](int matrix) {
@@ -277,21 +276,26 @@ void MuonUpdate::orthogonalize_wave(const Wave& wave, const std::vector<bool>& a
     if (std::ranges::none_of(matrices, is_active)) continue;
     const int replica = context_.plan.batches[batch.index].replica;
     if (replicas != nullptr && replica != replicas->rank()) {
-      results.receive(replica, batch.matrices);
+      receives.push_back({replica, batch.matrices});
       continue;
     }
     // A matrix without a gradient keeps its place, as zeros, so that the batch keeps its size.
     for (std::int64_t slot = 0; slot < std::ssize(matrices); ++slot) {
       if (!is_active(matrices[slot])) batch.matrices[slot].zero_();
     }
-    timer_.time([&] { batch.norms.copy_(orthogonalize(batch.method, batch.matrices)); });
+    orthogonalize_batch(batch);
     if (probe != nullptr) probe->see_update(matrices, batch.matrices.view(batch.method.output()));
     for (int hop = 1; replicas != nullptr && hop < replicas->world_size(); ++hop)
-      results.send((replica + hop) % replicas->world_size(), batch.matrices);
+      sends.push_back({(replica + hop) % replicas->world_size(), batch.matrices});
   }
-  if (replicas == nullptr) return;
-  results.begin(*replicas);
-  results.finish(*replicas);
+  if (replicas != nullptr) replicas->exchange(sends, receives);
+}
+
+void MuonUpdate::orthogonalize_batch(const OwnBatch& batch) const {
+  RECORD_USER_SCOPE("newton_schulz");
+  context_.mark_iterations();
+  batch.norms.copy_(orthogonalize(batch.method, batch.matrices));
+  context_.mark_iterations();
 }
 
 void MuonUpdate::apply(const ActiveWave& current, double group_lr,

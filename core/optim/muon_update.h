@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "core/comm/exchange.h"
-#include "core/kernels/device_timer.h"
 #include "core/optim/ns_method.h"
 #include "core/optim/step_probe.h"
 #include "core/optim/wave_variants.h"
@@ -44,8 +43,8 @@ class MuonUpdate {
                                const GradientScale* scale, StepProbe* probe,
                                const Applied& applied);
 
-  // Ends a run, once the host has waited for the device. Returns the time in its iterations, in ms.
-  double finish();
+  // Ends a run, once the host has waited for the device.
+  void finish();
 
  private:
   struct OwnBatch {
@@ -82,6 +81,7 @@ class MuonUpdate {
   void update_momentum(std::span<const MuonPiece> pieces, const GradientScale* scale) const;
   void send_rows(ActiveWave& current, const std::vector<bool>& active, bool returns) const;
   void orthogonalize_wave(const Wave& wave, const std::vector<bool>& active, StepProbe* probe);
+  void orthogonalize_batch(const OwnBatch& batch) const;
   void apply(const ActiveWave& current, double group_lr, const GradientScale* scale) const;
 
   const StepContext& context_;
@@ -93,7 +93,6 @@ class MuonUpdate {
   at::Tensor place_in_norms_;
   // Between `run` and `finish`.
   std::optional<MatrixState> matrix_state_;
-  DeviceTimer timer_;
 };
 
 }  // namespace muond

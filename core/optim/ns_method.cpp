@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/base/join_words.h"
 #include "core/optim/conventions.h"
 
 namespace muond {
@@ -146,9 +147,9 @@ double NsMethod::flops(std::int64_t rows, std::int64_t cols) const {
 
 std::string NsMethod::describe() const {
   const char* half = work == c10::kHalf ? "fp16" : "bf16";
-  return c10::str(work == c10::kFloat ? "fp32" : half,
-                  segments.empty() ? c10::str(" standard ", steps.size())
-                                   : c10::str(" gram ", c10::Join("+", segments)));
+  return join_words(work == c10::kFloat ? "fp32" : half,
+                    segments.empty() ? join_words(" standard ", steps.size())
+                                     : join_words(" gram ", c10::Join("+", segments)));
 }
 
 NsMethod choose_ns_method(const OptimizerSettings& settings, NsHardware hardware, std::int64_t rows,

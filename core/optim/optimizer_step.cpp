@@ -42,9 +42,8 @@ StepReport OptimizerStep::run(const Rates& rates, const StepExtras& extras) {
   if (extras.while_device_works) extras.while_device_works();
 
   std::vector<int> collapsed = wait_for_collapsed(flags);
-  StepReport report{.grad_norm = norm.scale().norm,
-                    .clip_factor = norm.scale().clip_factor,
-                    .newton_schulz_ms = muon_.finish()};
+  muon_.finish();
+  StepReport report{.grad_norm = norm.scale().norm, .clip_factor = norm.scale().clip_factor};
   if (!norm.scale().is_finite) {
     count_updates(active, -1);
     for (int index = 0; index < std::ssize(active); ++index) {

@@ -38,6 +38,7 @@ struct StepReport {
   std::vector<int> collapsed;
   // If the step was measured.
   std::vector<ParameterHealth> health;
+  // Only a Session measures this.
   double newton_schulz_ms = 0;
 };
 

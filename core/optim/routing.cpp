@@ -8,6 +8,7 @@
 #include <cctype>
 #include <set>
 
+#include "core/base/join_words.h"
 #include "core/base/require.h"
 #include "core/optim/conventions.h"
 #include "core/optim/matrices.h"
@@ -27,7 +28,7 @@ struct Choice {
 
 template <typename... Parts>
 [[noreturn]] void refuse(const Choice& choice, const Parts&... parts) {
-  throw Error(ErrorKind::kInvalid, c10::str(choice.reason, parts...), choice.key);
+  throw Error(ErrorKind::kInvalid, join_words(choice.reason, parts...), choice.key);
 }
 
 Choice choose(Route route, std::string reason) {
@@ -60,7 +61,7 @@ Choice by_name(const std::string& name, const ParameterSpec& spec) {
   if (leaf.starts_with("adam_")) return choose(Route::kAdam, "name starts with adam_");
   if (leaf.starts_with("adamw_")) return choose(Route::kAdamw, "name starts with adamw_");
   const std::size_t rank = without_ones(spec.shape).size();
-  return choose(rank < 2 ? Route::kAdam : Route::kMuon, c10::str("effective rank ", rank));
+  return choose(rank < 2 ? Route::kAdam : Route::kMuon, join_words("effective rank ", rank));
 }
 
 Choice by_role(const ParameterSpec& spec) {
@@ -107,8 +108,8 @@ bool matches(const RouteRule& rule, const std::string& name) {
 }
 
 Choice by_rule(const RoutingSettings& settings, const RouteRule& rule) {
-  const std::string key = c10::str("training.routes[", &rule - settings.rules.data(), "]");
-  return {rule, c10::str(key, " (\"", rule.match, "\")"), key};
+  const std::string key = join_words("training.routes[", &rule - settings.rules.data(), "]");
+  return {rule, join_words(key, " (\"", rule.match, "\")"), key};
 }
 
 // Null if no rule matches.
@@ -181,7 +182,7 @@ void check_rule_matches(const RouteRule& rule, const std::vector<ParameterSpec>&
 }  // namespace
 
 std::string shape_text(const std::vector<std::int64_t>& shape) {
-  return c10::str("[", c10::Join(", ", shape), "]");
+  return join_words("[", c10::Join(", ", shape), "]");
 }
 
 std::vector<Parameter> route_parameters(const std::vector<ParameterSpec>& specs,
@@ -262,13 +263,13 @@ std::string route_text(const FullRoute& route) {
   for (auto first = route.matrix_rows.begin(); first != route.matrix_rows.end();) {
     const auto end = std::find_if(first, route.matrix_rows.end(),
                                   [&](std::int64_t rows) { return rows != *first; });
-    runs.push_back(
-        c10::str(end - first > 1 ? c10::str(end - first, " of ") : "", *first, "x", route.cols));
+    runs.push_back(join_words(end - first > 1 ? join_words(end - first, " of ") : "", *first, "x",
+                              route.cols));
     first = end;
   }
-  return c10::str(word_of(route.route), runs.empty() ? "" : " as ", c10::Join(", ", runs),
-                  route.order.moves_elements() && !runs.empty() ? " in another order" : "",
-                  route.scales_as_transposed ? " with its transpose's scale" : "");
+  return join_words(word_of(route.route), runs.empty() ? "" : " as ", c10::Join(", ", runs),
+                    route.order.moves_elements() && !runs.empty() ? " in another order" : "",
+                    route.scales_as_transposed ? " with its transpose's scale" : "");
 }
 
 }  // namespace muond

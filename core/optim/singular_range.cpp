@@ -1,14 +1,12 @@
 #include "core/optim/singular_range.h"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/linalg_eigvalsh.h>
-#include <ATen/ops/linalg_vector_norm.h>
-#include <ATen/ops/randn.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
 
 #include <algorithm>
+#include <random>
 #include <span>
 
 #include "core/kernels/staging.h"
@@ -20,13 +18,22 @@ constexpr std::int64_t kMostLanczosSteps = 128;
 // A residual this short is zero: the steps so far have found all that the start vector reaches.
 constexpr double kBreakdown = 1e-15;
 
+at::Tensor lengths_of(const at::Tensor& vectors) { return vectors.bmm(vectors.mT()).sqrt_(); }
+
+// A unit vector of random signs and sizes, the same each time.
+at::Tensor start_vector(std::int64_t side) {
+  std::minstd_rand draw;  // NOLINT(bugprone-random-generator-seed)
+  std::vector<float> values(side);
+  std::ranges::generate(values, [&] { return std::normal_distribution<float>()(draw); });
+  const at::Tensor start = at::tensor(values).view({1, 1, side});
+  return start.div(lengths_of(start));
+}
+
 // Lanczos without reorthogonalization repeats eigenvalues that it has found, which leaves the
 // extreme ones as they are. For that, a small matrix takes more steps than it has rows.
 at::Tensor lanczos(const at::Tensor& grams) {
   const std::int64_t side = grams.size(1);
-  const at::Tensor start = at::randn({1, 1, side}, at::detail::createCPUGenerator(0), at::kFloat);
-  at::Tensor vector =
-      send_to(grams.device(), start.div(start.norm())).repeat({grams.size(0), 1, 1});
+  at::Tensor vector = send_to(grams.device(), start_vector(side)).repeat({grams.size(0), 1, 1});
   at::Tensor before;
   std::vector<at::Tensor> diagonal;
   std::vector<at::Tensor> below;
@@ -34,7 +41,7 @@ at::Tensor lanczos(const at::Tensor& grams) {
     const at::Tensor residual = vector.bmm(grams);
     if (before.defined()) residual.addcmul_(before, below.back(), -1);
     residual.addcmul_(vector, diagonal.emplace_back(residual.bmm(vector.mT())), -1);
-    below.push_back(at::linalg_vector_norm(residual, 2, 2, /*keepdim=*/true));
+    below.push_back(lengths_of(residual));
     before = std::exchange(vector, residual.div_(below.back().clamp_min(kBreakdown)));
   }
   return at::cat({at::cat(diagonal, 2), at::cat(below, 2)}, 1);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "core/comm/communicator.h"
@@ -25,6 +26,8 @@ struct StepContext {
   // This rank and its counterparts in the plan's other replicas, which have the same gradients and
   // state. Without them, this rank orthogonalizes their batches too.
   Communicator* replicas = nullptr;
+  // Called before and after each batch's Newton-Schulz iterations.
+  std::function<void()> mark_iterations = [] {};
 };
 
 // One of this rank's pieces of a Muon matrix, and the flat buffer in which its direction leaves and

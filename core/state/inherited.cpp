@@ -3,6 +3,7 @@
 #include <map>
 
 #include "core/base/error.h"
+#include "core/base/join_words.h"
 #include "core/base/wording.h"
 #include "core/optim/conventions.h"
 
@@ -36,11 +37,11 @@ std::vector<Inherited> match(const std::vector<SavedParameter>& all_saved,
     }
     const SavedParameter& saved = *node.mapped();
     if (saved.shape != parameter.spec.shape) {
-      differences.push_back(c10::str(name, " has shape ", shape_text(saved.shape), " there and ",
-                                     shape_text(parameter.spec.shape), " here"));
+      differences.push_back(join_words(name, " has shape ", shape_text(saved.shape), " there and ",
+                                       shape_text(parameter.spec.shape), " here"));
     } else if (routes_too && saved.route != parameter.route) {
-      differences.push_back(c10::str(name, " has route ", word_of(saved.route), " there and ",
-                                     word_of(parameter.route), " here"));
+      differences.push_back(join_words(name, " has route ", word_of(saved.route), " there and ",
+                                       word_of(parameter.route), " here"));
     } else if (routes_too && !same_matrices(saved, parameter)) {
       differences.push_back(name + " is cut into other matrices there");
     }
@@ -104,7 +105,8 @@ std::vector<std::string> describe_inherited(const std::vector<Inherited>& inheri
       "kept all weights, and the step, from which the schedules and the data go on"};
   for (const auto& [what, list] : names) {
     const auto& [reset, state] = what;
-    lines.push_back(c10::str(reset ? "reset" : "kept", " the ", state, " of ", first_few(list, 2)));
+    lines.push_back(
+        join_words(reset ? "reset" : "kept", " the ", state, " of ", first_few(list, 2)));
   }
   return lines;
 }

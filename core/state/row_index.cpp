@@ -5,6 +5,7 @@
 
 #include <charconv>
 
+#include "core/base/join_words.h"
 #include "core/base/require.h"
 
 namespace muond {
@@ -20,10 +21,10 @@ void RowIndex::add(const std::string& key, at::IntArrayRef shape, Read read) {
 }
 
 void RowIndex::rename(std::string_view from, std::string_view to) {
-  const std::string start = c10::str(from, "/");
+  const std::string start = join_words(from, "/");
   for (auto entry = parts_.lower_bound(start);
        entry != parts_.end() && entry->first.starts_with(start); entry = parts_.erase(entry)) {
-    parts_[c10::str(to, entry->first.substr(from.size()))] = std::move(entry->second);
+    parts_[join_words(to, entry->first.substr(from.size()))] = std::move(entry->second);
   }
 }
 
@@ -35,7 +36,7 @@ std::vector<std::string> RowIndex::kinds_of(const std::string& parameter) const 
 
 std::pair<std::int64_t, std::int64_t> RowIndex::extent(std::string_view kind,
                                                        const std::string& parameter) const {
-  const auto stored = parts_.find(c10::str(kind, "/", parameter));
+  const auto stored = parts_.find(join_words(kind, "/", parameter));
   if (stored == parts_.end()) return {};
   const auto& [start, last] = *stored->second.rbegin();
   return {start / std::max<std::int64_t>(1, last.cols) + last.rows, last.cols};
@@ -43,7 +44,7 @@ std::pair<std::int64_t, std::int64_t> RowIndex::extent(std::string_view kind,
 
 bool RowIndex::walk(std::string_view kind, const std::string& parameter, std::int64_t first,
                     std::int64_t count, const Visit& visit) const {
-  const auto stored = parts_.find(c10::str(kind, "/", parameter));
+  const auto stored = parts_.find(join_words(kind, "/", parameter));
   for (const std::int64_t end = first + count; first < end;) {
     if (stored == parts_.end() || stored->second.begin()->first > first) return false;
     const auto& [start, part] = *std::prev(stored->second.upper_bound(first));
@@ -90,7 +91,7 @@ at::Tensor RowIndex::read_as_stored(std::string_view kind, const std::string& pa
   };
   if (!walk(kind, parameter, first, count, copy))
     throw Error(ErrorKind::kDamaged,
-                c10::str("the state lacks part of the ", kind, " of ", parameter));
+                join_words("the state lacks part of the ", kind, " of ", parameter));
   return values;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/base/join_words.h"
 #include "core/optim/optimizer_state.h"
 
 namespace muond {
@@ -22,7 +23,7 @@ struct SavedState {
 
   // "KIND/PARAMETER/FIRST".
   [[nodiscard]] std::string key_of(const StateRows& part) const {
-    return c10::str(part.kind, "/", parameters[part.parameter].name, "/", part.first_row);
+    return join_words(part.kind, "/", parameters[part.parameter].name, "/", part.first_row);
   }
 };
 

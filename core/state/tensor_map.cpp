@@ -2,6 +2,7 @@
 
 #include <ATen/ops/tensor.h>
 
+#include "core/base/join_words.h"
 #include "core/base/require.h"
 #include "core/optim/conventions.h"
 
@@ -70,7 +71,7 @@ std::int64_t total_updates(const std::vector<SavedParameter>& parameters) {
 
 TensorMap to_tensor_map(const SavedState& state, int rank, Dialect dialect) {
   TensorMap tensors;
-  tensors[c10::str("share/", rank)] = at::tensor(
+  tensors[join_words("share/", rank)] = at::tensor(
       Numbers{total_updates(state.parameters), conventions_of(dialect).averages_momentum ? 1 : 0});
   for (const StateRows& rows : state.rows) tensors[state.key_of(rows)] = rows.values;
   for (const SavedParameter& p : state.parameters) {

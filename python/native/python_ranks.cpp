@@ -1,14 +1,23 @@
 #include "python/native/python_ranks.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
-
 #include "core/comm/single_rank.h"
+#include "python/native/aten/dispatch.h"
 
 namespace muond {
 namespace {
 
-void call(const char* name, torch::jit::Stack arguments) {
-  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(arguments);
+// Python keeps the exception of a transfer that failed, and raises it once the step has unwound.
+template <typename... Arguments>
+void call(const char* name, const Arguments&... arguments) {
+  if (!dispatch<bool>(name, "", arguments...)) throw std::runtime_error("a transfer failed");
+}
+
+template <typename Field>
+std::vector<Field> column(std::span<const Transfer> transfers, auto field) {
+  std::vector<Field> all;
+  all.reserve(transfers.size());
+  for (const Transfer& transfer : transfers) all.push_back(transfer.*field);
+  return all;
 }
 
 class PythonRanks final : public Communicator {
@@ -23,18 +32,10 @@ class PythonRanks final : public Communicator {
   std::int64_t begin_exchange(std::span<const Transfer> sends,
                               std::span<const Transfer> receives) override {
     if (sends.empty() && receives.empty()) return 0;
-    torch::jit::Stack arguments{number_};
-    for (const std::span<const Transfer> transfers : {sends, receives}) {
-      std::vector<std::int64_t> peers;
-      std::vector<at::Tensor> tensors;
-      for (const auto& [peer, data] : transfers) {
-        peers.push_back(peer);
-        tensors.push_back(data);
-      }
-      arguments.emplace_back(std::move(peers));
-      arguments.emplace_back(std::move(tensors));
-    }
-    call("muond_ranks::exchange", std::move(arguments));
+    call("muond_python::exchange", number_, column<std::int64_t>(sends, &Transfer::peer),
+         column<at::Tensor>(sends, &Transfer::data),
+         column<std::int64_t>(receives, &Transfer::peer),
+         column<at::Tensor>(receives, &Transfer::data));
     return 0;
   }
   void finish_exchange(std::int64_t /*number*/) override {}
@@ -42,10 +43,10 @@ class PythonRanks final : public Communicator {
   [[nodiscard]] at::Tensor sum(const at::Tensor& values) override {
     const at::Tensor total = values.clone(at::MemoryFormat::Contiguous);
     sum_in_place(total);
-    return total.cpu();
+    return total.to(at::Device(at::kCPU));
   }
   void sum_in_place(const at::Tensor& values) override {
-    call("muond_ranks::sum", {number_, values});
+    call("muond_python::sum", number_, values);
   }
 
  private:

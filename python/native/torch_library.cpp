@@ -1,141 +1,91 @@
-// What muond.torch calls, as torch.ops.muond and torch.classes.muond. It links no Python, so one
-// build serves every version. Settings and routes arrive finished and checked, from muond.optim.
-// Structures arrive as tuples, in the order of their fields, and leave as dictionaries.
-#include <ATen/ops/bmm.h>
-#include <ATen/ops/linspace.h>
-#include <c10/core/DeviceGuard.h>
-#include <torch/custom_class.h>
-#include <torch/library.h>
+// What muond/torch/_native.py calls, as torch.ops.muond. It links no Python, and of PyTorch only
+// the stable ABI. Settings and routes arrive finished and checked, from muond.optim. That ABI has
+// no classes, so Python knows a session by its number.
+#include <torch/csrc/stable/library.h>
+
+#include <mutex>
 
 #include "core/base/require.h"
 #include "core/kernels/cuda_part.h"
 #include "core/optim/record.h"
 #include "core/trainer_session.h"
+#include "python/native/aten/dispatch.h"
 #include "python/native/python_ranks.h"
 
 namespace muond {
 namespace {
 
-using c10::IValue;
 using Numbers = std::vector<std::int64_t>;
-using Tensors = c10::List<std::optional<at::Tensor>>;
+using Tensor = torch::stable::Tensor;
+using Tensors = std::vector<std::optional<Tensor>>;
 
-// Python sees a refusal as a ValueError.
-template <typename Work>
-auto refusing(Work work) {
-  try {
-    return work();
-  } catch (const Error& error) {
-    C10_THROW_ERROR(ValueError, error.what());
-  }
-}
-
-template <typename Read>
-auto each(const IValue& tuple, Read read) {
-  std::vector<std::decay_t<decltype(read(tuple))>> all;
-  for (const IValue& item : tuple.toTupleRef().elements()) all.push_back(read(item));
-  return all;
-}
-
-Numbers numbers_of(const IValue& tuple) {
-  return each(tuple, [](const IValue& item) { return item.toInt(); });
-}
-
-// From (key, value) pairs.
-OptimizerSettings settings_of(const IValue& pairs) {
+// Python fills in the keys and the parameters, and `start` makes the rest.
+struct TorchSession {
   Record keys;
-  for (const IValue& pair : pairs.toTupleRef().elements()) {
-    const IValue& value = pair.toTupleRef().elements()[1];
-    Setting& setting = keys[pair.toTupleRef().elements()[0].toStringRef()];
-    if (value.isBool()) {
-      setting = value.toBool();
-    } else if (value.isString()) {
-      setting = value.toStringRef();
-    } else if (value.isTuple()) {
-      setting = each(value, [](const IValue& item) { return item.toDouble(); });
-    } else {
-      setting = value.toDouble();
-    }
-  }
-  return optimizer_settings(keys);
+  std::vector<Parameter> parameters;
+  std::vector<TrainerLayout> layouts;
+  // The names of the kinds of state, in the order in which a step gets them. PyTorch 2.11 leaks
+  // each text that it passes, so a step passes none.
+  std::vector<std::string> kinds;
+  std::unique_ptr<Communicator> shards;
+  std::unique_ptr<Communicator> replicas;
+  std::unique_ptr<TrainerSession> core;
+};
+
+std::mutex sessions_mutex;
+std::map<std::int64_t, TorchSession> sessions;
+
+TorchSession& session_of(std::int64_t number) {
+  const std::scoped_lock lock(sessions_mutex);
+  return sessions.at(number);
 }
 
-// See `_described` in muond/torch/_session.py.
-Parameter parameter_of(const IValue& tuple) {
-  const IValue* field = tuple.toTupleRef().elements().begin();
-  const auto next = [&]() -> const IValue& { return *field++; };
-  Parameter parameter;
-  parameter.spec = {next().toStringRef(), numbers_of(next())};
-  parameter.route = parse_word<Route>(next().toStringRef());
-  parameter.rows = next().toInt();
-  parameter.cols = next().toInt();
-  parameter.order = {parameter.spec.shape, numbers_of(next()), next().toInt(), numbers_of(next())};
-  if (!parameter.order.moves_elements()) parameter.order = {};
-  parameter.matrix_rows = numbers_of(next());
-  parameter.neuron_size = next().toInt();
-  parameter.neuron_group = next().toInt();
-  parameter.scales_as_transposed = next().toBool();
-  return parameter;
+std::int64_t open() {
+  static std::int64_t opened = 0;
+  const std::scoped_lock lock(sessions_mutex);
+  return sessions.try_emplace(++opened).first->first;
 }
 
-TrainerLayout layout_of(const IValue& tuple) {
-  const auto& fields = tuple.toTupleRef().elements();
-  return {fields[0].toScalarType(), numbers_of(fields[1]), each(fields[2], [](const IValue& box) {
-            const auto& sides = box.toTupleRef().elements();
-            return Box{numbers_of(sides[0]), numbers_of(sides[1])};
-          })};
+void close(std::int64_t number) {
+  // Freeing a tensor may need the GIL, so the session ends only once the lock is given back.
+  const auto closed = [=] {
+    const std::scoped_lock lock(sessions_mutex);
+    return sessions.extract(number);
+  }();
 }
 
-IValue record(std::initializer_list<std::pair<const char*, IValue>> fields) {
-  c10::impl::GenericDict all(c10::StringType::get(), c10::AnyType::get());
-  for (const auto& [name, value] : fields) all.insert(name, value);
-  return all;
+template <typename Value>
+void set(std::int64_t number, const std::string& key, const Value& value) {
+  session_of(number).keys[key] = value;
 }
 
-template <typename Items, typename Write>
-IValue list_of(const Items& items, Write write) {
-  c10::impl::GenericList all(c10::AnyType::get());
-  for (const auto& item : items) all.push_back(write(item));
-  return all;
+std::string method(std::int64_t number, at::Device device, std::int64_t rows, std::int64_t cols) {
+  const OptimizerSettings settings = optimizer_settings(session_of(number).keys);
+  return choose_ns_method(settings, detect_hardware(device), rows, cols).describe();
 }
 
-std::string method(const IValue& settings, at::Device device, std::int64_t rows,
-                   std::int64_t cols) {
-  return choose_ns_method(settings_of(settings), detect_hardware(device), rows, cols).describe();
+void add_route(std::int64_t number, const std::string& name, const Numbers& shape,
+               const std::string& route, std::int64_t rows, std::int64_t cols, const Numbers& axes,
+               std::int64_t interleaved_axis, const Numbers& interleaved,
+               const Numbers& matrix_rows, std::int64_t neuron_size, std::int64_t neuron_group,
+               bool scales_as_transposed) {
+  Parameter& parameter = session_of(number).parameters.emplace_back();
+  parameter.spec = {name, shape};
+  parameter.route = parse_word<Route>(route);
+  parameter.rows = rows;
+  parameter.cols = cols;
+  if (!axes.empty()) parameter.order = {shape, axes, interleaved_axis, interleaved};
+  parameter.matrix_rows = matrix_rows;
+  parameter.neuron_size = neuron_size;
+  parameter.neuron_group = neuron_group;
+  parameter.scales_as_transposed = scales_as_transposed;
 }
 
-// A GPU forms a large symmetric matmul from strips of one triangle. This holds that against
-// PyTorch's matmul, as a job does before its first step.
-bool has_sound_symmetric_matmul(at::Device device) {
-  constexpr std::int64_t kSide = 1030;
-  const c10::DeviceGuard on_device(device);
-  const at::Tensor values = at::linspace(0, 1e4, 2 * kSide * 8, at::device(device)).sin();
-  return std::ranges::all_of(std::array{at::kFloat, at::kHalf, at::kBFloat16}, [&](auto type) {
-    const at::Tensor x = values.view({2, kSide, 8}).to(type);
-    const at::Tensor out = x.new_empty({2, kSide, kSide});
-    kernels_for(device).multiply({out, x, x.mT(), 1, {}, 0, /*symmetric=*/true});
-    const at::Tensor wide = x.to(at::kDouble);
-    return out.to(at::kDouble).allclose(at::bmm(wide, wide.mT()), 0.01, 0.01);
-  });
-}
-
-IValue health_record(const ParameterHealth& health) {
-  const auto& singular = health.singular_values;
-  return record({{"parameter", health.parameter},
-                 {"gradient_rms", health.gradient_rms},
-                 {"update_rms", health.update_rms},
-                 {"weight_rms", health.weight_rms},
-                 {"effective_lr", health.effective_lr},
-                 {"magma_damping", health.damping},
-                 {"min_singular_value", singular ? IValue(singular->first) : IValue()},
-                 {"max_singular_value", singular ? IValue(singular->second) : IValue()}});
-}
-
-std::vector<at::Tensor> tensors_of(const Tensors& given) {
-  std::vector<at::Tensor> all;
-  all.reserve(given.size());
-  for (std::size_t i = 0; i < given.size(); ++i) all.push_back(given.get(i).value_or(at::Tensor()));
-  return all;
+// A box is its offsets and its sizes.
+void add_layout(std::int64_t number, at::ScalarType type, const Numbers& shape,
+                const std::vector<std::vector<Numbers>>& boxes) {
+  TrainerLayout& layout = session_of(number).layouts.emplace_back(type, shape);
+  for (const std::vector<Numbers>& box : boxes) layout.boxes.push_back({box.at(0), box.at(1)});
 }
 
 // From the number, the rank and the size.
@@ -143,71 +93,139 @@ std::unique_ptr<Communicator> ranks_of(const Numbers& ranks) {
   return python_ranks(ranks.at(0), static_cast<int>(ranks.at(1)), static_cast<int>(ranks.at(2)));
 }
 
-// Its calls are the TrainerSession's.
-class TorchSession : public torch::CustomClassHolder {
- public:
-  TorchSession(const IValue& keys, const IValue& parameters, const IValue& layouts,
-               at::Device device, const Numbers& shards, const Numbers& replicas, bool mirrors)
-      : shards_(ranks_of(shards)), replicas_(ranks_of(replicas)) {
-    refusing([&] {
-      const SessionSettings settings{.optimizer = settings_of(keys),
-                                     .hardware = detect_hardware(device),
-                                     .mirrors_symmetric_results = mirrors,
-                                     .trainer_layouts = each(layouts, layout_of),
-                                     .replicas = replicas_->world_size()};
-      session_ = std::make_unique<TrainerSession>(each(parameters, parameter_of), settings,
-                                                  *shards_, device);
-    });
+void start(std::int64_t number, const std::vector<std::string>& kinds, at::Device device,
+           const Numbers& shards, const Numbers& replicas, bool mirrors) {
+  TorchSession& session = session_of(number);
+  session.kinds = kinds;
+  session.shards = ranks_of(shards);
+  session.replicas = ranks_of(replicas);
+  const SessionSettings settings{.optimizer = optimizer_settings(session.keys),
+                                 .hardware = detect_hardware(device),
+                                 .mirrors_symmetric_results = mirrors,
+                                 .trainer_layouts = std::move(session.layouts),
+                                 .replicas = session.replicas->world_size()};
+  session.core = std::make_unique<TrainerSession>(std::move(session.parameters), settings,
+                                                  *session.shards, device);
+}
+
+std::vector<at::Tensor> list_of(const Tensors& tensors) { return {tensors.begin(), tensors.end()}; }
+
+Tensor begin_step(std::int64_t number, const Tensors& weights, const Tensors& gradients,
+                  const Tensors& updates, const std::vector<Tensors>& state) {
+  TorchSession& session = session_of(number);
+  TrainerTensors tensors{list_of(weights), list_of(gradients), list_of(updates)};
+  for (std::size_t place = 0; const std::string& kind : session.kinds)
+    tensors.state[kind] = list_of(state.at(place++));
+  return session.core->begin_step(std::move(tensors)).stable();
+}
+
+// In the order of _HEALTH in _native.py.
+std::vector<std::optional<double>> numbers_of(const ParameterHealth& health) {
+  std::vector<std::optional<double>> numbers{health.parameter,    health.gradient_rms,
+                                             health.update_rms,   health.weight_rms,
+                                             health.effective_lr, health.damping};
+  if (const auto& range = health.singular_values)
+    numbers.insert(numbers.end(), {range->first, range->second});
+  return numbers;
+}
+
+// `numbers` has the five of a Tuning for each parameter in turn.
+std::tuple<double, double, Numbers, Numbers, std::vector<std::vector<std::optional<double>>>>
+finish_step(std::int64_t number, const std::vector<double>& numbers, const Tensor& gradient_squares,
+            double gradient_divisor, bool measure, bool with_replicas) {
+  TorchSession& session = session_of(number);
+  std::vector<Tuning> tunings;
+  for (std::span left(numbers); left.size() >= 5; left = left.subspan(5))
+    tunings.push_back({left[0], left[1], left[2], left[3], left[4]});
+  const StepReport report =
+      session.core->finish_step(tunings,
+                                {.gradient_divisor = gradient_divisor,
+                                 .gradient_squares = gradient_squares,
+                                 .measure = measure},
+                                with_replicas ? session.replicas.get() : nullptr);
+  std::vector<std::vector<std::optional<double>>> health(report.health.size());
+  std::ranges::transform(report.health, health.begin(), numbers_of);
+  return {report.grad_norm,
+          report.clip_factor,
+          {report.non_finite.begin(), report.non_finite.end()},
+          {report.collapsed.begin(), report.collapsed.end()},
+          health};
+}
+
+void release(std::int64_t number) { session_of(number).core->release(); }
+
+// X X' for a batch, as Newton-Schulz forms it.
+Tensor gram_matrices(const Tensor& matrices) {
+  const at::Tensor x = matrices;
+  const c10::DeviceGuard on_device(x.device());
+  const at::Tensor out = x.new_empty({x.size(0), x.size(1), x.size(1)});
+  kernels_for(x.device()).multiply({out, x, x.mT(), 1, {}, 0, /*symmetric=*/true});
+  return out.stable();
+}
+
+std::optional<std::int64_t> cuda_version() {
+  return is_built_with_cuda() ? std::optional<std::int64_t>(cuda_major_version()) : std::nullopt;
+}
+
+// Only a RuntimeError passes through the dispatcher, so Python is told first what to raise.
+template <auto kFunction>
+void kernel(StableIValue* stack, std::uint64_t arguments, std::uint64_t results) {
+  try {
+    TORCH_BOX(kFunction)(stack, arguments, results);
+  } catch (const Error& error) {
+    dispatch<bool>("muond_python::refuse", "", std::string(error.what()),
+                   error.kind() == ErrorKind::kOutOfMemory);
+    throw;
   }
+}
 
-  at::Tensor begin_step(const Tensors& weights, const Tensors& gradients, const Tensors& updates,
-                        const c10::Dict<std::string, Tensors>& state) {
-    TrainerTensors tensors{tensors_of(weights), tensors_of(gradients), tensors_of(updates)};
-    for (const auto& kind : state) tensors.state[kind.key()] = tensors_of(kind.value());
-    return refusing([&] { return session_->begin_step(std::move(tensors)); });
-  }
+struct Operator {
+  const char* name;
+  const char* signature;
+  void (*kernel)(StableIValue*, std::uint64_t, std::uint64_t);
+};
 
-  // `numbers` has the five of a Tuning for each parameter in turn.
-  IValue finish_step(const std::vector<double>& numbers, const at::Tensor& gradient_squares,
-                     double gradient_divisor, bool measure, bool with_replicas) {
-    std::vector<Tuning> tunings;
-    for (std::span left(numbers); left.size() >= 5; left = left.subspan(5))
-      tunings.push_back({left[0], left[1], left[2], left[3], left[4]});
-    const StepExtras extras{.gradient_divisor = gradient_divisor,
-                            .gradient_squares = gradient_squares,
-                            .measure = measure};
-    // The caller's autocast must not choose the type of a matmul.
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    const StepReport report = refusing([&] {
-      return session_->finish_step(tunings, extras, with_replicas ? replicas_.get() : nullptr);
-    });
-    const auto number = [](int index) { return IValue(index); };
-    return record({{"grad_norm", report.grad_norm},
-                   {"clip_factor", report.clip_factor},
-                   {"non_finite", list_of(report.non_finite, number)},
-                   {"collapsed", list_of(report.collapsed, number)},
-                   {"health", list_of(report.health, health_record)}});
-  }
-
-  void release() { session_->release(); }
-
- private:
-  std::unique_ptr<Communicator> shards_;
-  std::unique_ptr<Communicator> replicas_;
-  std::unique_ptr<TrainerSession> session_;
+constexpr std::array kOperators{
+    Operator{"open", "() -> int", kernel<&open>},
+    Operator{"close", "(int session) -> ()", kernel<&close>},
+    Operator{"set_flag", "(int session, str key, bool value) -> ()", kernel<&set<bool>>},
+    Operator{"set_number", "(int session, str key, float value) -> ()", kernel<&set<double>>},
+    Operator{"set_word", "(int session, str key, str value) -> ()", kernel<&set<std::string>>},
+    Operator{"set_numbers", "(int session, str key, float[] value) -> ()",
+             kernel<&set<std::vector<double>>>},
+    Operator{"method", "(int session, Device device, int rows, int cols) -> str", kernel<&method>},
+    Operator{"add_route",
+             "(int session, str name, int[] shape, str to, int rows, int cols, int[] axes, "
+             "int interleaved_axis, int[] interleaved, int[] matrix_rows, int neuron_size, "
+             "int neuron_group, bool scales_as_transposed) -> ()",
+             kernel<&add_route>},
+    Operator{"add_layout", "(int session, ScalarType dtype, int[] shape, int[][][] boxes) -> ()",
+             kernel<&add_layout>},
+    Operator{"start",
+             "(int session, str[] kinds, Device device, int[] shards, int[] replicas, "
+             "bool mirrors) -> ()",
+             kernel<&start>},
+    Operator{"begin_step",
+             "(int session, Tensor?[] weights, Tensor?[] gradients, Tensor?[] updates, "
+             "Tensor?[][] state) -> Tensor",
+             kernel<&begin_step>},
+    Operator{"finish_step",
+             "(int session, float[] tunings, Tensor squares, float divisor, bool measure, "
+             "bool with_replicas) -> (float, float, int[], int[], float?[][])",
+             kernel<&finish_step>},
+    Operator{"release", "(int session) -> ()", kernel<&release>},
+    Operator{"gram_matrices", "(Tensor matrices) -> Tensor", kernel<&gram_matrices>},
+    Operator{"cuda_version", "() -> int?", kernel<&cuda_version>},
 };
 
 }  // namespace
 
-TORCH_LIBRARY(muond, library) {
-  library.def("method", method);
-  library.def("has_sound_symmetric_matmul", has_sound_symmetric_matmul);
-  library.def("has_cuda", is_built_with_cuda);
-  library.class_<TorchSession>("Session")
-      .def(torch::init<IValue, IValue, IValue, at::Device, Numbers, Numbers, bool>())
-      .def("begin_step", &TorchSession::begin_step)
-      .def("finish_step", &TorchSession::finish_step)
-      .def("release", &TorchSession::release);
+STABLE_TORCH_LIBRARY(muond, library) {
+  for (const Operator& one : kOperators) library.def(join_words(one.name, one.signature).c_str());
+}
+
+STABLE_TORCH_LIBRARY_IMPL(muond, CompositeExplicitAutograd, library) {
+  for (const Operator& one : kOperators) library.impl(one.name, one.kernel);
 }
 
 }  // namespace muond

@@ -12,7 +12,8 @@ target_precompile_headers(simulated_gpu PRIVATE <ATen/core/Tensor.h>)
 target_compile_options(simulated_gpu PRIVATE -fno-semantic-interposition)
 
 set_source_files_properties("${core}/kernels/cuda/cuda_kernels.cpp" PROPERTIES
-  COMPILE_DEFINITIONS "MUOND_OLDEST_GPU=80;muond_cuda_entry=muond_real_cuda_entry")
+  COMPILE_DEFINITIONS "USE_CUDA;MUOND_OLDEST_GPU=80;muond_cuda_entry=muond_real_cuda_entry"
+  SKIP_PRECOMPILE_HEADERS ON)
 set_source_files_properties(kernels.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
   COMPILE_OPTIONS "-O2;-ffp-contract=off;-Wno-unknown-pragmas")
 # The fortified `_longjmp` refuses to change stacks.

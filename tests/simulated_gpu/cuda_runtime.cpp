@@ -47,6 +47,14 @@ cudaError_t cudaDriverGetVersion(int* version) {
   return cudaSuccess;
 }
 
+// LibTorch's CUDA half would have this.
+extern "C" std::int32_t aoti_torch_get_current_cuda_stream(std::int32_t device, void** stream) {
+  *stream = handle_of(current_stream(device));
+  return 0;
+}
+
+cudaError_t cudaGetLastError() { return cudaSuccess; }
+
 const char* cudaGetErrorString(cudaError_t /*error*/) { return "no error"; }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {

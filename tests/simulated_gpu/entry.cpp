@@ -9,8 +9,10 @@ namespace {
 // The product's own part, but for the versions of libraries that are not there.
 class Part final : public muond::CudaPart {
  public:
-  [[nodiscard]] const muond::Kernels& kernels() const override { return real_.kernels(); }
-  [[nodiscard]] muond::GpuSurvey survey() const override { return real_.survey(); }
+  [[nodiscard]] const muond::GpuLauncher& launcher() const override { return real_.launcher(); }
+  [[nodiscard]] muond::GpuSurvey survey(int pytorchs_cuda) const override {
+    return real_.survey(pytorchs_cuda);
+  }
   [[nodiscard]] std::string libraries() const override { return "a GPU simulator, without CUDA"; }
 
  private:

@@ -14,10 +14,10 @@ namespace {
 bool is_out_of_gpu_memory(const std::exception& error) {
   constexpr int kCudaErrorMemoryAllocation = 2;
   const auto* from_cuda = dynamic_cast<const c10::AcceleratorError*>(&error);
-  // cuBLAS and NCCL allocate for themselves, and only their words tell of it.
+  // CUDA, cuBLAS and NCCL allocate for themselves, and only their words tell of it.
   const std::string_view words = error.what();
   return words.find("CUBLAS_STATUS_ALLOC_FAILED") != std::string_view::npos ||
-         (words.starts_with("NCCL failed") &&
+         ((words.starts_with("CUDA failed") || words.starts_with("NCCL failed")) &&
           words.find("out of memory") != std::string_view::npos) ||
          dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
          (from_cuda != nullptr && from_cuda->get_error_code() == kCudaErrorMemoryAllocation);

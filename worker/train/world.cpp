@@ -13,7 +13,7 @@ namespace {
 at::Device open_device(const v1::RankPlace& place) {
   if (!place.has_gpu()) return at::kCPU;
   const int index = place.gpu();
-  const GpuSurvey found = cuda_part().survey();
+  const GpuSurvey found = survey_gpus();
   if (index < std::ssize(found.gpus)) return {at::kCUDA, static_cast<c10::DeviceIndex>(index)};
   fail(ErrorKind::kRefused, "GPU {} of {} cannot be used: {}", index, place.host(),
        found.problem.empty()

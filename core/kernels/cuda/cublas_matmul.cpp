@@ -1,14 +1,14 @@
 #include "core/kernels/cuda/cublas_matmul.h"
 
-#include <ATen/ops/empty.h>
-#include <c10/cuda/CUDAStream.h>
 #include <cublasLt.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <stdexcept>
 
 namespace muond::cuda {
 namespace {
@@ -16,24 +16,25 @@ namespace {
 constexpr std::size_t kWorkspaceBytes = std::size_t{32} << 20;
 
 void check(cublasStatus_t status) {
-  TORCH_CHECK(status == CUBLAS_STATUS_SUCCESS,
-              "cuBLASLt failed: ", cublasLtGetStatusString(status));
+  if (status != CUBLAS_STATUS_SUCCESS)
+    throw std::runtime_error(std::string("cuBLASLt failed: ") + cublasLtGetStatusString(status));
 }
 
 template <typename Handle>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cublasStatus_t (*)(Handle)>;
 
-// The transpose of a [batch, rows, cols] tensor, as the column-major array that cuBLAS sees.
+// The transposes of some matrices, as the column-major arrays that cuBLAS sees.
 struct Operand {
-  explicit Operand(const at::Tensor& x)
-      : transposed(x.stride(2) != 1 || x.stride(1) < x.size(2)),
-        rows(x.size(transposed ? 1 : 2)),
-        cols(x.size(transposed ? 2 : 1)),
-        leading(std::max(rows, x.stride(transposed ? 2 : 1))),
-        batch_stride(x.stride(0)) {
+  explicit Operand(const GpuMatmul::Matrices& x)
+      : transposed(x.strides[2] != 1 || x.strides[1] < x.sizes[2]),
+        rows(x.sizes[transposed ? 1 : 2]),
+        cols(x.sizes[transposed ? 2 : 1]),
+        leading(std::max(rows, x.strides[transposed ? 2 : 1])),
+        batch_stride(x.strides[0]) {
+    const std::int64_t element_bytes = x.first.type == c10::ScalarType::Float ? 4 : 2;
     const std::uint64_t offsets =
-        reinterpret_cast<std::uintptr_t>(x.data_ptr()) |
-        static_cast<std::uint64_t>((leading | batch_stride) * x.element_size());
+        reinterpret_cast<std::uintptr_t>(x.first.data) |
+        static_cast<std::uint64_t>((leading | batch_stride) * element_bytes);
     alignment = std::uint32_t{1} << std::countr_zero(offsets | 256);
   }
 
@@ -51,7 +52,7 @@ struct Operand {
 struct Problem {
   auto operator<=>(const Problem&) const = default;
 
-  c10::DeviceIndex device;
+  int device;
   cudaDataType type;
   std::int32_t batch;
   std::array<Operand, 4> operands;  // cuBLAS's A, B, C and D.
@@ -73,16 +74,12 @@ class Plan {
     choose_algorithm(problem);
   }
 
-  void run(const Matmul& p) const {
-    const auto alpha = static_cast<float>(p.alpha);
-    const auto beta = static_cast<float>(p.addend.defined() ? p.beta : 0);
-    const at::Tensor workspace = at::empty({static_cast<std::int64_t>(choice_.workspaceSize)},
-                                           p.out.options().dtype(at::kByte));
-    check(cublasLtMatmul(handle_, operation_.get(), &alpha, p.b.data_ptr(), layouts_[0].get(),
-                         p.a.data_ptr(), layouts_[1].get(), &beta,
-                         (p.addend.defined() ? p.addend : p.out).data_ptr(), layouts_[2].get(),
-                         p.out.data_ptr(), layouts_[3].get(), &choice_.algo, workspace.data_ptr(),
-                         choice_.workspaceSize, c10::cuda::getCurrentCUDAStream()));
+  void run(const GpuMatmul& p, const GpuLauncher::Allocate& workspace, cudaStream_t stream) const {
+    check(cublasLtMatmul(handle_, operation_.get(), &p.alpha, p.b.first.data, layouts_[0].get(),
+                         p.a.first.data, layouts_[1].get(), &p.beta, p.addend.first.data,
+                         layouts_[2].get(), p.out.first.data, layouts_[3].get(), &choice_.algo,
+                         workspace(static_cast<std::int64_t>(choice_.workspaceSize)),
+                         choice_.workspaceSize, stream));
   }
 
  private:
@@ -117,7 +114,7 @@ class Plan {
     check(cublasLtMatmulAlgoGetHeuristic(handle_, operation_.get(), layouts_[0].get(),
                                          layouts_[1].get(), layouts_[2].get(), layouts_[3].get(),
                                          preference, 1, &choice_, &found));
-    TORCH_CHECK(found == 1, "cuBLASLt has no algorithm for this matmul");
+    if (found != 1) throw std::runtime_error("cuBLASLt has no algorithm for this matmul");
   }
 
   cublasLtHandle_t handle_;
@@ -128,7 +125,7 @@ class Plan {
 
 const Plan& plan_for(const Problem& problem) {
   static std::mutex mutex;
-  static std::map<c10::DeviceIndex, cublasLtHandle_t> handles;
+  static std::map<int, cublasLtHandle_t> handles;
   static std::map<Problem, Plan> plans;
   const std::scoped_lock lock(mutex);
   cublasLtHandle_t& handle = handles[problem.device];
@@ -139,15 +136,15 @@ const Plan& plan_for(const Problem& problem) {
 }  // namespace
 
 // cuBLAS is column-major, so it is asked for out' = b' a'.
-void cublas_multiply(const Matmul& p) {
-  const at::ScalarType type = p.out.scalar_type();
-  const cudaDataType half = type == at::kHalf ? CUDA_R_16F : CUDA_R_16BF;
-  plan_for({p.out.device().index(),
-            type == at::kFloat ? CUDA_R_32F : half,
-            static_cast<std::int32_t>(p.out.size(0)),
-            {Operand(p.b), Operand(p.a), Operand(p.addend.defined() ? p.addend : p.out),
-             Operand(p.out)}})
-      .run(p);
+void cublas_multiply(const GpuMatmul& p, const GpuLauncher::Allocate& workspace, int device,
+                     cudaStream_t stream) {
+  const c10::ScalarType type = p.out.first.type;
+  const cudaDataType half = type == c10::ScalarType::Half ? CUDA_R_16F : CUDA_R_16BF;
+  plan_for({device,
+            type == c10::ScalarType::Float ? CUDA_R_32F : half,
+            static_cast<std::int32_t>(p.out.sizes[0]),
+            {Operand(p.b), Operand(p.a), Operand(p.addend), Operand(p.out)}})
+      .run(p, workspace, stream);
 }
 
 }  // namespace muond::cuda

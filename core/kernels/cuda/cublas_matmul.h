@@ -1,12 +1,15 @@
 #pragma once
 
-#include "core/kernels/kernels.h"
+#include <cuda_runtime_api.h>
+
+#include "core/kernels/cuda_part.h"
 
 namespace muond::cuda {
 
-// Computes all of a matmul on the current stream. It calls cuBLASLt itself because that reads the
-// addend where it lies; LibTorch's `baddbmm` first copies it, which for a square matmul costs
-// about half as much again.
-void cublas_multiply(const Matmul& matmul);
+// Computes all of a matmul on the current device, whose index is `device`. It calls cuBLASLt itself
+// because that reads the addend where it lies; LibTorch's `baddbmm` first copies it, which for a
+// square matmul costs about half as much again.
+void cublas_multiply(const GpuMatmul& matmul, const GpuLauncher::Allocate& workspace, int device,
+                     cudaStream_t stream);
 
 }  // namespace muond::cuda

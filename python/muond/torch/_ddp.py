@@ -44,9 +44,10 @@ class DdpFinder:
         Then its other ranks have been through the same pass, and can be counted on to step too.
         """
         since, self._last_look = self._last_look, next(_MOMENTS)
+        own = set(map(id, tensors))
         passes = sorted(_PASSES.items(), key=lambda pair: pair[1].moment, reverse=True)
         for ddp, last in passes:
-            if last.moment > since and not reduced_by(ddp).isdisjoint(tensors):
+            if last.moment > since and not own.isdisjoint(map(id, ddp._module_parameters)):
                 self.ddp = ddp
                 return last.is_reduced and not self.is_joined()
         return False

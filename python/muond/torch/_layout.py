@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from muond.parameters.paths import is_flat
 from muond.torch._ddp import reduced_by
 from muond.torch._members import Held, Member
-from muond.torch._native import REBUILD, ops
+from muond.torch._native import why_no_gpu
 from muond.torch._ranks import Group, Ranks
 
 # Offsets and sizes.
@@ -193,11 +193,8 @@ def _check(member: Member, tensor: torch.Tensor) -> None:
         raise ValueError(f"{name} is a DTensor's part that DDP hides; use fully_shard in its place")
     if tensor.layout != torch.strided or tensor.device.type not in ("cpu", "cuda"):
         raise ValueError(f"{name} must be dense and on the CPU or a CUDA device: {tensor.device}")
-    if tensor.is_cuda and not ops.has_cuda():
-        raise ValueError(
-            f"{name} is on a GPU, and this muond was built without CUDA; with an nvcc on PATH of "
-            f"PyTorch's major version of CUDA, {REBUILD} builds it"
-        )
+    if tensor.is_cuda and why_no_gpu():
+        raise ValueError(f"{name} is on a GPU, and {why_no_gpu()}")
     if not is_flat(tensor) and tuple(tensor.shape) != member.route.shape:
         raise ValueError(f"{name} had the shape {member.route.shape}, and now has {tensor.shape}")
     if is_flat(tensor) and not member.was_contiguous:

@@ -82,10 +82,15 @@ class Members:
     """`module` has the layers that tell the roles. Every method raises ValueError for bad input."""
 
     def __init__(
-        self, settings: Settings, module: nn.Module | None, heads: Sequence[str], as_in_0_2: bool
+        self,
+        settings: Settings,
+        module: nn.Module | None,
+        heads: Sequence[str],
+        as_in_0_2: bool,
+        had_roles_in_0_2: bool,
     ) -> None:
         self.settings, self.module, self.as_in_0_2 = settings, module, as_in_0_2
-        self.had_roles_in_0_2 = True
+        self._had_roles_in_0_2 = had_roles_in_0_2
         # Those of the two-rate form that are in no group.
         self.left_out: list[Member] = []
         self._heads = heads
@@ -99,7 +104,8 @@ class Members:
 
     def __iter__(self) -> Iterator[Member]:
         grouped = [member for members in self._by_group for member in members]
-        left_out = [m for m in self.left_out if all(m.name != other.name for other in grouped)]
+        names = {member.name for member in grouped}
+        left_out = [member for member in self.left_out if member.name not in names]
         return iter(sorted(grouped + left_out, key=lambda member: member.order))
 
     def of_model(self, model: Model) -> dict[torch.Tensor, Member]:
@@ -121,7 +127,7 @@ class Members:
         return {route.name: route for route in routes}
 
     def _routes_in_0_2(self, model: Model) -> router.Routes:
-        described = release_0_2.describe(model, self._heads, self.had_roles_in_0_2)
+        described = release_0_2.describe(model, self._heads, self._had_roles_in_0_2)
         return router.routes_of_release_0_2(described, self.settings)
 
     def assign(self, groups: Sequence[Group], members: Mapping[torch.Tensor, Member]) -> None:

@@ -14,14 +14,16 @@ from muond.optim import routes as router
 from muond.optim.keys import refuse
 from muond.optim.settings import Block, read_key
 from muond.parameters.paths import is_flat, named_tensors
-from muond.torch import _foreign, _groups, _saved, _shares_0_2, _state
+from muond.torch import _foreign, _groups, _loading, _saved, _state
 from muond.torch._groups import Form
 from muond.torch._members import Group, Held, Members
-from muond.torch._native import ops
+from muond.torch._native import Session
 from muond.torch._reports import Monitor, Route, Step, route_of
 from muond.torch._session import record_of
 from muond.torch._state import Entry
 from muond.torch._stepper import Stepper
+
+_COUNTS = ("steps", "skipped_steps", "history", "averages_momentum")
 
 
 class HybridMuon(torch.optim.Optimizer):
@@ -96,10 +98,8 @@ class HybridMuon(torch.optim.Optimizer):
 
         module = given if isinstance(given, nn.Module) else module
         self._form, self._is_built = form, False
-        self._members = Members(
-            form.settings, module, [heads] if isinstance(heads, str) else heads, as_in_0_2
-        )
-        self._members.had_roles_in_0_2 = self._had_roles_in_0_2
+        heads = [heads] if isinstance(heads, str) else heads
+        self._members = Members(form.settings, module, heads, as_in_0_2, self._had_roles_in_0_2)
         self._record = record_of(form.settings, read_key("max_grad_norm", max_grad_norm))
         self._monitor = Monitor(stats_every)
         self._gathered: dict[torch.Tensor, Entry] | None = None
@@ -127,7 +127,7 @@ class HybridMuon(torch.optim.Optimizer):
     def _first_counts(self) -> Group:
         """What is not by parameter lives in the first group, where every checkpoint keeps it."""
         averages = self._form.settings.conventions.averages_momentum
-        return {"steps": 0, "skipped_steps": 0, "history": 0, "averages_momentum": averages}
+        return dict.fromkeys(_COUNTS, 0) | {"averages_momentum": averages}
 
     def add_param_group(self, param_group: Group) -> None:
         """Its parameters get their routes as the first ones did."""
@@ -158,9 +158,8 @@ class HybridMuon(torch.optim.Optimizer):
         """Takes the gradients as the framework has left them, already reduced."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        counts = self.param_groups[0]
-        for key, value in self._first_counts().items():
-            counts.setdefault(key, value)
+        if any(key not in self.param_groups[0] for key in _COUNTS):
+            self.param_groups[0] |= self._first_counts() | self.param_groups[0]
         scale = getattr(self, "grad_scale", None)
         with torch.no_grad():
             self._gathered = None
@@ -207,7 +206,7 @@ class HybridMuon(torch.optim.Optimizer):
 
     def _method(self, rows: int, cols: int) -> str:
         first = next(t for group in self.param_groups for t in group["params"])
-        return str(ops.method(self._record, first.device, rows, cols))
+        return Session(self._record).method(first.device, rows, cols)
 
     def health(self) -> dict[str, dict[str, float]]:
         """By parameter name, a job's statistics from the last measured `step`."""
@@ -265,42 +264,12 @@ class HybridMuon(torch.optim.Optimizer):
         state_dict = dict(state_dict)
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, state_dict) or state_dict
-        form, members = self._form, self._members
-        saved_groups = _saved.groups_in(state_dict, self._first_counts()["averages_momentum"])
-        before = members.held_in(self.param_groups)
-        if "share" in state_dict:
-            state_dict = _shares_0_2.joined(state_dict, self._stepper.layout_of(before))
-        entries = _saved.entries_in(state_dict["state"], saved_groups, before, form.has_two_rates)
-        held = _saved.on_saved_routes(members, before, entries)
-        changed = [now.member for now, then in zip(held, before, strict=True) if now[0] != then[0]]
-        groups = form.regrouped(self.param_groups, held) if changed else self.param_groups
-        is_begun = saved_groups[0]["steps"] > 0 or any(e.get("step") for e in entries)
-        for (member, tensor, _), entry in zip(held, entries, strict=True):
-            # torch.distributed.checkpoint drops the state of a parameter that is frozen for now.
-            is_due = form.has_two_rates and is_begun and tensor.requires_grad
-            if entry or (is_due and not _saved.holds_none(tensor)):
-                _saved.check(entry, member)
-        sizes = [[len(group["params"]) for group in some] for some in (saved_groups, groups)]
-        if sizes[0] != sizes[1]:
-            raise ValueError(f"the state's groups have {sizes[0]} parameters, and these {sizes[1]}")
-
-        # Before a first step there is nothing to take, and the weights may not be placed yet.
-        self._take({
-            tensor: _saved.for_training(entry, member, tensor, self.state.get(tensor, {}))
-            for (member, tensor, _), entry in zip(held, entries, strict=True)
-            if entry and is_begun
-        })  # fmt: skip
-        members.assign(groups, {tensor: member for member, tensor, _ in held})
-        groups[0]["history"] = 0
-        for group, saved in zip(groups, saved_groups, strict=True):
-            _groups.restore(group, saved)
-        had_groups, self.param_groups = len(self.param_groups), groups
-        router.warn_of_other_defaults(tuple(member.route for member in changed), form.settings)
-        if len(groups) != had_groups:
-            router.warn(
-                "the state has another number of groups, which a scheduler that exists already "
-                'may not bear; give HybridMuon routes_of="0.2", or make the scheduler now'
-            )
+        loaded = _loading.read(
+            state_dict, self._form, self._members, self.param_groups, self.state, self._stepper
+        )
+        self._take(loaded.entries)
+        self.param_groups = loaded.into_groups(self._members)
+        loaded.warn(self._form)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 

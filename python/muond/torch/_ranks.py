@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import distributed
 
+from muond.torch._native import callback
+
 Group = distributed.ProcessGroup
 # A peer's place among the ranks, and a contiguous tensor.
 Transfer = tuple[int, torch.Tensor]
@@ -130,6 +132,8 @@ def backends_of(group: Group | None) -> dict[str, str]:
     return {kind: backend for kind, backend in pairs}
 
 
+# python/native/python_ranks.cpp calls these two.
+@callback("exchange(int ranks, int[] to, Tensor[] sends, int[] sources, Tensor(a!)[] receives)")
 def _exchange(
     number: int,
     to: list[int],
@@ -142,15 +146,6 @@ def _exchange(
     )
 
 
+@callback("sum(int ranks, Tensor(a!) values)")
 def _sum(number: int, values: torch.Tensor) -> None:
     _BY_NUMBER[number].add_up(values)
-
-
-# python/native/python_ranks.cpp calls these.
-_LIBRARY = torch.library.Library("muond_ranks", "DEF")
-_LIBRARY.define(
-    "exchange(int ranks, int[] to, Tensor[] sends, int[] sources, Tensor(a!)[] receives) -> ()"
-)
-_LIBRARY.define("sum(int ranks, Tensor(a!) values) -> ()")
-_LIBRARY.impl("exchange", _exchange, "CompositeExplicitAutograd")
-_LIBRARY.impl("sum", _sum, "CompositeExplicitAutograd")

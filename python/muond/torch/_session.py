@@ -3,29 +3,24 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from muond.optim.routes import Parameter
 from muond.optim.settings import Keys, Settings
 from muond.torch._layout import Layout, local, part_of
 from muond.torch._members import Held
-from muond.torch._native import Session, ops
+from muond.torch._native import Record, Session, has_sound_symmetric_matmul
 from muond.torch._plan import Sharding
 from muond.torch._state import Entry
 
-Record = tuple[tuple[str, Any], ...]
 Tensors = list[torch.Tensor | None]
 
 # So many elements of so many gradients are compared among the ranks at each step.
 _SAMPLES = 32
-# In a session, a parameter that belongs to another.
-_ABSENT = ("", (1,), "frozen", 1, 1, (), 0, (), (), 1, 0, False), (torch.float32, (), ())
 
 
 @dataclass(frozen=True)
@@ -53,11 +48,13 @@ class Sessions:
         mirrors: bool,
     ) -> None:
         self.shardings, self._layout, self.world = shardings, layout, layout.world
-        kinds: dict[object, list[int]] = defaultdict(list)
+        kinds = (kind for m, _, _ in held for kind in [*m.kinds.values(), *m.states_per("matrix")])
+        self._kinds = sorted({"master", *kinds})
+        alike: dict[object, list[int]] = defaultdict(list)
         for index, ((_, tensor, _), sharding) in enumerate(zip(held, shardings, strict=True)):
-            kinds[sharding.shards.members, tensor.device, sharding.is_replicated].append(index)
+            alike[sharding.shards.members, tensor.device, sharding.is_replicated].append(index)
         self._sessions = [
-            (self._session(held, indices, record, mirrors), indices) for indices in kinds.values()
+            (self._session(held, indices, record, mirrors), indices) for indices in alike.values()
         ]
         self._are_replicated = [sharding.is_replicated for sharding in shardings]
 
@@ -73,20 +70,25 @@ class Sessions:
 
     def _session(
         self, held: Sequence[Held], indices: Sequence[int], record: Record, mirrors: bool
-    ) -> Any:
+    ) -> Session:
         first, device = self.shardings[indices[0]], held[indices[0]].tensor.device
-        if mirrors and device.type == "cuda" and not _has_sound_symmetric_matmul(device):
+        if mirrors and device.type == "cuda" and not has_sound_symmetric_matmul(device):
             raise RuntimeError(
                 f"muond's symmetric matmul differs from PyTorch's on {device}; give HybridMuon "
                 'kernels="plain"'
             )
-        told: list[tuple[Any, Any]] = [_ABSENT] * len(held)
-        for index in indices:
-            (member, tensor, _), sharding = held[index], self.shardings[index]
-            told[index] = _described(member.route), (tensor.dtype, sharding.shape, sharding.boxes)
+        session, own = Session(record), set(indices)
+        for index, ((member, tensor, _), sharding) in enumerate(
+            zip(held, self.shardings, strict=True)
+        ):
+            if index in own:
+                session.add(member.route, tensor.dtype, sharding.shape, sharding.boxes)
+            else:
+                session.skip()
         replicas = self.world if first.is_replicated else self._layout.alone
         ranks = first.shards.for_the_core(), replicas.for_the_core()
-        return Session(record, *zip(*told, strict=True), device, *ranks, mirrors)
+        session.start(self._kinds, device, *ranks, mirrors)
+        return session
 
     def step(
         self,
@@ -102,7 +104,7 @@ class Sessions:
         weights = [local(tensor).detach() for _, tensor, _ in held]
         # The core reads rows, so a channels_last weight is updated through a copy.
         in_rows = [weight.contiguous() for weight in weights]
-        state, scores = _state_by_kind(held, entries)
+        state, scores = _state_by_kind(self._kinds, held, entries)
         counts = [entry["step"] for entry in entries]
         numbers = [value for tuning in tunings for value in tuning]
         tensors = self._own_parts(in_rows), self._own_parts(gradients), counts
@@ -111,10 +113,10 @@ class Sessions:
             total, apart = self._add_up(sums, gradients, are_alike)
             reports = [
                 session.finish_step(
-                    numbers, total.to(theirs.device), divisor, measures,
+                    numbers, total, divisor, measures,
                     apart is None and self._are_replicated[indices[0]],
                 )
-                for (session, indices), theirs in zip(self._sessions, sums, strict=True)
+                for session, indices in self._sessions
             ]  # fmt: skip
         finally:
             for session, _ in self._sessions:
@@ -130,11 +132,11 @@ class Sessions:
             [weight for weight, g in zip(weights, gradients, strict=True) if g is not None]
         )
         return Outcome(
-            grad_norm=reports[0]["grad_norm"],
-            clip_factor=reports[0]["clip_factor"],
-            non_finite=reports[0]["non_finite"],
-            collapsed=[index for report in reports for index in report["collapsed"]],
-            health=[stats for report in reports for stats in report["health"]],
+            grad_norm=reports[0].grad_norm,
+            clip_factor=reports[0].clip_factor,
+            non_finite=reports[0].non_finite,
+            collapsed=[index for report in reports for index in report.collapsed],
+            health=[stats for report in reports for stats in report.health],
             apart=apart,
         )
 
@@ -193,10 +195,10 @@ class Sessions:
 
 
 def _state_by_kind(
-    held: Sequence[Held], entries: Sequence[Entry]
-) -> tuple[Mapping[str, Tensors], list[tuple[list[torch.Tensor], torch.Tensor]]]:
+    kinds: Sequence[str], held: Sequence[Held], entries: Sequence[Entry]
+) -> tuple[list[Tensors], list[tuple[list[torch.Tensor], torch.Tensor]]]:
     """As the core takes it; and each parameter's numbers per matrix, apart and as it has them."""
-    state: dict[str, Tensors] = defaultdict(lambda: [None] * len(held))
+    state: dict[str, Tensors] = {kind: [None] * len(held) for kind in kinds}
     scores = []
     for index, ((member, _, _), entry) in enumerate(zip(held, entries, strict=True)):
         try:
@@ -214,22 +216,13 @@ def _state_by_kind(
                 scores += [(single, joined)] if single else []
         except KeyError as error:
             raise ValueError(f"the state lacks the {error.args[0]} of {member.name}") from None
-    return dict(state), scores
-
-
-def _described(r: Parameter) -> tuple[Any, ...]:
-    """As `parameter_of` in python/native/torch_library.cpp reads it."""
-    return (
-        *(r.name, r.shape, r.to, math.prod(r.shape) // r.cols, r.cols),
-        *(r.axes, r.interleaved_axis, r.interleaved, r.matrix_rows),
-        *(r.neuron_size, r.neuron_group, r.scales_as_transposed),
-    )
+    return list(state.values()), scores
 
 
 def record_of(settings: Settings, max_grad_norm: float) -> Record:
     """The core's Record."""
     keys = _flat("muon", settings.muon) | _flat("adamw", settings.adamw)
-    return *keys.items(), ("max_grad_norm", float(max_grad_norm))
+    return keys | {"max_grad_norm": float(max_grad_norm)}
 
 
 def _flat(prefix: str, block: Keys) -> dict[str, Any]:
@@ -243,8 +236,3 @@ def _flat(prefix: str, block: Keys) -> dict[str, Any]:
         elif value is not None:
             record[f"{prefix}.{key}"] = value if isinstance(value, bool | str) else float(value)
     return record
-
-
-@functools.cache
-def _has_sound_symmetric_matmul(device: torch.device) -> bool:
-    return bool(ops.has_sound_symmetric_matmul(device))

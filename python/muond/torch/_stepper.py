@@ -16,11 +16,12 @@ from muond.torch._ddp import DdpFinder
 from muond.torch._groups import Form
 from muond.torch._layout import Layout, is_sharded, local, signature
 from muond.torch._members import Group, Held, Member, Members
+from muond.torch._native import Record
 from muond.torch._outsiders import Outsiders
 from muond.torch._plan import Sharding
 from muond.torch._ranks import backends_of
 from muond.torch._reports import Monitor
-from muond.torch._session import Record, Sessions
+from muond.torch._session import Sessions
 from muond.torch._state import LIKE_THE_PARAMETER, Entry
 
 State = MutableMapping[torch.Tensor, Entry]

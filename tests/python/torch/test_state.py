@@ -1,7 +1,6 @@
 """Saving and loading: after each, the next five steps are those of the unbroken run."""
 
 import copy
-import io
 import warnings
 
 import pytest
@@ -16,6 +15,7 @@ from torch.distributed.checkpoint.state_dict import (
 
 from muond.torch import HybridMuon
 from support.daemon import ROOT
+from support.habits import through_a_file
 from support.layouts import (
     ROUTES,
     SHAPES,
@@ -36,13 +36,6 @@ BEFORE, AFTER = STEPS[:2], STEPS[2:]
 
 def unbroken(variant, steps=STEPS):
     return train(*start("alone", WEIGHTS, variant), steps)
-
-
-def through_a_file(state):
-    file = io.BytesIO()
-    torch.save(state, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
 
 
 def keys_of(state):
