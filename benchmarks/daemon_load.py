@@ -14,8 +14,8 @@ from pathlib import Path
 
 import grpc
 
+from muond.client._connection import method_of
 from muond.v1.coordinator_pb2 import ListRunsRequest, RunRequest
-from muond.v1.coordinator_pb2_grpc import CoordinatorStub
 from support.daemon import TINY_JOB, changed, temporary_daemon
 
 RUNS, WATCHERS, STEPS, CALLS = 10_000, 100, 1_000_000, 200
@@ -68,10 +68,11 @@ def main(daemon):
         clients[-1].stdout.readline()
         os.kill(clients[-1].pid, signal.SIGSTOP)
         time.sleep(3)
-        stub = CoordinatorStub(grpc.insecure_channel(f"unix:{daemon.home}/muond.sock"))
+        channel = grpc.insecure_channel(f"unix:{daemon.home}/muond.sock")
+        list_runs, get_run = method_of(channel, "ListRuns"), method_of(channel, "GetRun")
         calls = {
-            "ListRuns": lambda: stub.ListRuns(ListRunsRequest()),
-            "GetRun": lambda: stub.GetRun(RunRequest(run=finished["id"])),
+            "ListRuns": lambda: list_runs(ListRunsRequest()),
+            "GetRun": lambda: get_run(RunRequest(run=finished["id"])),
             "muonctl list": lambda: daemon.ctl("list"),
             "muonctl inspect": lambda: daemon.ctl("inspect", live["id"]),
             "muonctl --version": lambda: daemon.ctl("--version"),

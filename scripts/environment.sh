@@ -93,8 +93,8 @@ set_up() {
   fi
   once "$(dirname "$(command -v python)")/../.complete-pip" "$root/scripts/test-requirements.txt" -- \
     python -m pip install --quiet --root-user-action ignore --requirement "$root/scripts/test-requirements.txt"
-  once "$root/python/muond/v1/.complete" "$root"/proto/muond/v1/*.proto -- \
-    env -C "$root" python -m hatchling build --target wheel --hooks-only
+  once "$root/python/muond/v1/.complete" "$root"/{proto/muond/v1/*.proto,python/package/write_messages.py} -- \
+    python "$root/python/package/write_messages.py" "$root/python"
   exec {lock}>&-
   export PATH=$build_folder/bin:$PATH
   export PYTHONPATH=$build_folder/python:$root/python:$root/tests${PYTHONPATH:+:$PYTHONPATH}

@@ -1,4 +1,4 @@
-"""Becomes the wheel's worker, on the libraries of this interpreter's PyTorch.
+"""Becomes the wheel's worker for this interpreter's PyTorch, on that PyTorch's libraries.
 
 It does not import PyTorch, which would take seconds.
 """
@@ -9,34 +9,39 @@ import sys
 
 from muond._failure import fail
 
-HERE = os.path.dirname(os.path.abspath(__file__))
+WORKERS = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "workers")
 
 
-def find_torch() -> str:
-    with open(os.path.join(HERE, "torch-version")) as file:
-        wanted = file.read().strip()
-    problem = f"this muond was built for PyTorch {wanted}, and {sys.executable} has"
-    advice = f"`{sys.executable} -m pip install torch=={wanted}` brings it, as does muond[torch]"
+def find_torch() -> tuple[str, str]:
+    """Its folder, and its version, for which there is a worker."""
+    carried = sorted(os.listdir(WORKERS), key=lambda name: [*map(int, name.split("."))])
+    problem = f"this muond trains jobs on PyTorch {' or '.join(carried)}, and {sys.executable} has"
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
-        fail(f"{problem} none; {advice}")
+        fail(f"{problem} none; install muond[torch], which brings {carried[-1]}")
     folder = os.path.dirname(spec.origin)
     about: dict[str, str] = {}
     with open(os.path.join(folder, "version.py")) as file:
         exec(file.read(), about)
     # What follows the plus names a variant, such as cpu or cu130.
-    if about["__version__"].partition("+")[0] != wanted:
-        fail(f"{problem} {about['__version__']}; {advice}")
-    return folder
+    version = about["__version__"].partition("+")[0]
+    if version not in carried:
+        fail(
+            f"{problem} {about['__version__']}; give muond[torch] an environment of its own with "
+            f"`pipx install` or `uv tool install`, or build it with `./dev wheel --torch {version}`"
+        )
+    return folder, version
 
 
 def main() -> None:
-    torch = find_torch()
+    torch, version = find_torch()
+    # A job's own interpreter may have another PyTorch, and gets this path back.
+    given = os.environ["MUOND_GIVEN_LIBRARY_PATH"] = os.environ.get("LD_LIBRARY_PATH", "")
     # NVRTC, with which PyTorch compiles some operators as it runs, opens a library there by name.
     cuda = os.path.join(os.path.dirname(torch), "nvidia", "cu13", "lib")
-    folders = [os.path.join(torch, "lib"), cuda, os.environ.get("LD_LIBRARY_PATH")]
+    folders = [os.path.join(torch, "lib"), cuda, given]
     os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
-    worker = os.path.join(os.path.dirname(HERE), "libexec", "muon-worker")
+    worker = os.path.join(WORKERS, version, "bin", "muon-worker")
     os.execv(worker, [worker, *sys.argv[1:]])
 
 

@@ -18,7 +18,9 @@ if [[ $(cat "$kit/build/source" 2>/dev/null) != "$PWD" ]]; then
   echo "$PWD" >"$kit/build/source"
 fi
 cmake --build "$kit/build" --parallel "$(nproc)" | tail -n 1
-cp --remove-destination "$kit/site/muond/lib/libmuond_mpi.so" "$kit/build/lib"
+worker=$(echo "$kit"/site/muond/workers/*)
+cp --remove-destination "$worker/lib/libmuond_mpi.so" "$kit/build/lib"
 if [[ ${2:-} == --replace ]]; then
-  cp --remove-destination "$kit"/build/lib/libmuond_{optimizer.so.0,torch.so,models.so,cuda.so,decoder_cuda.so,nccl.so} "$kit/site/muond/lib"
+  cp --remove-destination "$kit"/build/lib/libmuond_{optimizer.so.0,models.so,cuda.so,decoder_cuda.so,nccl.so} "$worker/lib"
+  cp --remove-destination "$kit"/build/lib/libmuond_{torch,cuda}.so "$kit/site/muond/lib"
 fi

@@ -7,7 +7,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/../environment.sh"
 text=${1:+$(realpath "$1")}
 cd "$root"
 
-wheel=$(scripts/wheel.sh --cuda)
+wheel=$(scripts/wheel.sh --cuda --torch 2.11)
 kit=$root/build/kit
 rm -rf "$kit"
 mkdir -p "$kit"/{source,system}

@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import grpc
+from google.protobuf import symbol_database
 
 from muond._home import home
 from muond._programs import FOLDER, environment
 from muond.errors import MuondError
-from muond.v1.coordinator_pb2_grpc import CoordinatorStub
+from muond.v1 import coordinator_pb2
 
 _CHANNEL_OPTIONS = [
     ("grpc.enable_http_proxy", 0),
@@ -42,6 +43,18 @@ class Deadline:
 
     def passed(self) -> MuondError:
         return MuondError("DEADLINE_EXCEEDED", f"timed out after {self._seconds} s")
+
+
+def method_of(channel: grpc.Channel, name: str) -> Any:
+    """One of the Coordinator's. A generated stub would refuse a gRPC older than its generator."""
+    service = coordinator_pb2.DESCRIPTOR.services_by_name["Coordinator"]
+    method = service.methods_by_name[name]
+    request, response = (
+        symbol_database.Default().GetSymbol(message.full_name)
+        for message in (method.input_type, method.output_type)
+    )
+    kind = channel.unary_stream if method.server_streaming else channel.unary_unary
+    return kind(f"/{service.full_name}/{name}", request.SerializeToString, response.FromString)
 
 
 def _is_local(address: str) -> bool:
@@ -76,8 +89,8 @@ class Connection:
         missing_since, was_stopped = None, False
         while True:
             try:
-                with self._stub(deadline, may_start=not was_stopped) as stub:
-                    call = getattr(stub, method)
+                with self._channel(deadline, may_start=not was_stopped) as channel:
+                    call = method_of(channel, method)
                     found = call(request, metadata=metadata, timeout=deadline.left())
                     for answer in found if isinstance(found, Iterator) else [found]:
                         self._has_heard, missing_since = True, None
@@ -119,7 +132,7 @@ class Connection:
             raise deadline.passed() from None
 
     @contextlib.contextmanager
-    def _stub(self, deadline: Deadline, may_start: bool) -> Iterator[Any]:
+    def _channel(self, deadline: Deadline, may_start: bool) -> Iterator[grpc.Channel]:
         with contextlib.ExitStack() as stack:
             address = self._address
             if not address:
@@ -135,7 +148,7 @@ class Connection:
                 roots = Path(self._tls_ca).read_bytes() if self._tls_ca else None
                 credentials = grpc.ssl_channel_credentials(roots)
                 channel = grpc.secure_channel(address, credentials, _CHANNEL_OPTIONS)
-            yield CoordinatorStub(stack.enter_context(channel))
+            yield stack.enter_context(channel)
 
     def _start_daemon(self, deadline: Deadline) -> None:
         if _find_muonctl():

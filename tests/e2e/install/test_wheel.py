@@ -24,8 +24,11 @@ NO_MPI = "for f in /usr/bin/orterun /usr/lib/*/libmpi.so.40; do mount --bind /de
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
+    """For the oldest PyTorch and the newest. Its muond.torch is the newest one's build."""
     env = OUTSIDE | {"MUOND_CACHE": str(CACHE)}
-    built = subprocess.check_output([ROOT / "dev", "wheel", "--cuda"], env=env, text=True)
+    built = subprocess.check_output(
+        [ROOT / "dev", "wheel", "--cuda", "--torch", "2.11,2"], env=env, text=True
+    )
     return shutil.copy(built.strip(), tmp_path_factory.mktemp("wheel"))
 
 
@@ -53,6 +56,12 @@ def make_venv(folder, *packages):
     return folder
 
 
+def pretend_torch(folder, version):
+    (folder / "torch").mkdir(parents=True)
+    (folder / "torch/__init__.py").touch()
+    (folder / "torch/version.py").write_text(f"__version__ = {version!r}")
+
+
 @pytest.fixture(scope="module")
 def venv(tmp_path_factory, wheel):
     """Filled as the README says."""
@@ -60,6 +69,26 @@ def venv(tmp_path_factory, wheel):
     User(Path(wheel).parent, folder).shell(shell_block("README.md", "pip install"))
     yield folder
     shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def old_venv(tmp_path_factory, wheel):
+    """A project on the oldest PyTorch and other old packages, in which the wheel changes none."""
+    old = "torch==2.11.0", "protobuf==4.21.12", "grpcio==1.51.3", "numpy==1.26.4"
+    folder = make_venv(tmp_path_factory.mktemp("old"), *old)
+    user = User(tmp_path_factory.mktemp("user"), folder)
+    before, after = (
+        set(user.shell(f"{first} pip freeze").splitlines())
+        for first in ("", f"pip install -q {wheel};")
+    )
+    assert before < after and [line.split()[0] for line in after - before] == ["muond"]
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(params=["venv", "old_venv"])
+def any_user(tmp_path, request):
+    return User(tmp_path, request.getfixturevalue(request.param))
 
 
 @pytest.fixture
@@ -95,23 +124,54 @@ def test_an_mpich_from_pip_does_not_hide_open_mpi(user, tmp_path):
     user.shell(f"muonctl init --data input.txt; {submit}", PATH=path)
 
 
-def test_the_python_client_starts_the_wheels_daemon_without_path(user, venv):
+def test_the_python_client_starts_the_wheels_daemon_without_path(any_user):
     code = 'import muond; c = muond.Client(); print(c.wait(c.submit("job.yaml", until=3)).step)'
-    user.shell("muonctl init --data input.txt")
-    assert user.shell(f"PATH=/usr/bin {venv}/bin/python -c '{code}'") == "3\n"
+    any_user.shell("muonctl init --data input.txt")
+    assert (
+        any_user.shell(f"python=$(command -v python); PATH=/usr/bin $python -c '{code}'") == "3\n"
+    )
 
 
-def test_muond_torch_trains_with_no_daemon_and_no_mpi(user):
-    shutil.copy(ROOT / "examples/pytorch/plain_loop.py", user.folder)
-    assert "step 300: loss 0.0" in user.shell("python plain_loop.py", hiding=NO_MPI)
+def test_muond_torch_trains_with_no_daemon_and_no_mpi(any_user):
+    shutil.copy(ROOT / "examples/pytorch/plain_loop.py", any_user.folder)
+    assert "step 300: loss 0.0" in any_user.shell("python plain_loop.py", hiding=NO_MPI)
 
 
-def test_a_python_task_trains_in_the_environments_own_interpreter(user):
+def test_muond_torch_passes_its_own_tests(any_user, tmp_path):
+    """These hold it to AdamW's habits, and to the bits of the same wheel's worker."""
+    tests = shutil.copytree(ROOT / "tests", tmp_path / "tests")
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    tools = "pytest pytest-xdist pyyaml safetensors transformers"
+    files = "tests/python/torch/test_{conformance,failures,layouts}.py"
+    any_user.shell(
+        f"pip install -q {tools}; python -m pytest -q -n 2 {files}", PYTHONPATH=str(tests)
+    )
+
+
+def test_a_python_task_trains_in_the_interpreter_that_it_names(user, old_venv):
     for name in ("force_field.py", "force_field.yaml"):
         shutil.copy(ROOT / "examples/tasks" / name, user.folder)
     submit = "muonctl submit force_field.yaml --set training.steps=3 --wait --json 2>/dev/null"
     one, two = (json.loads(user.shell(f"{submit} --set resources.ranks={n}")) for n in (1, 2))
     assert one["state"] == "succeeded" and one["fingerprint"] == two["fingerprint"]
+    old = json.loads(user.shell(f"{submit} --set model.python={old_venv}/bin/python"))
+    assert old["state"] == "succeeded"
+    assert "2.11.0" in old["environment"]["build"] and "2.11.0" not in one["environment"]["build"]
+
+
+@pytest.mark.parametrize("tool", ["pipx", "uv tool"])
+def test_a_tool_environment_trains_beside_a_project_with_another_pytorch(tmp_path, wheel, tool):
+    project = make_venv(tmp_path / "project", tool.split()[0])
+    (packages,) = project.glob("lib/python*/site-packages")
+    pretend_torch(packages, "2.9.1+cu128")
+    shutil.copy(wheel, tmp_path)
+    user = User(tmp_path, project)
+    user.env |= {"PIPX_HOME": f"{tmp_path}/tools", "UV_TOOL_DIR": f"{tmp_path}/tools"}
+    user.env |= {"PIPX_BIN_DIR": f"{tmp_path}/bin", "UV_TOOL_BIN_DIR": f"{tmp_path}/bin"}
+    user.env["PATH"] += f":{tmp_path}/bin"
+    user.shell(shell_block("docs/install.md", "pipx install").replace("pipx", tool, 1))
+    assert "succeeded" in user.shell(shell_block("README.md", "muonctl init"))
+    shutil.rmtree(tmp_path / "tools")
 
 
 def test_a_driver_that_is_too_old_is_named_and_the_cpu_is_not_taken_in_its_place(user):
@@ -126,8 +186,7 @@ def test_it_brings_no_pytorch_unasked_and_says_which_it_needs(tmp_path, wheel):
     user = User(tmp_path, make_venv(tmp_path / "venv", wheel))
     assert "torch" not in user.shell("pip list; muonctl init --data input.txt")
     assert "has none; " in user.shell("muonctl submit job.yaml", 1)
-    (tmp_path / "other/torch").mkdir(parents=True)
-    (tmp_path / "other/torch/__init__.py").touch()
-    (tmp_path / "other/torch/version.py").write_text("__version__ = '2.9.1+cu128'")
+    pretend_torch(tmp_path / "other", "2.9.1+cu128")
     refusal = user.shell("muonctl doctor", 1, PYTHONPATH=f"{tmp_path}/other")
-    assert "has 2.9.1+cu128; " in refusal and "pip install torch==2.11" in refusal
+    assert "on PyTorch 2.11.0 or " in refusal and "has 2.9.1+cu128; " in refusal
+    assert "pipx install" in refusal

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
-from support.daemon import ROOT, made_up_text
+from support.daemon import ROOT, TINY_JOB, made_up_text
 from support.manual import block
 
 EXAMPLES = ROOT / "examples/pytorch"
@@ -41,8 +42,16 @@ assert not {"grpc", "transformers", "lightning", "google.protobuf"} & sys.module
 assert "libmuond_mpi" not in open("/proc/self/maps").read()
 """
     python("-c", code)
-    needed = subprocess.check_output(["readelf", "-d", LIBRARIES / "libmuond_torch.so"], text=True)
-    assert "libmuond_optimizer" in needed and not re.search("python|mpi|grpc|proto|sqlite", needed)
+
+
+def test_the_core_takes_only_the_stable_abi_from_pytorch_and_exports_nothing():
+    library = LIBRARIES / "libmuond_torch.so"
+    needed = subprocess.check_output(["readelf", "-d", library], text=True)
+    assert not re.search("python|mpi|grpc|proto|sqlite|libmuond_[^t]|libc10", needed)
+    listed = subprocess.check_output(["nm", "--dynamic", "--demangle", library], text=True)
+    kinds, names = zip(*re.findall(r"^.{16} (.) (.*)", listed, re.M), strict=True)
+    assert set(kinds) <= set("Uwv") and "torch_call_dispatcher" in names
+    assert not [name for name in names if re.search(r"\b(at|c10|caffe2|torch|muond)::", name)]
 
 
 def test_without_the_core_muond_has_no_attribute_torch(tmp_path):
@@ -51,24 +60,35 @@ def test_without_the_core_muond_has_no_attribute_torch(tmp_path):
     assert "AttributeError: muond.torch cannot be imported: this muond was installed" in printed
 
 
-@pytest.mark.parametrize(
-    ("version", "message"),
-    [
-        (None, "installed without muond.torch's C++ core"),
-        ("2.9.1", f"built for PyTorch 2.9.1, and this is {torch.__version__}"),
-        (torch.__version__.partition("+")[0], "core does not load: "),
-    ],
-)
-def test_a_missing_or_mismatched_core_says_how_to_rebuild(tmp_path, version, message):
+def test_a_core_that_cannot_serve_says_what_to_install(tmp_path, monkeypatch):
     from muond.torch._native import _load
 
-    if version:
-        (tmp_path / "libmuond_torch.so").write_text("no library")
-        (tmp_path / "libmuond_torch.version").write_text(version)
-    with pytest.raises(
-        ImportError, match=f"{re.escape(message)}.*pip install --no-build-isolation"
-    ):
+    advice = f".*the binary wheel, or .*LibTorch_ROOT={Path(torch.__file__).parent} git"
+    with pytest.raises(ImportError, match=f"installed without muond.torch's C{advice}"):
         _load(tmp_path)
+    (tmp_path / "libmuond_torch.so").write_text("no library")
+    with pytest.raises(ImportError, match=f"core does not load: {advice}"):
+        _load(tmp_path)
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.9.1+cu128"))
+    with pytest.raises(ImportError, match=r"needs PyTorch 2\.11 or later, and this is 2\.9\.1"):
+        _load(LIBRARIES)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "message"),
+    [
+        (13, "13.2", None),
+        (13, "12.8", "CUDA 13 and PyTorch for CUDA 12; install the PyTorch for CUDA 13, or with"),
+        (None, "12.8", "built without CUDA; with an nvcc of CUDA 12 on PATH"),
+    ],
+)
+def test_a_pytorch_for_another_cuda_says_what_to_install(monkeypatch, ours, theirs, message):
+    from muond.torch import _native
+
+    monkeypatch.setattr(_native, "_call", lambda _: ours)
+    monkeypatch.setattr(torch.version, "cuda", theirs)
+    found = _native.why_no_gpu.__wrapped__()
+    assert found is None if message is None else message in found
 
 
 def test_the_plain_loop_and_the_readmes_lines_train(capsys):
@@ -100,26 +120,50 @@ def test_the_trainer_script_trains_and_saves_the_whole_state(tmp_path):
     assert state["state"][0]["momentum"].shape == (64, 64)
 
 
-@pytest.mark.slow
-def test_the_git_url_builds_the_core_against_the_pytorch_at_hand(tmp_path):
-    """The new environment sees PyTorch and what that needs, and no build tool but pip."""
-    python("-m", "venv", tmp_path / "venv")
-    (packages,) = (tmp_path / "venv").glob("lib/python*/site-packages")
+def install_from_git(folder, programs, *packages):
+    """Into a new environment that sees PyTorch and what that needs, and only these programs."""
+    python("-m", "venv", folder / "venv")
+    (site,) = (folder / "venv").glob("lib/python*/site-packages")
     beside = Path(torch.__file__).parents[1]
     needs = "torch torchgen functorch nvidia typing_extensions.py sympy mpmath networkx filelock"
     for name in needs.split():
         if (beside / name).exists():
-            (packages / name).symlink_to(beside / name)
-    (tmp_path / "bin").mkdir()
-    for name in ("git", "gcc", "g++", "as", "ld", "sh", "uname"):
-        (tmp_path / "bin" / name).symlink_to(shutil.which(name))
+            (site / name).symlink_to(beside / name)
+    (folder / "bin").mkdir()
+    for name in ("git", "sh", "uname", *programs):
+        (folder / "bin" / name).symlink_to(shutil.which(name))
     outside = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHONPATH", "MUOND"))}
     options = {
-        "program": tmp_path / "venv/bin/python",
-        "env": outside | {"PATH": str(tmp_path / "bin"), "CUDA_HOME": "/nonexistent"},
-        "cwd": tmp_path,
+        "program": folder / "venv/bin/python",
+        "env": outside | {"PATH": str(folder / "bin")},
+        "cwd": folder,
     }
-    python("-m", "pip", "install", "--no-build-isolation", f"git+file://{ROOT}", **options)
+    python("-m", "pip", "install", "numpy", *packages, **options)
+    before = python("-m", "pip", "freeze", **options).splitlines()
+    python("-m", "pip", "install", "--no-cache-dir", f"git+file://{ROOT}", **options)
+    assert set(before) < set(python("-m", "pip", "freeze", **options).splitlines())
+    return options
+
+
+@pytest.mark.slow
+def test_the_git_url_compiles_the_core_beside_a_pytorch(tmp_path):
+    options = install_from_git(tmp_path, ["gcc", "g++", "as", "ld"])
     first, *_, last = losses(python(EXAMPLES / "plain_loop.py", **options))
     assert last < first / 10
-    assert "hatchling" not in python("-m", "pip", "list", **options)
+
+
+@pytest.mark.slow
+def test_the_git_url_needs_no_compiler_and_replaces_no_old_protobuf(tmp_path, muond):
+    options = install_from_git(tmp_path, [], "protobuf==3.20.3")
+    assert "installed without muond.torch" in python(
+        "-c", "import muond.torch", status=1, **options
+    )
+    run = muond.train(TINY_JOB)
+    options["env"]["MUOND_HOME"] = str(muond.home)
+    code = f"""
+import muond
+client = muond.Client()
+print(muond.table(client.list())["id"], len(muond.table(client.metrics("{run["id"]}"))["loss"]))
+"""
+    printed = python("-c", code, **options)
+    assert run["id"] in printed and printed.split()[-1] == str(run["step"])
