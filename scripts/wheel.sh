@@ -12,7 +12,7 @@ while (($#)); do
     --cuda) route=cuda ;;
     --torch)
       shift && wanted=${1:-}
-      [[ $wanted =~ ^[0-9]+(\.[0-9]+)+(,[0-9]+(\.[0-9]+)+)*$ ]] || die "--torch takes versions, such as 2.11,2.16.0"
+      [[ $wanted =~ ^[0-9]+([.,][0-9]+)*$ ]] || die "--torch takes versions, such as 2.11,2.16.0"
       ;;
     *) die "usage: ./dev wheel [--cuda] [--torch VERSION,...]" ;;
   esac

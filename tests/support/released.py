@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from muond.torch import HybridMuon
+from support import layouts
 from support.daemon import ROOT
 
 RELEASE = ROOT / "tests/data/release-0.2.0"
@@ -59,6 +61,15 @@ def torch_steps(model, optimizer, steps):
             parameter.grad = torch.tensor(values(parameter.shape, step, number))
         optimizer.step()
     return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+
+
+SHARDED = "fsdp1", "fsdp2", "columns"
+SHARDED_START, SHARDED_STEPS = layouts.made_up(layouts.SHAPES, 4)
+
+
+def sharded(layout, weights=SHARDED_START, **more):
+    model = layouts.lay_out(layout, layouts.Given(weights))
+    return model, HybridMuon(model, routes=layouts.ROUTES, **TORCH_KEYS["variants"], **more)
 
 
 def tree_at(step):

@@ -10,7 +10,6 @@ import shutil
 import sys
 from pathlib import Path
 
-import jax
 import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
@@ -19,7 +18,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import muond
 from muond.torch import HybridMuon
-from support import chats, released
+from support import chats, layouts, released
 from support.daemon import TINY_JOB, Daemon, changed
 from support.ranks import on_ranks
 
@@ -161,6 +160,20 @@ def save_shares(folder):
     dcp.save({"model": weights, "optimizer": state}, checkpoint_id=folder / "distributed")
 
 
+def save_shards(folder, layout):
+    model, optimizer = released.sharded(layout)
+    saved = {"weights": layouts.train(model, optimizer, released.SHARDED_STEPS[:2])}
+    saved["optimizer"] = optimizer.state_dict()
+    dcp.save({"optimizer": get_state_dict(model, optimizer)[1]}, checkpoint_id=folder / layout)
+    saved["expected"] = layouts.train(model, optimizer, released.SHARDED_STEPS[2:])
+    torch.save(saved, folder / f"{layout}-rank-{torch.distributed.get_rank()}.pt")
+
+
+def record_shards(folder):
+    for layout in released.SHARDED:
+        on_ranks(2, save_shards, folder, layout)
+
+
 def record_torch(folder):
     for name, keys in released.TORCH_KEYS.items():
         model = released.Mixed()
@@ -173,6 +186,7 @@ def record_torch(folder):
 
 
 def record_optax(folder):
+    import jax
     import orbax.checkpoint as orbax
 
     transform, params = muond.optax.hybrid_muon(**released.TREE_KEYS), released.tree_at(0)
@@ -199,7 +213,7 @@ def record_keras(folder):
 if __name__ == "__main__":
     released.RELEASE.mkdir()
     (WORK / "states").mkdir(parents=True)
-    for record_states in (record_torch, record_optax, record_keras):
+    for record_states in (record_torch, record_shards, record_optax, record_keras):
         record_states(WORK / "states")
     shutil.copytree(WORK / "states", released.RELEASE / "states")
     record_runs()

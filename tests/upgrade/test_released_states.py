@@ -1,16 +1,21 @@
 """The optimizer states that release 0.2.0 saved give the weights that they gave there."""
 
+import itertools
 import pickle
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    get_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 
 import muond
 from muond.torch import HybridMuon
-from support import released
+from support import layouts, released
 from support.ranks import on_ranks
 
 STATES = released.RELEASE / "states"
@@ -62,6 +67,26 @@ def from_distributed_checkpoint():
 @pytest.mark.parametrize("load", [from_own_share, from_distributed_checkpoint])
 def test_the_shares_of_two_ranks_go_on(load):
     on_ranks(2, load)
+
+
+def from_shards():
+    for layout, is_own_file in itertools.product(released.SHARDED, (True, False)):
+        saved = torch.load(STATES / f"{layout}-rank-{torch.distributed.get_rank()}.pt")
+        routes_of = None if is_own_file else "0.2"
+        model, optimizer = released.sharded(layout, saved["weights"], routes_of=routes_of)
+        if is_own_file:
+            optimizer.load_state_dict(saved["optimizer"])
+        else:
+            state = {"optimizer": get_state_dict(model, optimizer)[1]}
+            planner = dcp.DefaultLoadPlanner(flatten_sharded_tensors=False)
+            dcp.load(state, checkpoint_id=STATES / layout, planner=planner)
+            set_optimizer_state_dict(model, optimizer, state["optimizer"])
+        weights = layouts.train(model, optimizer, released.SHARDED_STEPS[2:])
+        torch.testing.assert_close(weights, saved["expected"], **CLOSE)
+
+
+def test_the_files_and_the_checkpoints_of_sharded_models_go_on():
+    on_ranks(2, from_shards)
 
 
 def assert_same_trees(ours, theirs):
