@@ -67,7 +67,7 @@ def test_a_packed_or_windowed_batch_takes_one_attention_call_a_layer(count, tmp_
 def test_statistics_are_batched_over_matrices_of_one_shape(count):
     keys = {"training.stats_every": 1}
     few, many = (count({"model": mixture(n)} | keys)[-1].by_name("operators") for n in (8, 32))
-    assert few == many and few["linalg_vector_norm"] > 0
+    assert few == many and few["addcmul_"] > 0
 
 
 def test_qk_clip_does_not_work_conversation_by_conversation(count, tmp_path):
