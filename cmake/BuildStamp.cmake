@@ -1,6 +1,7 @@
 # cmake -DROOT=CHECKOUT -DOUT=HEADER -P BuildStamp.cmake
 # Names a build by its commit, and by a digest of the sources that compute. The digest also tells apart
 # builds from an edited checkout, or from a copy without git.
+cmake_policy(VERSION 3.25)
 file(GLOB_RECURSE files "${ROOT}/core/*" "${ROOT}/models/*" "${ROOT}/worker/*")
 set(digests "")
 foreach(file IN LISTS files ITEMS "${ROOT}/CMakeLists.txt")

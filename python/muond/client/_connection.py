@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import grpc
-from google.protobuf import symbol_database
+from google.protobuf import descriptor_pb2, symbol_database
 
 from muond._home import home
 from muond._programs import FOLDER, environment
@@ -27,6 +27,8 @@ _CHANNEL_OPTIONS = [
 _INTERRUPTIONS = ("UNAVAILABLE", "ABORTED", "CANCELLED")
 # How long to wait for a daemon that has answered before, and for one that never has.
 _RETURN_SECONDS, _APPEAR_SECONDS = 30, 1
+_PROTO = descriptor_pb2.FileDescriptorProto.FromString(coordinator_pb2.DESCRIPTOR.serialized_pb)
+_METHODS = {method.name: method for service in _PROTO.service for method in service.method}
 
 
 class Deadline:
@@ -47,14 +49,13 @@ class Deadline:
 
 def method_of(channel: grpc.Channel, name: str) -> Any:
     """One of the Coordinator's. A generated stub would refuse a gRPC older than its generator."""
-    service = coordinator_pb2.DESCRIPTOR.services_by_name["Coordinator"]
-    method = service.methods_by_name[name]
+    method = _METHODS[name]
     request, response = (
-        symbol_database.Default().GetSymbol(message.full_name)
+        symbol_database.Default().GetSymbol(message.lstrip("."))
         for message in (method.input_type, method.output_type)
     )
     kind = channel.unary_stream if method.server_streaming else channel.unary_unary
-    return kind(f"/{service.full_name}/{name}", request.SerializeToString, response.FromString)
+    return kind(f"/muond.v1.Coordinator/{name}", request.SerializeToString, response.FromString)
 
 
 def _is_local(address: str) -> bool:
