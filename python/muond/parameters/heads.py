@@ -127,9 +127,13 @@ def _by_sizes_and_names(root: nn.Module) -> Iterator[nn.Module]:
     # The widths that some layer takes.
     taken = {_inputs(layer) for layer in every} | {table.embedding_dim for table in tables}
     taken |= {layer.input_size for layer in modules.values() if isinstance(layer, nn.RNNBase)}
+    attending = {m.out_proj for m in modules.values() if isinstance(m, nn.MultiheadAttention)}
     for path, module in modules.items() if every and len(tables) + len(every) > 1 else ():
         name = plain_name(f"{path}.weight", modules)
-        if not path or is_in_a_block(name) or re.search("attn|attention", name.lower()):
+        is_attention = re.search("attn|attention", name.lower()) or not attending.isdisjoint(
+            (module, *module.children())
+        )
+        if not path or is_in_a_block(name) or is_attention:
             continue
         outputs, inputs, is_last = _outputs(module), _inputs(module), module is every[-1]
         if isinstance(module, nn.Linear) and outputs in vocabularies:

@@ -39,6 +39,11 @@ def test_a_head_is_found_though_a_gate_is_registered_after_it():
     }
 
 
+def test_attentions_last_projection_is_no_head():
+    model = net(up=nn.Linear(8, 8), a=nn.MultiheadAttention(8, 2), b=nn.Bilinear(8, 8, 3))
+    assert routes(model)["a.out_proj.weight"] == [(8, 8)]
+
+
 def test_what_is_no_hidden_matrix_takes_adamw():
     moe = net(experts=net(w1=(4, 6, 8)), router=net(gate=nn.Linear(8, 4)))
     model = net(cls_token=(1, 1, 8), pos_embed=(1, 5, 8), A_log=(8, 4), g=(8, 1, 1), moe=moe)
