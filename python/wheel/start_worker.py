@@ -18,7 +18,7 @@ def find_torch() -> tuple[str, str]:
     problem = f"this muond trains jobs on PyTorch {' or '.join(carried)}, and {sys.executable} has"
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
-        fail(f"{problem} none; install muond[torch], which brings {carried[-1]}")
+        fail(f"{problem} none; `{sys.executable} -m pip install torch=={carried[-1]}` brings it")
     folder = os.path.dirname(spec.origin)
     about: dict[str, str] = {}
     with open(os.path.join(folder, "version.py")) as file:
@@ -27,8 +27,9 @@ def find_torch() -> tuple[str, str]:
     version = about["__version__"].partition("+")[0]
     if version not in carried:
         fail(
-            f"{problem} {about['__version__']}; give muond[torch] an environment of its own with "
-            f"`pipx install` or `uv tool install`, or build it with `./dev wheel --torch {version}`"
+            f"{problem} {about['__version__']}; give the programs an environment of their own "
+            "with `pipx install 'WHEEL[torch]'`, where WHEEL is the path of muond's wheel, or "
+            f"build one with `./dev wheel --torch {version}`"
         )
     return folder, version
 

@@ -22,6 +22,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.tensor import DTensor
 from torch.optim import lr_scheduler
+from torch.utils._pytree import tree_map
 
 from muond.torch import HybridMuon
 from support.layouts import (
@@ -124,6 +125,8 @@ def writing_to_a_group(user):
     for step, gradients in enumerate(STEPS):
         (group,) = optimizer.param_groups
         group |= {"lr": step / 50, "betas": (step / 10, 0.5), "eps": 0.1**step}
+        # nanochat warms Muon's momentum up in this way.
+        group["momentum"] = 0.85 + step / 50
         group["weight_decay"] *= 2
         train(model, optimizer, [gradients])
     return weights_of(model)
@@ -239,6 +242,43 @@ def a_file_for_each_rank(user):
     )
 
 
+@habit(ZERO, "fsdp1")
+def copies_in_the_place_of_the_weights(user):
+    """As SpecForge does: the optimizer gets named clones, and the trainer copies both ways."""
+    model = user.model()
+    pairs = [(weight, weight.detach().clone().requires_grad_()) for weight in model.parameters()]
+    optimizer = user.optimizer(None, [*zip(WEIGHTS, (clone for _, clone in pairs), strict=True)])
+    for gradients in STEPS:
+        model(gradients).backward()
+        for weight, clone in pairs:
+            clone.grad, weight.grad = weight.grad, None
+        optimizer.step()
+        with torch.no_grad():
+            for weight, clone in pairs:
+                weight.copy_(clone)
+    return weights_of(model)
+
+
+@habit(ZERO)
+def a_number_beside_the_model(user):
+    model, scale = user.model(), torch.ones((), requires_grad=True)
+    optimizer = user.optimizer(model, [*model.parameters(), scale])
+    for gradients in STEPS:
+        (model(gradients) + scale).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return weights_of(model) | {"scale": scale.detach()}
+
+
+@habit(ZERO)
+def every_saved_value_is_a_tensor(user):
+    def save(_, optimizer):
+        saved = copy.deepcopy(optimizer.state_dict())
+        return saved | {"state": tree_map(lambda value: value.detach(), saved["state"])}
+
+    return user.resumes(save, lambda _, optimizer, saved: optimizer.load_state_dict(saved))
+
+
 @habit(ZERO, *SHARDED)
 def a_file_from_rank_0(user):
     def save(_, optimizer):
@@ -283,21 +323,21 @@ def offloading_between_steps(user):
 
 @habit(ZERO, "fsdp1")
 def loading_in_place(user):
-    """As prime-rl does with offload: it never calls `load_state_dict`."""
+    """As prime-rl does with offload: it takes a template, moves the state, and then loads."""
 
     def save(model, optimizer):
         dcp.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=user.folder / "place")
 
     def load(model, optimizer, _):
-        dcp.load(get_optimizer_state_dict(model, optimizer), checkpoint_id=user.folder / "place")
+        template = get_optimizer_state_dict(model, optimizer)
+        _each_tensor(optimizer.state, _to_other_memory)
+        dcp.load(template, checkpoint_id=user.folder / "place")
 
     return user.resumes(save, load)
 
 
 @habit(ZERO)
 def local_tensors_that_are_wrapped_again(user):
-    """As SpecForge saves under FSDP2."""
-
     def save(_, optimizer):
         saved = copy.deepcopy(optimizer.state_dict())
         _each_tensor(saved["state"], lambda value: getattr(value, "_local_tensor", value))

@@ -68,15 +68,24 @@ def _watch(module: nn.Module, *_: object) -> None:
         or get_optimize_ddp_mode() == "python_reducer"
     ):
         return
-    if _note_the_pass not in module._forward_pre_hooks.values():
-        module.register_forward_pre_hook(_note_the_pass)
+    if _HOOK not in module._forward_pre_hooks.values():
+        module.register_forward_pre_hook(_HOOK)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _note_the_pass(ddp: DistributedDataParallel, _: object) -> None:
-    if torch.is_grad_enabled():
-        _PASSES[ddp] = _Pass(next(_MOMENTS), ddp.require_backward_grad_sync)
+class _NoteThePass:
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, ddp: DistributedDataParallel, _: object) -> None:
+        if torch.is_grad_enabled():
+            _PASSES[ddp] = _Pass(next(_MOMENTS), ddp.require_backward_grad_sync)
+
+    def __deepcopy__(self, _: object) -> _NoteThePass:
+        return self
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A pickled wrapper must load without muond. It gets a hook that returns its inputs."""
+        return getattr, ({}, "get")
 
 
+_HOOK = _NoteThePass()
 # A wrapper registers the model as its child.
 nn.modules.module.register_module_module_registration_hook(_watch)

@@ -32,6 +32,7 @@ class Loaded:
         self.groups[0]["history"] = 0
         for group, saved in zip(self.groups, self.saved_groups, strict=True):
             _groups.restore(group, saved)
+        self.groups[0]["route_texts"] = ""
         return self.groups
 
     def warn(self, form: Form) -> None:

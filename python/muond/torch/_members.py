@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -23,9 +22,6 @@ from muond.parameters.paths import Model, is_flat
 Group = dict[str, Any]
 # A tensor's identity, and its shape unless FSDP1 has flattened it.
 _Id = tuple[int, torch.Size | None]
-
-# In bytes. A longer one does not load under `weights_only`.
-_LONGEST_INT = 255
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,12 +58,6 @@ class Member:
         """All that gives its state a meaning."""
         shape = "x".join(map(str, self.route.shape))
         return " ".join([self.route.encoded(), shape, *self.states_per("neuron")])
-
-    @property
-    def saved_route(self) -> int | str:
-        """That text packed into an int, since a flattened distributed checkpoint holds no text."""
-        packed = zlib.compress(self.route_text.encode())
-        return int.from_bytes(packed, "big") if len(packed) < _LONGEST_INT else self.route_text
 
 
 class Held(NamedTuple):
@@ -176,6 +166,8 @@ class Members:
         """The tensors that are not `known`. One that is frozen for now may be trained later."""
         described = {} if self.module is None else describe(self.module, self._heads)
         named = {tensor: name for tensor, name in earlier_names.items() if tensor not in described}
+        # Beside these, a bare vector can only take AdamW. Alone, it may be a matrix made flat.
+        has_routed_ones = bool(known) or any(t in described for g in groups for t in g["params"])
         choices, bare = {}, {}
         for index, group in enumerate(groups):
             names = group.get("param_names") or [None] * len(group["params"])
@@ -187,7 +179,7 @@ class Members:
                     continue
                 if name is not None:
                     named[tensor] = name
-                elif choices[tensor] is None:
+                elif choices[tensor] is None and (tensor.dim() > 1 or not has_routed_ones):
                     raise ValueError(self._why_not_routed(index, place))
                 else:
                     role = "convolution" if tensor.dim() > 3 else "undeclared"
@@ -214,8 +206,8 @@ class Members:
         advice = (
             "give the module, or (name, tensor) pairs, or beside the groups `module=`"
             if self.module is None
-            else "it is not the module's, as under FSDP2 from a forward pass to model.reshard(); "
-            "give it a name"
+            else "it is not the module's. Give the module's own tensors, and not copies; under "
+            "FSDP2, before any forward pass or after model.reshard(). Give any other a name"
         )
         return (
             f"nothing tells whether parameter {place} of group {group} takes Muon; {advice}, or in "

@@ -23,7 +23,7 @@ from muond.torch._session import record_of
 from muond.torch._state import Entry
 from muond.torch._stepper import Stepper
 
-_COUNTS = ("steps", "skipped_steps", "history", "averages_momentum")
+_COUNTS = ("steps", "skipped_steps", "history", "averages_momentum", "route_texts")
 
 
 class HybridMuon(torch.optim.Optimizer):
@@ -127,7 +127,8 @@ class HybridMuon(torch.optim.Optimizer):
     def _first_counts(self) -> Group:
         """What is not by parameter lives in the first group, where every checkpoint keeps it."""
         averages = self._form.settings.conventions.averages_momentum
-        return dict.fromkeys(_COUNTS, 0) | {"averages_momentum": averages}
+        # Only a `state_dict` has the texts. A flattened one gives back the keys that are here.
+        return dict.fromkeys(_COUNTS, 0) | {"averages_momentum": averages, "route_texts": ""}
 
     def add_param_group(self, param_group: Group) -> None:
         """Its parameters get their routes as the first ones did."""
@@ -245,8 +246,9 @@ class HybridMuon(torch.optim.Optimizer):
             group | {"params": [i for i, h in enumerate(held) if h.group == index]}
             for index, group in enumerate(self.param_groups)
         ]
+        groups[0]["route_texts"] = _saved.route_texts(held)
         if as_in_0_2:
-            groups[0].pop("history", None)
+            groups[0] = {k: v for k, v in groups[0].items() if k not in ("history", "route_texts")}
         if not self._stepper.has_dealt_state():
             # A distributed checkpoint that follows must find the shards, on all ranks.
             self._gathered = None

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
+from torch import nn
 
 from muond.parameters.paths import is_flat, named_tensors
-from muond.torch._members import Held, Members
+from muond.torch._members import Held, Member, Members
 
 
 class Outsiders:
@@ -15,6 +16,12 @@ class Outsiders:
         self._members = members
         # By name, the tensors of `members.left_out`.
         self._left_out: dict[str, torch.Tensor] = {}
+        # By member: the layer's table of parameters and the key under which it had the tensor.
+        self._slots: dict[Member, tuple[Mapping[str, object], str, torch.Tensor]] = {}
+
+    def have_moved_in(self) -> bool:
+        """Whether the model has another tensor where it had a member's. It is quick."""
+        return any(table.get(key) is not tensor for table, key, tensor in self._slots.values())
 
     def find(self, held: Sequence[Held]) -> None:
         """Looks through the model, and refuses one that took a member's place."""
@@ -25,8 +32,12 @@ class Outsiders:
         self._left_out = {
             m.name: others[m.name] for m in self._members.left_out if m.name in others
         }
-        for name in others:
-            if name in names and others[name].grad is not None and names[name].grad is None:
+        self._find_slots(held, self._members.module)
+        for member, tensor, _ in held:
+            name = member.name
+            # A replaced tensor may still have its last gradient.
+            is_idle = tensor.grad is None or member in self._slots
+            if is_idle and name in others and others[name].grad is not None:
                 raise ValueError(
                     f"the model's {name} is no longer the tensor that HybridMuon was given; make "
                     "the optimizer after sharding the model or loading it with assign=True, and "
@@ -40,6 +51,16 @@ class Outsiders:
                     f"{member.name} is frozen by a rule, and FSDP1 could then not save the state; "
                     "use requires_grad_(False) before wrapping"
                 )
+
+    def _find_slots(self, held: Sequence[Held], model: nn.Module) -> None:
+        now = {
+            id(tensor): (layer._parameters, key, tensor)
+            for layer in model.modules()
+            for key, tensor in layer._parameters.items()
+            if tensor is not None
+        }
+        slots = {id(slot[2]): slot for slot in self._slots.values()} | now
+        self._slots = {h.member: slots[id(h.tensor)] for h in held if id(h.tensor) in slots}
 
     def check(self) -> None:
         """Refuses a step that would pass over a parameter that has thawed."""

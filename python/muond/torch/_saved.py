@@ -19,16 +19,27 @@ from muond.torch import _state
 from muond.torch._members import Group, Held, Member, Members
 from muond.torch._state import LIKE_THE_PARAMETER, Entry
 
+# In bytes. A longer one does not load under `weights_only`.
+_LONGEST_INT = 255
+
 
 def for_saving(entry: Entry, member: Member, is_flat_range: bool, as_in_0_2: bool) -> Entry:
-    """It has the live tensors themselves, so that a loader may fill them in place."""
-    saved = entry | {"routing": member.saved_route}
-    if is_flat_range:
+    """The live entry itself, as AdamW gives, so that it follows a trainer that moves the state."""
+    if is_flat_range and "variance" not in entry:
         # FSDP1 gathers a state only if all parameters have the same tensors.
-        saved.setdefault("variance", torch.zeros_like(saved["momentum"]))
+        entry = entry | {"variance": torch.zeros_like(entry["momentum"])}
+    if not as_in_0_2:
+        return entry
+    # That release's distributed checkpoints fill a template that has plain numbers.
+    numbers: Entry = {"step": int(entry["step"]), "routing": _packed(member.route_text)}
     for kind in member.states_per("matrix"):
-        saved[kind] = {k: float(v) if as_in_0_2 else v for k, v in entry[kind].items()}
-    return saved | {"step": int(saved["step"])} if as_in_0_2 else saved
+        numbers[kind] = {place: float(value) for place, value in entry[kind].items()}
+    return entry | numbers
+
+
+def route_texts(held: Sequence[Held]) -> str:
+    """The routes in full, for which the entries have digests. A model has few that differ."""
+    return "\n".join(sorted({member.route_text for member, _, _ in held}))
 
 
 def groups_in(state_dict: Mapping[str, Any], averages_momentum: bool) -> list[Group]:
@@ -46,7 +57,7 @@ def groups_in(state_dict: Mapping[str, Any], averages_momentum: bool) -> list[Gr
 def entries_in(
     state: Mapping[Any, Entry], groups: Sequence[Group], held: Sequence[Held], by_name: bool
 ) -> list[Entry]:
-    """One for each of `held`, which is empty where nothing was saved."""
+    """One for each of `held`, with its route as text, or empty where nothing was saved."""
     keys = [key for group in groups for key in group["params"]]
     if by_name and all("param_names" in group for group in groups):
         names = [name for group in groups for name in group["param_names"]]
@@ -59,6 +70,11 @@ def entries_in(
         raise ValueError(f"the state is for {len(keys)} parameters, and there are {len(held)}")
     # torch.distributed.checkpoint fills tensors in place, but puts numbers under the key's text.
     entries = [{**state.get(key, {}), **state.get(str(key), {})} for key in keys]
+    texts = {_state.digest_of(text): text for text in groups[0].get("route_texts", "").splitlines()}
+    for entry, (member, _, _) in zip(entries, held, strict=True):
+        if torch.is_tensor(digest := entry.get("routing")):
+            is_todays = float(digest) == _state.route_digest(member)
+            entry["routing"] = member.route_text if is_todays else texts.get(int(digest), digest)
     # FSDP1 gives a rank nothing of use for a parameter of which it holds no element.
     return [{} if holds_none(h.tensor) else entry for entry, h in zip(entries, held, strict=True)]
 
@@ -97,11 +113,8 @@ def check(entry: Entry, member: Member) -> None:
     if "routing" not in entry or "step" not in entry:
         raise ValueError(f"the state lacks {name}")
     saved = entry["routing"]
-    if torch.is_tensor(saved):
-        is_same = int(saved) == _state.route_digest(member)
-    else:
-        is_same = _text_of(saved) == member.route_text or saved == _digest_of_release_0_2(member)
-    if not is_same:
+    is_of_release = _is_of_release_0_2(saved) and saved == _digest_of_release_0_2(member)
+    if not (is_of_release or _text_of(saved) == member.route_text):
         normuon = f", and {'with' if member.states_per('neuron') else 'without'} NorMuon"
         raise ValueError(
             f"{name} was saved with another shape or route; here it has the shape "
@@ -144,8 +157,14 @@ def _is_of_release_0_2(saved: object) -> bool:
     return isinstance(saved, int) and saved < 2**32
 
 
+def _packed(text: str) -> int | str:
+    """An int where it fits, since the entries of a flattened checkpoint hold no text."""
+    packed = zlib.compress(text.encode())
+    return int.from_bytes(packed, "big") if len(packed) < _LONGEST_INT else text
+
+
 def _text_of(saved: object) -> str:
-    """Of a `Member.saved_route`, or empty for anything else."""
+    """The route that an entry has as text or packed, or empty for anything else."""
     if not isinstance(saved, int) or _is_of_release_0_2(saved):
         return saved if isinstance(saved, str) else ""
     try:

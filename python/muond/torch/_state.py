@@ -26,12 +26,13 @@ def number(value: Any) -> torch.Tensor:
     return torch.tensor(float(value), dtype=torch.float32, device="cpu")
 
 
-def route_digest(member: Member) -> int:
-    """Stands for the route in a live entry, all of whose values are tensors. FP32 holds it.
+def digest_of(route_text: str) -> int:
+    """Stands for a route in an entry, all of whose values are tensors. FP32 holds it."""
+    return zlib.crc32(route_text.encode()) % 2**24
 
-    A flattened checkpoint gives back only the keys that the live entry has.
-    """
-    return zlib.crc32(member.route_text.encode()) % 2**24
+
+def route_digest(member: Member) -> int:
+    return digest_of(member.route_text)
 
 
 def new_entry(member: Member, tensor: torch.Tensor, sharding: Sharding | None = None) -> Entry:
@@ -50,6 +51,13 @@ def new_entry(member: Member, tensor: torch.Tensor, sharding: Sharding | None = 
 
 def fit(entry: Entry, member: Member, tensor: torch.Tensor, sharding: Sharding) -> None:
     """Makes an entry follow a weight that has been moved, cast or sharded."""
+    found = entry.get("routing")
+    # Zeros are of a trainer that starts the state anew.
+    if torch.is_tensor(found) and float(found) not in (0, route_digest(member)):
+        raise ValueError(
+            f"the state of {member.name} was filled in from another route, or rounded; load it "
+            "with load_state_dict"
+        )
     entry["routing"] = number(route_digest(member))
     if tensor.dtype == torch.float32:
         entry.pop("master", None)

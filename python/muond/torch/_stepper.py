@@ -129,7 +129,7 @@ class Stepper:
         trained = self.trained(held, state)
         tunings = self._form.tunings(groups, trained)
         gradients = [_gradient(h, bool(groups[h.group].get("maximize"))) for h in trained]
-        if any(gradient is None for gradient in gradients):
+        if any(gradient is None for gradient in gradients) or self.outsiders.have_moved_in():
             self.outsiders.find(held)
         self.outsiders.check()
         if not trained:
@@ -142,7 +142,7 @@ class Stepper:
 
         counts = groups[0]
         number = counts["steps"] + 1
-        likeness = _likeness(trained, gradients, state, layout)
+        likeness = _likeness(trained, gradients, tunings, state, layout)
         are_stale, measures, steps, histories, likenesses = layout.world.table([
             self._sessions is None, monitor.measures(number), counts["steps"], counts["history"],
             likeness,
@@ -243,14 +243,20 @@ def _gradient(held: Held, maximizes: bool) -> torch.Tensor | None:
 
 
 def _likeness(
-    trained: Sequence[Held], gradients: Sequence[torch.Tensor | None], state: State, layout: Layout
+    trained: Sequence[Held],
+    gradients: Sequence[torch.Tensor | None],
+    tunings: Sequence[tuple[float, ...]],
+    state: State,
+    layout: Layout,
 ) -> int:
-    """A digest of what replicas must share: which gradients are there, and the update counts."""
+    """A digest of what replicas must share: absent gradients, momenta and update counts."""
     if layout.world.size == 1:
         return 0
     found = [
-        (gradient is None, float(state.get(tensor, {}).get("step", 0)))
-        for (_, tensor, _), gradient, place in zip(trained, gradients, layout.places, strict=True)
+        (gradient is None, momentum, float(state.get(tensor, {}).get("step", 0)))
+        for (_, tensor, _), gradient, (_, _, momentum, *_), place in zip(
+            trained, gradients, tunings, layout.places, strict=True
+        )
         if len(place.copies) == layout.world.size
     ]
     return zlib.crc32(repr(found).encode())

@@ -1,6 +1,7 @@
 """Whatever works with torch.optim.AdamW has the same outcome with HybridMuon."""
 
 import copy
+import pickle
 import warnings
 
 import pytest
@@ -84,9 +85,9 @@ def with_local_steps(user):
 
 
 def with_what_only_seems_the_same(user):
-    """One rank's gradients have the other's squares, and then one rank's state is gone."""
+    """One rank has other signs in its gradients, no state, or another momentum."""
     rank, found = distributed.get_rank(), {}
-    for case in ("signs", "cleared"):
+    for case in ("signs", "cleared", "momentum"):
         results = []
         for model in (DistributedDataParallel(Given(WEIGHTS)), Given(WEIGHTS)):
             optimizer = user.optimizer(model)
@@ -96,6 +97,8 @@ def with_what_only_seems_the_same(user):
                 weight.grad.neg_()
             if rank and case == "cleared":
                 optimizer.state.clear()
+            if rank and case == "momentum":
+                optimizer.param_groups[0]["momentum"] = 0.5
             optimizer.step()
             results.append(weights_of(model))
         assert_same_bits(*results, case)
@@ -215,12 +218,35 @@ def test_ranks_outside_a_parameters_mesh_train_their_own_and_the_norm_counts_eac
             assert own_norms == pytest.approx(norms)
 
 
-def test_a_model_whose_tensors_are_replaced_is_refused():
+@pytest.mark.parametrize("keeps_gradients", [False, True])
+def test_a_model_whose_tensors_are_replaced_is_refused(keeps_gradients):
     model, optimizer = User("ours", "alone", None).start()
     train(model, optimizer, STEPS[:1])
+    if keeps_gradients:
+        model(STEPS[0]).backward()
     model.load_state_dict(copy.deepcopy(WEIGHTS), assign=True)
     with pytest.raises(ValueError, match=r"is no longer the tensor that .* assign=True"):
         train(model, optimizer, STEPS[:1])
+
+
+def test_a_state_of_another_route_that_is_filled_in_place_is_refused():
+    model, optimizer = User("ours", "alone", None).start()
+    _, other = User("ours as AdamW", "alone", None).start()
+    for key, value in other.state_dict()["state"][0].items():
+        optimizer.state_dict()["state"][0][key].copy_(value)
+    with pytest.raises(ValueError, match="tall was filled in from another route"):
+        train(model, optimizer, STEPS[:1])
+
+
+def pickling_the_wrapper():
+    model = DistributedDataParallel(nn.Linear(2, 2))
+    pickled = pickle.dumps(model)
+    assert b"muond" not in pickled
+    assert torch.equal(pickle.loads(pickled)(torch.ones(2)), model(torch.ones(2)))
+
+
+def test_a_pickled_ddp_wrapper_loads_without_muond():
+    on_ranks(1, pickling_the_wrapper)
 
 
 @pytest.mark.parametrize("shape", [(3, 8), (5, 8)])
