@@ -177,7 +177,8 @@ int evaluate(const Arguments& arguments) {
 int backup(const Arguments& arguments) {
   v1::BackupRequest request;
   request.set_folder(checked(fs::absolute(arguments.path), "FOLDER"));
-  const v1::BackupResponse done = Connection().call(&Stub::Backup, request);
+  Connection daemon;
+  const v1::BackupResponse done = call_showing_progress(daemon, &Stub::Backup, request);
   warn(done);
   std::cerr << fmt::format("copied {}\n", counted(done.runs(), "run"));
   std::cout << (arguments.json ? to_json(done, 2) : done.folder()) << "\n";

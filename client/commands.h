@@ -44,6 +44,7 @@ struct Arguments {
   bool no_wait = false;
   bool best = false;
   bool adapter = false;
+  bool force = false;
   bool ema = false;
   bool json = false;
 };

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "common/process/channel.h"
+#include "common/process/secrets.h"
 #include "common/process/spawn.h"
 #include "core/base/fail.h"
 #include "core/base/stopwatch.h"
@@ -27,6 +28,11 @@ constexpr double kAppearSeconds = 1;
   throw Error(
       status.error_code() == grpc::INVALID_ARGUMENT ? ErrorKind::kInvalid : ErrorKind::kRefused,
       status.error_message());
+}
+
+const std::string& own_name() {
+  static const std::string name = random_hex(8);
+  return name;
 }
 
 // Asks the socket directly. gRPC would back off after a refused connection, and so find a new
@@ -98,7 +104,9 @@ std::optional<v1::DaemonStatus> Connection::glance() {
   context.set_deadline(std::chrono::system_clock::now() + 1s);
   if (!token_.empty()) present_token(context, token_);
   v1::DaemonStatus status;
-  return stub_->GetStatus(&context, {}, &status).ok() ? std::optional(status) : std::nullopt;
+  v1::GetStatusRequest request;
+  request.set_caller(own_name());
+  return stub_->GetStatus(&context, request, &status).ok() ? std::optional(status) : std::nullopt;
 }
 
 void Connection::persist(const std::function<grpc::Status(Stub&, grpc::ClientContext&)>& attempt) {
@@ -109,6 +117,7 @@ void Connection::persist(const std::function<grpc::Status(Stub&, grpc::ClientCon
     if (!stub_) connect(!was_stopped);
     grpc::ClientContext context;
     if (!token_.empty()) present_token(context, token_);
+    context.AddMetadata(kCallerHeader, own_name());
     const grpc::Status status = attempt(*stub_, context);
     if (status.ok()) return;
 

@@ -183,6 +183,7 @@ int run(int argc, char** argv) {
       .step()
       .ema()
       .flag("--adapter", a.adapter, "Only LoRA's adapters, as peft loads them")
+      .flag("--force", a.force, "Also into a folder with files that no export wrote")
       .option("--base", a.base, "Where a LoRA run's model.from is now, if it has moved");
   CLI::App& exporting = *app.get_subcommand("export");
   exporting.add_option("--dtype", a.dtype, "Default: fp32")

@@ -4,7 +4,7 @@
 
 namespace muond {
 
-// While it lives, shows on standard error what the daemon is downloading or tokenizing: on a
+// While it lives, shows on standard error what the daemon is preparing: on a
 // terminal as one line that changes, and elsewhere as a line for each file and every ten seconds.
 class PreparationLine {
  public:

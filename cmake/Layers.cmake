@@ -37,7 +37,7 @@ set(layers
   "server/runs/scheduling: ${service} ${launch} server/runs/store"
   "server/runs/intake: ${service} ${launch} ${runs}"
   "server/runs/tools: ${service} ${launch} ${runs}"
-  "server/rpc: ${service} server/job ${runs}"
+  "server/rpc: ${service} server/job server/launch ${runs}"
   "server/http: ${service} server/schema server/launch ${runs} server/rpc")
 
 # Sets `layer` and `allowed` for a path.

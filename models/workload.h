@@ -126,6 +126,15 @@ class Workload {
 
   // A digest of the data, and of any weights that the run starts from.
   [[nodiscard]] virtual std::string data_digest() const = 0;
+  // For a task, whose samples are in no file that muond reads. It loads `most` of them, or for 0 as
+  // many as a few seconds allow. The count is 0 if they differ from one reading to the next.
+  struct SamplesDigest {
+    std::int64_t count = 0;
+    std::string digest;
+  };
+  [[nodiscard]] virtual std::optional<SamplesDigest> digest_samples(std::int64_t /*most*/) const {
+    return std::nullopt;
+  }
 
   // The training samples of one epoch; with several tasks, of the largest. 0 without data.
   [[nodiscard]] virtual std::int64_t epoch_samples() const { return 0; }

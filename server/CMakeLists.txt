@@ -32,25 +32,27 @@ target_precompile_headers(muond_job PRIVATE
 add_library(muond_server STATIC
   daemon.cpp daemon_config.cpp
   http/api.cpp http/http_server.cpp http/prometheus.cpp
-  launch/attempt_monitor.cpp launch/background_command.cpp launch/children.cpp launch/diagnosis.cpp
+  launch/attempt_monitor.cpp launch/background_command.cpp launch/caller.cpp launch/children.cpp
+  launch/diagnosis.cpp launch/helper_process.cpp
   launch/host_prober.cpp launch/hosts.cpp launch/local_launcher.cpp launch/model_helper.cpp
   launch/mpirun.cpp launch/process_session.cpp
   rpc/gate.cpp rpc/services.cpp
   runs/intake/admission.cpp runs/intake/intake.cpp runs/intake/intake_sweep.cpp runs/intake/preparer.cpp
   runs/scheduling/cluster.cpp runs/scheduling/scheduler.cpp runs/scheduling/supervisor.cpp
   runs/scheduling/slurm_cluster.cpp runs/scheduling/supervisor_loop.cpp
-  runs/store/divergence.cpp runs/store/named_links.cpp runs/store/run_checkpoints.cpp
+  runs/store/divergence.cpp runs/store/model_files.cpp runs/store/named_links.cpp
+  runs/store/run_checkpoints.cpp
   runs/store/run_records.cpp runs/store/run_state.cpp runs/store/run_store.cpp
   runs/tools/backup.cpp runs/tools/export_files.cpp runs/tools/export_target.cpp
   runs/tools/installation.cpp runs/tools/many_runs.cpp runs/tools/run_evaluation.cpp
-  runs/tools/sweep_ranking.cpp
+  runs/tools/sweep_ranking.cpp runs/tools/token_cache.cpp
   slurm/batch_job.cpp slurm/slurm_launcher.cpp slurm/slurm_queue.cpp
   slurm/slurm_request.cpp)
 set_source_files_properties(launch/mpirun.cpp PROPERTIES
   COMPILE_DEFINITIONS MUOND_MPIRUN="${MUOND_MPIRUN}")
 target_link_libraries(muond_server
   PUBLIC muond_job spdlog::spdlog
-  PRIVATE muond_health absl::strings gRPC::grpc++_reflection SQLiteCpp
+  PRIVATE muond_health absl::strings absl::time gRPC::grpc++_reflection SQLiteCpp
     httplib::httplib nlohmann_json::nlohmann_json prometheus-cpp::core ${CMAKE_DL_LIBS})
 muond_embed(muond_server dashboard_files
   dashboard/index.html dashboard/style.css dashboard/app.js dashboard/charts.js dashboard/dom.js

@@ -17,8 +17,10 @@
 #include "grpc/health/v1/health.pb.h"
 #include "server/daemon_config.h"
 #include "server/http/http_server.h"
+#include "server/launch/helper_process.h"
 #include "server/rpc/services.h"
 #include "server/runs/store/run_records.h"
+#include "server/runs/tools/token_cache.h"
 
 namespace muond {
 namespace {
@@ -96,21 +98,24 @@ void run_daemon(const DaemonHome& home, const DaemonOptions& options) {
   home.create();
   const File lock = take_lock(home);
   RunStore store(home.database());
+  HelperProcess::end_orphans(home);
   make_directories(home.scratch());
   for (const fs::directory_entry& entry : fs::directory_iterator(home.scratch()))
     fs::remove_all(entry);
   make_directories(home.runs());
 
   Children children;
-  const ModelHelper helper(home, children);
+  ModelHelper helper(home, children);
   const bool has_own_config = !options.config && fs::exists(home.config());
   std::optional<v1::HostReport> gpus;
   const auto find_gpus = [&] { return gpus ? *gpus : gpus.emplace(helper.find_gpus()); };
   const v1::DaemonConfig config =
       load_daemon_config(has_own_config ? home.config() : options.config, find_gpus, children);
+  helper.set_stall_seconds(config.helper_stall_seconds());
   const Admission admission(config, gpus.value_or(v1::HostReport()), children);
   Gate gate(config.has_tcp() ? read_token(config.tcp().token_file()) : "", reader_token(home));
   Supervisor supervisor(home, config, store, children);
+  remove_unused_tokens(home, supervisor.all(), {});
   Intake intake(home, admission, store, supervisor, helper);
 
   const HttpServer http(home, config, gate, supervisor);

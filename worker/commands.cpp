@@ -129,11 +129,15 @@ int train_in_foreground(const RunFolder& folder, const PythonProcess& python) {
   return EXIT_SUCCESS;
 }
 
-v1::HelperReply answer(const v1::HelperRequest& request, const PythonProcess& python) {
+v1::HelperReply answer(const HelperFolder& folder, const PythonProcess& python) {
+  const v1::HelperRequest request = folder.request();
+  const auto tell = std::bind_front(&HelperFolder::tell, folder);
   v1::HelperReply reply;
   if (request.has_plan()) {
     python.enter_for(request.plan().job());
     reply = plan_job(request.plan());
+  } else if (request.has_plans()) {
+    reply = plan_jobs(request.plans(), tell);
   } else if (request.has_export_model()) {
     const v1::HelperRequest::Export& work = request.export_model();
     if (v1::Manifest saved = read_manifest(work.checkpoint()); !saved.model_config().empty()) {
@@ -142,11 +146,8 @@ v1::HelperReply answer(const v1::HelperRequest& request, const PythonProcess& py
     }
     export_model(work.checkpoint(), work.folder(), work.options());
   } else if (request.has_evaluate()) {
-    const v1::HelperRequest::Evaluate& work = request.evaluate();
-    python.enter_for(work.job());
-    const auto checkpoint =
-        work.checkpoint().empty() ? std::nullopt : std::optional<fs::path>(work.checkpoint());
-    *reply.mutable_evaluation() = evaluate_job(work.job(), work.code(), checkpoint, work.ema());
+    python.enter_for(request.evaluate().job());
+    *reply.mutable_evaluation() = evaluate_job(request.evaluate(), tell);
   } else if (request.has_check_kernels()) {
     *reply.mutable_kernels() = check(request.check_kernels());
   } else if (request.has_probe()) {
@@ -166,8 +167,9 @@ int run_command(const std::vector<std::string>& words, bool is_in_python) {
   if (is("train", 2)) return train(RunFolder(words[1]), std::stoi(words[2]), python);
   if (is("run", 1)) return train_in_foreground(RunFolder(words[1]), python);
   if (is("helper", 1)) {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
     const HelperFolder folder(words[1]);
-    folder.write(answer(folder.request(), python));
+    folder.write(answer(folder, python));
   } else if (is("--version", 0)) {
     std::cout << "muon-worker " MUOND_VERSION "\n" << std::flush;
   } else {

@@ -36,7 +36,7 @@ v1::Job experiment_of(v1::Job job) {
   job.mutable_data()->clear_tokenizer();
   job.mutable_data()->clear_chat_template();
   job.mutable_data()->clear_tokenized();
-  job.mutable_data()->clear_reads_dataset_notes();
+  job.mutable_data()->clear_date();
   job.mutable_data()->clear_train();
   job.mutable_data()->clear_validation();
   for (v1::Source& source : *job.mutable_data()->mutable_mixture()) {
@@ -111,6 +111,9 @@ v1::Inputs read_inputs(const fs::path& path) {
 }
 
 std::optional<std::string> changed_input(const v1::Inputs& recorded, const v1::Inputs& now) {
+  if (recorded.samples().count() > 0 && now.has_samples() &&
+      recorded.samples().digest() != now.samples().digest())
+    return "model.entry gives other samples, or gives them in another order";
   if (recorded.files().empty()) return std::nullopt;
   using Files = std::vector<const v1::Inputs::File*>;
   std::map<std::string, std::pair<Files, Files>> by_key;
@@ -127,6 +130,16 @@ std::optional<std::string> changed_input(const v1::Inputs& recorded, const v1::I
       return as_utf8(fmt::format("{} ({}) has other contents", (*differs)->path(), key));
   }
   return std::nullopt;
+}
+
+v1::Inputs inputs_under(const v1::Inputs& inputs,
+                        const std::function<bool(const std::string&)>& keeps) {
+  v1::Inputs kept;
+  for (const v1::Inputs::File& file : inputs.files()) {
+    if (keeps(file.key())) *kept.add_files() = file;
+  }
+  if (inputs.has_samples() && keeps("model.entry")) *kept.mutable_samples() = inputs.samples();
+  return kept;
 }
 
 }  // namespace muond

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -18,6 +19,9 @@ inline constexpr int kMostSkipsInARow = 10;
   return training.muon().lr_adjust() > 0 ? training.muon().lr_adjust() : 1;
 }
 
+// Whether the job reads its data and its model's config as release 0.2.0 did.
+[[nodiscard]] inline bool has_rules_of_0_2(const v1::Job& job) { return job.rules_of() == "0.2"; }
+
 // From the run's job.
 void set_peak_rates(v1::Run& run);
 
@@ -34,8 +38,13 @@ void write_inputs(const fs::path& path, const v1::Inputs& inputs);
 // Empty if there is no such file, as for a run that an older muond took in.
 [[nodiscard]] v1::Inputs read_inputs(const fs::path& path);
 
-// Says which file differs from what was recorded, if one does. Files may have moved.
+// Says which file differs from what was recorded, if one does. Files may have moved. A task's
+// samples are compared if both have them.
 [[nodiscard]] std::optional<std::string> changed_input(const v1::Inputs& recorded,
                                                        const v1::Inputs& now);
+
+// The files under the keys that `keeps` takes, and the samples if it takes `model.entry`.
+[[nodiscard]] v1::Inputs inputs_under(const v1::Inputs& inputs,
+                                      const std::function<bool(const std::string&)>& keeps);
 
 }  // namespace muond

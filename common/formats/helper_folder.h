@@ -1,5 +1,7 @@
 #pragma once
 
+#include <fstream>
+
 #include "core/base/fail.h"
 #include "core/base/file.h"
 #include "muond/v1/helper.pb.h"
@@ -15,6 +17,18 @@ class HelperFolder {
   void write(const v1::HelperReply& reply) const { write("reply.pb", reply); }
   [[nodiscard]] v1::HelperRequest request() const { return read<v1::HelperRequest>("request.pb"); }
   [[nodiscard]] v1::HelperReply reply() const { return read<v1::HelperReply>("reply.pb"); }
+
+  // Neither of these fails, since the work matters more than the word of it.
+  void tell(const std::string& line) const {
+    std::ofstream(root_ / "next") << line << '\n';
+    std::error_code ignored;
+    fs::rename(root_ / "next", root_ / "progress", ignored);
+  }
+  [[nodiscard]] std::string progress() const {
+    std::string line;
+    std::getline(std::ifstream(root_ / "progress"), line);
+    return line;
+  }
 
  private:
   void write(const char* name, const google::protobuf::Message& message) const {

@@ -19,6 +19,10 @@ class RunFolder {
   [[nodiscard]] std::filesystem::path inputs() const { return root_ / "inputs.pb"; }
   [[nodiscard]] std::filesystem::path attempt() const { return root_ / "attempt.json"; }
   [[nodiscard]] std::filesystem::path batch_script() const { return root_ / "batch.sh"; }
+  // A language model's tokenizer as it was loaded, and its generation and processor configs.
+  [[nodiscard]] std::filesystem::path tokenizer() const { return root_ / "tokenizer"; }
+  [[nodiscard]] std::filesystem::path model_configs() const { return root_ / "model-configs"; }
+  // Release 0.2.0 kept only this of them.
   [[nodiscard]] std::filesystem::path chat_template() const {
     return root_ / "chat_template.jinja";
   }

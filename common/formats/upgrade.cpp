@@ -1,5 +1,7 @@
 #include "common/formats/upgrade.h"
 
+#include <google/protobuf/util/time_util.h>
+
 #include <algorithm>
 #include <numeric>
 
@@ -32,10 +34,10 @@ void upgrade_from_0_1(v1::StoredRun& record) {
 
 void upgrade_from_0_2(v1::StoredRun& record) {
   v1::Run& run = *record.mutable_run();
-  const v1::Data& data = run.job().data();
-  if (data.has_sequence_length() && !data.has_tokenizer()) {
-    run.mutable_job()->mutable_data()->set_reads_dataset_notes(true);
-    record.mutable_written_job()->mutable_data()->set_reads_dataset_notes(true);
+  const std::string day = google::protobuf::util::TimeUtil::ToString(run.created_at());
+  for (v1::Job* job : {run.mutable_job(), record.mutable_written_job()}) {
+    job->set_rules_of("0.2");
+    if (job->data().has_tokenizer()) job->mutable_data()->set_date(day.substr(0, day.find('T')));
   }
   // That release told a diverged run by these words.
   const auto says_so = [](const std::string& warning) { return warning.starts_with("diverged:"); };

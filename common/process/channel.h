@@ -8,6 +8,9 @@
 
 namespace muond {
 
+// Under this header a client names itself, so that it can ask how its own request is doing.
+inline constexpr const char* kCallerHeader = "muond-caller";
+
 // A channel to the daemon that finds a restarted one quickly. With `tls`, it trusts `ca_pem`, or
 // the system's roots if that is empty.
 [[nodiscard]] std::shared_ptr<grpc::Channel> open_channel(const std::string& address,

@@ -13,7 +13,9 @@ struct Header {
   std::int64_t largest_token;
 };
 
-constexpr std::string_view kMagic = "MUONCHT1";
+constexpr std::array<std::string_view, 2> kMagics{"MUONCHT1", "MUONCHT2"};
+// In format 2, of an entry's count of answers.
+constexpr std::uint32_t kSameRecordBit = 1U << 31;
 constexpr std::int64_t kHeaderBytes = sizeof(Header);
 constexpr std::int64_t kWordBytes = sizeof(std::uint32_t);
 constexpr std::int64_t kWordsPerEntry = 3;
@@ -30,7 +32,8 @@ std::vector<Value> read_values(const InputFile& file, std::int64_t offset, std::
 ConversationFile::ConversationFile(const std::string& key, const fs::path& path,
                                    std::int64_t vocab_size)
     : key_(key), vocab_size_(vocab_size), file_(key, path) {
-  if (file_.size() < kHeaderBytes || file_.read(0, std::ssize(kMagic)) != kMagic)
+  if (file_.size() < kHeaderBytes ||
+      std::ranges::count(kMagics, file_.read(0, std::ssize(kMagics[0]))) == 0)
     refuse("is no file of conversations that this version of `python -m muond tokenize` writes");
   const Header header = read_values<Header>(file_, 0, 1).front();
   conversations_ = header.conversations;
@@ -65,7 +68,8 @@ std::vector<ConversationFile::Entry> ConversationFile::read_entries() const {
   std::int64_t first = 0;
   for (const auto [length, answers, first_answer] :
        read_values<Stored>(file_, kHeaderBytes + tokens_ * kWordBytes, conversations_)) {
-    entries.push_back({first, length, answers, first_answer});
+    entries.push_back(
+        {first, length, answers & ~kSameRecordBit, first_answer, answers >= kSameRecordBit});
     first += length;
   }
   if (first != tokens_) refuse("is damaged: its lengths do not add up to its tokens");

@@ -18,6 +18,8 @@ class ConversationFile {
     // How many of the tokens after the first are answers, and the place of the first that is.
     std::uint32_t answers = 0;
     std::uint32_t first_answer = 0;
+    // It is a further text of the record that the entry before it is of.
+    bool is_same_record = false;
   };
 
   [[nodiscard]] static bool is_one(const fs::path& path) { return path.extension() == ".chats"; }

@@ -34,6 +34,9 @@ struct TokenSource {
 struct TokenDataSpec {
   std::vector<TokenSource> sources;
   double validation_fraction = 0;
+  bool holds_out_end = false;
+  // Release 0.2.0 took JSON for text.
+  bool takes_json_as_text = false;
   // Empty to go by each file's name and header.
   std::string format;
   std::int64_t sequence_length = 0;
@@ -65,6 +68,7 @@ struct TaskSpec {
   std::optional<std::string> validation;
   double validation_fraction = 0;
   double weight = 1;
+  bool holds_out_end = false;
 };
 
 // A position in a batch that has nothing to predict.

@@ -6,7 +6,6 @@
 
 #include "core/base/fail.h"
 #include "core/optim/routing.h"
-#include "models/data/sample_order.h"
 
 namespace muond {
 
@@ -21,8 +20,9 @@ TensorDataset::TensorDataset(const TaskSpec& task, const Batching& batching,
   } else {
     const auto held =
         static_cast<std::int64_t>(static_cast<double>(training_.count) * task.validation_fraction);
+    training_.split = {training_.count, held, task.holds_out_end};
     training_.count -= held;
-    validation_ = {training_.tensors, training_.count, held};
+    validation_ = {training_.tensors, training_.count, held, training_.split};
   }
   if (validation_.count == 0 && (task.validation || task.validation_fraction > 0)) {
     refuse_key("data", "there is not one sample to validate on beside {}", task.train);
@@ -64,7 +64,8 @@ std::vector<at::Tensor> TensorDataset::gather(const Samples& samples,
     const std::int64_t bytes = entry.size / std::exchange(shape.front(), std::ssize(chosen));
     auto* next = static_cast<char*>(batch.emplace_back(at::empty(shape, entry.type)).data_ptr());
     for (const std::int64_t sample : chosen) {
-      entry.file.read(entry.offset + (samples.first + sample) * bytes, std::span(next, bytes));
+      entry.file.read(entry.offset + samples.split.sample(samples.first + sample) * bytes,
+                      std::span(next, bytes));
       next += bytes;
     }
   }

@@ -2,6 +2,7 @@
 
 #include "models/data/data_spec.h"
 #include "models/data/safetensors.h"
+#include "models/data/sample_order.h"
 
 namespace muond {
 
@@ -39,6 +40,7 @@ class TensorDataset {
     std::vector<SafetensorsFile::Entry> tensors;
     std::int64_t first = 0;
     std::int64_t count = 0;
+    Split split;
   };
 
   Samples open(const std::string& key, const std::string& path, const std::vector<Input>& inputs);

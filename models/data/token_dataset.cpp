@@ -5,6 +5,7 @@
 
 #include <numeric>
 #include <regex>
+#include <set>
 
 #include "core/base/fail.h"
 #include "core/base/wording.h"
@@ -44,6 +45,45 @@ std::int64_t share_of(std::int64_t count, double fraction) {
   return static_cast<std::int64_t>(static_cast<double>(count) * fraction);
 }
 
+using Items = std::vector<Conversations::Item>;
+
+// Into those to train on and those to validate on. The texts of one record stay together.
+std::array<Items, 2> divide(const Items& items, const TokenDataSpec& data) {
+  if (data.validation_fraction == 0) return {items, {}};
+  const auto opens_record = [&](const Conversations::Item& item) {
+    return !item.entry.is_same_record || &item == items.data();
+  };
+  const std::int64_t records = std::ranges::count_if(items, opens_record);
+  const Split split{records, std::max<std::int64_t>(1, share_of(records, data.validation_fraction)),
+                    data.holds_out_end};
+  std::vector<bool> is_held_out(records);
+  for (std::int64_t place = records - split.held_out; place < records; ++place)
+    is_held_out[split.sample(place)] = true;
+  std::array<Items, 2> parts;
+  for (std::int64_t record = -1; const Conversations::Item& item : items) {
+    if (opens_record(item)) ++record;
+    parts[is_held_out[record] ? 1 : 0].push_back(item);
+  }
+  return parts;
+}
+
+bool is_json(const fs::path& path) {
+  static const std::regex name(R"(\.(json|jsonl|ndjson)(\.txt)?$)", std::regex::icase);
+  return std::regex_search(path.filename().string(), name);
+}
+
+// A shard that was made and never filled is all zeros.
+bool has_one_token_only(const TokenFile& file) {
+  constexpr std::int64_t kProbes = 8;
+  std::vector<std::int64_t> tokens(std::min<std::int64_t>(file.size(), 4096));
+  std::set<std::int64_t> seen;
+  for (std::int64_t probe = 0; probe < kProbes && seen.size() < 2; ++probe) {
+    file.read((file.size() - std::ssize(tokens)) * probe / (kProbes - 1), tokens);
+    seen.insert(tokens.begin(), tokens.end());
+  }
+  return seen.size() == 1 && tokens.size() >= 64;
+}
+
 }  // namespace
 
 at::Tensor TokenBatch::positions() const {
@@ -58,8 +98,13 @@ at::Tensor TokenBatch::positions() const {
 
 TokenDataset::TokenDataset(const TokenDataSpec& data, const Batching& batching)
     : data_(data), batching_(batching) {
+  std::set<fs::path> trained;
   const auto add = [&](const TokenFiles& files, const std::string& name, bool trains) {
     const std::vector<fs::path> paths = list_files(files);
+    for (const fs::path& path : paths) {
+      if (trains) trained.insert(fs::weakly_canonical(path));
+      if (!trains && trained.contains(fs::weakly_canonical(path))) overlapping_key_ = files.key;
+    }
     if (std::ranges::any_of(paths, ConversationFile::is_one)) {
       add_conversations(files, paths, name, trains);
     } else if (!paths.empty()) {
@@ -77,6 +122,15 @@ TokenDataset::TokenDataset(const TokenDataSpec& data, const Batching& batching)
 
 void TokenDataset::add_text(const TokenFiles& files, const std::vector<fs::path>& paths,
                             const std::string& name, bool trains) {
+  if (const auto json = std::ranges::find_if(paths, is_json);
+      json != paths.end() && data_.format.empty() && !data_.takes_json_as_text) {
+    refuse_key(
+        files.key,
+        "{} is JSON, whose braces and keys the model would learn; `data.tokenizer` reads its "
+        "records, as in the job of `muonctl init --from MODEL`, and `data.format: text` says "
+        "that bytes are meant",
+        json->string());
+  }
   const Corpus& corpus = corpora_.emplace_back(files.key, paths, data_);
   const std::int64_t length = data_.sequence_length;
   const std::int64_t end =
@@ -122,11 +176,9 @@ void TokenDataset::add_conversations(const TokenFiles& files, const std::vector<
     parts.push_back({std::move(packed), name});
   };
   if (!trains) return add(items, files.key, validation_);
-  const double fraction = data_.validation_fraction;
-  const std::int64_t held =
-      fraction > 0 ? std::max<std::int64_t>(1, share_of(std::ssize(items), fraction)) : 0;
-  add(std::span(items).first(items.size() - held), files.key, training_);
-  if (held > 0) add(std::span(items).last(held), "data.validation_fraction", validation_);
+  const auto [trained, held_out] = divide(items, data_);
+  add(trained, files.key, training_);
+  if (!held_out.empty()) add(held_out, "data.validation_fraction", validation_);
 }
 
 TokenBatch TokenDataset::read(std::span<const std::pair<const Part*, std::int64_t>> rows) const {
@@ -214,6 +266,17 @@ std::vector<std::string> TokenDataset::warnings(bool expects_tokens) const {
     warnings.push_back(
         fmt::format("the data fills only {}, so each step of {} takes some more than once",
                     counted(epoch_samples(), "sequence"), batching_.batch_size));
+  }
+  if (!overlapping_key_.empty()) {
+    warnings.push_back(fmt::format(
+        "{} has data that is also trained on, so the validation loss cannot show overfitting",
+        overlapping_key_));
+  }
+  for (const Corpus& corpus : corpora_) {
+    const auto blank = std::ranges::find_if(corpus.files(), has_one_token_only);
+    if (blank == corpus.files().end()) continue;
+    warnings.push_back(fmt::format("{} seems to hold one token over and over; was it ever filled?",
+                                   blank->path().string()));
   }
   for (const Corpus* corpus : trained_corpora_) {
     const std::vector<TokenFile>& files = corpus->files();

@@ -70,6 +70,8 @@ class TokenDataset {
   std::vector<Part> training_;
   std::vector<double> weights_;
   std::vector<Part> validation_;
+  // A key for validation that names a file which is trained on, if there is one.
+  std::string overlapping_key_;
   // By its index.
   mutable std::optional<std::pair<std::int64_t, TokenBatch>> ahead_;
 };

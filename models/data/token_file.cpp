@@ -94,11 +94,6 @@ void TokenFile::find_tokens(const std::string& format) {
     doubt_ =
         "has zero bytes, as tokens and UTF-16 do; say what it holds with `data.format`, or save it "
         "as UTF-8";
-  } else if (std::ranges::count(std::array{".json", ".jsonl", ".ndjson"}, extension) > 0) {
-    doubt_ =
-        "is JSON, whose braces and keys the model would learn; `data.tokenizer` reads its records, "
-        "as in the job of `muonctl init --from MODEL`, and `data.format: text` says that bytes are "
-        "meant";
   }
 }
 

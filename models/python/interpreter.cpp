@@ -53,6 +53,7 @@ TORCH_LIBRARY(muond_rank, library) {
       "bool frozen, int[] stack, int[] outputs, int[] inputs, bool is_interleaved, "
       "bool has_unclear_axes, bool is_inferred)");
   library.def("stage(int index) -> (int[] parameters)");
+  library.def("digest_samples(int most) -> (int count, str digest)");
   library.def("check_packing() -> ()");
   library.def("start_loaders() -> ()");
   library.def("initial_values(int parameter, int first, int count) -> (Tensor values)");
@@ -89,6 +90,8 @@ TORCH_LIBRARY(muond_rank, library) {
   library.def("finish_gradient", [](std::int64_t parameter) {
     on_pass([&](Pass& pass) { pass.finish_gradient(static_cast<int>(parameter)); });
   });
+  library.def("split", [](std::int64_t place, std::int64_t count, std::int64_t held_out,
+                          bool at_end) { return Split{count, held_out, at_end}.sample(place); });
   library.def("samples",
               [](std::int64_t first, std::int64_t count, std::int64_t of, std::int64_t seed) {
                 std::vector<std::int64_t> chosen(count);

@@ -145,6 +145,12 @@ class PythonWorkload final : public Workload {
     return digest.hex();
   }
 
+  [[nodiscard]] std::optional<SamplesDigest> digest_samples(std::int64_t most) const override {
+    if (tokens_) return std::nullopt;
+    const Reply found = call_python("digest_samples", {most});
+    return SamplesDigest{found.get<std::int64_t>("count"), found.get<std::string>("digest")};
+  }
+
   [[nodiscard]] std::string base_digest() const override {
     return is_pretrained_ && has_lora_ ? digest_of(model_files_) : "";
   }

@@ -19,7 +19,7 @@ _NAME = re.compile(r"[A-Za-z][\w./-]{0,63}", re.ASCII)
 # A scalar shares charts and tables with the run's own metrics.
 _TAKEN = re.compile(
     r"val_.*|.*_ms|id|state|step|loss|grad_norm|lr_muon|lr_adamw|tokens_per_second|clip_factor"
-    r"|skipped_steps|aux_loss|max_attention_logit|mfu|scalars|fingerprint"
+    r"|skipped_steps|aux_loss|max_attention_logit|mfu|scalars|fingerprint|loss_ema"
 )
 
 

@@ -5,7 +5,6 @@
 
 #include "common/formats/text_file.h"
 #include "core/base/error.h"
-#include "core/base/wording.h"
 #include "models/families/family.h"
 #include "server/schema/binder.h"
 #include "server/schema/keys.h"
@@ -113,7 +112,7 @@ const Family& family_of(const YamlValue& config, Origins& origins) {
 
 }  // namespace
 
-v1::Model read_hugging_face_config(const fs::path& path, std::vector<std::string>& notes) {
+v1::Model read_hugging_face_config(const fs::path& path, std::vector<std::string>& unknown) {
   Origins origins(path);
   const YamlValue config = parse_yaml(read_settings_file(path), path);
   const Family& family = family_of(config, origins);
@@ -121,7 +120,6 @@ v1::Model read_hugging_face_config(const fs::path& path, std::vector<std::string
   YamlValue block{.kind = Kind::kMap, .items = {{Kind::kScalar, 1, "type", family.type}}};
   for (const auto& [key, value] : family.config_defaults)
     put(block, {Kind::kScalar, 1, key, value});
-  std::vector<std::string> unknown;
   for (const YamlValue& entry : config.items) {
     if (entry.key == "rope_scaling" || entry.key == "rope_parameters") continue;
     const Field* field = find_key(*v1::Model::descriptor(), entry.key);
@@ -139,13 +137,6 @@ v1::Model read_hugging_face_config(const fs::path& path, std::vector<std::string
     if (rope == nullptr || rope->items.empty()) continue;
     add_rope(family, *rope, block, origins);
     break;
-  }
-  if (!unknown.empty()) {
-    notes.push_back(as_utf8(fmt::format(
-        "{} has keys that muond does not know for {}, and passes over: {}. If one of them changes "
-        "the maths, this job trains another model than the one that you mean, and `model.type: "
-        "transformers` would not",
-        path.string(), family.type, first_few(unknown, 12))));
   }
   v1::Model model;
   try {

@@ -3,7 +3,10 @@
 #include <algorithm>
 #include <map>
 
+#include "common/formats/experiment.h"
 #include "common/formats/text_file.h"
+#include "core/base/wording.h"
+#include "models/families/family.h"
 #include "server/job/hugging_face_config.h"
 #include "server/schema/scalars.h"
 #include "server/schema/yaml_tree.h"
@@ -35,7 +38,7 @@ void read_exported(const fs::path& folder, v1::Job& job, const Origins& origins)
 
 }  // namespace
 
-void read_model_folder(WrittenJob& written, std::vector<std::string>& notes) {
+void read_model_folder(WrittenJob& written) {
   v1::Job& job = written.job;
   const Origins& origins = written.origins;
   const v1::Model& given = job.model();
@@ -53,22 +56,28 @@ void read_model_folder(WrittenJob& written, std::vector<std::string>& notes) {
         folder.string());
   }
   if (given.type() == "transformers") return;
-  v1::Model model = read_hugging_face_config(folder / "config.json", notes);
+  std::vector<std::string> unknown;
+  v1::Model model = read_hugging_face_config(folder / "config.json", unknown);
+  if (!unknown.empty() && !has_rules_of_0_2(job)) {
+    origins.refuse(
+        "model.from",
+        "{}/config.json has keys that muond does not know for {}, and that may change the "
+        "maths: {}. `model.type: transformers` trains the model as that library reads it; "
+        "or remove the keys, if they mean nothing",
+        folder.string(), model.type(), as_utf8(first_few(unknown, 12)));
+  }
   if (given.has_type() && given.type() != model.type()) {
     origins.refuse("model.type", "is {}, but {} holds a {}", given.type(), folder.string(),
                    model.type());
   }
-  if (model.type() == "qwen3_moe" && !given.has_router_aux_loss_coef() &&
-      (!model.has_router_aux_loss_coef() || model.router_aux_loss_coef() > 0)) {
+  // As in `transformers`, a folder's own config says whether its experts are balanced, unless the
+  // job gives the weight. python/muond/_worker/language.py has the same rule.
+  if (find_family(model.type())->keys.contains("router_aux_loss_coef") && !has_rules_of_0_2(job)) {
     const YamlValue config =
         parse_yaml(read_settings_file(folder / "config.json"), folder / "config.json");
     const YamlValue* balances = config.entry("output_router_logits");
-    if (balances == nullptr || parse_switch(balances->text) != true) {
-      notes.emplace_back(
-          "the experts' balancing loss is added, which `transformers` would leave out, since the "
-          "config does not set output_router_logits; set model.router_aux_loss_coef, to 0 or to "
-          "the weight that you mean");
-    }
+    if (balances == nullptr || parse_switch(balances->text) != true)
+      model.set_router_aux_loss_coef(0);
   }
   if (!given.mlp_only_layers().empty()) model.clear_mlp_only_layers();
   if (!given.layer_types().empty()) model.clear_layer_types();

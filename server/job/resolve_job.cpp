@@ -29,9 +29,10 @@ void resolve_length(v1::Training& training, const Origins& origins) {
 void check_tokenizer_keys(const v1::Data& data, const Origins& origins) {
   if (data.has_tokenizer() && data.has_format())
     origins.refuse("data.format", "is for files that need no data.tokenizer; keep one");
-  for (const auto& [key, is_given] : {std::pair{"data.chat_template", data.has_chat_template()},
-                                      std::pair{"data.text_field", data.has_text_field()},
-                                      std::pair{"data.bos", data.has_bos()}}) {
+  for (const auto& [key, is_given] :
+       {std::pair{"data.chat_template", data.has_chat_template()},
+        std::pair{"data.text_field", data.has_text_field()},
+        std::pair{"data.date", data.has_date()}, std::pair{"data.bos", data.has_bos()}}) {
     if (is_given && !data.has_tokenizer()) origins.refuse(key, "needs data.tokenizer");
   }
 }
@@ -192,7 +193,7 @@ ResolvedJob resolve_job(WrittenJob written, bool has_gpus) {
   resolve_length(*job.mutable_training(), origins);
   translate_deepmd_blocks(written);
   resolve_optimizer(*job.mutable_training(), origins);
-  read_model_folder(written, notes);
+  read_model_folder(written);
   if (job.has_model())
     fill_defaults(*job.mutable_model(), "model", std::string(job.model().type()), origins);
   fill_defaults(job, "", std::string(job.training().muon().preset()), origins);

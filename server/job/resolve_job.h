@@ -17,6 +17,8 @@ struct ResolvedJob {
   bool device_was_auto = false;
   // Where its ranks would be on this daemon. `Admission::resolve` fills it in.
   v1::Placement placement;
+  // The keys of a run's sources whose files are unchanged, and whose tokens were made again.
+  std::vector<std::string> remade_sources;
 };
 
 // Fills in every default and checks the keys against each other, reading only a model's config. A

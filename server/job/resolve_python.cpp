@@ -16,10 +16,11 @@ void resolve_task(v1::Job& job, const Origins& origins) {
   v1::Data others = job.data();
   others.clear_workers();
   others.clear_validation_fraction();
+  others.clear_validation_split();
   if (others.ByteSizeLong() > 0) {
     origins.refuse("data",
-                   "a `python` model brings its own data, and takes only `workers` and "
-                   "`validation_fraction` here; pass paths in model.args");
+                   "a `python` model brings its own data, and takes only `workers`, "
+                   "`validation_fraction` and `validation_split` here; pass paths in model.args");
   }
   job.mutable_data()->set_workers(job.data().workers());
   if (job.training().activation_checkpointing()) {

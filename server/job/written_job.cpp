@@ -62,18 +62,26 @@ bool sets_key(const v1::Overrides& overrides, const std::string& key) {
   });
 }
 
-std::optional<std::string> unasked_change(v1::Inputs before, v1::Inputs now,
+bool asks_for_other_tokens(const v1::Overrides& overrides) {
+  constexpr std::array kKeys{"data.tokenizer", "data.chat_template", "data.text_field", "data.bos",
+                             "data.date"};
+  return std::ranges::any_of(kKeys, [&](const char* key) { return sets_key(overrides, key); });
+}
+
+bool asks_for_other(const v1::Overrides& overrides, const std::string& key) {
+  if (key == "model.entry")
+    return sets_key(overrides, "model") || sets_key(overrides, "training.seed");
+  if (key.starts_with("data.mixture") && sets_key(overrides, "data.mixture")) return true;
+  return sets_key(overrides, key) || (key.starts_with("data.") && asks_for_other_tokens(overrides));
+}
+
+std::optional<std::string> unasked_change(const v1::Inputs& before, const v1::Inputs& now,
                                           const std::string& block,
                                           const v1::Overrides& overrides) {
-  for (auto* files : {before.mutable_files(), now.mutable_files()}) {
-    files->erase(std::remove_if(files->begin(), files->end(),
-                                [&](const auto& file) {
-                                  return !file.key().starts_with(block) ||
-                                         sets_key(overrides, file.key());
-                                }),
-                 files->end());
-  }
-  return changed_input(before, now);
+  const auto keeps = [&](const std::string& key) {
+    return key.starts_with(block) && !asks_for_other(overrides, key);
+  };
+  return changed_input(inputs_under(before, keeps), inputs_under(now, keeps));
 }
 
 }  // namespace muond

@@ -28,8 +28,14 @@ void move_model(v1::Job& job, const std::string& from, const std::string& to);
 // Whether the overrides set `key`, a key within it, or a block around it.
 [[nodiscard]] bool sets_key(const v1::Overrides& overrides, const std::string& key);
 
+// Whether they set a key that decides how text becomes tokens.
+[[nodiscard]] bool asks_for_other_tokens(const v1::Overrides& overrides);
+// Whether they are expected to change what is read under `key`.
+[[nodiscard]] bool asks_for_other(const v1::Overrides& overrides, const std::string& key);
+
 // The change to the files of keys that start with `block`, but for keys that the overrides set.
-[[nodiscard]] std::optional<std::string> unasked_change(v1::Inputs before, v1::Inputs now,
+[[nodiscard]] std::optional<std::string> unasked_change(const v1::Inputs& before,
+                                                        const v1::Inputs& now,
                                                         const std::string& block,
                                                         const v1::Overrides& overrides);
 

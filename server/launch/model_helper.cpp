@@ -3,38 +3,25 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <fstream>
 #include <functional>
-#include <semaphore>
-#include <thread>
 
 #include "common/formats/helper_folder.h"
-#include "common/formats/text_file.h"
 #include "common/process/failure.h"
 #include "common/process/nvidia_driver.h"
 #include "common/process/python_command.h"
-#include "core/base/stopwatch.h"
 #include "server/launch/diagnosis.h"
+#include "server/launch/helper_process.h"
 
 namespace muond {
 namespace {
 
-constexpr double kDeadlineSeconds = 3600;
-
-// Lets only four helpers run at once, so that a burst of submits cannot flood the host.
-class HelperSlot {
- public:
-  HelperSlot() { slots().acquire(); }
-  HelperSlot(const HelperSlot&) = delete;
-  HelperSlot& operator=(const HelperSlot&) = delete;
-  ~HelperSlot() { slots().release(); }
-
- private:
-  static std::counting_semaphore<>& slots() {
-    static std::counting_semaphore<> semaphore(4);
-    return semaphore;
-  }
-};
+std::string activity_of(const v1::HelperRequest& request) {
+  if (request.has_plan() || request.has_plans()) return "building the model and reading its data";
+  if (request.has_export_model()) return "writing the export";
+  if (request.has_evaluate()) return "loading the checkpoint and scoring it";
+  if (request.has_download()) return "downloading";
+  return request.has_tokenize() ? "reading the data" : "checking the installation";
+}
 
 // Puts the place of the job's key before a refusal.
 v1::HelperReply naming_the_place(const Origins& origins,
@@ -55,28 +42,26 @@ v1::HelperReply ModelHelper::ask_worker(const v1::HelperRequest& request) const 
 
 v1::HelperReply ModelHelper::ask(std::vector<std::string> program,
                                  const v1::HelperRequest& request) const {
-  const std::string name =
-      fmt::format("the helper for `{}`",
-                  v1::HelperRequest::descriptor()->FindFieldByNumber(request.work_case())->name());
+  const std::string activity = activity_of(request);
   const ScratchFolder scratch(home_);
   const HelperFolder folder(program.emplace_back(scratch / ""));
   folder.write(request);
-  const HelperSlot slot;
-  const pid_t pid = children_.start({program, {}, scratch / "output"});
-  std::optional<int> status;
-  for (const Stopwatch waited; !(status = children_.take_status(pid));
-       std::this_thread::sleep_for(std::chrono::milliseconds(5))) {
-    if (waited.seconds() < kDeadlineSeconds) continue;
-    children_.abandon(pid);
-    fail(ErrorKind::kTransient, "{} did not finish in {} s", name, kDeadlineSeconds);
+  const std::optional<int> status =
+      HelperProcess(home_, children_, {program, {}, scratch / "output"})
+          .wait(folder, activity, stall_seconds_);
+  if (!status) {
+    fail(ErrorKind::kRefused,
+         "there was no progress for {} s in {}; the daemon's helper_stall_seconds sets that limit",
+         stall_seconds_, activity);
   }
   if (*status == 0) return folder.reply();
 
   const std::string output = read_file(scratch / "output");
   const std::optional<v1::Failure> failure = diagnose(output);
   if (!failure) {
-    fail(ErrorKind::kTransient, "{} {}: {}", name, describe_wait_status(*status),
-         last_words(output));
+    fail(ErrorKind::kTransient, "the helper for `{}` {}: {}",
+         v1::HelperRequest::descriptor()->FindFieldByNumber(request.work_case())->name(),
+         describe_wait_status(*status), last_words(output));
   }
   const bool is_in_job = failure->cause() == v1::Failure::INVALID || !failure->key().empty();
   // A status is short, and the last frames tell the most.
@@ -115,6 +100,25 @@ v1::Plan ModelHelper::admit(const ResolvedJob& resolved, v1::Inputs& inputs, con
   return reply.plan();
 }
 
+std::vector<v1::HelperReply> ModelHelper::admit_all(const std::vector<ResolvedJob>& jobs) const {
+  v1::HelperRequest request;
+  for (const ResolvedJob& resolved : jobs) {
+    v1::HelperRequest::PlanJob& work = *request.mutable_plans()->add_jobs();
+    *work.mutable_job() = resolved.job;
+    *work.mutable_placement() = resolved.placement;
+    work.mutable_inputs();
+  }
+  // A sweep's jobs have their keys from the same places.
+  v1::HelperReply all = naming_the_place(jobs.front().origins, [&] { return ask_worker(request); });
+  std::vector<v1::HelperReply> replies;
+  for (const ResolvedJob& resolved : jobs) {
+    v1::HelperReply& reply = *all.mutable_each(static_cast<int>(replies.size()));
+    for (const std::string& note : resolved.notes) reply.mutable_plan()->add_notes(note);
+    replies.push_back(std::move(reply));
+  }
+  return replies;
+}
+
 v1::HelperReply ModelHelper::ask_for_plan(const ResolvedJob& resolved,
                                           v1::HelperRequest request) const {
   *request.mutable_plan()->mutable_job() = resolved.job;
@@ -136,47 +140,39 @@ void ModelHelper::export_model(const fs::path& checkpoint, const fs::path& folde
 }
 
 v1::Evaluation ModelHelper::evaluate(const ResolvedJob& resolved, const fs::path& code,
-                                     const std::optional<fs::path>& checkpoint,
-                                     bool uses_average) const {
+                                     const std::optional<fs::path>& checkpoint, bool uses_average,
+                                     const v1::Inputs& unchanged) const {
   v1::HelperRequest request;
   v1::HelperRequest::Evaluate& work = *request.mutable_evaluate();
   *work.mutable_job() = resolved.job;
   work.set_code(code);
   work.set_checkpoint(checkpoint.value_or(""));
   work.set_ema(uses_average);
+  *work.mutable_inputs() = unchanged;
   return naming_the_place(resolved.origins, [&] { return ask_worker(request); }).evaluation();
 }
 
 v1::Job ModelHelper::download(const v1::Job& job, const Origins& origins) const {
   v1::HelperRequest request;
   *request.mutable_download() = job;
-  return ask_python(request, job.data().python(), origins);
+  return ask_python(request, job.data().python(), origins).keys();
 }
 
-v1::Job ModelHelper::tokenize(const v1::Job& job, const Origins& origins) const {
+v1::HelperReply ModelHelper::tokenize(const v1::Job& job, const Origins& origins,
+                                      bool checks_export) const {
   v1::HelperRequest request;
   *request.mutable_tokenize()->mutable_job() = job;
   request.mutable_tokenize()->set_cache(home_.tokens());
+  request.mutable_tokenize()->set_checks_export(checks_export);
   return ask_python(request, job.data().python(), origins);
 }
 
-v1::Job ModelHelper::ask_python(const v1::HelperRequest& request, const std::string& python,
-                                const Origins& origins) const {
+v1::HelperReply ModelHelper::ask_python(const v1::HelperRequest& request, const std::string& python,
+                                        const Origins& origins) const {
   if (::access(python.c_str(), X_OK) != 0 || fs::is_directory(python))
     origins.refuse("data.python", "{} is no program on the daemon's host", python);
   const std::vector<std::string> program = python_command(python, "data.python", "muond._tokenize");
-  return naming_the_place(origins, [&] { return ask(program, request); }).keys();
-}
-
-std::vector<std::string> ModelHelper::progress() const {
-  std::vector<std::string> lines;
-  std::error_code unreadable;
-  for (const fs::path& folder : fs::directory_iterator(home_.scratch(), unreadable)) {
-    // The call may end at any time, and take its folder along.
-    std::ifstream file(folder / "progress");
-    if (std::string line; std::getline(file, line)) lines.push_back(as_utf8(line));
-  }
-  return lines;
+  return naming_the_place(origins, [&] { return ask(program, request); });
 }
 
 v1::HostReport ModelHelper::probe() const {

@@ -11,10 +11,13 @@
 namespace muond {
 
 // Asks a short-lived process whatever needs the model or a tokenizer, so that none of their code
-// runs in the daemon. Calls block, and are thread-safe.
+// runs in the daemon. Calls block, throw CallerGone, and are thread-safe.
 class ModelHelper {
  public:
   ModelHelper(DaemonHome home, Children& children) : home_(std::move(home)), children_(children) {}
+
+  // Before any thread calls.
+  void set_stall_seconds(double seconds) { stall_seconds_ = seconds; }
 
   // Also checks the job's files. Throws kInvalid, with the key's place in the job file.
   [[nodiscard]] v1::Plan plan(const ResolvedJob& resolved) const;
@@ -28,20 +31,21 @@ class ModelHelper {
   };
   [[nodiscard]] v1::Plan admit(const ResolvedJob& resolved, v1::Inputs& inputs,
                                const fs::path& code, const Start& start) const;
+  // The plan and the inputs of each of some new jobs without Python ranks, from one process.
+  [[nodiscard]] std::vector<v1::HelperReply> admit_all(const std::vector<ResolvedJob>& jobs) const;
 
   void export_model(const fs::path& checkpoint, const fs::path& folder,
                     const v1::ExportOptions& options, const std::string& python) const;
   // The checkpoint's losses, or without one the initial weights'. Throws as `plan` does.
   [[nodiscard]] v1::Evaluation evaluate(const ResolvedJob& resolved, const fs::path& code,
                                         const std::optional<fs::path>& checkpoint,
-                                        bool uses_average) const;
+                                        bool uses_average, const v1::Inputs& unchanged) const;
 
   // These two run in the job's `data.python`, return the keys that they set, and throw as `plan`
   // does.
   [[nodiscard]] v1::Job download(const v1::Job& job, const Origins& origins) const;
-  [[nodiscard]] v1::Job tokenize(const v1::Job& job, const Origins& origins) const;
-  // What each such call is doing just now.
-  [[nodiscard]] std::vector<std::string> progress() const;
+  [[nodiscard]] v1::HelperReply tokenize(const v1::Job& job, const Origins& origins,
+                                         bool checks_export) const;
 
   // Throws if the worker cannot start.
   [[nodiscard]] v1::HostReport probe() const;
@@ -53,13 +57,14 @@ class ModelHelper {
   // `program` gets the request's folder as its last word.
   v1::HelperReply ask(std::vector<std::string> program, const v1::HelperRequest& request) const;
   v1::HelperReply ask_worker(const v1::HelperRequest& request) const;
-  [[nodiscard]] v1::Job ask_python(const v1::HelperRequest& request, const std::string& python,
-                                   const Origins& origins) const;
+  [[nodiscard]] v1::HelperReply ask_python(const v1::HelperRequest& request,
+                                           const std::string& python, const Origins& origins) const;
   [[nodiscard]] v1::HelperReply ask_for_plan(const ResolvedJob& resolved,
                                              v1::HelperRequest request) const;
 
   DaemonHome home_;
   Children& children_;
+  double stall_seconds_ = 900;
 };
 
 }  // namespace muond

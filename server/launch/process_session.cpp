@@ -41,10 +41,18 @@ std::optional<Member> as_member(pid_t pid, pid_t session, const std::string& mar
   return is_ours ? std::optional(member) : std::nullopt;
 }
 
-std::vector<Member> members_of(pid_t session, const std::string& mark) {
-  std::vector<Member> members;
+std::vector<pid_t> all_processes() {
+  std::vector<pid_t> all;
   for (const auto& entry : std::filesystem::directory_iterator("/proc")) {
     const auto pid = static_cast<pid_t>(std::strtol(entry.path().filename().c_str(), nullptr, 10));
+    if (pid > 0) all.push_back(pid);
+  }
+  return all;
+}
+
+std::vector<Member> members_of(pid_t session, const std::string& mark) {
+  std::vector<Member> members;
+  for (const pid_t pid : all_processes()) {
     if (const auto member = as_member(pid, session, mark)) members.push_back(*member);
   }
   return members;
@@ -73,6 +81,21 @@ void ProcessSession::kill_all() const {
   for (const Member& member : members_of(leader_, mark_)) {
     if (member.marked) ::kill(member.pid, SIGKILL);
   }
+}
+
+std::vector<pid_t> marked_processes(const std::string& prefix) {
+  const std::string entry = fmt::format("{}{}={}", '\0', kMarkVariable, prefix);
+  std::vector<pid_t> found = all_processes();
+  std::erase_if(found, [&](pid_t pid) {
+    return ('\0' + read_proc(pid, "environ")).find(entry) == std::string::npos;
+  });
+  return found;
+}
+
+std::string activity_of(pid_t pid) {
+  const std::string status = read_proc(pid, "status");
+  const std::size_t peak = std::min(status.find("VmHWM"), status.size());
+  return read_proc(pid, "io") + status.substr(peak, status.find('\n', peak) - peak);
 }
 
 }  // namespace muond

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <string>
 #include <utility>
+#include <vector>
 
 namespace muond {
 
@@ -31,5 +32,11 @@ class ProcessSession {
   pid_t leader_;
   std::string mark_;
 };
+
+// The live processes whose mark starts with `prefix`, in whichever session.
+[[nodiscard]] std::vector<pid_t> marked_processes(const std::string& prefix);
+
+// Changes whenever the process reads, writes or takes more memory.
+[[nodiscard]] std::string activity_of(pid_t pid);
 
 }  // namespace muond

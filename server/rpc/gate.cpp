@@ -2,16 +2,14 @@
 
 #include <spdlog/spdlog.h>
 
-#include <thread>
-
 #include "common/formats/text_file.h"
+#include "common/process/channel.h"
 #include "common/process/secrets.h"
 #include "core/base/error.h"
+#include "server/launch/caller.h"
 
 namespace muond {
 namespace {
-
-struct Interrupted : std::exception {};
 
 grpc::StatusCode code_of(ErrorKind kind) {
   switch (kind) {
@@ -43,7 +41,7 @@ grpc::Status run(const std::function<void()>& handler) {
   try {
     handler();
     return grpc::Status::OK;
-  } catch (const Interrupted&) {
+  } catch (const CallerGone&) {
     return {grpc::ABORTED, "the daemon is shutting down; live runs go on without it"};
   } catch (const Error& error) {
     return status_of(code_of(error.kind()), error.what());
@@ -52,14 +50,18 @@ grpc::Status run(const std::function<void()>& handler) {
   }
 }
 
+std::string header_of(const grpc::ServerContext& context, const char* name) {
+  const auto header = context.client_metadata().find(name);
+  if (header == context.client_metadata().end()) return {};
+  return {header->second.data(), header->second.size()};
+}
+
 }  // namespace
 
 std::string bearer_token(const grpc::ServerContext& context) {
   constexpr std::string_view kScheme = "Bearer ";
-  const auto header = context.client_metadata().find("authorization");
-  if (header == context.client_metadata().end()) return {};
-  const std::string_view value(header->second.data(), header->second.size());
-  return std::string(value.starts_with(kScheme) ? value.substr(kScheme.size()) : "");
+  const std::string value = header_of(context, "authorization");
+  return value.starts_with(kScheme) ? value.substr(kScheme.size()) : "";
 }
 
 bool Gate::is_owner(const grpc::ServerContext& context) const {
@@ -80,15 +82,12 @@ grpc::Status Gate::serve_reader(const grpc::ServerContext& context,
             "the token is missing or wrong; set MUOND_TOKEN or MUOND_TOKEN_FILE"};
   }
   ++calls_;
+  const Caller caller(header_of(context, kCallerHeader),
+                      [&] { return closing_ || context.IsCancelled(); });
   grpc::Status status = run(handler);
   touch();
   --calls_;
   return status;
-}
-
-void Gate::sleep(const grpc::ServerContext& context, std::chrono::milliseconds time) const {
-  if (closing_ || context.IsCancelled()) throw Interrupted();
-  std::this_thread::sleep_for(time);
 }
 
 std::chrono::duration<double> Gate::unused_for() const {

@@ -10,7 +10,8 @@
 namespace muond {
 
 // Every public call passes here: it checks the caller, turns errors into statuses, and knows
-// whether the daemon is in use or on its way out. Thread-safe.
+// whether the daemon is in use or on its way out. A handler runs under a Caller, who is gone once
+// the client has left or the daemon is closing. Thread-safe.
 class Gate {
  public:
   // A caller over TCP must present `token`, or for a call that only reads, `reader_token`.
@@ -24,10 +25,6 @@ class Gate {
   // For a handler that changes nothing and starts no process.
   [[nodiscard]] grpc::Status serve_reader(const grpc::ServerContext& context,
                                           const std::function<void()>& handler);
-
-  // For a handler that waits on something. Throws once its caller has left or the daemon is
-  // closing.
-  void sleep(const grpc::ServerContext& context, std::chrono::milliseconds time) const;
 
   // Counts as a call.
   void touch() { last_call_ = Clock::now(); }

@@ -9,6 +9,7 @@
 #include "muond/v1/coordinator.grpc.pb.h"
 #include "muond/v1/worker_link.grpc.pb.h"
 #include "server/job/written_job.h"
+#include "server/launch/caller.h"
 #include "server/runs/store/run_checkpoints.h"
 #include "server/runs/store/run_state.h"
 #include "server/runs/tools/backup.h"
@@ -18,6 +19,7 @@
 #include "server/runs/tools/many_runs.h"
 #include "server/runs/tools/run_evaluation.h"
 #include "server/runs/tools/sweep_ranking.h"
+#include "server/runs/tools/token_cache.h"
 
 namespace muond {
 namespace {
@@ -32,12 +34,12 @@ constexpr std::size_t kMostDamageReports = 100;
 constexpr std::int64_t kChunkBytes = 1 << 20;
 
 // Sends the file from `offset` to its present end, which it returns.
-std::int64_t send_file(const fs::path& path, std::int64_t offset,
+std::int64_t send_file(const fs::path& path, const std::string& name, std::int64_t offset,
                        ServerWriter<v1::FileChunk>& out) {
   if (!fs::exists(path)) return offset;
   const File file(path, O_RDONLY);
   v1::FileChunk chunk;
-  chunk.set_name(path.filename());
+  chunk.set_name(name);
   for (;; offset += std::ssize(chunk.data())) {
     chunk.set_data(file.read_at(offset, kChunkBytes));
     if (chunk.data().empty() || !out.Write(chunk)) return offset;
@@ -81,13 +83,13 @@ class CoordinatorService final : public v1::Coordinator::Service {
   }
 
   Status CancelRun(Context* context, const v1::RunRequest* request, v1::Run* run) override {
-    return gate_.serve(*context, [&] {
-      *run = once_cancelled(*context, supervisor_.cancel(request->run()).id());
-    });
+    return gate_.serve(*context,
+                       [&] { *run = once_cancelled(supervisor_.cancel(request->run()).id()); });
   }
 
   Status DeleteRun(Context* context, const v1::RunRequest* request, v1::Run* run) override {
-    return gate_.serve(*context, [&] { *run = supervisor_.remove(request->run()); });
+    return gate_.serve(*context,
+                       [&] { deleting([&] { *run = supervisor_.remove(request->run()); }); });
   }
 
   Status PauseRuns(Context* context, const v1::RunsRequest* request,
@@ -100,7 +102,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
     return gate_.serve(*context, [&] {
       *response = cancel_runs(supervisor_, *request);
       for (v1::Run& run : *response->mutable_runs()) {
-        run = once_cancelled(*context, run.id());
+        run = once_cancelled(run.id());
         run.clear_job();
       }
     });
@@ -108,7 +110,8 @@ class CoordinatorService final : public v1::Coordinator::Service {
 
   Status DeleteRuns(Context* context, const v1::RunsRequest* request,
                     v1::RunsResponse* response) override {
-    return gate_.serve(*context, [&] { *response = delete_runs(supervisor_, *request); });
+    return gate_.serve(*context,
+                       [&] { deleting([&] { *response = delete_runs(supervisor_, *request); }); });
   }
 
   Status StartSweep(Context* context, const v1::StartSweepRequest* request,
@@ -139,7 +142,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
         v1::Run& run = *record.mutable_run();
         run.clear_job();
         if (!google::protobuf::util::MessageDifferencer::Equals(run, sent)) out->Write(sent = run);
-        gate_.sleep(*context, 100ms);
+        Caller::sleep(100ms);
       }
       out->Write(in_full(record));
     });
@@ -151,7 +154,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
       std::int64_t after = request->after_step();
       std::int64_t left = request->limit() > 0 ? request->limit() : INT64_MAX;
       std::set<std::string> reported;
-      follow(*context, request->run(), request->follow(), [&](const RunFolder& folder) {
+      follow(request->run(), request->follow(), [&](const RunFolder& folder) {
         while (left > 0) {
           v1::MetricsPage page;
           const auto report = [&](const std::string& line) {
@@ -189,8 +192,8 @@ class CoordinatorService final : public v1::Coordinator::Service {
                  ServerWriter<v1::FileChunk>* out) override {
     return gate_.serve_reader(*context, [&] {
       std::int64_t offset = std::max<std::int64_t>(0, request->offset());
-      follow(*context, request->run(), request->follow(), [&](const RunFolder& folder) {
-        offset = send_file(folder.log(), offset, *out);
+      follow(request->run(), request->follow(), [&](const RunFolder& folder) {
+        offset = send_file(folder.log(), folder.log().filename(), offset, *out);
         return true;
       });
     });
@@ -198,7 +201,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
 
   Status CheckpointRun(Context* context, const v1::RunRequest* request,
                        v1::Checkpoint* checkpoint) override {
-    return gate_.serve(*context, [&] { *checkpoint = save(*context, request->run()); });
+    return gate_.serve(*context, [&] { *checkpoint = save(request->run()); });
   }
 
   Status VerifyRun(Context* context, const v1::RunRequest* request,
@@ -215,7 +218,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
                    ServerWriter<v1::FileChunk>* out) override {
     return gate_.serve(*context, [&] {
       v1::Run run = get(request->run());
-      check_export_target(home_, request->folder(), run.id(), supervisor_.all());
+      check_export_target(home_, request->folder(), supervisor_.all());
       const ScratchFolder scratch(home_);
       std::vector<std::string> notes;
       const v1::Manifest manifest =
@@ -228,8 +231,11 @@ class CoordinatorService final : public v1::Coordinator::Service {
       if (!options.base().empty()) move_model(job, job.model().from(), options.base());
       helper_.export_model(scratch / "checkpoint", scratch / "model", options,
                            job.model().python());
-      add_tokenizer(job, RunFolder(run.run_dir()), scratch / "model", notes);
-      for (const auto& entry : fs::directory_iterator(scratch / "model")) send_file(entry, 0, *out);
+      add_tokenizer(job, RunFolder(run.run_dir()), scratch, scratch / "model", notes);
+      for (const fs::path& path : fs::recursive_directory_iterator(scratch / "model")) {
+        if (!fs::is_directory(path))
+          send_file(path, path.lexically_relative(scratch / "model"), 0, *out);
+      }
       notes.push_back(fmt::format("exported step {}", manifest.step()));
       v1::FileChunk last;
       last.mutable_notes()->Assign(notes.begin(), notes.end());
@@ -245,14 +251,15 @@ class CoordinatorService final : public v1::Coordinator::Service {
     });
   }
 
-  Status GetStatus(Context* context, const v1::GetStatusRequest* /*request*/,
+  Status GetStatus(Context* context, const v1::GetStatusRequest* request,
                    v1::DaemonStatus* status) override {
     return gate_.serve_reader(*context, [&] {
       *status = supervisor_.status();
       status->set_dashboard_url(dashboard_url_);
       status->set_auto_device(admission_.gpus() > 0 ? "cuda" : "cpu");
       status->set_gpus_are_simulated(simulated_gpu_library() != nullptr);
-      for (const std::string& line : helper_.progress()) status->add_preparing(line);
+      for (const std::string& line : Caller::progress(request->caller()))
+        status->add_preparing(line);
     });
   }
 
@@ -265,10 +272,8 @@ class CoordinatorService final : public v1::Coordinator::Service {
 
   Status Backup(Context* context, const v1::BackupRequest* request,
                 v1::BackupResponse* response) override {
-    return gate_.serve(*context, [&] {
-      *response =
-          back_up(home_, supervisor_, request->folder(), [&] { gate_.sleep(*context, 0ms); });
-    });
+    return gate_.serve(*context,
+                       [&] { *response = back_up(home_, supervisor_, request->folder()); });
   }
 
   Status Shutdown(Context* context, const v1::ShutdownRequest* /*request*/,
@@ -282,32 +287,41 @@ class CoordinatorService final : public v1::Coordinator::Service {
  private:
   [[nodiscard]] v1::Run get(const std::string& run) const { return supervisor_.get(run).run(); }
 
-  [[nodiscard]] v1::Run once_cancelled(const Context& context, const std::string& id) const {
+  [[nodiscard]] v1::Run once_cancelled(const std::string& id) const {
     v1::StoredRun record = supervisor_.get(id);
     for (; record.launch().stop() == v1::Launch::STOP_CANCEL; record = supervisor_.get(id))
-      gate_.sleep(context, 20ms);
+      Caller::sleep(20ms);
     return record.run();
   }
 
+  void deleting(const std::function<void()>& remove_runs) const {
+    std::vector<v1::Job> jobs;
+    for (const v1::StoredRun& record : supervisor_.all()) {
+      if (!record.run().job().data().tokenized().empty()) jobs.push_back(record.run().job());
+    }
+    remove_runs();
+    remove_unused_tokens(home_, supervisor_.all(), jobs);
+  }
+
   // Calls `send` once, or with `to_the_end` until the run has stopped or `send` returns false.
-  void follow(const Context& context, const std::string& prefix, bool to_the_end,
+  void follow(const std::string& prefix, bool to_the_end,
               const std::function<bool(const RunFolder&)>& send) const {
     // The state is read before the files, so that the last call sees all of them.
     for (v1::Run run = get(prefix);
          send(RunFolder(run.run_dir())) && to_the_end && is_live(run.state());
          run = get(run.id())) {
-      gate_.sleep(context, 200ms);
+      Caller::sleep(200ms);
     }
   }
 
-  v1::Checkpoint save(const Context& context, const std::string& prefix) {
+  v1::Checkpoint save(const std::string& prefix) {
     v1::StoredRun record = supervisor_.get(prefix);
     const std::string id = record.run().id();
     for (Supervisor::SaveTicket ticket;
          record.has_launch() && record.run().state() != v1::Run::queued;
          record = supervisor_.get(id)) {
       if (std::optional<v1::Checkpoint> saved = supervisor_.save(id, ticket)) return *saved;
-      gate_.sleep(context, 20ms);
+      Caller::sleep(20ms);
     }
     const v1::Run run = with_checkpoints(record.run());
     const auto saved = std::ranges::find(run.checkpoints(), run.step(), &v1::Checkpoint::step);

@@ -2,12 +2,15 @@
 
 import json
 import random
+import struct
 
 import numpy as np
 import tokenizers
 import torch
 import transformers
 
+from muond._tokenize.encoder import Encoder, Options
+from muond._tokenize.pipeline import write_tokens
 from muond._tokenize.token_files import write_chats
 from support.daemon import changed, made_up_text
 from support.families import random_model
@@ -21,38 +24,6 @@ TEMPLATES = {
         "<call>{{ call.function | tojson }}</call>{% endfor %}<|end|>{% endgeneration %}"
         "{% else %}{{ m.content }}<|end|>{% endif %}{{ '\n' }}{% endfor %}"
         "{% if add_generation_prompt %}<|start|>assistant{{ '\n' }}{% endif %}"
-    ),
-    # The system message goes with the last question, so no earlier part is a prefix of the whole.
-    "moving system": (
-        "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}[Q]"
-        "{% if loop.revindex <= 2 and messages[0].role == 'system' %}"
-        "{{ messages[0].content }} {% endif %}{{ m.content }}[/Q]{% elif m.role == 'assistant' %}"
-        "{% generation %}{{ m.content | trim }}{{ eos_token }}{% endgeneration %}"
-        "{% endif %}{% endfor %}"
-    ),
-    "reasoning in the last answer": (
-        "{% for m in messages %}<|start|>{{ m.role + '\n' }}{% if m.role == 'assistant' %}"
-        "{% generation %}{% if loop.last %}<think></think>{% endif %}{{ m.content }}<|end|>"
-        "{% endgeneration %}{% else %}{{ m.content }}<|end|>{% endif %}{{ '\n' }}{% endfor %}"
-        "{% if add_generation_prompt %}<|start|>assistant{{ '\n' }}{% endif %}"
-    ),
-    "another end for earlier answers": (
-        "{% for m in messages %}<|start|>{{ m.role + '\n' }}{% if m.role == 'assistant' %}"
-        "{% generation %}{{ m.content }}{{ eos_token if loop.last else '<|end|>' }}"
-        "{% endgeneration %}{% else %}{{ m.content }}<|end|>{% endif %}{% endfor %}"
-        "{% if add_generation_prompt %}<|start|>assistant{{ '\n' }}{% endif %}"
-    ),
-    "no token between turns": (
-        "{% for m in messages %}{{ m.role + ':\n' }}{% if m.role == 'assistant' %}"
-        "{% generation %}{{ m.content }}{% if loop.last %}{{ eos_token }}{% endif %}"
-        "{% endgeneration %}{% else %}{{ m.content }}{% endif %}{{ '\n' }}{% endfor %}"
-        "{% if add_generation_prompt %}assistant:{{ '\n' }}{% endif %}"
-    ),
-    "reasoning dropped, and asked for": (
-        "{% for m in messages %}<|start|>{{ m.role + '\n' }}{% if m.role == 'assistant' %}"
-        "{% generation %}{{ m.content.split('\n\n')[-1] }}<|end|>{% endgeneration %}"
-        "{% else %}{{ m.content }}<|end|>{% endif %}{% endfor %}"
-        "{% if add_generation_prompt %}<|start|>assistant{{ '\n' }}<think>{% endif %}"
     ),
     "an end of text after the last turn": (
         "{% for m in messages %}<|start|>{{ m.role + '\n' }}{% if m.role == 'assistant' %}"
@@ -68,18 +39,18 @@ def without_marks(template):
     return template.replace("{% generation %}", "").replace("{% endgeneration %}", "")
 
 
-def save_tokenizer(folder, template="turns"):
+def save_tokenizer(folder, template="turns", added=()):
     """Its end of text is <stop>, and </s> is an ordinary entry. The template has no marks."""
     own = tokenizers.ByteLevelBPETokenizer()
     special = ["<go>", "<stop>", "<|start|>", "<|end|>"]
     own.train_from_iterator([made_up_text(5000)], 300, special_tokens=special, show_progress=False)
-    own.add_tokens(["</s>"])
+    own.add_tokens(["</s>", *added])
     own.post_processor = tokenizers.processors.TemplateProcessing("<go> $A", None, [("<go>", 0)])
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizers.Tokenizer.from_str(own.to_str()),
         bos_token="<go>",
         eos_token="<stop>",
-        chat_template=template and without_marks(TEMPLATES[template]),
+        chat_template=template and without_marks(TEMPLATES.get(template, template)),
     )
     tokenizer.save_pretrained(folder)
     return tokenizer
@@ -111,8 +82,26 @@ def write_jsonl(path, records):
 
 def save_chats(path, samples):
     arrays = (np.array(t, "u4") | np.array(marks, "u4") << 31 for t, marks in samples)
-    write_chats(arrays, path, [])
+    write_chats(([tokens] for tokens in arrays), path, [])
     return str(path)
+
+
+def read_chats(path):
+    """As docs/fine-tuning.md describes the file."""
+    data = path.read_bytes()
+    _, count, total, _ = struct.unpack_from("<8s3q", data)
+    words = np.frombuffer(data, "<u4", total + 3 * count, 32)
+    parts = np.split(words[:total], np.cumsum(words[total::3])[:-1])
+    return [((own % 2**31).tolist(), (own >= 2**31).tolist()) for own in parts]
+
+
+def tokenized(path, folder, **options):
+    (output := path.with_name(path.name + ".out")).mkdir()
+    write_tokens([path], Encoder(Options(folder, **options)), output, lambda *_: None)
+    (file,) = output.iterdir()
+    if file.suffix == ".chats":
+        return read_chats(file)
+    return np.fromfile(file, "<u2", offset=1024).tolist()
 
 
 def one_epoch_a_step(muond, job):

@@ -79,5 +79,5 @@ def test_a_run_that_diverged_still_has(daemon):
     assert [run["name"] for run in runs if run["diverged"]] == ["diverged"]
 
 
-def test_only_an_earlier_releases_run_reads_a_datasets_notes(daemon):
-    assert daemon.json("inspect", "diverged")["job"]["data"]["reads_dataset_notes"]
+def test_an_earlier_releases_run_reads_its_data_by_that_releases_rules(daemon):
+    assert daemon.json("inspect", "diverged")["job"]["rules_of"] == "0.2"

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <set>
 #include <vector>
 
@@ -22,6 +23,7 @@ class BestCheckpoints {
   [[nodiscard]] std::set<std::int64_t> steps() const;
 
  private:
+  [[nodiscard]] std::optional<double> score_of(std::int64_t step) const;
   // Each one's loss and step, the best first.
   [[nodiscard]] std::vector<std::pair<double, std::int64_t>> read() const;
 

@@ -20,4 +20,13 @@ v1::Inputs bind_job_inputs(const v1::Inputs& known) {
   return inputs;
 }
 
+v1::Inputs examine_job_inputs(const v1::Inputs& known, const Workload& workload) {
+  v1::Inputs inputs = bind_job_inputs(known);
+  if (const auto samples = workload.digest_samples(known.samples().count())) {
+    inputs.mutable_samples()->set_count(samples->count);
+    inputs.mutable_samples()->set_digest(samples->digest);
+  }
+  return inputs;
+}
+
 }  // namespace muond

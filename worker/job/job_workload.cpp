@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "common/formats/experiment.h"
 #include "common/formats/json.h"
 #include "common/formats/model_kind.h"
 #include "core/base/fail.h"
@@ -15,12 +16,18 @@ Batching batching_of(const v1::Training& training) {
           static_cast<std::uint64_t>(training.seed())};
 }
 
+bool holds_out_end(const v1::Job& job) {
+  const v1::Data& data = job.data();
+  return data.has_validation_split() ? data.validation_split() == "end" : has_rules_of_0_2(job);
+}
+
 // The files under `key`, or their tokens if those are in the cache.
 template <typename Paths>
-TokenFiles files_of(const v1::Data& data, std::string key, const Paths& paths) {
+TokenFiles files_of(const v1::Job& job, std::string key, const Paths& paths) {
+  const v1::Data& data = job.data();
   const auto cached = std::ranges::find(data.tokenized(), key, &v1::Tokenized::source);
   if (cached != data.tokenized().end()) return {std::move(key), {cached->folder()}};
-  return {std::move(key), {paths.begin(), paths.end()}, data.reads_dataset_notes()};
+  return {std::move(key), {paths.begin(), paths.end()}, has_rules_of_0_2(job)};
 }
 
 // Only letters, digits, _ and - are in a scalar's name.
@@ -39,6 +46,8 @@ std::string name_of(const v1::Source& source, const std::vector<TokenSource>& ea
 TokenDataSpec token_spec(const v1::Job& job) {
   const v1::Data& data = job.data();
   TokenDataSpec spec{.validation_fraction = data.validation_fraction(),
+                     .holds_out_end = holds_out_end(job),
+                     .takes_json_as_text = has_rules_of_0_2(job),
                      .format = data.format(),
                      .sequence_length = data.sequence_length(),
                      .vocab_size = job.model().vocab_size(),
@@ -46,12 +55,12 @@ TokenDataSpec token_spec(const v1::Job& job) {
                      .loss_on = data.loss_on()};
   for (const v1::Source& source : data.mixture()) {
     const std::string key = fmt::format("data.mixture[{}].", spec.sources.size());
-    spec.sources.push_back({files_of(data, key + "train", source.train()),
-                            files_of(data, key + "validation", source.validation()),
-                            source.weight(), name_of(source, spec.sources)});
+    spec.sources.push_back({files_of(job, key + "train", source.train()),
+                            files_of(job, key + "validation", source.validation()), source.weight(),
+                            name_of(source, spec.sources)});
   }
-  spec.sources.push_back({files_of(data, "data.train", data.train()),
-                          files_of(data, "data.validation", data.validation())});
+  spec.sources.push_back({files_of(job, "data.train", data.train()),
+                          files_of(job, "data.validation", data.validation())});
   return spec;
 }
 
@@ -98,12 +107,16 @@ ExportedSpec exported_spec(const v1::Job& job) {
   const v1::Data& data = job.data();
   ExportedSpec spec{job.model().from(), job.resources().device(), {}, batching_of(job.training())};
   for (const v1::Task& task : data.tasks()) {
-    spec.tasks.push_back(
-        {task.name(), task.train(), {}, data.validation_fraction(), task.weight()});
+    spec.tasks.push_back({task.name(),
+                          task.train(),
+                          {},
+                          data.validation_fraction(),
+                          task.weight(),
+                          holds_out_end(job)});
     if (task.has_validation()) spec.tasks.back().validation = task.validation();
   }
   if (!data.tasks().empty()) return spec;
-  spec.tasks.push_back({"", data.train(0), {}, data.validation_fraction()});
+  spec.tasks.push_back({"", data.train(0), {}, data.validation_fraction(), 1, holds_out_end(job)});
   if (!data.validation().empty()) spec.tasks.back().validation = data.validation(0);
   return spec;
 }

@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <pthread.h>
+#include <unistd.h>
 
 #include <iostream>
 #include <thread>
@@ -29,6 +31,12 @@ File take_writer_lock(const RunFolder& folder, double patience_seconds) {
     fail(ErrorKind::kTransient, "a process of an earlier attempt still holds {}",
          folder.writer_lock().string());
   }
+  // A process that a task forks would share the lock, and hold it after this one has died.
+  static int held = -1;
+  held = lock.descriptor();
+  ::pthread_atfork(nullptr, nullptr, [] {
+    if (held >= 0) ::dup2(STDERR_FILENO, std::exchange(held, -1));
+  });
   return lock;
 }
 

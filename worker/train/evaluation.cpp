@@ -1,7 +1,10 @@
 #include "worker/train/evaluation.h"
 
+#include "common/formats/experiment.h"
 #include "core/base/fail.h"
 #include "core/base/parts.h"
+#include "core/base/stopwatch.h"
+#include "worker/job/job_inputs.h"
 #include "worker/job/job_routes.h"
 #include "worker/train/engine.h"
 #include "worker/train/environment.h"
@@ -9,9 +12,33 @@
 #include "worker/train/world.h"
 
 namespace muond {
+namespace {
 
-v1::Evaluation evaluate_job(v1::Job job, const fs::path& code,
-                            const std::optional<fs::path>& checkpoint, bool uses_average) {
+// An evaluation opens only some of a run's files.
+void check_inputs(const v1::Inputs& recorded, const Workload& workload) {
+  const v1::Inputs now = recorded.samples().count() > 0 ? examine_job_inputs(recorded, workload)
+                                                        : bind_job_inputs(recorded);
+  const auto is_in_both = [&](const std::string& key) {
+    const auto has = [&](const v1::Inputs& inputs) {
+      return std::ranges::count(inputs.files(), key, &v1::Inputs::File::key) > 0;
+    };
+    return key == "model.entry" || (has(recorded) && has(now));
+  };
+  const auto change =
+      changed_input(inputs_under(recorded, is_in_both), inputs_under(now, is_in_both));
+  if (!change) return;
+  fail(
+      ErrorKind::kInvalid,
+      "what the run reads has changed since it was submitted: {}; put it back, or take it as it is "
+      "by naming that key in --set",
+      *change);
+}
+
+}  // namespace
+
+v1::Evaluation evaluate_job(const v1::HelperRequest::Evaluate& request,
+                            const std::function<void(const std::string&)>& tell) {
+  v1::Job job = request.job();
   v1::Training& training = *job.mutable_training();
   training.clear_optimizer_cpu_offload();
   training.clear_routes();
@@ -22,15 +49,16 @@ v1::Evaluation evaluate_job(v1::Job job, const fs::path& code,
 
   World world(attempt_alone(job), 0);
   prepare_process(job, world.device());
-  const std::unique_ptr<Workload> workload = make_workload(job, code, Purpose::kTrain);
+  const std::unique_ptr<Workload> workload = make_workload(job, request.code(), Purpose::kTrain);
+  check_inputs(request.inputs(), *workload);
   if (workload->validation_batches() == 0)
     refuse_key("data.validation",
                "is missing; name the files to score with --set data.validation=");
   workload->load_code(world.device());
 
   StartingPoint start{.is_origin = true};
-  if (checkpoint) start.checkpoint.emplace(*checkpoint);
-  if (start.checkpoint && uses_average) start.checkpoint->use_average();
+  if (!request.checkpoint().empty()) start.checkpoint.emplace(request.checkpoint());
+  if (start.checkpoint && request.ema()) start.checkpoint->use_average();
   std::vector<std::string> warnings;
   const v1::Environment environment =
       settle_environment(job, world.host(), world.device(), nullptr, warnings);
@@ -39,7 +67,13 @@ v1::Evaluation evaluate_job(v1::Job job, const fs::path& code,
                 world.host(), world.on_device());
   engine.start_from(start);
   workload->drop_initial_values();
-  v1::Evaluation found = engine.evaluate([] { return false; }).value_or(v1::Evaluation());
+  const Stopwatch elapsed;
+  const auto go_on = [&] {
+    tell(fmt::format("scoring {} batches: {:.0f} s", workload->validation_batches(),
+                     elapsed.seconds()));
+    return false;
+  };
+  v1::Evaluation found = engine.evaluate(go_on).value_or(v1::Evaluation());
   for (const std::string& warning : workload->warnings()) found.add_notes(warning);
   if (world.device().is_cuda() && simulated_gpu_library() != nullptr)
     found.add_notes(kSimulatorWarning);

@@ -1,5 +1,7 @@
 #include "worker/train/planner.h"
 
+#include <google/protobuf/util/message_differencer.h>
+
 #include "core/base/fail.h"
 #include "worker/checkpoint/checkpoint_reader.h"
 #include "worker/checkpoint/snapshot.h"
@@ -154,12 +156,41 @@ JobRoutes routes_for(const v1::HelperRequest::PlanJob& request, const v1::Job& j
   return saved_routes_of(job, workload, saved);
 }
 
-}  // namespace
+// A job's model, and what its files hold.
+struct Examined {
+  explicit Examined(const v1::HelperRequest::PlanJob& request)
+      : workload(make_workload(request.job(), request.code(),
+                               request.has_inputs() ? Purpose::kAdmit : Purpose::kPlan)),
+        inputs(request.has_inputs() ? examine_job_inputs(request.inputs(), *workload)
+                                    : v1::Inputs()),
+        data_digest(workload->data_digest()) {}
 
-v1::HelperReply plan_job(const v1::HelperRequest::PlanJob& request) {
+  std::unique_ptr<Workload> workload;
+  v1::Inputs inputs;
+  std::string data_digest;
+};
+
+// Jobs that are equal in this share an Examined. The seed changes no shape and no count.
+v1::Job examined_part(v1::Job job) {
+  job.clear_name();
+  job.clear_labels();
+  job.clear_optimizer();
+  job.clear_learning_rate();
+  v1::Training& training = *job.mutable_training();
+  const v1::Muon muon = training.muon();
+  training.clear_muon();
+  if (muon.has_qk_clip()) training.mutable_muon()->set_qk_clip(muon.qk_clip());
+  training.clear_adamw();
+  training.clear_optimizer();
+  training.clear_max_grad_norm();
+  training.clear_seed();
+  training.clear_steps();
+  return job;
+}
+
+v1::HelperReply plan_of(const v1::HelperRequest::PlanJob& request, const Examined& examined) {
   const v1::Job& job = request.job();
-  const std::unique_ptr<Workload> workload =
-      make_workload(job, request.code(), request.has_inputs() ? Purpose::kAdmit : Purpose::kPlan);
+  const Workload* workload = examined.workload.get();
   const JobRoutes routes = routes_for(request, job, *workload);
   const NsHardware hardware =
       detect_hardware(job.resources().device() == "cuda" ? at::kCUDA : at::kCPU);
@@ -179,14 +210,20 @@ v1::HelperReply plan_job(const v1::HelperRequest::PlanJob& request) {
   }
 
   if (request.has_inputs()) {
-    *reply.mutable_inputs() = bind_job_inputs(request.inputs());
+    *reply.mutable_inputs() = examined.inputs;
+    if (examined.inputs.has_samples() && examined.inputs.samples().count() == 0) {
+      plan.add_notes(
+          "a sample differs when it is loaded again under the same seed, so another rank count or "
+          "a "
+          "restart will give other bits; draw from the generators of torch, NumPy or `random`");
+    }
     if (std::ranges::any_of(reply.inputs().files(), &v1::Inputs::File::sampled)) {
       plan.add_notes(
           "the job's files are too large to read in full, so a small edit to one of the later "
           "files may go unnoticed");
     }
   }
-  plan.set_data_digest(workload->data_digest());
+  plan.set_data_digest(examined.data_digest);
   for (const Parameter& parameter : parameters) {
     *plan.add_parameters() = describe(parameter, settings, hardware);
     plan.set_parameter_count(plan.parameter_count() + parameter.rows * parameter.cols);
@@ -238,6 +275,32 @@ v1::HelperReply plan_job(const v1::HelperRequest::PlanJob& request) {
                               ? "kept the average of the weights"
                               : "started the average from the weights");
     }
+  }
+  return reply;
+}
+
+}  // namespace
+
+v1::HelperReply plan_job(const v1::HelperRequest::PlanJob& request) {
+  return plan_of(request, Examined(request));
+}
+
+v1::HelperReply plan_jobs(const v1::HelperRequest::PlanJobs& request,
+                          const std::function<void(const std::string&)>& tell) {
+  v1::HelperReply reply;
+  std::optional<Examined> examined;
+  v1::Job examined_job;
+  for (v1::HelperRequest::PlanJob job : request.jobs()) {
+    tell(fmt::format("checking the sweep's runs: {} of {}", reply.each_size() + 1,
+                     request.jobs_size()));
+    const v1::Job part = examined_part(job.job());
+    if (!examined || !google::protobuf::util::MessageDifferencer::Equals(part, examined_job)) {
+      // Files that have been read in full are not read again.
+      if (examined) *job.mutable_inputs() = examined->inputs;
+      examined.emplace(job);
+      examined_job = part;
+    }
+    *reply.add_each() = plan_of(job, *examined);
   }
   return reply;
 }

@@ -38,7 +38,10 @@ CheckpointReader open_own(const fs::path& path, std::int64_t step, const v1::Att
   const v1::Manifest& manifest = reader.manifest();
   const char* other = nullptr;
   if (manifest.step() != step) other = "step";
-  if (manifest.data().digest() != attempt.data_digest()) other = "set of input files";
+  if (const std::string& digest = manifest.data().digest();
+      digest != attempt.data_digest() &&
+      std::ranges::count(attempt.earlier_data_digests(), digest) == 0)
+    other = "set of input files";
   if (!continues_experiment(manifest.job(), attempt.job())) other = "job";
   if (other == nullptr) return reader;
   fail(ErrorKind::kRefused, "{} is the checkpoint of another {}; move it away, and resume",

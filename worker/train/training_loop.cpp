@@ -153,6 +153,7 @@ class TrainingLoop {
 
   void finish_row(v1::StepMetrics row) {
     if (evaluation_due()) evaluate(row);
+    val_loss_ = row.has_val_loss() ? std::optional(row.val_loss()) : std::nullopt;
     is_among_best_ = row.has_val_loss() && best_.admit(row.val_loss());
     if (journal_ != nullptr) journal_->record(row);
   }
@@ -196,7 +197,9 @@ class TrainingLoop {
     if (saving_step_ == engine_.step()) return;
     saving_step_ = engine_.step();
     since_save_ = {};
-    writer_.begin(engine_.snapshot());
+    Snapshot snapshot = engine_.snapshot();
+    if (val_loss_) snapshot.manifest.set_val_loss(*val_loss_);
+    writer_.begin(std::move(snapshot));
   }
 
   void advance_save(bool wait) {
@@ -227,6 +230,7 @@ class TrainingLoop {
   double checkpoint_ms_ = 0;
   bool has_trained_ = false;
   // On rank 0, of the last step.
+  std::optional<double> val_loss_;
   bool is_among_best_ = false;
   bool evaluation_cut_short_ = false;
 };

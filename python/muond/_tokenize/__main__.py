@@ -4,7 +4,11 @@ While it works, the file `progress` in its folder has one line for whoever waits
 """
 
 import contextlib
+import ctypes
+import datetime
+import json
 import os
+import signal
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -21,8 +25,8 @@ def _refuse_import(error: ImportError) -> NoReturn:
 
 try:
     from muond._tokenize import TokenizeError, hub
-    from muond._tokenize.cache import Cache
-    from muond._tokenize.encoder import Options
+    from muond._tokenize.cache import TOKENIZER, Cache, Source
+    from muond._tokenize.encoder import Options, check_loads_beside
     from muond._tokenize.records import kind_of, list_files
     from muond.v1.helper_pb2 import HelperReply, HelperRequest
     from muond.v1.job_pb2 import Job, Tokenized
@@ -30,6 +34,7 @@ except ImportError as error:
     _refuse_import(error)
 
 _TOKEN_FILES = (".bin", ".idx", ".npy", ".chats", ".ds", ".index", ".metadata", ".loss")
+_PR_SET_PDEATHSIG = 1
 _TABLES = (".csv", ".tsv", ".xlsx", ".arrow")
 
 
@@ -74,29 +79,70 @@ def _download(job: Job, progress: _Progress) -> Job:
     return keys
 
 
-def _tokenize(job: Job, cache_folder: Path, progress: _Progress) -> Job:
-    data, keys = job.data, Job()
+def _tokenize(request: HelperRequest.Tokenize, progress: _Progress) -> HelperReply:
+    data, reply = request.job.data, HelperReply()
     template = Path(data.chat_template) if data.HasField("chat_template") else None
     field = data.text_field if data.HasField("text_field") else None
-    options = Options(Path(data.tokenizer), template, field, data.bos or not data.HasField("bos"))
+    bos = data.bos or not data.HasField("bos")
+    with _blaming("data.date"):
+        date = _date(data.date)
+    options = Options(Path(data.tokenizer), template, field, bos, date=date)
     with _blaming("data.tokenizer"):
         options.tokenizer_files()
     with _blaming("data.chat_template"):
         if template and not template.is_file():
             raise TokenizeError(f"there is no file at {template}")
-    cache = Cache(cache_folder, options, progress.tell_share)
+    cache = Cache(Path(request.cache), options, progress.tell_share)
+    earlier = {tokens.source: tokens for tokens in data.tokenized}
     sources = {"data.train": data.train, "data.validation": data.validation}
-    for index, source in enumerate(data.mixture):
-        sources[f"data.mixture[{index}].train"] = source.train
-        sources[f"data.mixture[{index}].validation"] = source.validation
+    for index, mixed in enumerate(data.mixture):
+        sources[f"data.mixture[{index}].train"] = mixed.train
+        sources[f"data.mixture[{index}].validation"] = mixed.validation
     for key, patterns in sources.items():
         with _blaming(key):
-            keys.data.tokenized.extend(_tokenize_source(cache, key, patterns))
-    return keys
+            if files := _files_to_tokenize(patterns):
+                _add_tokens(reply, cache, Source(files), earlier.get(key, Tokenized(source=key)))
+    if request.checks_export and reply.keys.data.tokenized:
+        with _blaming("data.tokenizer"):
+            saved = Path(reply.keys.data.tokenized[0].folder, TOKENIZER)
+            check_loads_beside(saved, _model_type(request.job))
+    return reply
 
 
-def _tokenize_source(cache: Cache, key: str, patterns: Iterable[str]) -> list[Tokenized]:
-    """Nothing for files that are tokens already."""
+def _date(text: str) -> datetime.date:
+    try:
+        return datetime.date.fromisoformat(text)
+    except ValueError:
+        raise TokenizeError(f"takes a day, as in 2026-01-31, not {text!r:.40}") from None
+
+
+def _model_type(job: Job) -> str:
+    if job.model.type != "transformers":
+        return job.model.type
+    if "model_type" in job.model.config:
+        return str(job.model.config["model_type"])
+    config = Path(getattr(job.model, "from"), "config.json")
+    return str(json.loads(config.read_bytes()).get("model_type"))
+
+
+def _add_tokens(reply: HelperReply, cache: Cache, source: Source, earlier: Tokenized) -> None:
+    """A run keeps the tokens that it has, for as long as they are whole and its files unchanged."""
+    name, tokens = Path(earlier.folder).name, reply.keys.data.tokenized.add()
+    if earlier.files_digest:
+        is_unchanged = earlier.files_digest == source.digest
+    else:
+        is_unchanged = bool(name) and name == cache.name_in_release_0_2(source)
+    if is_unchanged and (folder := cache.find(name)):
+        tokens.CopyFrom(earlier)
+    else:
+        folder, summary = cache.tokens_of(source)
+        tokens.stop_tokens.extend(summary.stop_tokens)
+        reply.remade_sources.extend([earlier.source] * is_unchanged)
+    tokens.source, tokens.folder, tokens.files_digest = earlier.source, str(folder), source.digest
+
+
+def _files_to_tokenize(patterns: Iterable[str]) -> list[Path]:
+    """None, if they are tokens already."""
     # A Megatron pair may be named by its prefix.
     files = list_files(f"{p}.idx" if os.path.exists(f"{p}.idx") else p for p in patterns)
     if all(kind_of(path) in _TOKEN_FILES for path in files):
@@ -108,21 +154,18 @@ def _tokenize_source(cache: Cache, key: str, patterns: Iterable[str]) -> list[To
             )
         if kind_of(path) in _TABLES:
             raise TokenizeError(f"{path} is a table; save it as JSON Lines or Parquet")
-    folder, summary = cache.tokens_of(files)
-    done = Tokenized(source=key, folder=str(folder), end_of_turn=summary.end_of_turn)
-    if summary.end_of_turn is None and any(folder.glob("*.chats")):
-        done.never_stops = True
-    return [done]
+    return files
 
 
 def main(folder: Path) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     request = HelperRequest.FromString((folder / "request.pb").read_bytes())
     if request.HasField("download"):
-        keys = _download(request.download, _Progress(folder))
+        reply = HelperReply(keys=_download(request.download, _Progress(folder)))
     else:
-        keys = _tokenize(request.tokenize.job, Path(request.tokenize.cache), _Progress(folder))
-    (folder / "reply.pb").write_bytes(HelperReply(keys=keys).SerializeToString())
+        reply = _tokenize(request.tokenize, _Progress(folder))
+    (folder / "reply.pb").write_bytes(reply.SerializeToString())
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""Keeps tokens under a digest of all that decides them."""
+"""Keeps tokens under a digest of all that decides them, with the tokenizer that made them.
+
+server/runs/tools/token_cache.cpp takes the same locks, and removes the entries that no run names.
+"""
 
 import contextlib
 import dataclasses
@@ -7,7 +10,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 
@@ -16,22 +19,15 @@ from muond._tokenize.encoder import Encoder, Options
 from muond._tokenize.pipeline import Progress, Summary, write_tokens
 
 # Raise it whenever the same input would give other files.
-_VERSION = 1
+_VERSION = 2
 _SUMMARY = ".summary.json"
-# server/runs/intake/intake.cpp keeps a copy with each run, for its exports.
-_TEMPLATE = ".chat_template.jinja"
+# server/runs/store/model_files.cpp gives each run a copy.
+TOKENIZER = ".tokenizer"
 
 
-def _digest(files: Sequence[Path], options: Options) -> str:
-    about = [_VERSION, options.text_field, options.bos, options.separator]
-    for name in ("transformers", "tokenizers"):
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            about.append(metadata.version(name))
+def _digest(about: list[object], named: Iterable[tuple[str, Path]]) -> str:
     digest = hashlib.sha256(json.dumps(about).encode())
-    named = [(path.name, path) for path in options.tokenizer_files()]
-    named += [("template", options.chat_template)] if options.chat_template else []
-    # A file's own name does not matter, but its suffixes say how it is read.
-    for name, path in named + [("".join(path.suffixes[-2:]), path) for path in files]:
+    for name, path in named:
         digest.update(json.dumps([name, path.stat().st_size]).encode())
         with path.open("rb") as file:
             while block := file.read(1 << 20):
@@ -43,40 +39,106 @@ def _stamps(files: Sequence[Path]) -> list[tuple[int, int]]:
     return [(status.st_size, status.st_mtime_ns) for status in map(os.stat, files)]
 
 
+class Source:
+    """The files of one source, as they are now."""
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        self.files, self._stamps = files, _stamps(files)
+        # A file's own name does not matter, but its suffixes say how it is read.
+        self.named = [("".join(path.suffixes[-2:]), path) for path in files]
+        self.digest = _digest([], self.named)
+
+    def check_unchanged(self) -> None:
+        for path, then, now in zip(self.files, self._stamps, _stamps(self.files), strict=True):
+            if then != now:
+                raise TokenizeError(f"{path} was written to while it was tokenized")
+
+
+def _contents(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.is_file() and path.name != _SUMMARY)
+
+
+def _checksum(folder: Path) -> str:
+    return _digest([], ((str(path.relative_to(folder)), path) for path in _contents(folder)))
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        checksum = json.loads((folder / _SUMMARY).read_bytes()).get("checksum")
+    except (FileNotFoundError, ValueError):
+        return False
+    if checksum:
+        return bool(checksum == _checksum(folder))
+    # Release 0.2.0 kept no checksum, and wrote the summary last.
+    times = [path.stat().st_mtime_ns for path in _contents(folder) if path.name[0] != "."]
+    return bool(times) and max(times) <= (folder / _SUMMARY).stat().st_mtime_ns
+
+
 class Cache:
     def __init__(self, root: Path, options: Options, progress: Progress) -> None:
         self._root, self._options, self._progress = root, options, progress
         self._encoder: Encoder | None = None
 
-    def tokens_of(self, files: Sequence[Path]) -> tuple[Path, Summary]:
-        """Their folder, which is made unless it is there. Another process may be making it."""
-        before = _stamps(files)
-        folder = self._root / _digest(files, self._options)
-        self._root.mkdir(parents=True, exist_ok=True)
-        with folder.with_name(f".{folder.name}.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not (folder / _SUMMARY).exists():
-                self._fill(folder, files, before)
-        return folder, Summary(**json.loads((folder / _SUMMARY).read_bytes()))
+    def tokens_of(self, source: Source) -> tuple[Path, Summary]:
+        """Their folder, which is made unless it is whole. Another process may be making it."""
+        about, named = self._recipe(_VERSION)
+        texts = (path for name, path in named if "template" in name or "config" in name)
+        if any(b"strftime_now" in path.read_bytes() for path in texts):
+            about.append(self._options.date.isoformat())
+        folder = self._root / _digest([*about, source.digest], named)
+        with self._using(folder):
+            if not _is_whole(folder):
+                self._fill(folder, source)
+            return folder, Summary(**json.loads((folder / _SUMMARY).read_bytes())["summary"])
 
-    def _fill(self, folder: Path, files: Sequence[Path], before: list[tuple[int, int]]) -> None:
-        self._progress(files[0], 0)
+    def find(self, name: str) -> Path | None:
+        """The folder of that name, if it is whole."""
+        with self._using(folder := self._root / name):
+            return folder if _is_whole(folder) else None
+
+    def name_in_release_0_2(self, source: Source) -> str:
+        """A run of that release has no other record of what its tokens were made of."""
+        about, named = self._recipe(1)
+        return _digest(about, named + source.named)
+
+    def _recipe(self, version: int) -> tuple[list[object], list[tuple[str, Path]]]:
+        options = self._options
+        about: list[object] = [version, options.text_field, options.bos, options.separator]
+        for name in ("transformers", "tokenizers"):
+            with contextlib.suppress(metadata.PackageNotFoundError):
+                about.append(metadata.version(name))
+        named = [(path.name, path) for path in options.tokenizer_files()]
+        return about, named + (
+            [("template", options.chat_template)] if options.chat_template else []
+        )
+
+    @contextlib.contextmanager
+    def _using(self, folder: Path) -> Iterator[None]:
+        """The time of the lock's file is that of the entry's last use."""
+        self._root.mkdir(parents=True, exist_ok=True)
+        path = folder.with_name(f".{folder.name}.lock")
+        while True:
+            with path.open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                # Whoever held the lock may have removed the entry, and the lock's file with it.
+                if os.fstat(lock.fileno()).st_nlink > 0:
+                    path.touch()
+                    yield
+                    return
+
+    def _fill(self, folder: Path, source: Source) -> None:
+        self._progress(source.files[0], 0)
         self._encoder = self._encoder or Encoder(self._options)
         staging = folder.with_name(f".{folder.name}.partial")
         for stale in (staging, folder):
             shutil.rmtree(stale, ignore_errors=True)
         staging.mkdir()
         try:
-            summary = write_tokens(files, self._encoder, staging, self._progress)
-            for path, then, now in zip(files, before, _stamps(files), strict=True):
-                if then != now:
-                    raise TokenizeError(f"{path} was written to while it was tokenized")
-            if isinstance(template := self._encoder.chat_template, str):
-                (staging / _TEMPLATE).write_text(template, "utf-8")
-            with (staging / _SUMMARY).open("w") as file:
-                json.dump(dataclasses.asdict(summary), file)
-                file.flush()
-                os.fsync(file.fileno())
+            self._encoder.save(staging / TOKENIZER)
+            summary = write_tokens(source.files, self._encoder, staging, self._progress)
+            source.check_unchanged()
+            record = {"summary": dataclasses.asdict(summary), "checksum": _checksum(staging)}
+            (staging / _SUMMARY).write_text(json.dumps(record))
             staging.rename(folder)
         finally:
             shutil.rmtree(staging, ignore_errors=True)

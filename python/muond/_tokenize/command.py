@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from muond._home import home
 from muond._tokenize import TokenizeError, hub
-from muond._tokenize.cache import Cache
+from muond._tokenize.cache import Cache, Source
 from muond._tokenize.encoder import Encoder, Options
 from muond._tokenize.pipeline import write_tokens
 from muond._tokenize.records import list_files
@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
 
         if folder is None:
             home().mkdir(0o700, parents=True, exist_ok=True)
-            folder, summary = Cache(home() / "tokens", options, progress).tokens_of(files)
+            folder, summary = Cache(home() / "tokens", options, progress).tokens_of(Source(files))
         else:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:

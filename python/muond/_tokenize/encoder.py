@@ -1,9 +1,12 @@
 """Turns records into tokens, with the library that the tokenizer was made for."""
 
+import datetime
 import functools
-import itertools
 import json
-from dataclasses import dataclass
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,12 +14,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from muond._tokenize import TokenizeError
+from muond._tokenize.answers import Answers, Span
 from muond._tokenize.formats import Completion, Conversation, understand
-from muond._tokenize.records import Piece, Record
-from muond._tokenize.template import Span, Template
+from muond._tokenize.records import Piece, Record, cut_in
+from muond._tokenize.template import Template, Unrenderable
 
 ANSWER_BIT = 1 << 31
 _SAMPLE_CHARACTERS = 2000
+_VARIED_TEXT = "It's 12345 o'clock (in camelCase),  the rest!\n\n\t x=y_1; e\u0301 \u4e2d\u6587"
+# A tokenizer takes over a hundred bytes for each character, so it gets a long text in parts.
+_MOST_CHARACTERS = 1 << 18
+_CONTEXT_CHARACTERS = 16
 # For a tokenizer that does not say which of its tokens ends a text.
 _END_OF_TEXT_NAMES = ["<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"]
 
@@ -29,6 +37,8 @@ class Options:
     text_field: str | None = None
     bos: bool = True
     separator: str | None = None
+    # What a template takes for today.
+    date: datetime.date = field(default_factory=datetime.date.today)
 
     def tokenizer_files(self) -> list[Path]:
         """All that may decide its tokens."""
@@ -45,11 +55,13 @@ class Options:
 
 class Encoded(NamedTuple):
     place: str
-    # In a conversation, an answer's tokens have ANSWER_BIT.
-    tokens: NDArray[np.uint32]
+    # One document, or a conversation's texts, in which an answer's tokens have ANSWER_BIT.
+    texts: list[NDArray[np.uint32]]
     is_conversation: bool
-    # The token after an answer.
-    end_of_turn: int | None = None
+    # The last token of each answer.
+    stop_tokens: frozenset[int] = frozenset()
+    # Why the chat template cannot train on it, if it cannot.
+    problem: str = ""
 
 
 def _load(options: Options) -> Any:
@@ -77,32 +89,56 @@ def _load(options: Options) -> Any:
     return tokenizer
 
 
+def check_loads_beside(saved: Path, model_type: str) -> None:
+    """For some families, transformers takes their class of tokenizer, whatever the files say."""
+    with tempfile.TemporaryDirectory() as scratch:
+        export = Path(shutil.copytree(saved, scratch, dirs_exist_ok=True))
+        (export / "config.json").write_text(json.dumps({"model_type": model_type}))
+        alone, beside = _load(Options(saved)), _load(Options(export))
+    if alone(_VARIED_TEXT)["input_ids"] != beside(_VARIED_TEXT)["input_ids"]:
+        raise TokenizeError(
+            f"transformers would load it as a {type(beside).__name__} beside a {model_type}, "
+            "and give the export other tokens than it was trained on; take that family's own "
+            "tokenizer, or another family"
+        )
+
+
 class Encoder:
     def __init__(self, options: Options) -> None:
         self._options, self._tokenizer = options, _load(options)
         self._vocabulary: dict[str, int] = self._tokenizer.get_vocab()
         self.vocab_size = max(self._vocabulary.values()) + 1
-        self.chat_template: str | dict[str, str] | None = self._tokenizer.chat_template
         plain, whole = self._ids("a"), self._tokenizer("a")["input_ids"]
         self._opening = whole[: whole.index(plain[0])] if plain and options.bos else []
 
     def encode(self, record: Record) -> Encoded:
         try:
-            if isinstance(piece := record.body, Piece):
-                return Encoded(record.place, self._document(piece), False)
-            found = self._understand(record)
-            if isinstance(found, str):
-                return Encoded(record.place, self._document(Piece(found, True, True)), False)
-            return Encoded(record.place, self._conversation(found), True, self._end_of_turn(found))
+            found = record.body if isinstance(record.body, Piece) else self._understand(record)
+            if isinstance(found, str | Piece):
+                piece = Piece(found, True, True) if isinstance(found, str) else found
+                return Encoded(record.place, [self._document(piece)], False)
+            texts = self._conversation(found)
+        except Unrenderable as error:
+            return Encoded(record.place, [], True, problem=str(error))
         except TokenizeError as error:
             raise TokenizeError(f"{record.place}: {error}") from None
+        return Encoded(record.place, texts, True, self._stop_tokens(texts))
+
+    def save(self, folder: Path) -> None:
+        """The tokenizer as it was loaded, with the template that is in use."""
+        self._tokenizer.save_pretrained(folder)
 
     def sample(self, tokens: NDArray[np.uint32]) -> list[tuple[str, bool]]:
         """The start of a conversation: each part's text, and whether it is an answer."""
         parts, room = [], _SAMPLE_CHARACTERS
-        for is_answer, run in itertools.groupby(tokens.tolist(), lambda token: token >= ANSWER_BIT):
-            text = self._tokenizer.decode([token % ANSWER_BIT for token in run])
-            half = _SAMPLE_CHARACTERS // 4
+        is_marked = tokens >= ANSWER_BIT
+        for run in np.split(tokens, np.flatnonzero(is_marked[1:] != is_marked[:-1]) + 1):
+            is_answer, half = bool(run[:1].sum() >= ANSWER_BIT), _SAMPLE_CHARACTERS // 4
+            # A token has at least one character, so the middle of a long run is never shown.
+            ends = (
+                run if len(run) < 4 * half else np.concatenate([run[: 2 * half], run[-2 * half :]])
+            )
+            text = self._tokenizer.decode((ends % ANSWER_BIT).tolist())
             text = text if len(text) < 3 * half else f"{text[:half]} [...] {text[-half:]}"
             parts.append((text, is_answer))
             if (room := room - len(text)) < 0:
@@ -110,13 +146,13 @@ class Encoder:
         return parts
 
     @functools.cached_property
-    def _template(self) -> Template:
+    def _answers(self) -> Answers:
         if not self._tokenizer.chat_template:
             raise TokenizeError(
                 f"this is a conversation, and {self._options.tokenizer} has no chat template; "
                 "name a Jinja file in data.chat_template, or --chat-template"
             )
-        return Template(self._tokenizer)
+        return Answers(Template(self._tokenizer, self._options.date))
 
     @functools.cached_property
     def _separator(self) -> int:
@@ -129,8 +165,9 @@ class Encoder:
             "or name one with --separator"
         )
 
-    def _end_of_turn(self, found: Completion | Conversation) -> int | None:
-        return self._separator if isinstance(found, Completion) else self._template.end_of_turn
+    def _stop_tokens(self, texts: list[NDArray[np.uint32]]) -> frozenset[int]:
+        ends = (own[(own >= ANSWER_BIT) & (np.append(own[1:], 0) < ANSWER_BIT)] for own in texts)
+        return frozenset(int(token) - ANSWER_BIT for tokens in ends for token in tokens)
 
     def _understand(self, record: Record) -> str | Completion | Conversation:
         try:
@@ -156,27 +193,55 @@ class Encoder:
     def _ids(self, text: str) -> list[int]:
         return list(self._split(text)["input_ids"])
 
+    def _in_parts(self, text: str) -> Iterator[tuple[NDArray[np.uint32], NDArray[np.int64]]]:
+        """Tokens, and each one's start and end in `text`."""
+        first = 0
+        while first < len(text):
+            end = first + _MOST_CHARACTERS
+            end = first + cut_in(text[first:end]) if end < len(text) else end
+            # Without the text before it, a part would be given the space that opens a text.
+            for start in (max(0, first - _CONTEXT_CHARACTERS), first):
+                split = self._split(text[start:end], return_offsets_mapping=True)
+                if "offset_mapping" not in split:
+                    raise TokenizeError("for this record, the tokenizer needs a tokenizer.json")
+                places = np.array(split["offset_mapping"], np.int64).reshape(-1, 2) + start
+                is_new = places[:, 0] >= first
+                if np.all(places[~is_new, 1] <= first):
+                    break
+            yield np.array(split["input_ids"], np.uint32)[is_new], places[is_new]
+            first = end
+
+    def _opened(self, tokens: NDArray[np.uint32]) -> NDArray[np.uint32]:
+        """A text that was rendered already has its first token."""
+        has_it = (tokens[: len(self._opening)] % ANSWER_BIT).tolist() == self._opening
+        return tokens if has_it else np.concatenate([np.array(self._opening, np.uint32), tokens])
+
+    def _has_end(self, text: str) -> bool:
+        return text.rstrip().endswith(self._tokenizer.convert_ids_to_tokens(self._separator))
+
     def _document(self, piece: Piece) -> NDArray[np.uint32]:
         if not piece.text:
             return np.zeros(0, np.uint32)
-        ids = self._opening * piece.is_first + self._ids(piece.text)
-        return np.array([*ids, self._separator] if piece.is_last else ids, np.uint32)
+        is_long = len(piece.text) > 2 * _MOST_CHARACTERS and self._tokenizer.is_fast
+        tokens = (
+            self._marked(piece.text, []) if is_long else np.array(self._ids(piece.text), np.uint32)
+        )
+        if piece.is_last and not self._has_end(piece.text):
+            tokens = np.append(tokens, np.uint32(self._separator))
+        return self._opened(tokens) if piece.is_first else tokens
 
-    def _conversation(self, found: Completion | Conversation) -> NDArray[np.uint32]:
+    def _conversation(self, found: Completion | Conversation) -> list[NDArray[np.uint32]]:
         if isinstance(found, Conversation):
-            return self._marked(*self._template.render(found))
-        text = found.prompt + found.answer
-        tokens = self._marked(text, [(len(found.prompt), len(text))]).tolist()
-        if tokens[-1:] != [end := self._separator | ANSWER_BIT]:
-            tokens.append(end)
-        return np.array(self._opening + tokens, np.uint32)
+            return [self._marked(*text) for text in self._answers.texts(found)]
+        has_end = self._has_end(found.answer)
+        text = found.prompt + (found.answer.rstrip() if has_end else found.answer)
+        tokens = self._opened(self._marked(text, [(len(found.prompt), len(text))]))
+        return [tokens if has_end else np.append(tokens, np.uint32(self._separator | ANSWER_BIT))]
 
     def _marked(self, text: str, answers: list[Span]) -> NDArray[np.uint32]:
-        split = self._split(text, return_offsets_mapping=True)
-        if "offset_mapping" not in split:
-            raise TokenizeError("to find the answers, the tokenizer needs a tokenizer.json")
-        tokens = np.array(split["input_ids"], np.uint32)
-        starts, ends = np.array(split["offset_mapping"]).reshape(-1, 2).T
-        for start, end in answers:
-            tokens[(ends > start) & (starts < end)] |= ANSWER_BIT
-        return tokens
+        parts = [np.zeros(0, np.uint32)]
+        for tokens, places in self._in_parts(text):
+            for start, end in answers:
+                tokens[(places[:, 1] > start) & (places[:, 0] < end)] |= ANSWER_BIT
+            parts.append(tokens)
+        return np.concatenate(parts)

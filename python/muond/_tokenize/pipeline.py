@@ -12,7 +12,7 @@ from pathlib import Path
 
 from muond._tokenize import TokenizeError
 from muond._tokenize.encoder import Encoded, Encoder
-from muond._tokenize.records import Piece, Record, read_records
+from muond._tokenize.records import Record, read_records
 from muond._tokenize.token_files import Tokens, write_chats, write_shards
 
 # Gets a file, and the share of it that has been read.
@@ -21,6 +21,10 @@ Progress = Callable[[Path, float], None]
 SHARD_TOKENS = 100_000_000
 _BATCH_RECORDS = 64
 _BATCH_CHARACTERS = 1 << 17
+# What may be on its way to the processes. A larger batch goes alone.
+_CHARACTERS_IN_FLIGHT = 32 << 20
+# After a record that the template cannot train on, this many more are counted.
+_COUNTED_RECORDS = 10_000
 
 _encoder: Encoder
 
@@ -29,8 +33,8 @@ _encoder: Encoder
 class Summary:
     tokens: int
     vocab_size: int
-    # The token after each answer, if these are conversations and there is one.
-    end_of_turn: int | None
+    # The tokens that end answers.
+    stop_tokens: list[int]
 
 
 def _start_worker(encoder: Encoder) -> None:
@@ -56,7 +60,7 @@ def _batches(files: Sequence[Path], progress: Progress) -> Iterator[list[Record]
         batch, characters = [], 0
         for record in read_records(path):
             batch.append(record)
-            characters += len(record.body.text if isinstance(record.body, Piece) else record.body)
+            characters += record.size
             if len(batch) == _BATCH_RECORDS or characters > _BATCH_CHARACTERS:
                 progress(path, record.done)
                 yield batch
@@ -71,13 +75,29 @@ def _encode_all(files: Sequence[Path], encoder: Encoder, progress: Progress) -> 
     with ProcessPoolExecutor(cores, context, _start_worker, (encoder,)) as pool:
         # This forks them now, before a reader has started threads.
         pool.submit(int).result()
-        coming: deque[Future[list[Encoded]]] = deque()
+        coming: deque[tuple[Future[list[Encoded]], int]] = deque()
         for batch in _batches(files, progress):
-            coming.append(pool.submit(_encode, batch))
-            if len(coming) > 2 * cores:
-                yield from coming.popleft().result()
+            coming.append((pool.submit(_encode, batch), sum(record.size for record in batch)))
+            while (
+                len(coming) > 2 * cores or sum(size for _, size in coming) > _CHARACTERS_IN_FLIGHT
+            ):
+                yield from coming.popleft()[0].result()
         while coming:
-            yield from coming.popleft().result()
+            yield from coming.popleft()[0].result()
+
+
+def _rendered(encoded: Iterator[Encoded]) -> Iterator[Encoded]:
+    for before, record in enumerate(encoded):
+        if not record.problem:
+            yield record
+            continue
+        later = [bool(other.problem) for other in itertools.islice(encoded, _COUNTED_RECORDS)]
+        scope = "the first " if len(later) == _COUNTED_RECORDS else ""
+        raise TokenizeError(
+            f"{record.place}: {record.problem}. It cannot train on {1 + sum(later)} of {scope}"
+            f"{before + 1 + len(later)} records; change them, or name another template in "
+            "data.chat_template"
+        )
 
 
 def write_tokens(
@@ -87,24 +107,27 @@ def write_tokens(
     progress: Progress,
     shard_tokens: int = SHARD_TOKENS,
 ) -> Summary:
-    encoded = _encode_all(files, encoder, progress)
-    found = (record for record in encoded if len(record.tokens) or record.is_conversation)
+    encoded = _rendered(_encode_all(files, encoder, progress))
+    found = (record for record in encoded if record.is_conversation or len(record.texts[0]))
     first = next(found, None)
     if first is None:
         raise TokenizeError(f"{files[0]} holds no text")
     kinds = ["running text", "a conversation"]
+    stop_tokens: set[int] = set()
 
-    def tokens_of(record: Encoded) -> Tokens:
+    def texts_of(record: Encoded) -> list[Tokens]:
         if record.is_conversation != first.is_conversation:
             raise TokenizeError(
                 f"{record.place}: this is {kinds[record.is_conversation]}, and {first.place} is "
                 f"{kinds[first.is_conversation]}; give each kind its own source in data.mixture"
             )
-        return record.tokens
+        stop_tokens.update(record.stop_tokens)
+        return record.texts
 
-    tokens = map(tokens_of, itertools.chain([first], found))
+    texts = map(texts_of, itertools.chain([first], found))
     if first.is_conversation:
-        total = write_chats(tokens, folder / "conversations.chats", encoder.sample(first.tokens))
+        total = write_chats(texts, folder / "conversations.chats", encoder.sample(first.texts[-1]))
     else:
-        total = write_shards(tokens, folder, encoder.vocab_size, shard_tokens)
-    return Summary(total, encoder.vocab_size, first.end_of_turn)
+        documents = itertools.chain.from_iterable(texts)
+        total = write_shards(documents, folder, encoder.vocab_size, shard_tokens)
+    return Summary(total, encoder.vocab_size, sorted(stop_tokens))

@@ -2,6 +2,7 @@
 
 import glob
 import io
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -12,12 +13,15 @@ from typing import IO, Any, NamedTuple
 import ijson
 from xopen import xopen
 
-from muond._tokenize import TokenizeError
+from muond._tokenize import LONGEST_RECORD, TokenizeError
 
-_LONGEST_RECORD = 64 << 20
 _PIECE = 1 << 18
+_BATCH_ROWS = 16
 # Where tokenizers start afresh anyway: before a line's first word, or else before a space.
 _CUTS = [re.compile(r"(?s).*\S\n(?=\S)"), re.compile(r"(?s).*\S(?= \S)")]
+_RECORDS = re.compile(
+    r'[\s\[]*\{.{0,200}?"(messages|conversations?|prompt|instruction|text)"\s*:', re.DOTALL
+)
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 # What a dataset's folder has beside its data. models/data/corpus.cpp passes over the same.
 _NO_DATA = re.compile(r"\..*|README\.md|dataset_infos?\.json")
@@ -38,6 +42,8 @@ class Record(NamedTuple):
     body: Any
     # The share of its file that has been read.
     done: float
+    # About how many bytes it takes.
+    size: int
 
 
 def list_files(patterns: Iterable[str]) -> list[Path]:
@@ -66,9 +72,16 @@ def _walk(path: Path) -> Iterator[Path]:
 
 
 def kind_of(path: Path) -> str:
-    """Its suffix, before that of any compression."""
+    """Its suffix, before that of any compression, and before the .txt that Notepad adds."""
     name = Path(path.name.lower())
-    return (name.with_suffix("") if name.suffix in _COMPRESSED else name).suffix
+    name = name.with_suffix("") if name.suffix in _COMPRESSED else name
+    inner = name.with_suffix("").suffix if name.suffix == ".txt" else ""
+    return inner if inner in (".json", ".jsonl", ".ndjson") else name.suffix
+
+
+def cut_in(text: str) -> int:
+    """The last place at which a tokenizer would start afresh, or else the end."""
+    return next((found.end() for cut in _CUTS if (found := cut.match(text))), len(text))
 
 
 def read_records(path: Path) -> Iterator[Record]:
@@ -80,8 +93,8 @@ def read_records(path: Path) -> Iterator[Record]:
         with path.open("rb") as file, _text_of(path, file, "strict") as text:
             size = max(1, os.fstat(file.fileno()).st_size)
             read = {".jsonl": _lines, ".ndjson": _lines, ".json": _values}.get(kind, _pieces)
-            for line, body in read(path, text):
-                yield Record(f"{path}:{line}", body, file.tell() / size)
+            for line, body, length in read(path, text):
+                yield Record(f"{path}:{line}", body, file.tell() / size, length)
     except UnicodeDecodeError:
         line = _first_bad_line(path)
         raise TokenizeError(f"{path}:{line}: this is not UTF-8 text; save it as UTF-8") from None
@@ -115,12 +128,12 @@ def _checked(path: Path, line: int, text: str) -> str:
     return text
 
 
-def _lines(path: Path, text: IO[str]) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(iter(lambda: text.readline(_LONGEST_RECORD), ""), 1):
-        if len(line) == _LONGEST_RECORD:
-            raise TokenizeError(f"{path}:{number}: the line is over {_LONGEST_RECORD >> 20} MiB")
+def _lines(path: Path, text: IO[str]) -> Iterator[tuple[int, str, int]]:
+    for number, line in enumerate(iter(lambda: text.readline(LONGEST_RECORD), ""), 1):
+        if len(line) == LONGEST_RECORD:
+            raise TokenizeError(f"{path}:{number}: the line is over {LONGEST_RECORD >> 20} MiB")
         if line.strip():
-            yield number, _checked(path, number, line)
+            yield number, _checked(path, number, line), len(line)
 
 
 class _LineFeed:
@@ -138,8 +151,8 @@ class _LineFeed:
         self.line += bool(piece) and self._starts_a_line
         self._starts_a_line = piece.endswith("\n")
         self.unparsed += len(piece)
-        if self.unparsed > _LONGEST_RECORD:
-            limit = _LONGEST_RECORD >> 20
+        if self.unparsed > LONGEST_RECORD:
+            limit = LONGEST_RECORD >> 20
             raise TokenizeError(f"{self._path}:{self.line}: the record is over {limit} MiB")
         return _checked(self._path, self.line, piece)
 
@@ -150,7 +163,7 @@ class _LineFeed:
         return piece.encode()
 
 
-def _values(path: Path, text: IO[str]) -> Iterator[tuple[int, tuple[Any]]]:
+def _values(path: Path, text: IO[str]) -> Iterator[tuple[int, tuple[Any], int]]:
     """The records of a JSON array, or records that follow each other, with their last lines."""
     feed = _LineFeed(path, text)
     prefix = "item" if feed.start == "[" else ""
@@ -159,35 +172,63 @@ def _values(path: Path, text: IO[str]) -> Iterator[tuple[int, tuple[Any]]]:
         for value in values:
             if isinstance(value, list):
                 raise TokenizeError(f"{path}:{feed.line}: a record is an object, not a list")
-            feed.unparsed = 0
-            yield feed.line, (value,)
+            length, feed.unparsed = feed.unparsed, 0
+            yield feed.line, (value,), length
     except ijson.JSONError as error:
         problem = str(error).partition("\n")[0]
         raise TokenizeError(f"{path}:{feed.line}: this is not JSON: {problem}") from None
 
 
-def _pieces(path: Path, text: IO[str]) -> Iterator[tuple[int, Piece]]:
+def _pieces(path: Path, text: IO[str]) -> Iterator[tuple[int, Piece, int]]:
     held, line, is_first = text.read(_PIECE), 1, True
+    if _RECORDS.match(held):
+        raise TokenizeError(
+            f"{path} holds records, and its name says text; name it .jsonl or .json"
+        )
     while more := text.read(_PIECE):
-        cut = next((found.end() for cut in _CUTS if (found := cut.match(held))), len(held))
-        yield line, Piece(_checked(path, line, held[:cut]), is_first, False)
+        cut = cut_in(held)
+        yield line, Piece(_checked(path, line, held[:cut]), is_first, False), cut
         held, line, is_first = held[cut:] + more, line + held.count("\n", 0, cut), False
     if held:
-        yield line, Piece(_checked(path, line, held), is_first, True)
+        yield line, Piece(_checked(path, line, held), is_first, True), len(held)
 
 
 def _rows(path: Path) -> Iterator[Record]:
     from pyarrow import parquet
 
     with parquet.ParquetFile(path, buffer_size=1 << 20) as file:
-        batches = file.iter_batches(64, use_threads=False)
-        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            done = number / file.metadata.num_rows
-            yield Record(f"{path}, row {number}", (_without_nulls(row),), done)
+        number = 0
+        for index in range(file.num_row_groups):
+            group = file.metadata.row_group(index)
+            # A few kilobytes can unpack to gigabytes, so the sizes are looked at first.
+            usual = group.total_byte_size // max(1, group.num_rows)
+            if usual > LONGEST_RECORD:
+                raise _long_row(path, number + 1, number + group.num_rows)
+            count = min(_BATCH_ROWS, max(1, _PIECE // max(1, usual)))
+            for batch in file.iter_batches(count, [index], use_threads=False):
+                for place in range(len(batch) if batch.nbytes > LONGEST_RECORD else 0):
+                    if batch.slice(place, 1).nbytes > LONGEST_RECORD:
+                        raise _long_row(path, number + place + 1, number + place + 1)
+                for row in batch.to_pylist():
+                    number += 1
+                    body, done = (_as_meant(row, batch.schema),), number / file.metadata.num_rows
+                    yield Record(f"{path}, row {number}", body, done, batch.nbytes // len(batch))
 
 
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives every row each key that any row has."""
+def _long_row(path: Path, first: int, last: int) -> TokenizeError:
+    rows = f"row {first}" if first == last else f"a row from {first} to {last}"
+    return TokenizeError(f"{path}, {rows}: the record is over {LONGEST_RECORD >> 20} MiB")
+
+
+def _as_meant(value: Any, kind: Any) -> Any:
+    """Parquet gives a row each key that any row has, and a value of Arrow's JSON type as text."""
+    if getattr(kind, "extension_name", "") == "arrow.json" and value is not None:
+        return json.loads(value)
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+        given = {key: item for key, item in value.items() if item is not None}
+        return {key: _as_meant(item, kind.field(key).type) for key, item in given.items()}
+    if hasattr(kind, "item_type") and value is not None:
+        return {key: _as_meant(item, kind.item_type) for key, item in value}
+    if isinstance(value, list):
+        return [_as_meant(item, getattr(kind, "value_type", None)) for item in value]
+    return value

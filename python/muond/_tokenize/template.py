@@ -1,131 +1,146 @@
-"""Renders a conversation with its tokenizer's template, and finds the answers in the text.
+"""A tokenizer's chat template, and what small made-up conversations show of its conventions."""
 
-An answer runs from where the model would start to generate, through its end-of-turn token. That is
-found by rendering parts of the conversation, so a template needs no generation marks.
-"""
-
+import datetime
+import itertools
+import json
 import os
-from collections.abc import Iterator
 from typing import Any
 
 from muond._tokenize import TokenizeError
-from muond._tokenize.formats import Conversation, Message
-
-Span = tuple[int, int]
+from muond._tokenize.messages import REASONING, REASONING_KEYS, Message, with_reasoning_apart
 
 # Characters for private use, which no template writes.
-_MARK = "\ue000\ue001"
-_USUAL_ROLES = ("system", "user", "assistant", "tool")
+MARK = "\ue000\ue001"
+_QUESTION = {"role": "user", "content": "Hi"}
+_ANSWER = {"role": "assistant", "content": MARK}
+# These survive any escaping of JSON. Mistral's templates take only ids of nine characters.
+_NAME, _KEY, _VALUE, _ID = "probe_name", "probe_key", "probe_value", "a1b2c3d4e"
+_CALL = {"id": _ID, "type": "function", "function": {"name": _NAME, "arguments": {_KEY: _VALUE}}}
+_CALLER = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}}
+_TOOL = {
+    "type": "function",
+    "function": {"name": _NAME, "description": "B.", "parameters": _PARAMETERS},
+}
+_RESULT = {"role": "tool", "content": MARK, "tool_call_id": _ID, "name": _NAME}
+
+
+class Unrenderable(TokenizeError):
+    """The record is good, and this template cannot train on it."""
 
 
 class Template:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer, self._source = tokenizer, str(tokenizer.chat_template)
-        turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _MARK}]
-        _, found, tail = self._render(turns, {}).rpartition(_MARK)
-        if not found:
-            raise TokenizeError("the chat template leaves out what the assistant says")
-        self.end_of_turn, closer = self._through_first_token(tail)
-        # What follows the last answer's end, and is no part of it.
-        self._after = tail.removeprefix(closer or tail)
-        # Some templates close an earlier answer in another way than the last.
-        between = self._render([*turns, {"role": "user", "content": _MARK}], {}).split(_MARK)[1:2]
-        earlier = self._through_first_token("".join(between))[1]
-        self._closers = [ending.strip() for ending in (closer, earlier) if ending.strip()]
+    def __init__(self, tokenizer: Any, date: datetime.date) -> None:
+        self._tokenizer, self._date = tokenizer, date
+        self.source = str(tokenizer.chat_template)
+        added = tokenizer.added_tokens_decoder.items()
+        self._added = {token.content: id for id, token in added if token.content.strip()}
+        # The arguments with which inference asks for reasoning.
+        self.thinking = {key: True for key in ("enable_thinking", "thinking") if key in self.source}
+        self._reasoning_key: str | None = None
+        self._call_content: str | None = ""
+        self._takes_json_text = False
+        # The templates of vision models take a text only as one of a list of parts.
+        self._takes_parts = False
+        self._takes_parts = MARK not in self._probe([_QUESTION, _ANSWER])
+        self._find_ends()
+        self._find_reasoning_key()
+        self._find_form_of_calls()
 
-    def render(self, conversation: Conversation) -> tuple[str, list[Span]]:
-        for message in conversation.messages:
-            role = message["role"]
-            if role not in _USUAL_ROLES and not any(f"{q}{role}{q}" in self._source for q in "'\""):
-                raise TokenizeError(f"the chat template knows no role {role!r:.40}")
-        for keys in (*conversation.messages, conversation.arguments):
-            for key in ("tool_calls", "tools"):
-                if keys.get(key) and key not in self._source:
-                    raise TokenizeError(
-                        f"the chat template would leave out this record's {key.replace('_', ' ')}; "
-                        "give one that writes them in data.chat_template"
-                    )
-        if not conversation.messages:
-            return "", []
-        text = self._render(conversation.messages, conversation.arguments)
-        return text, list(self._answers(conversation, text))
-
-    def _through_first_token(self, text: str) -> tuple[int | None, str]:
-        """The first added token in `text`, and the text through it."""
-        added = self._tokenizer.added_tokens_decoder.items()
-        ends = [(text.find(t.content), -len(t.content), id) for id, t in added if t.content.strip()]
-        place, length, token = min((end for end in ends if end[0] >= 0), default=(0, 0, None))
-        return token, text[: place - length]
-
-    def _render(
-        self, messages: list[Message], arguments: dict[str, Any], asks: bool = False
-    ) -> str:
+    def render(self, messages: list[Message], arguments: dict[str, Any], asks: bool = False) -> str:
+        """With `asks`, the text is the prompt for the next answer."""
+        fixed = {"tokenize": False, "add_generation_prompt": asks}
         try:
             text: str = self._tokenizer.apply_chat_template(
-                messages, **arguments | {"tokenize": False, "add_generation_prompt": asks}
+                list(map(self._in_own_form, messages)),
+                **{"strftime_now": self._date.strftime} | arguments | fixed,
             )
         # A template is a program, and may raise anything.
         except Exception as error:
-            raise TokenizeError(f"the chat template refuses it: {error}") from None
+            raise Unrenderable(f"the chat template refuses it ({error!s:.300})") from None
         return text
 
-    def _answers(self, conversation: Conversation, text: str) -> Iterator[Span]:
-        for index, message in enumerate(conversation.messages):
-            is_wanted = index >= conversation.first_answer and message.get("weight") != 0
-            if message["role"] == "assistant" and is_wanted:
-                start = self._start(conversation, index, text)
-                yield start, self._end(conversation, index, text, start)
+    def finish(self, answer: str, has_calls: bool) -> str:
+        """An answer as the template ends a text with it, through the token at which it stops."""
+        if self._missing_end:
+            return answer.rstrip() + ((has_calls and self._missing_call_end) or self._missing_end)
+        answer = answer.removesuffix(self._after_end).rstrip()
+        return answer if answer.endswith(tuple(self._added)) else answer + self.end
 
-    def _start(self, conversation: Conversation, index: int, text: str) -> int:
-        messages, arguments = conversation.messages, conversation.arguments
-        prompt = self._render(messages[:index], arguments, asks=True) if index else ""
-        if prompt and text.startswith(prompt):
-            return len(prompt)
-        # Some templates move the system message, or end a prompt with text that no answer has.
-        marked = messages[index] | {"content": _MARK + messages[index]["content"]}
-        start = self._first_change(conversation, text, slice(index, index + 1), marked)
-        if start is None:
-            # Others drop the content before the reasoning's end, or beside a tool call.
-            later = (
-                place for place in range(index, len(messages)) if messages[place]["role"] == "user"
-            )
-            turn = slice(index, next(later, len(messages)))
-            start = self._first_change(
-                conversation, text, turn, {"role": "assistant", "content": _MARK}
-            )
-        if start is None:
-            raise TokenizeError(f"the chat template hides where message {index + 1} begins")
-        return start
+    def _in_own_form(self, message: Message) -> Message:
+        if self._reasoning_key:
+            message = with_reasoning_apart(message)
+        message = message.copy()
+        if reasoning := message.pop(REASONING, None):
+            if self._reasoning_key:
+                message[self._reasoning_key] = reasoning
+            elif "think>" in self.source:
+                message["content"] = f"<think>\n{reasoning}\n</think>\n\n{message['content']}"
+        if self._takes_parts:
+            message["content"] = [{"type": "text", "text": message["content"]}]
+        if calls := message.get("tool_calls"):
+            message["content"] = message["content"] or self._call_content
+            if self._takes_json_text:
+                message["tool_calls"] = list(map(_with_arguments_as_text, calls))
+        return message
 
-    def _end(self, conversation: Conversation, index: int, text: str, start: int) -> int:
-        messages = conversation.messages
-        so_far = self._render(messages[: index + 1], conversation.arguments)
-        so_far = so_far.removesuffix(self._after)
-        if text.startswith(so_far) and len(so_far) >= start:
-            return len(so_far)
-        # Some templates write the last answer differently, such as with its reasoning.
-        content = messages[index]["content"].strip()
-        said = text[start:].lstrip()
-        after = len(text) - len(said) + len(content) if said.startswith(content) else start
-        limit = len(text)
-        if index + 1 < len(messages):
-            following, marked = slice(index + 1, index + 2), {"content": _MARK}
-            limit = (
-                self._first_change(conversation, text, following, messages[index + 1] | marked)
-                or limit
-            )
-        ends = [(text.find(closer, after, limit), len(closer)) for closer in self._closers]
-        if found := [end for end in ends if end[0] >= 0]:
-            return sum(min(found))
-        if after > start and not messages[index].get("tool_calls"):
-            return after
-        raise TokenizeError(f"the chat template hides where message {index + 1} ends")
+    def _probe(self, messages: list[Message], **arguments: Any) -> str:
+        try:
+            return self.render(messages, arguments)
+        except Unrenderable:
+            return ""
 
-    def _first_change(
-        self, conversation: Conversation, text: str, replaced: slice, message: Message
-    ) -> int | None:
-        """Where `text` first changes with `message` in the place of some others."""
-        messages = conversation.messages.copy()
-        messages[replaced] = [message]
-        other = self._render(messages, conversation.arguments)
-        return None if other == text else len(os.path.commonprefix([text, other]))
+    def _through_first_token(self, text: str) -> str:
+        """Empty if `text` has no added token."""
+        found = [(text.find(token), -len(token)) for token in self._added if token in text]
+        place, negative_length = min(found, default=(0, 0))
+        return text[: place - negative_length]
+
+    def _find_ends(self) -> None:
+        _, found, last = self.render([_QUESTION, _ANSWER], {}).rpartition(MARK)
+        if not found:
+            raise Unrenderable("the chat template leaves out what the assistant says")
+        followed = self._probe([_QUESTION, _ANSWER, _QUESTION | {"content": MARK}])
+        earlier = "".join(followed.split(MARK)[1:2])
+        end_of_text, shared = self._tokenizer.eos_token or "", os.path.commonprefix([last, earlier])
+        # An end may have several tokens. What follows `eos_token` opens the next turn.
+        if end_of_text and end_of_text in shared:
+            self.end = shared[: shared.index(end_of_text)] + end_of_text
+        else:
+            ends = [shared.rindex(token) + len(token) for token in self._added if token in shared]
+            self.end = shared[: max(ends)] if ends else self._through_first_token(last)
+        self._after_end, self._missing_end = last.removeprefix(self.end), ""
+        if not self.end:
+            # GLM's templates write no end: the model stops at the token that opens the next turn.
+            self.end = self._missing_end = self._through_first_token(earlier) or end_of_text
+        if not self.end:
+            raise Unrenderable("neither the chat template nor the tokenizer ends an answer")
+
+    def _find_reasoning_key(self) -> None:
+        for self._reasoning_key in REASONING_KEYS:
+            if _VALUE in self._probe([_QUESTION, _ANSWER | {REASONING: _VALUE}], **self.thinking):
+                return
+        # Gemma's templates keep only the reasoning before a call.
+        for self._reasoning_key in REASONING_KEYS:
+            if MARK in self._probe([_QUESTION, _CALLER | {REASONING: MARK}], **self.thinking):
+                return
+        self._reasoning_key = None
+
+    def _find_form_of_calls(self) -> None:
+        """Templates take arguments as an object or as JSON text, and garble the other form."""
+        self._missing_call_end = ""
+        for self._takes_json_text, self._call_content in itertools.product(
+            (False, True), ("", None)
+        ):
+            text = self._probe([_QUESTION, _CALLER], tools=[_TOOL])
+            if _VALUE in text and f"'{_KEY}':" not in text and f'\\"{_KEY}' not in text:
+                answered = self._probe([_QUESTION, _CALLER, _RESULT], tools=[_TOOL])
+                if answered.startswith(text := text.rstrip()):
+                    self._missing_call_end = self._through_first_token(answered[len(text) :])
+                return
+        self._takes_json_text, self._call_content = False, ""
+
+
+def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
+    text = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": text}}

@@ -18,6 +18,8 @@ Tokens = NDArray[np.uint32]
 
 _SHARD_HEADER_BYTES = 1024
 _CHATS_HEADER = struct.Struct("<8s3q")
+# In an entry's count of targets: the text is of the same record as the one before it.
+_SAME_RECORD_BIT = 1 << 31
 
 
 def _finish(file: IO[bytes], header: bytes) -> None:
@@ -44,19 +46,23 @@ def write_shards(texts: Iterator[Tokens], folder: Path, vocab_size: int, shard_t
     return total
 
 
-def write_chats(conversations: Iterable[Tokens], path: Path, sample: list[tuple[str, bool]]) -> int:
+def write_chats(records: Iterable[list[Tokens]], path: Path, sample: list[tuple[str, bool]]) -> int:
     """As models/data/conversation_file.cpp reads it. Returns the token count."""
     count = total = largest = 0
+    # A file that needs nothing of format 2 has the bytes that it had, so its runs see no change.
+    magic = b"MUONCHT1"
     with path.open("wb") as file, tempfile.TemporaryFile(dir=path.parent) as entries:
         file.seek(_CHATS_HEADER.size)
-        for tokens in conversations:
+        for place, tokens in (text for record in records for text in enumerate(record)):
             answers = np.flatnonzero(tokens[1:] >= ANSWER_BIT) + 1
-            entries.write(struct.pack("<3I", len(tokens), len(answers), answers[:1].sum()))
+            targets = len(answers) | (_SAME_RECORD_BIT if place else 0)
+            entries.write(struct.pack("<3I", len(tokens), targets, answers[:1].sum()))
             file.write(tokens.astype("<u4").tobytes())
             count, total = count + 1, total + len(tokens)
             largest = max(largest, int((tokens % ANSWER_BIT).max(initial=0)))
+            magic = b"MUONCHT2" if place else magic
         entries.seek(0)
         shutil.copyfileobj(entries, file)
         file.write(json.dumps({"sample": sample}).encode())
-        _finish(file, _CHATS_HEADER.pack(b"MUONCHT1", count, total, largest))
+        _finish(file, _CHATS_HEADER.pack(magic, count, total, largest))
     return total

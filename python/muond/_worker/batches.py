@@ -7,10 +7,11 @@ import pickle
 import signal
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import Subset, default_collate
+from torch.utils.data import default_collate
 
 from muond._worker.failures import Refusal
 from muond._worker.seeds import derive, seed_all
@@ -20,6 +21,23 @@ from muond.tasks import Task
 Part = tuple[str, Any, int]
 
 _PR_SET_PDEATHSIG = 1
+
+
+@dataclass
+class _Share:
+    """The samples at some places of a Split, which models/data/sample_order.h describes."""
+
+    data: Any
+    places: range
+    held_out: int
+    holds_out_end: bool
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, index: int) -> Any:
+        split = (len(self.data), self.held_out, self.holds_out_end)
+        return self.data[torch.ops.muond_rank.split(self.places[index], *split)]
 
 
 class Batches:
@@ -35,11 +53,14 @@ class Batches:
         self._coming: dict[int, Future[bytes]] = {}
         self._train: dict[str, Any] = {}
         self._validation: dict[str, Any] = {}
+        # The data sets as the tasks have them.
+        self.given = [d for t in tasks.values() for d in (t.train, t.validation) if d is not None]
+        split = job["data"].get("validation_split", "end" if "rules_of" in job else "hash")
         for name, task in tasks.items():
-            self._split(name, task, job["data"].get("validation_fraction", 0))
+            self._split(name, task, job["data"].get("validation_fraction", 0), split == "end")
         self.validation_count = sum(map(self._batches_in, self._validation.values()))
 
-    def _split(self, name: str, task: Task, fraction: float) -> None:
+    def _split(self, name: str, task: Task, fraction: float, at_end: bool) -> None:
         data: Any = task.train
         held = int(len(data) * fraction)
         if fraction and (task.validation is not None or held == 0):
@@ -51,10 +72,10 @@ class Batches:
             raise Refusal("data.validation_fraction", f"{problem} to validate on")
         if len(data) == 0:
             raise Refusal("model.entry", f"{name or 'its task'} has no samples to train on")
-        self._train[name] = Subset(data, range(len(data) - held)) if held else data
-        self._validation[name] = (
-            Subset(data, range(len(data) - held, len(data))) if held else task.validation
-        )
+        self._train[name], self._validation[name] = data, task.validation
+        if held:
+            self._train[name] = _Share(data, range(len(data))[:-held], held, at_end)
+            self._validation[name] = _Share(data, range(len(data))[-held:], held, at_end)
 
     def _batches_in(self, data: Any) -> int:
         return 0 if data is None else math.ceil(len(data) / self._size)

@@ -17,6 +17,7 @@ from muond._worker.batches import Batches
 from muond._worker.code import Code
 from muond._worker.failures import Refusal
 from muond._worker.runner import Runner
+from muond._worker.samples import digest_samples
 from muond._worker.seeds import seed_all
 from muond.parameters import Description
 from muond.tasks import Step, Task
@@ -180,6 +181,10 @@ class Calls:
     def stage(self, index: int) -> list[int]:
         return self._runner.stages()[index]
 
+    def digest_samples(self, most: int) -> tuple[int, str]:
+        assert self._batches
+        return digest_samples(self._batches.given, most)
+
     def check_packing(self) -> None:
         self._language_model.check_packing()
 
@@ -247,7 +252,7 @@ class Calls:
 
 def _with_config(job: dict[str, Any], config: str, reads_base: bool) -> dict[str, Any]:
     """The job, with the model's config as a checkpoint has it."""
-    keys = job["model"] | {"config": json.loads(config)}
+    keys = job["model"] | {"config": json.loads(config), "config_is_whole": True}
     if not reads_base:
         keys.pop("from", None)
     return job | {"model": keys}

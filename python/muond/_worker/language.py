@@ -1,7 +1,9 @@
 """A causal language model of transformers, as a task whose batches the worker reads."""
 
 import contextlib
+import inspect
 import json
+import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from muond._worker.runner import Runner
 from muond.tasks import Task, step
 
 _NO_TARGET = -100
+_OF_ANY_ROPE = {"rope_theta", "partial_rotary_factor"}
 _TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -44,10 +47,36 @@ def _loss(model: Any, batch: Any) -> tuple[torch.Tensor, int]:
     return loss, count
 
 
-def _read_config(keys: dict[str, Any]) -> Any:
+def _overridden(config: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Key by key, also within blocks, and under either of the library's names for RoPE's keys."""
+    merged, given = dict(config), dict(given)
+    rope = config.get("rope_parameters")
+    if isinstance(rope, dict) and "rope_theta" in rope:
+        for key in given.keys() & {"rope_scaling", "rope_parameters"}:
+            scaling = given.pop(key) or {"rope_type": "default"}
+            kind = scaling.get("rope_type", scaling.get("type", rope.get("rope_type")))
+            # The keys of one kind of scaling mean nothing to another.
+            kept = rope.keys() if kind == rope.get("rope_type") else rope.keys() & _OF_ANY_ROPE
+            rope = {name: rope[name] for name in kept} | scaling | {"rope_type": kind}
+        merged["rope_parameters"] = rope | {
+            key: given.pop(key) for key in given.keys() & _OF_ANY_ROPE
+        }
+    for key, value in given.items():
+        is_block = (
+            isinstance(value, dict) and isinstance(merged.get(key), dict) and key != "rope_scaling"
+        )
+        merged[key] = _overridden(merged[key], value) if is_block else value
+    return merged
+
+
+def _read_config(job: dict[str, Any]) -> Any:
+    keys = job["model"]
     given = dict(keys.get("config", {}))
+    # Release 0.2.0 replaced a block as one.
+    is_merged = "rules_of" not in job and "config_is_whole" not in keys
     if "from" in keys:
-        given = json.loads(Path(keys["from"], "config.json").read_bytes()) | given
+        saved = json.loads(Path(keys["from"], "config.json").read_bytes())
+        given = _overridden(saved, given) if is_merged else saved | given
     if given.get("model_type") not in transformers.CONFIG_MAPPING:
         raise Refusal(
             "model.from" if "from" in keys else "model.config",
@@ -58,7 +87,23 @@ def _read_config(keys: dict[str, Any]) -> Any:
         raise Refusal(
             "model.from", "its weights are quantized; start from a folder of unquantized ones"
         )
-    return transformers.AutoConfig.for_model(**given)
+    config = transformers.AutoConfig.for_model(**given)
+    # The rule of the built-in mixtures, in server/job/model_folder.cpp.
+    asked = keys.get("config", {})
+    asked = asked | asked.get("text_config", {})
+    wants_balance = "from" not in keys or "router_aux_loss_coef" in asked
+    text = config.get_text_config()
+    can_balance = hasattr(text, "output_router_logits") and hasattr(text, "router_aux_loss_coef")
+    if is_merged and wants_balance and can_balance and "output_router_logits" not in asked:
+        text.output_router_logits = True
+    return config
+
+
+def _longest_window(config: Any, below: int) -> int:
+    """Of the spans past which attention works in another way."""
+    keys = config.get_text_config().to_dict()
+    spans = [keys[key] for key in keys if re.search("window|chunk|floor_scale", key)]
+    return max((span for span in spans if type(span) is int and span < below), default=0)
 
 
 def _unknown_keys(keys: dict[str, Any], config: Any) -> list[str]:
@@ -118,11 +163,15 @@ def _add_adapters(model: Any, lora: dict[str, Any]) -> Any:
 class LanguageModel:
     def __init__(self, job: dict[str, Any], trains: bool) -> None:
         keys = job["model"]
-        config = _read_config(keys)
+        config = _read_config(job)
         self.notes = [
             f"model.config.{key} is no key of {config.model_type}, and may have no effect"
             for key in _unknown_keys(keys, config)
         ]
+        # A run of release 0.2.0 goes on under the check that it began with.
+        self._window = _longest_window(
+            config, 0 if "rules_of" in job else job["data"]["sequence_length"]
+        )
         self.config: str = config.to_json_string(use_diff=False)
         self.vocab_size: int = config.get_text_config().vocab_size
         longest = getattr(config.get_text_config(), "max_position_embeddings", None)
@@ -147,13 +196,18 @@ class LanguageModel:
     def check_packing(self) -> None:
         """Refuses a model in which one conversation of a sequence would reach the next."""
         model, modes = self._model, {module: module.training for module in self._model.modules()}
-        tokens = torch.arange(8).remainder(self.vocab_size)[None]
+        before, compared = 5, 8
+        length = self._window + compared
+        tokens = torch.arange(before + length).remainder(self.vocab_size)[None]
+        positions = torch.cat([torch.arange(before), torch.arange(length)])[None]
+        # The logits of a long window would take gigabytes.
+        keeps = "logits_to_keep" in inspect.signature(self.runner.root.forward).parameters
+        arguments = {"use_cache": False} | ({"logits_to_keep": compared} if keeps else {})
         with torch.no_grad():
-            alone = model.eval()(input_ids=tokens[:, 4:], use_cache=False).logits
+            alone = model.eval()(input_ids=tokens[:, before:], **arguments).logits[:, -compared:]
             try:
-                positions = torch.arange(4).repeat(1, 2)
-                packed = model(input_ids=tokens, position_ids=positions, use_cache=False).logits
-                is_apart = (packed[:, 4:] - alone).norm() <= 1e-4 * alone.norm()
+                packed = model(input_ids=tokens, position_ids=positions, **arguments).logits
+                is_apart = (packed[:, -compared:] - alone).norm() <= 1e-4 * alone.norm()
             except TypeError:
                 is_apart = False
         for module, mode in modes.items():
@@ -161,7 +215,7 @@ class LanguageModel:
         if not is_apart:
             raise Refusal(
                 "data.packing",
-                f"{model.config.model_type} lets one conversation of a sequence reach the next; "
+                f"{model.config.model_type} gives a conversation other logits behind another one; "
                 "set data.packing: false",
             )
 
@@ -189,6 +243,9 @@ class LanguageModel:
             config.revision, config.task_type = base.get("revision"), "CAUSAL_LM"
         elif "lora" in base:
             model = model.merge_and_unload()
+        # With the routers' logits on, `generate` would form a balancing loss, and fail.
+        if getattr(text := model.config.get_text_config(), "output_router_logits", False):
+            text.output_router_logits = False
         model.to(_TYPES[dtype or "fp32"])
         for name, weight in model.named_parameters():
             if not weight.isfinite().all():

@@ -7,7 +7,9 @@
 #include "common/formats/experiment.h"
 #include "common/formats/json.h"
 #include "common/process/secrets.h"
+#include "server/launch/caller.h"
 #include "server/runs/intake/request_record.h"
+#include "server/runs/store/model_files.h"
 #include "server/runs/store/named_links.h"
 #include "server/runs/store/run_checkpoints.h"
 #include "server/runs/store/run_state.h"
@@ -60,11 +62,21 @@ void write_job(const RunFolder& folder, const v1::Plan& plan, const v1::Inputs& 
   write_inputs(folder.inputs(), inputs);
   replace_file(folder.job(), to_json(plan.job(), 2) + "\n");
   replace_file(folder.plan(), to_json(plan) + "\n");
-  // Users edit a template for their next run, and an export must have the one that was trained on.
-  for (const v1::Tokenized& source : plan.job().data().tokenized()) {
-    const fs::path template_file = fs::path(source.folder()) / ".chat_template.jinja";
-    if (fs::exists(template_file)) replace_file(folder.chat_template(), read_file(template_file));
+}
+
+// Says what has changed in the words of the job, in which tokens in the cache have no name.
+std::optional<std::string> changed_data(const v1::Inputs& recorded, const v1::Inputs& now,
+                                        const ResolvedJob& resolved) {
+  const auto is_bound = [&](const std::string& key) {
+    return std::ranges::count(resolved.remade_sources, key) == 0;
+  };
+  std::optional<std::string> change =
+      changed_input(inputs_under(recorded, is_bound), inputs_under(now, is_bound));
+  for (const v1::Tokenized& cached : resolved.job.data().tokenized()) {
+    if (change && change->starts_with(cached.folder()))
+      return cached.source() + " gives other tokens, through its files or data.tokenizer";
   }
+  return change;
 }
 
 }  // namespace
@@ -75,17 +87,16 @@ Intake::Intake(DaemonHome home, const Admission& admission, RunStore& store, Sup
       admission_(admission),
       store_(store),
       supervisor_(supervisor),
-      helper_(helper),
-      preparer_(admission, helper) {}
+      helper_(helper) {}
 
 v1::Job Intake::resolve(const v1::JobSource& source) const {
   WrittenJob written = WrittenJob::read(source);
-  return preparer_.prepare(written).job;
+  return Preparer(admission_, helper_).prepare(written).job;
 }
 
 v1::Plan Intake::plan(const v1::JobSource& source) const {
   WrittenJob written = WrittenJob::read(source);
-  ResolvedJob resolved = preparer_.prepare(written);
+  ResolvedJob resolved = Preparer(admission_, helper_).prepare(written);
   if (source.ranks_per_host() > 0) {
     const std::vector<int> ranks =
         fill_hosts(resolved.job.resources().ranks(), source.ranks_per_host());
@@ -126,6 +137,7 @@ v1::Run Intake::create(const std::vector<Admitted>& runs) {
     // The folders come first. After a crash, a folder without a record only wastes space, while a
     // record without a folder would be a run that cannot start.
     for (const Admitted& admitted : runs) {
+      Caller::check();
       v1::StoredRun& record = records.emplace_back(admitted.record);
       v1::Run& run = *record.mutable_run();
       run.set_id(random_hex(6));
@@ -136,12 +148,13 @@ v1::Run Intake::create(const std::vector<Admitted>& runs) {
       write_job(RunFolder(admitted.folder), admitted.plan, admitted.inputs);
       rename_durably(admitted.folder, home_.runs() / run.id());
     }
+    Caller::check();
     v1::Run added = supervisor_.add_all(records).run();
     if (added.id() == records.front().run().id()) {
       for (const v1::StoredRun& made : records) add_named_link(home_, made.run());
       return added;
     }
-  } catch (const Error&) {
+  } catch (const std::exception&) {
     remove_folders();
     throw;
   }
@@ -160,12 +173,13 @@ v1::Run Intake::submit(const v1::SubmitRunRequest& request) {
       label != written.job.labels().end() && !sets_key(request.job().overrides(), "labels") &&
       is_a_sweep(label->second, supervisor_))
     written.job.mutable_labels()->erase(kSweepLabel);
-  const ResolvedJob resolved = preparer_.prepare(written);
+  const ResolvedJob resolved = Preparer(admission_, helper_).prepare(written);
   *record.mutable_written_job() = written.job;
   v1::Inputs inputs;
   const ScratchFolder scratch(home_);
   const RunFolder folder(scratch / "run");
   const v1::Plan plan = admit(resolved, inputs, folder);
+  keep_model_files(resolved.job, folder);
   return create({{std::move(record), plan, inputs, folder.root()}});
 }
 
@@ -202,7 +216,8 @@ v1::Run Intake::resume(const v1::ResumeRunRequest& request) {
          run.id(), run.steps());
   }
   check_until(request, start);
-  const ResolvedJob resolved = preparer_.prepare(changed);
+  Preparer preparer(admission_, helper_, {&run, request.overrides()});
+  const ResolvedJob resolved = preparer.prepare(changed);
   if (const auto keys = changed_model_keys(run.job().model(), resolved.job.model()); !keys.empty())
     refuse_changed_config(run, keys);
   if (run.job().model().has_entry() && !fs::exists(folder.code())) {
@@ -215,12 +230,9 @@ v1::Run Intake::resume(const v1::ResumeRunRequest& request) {
   const v1::Plan plan =
       admit(resolved, inputs, folder,
             {.resumes = newest ? checkpoint_path(folder.checkpoints(), *newest) : fs::path()});
-  if (std::optional<std::string> change = changed_input(recorded, inputs);
-      change || plan.data_digest() != before.data_digest()) {
-    for (const v1::Tokenized& cached : resolved.job.data().tokenized()) {
-      if (change && change->starts_with(cached.folder()))
-        change = cached.source() + " gives other tokens, through its files or data.tokenizer";
-    }
+  const bool has_other_tokens = plan.data_digest() != before.data_digest();
+  if (const std::optional<std::string> change = changed_data(recorded, inputs, resolved);
+      change || (has_other_tokens && resolved.remade_sources.empty())) {
     fail(ErrorKind::kInvalid,
          "the data of run {0} has changed since it was submitted{1}; put it back, or go on with "
          "the new data through `muonctl fork {0}`",
@@ -229,12 +241,23 @@ v1::Run Intake::resume(const v1::ResumeRunRequest& request) {
 
   WrittenJob written{before.written_job(), Origins(folder.job())};
   written.apply(request.overrides());
-  preparer_.download(written);
+  preparer.download(written);
+  keep_model_files(resolved.job, folder, &folder);
+  Caller::check();
   v1::Run queued = supervisor_.requeue(run.id(), [&](v1::StoredRun& record) {
     set_until(*record.mutable_run(), request);
     *record.mutable_written_job() = written.job;
     take_plan(record, plan);
     write_job(folder, plan, inputs);
+    if (has_other_tokens) {
+      record.add_earlier_data_digests(record.data_digest());
+      record.set_data_digest(plan.data_digest());
+      add_warning(
+          *record.mutable_run(),
+          fmt::format("the tokens of {} had gone, and the same files now give others, so from "
+                      "step {} on the run differs from an unbroken one",
+                      fmt::join(resolved.remade_sources, " and "), start));
+    }
     if (newest || !record.has_saved_step()) return;
     record.clear_saved_step();
     record.mutable_run()->clear_fingerprint();
@@ -256,7 +279,8 @@ v1::Run Intake::fork(const v1::ForkRunRequest& request) {
   if (written.job.mutable_labels()->erase(kSweepLabel) > 0)
     written.job.set_name("fork-of-" + parent.run().id());
   written.apply(request.overrides());
-  const ResolvedJob resolved = preparer_.prepare(written);
+  const ResolvedJob resolved =
+      Preparer(admission_, helper_, {&parent.run(), request.overrides()}).prepare(written);
   *record.mutable_written_job() = written.job;
   check_config_unchanged(parent, request.overrides());
 
@@ -280,7 +304,8 @@ v1::Run Intake::fork(const v1::ForkRunRequest& request) {
         resolved.job.training().steps(), manifest.step());
   }
   check_until(request, manifest.step());
-  const v1::Inputs recorded = read_inputs(RunFolder(parent.run().run_dir()).inputs());
+  const RunFolder parents(parent.run().run_dir());
+  const v1::Inputs recorded = read_inputs(parents.inputs());
   v1::Inputs inputs = recorded;
   const v1::Plan plan = admit(resolved, inputs, folder, {.forks = folder.origin()});
   if (const auto change = unasked_change(recorded, inputs, "model.from", request.overrides())) {
@@ -289,8 +314,12 @@ v1::Run Intake::fork(const v1::ForkRunRequest& request) {
          "it is with `--set model.from={}`",
          parent.run().id(), *change, resolved.job.model().from());
   }
-  if (const auto change = unasked_change(recorded, inputs, "data", request.overrides()))
-    warnings.push_back("the data is not that of the parent run: " + *change);
+  for (const char* block : {"data", "model.entry"}) {
+    if (const auto change = unasked_change(recorded, inputs, block, request.overrides()))
+      warnings.push_back("the data is not that of the parent run: " + *change);
+  }
+  keep_model_files(resolved.job, folder,
+                   sets_key(request.overrides(), "data.tokenizer") ? nullptr : &parents);
   record.set_origin_fingerprint(manifest.fingerprint());
 
   v1::Run& run = *record.mutable_run();

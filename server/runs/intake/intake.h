@@ -33,6 +33,8 @@ class Intake {
   // A plan of a job that this daemon can run. `inputs` is as for `ModelHelper::admit`.
   [[nodiscard]] v1::Plan admit(const ResolvedJob& resolved, v1::Inputs& inputs,
                                const RunFolder& folder, const ModelHelper::Start& start = {}) const;
+  // Fills in the plans, the inputs and the folders' files of a sweep's runs.
+  void admit_all(const std::vector<ResolvedJob>& jobs, std::vector<Admitted>& runs) const;
   // The run of an earlier request with this id.
   [[nodiscard]] std::optional<v1::Run> repeated(const v1::StoredRun& record) const;
   // Gives each an id, moves its folder in among the runs, and queues them all. Returns the first.
@@ -43,7 +45,6 @@ class Intake {
   RunStore& store_;
   Supervisor& supervisor_;
   const ModelHelper& helper_;
-  Preparer preparer_;
 };
 
 }  // namespace muond

@@ -1,9 +1,13 @@
 #include "server/runs/intake/preparer.h"
 
-#include <algorithm>
+#include <absl/time/clock.h>
+
 #include <cmath>
 
+#include "common/formats/experiment.h"
+#include "common/formats/json.h"
 #include "common/formats/model_kind.h"
+#include "server/launch/caller.h"
 
 namespace muond {
 namespace {
@@ -11,16 +15,23 @@ namespace {
 // Every path of a job is absolute.
 bool is_on_hub(const std::string& place) { return !place.empty() && place.front() != '/'; }
 
+template <typename Value, typename Work>
+Value once(std::map<std::string, Value>& done, const std::string& key, const Work& work) {
+  const auto found = done.find(key);
+  return (found != done.end() ? found : done.emplace(key, work()).first)->second;
+}
+
 }  // namespace
 
-ResolvedJob Preparer::prepare(WrittenJob& written) const {
+ResolvedJob Preparer::prepare(WrittenJob& written) {
+  Caller::check();
   download(written);
   ResolvedJob resolved = admission_.resolve(written);
   tokenize(resolved);
   if (!written.job.training().has_epochs()) return resolved;
 
   const v1::Training& training = resolved.job.training();
-  const auto samples = static_cast<double>(helper_.plan(resolved).epoch_samples());
+  const auto samples = static_cast<double>(epoch_samples(resolved));
   // The product may round up: 1.1 epochs of 10 batches must be 11 steps, and not 12.
   constexpr double kRounding = 1 - 1e-12;
   const double steps = std::ceil(training.epochs() * samples / training.batch_size() * kRounding);
@@ -31,10 +42,20 @@ ResolvedJob Preparer::prepare(WrittenJob& written) const {
   ResolvedJob whole = admission_.resolve(counted);
   *whole.job.mutable_data() = resolved.job.data();
   whole.notes = resolved.notes;
+  whole.remade_sources = resolved.remade_sources;
   return whole;
 }
 
-void Preparer::download(WrittenJob& written) const {
+std::int64_t Preparer::epoch_samples(const ResolvedJob& resolved) {
+  const v1::Job& job = resolved.job;
+  // A task builds its samples under the seed.
+  const std::int64_t seed = job.model().has_entry() ? job.training().seed() : 0;
+  return once(epoch_samples_,
+              fmt::format("{} {} {}", to_json(job.model()), to_json(job.data()), seed),
+              [&] { return helper_.plan(resolved).epoch_samples(); });
+}
+
+void Preparer::download(WrittenJob& written) {
   v1::Job& job = written.job;
   const v1::Model& model = job.model();
   const bool is_named = is_on_hub(model.from());
@@ -53,18 +74,35 @@ void Preparer::download(WrittenJob& written) const {
                              "is missing, and there is no `python` on the submitter's PATH");
     job.mutable_data()->set_python(python);
   }
-  if (downloads) job.MergeFrom(helper_.download(job, written.origins));
+  if (job.data().has_tokenizer() && !job.data().has_date())
+    job.mutable_data()->set_date(absl::FormatTime("%F", absl::Now(), absl::LocalTimeZone()));
+  if (!downloads) return;
+  const std::string key = fmt::format("{}\n{}\n{}\n{}", model.from(), model.hub_name(),
+                                      model.revision(), job.data().tokenizer());
+  job.MergeFrom(once(downloads_, key, [&] { return helper_.download(job, written.origins); }));
 }
 
-void Preparer::tokenize(ResolvedJob& resolved) const {
+void Preparer::tokenize(ResolvedJob& resolved) {
   v1::Job& job = resolved.job;
   if (job.has_data()) job.mutable_data()->clear_tokenized();
-  if (job.data().has_tokenizer()) job.MergeFrom(helper_.tokenize(job, resolved.origins));
-  if (std::ranges::any_of(job.data().tokenized(), &v1::Tokenized::never_stops)) {
-    resolved.notes.emplace_back(
-        "the chat template writes no token after the last answer, so nothing teaches the model to "
-        "stop; add one in data.chat_template");
+  if (!job.data().has_tokenizer()) return;
+  v1::Job asked = job;
+  v1::Data& data = *asked.mutable_data();
+  const bool is_new = earlier_.run == nullptr || sets_key(earlier_.overrides, "data.tokenizer");
+  if (const RunFolder folder(is_new ? "" : earlier_.run->run_dir());
+      !is_new && fs::exists(folder.tokenizer())) {
+    data.set_tokenizer(folder.tokenizer());
+    if (!sets_key(earlier_.overrides, "data.chat_template")) data.clear_chat_template();
   }
+  if (!is_new && !asks_for_other_tokens(earlier_.overrides))
+    *data.mutable_tokenized() = earlier_.run->job().data().tokenized();
+  const bool checks_export =
+      is_new && data.tokenizer() != job.model().from() && !has_rules_of_0_2(job);
+  const v1::HelperReply reply = once(tokens_, job.model().type() + to_json(data), [&] {
+    return helper_.tokenize(asked, resolved.origins, checks_export);
+  });
+  job.MergeFrom(reply.keys());
+  resolved.remade_sources = {reply.remade_sources().begin(), reply.remade_sources().end()};
 }
 
 }  // namespace muond

@@ -1,27 +1,45 @@
 #pragma once
 
+#include <map>
+
 #include "server/launch/model_helper.h"
 #include "server/runs/intake/admission.h"
 
 namespace muond {
 
-// Resolves a job in the steps that need a helper too: it downloads a model, tokenizes the data, and
-// counts the steps of `training.epochs`. Calls block, throw kInvalid, and are thread-safe.
+// The run that a request goes on from, if any, and what the request changes.
+struct Earlier {
+  const v1::Run* run = nullptr;
+  v1::Overrides overrides;
+};
+
+// Resolves the jobs of one request in the steps that need a helper too: it downloads a model,
+// tokenizes the data, and counts the steps of `training.epochs`. What several jobs share is done
+// once. An earlier run's own tokenizer and tokens serve, unless the overrides ask for others. Calls
+// block, and throw kInvalid.
 class Preparer {
  public:
-  Preparer(const Admission& admission, const ModelHelper& helper)
-      : admission_(admission), helper_(helper) {}
+  Preparer(const Admission& admission, const ModelHelper& helper, Earlier earlier = {})
+      : admission_(admission), helper_(helper), earlier_(std::move(earlier)) {}
 
   // Changes `written` only as `download` does.
-  [[nodiscard]] ResolvedJob prepare(WrittenJob& written) const;
+  [[nodiscard]] ResolvedJob prepare(WrittenJob& written);
 
-  // Replaces each name on the Hub by its folder and commit, and sets `data.python` if it is needed.
-  void download(WrittenJob& written) const;
-  void tokenize(ResolvedJob& resolved) const;
+  // Replaces each name on the Hub by its folder and commit, and sets `data.python` and `data.date`
+  // if they are needed.
+  void download(WrittenJob& written);
+  void tokenize(ResolvedJob& resolved);
 
  private:
+  [[nodiscard]] std::int64_t epoch_samples(const ResolvedJob& resolved);
+
   const Admission& admission_;
   const ModelHelper& helper_;
+  Earlier earlier_;
+  // Each is by the keys that decide it.
+  std::map<std::string, v1::Job> downloads_;
+  std::map<std::string, v1::HelperReply> tokens_;
+  std::map<std::string, std::int64_t> epoch_samples_;
 };
 
 }  // namespace muond

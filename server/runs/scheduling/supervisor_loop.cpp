@@ -286,6 +286,7 @@ v1::Attempt Supervisor::describe_attempt(const v1::StoredRun& record) const {
   *attempt.mutable_job() = run.job();
   if (run.has_until_step()) attempt.set_until_step(run.until_step());
   attempt.set_data_digest(record.data_digest());
+  *attempt.mutable_earlier_data_digests() = record.earlier_data_digests();
   attempt.set_has_saved(record.has_saved_step());
   attempt.set_origin_fingerprint(record.origin_fingerprint());
   attempt.set_partial_sums(record.partial_sums());

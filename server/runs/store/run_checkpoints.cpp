@@ -38,14 +38,17 @@ std::vector<v1::Checkpoint> list_checkpoints(const RunFolder& folder, bool read_
     checkpoint.set_step(step);
     checkpoint.set_path(path);
     try {
-      checkpoint.set_fingerprint(
-          (read_shards ? verify_checkpoint(path) : read_manifest(path)).fingerprint());
+      const v1::Manifest manifest = read_shards ? verify_checkpoint(path) : read_manifest(path);
+      checkpoint.set_fingerprint(manifest.fingerprint());
+      if (manifest.has_val_loss()) checkpoint.set_val_loss(manifest.val_loss());
     } catch (const Error& error) {
       if (!fs::exists(path)) continue;
       checkpoint.set_problem(as_utf8(error.what()));
     }
     try {
-      if (const auto loss = val_loss_at(folder.metrics(), step)) checkpoint.set_val_loss(*loss);
+      const auto loss =
+          checkpoint.has_val_loss() ? std::nullopt : val_loss_at(folder.metrics(), step);
+      if (loss) checkpoint.set_val_loss(*loss);
     } catch (const std::runtime_error&) {
       checkpoint.clear_val_loss();  // Trouble with the metrics says nothing of the checkpoint.
     }

@@ -1,29 +1,24 @@
 #include "server/runs/tools/backup.h"
 
+#include <set>
+
 #include "common/formats/checkpoint_folder.h"
 #include "common/formats/text_file.h"
 #include "common/process/secrets.h"
 #include "core/base/fail.h"
+#include "server/launch/caller.h"
 #include "server/launch/scratch_folder.h"
 #include "server/runs/store/run_checkpoints.h"
 #include "server/runs/store/run_records.h"
 #include "server/runs/store/run_state.h"
+#include "server/runs/tools/export_target.h"
 
 namespace muond {
 namespace {
 
-void refuse_inside_home(const DaemonHome& home, const fs::path& folder) {
-  std::error_code unknown;
-  const fs::path place = fs::weakly_canonical(folder, unknown);
-  if (std::ranges::mismatch(home.root(), place).in1 != home.root().end()) return;
-  fail(ErrorKind::kRefused, "{} is inside the daemon's state folder; choose another",
-       folder.string());
-}
-
 class Copier {
  public:
-  Copier(const DaemonHome& home, const DaemonHome& copy, const std::function<void()>& go_on)
-      : home_(home), copy_(copy), go_on_(go_on) {}
+  Copier(const DaemonHome& home, const DaemonHome& copy) : home_(home), copy_(copy) {}
 
   // Checkpoints come before the journals, which therefore have every row that those rest on.
   void copy_run(v1::StoredRun record, v1::BackupResponse& response) const {
@@ -33,15 +28,19 @@ class Copier {
     const ScratchFolder scratch(home_);
     borrow_checkpoints(from, scratch / "checkpoints");
     copy_tree(scratch / "checkpoints", to.checkpoints());
-    for (const fs::path& path : {from.origin(), from.code(), from.job(), from.plan(), from.inputs(),
-                                 from.metrics(), from.parameter_stats(), from.outcome()}) {
-      if (fs::exists(path)) copy_tree(path, to.root() / path.filename());
-    }
-    for (const fs::path& path : {from.series(), from.scalar_series(), from.profiles(),
-                                 from.tensorboard(), from.log(), from.set_aside()}) {
+    // The first two are written otherwise, and the others are of a launch in this state folder.
+    const std::set left_out{from.checkpoints(), from.record(), from.attempt(), from.writer_lock(),
+                            from.batch_script()};
+    // No resume needs these.
+    const std::set expendable{from.series(),      from.scalar_series(), from.profiles(),
+                              from.tensorboard(), from.log(),           from.set_aside()};
+    for (const fs::path& path : std::vector<fs::path>(fs::directory_iterator(from.root()), {})) {
+      if (left_out.contains(path) || path.extension() == ".new") continue;
       try {
-        if (fs::exists(path)) copy_tree(path, to.root() / path.filename());
+        copy_tree(path, to.root() / path.filename());
       } catch (const std::runtime_error& error) {
+        if (!fs::exists(fs::symlink_status(path))) continue;
+        if (!expendable.contains(path)) throw;
         response.add_warnings(as_utf8(fmt::format("left out {}: {}", path.string(), error.what())));
       }
     }
@@ -58,8 +57,8 @@ class Copier {
     write_record(copy_, record);
   }
 
-  void copy_tree(const fs::path& from, const fs::path& to) const {
-    go_on_();
+  static void copy_tree(const fs::path& from, const fs::path& to) {
+    Caller::check();
     if (!fs::is_directory(from)) return copy_file_durably(from, to);
     make_directories(to);
     for (const fs::directory_entry& entry : fs::directory_iterator(from))
@@ -70,13 +69,12 @@ class Copier {
  private:
   const DaemonHome& home_;
   const DaemonHome& copy_;
-  const std::function<void()>& go_on_;
 };
 
 }  // namespace
 
 v1::BackupResponse back_up(const DaemonHome& home, const Supervisor& supervisor,
-                           const fs::path& target, const std::function<void()>& go_on) {
+                           const fs::path& target) {
   if (!target.is_absolute()) fail(ErrorKind::kInvalid, "a backup's folder is an absolute path");
   const fs::path place = DaemonHome(target).root();
   refuse_inside_home(home, place);
@@ -87,14 +85,17 @@ v1::BackupResponse back_up(const DaemonHome& home, const Supervisor& supervisor,
   try {
     copy.create();
     make_directories(copy.runs());
-    const Copier copier(home, copy, go_on);
-    if (fs::exists(home.config())) copier.copy_tree(home.config(), copy.config());
+    const Copier copier(home, copy);
+    if (fs::exists(home.config())) Copier::copy_tree(home.config(), copy.config());
     const std::vector<v1::StoredRun> records = supervisor.all();
     v1::BackupResponse response;
     response.set_folder(target);
     response.set_runs(static_cast<int>(records.size()));
     *response.mutable_warnings() = supervisor.list({}).warnings();
-    for (const v1::StoredRun& record : records) copier.copy_run(record, response);
+    for (int count = 0; const v1::StoredRun& record : records) {
+      Caller::tell(fmt::format("copying the runs: {} of {}", ++count, records.size()));
+      copier.copy_run(record, response);
+    }
     sync_directory(copy.runs());
     rebuild_database(copy);
     rename_durably(copy.root(), place);

@@ -5,9 +5,8 @@
 namespace muond {
 
 // Writes a state folder at `target` that shares no file with `home`. It appears whole or not at
-// all. Live runs go on, and are paused in the copy at their newest checkpoint. `go_on` is called
-// between files, and may throw.
+// all. Live runs go on, and are paused in the copy at their newest checkpoint. Throws CallerGone.
 v1::BackupResponse back_up(const DaemonHome& home, const Supervisor& supervisor,
-                           const fs::path& target, const std::function<void()>& go_on);
+                           const fs::path& target);
 
 }  // namespace muond

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "common/formats/experiment.h"
 #include "common/formats/model_kind.h"
-#include "common/formats/tokenizer_files.h"
 #include "core/base/fail.h"
-#include "core/base/file.h"
+#include "server/runs/store/model_files.h"
 
 namespace muond {
 namespace {
@@ -14,10 +14,6 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 constexpr const char* kGenerationConfig = "generation_config.json";
-
-void copy_if_present(const fs::path& from, const fs::path& to) {
-  if (fs::exists(from)) replace_file(to, read_file(from));
-}
 
 // Generating must stop at the token that training put after each answer.
 void stop_at(int end_of_turn, const fs::path& folder) {
@@ -72,29 +68,27 @@ void write_byte_tokenizer(const fs::path& folder) {
 
 }  // namespace
 
-void add_tokenizer(const v1::Job& job, const RunFolder& run, const fs::path& folder,
-                   std::vector<std::string>& notes) {
-  const v1::Model& model = job.model();
-  if (!kind_of(model).is_language_model) return;
-  if (model.has_from())
-    copy_if_present(fs::path(model.from()) / kGenerationConfig, folder / kGenerationConfig);
+void add_tokenizer(const v1::Job& job, const RunFolder& run, const ScratchFolder& scratch,
+                   const fs::path& folder, std::vector<std::string>& notes) {
+  if (!kind_of(job.model()).is_language_model) return;
+  // A run of release 0.2.0 has no copies, so they are made now, of what its job names.
+  const RunFolder kept(has_rules_of_0_2(job) && !fs::exists(run.tokenizer()) ? scratch / "run"
+                                                                             : run.root());
+  if (kept.root() != run.root()) keep_model_files(job, kept, &run);
+  for (const fs::path& files : {kept.model_configs(), kept.tokenizer()}) {
+    if (fs::exists(files)) copy_durably(files, folder);
+  }
   for (const v1::Tokenized& source : job.data().tokenized()) {
+    for (const int token : source.stop_tokens()) stop_at(token, folder);
     if (source.has_end_of_turn()) stop_at(source.end_of_turn(), folder);
   }
-
-  fs::path source = job.data().has_tokenizer() ? job.data().tokenizer() : model.from();
-  if (source.empty()) {
-    if (reads_bytes(job)) write_byte_tokenizer(folder);
-    return;
+  if (fs::exists(folder / "tokenizer.json") || fs::exists(folder / "tokenizer_config.json")) return;
+  if (job.data().has_tokenizer()) {
+    notes.push_back(
+        fmt::format("{} has gone, so the export has no tokenizer", job.data().tokenizer()));
+  } else if (!job.model().has_from() && reads_bytes(job)) {
+    write_byte_tokenizer(folder);
   }
-  if (!fs::exists(source))
-    notes.push_back(fmt::format("{} has gone, so the export has no tokenizer", source.string()));
-  if (fs::is_regular_file(source)) {
-    copy_if_present(source, folder / "tokenizer.json");
-    source = source.filename() == "tokenizer.json" ? source.parent_path() : source;
-  }
-  for (const char* name : kTokenizerFiles) copy_if_present(source / name, folder / name);
-  copy_if_present(run.chat_template(), folder / "chat_template.jinja");
 }
 
 }  // namespace muond

@@ -16,7 +16,8 @@ bool is_same_place(const fs::path& a, const fs::path& b) {
 }
 
 std::vector<std::string> paths_read_by(const v1::Job& job, const RunFolder& folder) {
-  std::vector<std::string> paths{job.model().from(), job.data().tokenizer()};
+  std::vector<std::string> paths{job.model().from()};
+  if (!fs::exists(folder.tokenizer())) paths.push_back(job.data().tokenizer());
   const auto add = [&](const auto& more) { paths.insert(paths.end(), more.begin(), more.end()); };
   add(job.data().train());
   add(job.data().validation());
@@ -34,18 +35,29 @@ std::vector<std::string> paths_read_by(const v1::Job& job, const RunFolder& fold
 
 }  // namespace
 
-void check_export_target(const DaemonHome& home, const fs::path& folder, const std::string& id,
+void refuse_inside_home(const DaemonHome& home, const fs::path& folder) {
+  std::error_code unknown;
+  const fs::path place = fs::weakly_canonical(folder, unknown);
+  if (std::ranges::mismatch(home.root(), place).in1 != home.root().end()) return;
+  fail(ErrorKind::kRefused, "{} is inside the daemon's state folder; choose another",
+       folder.string());
+}
+
+void check_export_target(const DaemonHome& home, const fs::path& folder,
                          const std::vector<v1::StoredRun>& records) {
   if (folder.empty()) return;
+  refuse_inside_home(home, folder);
   for (const v1::StoredRun& record : records) {
     const v1::Run& run = record.run();
-    if (run.state() == v1::Run::succeeded && run.id() != id) continue;
     for (const std::string& path : paths_read_by(run.job(), RunFolder(home.runs() / run.id()))) {
-      if (!is_same_place(path, folder) && !is_same_place(path, folder / "model.safetensors"))
-        continue;
+      std::error_code unknown;
+      const bool holds_weights = fs::path(path).extension() == ".safetensors" &&
+                                 is_same_place(fs::canonical(path, unknown).parent_path(), folder);
+      if (!is_same_place(path, folder) && !holds_weights) continue;
       fail(ErrorKind::kRefused,
-           "run {} reads {}, which this export would change; choose another folder", run.id(),
-           path);
+           "run {} reads {}, which this export would change; choose another folder, or delete that "
+           "run",
+           run.id(), path);
     }
   }
 }

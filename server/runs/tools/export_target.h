@@ -7,9 +7,11 @@
 
 namespace muond {
 
-// Throws kRefused for a folder in which an export of run `id` would replace a file that it, or any
-// run that has not succeeded, reads.
-void check_export_target(const DaemonHome& home, const fs::path& folder, const std::string& id,
+// Both throw kRefused.
+void refuse_inside_home(const DaemonHome& home, const fs::path& folder);
+// For a folder that any run reads from. One that has succeeded still needs its model, to be
+// exported, evaluated or forked.
+void check_export_target(const DaemonHome& home, const fs::path& folder,
                          const std::vector<v1::StoredRun>& records);
 
 }  // namespace muond

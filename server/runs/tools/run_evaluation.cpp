@@ -32,7 +32,7 @@ v1::Evaluation evaluate_run(const v1::EvaluateRunRequest& request, const v1::Run
         "scored on the CPU, since the daemon's host has no GPU that is sure to be free");
   }
 
-  const Preparer preparer(admission, helper);
+  Preparer preparer(admission, helper, {.run = &run, .overrides = request.overrides()});
   preparer.download(written);
   ResolvedJob resolved = admission.resolve(written);
   v1::Data& data = *resolved.job.mutable_data();
@@ -48,17 +48,17 @@ v1::Evaluation evaluate_run(const v1::EvaluateRunRequest& request, const v1::Run
   if (!request.has_step() || request.step() != 0) {
     borrow_checkpoint(folder, request.has_step() ? std::optional(request.step()) : std::nullopt,
                       checkpoint.emplace(scratch / "checkpoint"), notes);
-  } else if (job.model().has_from() && job.model().type() != "python") {
-    // No checkpoint vouches for the model here, so the run's record of its files does.
-    const v1::Inputs recorded = read_inputs(folder.inputs());
-    v1::Inputs now = recorded;
-    std::ignore = helper.admit(resolved, now, folder.code(), {});
-    if (const auto change = unasked_change(recorded, now, "model.from", request.overrides())) {
-      fail(ErrorKind::kInvalid, "the model of run {} has changed since it was submitted: {}",
-           run.id(), *change);
-    }
   }
-  v1::Evaluation found = helper.evaluate(resolved, folder.code(), checkpoint, request.ema());
+  // A checkpoint vouches for its base, and the run's record of its files for the rest.
+  const v1::Inputs unchanged =
+      inputs_under(read_inputs(folder.inputs()), [&](const std::string& key) {
+        return !asks_for_other(request.overrides(), key) && (key != "model.from" || !checkpoint) &&
+               std::ranges::count(resolved.remade_sources, key) == 0;
+      });
+  v1::Evaluation found =
+      helper.evaluate(resolved, folder.code(), checkpoint, request.ema(), unchanged);
+  for (const std::string& key : resolved.remade_sources)
+    notes.push_back(fmt::format("the tokens of {} had gone, and were made again", key));
   for (const std::string& note : notes) found.add_notes(note);
   return found;
 }

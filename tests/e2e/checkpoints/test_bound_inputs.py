@@ -108,7 +108,7 @@ def test_an_export_does_not_replace_its_runs_input(muond, pretrained, tmp_path):
     before = (base / "model.safetensors").read_bytes()
     (tmp_path / "link").symlink_to(base)
     for target in (base, tmp_path / "link", stored.parent):
-        assert f"reads {base}" in muond.ctl("export", run["id"], target, status=1).stderr
+        assert f"reads {base}" in muond.ctl("export", run["id"], target, "--force", status=1).stderr
     assert (base / "model.safetensors").read_bytes() == before
 
 
@@ -142,7 +142,11 @@ def test_a_modules_buffers_are_bound_and_exported(muond, tmp_path):
     package.export(Tied(0.5), [x[:4]], tmp_path / "module")
     job = {
         "model": {"type": "exported", "from": str(tmp_path / "module")},
-        "data": {"train": str(tmp_path / "x.safetensors"), "validation_fraction": 0.25},
+        "data": {
+            "train": str(tmp_path / "x.safetensors"),
+            "validation_fraction": 0.25,
+            "validation_split": "end",
+        },
         "training": {"steps": 4, "batch_size": 8, "eval_every": 2},
         "resources": {"device": "cpu"},
     }

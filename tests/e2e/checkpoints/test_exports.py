@@ -64,9 +64,8 @@ def test_peft_loads_an_adapter_as_the_merged_model(muond, tmp_path, family, keys
     assert validation_loss(tmp_path / "merged") == pytest.approx(run["val_loss"], rel=1e-6)
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
     torch.testing.assert_close(adapted(INPUTS).logits, load(tmp_path / "merged")(INPUTS).logits)
-    assert (
-        "holds an adapter" in muond.ctl("export", run["id"], tmp_path / "adapter", status=1).stderr
-    )
+    muond.ctl("export", run["id"], tmp_path / "adapter")
+    assert [*(tmp_path / "adapter").glob("adapter*")] == []
 
 
 def test_a_lora_checkpoint_holds_what_trains_and_knows_its_base(muond, tmp_path):
@@ -144,6 +143,17 @@ def test_the_best_checkpoints_outlast_retention_and_a_pause(muond, tmp_path):
     for flag, folder in {"--best": "best", "--step=0": "model"}.items():
         found = muond.json("eval", run["id"], flag, other)
         assert found["val_loss"] == pytest.approx(validation_loss(tmp_path / folder), rel=1e-6)
+
+
+def test_a_damaged_line_of_the_metrics_costs_no_best_checkpoint(muond):
+    keys = {"training.eval_every": 1, "checkpoint": {"keep": 1, "keep_best": 1}}
+    # At this rate the model only gets worse.
+    run = muond.train(changed(TINY_JOB, keys | {"training.adamw.lr": 30}), "--until=3")
+    best = run["checkpoints"][0]
+    assert best["step"] == 1
+    path = Path(run["run_dir"], "metrics.jsonl")
+    path.write_text("x" + path.read_text()[1:])
+    assert muond.resume(run, {}, "--until=5")["checkpoints"][0] == best
 
 
 def test_keep_best_needs_validation_data(muond):

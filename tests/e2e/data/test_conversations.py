@@ -2,7 +2,6 @@
 
 import json
 import math
-import shutil
 import subprocess
 import sys
 
@@ -148,10 +147,14 @@ def test_from_a_chat_file_and_a_name_on_the_hub_to_an_export(own_muond):
 
     daemon.ctl("init", "--from=acme/tiny", "--data=chats.jsonl")
     planned = daemon.ctl("plan", "job.yaml")
+    command = [sys.executable, "-m", "muond", "tokenize", "chats.jsonl", "--tokenizer=acme/tiny"]
+    subprocess.run(command, cwd=folder, env=daemon.env, check=True)
+    assert len([*(daemon.home / "tokens").glob("[!.]*")]) == 1
     assert f"assistant\n  «{CHATS[0][1]['content']}<|end|>»" in planned.stdout
     assert "tokenizing chats.jsonl" in planned.stderr
-    run = daemon.json("submit", "job.yaml", "--until=1", "--wait")
-    epoch = daemon.json("plan", "job.yaml")["epoch_samples"]
+    last = "--set=data.validation_split=end"
+    run = daemon.json("submit", "job.yaml", last, "--until=1", "--wait")
+    epoch = daemon.json("plan", "job.yaml", last)["epoch_samples"]
     assert (run["steps"], run["job"]["model"]["revision"]) == (math.ceil(3 * epoch / 4), commit)
     assert daemon.json("eval", run["id"], "--step=0")["val_loss"] == pytest.approx(
         mean_loss(model, [expected(tokenizer, CHATS[-1])]).item(), abs=1e-5
@@ -164,13 +167,7 @@ def test_from_a_chat_file_and_a_name_on_the_hub_to_an_export(own_muond):
     (folder / "chats.jsonl").write_text(good.replace("user", "system", 1))
     assert "data.train gives other tokens" in daemon.ctl("resume", run["id"], status=2).stderr
     (folder / "chats.jsonl").write_text(good)
-    shutil.rmtree(daemon.home / "tokens")
-    command = [sys.executable, "-m", "muond", "tokenize", "chats.jsonl", "--tokenizer"]
-    subprocess.run(
-        [*command, run["job"]["data"]["tokenizer"]], cwd=folder, env=daemon.env, check=True
-    )
-    (cached,) = (daemon.home / "tokens").glob("[!.]*")
-    assert daemon.resume(run)["job"]["data"]["tokenized"][0]["folder"] == str(cached)
+    assert daemon.resume(run)["job"]["data"]["tokenized"] == run["job"]["data"]["tokenized"]
     assert daemon.json("fork", run["id"], "--set=training.steps=9", "--wait")["step"] == 9
 
     daemon.ctl("export", run["id"], "tuned")
@@ -195,7 +192,6 @@ def test_a_run_keeps_its_template_and_follows_its_model(muond, tmp_path):
     assert "has changed" in muond.ctl("eval", run["id"], "--step=0", status=2).stderr
     endless = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
     (tmp_path / "model/chat_template.jinja").write_text(endless)
-    assert "nothing teaches the model to stop" in muond.ctl("plan", muond.write(job)).stdout
     muond.ctl("export", run["id"], tmp_path / "out")
     assert (tmp_path / "out/chat_template.jinja").read_text() == trained_with
 

@@ -30,7 +30,6 @@ def test_stacked_experts_and_compiled_names_are_the_same_model(muond, tmp_path, 
     assert any(own.dim() == 3 for own in as_held.values()) == (family == "qwen3_moe")
     rewrite(tmp_path, lambda _: as_held)
     assert muond.trajectory(muond.train(job)) == muond.trajectory(expected)
-    assert ("output_router_logits" in str(expected["warnings"])) == (family == "qwen3_moe")
 
 
 def test_a_tied_head_with_values_of_its_own_is_not_dropped(muond, tmp_path):
@@ -42,12 +41,11 @@ def test_a_tied_head_with_values_of_its_own_is_not_dropped(muond, tmp_path):
     muond.ctl("plan", muond.write(job), "--set=model.tie_word_embeddings=false")
 
 
-def test_json_without_a_tokenizer_is_not_taken_for_text_in_silence(muond, tmp_path):
+def test_json_without_a_tokenizer_is_not_taken_for_text(muond, tmp_path):
     (tmp_path / "chats.jsonl").write_text('{"messages": []}\n' * 2000)
-    job = muond.write(changed(TINY_JOB, {"data.train": str(tmp_path / "chats.jsonl")}))
-    (note,) = muond.json("plan", job)["notes"]
-    assert "chats.jsonl is read as text" in note and "`data.tokenizer` reads its records" in note
-    assert muond.json("plan", job, "--set=data.format=text")["notes"] == []
+    job = changed(TINY_JOB, {"data.train": str(tmp_path / "chats.jsonl")})
+    assert "chats.jsonl is JSON, whose braces" in muond.refusal(job)
+    assert muond.json("plan", muond.write(job), "--set=data.format=text")["notes"] == []
 
 
 @pytest.mark.parametrize("kind", ["<u2", "<u4"])
@@ -128,8 +126,8 @@ def test_a_byte_models_export_has_a_tokenizer(muond, tmp_path, family):
     keys = {"model.type": family, "training.steps": 5}
     if family == "gpt2":
         keys["model.num_key_value_heads"] = None
-    (tmp_path / "chat_template.jinja").write_text("of an earlier export")
-    muond.ctl("export", muond.train(changed(TINY_JOB, keys))["id"], tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("of another model")
+    muond.ctl("export", muond.train(changed(TINY_JOB, keys))["id"], tmp_path, "--force")
     talk = transformers.pipeline("text-generation", str(tmp_path))
     text = "".join(map(chr, range(1, 0x180))) + " 🙂\n\n  end"
     assert talk.tokenizer(text)["input_ids"] == list(text.encode())

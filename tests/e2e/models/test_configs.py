@@ -3,9 +3,11 @@
 import json
 
 import pytest
+import torch
 import transformers
 
-from support.families import FAMILIES, job_for, random_model
+from support import checkpoints
+from support.families import FAMILIES, INPUTS, TARGETS, job_for, random_model
 
 
 def plan_with(muond, job, change):
@@ -25,8 +27,6 @@ def test_a_missing_key_takes_its_familys_own_default(muond, tmp_path, family):
     config = transformers.AutoConfig.for_model(family, **given)
     job = job_for(transformers.AutoModelForCausalLM.from_config(config), tmp_path)
     whole = plan_with(muond, job, lambda saved: saved)
-    unknown = [note for note in whole["notes"] if "balancing loss" not in note]
-    assert unknown == [], "every key that transformers writes is known"
     bare = plan_with(muond, job, lambda _: given | {"model_type": family})
     assert bare["job"]["model"] == whole["job"]["model"]
 
@@ -40,11 +40,26 @@ def test_missing_sizes_are_those_of_transformers(muond, tmp_path, family):
     assert f"not [{config.vocab_size}, {config.hidden_size}]" in refusal
 
 
-def test_an_unknown_key_is_named_and_a_null_is_no_missing_key(muond, tmp_path):
+def test_an_unknown_key_is_refused_and_a_null_is_no_missing_key(muond, tmp_path):
     job = job_for(random_model("qwen2", num_key_value_heads=4), tmp_path)
-    extra = {"final_logit_softcapping": 30.0, "unset_novelty": None, "num_key_value_heads": None}
+    extra = {"unset_novelty": None, "num_key_value_heads": None}
     plan = plan_with(muond, job, lambda saved: saved | extra)
-    (note,) = plan["notes"]
-    assert "passes over: final_logit_softcapping." in note
     assert plan["job"]["model"]["num_key_value_heads"] == 4
-    assert note in muond.train(job)["warnings"]
+    plan_with(muond, job | {"rules_of": "0.2"}, lambda saved: saved | {"logit_cap": 30.0})
+    assert "logit_cap. `model.type: transformers` trains" in muond.refusal(job)
+
+
+@pytest.mark.parametrize(
+    "kind", ["qwen3_moe", pytest.param("transformers", marks=pytest.mark.slow)]
+)
+def test_a_folders_config_or_the_job_turns_the_balancing_loss_on(muond, tmp_path, kind):
+    weight = "model." + "config." * (kind == "transformers") + "router_aux_loss_coef"
+    for in_config, keys in [(False, {}), (True, {}), (False, {weight: 0.5})]:
+        model = random_model("qwen3_moe", output_router_logits=in_config)
+        run = muond.train(job_for(model, tmp_path, keys | {"model.type": kind}), "--until=1")
+        balances = in_config or bool(keys)
+        targets = {"labels": INPUTS, "shift_labels": TARGETS.contiguous()}
+        model(INPUTS, **targets, output_router_logits=balances).loss.backward()
+        name = "model.layers.0.mlp.gate.weight"
+        found = checkpoints.state(run["checkpoints"][0], "momentum")[name]
+        torch.testing.assert_close(found, model.get_parameter(name).grad, rtol=1e-4, atol=2e-6)

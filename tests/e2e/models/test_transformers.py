@@ -92,6 +92,8 @@ def test_loss_gradients_routes_and_export(muond, tmp_path, family):
     muond.ctl("export", run["id"], tmp_path / "export")
     assert (tmp_path / "export/tokenizer.json").read_text() == "carried over"
     assert validation_loss(tmp_path / "export") == pytest.approx(run["val_loss"], rel=1e-6)
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export")
+    assert exported.generate(INPUTS[:1], min_new_tokens=3, max_new_tokens=3).shape[1] == LENGTH + 3
 
 
 FEW = {"num_local_experts": 2, "num_experts_per_tok": 2, "intermediate_size": 24}

@@ -1,0 +1,75 @@
+"""A task's samples and code stay those that it was submitted with."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from support.daemon import changed, is_running
+
+TASK = """
+import json, os, pathlib, time, torch, muond
+
+HERE = pathlib.Path(__file__).parent
+
+def loss(net, batch):
+    muond.log(label=batch.mean())
+    if muond.step().number == 2 and (HERE / "crash").exists():
+        (HERE / "crash").unlink()
+        if (child := os.fork()) == 0:
+            os.setsid()
+            time.sleep(600)
+            os._exit(0)
+        (HERE / "child").write_text(str(child))
+        os.abort()
+    return net(batch).square().mean()
+
+def build():
+    if (HERE / "edit").exists():
+        with open(__file__, "a") as file:
+            file.write("# saved again")
+    samples = torch.tensor(json.loads((HERE / "labels.json").read_text()))[:, None].float()
+    return muond.Task(torch.nn.Linear(1, 1), samples, loss=loss)
+"""
+LABELS = [0] * 100 + [1] * 100
+
+
+@pytest.fixture
+def job(tmp_path):
+    (tmp_path / "sorted.py").write_text(TASK)
+    (tmp_path / "labels.json").write_text(json.dumps(LABELS))
+    return {
+        "model": {"type": "python", "entry": f"{tmp_path}/sorted.py:build"},
+        "data": {"validation_fraction": 0.2},
+        "training": {"steps": 3, "batch_size": 4, "eval_every": 1},
+        "resources": {"device": "cpu"},
+    }
+
+
+def test_other_samples_are_refused_and_validation_is_of_all_classes(muond, tmp_path, job):
+    run = muond.train(job, "--until=1")
+    assert 0.3 <= run["scalars"]["val_label"] <= 0.7
+    (tmp_path / "labels.json").write_text(json.dumps([*LABELS[:99], 1, 0, *LABELS[101:]]))
+    for command in ("resume", "eval"):
+        assert "gives other samples" in muond.ctl(command, run["id"], status=2).stderr
+
+
+@pytest.mark.slow
+def test_a_forked_process_does_not_hold_the_runs_lock(muond, tmp_path, job):
+    (tmp_path / "crash").touch()
+    try:
+        run = muond.train(changed(job, {"resources.stall_seconds": 30}))
+        assert run["state"] == "succeeded" and is_running((tmp_path / "child").read_text())
+    finally:
+        os.kill(int((tmp_path / "child").read_text()), signal.SIGKILL)
+
+
+@pytest.mark.slow
+def test_a_sweep_has_one_version_of_its_code(muond, tmp_path, job):
+    (tmp_path / "edit").touch()
+    ids = muond.ctl("sweep", muond.write(job), "--seeds=1,2", "--no-wait").stdout.split()
+    folders = [muond.json("wait", run_id)["run_dir"] for run_id in ids]
+    first, second = (Path(folder, "code/sorted.py").read_text() for folder in folders)
+    assert first == second != (tmp_path / "sorted.py").read_text()
