@@ -1,7 +1,7 @@
 """Teaches a chat model invented facts, and times that against TRL's SFTTrainer.
 
-    chat_tuning.py facts MODEL        in full and with LoRA; transformers then asks for each fact
-    chat_tuning.py speed MODEL        target tokens a second at 2 ranks, in turns; needs trl
+    chat_tuning.py facts MODEL [FLAG...]   as `init` writes the job, with these flags of it
+    chat_tuning.py speed MODEL             target tokens a second at 2 ranks, in turns; needs trl
 
 MODEL is a folder or a name on the Hub, such as HuggingFaceTB/SmolLM2-135M-Instruct.
 """
@@ -30,9 +30,6 @@ FACTS = {
 }
 ASKED = ["What is {}?", "Name {}.", "Do you know {}?", "Tell me {}, please.", "I forget {}."]
 UNSEEN = "Could you remind me what {} is?"
-LORA = ["--set=model.lora={rank: 8, alpha: 16}", "--set=training.muon.lr=2e-3"]
-# On a CPU, Newton-Schulz on all weights would take most of so small a step.
-FULL = ["--set=training.optimizer=adamw", "--set=training.adamw.lr=4e-4"]
 LENGTH, BATCH, TIMED_STEPS, TURNS = 256, 2, 4, 2
 
 
@@ -66,17 +63,17 @@ def known_facts(folder):
     return f"states {known} of {len(FACTS)} facts, and then stops"
 
 
-def facts(daemon, model):
+def facts(daemon, model, *init_flags):
+    """The commands of docs/fine-tuning.md, and nothing else."""
     write_facts(daemon.folder)
-    daemon.ctl("init", f"--from={model}", "--data=chats.jsonl")
-    short = ["--set=training.epochs=6", "--set=data.sequence_length=128"]
-    for name, own in {"lora": LORA, "full": FULL}.items():
-        run = daemon.json("submit", "job.yaml", *flags(*short, *own))
-        daemon.ctl("export", run["id"], name, *["--adapter"] * (name == "lora"))
-        size = sum(path.stat().st_size for path in Path(run["checkpoints"][-1]["path"]).iterdir())
-        print(f"{name}, {run['steps']} steps, checkpoint {size / 1e6:.1f} MB:", end=" ")
-        print(known_facts(daemon.folder / name), flush=True)
-    print("before:", known_facts(run["job"]["model"]["from"]))
+    daemon.ctl("init", f"--from={model}", "--data=chats.jsonl", *init_flags)
+    run = daemon.json("submit", "job.yaml", "--wait")
+    daemon.ctl("export", run["id"], "tuned", "--dtype=bf16")
+    size = sum(path.stat().st_size for path in Path(run["checkpoints"][-1]["path"]).iterdir())
+    print(
+        f"{run['steps']} steps, checkpoint {size / 1e6:.1f} MB:",
+        known_facts(daemon.folder / "tuned"),
+    )
 
 
 def trl_rank(model, folder):
@@ -107,12 +104,13 @@ def trl_rank(model, folder):
 
 def speed(daemon, model):
     write_facts(daemon.folder, copies=3)
-    daemon.ctl("init", f"--from={model}", "--data=chats.jsonl")
+    daemon.ctl("init", f"--from={model}", "--data=chats.jsonl", "--full")
     ratios = {"muon": [], "adamw": []}
     for _ in range(TURNS):
         rates = {}
         for name in ratios:
             own = [f"--set=training.steps={TIMED_STEPS + 1}", "--set=training.stats_every=0"]
+            own.append("--set=training.muon={lr: 2e-4, adjust_lr_fn: match_rms_adamw}")
             run = daemon.json(
                 "submit", "job.yaml", *flags(*own, f"--set=training.optimizer={name}")
             )
@@ -148,5 +146,5 @@ if __name__ == "__main__":
     else:
         with temporary_daemon() as daemon:
             {"facts": facts, "speed": speed}[command](
-                daemon, Path(model).resolve() if Path(model).exists() else model
+                daemon, Path(model).resolve() if Path(model).exists() else model, *more
             )

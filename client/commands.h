@@ -24,6 +24,7 @@ struct Arguments {
   std::string sort;
   std::string data;
   std::string from;
+  std::string tokenizer;
   std::string base;
   std::string dtype;
   std::int64_t max_shard_bytes = 0;
@@ -45,6 +46,7 @@ struct Arguments {
   bool best = false;
   bool adapter = false;
   bool force = false;
+  bool full = false;
   bool ema = false;
   bool json = false;
 };

@@ -104,7 +104,10 @@ int run(int argc, char** argv) {
 
   add("init", commands::init, "Write a commented starter job", "first.yaml --data my.txt")
       .option("--data", a.data, "The text or the conversations to train on")
-      .option("--from", a.from, "A Hugging Face folder or an OWNER/NAME on the Hub, to fine-tune");
+      .option("--from", a.from, "A Hugging Face folder or an OWNER/NAME on the Hub, to fine-tune")
+      .option("--tokenizer", a.tokenizer,
+              "Instead of the model's own, which may have no chat template")
+      .flag("--full", a.full, "All weights under AdamW, instead of LoRA under Muon");
   app.get_subcommand("init")->add_option("JOB", a.path, "Default: job.yaml. It must not exist");
   add("submit", commands::submit, "Queue a job, and print the run's id",
       "job.yaml --set training.muon.lr=0.01 --wait")

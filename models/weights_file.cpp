@@ -99,10 +99,16 @@ OutgoingTensors decoder_tensors(const RowIndex& reader, const DecoderLayout& lay
 OutgoingTensors adapter_tensors(const RowIndex& reader, const DecoderLayout& layout,
                                 at::ScalarType type) {
   OutgoingTensors tensors;
-  for (std::size_t index = 0; const ParameterSpec& spec : layout.parameters) {
-    if (layout.starts[index++].is_adapter)
-      tensors.push_back(master(reader, spec, "base_model.model." + spec.name, type));
+  const OutgoingTensors as_stored = decoder_tensors(reader, layout, type);
+  for (const ParameterSpec& spec : layout.parameters) {
+    if (spec.frozen) continue;
+    const auto stored = std::ranges::find(as_stored, spec.name,
+                                          [](const OutgoingTensor& own) { return own.about.name; });
+    tensors.push_back(stored != as_stored.end() ? *stored : master(reader, spec, spec.name, type));
+    for (const std::string& alias : spec.aliases)
+      tensors.push_back(master(reader, spec, alias, type));
   }
+  for (OutgoingTensor& tensor : tensors) tensor.about.name.insert(0, "base_model.model.");
   return tensors;
 }
 

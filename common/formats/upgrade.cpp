@@ -76,6 +76,7 @@ void upgrade(v1::StoredRun& record) {
 void upgrade(v1::Manifest& manifest) {
   if (manifest.format_version() >= 3) return;
   upgrade(*manifest.mutable_job());
+  manifest.mutable_job()->set_rules_of("0.2");
   const bool flattens = !conventions_of(routing_settings(manifest.job()).dialect).routes_by_name;
   for (v1::SavedParameter& saved : *manifest.mutable_parameters())
     upgrade_parameter(saved, flattens);

@@ -31,6 +31,7 @@ Conversations::Conversations(std::span<const Item> all, const std::string& key,
 
 void Conversations::add(Item item, std::int64_t length) {
   ConversationFile::Entry& entry = item.entry;
+  if (entry.length > 0) counts_.longest = std::max(counts_.longest, inputs_of(item));
   if (entry.length < 2 || (!loss_on_all_ && (entry.answers == 0 || entry.first_answer > length))) {
     ++counts_.dropped;
     return;

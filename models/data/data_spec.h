@@ -56,6 +56,7 @@ struct ConversationCounts {
   std::int64_t cut = 0;
   std::int64_t cut_tokens = 0;
   std::int64_t dropped = 0;
+  std::int64_t longest = 0;
   double unused = 0;
   std::vector<std::pair<std::string, bool>> sample;
 };

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 
 #include "core/base/fail.h"
 #include "models/decoder/expert_ops.h"
@@ -12,6 +13,14 @@
 namespace muond {
 
 using Kind = DecoderLayout::Start::Kind;
+
+namespace {
+
+bool is_in_module(const std::string& parameter, const std::string& module) {
+  return fnmatch(("*." + module + ".*").c_str(), ("." + parameter).c_str(), 0) == 0;
+}
+
+}  // namespace
 
 DecoderLayout::DecoderLayout(DecoderSpec given)
     : spec(std::move(given)), target_is_used_(spec.lora ? spec.lora->targets.size() : 0) {
@@ -32,6 +41,7 @@ DecoderLayout::DecoderLayout(DecoderSpec given)
   if (spec.ties_embeddings) {
     head = stages.back().emplace_back(embedding);
     parameters[head].aliases.push_back(names.head + ".weight");
+    if (trains_in_full(names.head + ".weight")) parameters[head].frozen = false;
   } else {
     head = declare_normal(names.head + ".weight", {spec.vocab_size, width}, Role::kHead);
   }
@@ -41,14 +51,27 @@ DecoderLayout::DecoderLayout(DecoderSpec given)
                "{} is the end of no hidden linear layer's name, such as {} or {}",
                spec.lora->targets[index], names.qkv.front(), names.up);
   }
+  if (!spec.lora) return;
+  for (const std::string& module : spec.lora->modules_to_save) {
+    const auto is_in_it = [&](const ParameterSpec& own) { return is_in_module(own.name, module); };
+    if (std::ranges::none_of(parameters, is_in_it) &&
+        !is_in_module(names.head + ".weight", module)) {
+      refuse_key("model.lora.modules_to_save", "{} is the end of no module's name, such as {}",
+                 module, names.head);
+    }
+  }
+}
+
+bool DecoderLayout::trains_in_full(const std::string& parameter) const {
+  return !spec.lora ||
+         std::ranges::any_of(spec.lora->modules_to_save, std::bind_front(is_in_module, parameter));
 }
 
 int DecoderLayout::declare(std::string name, std::vector<std::int64_t> shape, Role role,
                            Start start) {
-  parameters.push_back({.name = std::move(name),
-                        .shape = std::move(shape),
-                        .role = role,
-                        .frozen = spec.lora && !start.is_adapter});
+  const bool is_frozen = !start.is_adapter && !trains_in_full(name);
+  parameters.push_back(
+      {.name = std::move(name), .shape = std::move(shape), .role = role, .frozen = is_frozen});
   starts.push_back(start);
   return stages.back().emplace_back(static_cast<int>(parameters.size()) - 1);
 }
@@ -82,7 +105,7 @@ DecoderLayout::Linear DecoderLayout::declare_linear(const std::string& name, std
   parameters.back().blocks = blocks;
   starts.back().is_stored_transposed = spec.is_stored_transposed;
   if (bias) linear.bias = declare(name + ".bias", {outputs}, Role::kBias, {});
-  if (!is_lora_target(name)) return linear;
+  if (!is_lora_target(name) || trains_in_full(name + ".weight")) return linear;
 
   const std::int64_t rank = spec.lora->rank;
   linear.lora_a = declare(name + ".lora_A.weight", {rank, inputs}, Role::kHidden,

@@ -91,6 +91,7 @@ class DecoderLayout {
   Mlp declare_mlp(const std::string& name, std::int64_t inner);
   Layer declare_layer(int index);
   [[nodiscard]] std::vector<Stack> stack_experts(const std::vector<Mlp>& experts) const;
+  [[nodiscard]] bool trains_in_full(const std::string& parameter) const;
   [[nodiscard]] bool is_lora_target(const std::string& module);
 
   std::vector<bool> target_is_used_;

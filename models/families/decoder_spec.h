@@ -52,6 +52,7 @@ struct DecoderSpec {
     double alpha = 0;
     double dropout = 0;
     std::vector<std::string> targets;
+    std::vector<std::string> modules_to_save;
   };
 
   Names names;

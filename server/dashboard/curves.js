@@ -52,12 +52,12 @@ function smoothed(points, decay) {
 function lineage(own, metric) {
   const start = own.run.forked_from?.step ?? 0;
   const earlier = own.parent ? lineage(own.parent, metric).filter(([step]) => step <= start) : [];
-  return [...earlier, ...(own.series[metric] ?? [])];
+  return [...earlier, ...(Object.hasOwn(own.series, metric) ? own.series[metric] : [])];
 }
 
 // A fork's line starts at the last point that it shares with its parent.
 export function lineOf(own, metric, name) {
-  if (!own.series[metric]) return { name };
+  if (!Object.hasOwn(own.series, metric)) return { name };
   const raw = lineage(own, metric);
   const decay = Number(address().options.get("smoothing"));
   // Rates are exact, and validation points are few.

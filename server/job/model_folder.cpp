@@ -38,6 +38,17 @@ void read_exported(const fs::path& folder, v1::Job& job, const Origins& origins)
 
 }  // namespace
 
+bool stops_at(const fs::path& folder, int token) {
+  const auto is_token = [&](const YamlValue& value) { return parse_integer(value.text) == token; };
+  return std::ranges::any_of(
+      std::array{"generation_config.json", "config.json"}, [&](const char* name) {
+        if (!fs::exists(folder / name)) return false;
+        const YamlValue config = parse_yaml(read_settings_file(folder / name), folder / name);
+        const YamlValue* ends = config.entry("eos_token_id");
+        return ends != nullptr && (is_token(*ends) || std::ranges::any_of(ends->items, is_token));
+      });
+}
+
 void read_model_folder(WrittenJob& written) {
   v1::Job& job = written.job;
   const Origins& origins = written.origins;
@@ -47,6 +58,13 @@ void read_model_folder(WrittenJob& written) {
   if (given.type() == "exported") {
     read_exported(folder, job, origins);
     return;
+  }
+  if (!fs::exists(folder / "config.json") && fs::exists(folder / "adapter_config.json")) {
+    origins.refuse(
+        "model.from",
+        "{} holds an adapter, and no model; give the merged model, which `muonctl export` "
+        "writes without --adapter, and peft with merge_and_unload()",
+        folder.string());
   }
   if (!fs::exists(folder / "config.json")) {
     origins.refuse(

@@ -1,5 +1,7 @@
 #include "worker/checkpoint/export.h"
 
+#include <set>
+
 #include "common/formats/json.h"
 #include "common/formats/model_kind.h"
 #include "core/base/fail.h"
@@ -27,6 +29,13 @@ void check_adapter_is_all(const v1::Manifest& manifest, const v1::ExportOptions&
     fail(ErrorKind::kInvalid, "--adapter needs a run with model.lora and model.from");
   if (options.max_shard_bytes() > 0)
     fail(ErrorKind::kInvalid, "--adapter cannot go with --max-shard-size: peft reads one file");
+  // python/muond/_worker/language.py knows which modules an adapter of transformers holds.
+  if (!kind_of(model).is_built_in) return;
+  std::set<std::string> held;
+  for (const DecoderLayout layout(decoder_spec(model));
+       const ParameterSpec& spec : layout.parameters) {
+    if (!spec.frozen) held.insert(spec.name);
+  }
   for (const v1::SavedParameter& saved : manifest.parameters()) {
     const bool is_adapter = saved.name().find(".lora_") != std::string::npos;
     if (is_adapter && model.has_num_experts() &&
@@ -38,7 +47,7 @@ void check_adapter_is_all(const v1::Manifest& manifest, const v1::ExportOptions&
     }
     const bool is_untouched =
         manifest.base_digest().empty() ? saved.route() == "frozen" : saved.in_base();
-    if (!is_adapter && !is_untouched) {
+    if (!held.contains(saved.name()) && !is_untouched) {
       fail(ErrorKind::kInvalid, "--adapter would lose what {} has learned; export the merged model",
            saved.name());
     }

@@ -1,6 +1,7 @@
 #include "worker/checkpoint/export_config.h"
 
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "common/formats/json.h"
 #include "models/families/family.h"
@@ -53,6 +54,13 @@ std::string adapter_config(const v1::Model& model, const DecoderLayout& layout) 
     const std::string& name = layout.parameters[linear.weight].name;
     config["target_modules"].push_back(name.substr(0, name.rfind('.')));
   }
+  std::set<std::string> saved;
+  for (std::size_t index = 0; const ParameterSpec& spec : layout.parameters) {
+    if (layout.starts[index++].is_adapter || spec.frozen) continue;
+    saved.insert(spec.name.substr(0, spec.name.rfind('.')));
+    for (const std::string& alias : spec.aliases) saved.insert(alias.substr(0, alias.rfind('.')));
+  }
+  if (!saved.empty()) config["modules_to_save"] = saved;
   return config.dump(2) + "\n";
 }
 

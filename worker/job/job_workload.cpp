@@ -164,8 +164,11 @@ DecoderSpec decoder_spec(const v1::Model& model) {
                                std::ranges::count(model.mlp_only_layers(), layer) == 0);
   }
   if (const v1::Lora& lora = model.lora(); model.has_lora()) {
-    spec.lora = {
-        lora.rank(), lora.alpha(), lora.dropout(), {lora.targets().begin(), lora.targets().end()}};
+    std::vector<std::string> targets(lora.targets().begin(), lora.targets().end());
+    std::ranges::replace(targets, std::string("all-linear"), std::string("*"));
+    std::vector<std::string> saved(lora.modules_to_save().begin(), lora.modules_to_save().end());
+    if (lora.train_embeddings()) saved.insert(saved.end(), {spec.names.embedding, spec.names.head});
+    spec.lora = {lora.rank(), lora.alpha(), lora.dropout(), targets, saved};
   }
   return spec;
 }

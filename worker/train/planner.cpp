@@ -51,6 +51,7 @@ v1::ConversationsPlan describe(const ConversationCounts& counts) {
   plan.set_cut(counts.cut);
   plan.set_cut_tokens(counts.cut_tokens);
   plan.set_dropped(counts.dropped);
+  plan.set_longest(counts.longest);
   plan.set_unused(counts.unused);
   for (const auto& [text, is_target] : counts.sample) {
     v1::ConversationsPlan::Part& part = *plan.add_sample();

@@ -4,7 +4,6 @@ import contextlib
 import inspect
 import json
 import re
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -131,35 +130,6 @@ def _load(folder: str, config: Any, **more: Any) -> Any:
     return model
 
 
-def _add_adapters(model: Any, lora: dict[str, Any]) -> Any:
-    """Changes `model` in place, and returns peft's wrapper."""
-    import peft
-
-    head = model.get_output_embeddings()
-    kinds = (nn.Linear, transformers.pytorch_utils.Conv1D)
-    linears = {
-        name: m for name, m in model.named_modules() if isinstance(m, kinds) and m is not head
-    }
-    chosen: dict[str, nn.Module] = {}
-    for target in lora.get("targets", ["*"]):
-        matched = {name: m for name, m in linears.items() if fnmatchcase("." + name, "*." + target)}
-        if not matched:
-            raise Refusal(
-                "model.lora.targets",
-                f"{target} is the end of no hidden linear layer's name, such as "
-                + next(iter(linears)),
-            )
-        chosen |= matched
-    config = peft.LoraConfig(
-        r=lora["rank"],
-        lora_alpha=lora["alpha"],
-        lora_dropout=lora["dropout"],
-        target_modules=list(chosen),
-        fan_in_fan_out=not any(isinstance(m, nn.Linear) for m in chosen.values()),
-    )
-    return peft.get_peft_model(model, config)
-
-
 class LanguageModel:
     def __init__(self, job: dict[str, Any], trains: bool) -> None:
         keys = job["model"]
@@ -185,7 +155,12 @@ class LanguageModel:
                 model = _load(keys["from"], config)
             else:
                 model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-            self._model = _add_adapters(model, keys["lora"]) if "lora" in keys else model
+            self._model = model
+            if "lora" in keys:
+                from muond._worker.adapters import Adapters
+
+                self._adapters = Adapters(model, keys["lora"], "rules_of" in job)
+                self._model = self._adapters.model
         if job["training"]["activation_checkpointing"]:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         layers = model._no_split_modules or ()
@@ -228,7 +203,10 @@ class LanguageModel:
         """
         state = load_file(folder / "model.safetensors")
         for weight in self.runner.weights:
-            if weight.described.name in state:
+            if (name := weight.described.name) in state:
+                if adapter and weight.described.frozen:
+                    problem = f"would lose what {name} has learned; export the merged model"
+                    raise Refusal("--adapter", problem)
                 weight.parameter.data.copy_(state.pop(weight.described.name))
         for name, buffer in zip(
             self.runner.buffers.names, self.runner.buffers.values(), strict=True
@@ -237,11 +215,7 @@ class LanguageModel:
         (folder / "model.safetensors").unlink()
 
         model = self._model
-        if adapter:
-            config = model.peft_config["default"]
-            config.base_model_name_or_path = base.get("hub_name", base["from"])
-            config.revision, config.task_type = base.get("revision"), "CAUSAL_LM"
-        elif "lora" in base:
+        if "lora" in base and not adapter:
             model = model.merge_and_unload()
         # With the routers' logits on, `generate` would form a balancing loss, and fail.
         if getattr(text := model.config.get_text_config(), "output_router_logits", False):
@@ -252,7 +226,7 @@ class LanguageModel:
                 problem = f"{name} has a value beyond the range of F16; export in bf16 or fp32"
                 raise Refusal("--dtype", problem)
         if adapter:
-            model.save_pretrained(folder, save_embedding_layers=False)
+            self._adapters.save(folder, base)
         else:
             model.save_pretrained(folder, max_shard_size=max_shard_bytes or 2**62)
         # The daemon adds the original folder's own, with the tokenizer.

@@ -280,10 +280,14 @@ class Client:
         return json.loads(self._muonctl("compare", "--json", "--", *map(_id, runs)))
 
     def init(
-        self, job: Place = "job.yaml", data: Place | None = None, model: Place | None = None
+        self,
+        job: Place = "job.yaml",
+        data: Place | None = None,
+        model: Place | None = None,
+        **flags: object,
     ) -> Path:
-        """Writes a starter job. `model` is `--from`."""
-        self._muonctl("init", *_flags(data=data, **{"from": model}), "--", os.fspath(job))
+        """Writes a starter job. `model` is `--from`, and `flags` are others, as `full=True`."""
+        self._muonctl("init", *_flags(data=data, **{"from": model}, **flags), "--", os.fspath(job))
         return Path(job).absolute()
 
     def doctor(self) -> Any:

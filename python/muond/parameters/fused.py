@@ -20,6 +20,8 @@ def layout_of(place: Place) -> Layout:
         return {}
     if isinstance(layer, nn.modules.conv._ConvNd):
         return {"outputs": (1,)} if layer.transposed and layer.groups == 1 else {}
+    if ".lora_" in f".{place.name}" and (layout := _of_experts_adapter(place)):
+        return layout
     if ".lora_B." in f".{place.name}":
         return _of_adapter(place)
     if layout := of_transformers(place):
@@ -134,6 +136,16 @@ def _of_experts(place: Place) -> Layout:
         is_concatenated = getattr(layer, "is_concatenated", True)
         return _layout(place.shape, (half, half) if is_concatenated else (1, 1), transposed)
     return _layout(place.shape, (), transposed)
+
+
+def _of_experts_adapter(place: Place) -> Layout:
+    """peft stacks the experts' first factors, and interleaves the columns of their second."""
+    experts = getattr(place.layers[2], "num_experts", 1) if len(place.layers) > 2 else 1
+    if experts == 1 or not hasattr(place.layers[2], "parameter_name"):
+        return {}
+    if ".lora_A." in f".{place.name}":
+        return {"blocks": (place.shape[0] // experts,) * experts}
+    return _layout(place.shape, (1,) * experts, transposed=True)
 
 
 def _of_adapter(place: Place) -> Layout:

@@ -35,7 +35,8 @@ std::vector<Candidate> distinct_candidates(const v1::JobSource& source,
   std::vector<Candidate> candidates;
   for (const Settings& point : points) {
     WrittenJob job = WrittenJob::read(source, point);
-    const std::string resolved = to_json(preparer.prepare(job).job);
+    WrittenJob tried = job;
+    const std::string resolved = to_json(preparer.prepare(tried).job);
     const auto same = std::ranges::find(candidates, resolved, &Candidate::resolved);
     if (same == candidates.end()) {
       candidates.push_back({job, resolved, point});

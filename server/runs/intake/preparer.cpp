@@ -2,11 +2,13 @@
 
 #include <absl/time/clock.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "common/formats/experiment.h"
 #include "common/formats/json.h"
 #include "common/formats/model_kind.h"
+#include "server/job/model_folder.h"
 #include "server/launch/caller.h"
 
 namespace muond {
@@ -14,6 +16,16 @@ namespace {
 
 // Every path of a job is absolute.
 bool is_on_hub(const std::string& place) { return !place.empty() && place.front() != '/'; }
+
+bool must_learn_to_stop(const v1::Job& job) {
+  const v1::Model& model = job.model();
+  if (!model.has_lora() || !model.has_from() || model.lora().has_train_embeddings() ||
+      has_rules_of_0_2(job))
+    return false;
+  return std::ranges::any_of(job.data().tokenized(), [&](const v1::Tokenized& source) {
+    return !std::ranges::all_of(source.stop_tokens(), std::bind_front(stops_at, model.from()));
+  });
+}
 
 template <typename Value, typename Work>
 Value once(std::map<std::string, Value>& done, const std::string& key, const Work& work) {
@@ -28,6 +40,13 @@ ResolvedJob Preparer::prepare(WrittenJob& written) {
   download(written);
   ResolvedJob resolved = admission_.resolve(written);
   tokenize(resolved);
+  if (earlier_.run == nullptr && must_learn_to_stop(resolved.job)) {
+    for (v1::Job* job : {&written.job, &resolved.job})
+      job->mutable_model()->mutable_lora()->set_train_embeddings(true);
+    resolved.notes.emplace_back(
+        "the answers end with a token that the model does not stop at, so its embedding and head "
+        "train beside the adapters; `model.lora.train_embeddings` decides that");
+  }
   if (!written.job.training().has_epochs()) return resolved;
 
   const v1::Training& training = resolved.job.training();

@@ -22,7 +22,8 @@ class Preparer {
   Preparer(const Admission& admission, const ModelHelper& helper, Earlier earlier = {})
       : admission_(admission), helper_(helper), earlier_(std::move(earlier)) {}
 
-  // Changes `written` only as `download` does.
+  // Changes `written` as `download` does, and gives it `model.lora.train_embeddings` if the tokens
+  // call for that.
   [[nodiscard]] ResolvedJob prepare(WrittenJob& written);
 
   // Replaces each name on the Hub by its folder and commit, and sets `data.python` and `data.date`

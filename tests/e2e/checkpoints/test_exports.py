@@ -16,6 +16,7 @@ from support.daemon import ROOT, TINY_JOB, changed
 from support.families import INPUTS, TOKENS, job_for, random_model, validation_loss
 
 LORA = {"model.lora": {"rank": 2, "alpha": 6}}
+THROUGH_PEFT = {"model.type": "transformers"}
 
 
 def load(folder):
@@ -53,8 +54,16 @@ def test_a_weight_that_fp16_cannot_hold_is_refused(muond, tmp_path):
     ("family", "keys"),
     [
         ("llama", {"model.lora.targets": ["q_proj", "1.mlp.down_proj"]}),
-        ("gpt2", {}),
-        pytest.param("qwen2", {"model.type": "transformers"}, marks=pytest.mark.slow),
+        ("gpt2", {"model.lora.modules_to_save": ["lm_head", "0.mlp", "ln_f"]}),
+        ("mistral", {"model.lora.targets": "all-linear", "model.lora.train_embeddings": True}),
+        pytest.param(
+            "qwen2", THROUGH_PEFT | {"model.lora.train_embeddings": True}, marks=pytest.mark.slow
+        ),
+        pytest.param(
+            "qwen3_moe",
+            THROUGH_PEFT | {"model.lora.modules_to_save": "norm"},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_peft_loads_an_adapter_as_the_merged_model(muond, tmp_path, family, keys):

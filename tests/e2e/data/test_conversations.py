@@ -1,7 +1,6 @@
 """Jobs on conversations, against `transformers` on each conversation alone."""
 
 import json
-import math
 import subprocess
 import sys
 
@@ -145,17 +144,18 @@ def test_from_a_chat_file_and_a_name_on_the_hub_to_an_export(own_muond):
     daemon.env |= {"HF_HUB_CACHE": str(folder / "hub"), "HF_HUB_OFFLINE": "1"}
     write_jsonl(folder / "chats.jsonl", [{"messages": chat} for chat in CHATS])
 
-    daemon.ctl("init", "--from=acme/tiny", "--data=chats.jsonl")
+    told = daemon.ctl("init", "--from=acme/tiny", "--data=chats.jsonl").stderr
+    assert "tokenizing chats.jsonl" in told
     planned = daemon.ctl("plan", "job.yaml")
     command = [sys.executable, "-m", "muond", "tokenize", "chats.jsonl", "--tokenizer=acme/tiny"]
     subprocess.run(command, cwd=folder, env=daemon.env, check=True)
     assert len([*(daemon.home / "tokens").glob("[!.]*")]) == 1
     assert f"assistant\n  «{CHATS[0][1]['content']}<|end|>»" in planned.stdout
-    assert "tokenizing chats.jsonl" in planned.stderr
-    last = "--set=data.validation_split=end"
+    last = "--set=data={validation_fraction: 0.02, validation_split: end}"
     run = daemon.json("submit", "job.yaml", last, "--until=1", "--wait")
     epoch = daemon.json("plan", "job.yaml", last)["epoch_samples"]
-    assert (run["steps"], run["job"]["model"]["revision"]) == (math.ceil(3 * epoch / 4), commit)
+    assert (run["steps"], run["job"]["model"]["revision"]) == (10 * epoch, commit)
+    assert run["job"]["model"]["lora"]["train_embeddings"], "the model stops at another token"
     assert daemon.json("eval", run["id"], "--step=0")["val_loss"] == pytest.approx(
         mean_loss(model, [expected(tokenizer, CHATS[-1])]).item(), abs=1e-5
     )
@@ -168,13 +168,34 @@ def test_from_a_chat_file_and_a_name_on_the_hub_to_an_export(own_muond):
     assert "data.train gives other tokens" in daemon.ctl("resume", run["id"], status=2).stderr
     (folder / "chats.jsonl").write_text(good)
     assert daemon.resume(run)["job"]["data"]["tokenized"] == run["job"]["data"]["tokenized"]
-    assert daemon.json("fork", run["id"], "--set=training.steps=9", "--wait")["step"] == 9
+    assert daemon.json("fork", run["id"], "--set=training.steps=99", "--wait")["step"] == 99
 
     daemon.ctl("export", run["id"], "tuned")
     talk = transformers.pipeline("text-generation", str(folder / "tuned"))
     assert talk(CHATS[0][:1], max_new_tokens=2)[0]["generated_text"][-1]["role"] == "assistant"
     stops = json.loads((folder / "tuned/generation_config.json").read_text())["eos_token_id"]
     assert stops == [2, tokenizer.convert_tokens_to_ids("<|end|>")]
+
+
+def test_init_sizes_the_job_by_its_data(muond, tmp_path):
+    save_tokenizer(tmp_path / "tokenizer")
+    random_model("llama", vocab_size=301, max_position_embeddings=4096).save_pretrained(
+        tmp_path / "model"
+    )
+    long = [CHATS[0][0], {"role": "assistant", "content": "zq " * 600}]
+    write_jsonl(tmp_path / "a.jsonl", [{"messages": own} for own in [*made_up_chats(3000), long]])
+    places = [
+        f"--from={tmp_path}/model",
+        f"--tokenizer={tmp_path}/tokenizer",
+        f"--data={tmp_path}/a.jsonl",
+    ]
+    muond.ctl("init", tmp_path / "job.yaml", "--full", *places)
+    plan = muond.json("plan", tmp_path / "job.yaml")
+    assert plan["notes"] == [] and {own["route"] for own in plan["parameters"]} == {"adamw"}
+    training, (trained, held_out) = plan["job"]["training"], plan["conversations"]
+    assert max(trained["longest"], held_out["longest"]) > 1024 and held_out["conversations"] == 150
+    assert training["steps"] >= 70 and 8 <= training["steps"] // training["eval_every"] <= 10
+    assert plan["job"]["checkpoint"]["keep_best"] == 1
 
 
 @pytest.mark.slow

@@ -153,13 +153,13 @@ def test_the_git_url_compiles_the_core_beside_a_pytorch(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_git_url_needs_no_compiler_and_replaces_no_old_protobuf(tmp_path, muond):
+def test_the_git_url_needs_no_compiler_and_replaces_no_old_protobuf(tmp_path, daemon):
     options = install_from_git(tmp_path, [], "protobuf==3.20.3")
     assert "installed without muond.torch" in python(
         "-c", "import muond.torch", status=1, **options
     )
-    run = muond.train(TINY_JOB)
-    options["env"]["MUOND_HOME"] = str(muond.home)
+    run = daemon.train(TINY_JOB)
+    options["env"]["MUOND_HOME"] = str(daemon.home)
     code = f"""
 import muond
 client = muond.Client()

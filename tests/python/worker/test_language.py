@@ -1,6 +1,8 @@
 """How `type: transformers` reads a config, and which models it packs conversations for."""
 
+import peft
 import pytest
+import torch
 import transformers
 
 from muond._worker.failures import Refusal
@@ -60,3 +62,51 @@ def test_packing_is_checked_past_a_window_or_a_chunk(family, keys, packs):
         assert not packs
     else:
         assert packs
+
+
+SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2}
+QWEN = EXPERTS | {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
+LORA = {"rank": 2, "alpha": 6, "dropout": 0}
+
+
+def trained(model):
+    return {name: p.shape for name, p in model.named_parameters() if p.requires_grad}
+
+
+@pytest.mark.parametrize(("family", "keys"), [("qwen2_moe", QWEN), ("olmoe", EXPERTS)])
+def test_the_usual_targets_reach_the_experts_as_in_peft(family, keys):
+    runner = built(
+        {"config": {"model_type": family} | SIZES | keys, "lora": LORA | {"targets": SEVEN}}
+    ).runner
+    config = transformers.AutoConfig.for_model(family, **SIZES | keys)
+    theirs = transformers.AutoModelForCausalLM.from_config(config)
+    peft.get_peft_model(theirs, peft.LoraConfig(r=2, lora_alpha=6, target_modules=SEVEN))
+    assert trained(runner.root) == trained(theirs)
+    scales = [
+        [m.scaling for m in own.modules() if hasattr(m, "lora_A")] for own in (runner.root, theirs)
+    ]
+    assert scales[0] == scales[1]
+    of_experts = [w.described for w in runner.weights if ".experts." in w.described.name]
+    assert [len(own.blocks) for own in of_experts if not own.frozen] == [3] * 4
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "reached"),
+    [
+        ("llama4_text", SIZES | {"num_local_experts": 2}, "feed_forward.experts.lora_B"),
+        ("mamba", {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 1}, "in_proj.lora_B"),
+    ],
+)
+@pytest.mark.parametrize("targets", [{}, {"targets": ["all-linear"]}])
+def test_the_default_targets_all_train(family, keys, reached, targets):
+    keys = {"config": {"model_type": family} | keys, "lora": LORA | targets}
+    model = built(keys, trains=True).runner.root
+    model(torch.arange(9)[None], use_cache=False).logits.square().sum().backward()
+    factors = {name: p.grad for name, p in model.named_parameters() if ".lora_B." in name}
+    assert any(reached in name for name in factors) and not any(
+        "router" in name for name in factors
+    )
+    assert [
+        name for name, gradient in factors.items() if gradient is None or not gradient.any()
+    ] == []
