@@ -105,13 +105,21 @@ int metrics(const Arguments& arguments) {
   Connection daemon;
   const v1::Run run = daemon.call(&Stub::GetRun, about(arguments.run));
   auto request = about<v1::ReadMetricsRequest>(run.id());
-  // Every row of a table has the same columns.
-  std::set<std::string> scalars;
-  for (const auto& [name, value] : run.scalars()) scalars.insert(name);
   request.set_after_step(arguments.after);
   request.set_limit(arguments.limit);
-  request.set_follow(arguments.follow);
   const bool csv = arguments.format == "csv";
+  // Every row of a table has the same columns, and the run knows only the names since its last
+  // restart.
+  std::set<std::string> scalars;
+  for (const auto& [name, value] : run.scalars()) scalars.insert(name);
+  if (csv && !arguments.parameters && run.job().model().has_entry()) {
+    daemon.stream(&Stub::ReadMetrics, request, [&](const v1::MetricsPage& page) {
+      for (const v1::StepMetrics& row : page.rows()) {
+        for (const auto& [name, value] : row.scalars()) scalars.insert(name);
+      }
+    });
+  }
+  request.set_follow(arguments.follow);
   if (csv)
     std::cout << (arguments.parameters ? csv_header(v1::ParameterStats())
                                        : csv_header(v1::StepMetrics(), scalars));

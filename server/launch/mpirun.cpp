@@ -41,10 +41,17 @@ fs::path find_mpirun(const v1::DaemonConfig& config) {
   refuse_mpi("the daemon's PATH has no mpirun of Open MPI's");
 }
 
-// NCCL_HOSTID tells hosts apart, so it must not travel to another.
+// What describes this host or its launchers must not travel to another, and nor must a credential,
+// since Open MPI sends variables in the clear.
 bool travels_to_ranks(const std::string& name) {
-  return (name.starts_with("NCCL_") && name != "NCCL_HOSTID") || name.starts_with("PYTORCH_") ||
-         name == "MUOND_PYTHON" || name == "ATEN_CPU_CAPABILITY" || name == "PYTHONPATH";
+  static const std::regex stays(
+      "(OMPI|OPAL|ORTE|PRTE|PMIX?|SLURMD?|SBATCH|SQUEUE|SCANCEL|SSH|XDG_RUNTIME|XDG_SESSION|DBUS|"
+      "LD|"
+      "MUOND)_.*|.*_VISIBLE_DEVICES|NCCL_HOSTID|HOST|HOSTNAME|HOME|PATH|PWD|OLDPWD|SHLVL|_|DISPLAY|"
+      "TMPDIR|KRB5CCNAME|(.*_)?(TOKEN|SECRET|PASSWORD|PASSWD|PASS|KEY|CREDENTIALS?)(_.*)?");
+  static const std::regex plain("[A-Za-z_][A-Za-z0-9_]*");
+  return name == "MUOND_PYTHON" ||
+         (std::regex_match(name, plain) && !std::regex_match(name, stays));
 }
 
 // What every rank gets, on any host. ssh itself passes on no variables.

@@ -150,6 +150,7 @@ def test_an_exported_module(muond):
     source["save_file"](data, muond.folder / "bars.safetensors")
     text = (ROOT / "examples/exported/classifier.yaml").read_text().replace("made/", "")
     job = changed(yaml.safe_load(text), {"training.steps": 12, "resources": {"device": DEVICE}})
+    job["data"]["validation_split"] = "end"
 
     run = muond.resume(muond.train(job, "--until=5"))
     assert muond.trajectory(run) == muond.trajectory(muond.train(job))

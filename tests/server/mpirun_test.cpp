@@ -59,13 +59,16 @@ TEST(RanksCommand, OneLocalRankNeedsNoMpirunUnlessTheConfigSetsOneUp) {
   EXPECT_THAT(command_for({"localhost"}, config).arguments, Contains("--tag-output"));
 }
 
-TEST(RanksCommand, NcclsSettingsGoToEveryHostButForItsHostId) {
+TEST(RanksCommand, VariablesGoToEveryHostButForCredentialsAndThoseOfThisHost) {
   ::setenv("NCCL_SOCKET_IFNAME", "=ib0", 1);
-  ::setenv("NCCL_HOSTID", "here", 1);
+  for (const char* name : {"NCCL_HOSTID", "HF_HOME", "HF_TOKEN", "TOKENIZERS_PARALLELISM"})
+    ::setenv(name, "here", 1);
   const Command command = command_for({"localhost", "far"});
-  EXPECT_EQ(std::ranges::count(command.arguments, "NCCL_SOCKET_IFNAME"), 2);
+  for (const char* name : {"NCCL_SOCKET_IFNAME", "HF_HOME", "TOKENIZERS_PARALLELISM"})
+    EXPECT_EQ(std::ranges::count(command.arguments, name), 2);
   EXPECT_EQ(command.environment.at("NCCL_SOCKET_IFNAME"), "=ib0");
-  EXPECT_THAT(command.arguments, Not(Contains("NCCL_HOSTID")));
+  for (const char* name : {"NCCL_HOSTID", "HF_TOKEN", "PATH"})
+    EXPECT_THAT(command.arguments, Not(Contains(name)));
 }
 
 }  // namespace

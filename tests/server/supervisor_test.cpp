@@ -167,6 +167,16 @@ TEST_F(Supervising, ARunThatCannotStartBacksOffKeepsItsPlaceAndThenGivesItUp) {
   EXPECT_EQ(std::pair(run("a").state(), run("a").restarts()), std::pair(v1::Run::starting, 0));
 }
 
+TEST_F(Supervising, ARunThatCanNeverStartFailsAfterAnHour) {
+  submit("a");
+  const auto fail_to_start = [&] { newest("a").status = {Phase::kGone, "mpirun exited"}; };
+  wait(3600, fail_to_start);
+  EXPECT_NE(run("a").state(), v1::Run::failed);
+  wait(600, fail_to_start);
+  EXPECT_EQ(run("a").state(), v1::Run::failed);
+  EXPECT_THAT(run("a").error(), HasSubstr("gave up after an hour"));
+}
+
 TEST_F(Supervising, AFailureIsRetriedByItsTypeAndNotByItsWords) {
   for (const auto& [id, kind] :
        {std::pair{"a", ErrorKind::kOutOfMemory}, {"b", ErrorKind::kTransient}}) {

@@ -52,6 +52,7 @@ FAMILIES = {
         "moe_intermediate_size": 8,
         "norm_topk_prob": True,
         "router_aux_loss_coef": 0.5,
+        "output_router_logits": True,
     },
     "gpt2": SIZES | {"n_positions": 16, "attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0},
 }

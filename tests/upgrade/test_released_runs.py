@@ -20,7 +20,7 @@ CHANGED = {
     "lora": "lora_B",
     "burn": "transpose's scale",
 }
-LIKE_OTHERS = ("gpt2", "neox", "lora", "jax")
+LIKE_OTHERS = ("mixture", "gpt2", "neox", "lora", "jax")
 
 
 @pytest.fixture(scope="module")

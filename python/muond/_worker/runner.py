@@ -23,9 +23,28 @@ from muond.tasks import Step, Task, running
 _MOST_COMPILATIONS = 256
 # A write to a weight may change nothing at the first step, as when a teacher follows its student.
 _WATCHED_STEPS = 3
+_NO_LABEL = -100
+# Each becomes a column and a chart.
+_MOST_NAMES = 1024
 
 
-def _default_loss(module: nn.Module, batch: Any) -> Any:
+def _count_of_targets(module: Any, labels: Any, logits: Any) -> torch.Tensor | None:
+    """Where a model gives its mean over those of its places that have a label."""
+    if not (torch.is_tensor(labels) and torch.is_tensor(logits)) or labels.is_floating_point():
+        return None
+    if labels.shape != logits.shape[:-1]:
+        return None
+    # A causal model of transformers predicts each label from the place before it.
+    shifts = (
+        hasattr(module, "can_generate")
+        and module.can_generate()
+        and not module.config.is_encoder_decoder
+    )
+    count: torch.Tensor = labels[..., int(shifts) :].ne(_NO_LABEL).sum()
+    return count
+
+
+def _default_loss(module: nn.Module, batch: Any, counts_targets: bool) -> Any:
     output = module(**batch) if isinstance(batch, Mapping) else None
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if loss is None:
@@ -33,7 +52,12 @@ def _default_loss(module: nn.Module, batch: Any) -> Any:
             "model.entry",
             "without `loss=`, samples must be dicts for which module(**batch).loss is the loss",
         )
-    return loss
+    logits = (
+        output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+    )
+    count = _count_of_targets(module, batch.get("labels"), logits) if counts_targets else None
+    # The mean over no target is NaN.
+    return loss if count is None else (torch.where(count > 0, loss * count, 0), count)
 
 
 def _sum_and_count(found: Any, samples: int) -> tuple[torch.Tensor, float]:
@@ -79,6 +103,7 @@ class Runner:
         self.weights = [Weight(n, *entry) for n, entry in enumerate(self._describe().items())]
         self.buffers = Buffers(self.root)
         self._first_step: int | None = None
+        self._names: set[str] = set()
         self._blocks = {name: find_blocks(task.module, task.blocks) for name, task in tasks.items()}
         self.sharding = self._shard() if job["resources"]["weights"] != "replicated" else None
         # A pretrained module comes in eval mode. Any other keeps the modes that its parts have.
@@ -200,9 +225,20 @@ class Runner:
         # validation, since a loss may itself hold one.
         autocast = torch.autocast(self._device.type, torch.bfloat16, in_bf16, cache_enabled=False)
         with running(step) as logged, autocast, torch.enable_grad():
-            return *_sum_and_count(
-                (task.loss or _default_loss)(task.module, batch), samples
-            ), logged
+            if task.loss:
+                found = task.loss(task.module, batch)
+            else:
+                found = _default_loss(
+                    task.module, batch, counts_targets="rules_of" not in self._job
+                )
+        self._names.update(logged)
+        if len(self._names) > _MOST_NAMES:
+            raise Refusal(
+                "model.entry",
+                f"its loss has logged over {_MOST_NAMES} names, such as {[*logged][-1]}; "
+                "log the same names at each step",
+            )
+        return *_sum_and_count(found, samples), logged
 
     def _expect_once(self, comes_once: bool) -> None:
         for weight in self.weights:

@@ -14,6 +14,8 @@ namespace muond {
 namespace {
 
 constexpr int kMostWarnings = 100;
+// The waits between this many add up to an hour, which docs/cluster.md states.
+constexpr int kMostSetbacks = 126;
 
 void apply_progress(v1::StoredRun& record, const v1::Progress& progress) {
   v1::Run& run = *record.mutable_run();
@@ -182,6 +184,9 @@ void apply_failure(v1::StoredRun& record, const v1::Failure& failure) {
     if (failure.cause() == v1::Failure::OUT_OF_MEMORY) record.clear_slurm_rank_bytes();
     add_warning(run, failure.message());
     settle(record, v1::Run::queued);
+  } else if (failure.cause() == v1::Failure::UNREACHABLE && run.setbacks() >= kMostSetbacks) {
+    run.set_error(failure.message() + "; gave up after an hour, and `muonctl resume` tries again");
+    settle(record, v1::Run::failed);
   } else if (failure.cause() == v1::Failure::UNREACHABLE) {
     // Later ones are shown as the reason for waiting, and would crowd out other warnings.
     if (run.setbacks() == 0) add_warning(run, "had to wait: " + failure.message());

@@ -136,6 +136,7 @@ class Tied(nn.Module):
         return (self.second(self.first(x + self.shift).tanh())[:, self.order] - x).square().mean()
 
 
+@pytest.mark.slow
 def test_a_modules_buffers_are_bound_and_exported(muond, tmp_path):
     x = torch.randn(64, 4)
     save_file({"x": x}, tmp_path / "x.safetensors")

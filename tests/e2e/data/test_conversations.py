@@ -177,6 +177,7 @@ def test_from_a_chat_file_and_a_name_on_the_hub_to_an_export(own_muond):
     assert stops == [2, tokenizer.convert_tokens_to_ids("<|end|>")]
 
 
+@pytest.mark.slow
 def test_init_sizes_the_job_by_its_data(muond, tmp_path):
     save_tokenizer(tmp_path / "tokenizer")
     random_model("llama", vocab_size=301, max_position_embeddings=4096).save_pretrained(

@@ -50,7 +50,7 @@ def test_a_convolutional_classifier_with_dropout(muond, tmp_path):
     ]
     assert [(m["rows"], m["cols"]) for m in plan["features.3.weight"]["matrices"]] == [(16, 72)]
 
-    run = check_same_bits(muond, job)
+    run = check_same_bits(muond, changed(job, {"data.validation_split": "end"}))
     muond.ctl("export", run["id"], tmp_path / "trained")
     model.load_state_dict(load_file(tmp_path / "trained" / "model.safetensors"))
     data = load_file(tmp_path / "bars.safetensors")

@@ -148,6 +148,7 @@ def test_a_fused_projection_is_cut_where_the_model_cuts_it(family, keys, layer, 
     assert {d.role for d in described.values() if ".router." in d.name} <= {"router", "bias"}
 
 
+@pytest.mark.slow
 def test_lora_trains_only_adapters_and_exports_them_merged_with_a_moved_base(muond, tmp_path):
     keys = {"model.type": "transformers", "model.lora": {"rank": 2, "targets": "qkv_proj"}}
     model = random_model("phi3")

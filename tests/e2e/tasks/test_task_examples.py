@@ -79,6 +79,7 @@ def validation_loss(task, samples):
 )
 def test_an_example(muond, tmp_path, name):
     job, notes = watched_job(name, tmp_path), tmp_path / "notes"
+    job = changed(job, {"data.validation_split": "end"})
     (notes / "keep").touch()
     alone = muond.train(changed(job, {"data.workers": 0}))
     (notes / "keep").rename(notes / "kill")

@@ -15,8 +15,8 @@ import json, os, pathlib, time, torch, muond
 HERE = pathlib.Path(__file__).parent
 
 def loss(net, batch):
-    muond.log(label=batch.mean())
-    if muond.step().number == 2 and (HERE / "crash").exists():
+    muond.log(label=batch.mean(), **{f"at_{muond.step().number}": 1})
+    if muond.step().number == 4 and (HERE / "crash").exists():
         (HERE / "crash").unlink()
         if (child := os.fork()) == 0:
             os.setsid()
@@ -43,7 +43,7 @@ def job(tmp_path):
     return {
         "model": {"type": "python", "entry": f"{tmp_path}/sorted.py:build"},
         "data": {"validation_fraction": 0.2},
-        "training": {"steps": 3, "batch_size": 4, "eval_every": 1},
+        "training": {"steps": 4, "batch_size": 4, "eval_every": 1},
         "resources": {"device": "cpu"},
     }
 
@@ -57,11 +57,13 @@ def test_other_samples_are_refused_and_validation_is_of_all_classes(muond, tmp_p
 
 
 @pytest.mark.slow
-def test_a_forked_process_does_not_hold_the_runs_lock(muond, tmp_path, job):
+def test_a_crash_leaves_no_lock_with_a_child_and_costs_no_column(muond, tmp_path, job):
     (tmp_path / "crash").touch()
     try:
-        run = muond.train(changed(job, {"resources.stall_seconds": 30}))
+        run = muond.train(changed(job, {"resources.stall_seconds": 30, "checkpoint.every": 2}))
         assert run["state"] == "succeeded" and is_running((tmp_path / "child").read_text())
+        header = muond.ctl("metrics", run["id"], "--format=csv").stdout.splitlines()[0]
+        assert {f"at_{step}" for step in range(1, 5)} < set(header.split(","))
     finally:
         os.kill(int((tmp_path / "child").read_text()), signal.SIGKILL)
 
