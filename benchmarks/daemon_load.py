@@ -1,4 +1,4 @@
-"""The daemon with 10,000 stored runs, 100 watchers, a stalled client and a million steps."""
+"""The daemon with 10,000 runs, 100 watchers, a stalled client, a million steps and a sweep."""
 
 import json
 import os
@@ -110,6 +110,19 @@ def main(daemon):
     reader.wait()
 
 
+def check_sweep(daemon):
+    job = daemon.write(TINY_JOB)
+    alone = statistics.median(timed(lambda: daemon.ctl("plan", job))[0] for _ in range(5))
+    rates = ",".join(str(n / 1000) for n in range(1, 101))
+    words = ["sweep", job, f"--grid=training.muon.lr={rates}", "--seeds=0,1,2,3,4,5,6,7,8,9"]
+    milliseconds, _ = timed(lambda: daemon.ctl(*words, "--no-wait"))
+    print(f"a sweep of 1,000 runs is queued in {milliseconds / 1000:.1f} s,", end=" ")
+    print(f"which is the time of {milliseconds / alone:.0f} single plans", flush=True)
+    daemon.ctl("cancel", f"--label=sweep={daemon.json('list')['runs'][0]['labels']['sweep']}")
+
+
 if __name__ == "__main__":
+    with temporary_daemon() as daemon:
+        check_sweep(daemon)
     with temporary_daemon() as daemon:
         main(daemon)

@@ -19,7 +19,7 @@ constexpr std::int64_t kStepsPerEpoch = 16;
 constexpr std::int64_t kUsualEpochs = 3;
 constexpr std::int64_t kMostEpochs = 10;
 constexpr std::int64_t kLeastSteps = 80;
-// Of fewer samples, each one that is held out is missed, and so few give no steady score.
+// Fewer samples cannot spare enough for a steady score.
 constexpr std::int64_t kLeastToValidate = 200;
 constexpr double kMostValidationSamples = 500;
 
@@ -167,9 +167,8 @@ std::string fine_tuning_job(std::string_view form, const fs::path& job,
         std::min(0.05, kMostValidationSamples / static_cast<double>(size.samples));
     data += fmt::format("  validation_fraction: {:.2g}\n", fraction);
     training += fmt::format("  eval_every: {}\n", divided_up(epochs * steps_per_epoch, 10));
-  } else if (is_known) {
-    data +=
-        "  # There is too little data to hold some out. `validation` can name a file of its own.\n";
+  } else if (size.samples != 1) {
+    data += "  validation_fraction: 0.02 # too few to choose a checkpoint by\n";
   }
   return fmt::format(
       fmt::runtime(form), fmt::arg("model", model),

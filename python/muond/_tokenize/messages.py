@@ -131,8 +131,7 @@ def _joined(parts: list[Any], name: str) -> str:
 def _call(call: Any, name: str) -> dict[str, Any]:
     call = parsed(call, f"the tool call of {name}")
     if isinstance(call, dict) and "function" not in call:
-        function = {key: value for key, value in call.items() if key not in ("id", "type")}
-        call = {key: call[key] for key in call.keys() & {"id"}} | {"function": function}
+        call = {key: call[key] for key in call.keys() & {"id"}} | {"function": call}
     function = call["function"] if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise TokenizeError(f"{name} has a tool call without a name: {shown(call)}")
@@ -140,8 +139,5 @@ def _call(call: Any, name: str) -> dict[str, Any]:
     arguments = parsed(given or {}, f"the `arguments` of {name}")
     if not isinstance(arguments, dict):
         raise TokenizeError(f"{name} needs an object as a call's arguments, not {shown(arguments)}")
-    return (
-        {"type": "function"}
-        | call
-        | {"function": {"name": function["name"], "arguments": arguments}}
-    )
+    function = {"name": function["name"], "arguments": arguments}
+    return {"type": "function", **call, "function": function}

@@ -44,9 +44,9 @@ class Outsiders:
                     "under FSDP2 before any forward pass or after model.reshard()"
                 )
         for member in self._members:
-            tensor = others.get(member.name, names.get(member.name))
-            is_frozen = member.route.to == "frozen" and tensor is not None and tensor.requires_grad
-            if is_frozen and is_flat(tensor) and not member.route.described.frozen:  # type: ignore[arg-type]
+            shown = others.get(member.name, names.get(member.name))
+            is_frozen = member.route.to == "frozen" and not member.route.described.frozen
+            if is_frozen and shown is not None and shown.requires_grad and is_flat(shown):
                 raise ValueError(
                     f"{member.name} is frozen by a rule, and FSDP1 could then not save the state; "
                     "use requires_grad_(False) before wrapping"

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.torch_version import TorchVersion
 
 from support.daemon import ROOT, TINY_JOB, made_up_text
@@ -117,7 +118,9 @@ def test_the_trainer_script_trains_and_saves_the_whole_state(tmp_path):
     first, *_, last = losses(torchrun(2, "trainer.py", tmp_path / "text", tmp_path))
     assert last < 0.8 * first
     state = torch.load(tmp_path / "checkpoint-40/optimizer.pt", weights_only=True)
-    assert state["state"][0]["momentum"].shape == (64, 64)
+    weights = load_file(tmp_path / "checkpoint-40/model.safetensors").values()
+    shapes = [own["momentum"].shape for own in state["state"].values()]
+    assert sorted(shapes) == sorted(weight.shape for weight in weights)
 
 
 def install_from_git(folder, programs, *packages):
