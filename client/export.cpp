@@ -3,11 +3,13 @@
 #include "client/incoming_folder.h"
 #include "client/requests.h"
 #include "client/text.h"
+#include "core/base/fail.h"
 
 namespace muond::commands {
 
 int export_model(const Arguments& arguments) {
   auto request = about<v1::ExportRunRequest>(arguments.run);
+  if (arguments.path.empty()) fail(ErrorKind::kInvalid, "the folder's name is empty");
   IncomingFolder folder(arguments.path, arguments.force);
   Connection daemon;
   if (const auto step = step_of(daemon, arguments)) request.set_step(*step);

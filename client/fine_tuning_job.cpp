@@ -126,8 +126,11 @@ Size measure(Trial& trial, const Arguments& arguments, const std::string& tokeni
     size.sequences = divided_up(all.tokens() + all.cut_tokens(), size.length);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kInvalid) throw;
-    std::cerr << "warning: the job's sizes are guesses, since its data does not train as it is: "
-              << printable(error.what()) << "\n";
+    std::string cause = error.what();
+    // The place that the daemon names is that of the trial's keys.
+    if (cause.starts_with("--set: ")) cause.erase(0, cause.find(' ') + 1);
+    std::cerr << "warning: a submit will be refused, and the job's sizes are guesses: " +
+                     printable(cause) + "\n";
   }
   return size;
 }

@@ -14,6 +14,8 @@
 namespace muond {
 namespace {
 
+constexpr const char* kAside = "replaced-";
+
 // A folder cannot be swapped while it is a mount point, and should not under the user's shell.
 bool may_be_swapped(const fs::path& folder) {
   struct stat own{};
@@ -32,7 +34,7 @@ bool is_config(const std::string& name) {
 IncomingFolder::IncomingFolder(const fs::path& folder, bool is_forced)
     : folder_(fs::weakly_canonical(fs::absolute(folder))), is_forced_(is_forced) {
   if (!folder_.has_filename()) folder_ = folder_.parent_path();
-  if (fs::exists(folder_) && !fs::is_directory(folder_))
+  if (fs::exists(fs::symlink_status(folder_)) && !fs::is_directory(folder_))
     fail(ErrorKind::kRefused, "{} is no folder", folder.string());
   staging_ =
       survey().foreign.empty() && may_be_swapped(folder_)
@@ -74,12 +76,13 @@ void IncomingFolder::clean_up() {
 
 FolderSurvey IncomingFolder::survey() const {
   FolderSurvey found = survey_folder(folder_);
-  if (found.foreign.empty() || is_forced_) return found;
+  std::vector<std::string> unexpected(found.foreign.begin(), found.foreign.end());
+  std::erase_if(unexpected, [](const std::string& name) { return name.starts_with(kAside); });
+  if (unexpected.empty() || is_forced_) return found;
   fail(ErrorKind::kRefused,
-       "{} holds {}, which no export left as it is now; choose another folder, or give --force, "
-       "which "
-       "moves aside what is in the way",
-       folder_.string(), first_few(std::vector(found.foreign.begin(), found.foreign.end()), 3));
+       "{} holds {}, which muond did not export, or which has been edited since; choose another "
+       "folder, or give --force, which moves aside what the export would replace or be loaded with",
+       folder_.string(), first_few(unexpected, 3));
 }
 
 void IncomingFolder::open_staging() {
@@ -133,7 +136,7 @@ bool IncomingFolder::swap_in_whole(const FolderSurvey& found) const {
 // The config goes first and comes last. So a crash in between leaves a folder that does not load,
 // and never one that loads a mixture of two exports.
 std::optional<fs::path> IncomingFolder::move_in(const FolderSurvey& found) const {
-  const fs::path aside = folder_ / ("replaced-" + random_hex(3));
+  const fs::path aside = folder_ / (kAside + random_hex(3));
   const std::vector<fs::path> coming(fs::directory_iterator(arrived()), {});
   for (const bool takes_configs : {true, false}) {
     for (const std::string& name : found.exported) {

@@ -218,7 +218,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
                    ServerWriter<v1::FileChunk>* out) override {
     return gate_.serve(*context, [&] {
       v1::Run run = get(request->run());
-      check_export_target(home_, request->folder(), supervisor_.all());
+      check_export_target(home_, *request, supervisor_.all());
       const ScratchFolder scratch(home_);
       std::vector<std::string> notes;
       const v1::Manifest manifest =

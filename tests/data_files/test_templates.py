@@ -103,6 +103,18 @@ CASES = {
         talk("1", "2"),
         ["<q>1<a>«2<|end|>»"],
     ),
+    "an answer speaks of the tag, which the template looks for, as Qwen3's": (
+        template("{{ m.content if m.thinking is string else m.content.split('</think>')[-1] }}"
+                 "{{ m.thinking }}<|end|>"),
+        talk("1", "Write </think> there."),
+        ["<q>1<a>«Write </think> there.<|end|>»"],
+    ),
+    "a tool's result must be text, as Qwen3's": (
+        template(CALLS.replace("FILTER", "| tojson") + PLAIN,
+                 result="<t>{{ m.content if m.content is string }}"),
+        [*CALLING[:2], {"role": "tool", "content": {"b": [2]}}, CALLING[3]],
+        [CALLED[0].replace("<t>2", '<t>{"b": [2]}')],
+    ),
     "the date is the run's": (
         template(PLAIN, question="{{ strftime_now('%d %b %Y') }}:{{ m.content }}"),
         talk("1", "2"),

@@ -69,8 +69,33 @@ def test_tool_calls_as_tables_and_older_apis_write_them(tmp_path, folder, tokeni
     flat = [WITH_CALL[0], {"role": "assistant", "tool_calls": json.dumps([CALL])}, *WITH_CALL[2:]]
     records = [{"messages": own} for own in (padded, older, openai, flat, structured)]
     write_jsonl(tmp_path / "a.jsonl", [*records, {"prompt": TALK[:2], "completion": "Is it é or"}])
-    meant = [*[WITH_CALL] * 4, structured, TALK[:3]]
+    as_json = [*WITH_CALL[:2], {"role": "tool", "content": '{"sum": 3}'}, WITH_CALL[3]]
+    meant = [*[WITH_CALL] * 4, as_json, TALK[:3]]
     assert tokenized(tmp_path / "a.jsonl", folder) == [expected(tokenizer, own) for own in meant]
+
+
+def test_the_nulls_and_real_numbers_of_a_table_are_undone(tmp_path, folder, tokenizer):
+    def record(arguments, properties):
+        call = {"function": {"name": "add", "arguments": arguments}}
+        tool = {"name": "add", "parameters": {"properties": properties}}
+        return {
+            "messages": [WITH_CALL[0], {"role": "assistant", "tool_calls": [call]}],
+            "tools": [tool],
+        }
+
+    properties = {"a": {"type": "integer"}, "b": {"type": ["string", "null"]}}
+    padded = record({"a": 3.0, "b": None, "c": None}, properties | {"c": None})
+    write_jsonl(tmp_path / "a.jsonl", [padded, record({"a": 3, "b": None}, properties)])
+    first, second = tokenized(tmp_path / "a.jsonl", folder)
+    assert first == second and '{"a": 3, "b": null}' in tokenizer.decode(first[0])
+
+
+def test_a_prompt_keeps_the_tokens_that_it_has_alone(tmp_path, folder, tokenizer):
+    word = next(own[1:] for own in sorted(tokenizer.get_vocab()) if own[0] == "Ġ" and len(own) > 2)
+    write_jsonl(tmp_path / "a.jsonl", [{"prompt": "a ", "completion": word}])
+    ((tokens, is_target),) = tokenized(tmp_path / "a.jsonl", folder)
+    assert tokens[: is_target.index(True)] == tokenizer("a ")["input_ids"]
+    assert tokenizer.decode(tokens) == f"<go>a {word}<stop>"
 
 
 def test_each_kind_of_record_is_the_conversation_that_it_means(tmp_path, folder, tokenizer):

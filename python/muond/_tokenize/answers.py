@@ -40,12 +40,9 @@ class Answers:
     def texts(self, conversation: Conversation) -> list[Text]:
         """Raises Unrenderable unless every part of the conversation reaches them."""
         messages, arguments = (
-            list(map(self._without_end, conversation.messages)),
+            list(map(self._as_it_is_meant, conversation.messages)),
             conversation.arguments,
         )
-        for role in {message["role"] for message in messages}.difference(_USUAL_ROLES):
-            if not any(f"{quote}{role}{quote}" in self._template.source for quote in "'\""):
-                raise Unrenderable(f"the chat template knows no role {role!r:.40}")
         targets = conversation.targets
         reasons = any(REASONING in with_reasoning_apart(messages[index]) for index in targets)
         if reasons and not arguments.keys() & self._template.thinking:
@@ -68,12 +65,18 @@ class Answers:
         whole = self._template.render(messages, arguments) if messages else ""
         return [*texts, last._replace(text=whole) if whole.startswith(last.text) else last]
 
-    def _without_end(self, message: Message) -> Message:
-        """An answer that was copied from a model's output may have its end-of-turn token."""
-        content, end = message["content"], self._template.end.strip()
-        if message["role"] != "assistant" or not content.rstrip().endswith(end):
-            return message
-        return message | {"content": content.rstrip().removesuffix(end)}
+    def _as_it_is_meant(self, message: Message) -> Message:
+        role, content, end = message["role"], message["content"], self._template.end.strip()
+        if role not in _USUAL_ROLES and not any(
+            f"{q}{role}{q}" in self._template.source for q in "'\""
+        ):
+            if role != "developer":
+                raise Unrenderable(f"the chat template knows no role {role!r:.40}")
+            return message | {"role": "system"}
+        # An answer that was copied from a model's output may have its end-of-turn token.
+        if role == "assistant" and content.rstrip().endswith(end):
+            return message | {"content": content.rstrip().removesuffix(end)}
+        return message
 
     def _check_stand_ins(self, shape: str) -> None:
         """A word that stands in for a part cannot be in the text by chance, as `4` can."""

@@ -2,10 +2,10 @@
 
 import datetime
 import functools
+import itertools
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ _SAMPLE_CHARACTERS = 2000
 _VARIED_TEXT = "It's 12345 o'clock (in camelCase),  the rest!\n\n\t x=y_1; e\u0301 \u4e2d\u6587"
 # A tokenizer takes over a hundred bytes for each character, so it gets a long text in parts.
 _MOST_CHARACTERS = 1 << 18
-_CONTEXT_CHARACTERS = 16
+_CONTEXT_CHARACTERS = 64
 # For a tokenizer that does not say which of its tokens ends a text.
 _END_OF_TEXT_NAMES = ["<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"]
 
@@ -150,7 +150,7 @@ class Encoder:
         if not self._tokenizer.chat_template:
             raise TokenizeError(
                 f"this is a conversation, and {self._options.tokenizer} has no chat template; "
-                "name a Jinja file in data.chat_template, or --chat-template"
+                "name a tokenizer that has one, or a Jinja file in data.chat_template"
             )
         return Answers(Template(self._tokenizer, self._options.date))
 
@@ -182,34 +182,26 @@ class Encoder:
             ) from None
         return understand(value, self._options.text_field, bool(self._tokenizer.chat_template))
 
-    def _split(self, text: str, **asked: bool) -> Any:
+    def _ids(self, text: str) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             escape = f"\\u{ord(text[error.start]):x}"
             raise TokenizeError(f"{escape} is half of a character; was the text cut?") from None
-        return self._tokenizer(text, add_special_tokens=False, verbose=False, **asked)
+        return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
-    def _ids(self, text: str) -> list[int]:
-        return list(self._split(text)["input_ids"])
+    def _ids_from(self, text: str, start: int, end: int) -> list[int]:
+        """Of that part, as it follows the tokens before it. No token spans its start.
 
-    def _in_parts(self, text: str) -> Iterator[tuple[NDArray[np.uint32], NDArray[np.int64]]]:
-        """Tokens, and each one's start and end in `text`."""
-        first = 0
-        while first < len(text):
-            end = first + _MOST_CHARACTERS
-            end = first + cut_in(text[first:end]) if end < len(text) else end
-            # Without the text before it, a part would be given the space that opens a text.
-            for start in (max(0, first - _CONTEXT_CHARACTERS), first):
-                split = self._split(text[start:end], return_offsets_mapping=True)
-                if "offset_mapping" not in split:
-                    raise TokenizeError("for this record, the tokenizer needs a tokenizer.json")
-                places = np.array(split["offset_mapping"], np.int64).reshape(-1, 2) + start
-                is_new = places[:, 0] >= first
-                if np.all(places[~is_new, 1] <= first):
-                    break
-            yield np.array(split["input_ids"], np.uint32)[is_new], places[is_new]
-            first = end
+        Alone, a part would be given the space that opens a text. So it is tokenized behind what
+        comes before it, or else behind something with which it does not merge.
+        """
+        before = text[max(0, start - _CONTEXT_CHARACTERS) : start]
+        for context in (before, "\n", self._tokenizer.eos_token or "") if before else ():
+            opening, whole = self._ids(context), self._ids(context + text[start:end])
+            if whole[: len(opening)] == opening:
+                return whole[len(opening) :]
+        return self._ids(text[start:end])
 
     def _opened(self, tokens: NDArray[np.uint32]) -> NDArray[np.uint32]:
         """A text that was rendered already has its first token."""
@@ -222,7 +214,8 @@ class Encoder:
     def _document(self, piece: Piece) -> NDArray[np.uint32]:
         if not piece.text:
             return np.zeros(0, np.uint32)
-        is_long = len(piece.text) > 2 * _MOST_CHARACTERS and self._tokenizer.is_fast
+        # A text file's pieces are short enough.
+        is_long = len(piece.text) > 2 * _MOST_CHARACTERS
         tokens = (
             self._marked(piece.text, []) if is_long else np.array(self._ids(piece.text), np.uint32)
         )
@@ -239,9 +232,13 @@ class Encoder:
         return [tokens if has_end else np.append(tokens, np.uint32(self._separator | ANSWER_BIT))]
 
     def _marked(self, text: str, answers: list[Span]) -> NDArray[np.uint32]:
-        parts = [np.zeros(0, np.uint32)]
-        for tokens, places in self._in_parts(text):
-            for start, end in answers:
-                tokens[(places[:, 1] > start) & (places[:, 0] < end)] |= ANSWER_BIT
-            parts.append(tokens)
+        """An answer starts a token of its own, since at inference its prompt ends before it."""
+        parts, start = [np.zeros(0, np.uint32)], 0
+        for index, limit in enumerate([*itertools.chain(*answers), len(text)]):
+            while start < limit:
+                end = start + _MOST_CHARACTERS
+                end = start + cut_in(text[start:end]) if end < limit else limit
+                tokens = np.array(self._ids_from(text, start, end), np.uint32)
+                parts.append(tokens | np.uint32(ANSWER_BIT * (index % 2)))
+                start = end
         return np.concatenate(parts)

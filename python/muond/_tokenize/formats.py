@@ -12,7 +12,7 @@ _VERDICTS = ("label", "kto_tag")
 _KEYS = {
     *_CONVERSATIONS, *_MEDIA, *_VERDICTS, "chosen", "rejected", "prompt", "completion", "system",
     "tools", "functions", "instruction", "input", "context", "history", "output", "response",
-    "text",
+    "text", "system_prompt",
 }  # fmt: skip
 
 
@@ -43,6 +43,8 @@ def understand(
             raise TokenizeError(f"there is no text under {text_field!r}; {keys_of(given)}")
         return _text(given, text_field)
     record = with_known_keys(given, _KEYS)
+    if "system_prompt" in record:
+        record.setdefault("system", record["system_prompt"])
     if found := _with_answers(record, has_template):
         _check_is_to_be_learned(record)
         return found
@@ -124,8 +126,41 @@ def _conversation(record: Message, turns: list[tuple[Message, bool]]) -> Convers
         arguments = arguments | {
             "tools": [*map(_tool, tools if isinstance(tools, list) else [tools])]
         }
+    declared = {
+        own["function"].get("name"): own["function"]
+        for own in arguments.get("tools") or []
+        if "function" in own
+    }
+    for message, _ in turns:
+        for call in message.get("tool_calls", []):
+            _undo_padding(call["function"], declared.get(call["function"]["name"], {}))
     targets = [index for index, (_, is_target) in enumerate(turns) if is_target]
     return Conversation([message for message, _ in turns], targets, arguments)
+
+
+def _undo_padding(call: dict[str, Any], function: dict[str, Any]) -> None:
+    """A table gives a call the arguments of all others, as nulls, and makes whole numbers real."""
+    schema = function.get("parameters")
+    properties = schema.get("properties") if isinstance(schema, dict) else None
+    if not isinstance(properties, dict):
+        return
+    for key, value in list(call["arguments"].items()):
+        kind = properties[key].get("type") if isinstance(properties.get(key), dict) else None
+        if value is None and (key not in properties or (isinstance(kind, str) and kind != "null")):
+            del call["arguments"][key]
+        elif kind == "integer" and isinstance(value, float) and value.is_integer():
+            call["arguments"][key] = int(value)
+
+
+def _without_padding(schema: Any) -> Any:
+    """In a tool's schema, only a default or a constant can be null."""
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: _without_padding(value)
+        for key, value in schema.items()
+        if value is not None or key in ("default", "const")
+    }
 
 
 def _tool(given: Any) -> dict[str, Any]:
@@ -135,6 +170,7 @@ def _tool(given: Any) -> dict[str, Any]:
         raise TokenizeError(f"tools takes a list of objects, and has {shown(given)}")
     if isinstance(function.get("parameters"), str):
         function = function | {"parameters": parsed(function["parameters"], "a tool's parameters")}
+    function = _without_padding(function)
     if "function" in tool:
         return {**tool, "function": function}
     # A built-in tool has a type and no name.

@@ -1,7 +1,8 @@
 """Brings a message, as any tool writes it, into one form.
 
 That form has `role` and `content`, and only where they are not empty, `reasoning_content` and
-`tool_calls`. A call's `function` has a `name`, and its `arguments` are an object.
+`tool_calls`. A call's `function` has a `name`, and its `arguments` are an object. Only a tool's
+content may be other JSON than text.
 """
 
 import json
@@ -37,8 +38,8 @@ _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "t
     "observation": "tool",
     "function": "tool",
 }
-# An answer that was sampled after a prompt's `<think>` has only the closing tag.
-_INLINE_REASONING = re.compile(r"(?s)\s*(?:<think>|(?!.*<think>))(.*?)</think>\s*")
+# An answer that was sampled after a prompt's `<think>` has only the closing tag, which ends a line.
+_INLINE_REASONING = re.compile(r"(?s)(?:\s*<think>(.*?)</think>|(?!.*<think>)(.*?)</think>\n)\s*")
 
 
 def shown(value: Any) -> str:
@@ -62,7 +63,7 @@ def with_known_keys(record: Message, known: Collection[str]) -> Message:
     found: Message = {}
     for given, value in record.items():
         key = given.strip().lower() if given.strip().lower() in known else given
-        if value is None or value == []:
+        if value is None or (value == [] and key != "content"):
             continue
         if found.setdefault(key, value) != value:
             raise TokenizeError(f"{key} is given twice, once as {given!r:.40}")
@@ -75,7 +76,7 @@ def with_reasoning_apart(message: Message) -> Message:
     has_tag = message["role"] == "assistant" and REASONING not in message and "</think>" in content
     if not has_tag or not (found := _INLINE_REASONING.match(content)):
         return message.copy()
-    reasoning = {REASONING: text} if (text := found[1].strip()) else {}
+    reasoning = {REASONING: text} if (text := (found[1] or found[2] or "").strip()) else {}
     return message | {"content": content[found.end() :]} | reasoning
 
 
@@ -96,7 +97,10 @@ def read_message(turn: Message, name: str) -> tuple[Message, bool]:
         ]
 
     thoughts = [message.pop(key) for key in REASONING_KEYS if key in message]
-    if isinstance(content, list):
+    has_parts = isinstance(content, list) and all(
+        isinstance(part, dict) and "type" in part for part in content
+    )
+    if isinstance(content, list) and (has_parts or role != "tool"):
         thoughts += [part["thinking"] for part in content if _is_thought(part)]
         content = _joined([part for part in content if not _is_thought(part)], name)
     if not all(isinstance(thought, str) for thought in thoughts):
@@ -105,7 +109,7 @@ def read_message(turn: Message, name: str) -> tuple[Message, bool]:
         message[REASONING] = reasoning
     if content is None and (calls or reasoning):
         content = ""
-    if not isinstance(content, str) and not (role == "tool" and isinstance(content, dict)):
+    if not isinstance(content, str) and (role != "tool" or content is None):
         raise TokenizeError(f"{name} needs text as its content, not {shown(content)}")
 
     is_target = role == "assistant"

@@ -46,6 +46,11 @@ class Template:
         self._find_ends()
         self._find_reasoning_key()
         self._find_form_of_calls()
+        # Whether a tool's result may be an object, of which the template then writes JSON.
+        self._takes_objects = True
+        result = _RESULT | {"content": {_KEY: _VALUE}}
+        text = self._probe([_QUESTION, _CALLER, result], tools=[_TOOL])
+        self._takes_objects = text.count(_VALUE) > 1 and f"'{_KEY}':" not in text
 
     def render(self, messages: list[Message], arguments: dict[str, Any], asks: bool = False) -> str:
         """With `asks`, the text is the prompt for the next answer."""
@@ -76,6 +81,17 @@ class Template:
                 message[self._reasoning_key] = reasoning
             elif "think>" in self.source:
                 message["content"] = f"<think>\n{reasoning}\n</think>\n\n{message['content']}"
+        elif (
+            self._reasoning_key
+            and message["role"] == "assistant"
+            and "</think>" in message["content"]
+        ):
+            # The answer only speaks of the tag, at which the template would otherwise cut it.
+            message[self._reasoning_key] = ""
+        if not isinstance(content := message["content"], str) and not (
+            isinstance(content, dict) and self._takes_objects
+        ):
+            message["content"] = json.dumps(content, ensure_ascii=False)
         if self._takes_parts:
             message["content"] = [{"type": "text", "text": message["content"]}]
         if calls := message.get("tool_calls"):

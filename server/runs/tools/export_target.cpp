@@ -43,9 +43,12 @@ void refuse_inside_home(const DaemonHome& home, const fs::path& folder) {
        folder.string());
 }
 
-void check_export_target(const DaemonHome& home, const fs::path& folder,
+void check_export_target(const DaemonHome& home, const v1::ExportRunRequest& request,
                          const std::vector<v1::StoredRun>& records) {
+  const fs::path folder = request.folder();
   if (folder.empty()) return;
+  if (is_same_place(request.options().base(), folder))
+    fail(ErrorKind::kRefused, "{} is the run's base; choose another folder", folder.string());
   refuse_inside_home(home, folder);
   for (const v1::StoredRun& record : records) {
     const v1::Run& run = record.run();

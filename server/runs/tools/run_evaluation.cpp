@@ -49,6 +49,18 @@ v1::Evaluation evaluate_run(const v1::EvaluateRunRequest& request, const v1::Run
     borrow_checkpoint(folder, request.has_step() ? std::optional(request.step()) : std::nullopt,
                       checkpoint.emplace(scratch / "checkpoint"), notes);
   }
+  for (const v1::Tokenized& now : resolved.job.data().tokenized()) {
+    const auto& before = run.job().data().tokenized();
+    const auto then = std::ranges::find(before, now.source(), &v1::Tokenized::source);
+    if (then == before.end() || !then->has_files_digest() ||
+        then->files_digest() == now.files_digest() ||
+        asks_for_other(request.overrides(), now.source()))
+      continue;
+    fail(ErrorKind::kInvalid,
+         "the files of {0} have changed since run {1} was submitted; put them back, or take them "
+         "as they are by naming {0} in --set",
+         now.source(), run.id());
+  }
   // A checkpoint vouches for its base, and the run's record of its files for the rest.
   const v1::Inputs unchanged =
       inputs_under(read_inputs(folder.inputs()), [&](const std::string& key) {

@@ -55,6 +55,9 @@ def test_no_export_goes_over_a_finished_runs_base_or_into_the_state_folder(muond
     tuned = muond.train(job_for(random_model("llama"), tmp_path, {"model.lora": {"rank": 2}}))
     for folder, cause in [(tmp_path / "model", tuned["id"]), (tuned["run_dir"], "state folder")]:
         assert cause in muond.ctl("export", run_id, folder, "--force", status=1).stderr
+    moved = (tmp_path / "model").rename(tmp_path / "moved")
+    words = ["export", tuned["id"], moved, f"--base={moved}", "--force"]
+    assert "is the run's base" in muond.ctl(*words, status=1).stderr
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])

@@ -59,7 +59,9 @@ def test_a_backup_resumes_and_exports_without_the_tokenizer_or_the_cache(own_muo
     assert tokenizer.convert_tokens_to_ids("<|end|>") in model.generation_config.eos_token_id
 
     write_jsonl(Path(data), [{"messages": chat} for chat in CHATS[::-1]])
-    assert "(data.validation)" in own_muond.ctl("eval", run["id"], status=2).stderr
+    assert (
+        "files of data.validation have changed" in own_muond.ctl("eval", run["id"], status=2).stderr
+    )
     again = own_muond.json("eval", run["id"], f"--set=data.validation={data}")
     assert again["val_loss"] == pytest.approx(run["val_loss"], abs=1e-5)
 
