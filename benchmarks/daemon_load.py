@@ -118,7 +118,9 @@ def check_sweep(daemon):
     milliseconds, _ = timed(lambda: daemon.ctl(*words, "--no-wait"))
     print(f"a sweep of 1,000 runs is queued in {milliseconds / 1000:.1f} s,", end=" ")
     print(f"which is the time of {milliseconds / alone:.0f} single plans", flush=True)
-    daemon.ctl("cancel", f"--label=sweep={daemon.json('list')['runs'][0]['labels']['sweep']}")
+    label = daemon.json("list")["runs"][0]["labels"]["sweep"]
+    # Some have ended already, which is a refusal.
+    daemon.ctl("cancel", f"--label=sweep={label}", status=None)
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ def as_muon_sees(name, gradient):
 
 @pytest.mark.parametrize(
     "family",
-    [name if name in MATRICES else pytest.param(name, marks=pytest.mark.slow) for name in MODELS],
+    [name if name == "gpt_oss" else pytest.param(name, marks=pytest.mark.slow) for name in MODELS],
 )
 def test_loss_gradients_routes_and_export(muond, tmp_path, family):
     model = random_model(family)
@@ -171,12 +171,11 @@ def test_lora_trains_only_adapters_and_exports_them_merged_with_a_moved_base(muo
     "config",
     [
         {"model_type": "gpt_oss"} | MODELS["gpt_oss"],
-        pytest.param(
-            {"model_type": "gpt2", "n_embd": 16, "n_layer": 2, "n_head": 2}, marks=pytest.mark.slow
-        ),
+        {"model_type": "gpt2", "n_embd": 16, "n_layer": 2, "n_head": 2},
     ],
     ids=["experts", "gpt2 with dropout"],
 )
+@pytest.mark.slow
 def test_from_a_config_sharded_weights_and_recomputation_move_no_bit(muond, config):
     model = {"type": "transformers", "config": config | {"vocab_size": 256, "hiden_size": 1}}
     job = changed(TINY_JOB, {"model": model, "training.steps": 4, "training.precision": "bf16"})

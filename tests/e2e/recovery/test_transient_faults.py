@@ -179,6 +179,7 @@ def test_stalled_connections_do_not_starve_a_scrape(muond):
         assert b"muond_" in answer.result()
 
 
+@pytest.mark.slow
 def test_a_job_may_have_more_files_than_a_process_can_map(own_muond):
     text, folder = made_up_text(140_000), own_muond.folder / "many"
     folder.mkdir()

@@ -85,6 +85,7 @@ def test_eager_code_gives_the_same_bits_in_every_layout(muond, tmp_path):
     assert 4 * 2 <= module.seen <= 4 * 6 and module.level != 0
 
 
+@pytest.mark.slow
 def test_ranks_agree_on_the_order_of_a_set_and_a_wrapper_stays_out_of_the_export(muond, tmp_path):
     lines = """
     def plain():
