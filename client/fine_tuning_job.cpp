@@ -1,5 +1,7 @@
 #include "client/fine_tuning_job.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <iostream>
 #include <nlohmann/json.hpp>

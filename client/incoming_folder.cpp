@@ -6,6 +6,8 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <functional>
+#include <vector>
 
 #include "common/process/secrets.h"
 #include "core/base/fail.h"
@@ -76,13 +78,13 @@ void IncomingFolder::clean_up() {
 
 FolderSurvey IncomingFolder::survey() const {
   FolderSurvey found = survey_folder(folder_);
-  std::vector<std::string> unexpected(found.foreign.begin(), found.foreign.end());
-  std::erase_if(unexpected, [](const std::string& name) { return name.starts_with(kAside); });
-  if (unexpected.empty() || is_forced_) return found;
+  std::vector<std::string> unknown(found.foreign.begin(), found.foreign.end());
+  std::erase_if(unknown, [](const std::string& name) { return name.starts_with(kAside); });
+  if (unknown.empty() || is_forced_) return found;
   fail(ErrorKind::kRefused,
        "{} holds {}, which muond did not export, or which has been edited since; choose another "
        "folder, or give --force, which moves aside what the export would replace or be loaded with",
-       folder_.string(), first_few(unexpected, 3));
+       folder_.string(), first_few(unknown, 3));
 }
 
 void IncomingFolder::open_staging() {
