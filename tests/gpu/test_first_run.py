@@ -28,6 +28,7 @@ def test_doctor(muond):
     assert report.stdout.count("simulated GPU (") == (4 if IS_SIMULATED else 0)
 
 
+@pytest.mark.slow
 def test_the_readmes_quick_start(muond):
     script = shell_block("README.md", "muonctl init")
     subprocess.run(["bash", "-euc", script], cwd=muond.folder, env=muond.env, check=True)

@@ -50,7 +50,7 @@ def test_an_example_jobs_loss_tracks_the_cpus(muond, name, steps):
         assert ours == pytest.approx(expected, rel=0.02), precision
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("precision", [pytest.param("fp32", marks=pytest.mark.slow), "bf16"])
 def test_a_pause_and_a_killed_rank_move_no_bit(muond, precision):
     keys = {"training.precision": precision, "training.steps": LONG_RUN, "checkpoint.every": 25}
     job = changed(JOB, keys | {"training.batch_size": 4, "model.attention_dropout": 0.1})

@@ -68,7 +68,11 @@ def test_a_job_whose_streams_do_not_wait_for_each_other_is_caught(tmp_path, defe
     assert "simulated GPU fault: a race" in run["error"]
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.parametrize(
+    "blow",
+    [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)],
+    ids=["killed", "frozen"],
+)
 def test_a_lost_rank_costs_one_restart_and_no_bit(muond, blow):
     job = changed(
         JOB, {"training.steps": LONG_RUN, "training.batch_size": 4, "checkpoint.every": 25}

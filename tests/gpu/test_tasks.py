@@ -60,7 +60,7 @@ def test_a_compiled_model_has_the_same_bits_on_every_rank_and_start(muond):
     assert compiled["loss"] == pytest.approx(eager["loss"], rel=0.02)
 
 
-@pytest.mark.parametrize("width", [16, 12])
+@pytest.mark.parametrize("width", [16, pytest.param(12, marks=pytest.mark.slow)])
 def test_the_experts_of_a_transformers_mixture_run_in_bf16(muond, width):
     sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": width}
     config = MISTRAL | sizes | {"model_type": "qwen3_moe"}

@@ -41,6 +41,7 @@ def check_same_bits(muond, job):
     return whole
 
 
+@pytest.mark.slow
 def test_a_convolutional_classifier_with_dropout(muond, tmp_path):
     model, job = example("classifier", tmp_path)
     plan = {p["name"]: p for p in muond.json("plan", muond.write(job))["parameters"]}

@@ -136,7 +136,7 @@ def trained(muond, job, folder):
 
 
 @pytest.mark.parametrize(
-    "name", ["vit", "gpt2", *(pytest.param(n, marks=SLOW) for n in ("gpt_neox", "gpt_oss"))]
+    "name", ["gpt2", *(pytest.param(n, marks=SLOW) for n in ("vit", "gpt_neox", "gpt_oss"))]
 )
 def test_a_task_gets_the_loops_matrices_and_bits(muond, models, tmp_path, name):
     weights, matrices = in_a_loop(models, name)

@@ -70,13 +70,8 @@ def validation_loss(task, samples):
     return (found[0] / found[1] if isinstance(found, tuple) else found).item()
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        name if name == "digits_resnet" else pytest.param(name, marks=pytest.mark.slow)
-        for name in ON_MUON
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ON_MUON)
 def test_an_example(muond, tmp_path, name):
     job, notes = watched_job(name, tmp_path), tmp_path / "notes"
     job = changed(job, {"data.validation_split": "end"})
@@ -116,6 +111,7 @@ def test_an_example(muond, tmp_path, name):
         assert alone["val_loss"] == pytest.approx(validation_loss(task, samples), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_jax_tasks_bits_do_not_follow_the_hosts_cores(muond, tmp_path):
     lines = """
     def build():

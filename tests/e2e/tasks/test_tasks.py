@@ -105,6 +105,7 @@ def test_ranks_agree_on_the_order_of_a_set_and_a_wrapper_stays_out_of_the_export
     module.load_state_dict(load_file(tmp_path / "out/model.safetensors"), strict=True)
 
 
+@pytest.mark.slow
 def test_several_threads_gather_a_gradient_in_one_order(muond, tmp_path):
     lines = """
     def loss(net, batch):
