@@ -41,17 +41,13 @@ fs::path find_mpirun(const v1::DaemonConfig& config) {
   refuse_mpi("the daemon's PATH has no mpirun of Open MPI's");
 }
 
-// What describes this host or its launchers must not travel to another, and nor must a credential,
-// since Open MPI sends variables in the clear.
+// Open MPI sends variables in the clear, and any unknown one may hold a credential, so only these
+// travel. NCCL_HOSTID tells hosts apart.
 bool travels_to_ranks(const std::string& name) {
-  static const std::regex stays(
-      "(OMPI|OPAL|ORTE|PRTE|PMIX?|SLURMD?|SBATCH|SQUEUE|SCANCEL|SSH|XDG_RUNTIME|XDG_SESSION|DBUS|"
-      "LD|"
-      "MUOND)_.*|.*_VISIBLE_DEVICES|NCCL_HOSTID|HOST|HOSTNAME|HOME|PATH|PWD|OLDPWD|SHLVL|_|DISPLAY|"
-      "TMPDIR|KRB5CCNAME|(.*_)?(TOKEN|SECRET|PASSWORD|PASSWD|PASS|KEY|CREDENTIALS?)(_.*)?");
-  static const std::regex plain("[A-Za-z_][A-Za-z0-9_]*");
-  return name == "MUOND_PYTHON" ||
-         (std::regex_match(name, plain) && !std::regex_match(name, stays));
+  static const std::regex travels(
+      "(NCCL|PYTORCH)_.*|MUOND_PYTHON|ATEN_CPU_CAPABILITY|PYTHONPATH|TORCH_HOME|XDG_CACHE_HOME|"
+      "HF_HOME|HF_(HUB|DATASETS)_(CACHE|OFFLINE)|TOKENIZERS_PARALLELISM");
+  return name != "NCCL_HOSTID" && std::regex_match(name, travels);
 }
 
 // What every rank gets, on any host. ssh itself passes on no variables.

@@ -59,15 +59,16 @@ TEST(RanksCommand, OneLocalRankNeedsNoMpirunUnlessTheConfigSetsOneUp) {
   EXPECT_THAT(command_for({"localhost"}, config).arguments, Contains("--tag-output"));
 }
 
-TEST(RanksCommand, VariablesGoToEveryHostButForCredentialsAndThoseOfThisHost) {
+TEST(RanksCommand, TheLibrariesSettingsGoToEveryHostAndNoCredentialDoes) {
   ::setenv("NCCL_SOCKET_IFNAME", "=ib0", 1);
-  for (const char* name : {"NCCL_HOSTID", "HF_HOME", "HF_TOKEN", "TOKENIZERS_PARALLELISM"})
+  for (const char* name : {"NCCL_HOSTID", "HF_HOME", "HF_TOKEN", "PGPASSWORD", "https_proxy",
+                           "TOKENIZERS_PARALLELISM"})
     ::setenv(name, "here", 1);
   const Command command = command_for({"localhost", "far"});
   for (const char* name : {"NCCL_SOCKET_IFNAME", "HF_HOME", "TOKENIZERS_PARALLELISM"})
     EXPECT_EQ(std::ranges::count(command.arguments, name), 2);
   EXPECT_EQ(command.environment.at("NCCL_SOCKET_IFNAME"), "=ib0");
-  for (const char* name : {"NCCL_HOSTID", "HF_TOKEN", "PATH"})
+  for (const char* name : {"NCCL_HOSTID", "HF_TOKEN", "PGPASSWORD", "https_proxy", "PATH"})
     EXPECT_THAT(command.arguments, Not(Contains(name)));
 }
 
