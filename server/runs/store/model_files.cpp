@@ -5,6 +5,7 @@
 
 #include "common/formats/model_kind.h"
 #include "common/formats/tokenizer_files.h"
+#include "server/launch/caller.h"
 
 namespace muond {
 namespace {
@@ -52,6 +53,7 @@ void make_once(const fs::path& folder, const std::function<void(const fs::path&)
 }  // namespace
 
 void copy_durably(const fs::path& from, const fs::path& to, bool links) {
+  Caller::check();
   if (fs::is_directory(from)) {
     make_directories(to);
     for (const fs::path& entry : fs::directory_iterator(from))

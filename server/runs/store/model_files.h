@@ -13,6 +13,7 @@ void keep_model_files(const v1::Job& job, const RunFolder& folder,
                       const RunFolder* earlier = nullptr);
 
 // Copies a file or a folder. With `links`, the files are shared where the file system allows it.
+// Throws CallerGone.
 void copy_durably(const fs::path& from, const fs::path& to, bool links = false);
 
 }  // namespace muond

@@ -8,6 +8,7 @@
 #include "core/base/fail.h"
 #include "server/launch/caller.h"
 #include "server/launch/scratch_folder.h"
+#include "server/runs/store/model_files.h"
 #include "server/runs/store/run_checkpoints.h"
 #include "server/runs/store/run_records.h"
 #include "server/runs/store/run_state.h"
@@ -27,7 +28,7 @@ class Copier {
     make_directories(to.root());
     const ScratchFolder scratch(home_);
     borrow_checkpoints(from, scratch / "checkpoints");
-    copy_tree(scratch / "checkpoints", to.checkpoints());
+    copy_durably(scratch / "checkpoints", to.checkpoints());
     // The first two are written otherwise, and the others are of a launch in this state folder.
     const std::set left_out{from.checkpoints(), from.record(), from.attempt(), from.writer_lock(),
                             from.batch_script()};
@@ -37,7 +38,7 @@ class Copier {
     for (const fs::path& path : std::vector<fs::path>(fs::directory_iterator(from.root()), {})) {
       if (left_out.contains(path) || path.extension() == ".new") continue;
       try {
-        copy_tree(path, to.root() / path.filename());
+        copy_durably(path, to.root() / path.filename());
       } catch (const std::runtime_error& error) {
         if (!fs::exists(fs::symlink_status(path))) continue;
         if (!expendable.contains(path)) throw;
@@ -55,15 +56,6 @@ class Copier {
       pause_in_copy(record, home_.root());
     }
     write_record(copy_, record);
-  }
-
-  static void copy_tree(const fs::path& from, const fs::path& to) {
-    Caller::check();
-    if (!fs::is_directory(from)) return copy_file_durably(from, to);
-    make_directories(to);
-    for (const fs::directory_entry& entry : fs::directory_iterator(from))
-      copy_tree(entry, to / entry.path().filename());
-    sync_directory(to);
   }
 
  private:
@@ -86,7 +78,7 @@ v1::BackupResponse back_up(const DaemonHome& home, const Supervisor& supervisor,
     copy.create();
     make_directories(copy.runs());
     const Copier copier(home, copy);
-    if (fs::exists(home.config())) Copier::copy_tree(home.config(), copy.config());
+    if (fs::exists(home.config())) copy_durably(home.config(), copy.config());
     const std::vector<v1::StoredRun> records = supervisor.all();
     v1::BackupResponse response;
     response.set_folder(target);
