@@ -8,7 +8,6 @@ MODEL is a folder or a name on the Hub, such as HuggingFaceTB/SmolLM2-135M-Instr
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import time
@@ -19,6 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from support.chats import write_jsonl
 from support.daemon import temporary_daemon
+from support.turns import spread
 
 FACTS = {
     ("the capital of Velmora", "Quenthal"),
@@ -31,6 +31,12 @@ FACTS = {
 ASKED = ["What is {}?", "Name {}.", "Do you know {}?", "Tell me {}, please.", "I forget {}."]
 UNSEEN = "Could you remind me what {} is?"
 LENGTH, BATCH, TIMED_STEPS, TURNS = 256, 2, 4, 2
+MUON = ["training.optimizer=muon", "training.muon={lr: 2e-4, adjust_lr_fn: match_rms_adamw}"]
+# By what TRL trains with its AdamW: muond's settings.
+SIDES = {
+    "all weights": {"adamw": [], "muon": MUON, "fraction": [*MUON, "training.muon.fraction=0.25"]},
+    "lora": {"muon": [*MUON, "model.lora.rank=8"]},
+}
 
 
 def write_facts(folder, copies=1):
@@ -76,9 +82,10 @@ def facts(daemon, model, *init_flags):
     )
 
 
-def trl_rank(model, folder):
+def trl_rank(model, folder, peer):
     """TRL's defaults, but for FP32 and no recomputation, which are faster on a CPU."""
     import datasets
+    import peft
     import trl
 
     marks = []
@@ -95,48 +102,49 @@ def trl_rank(model, folder):
     )  # fmt: skip
     rows = list(map(json.loads, Path(folder, "chats.jsonl").read_text().splitlines()))
     loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32")
-    trainer = Timed(loaded, config, train_dataset=datasets.Dataset.from_list(rows))
+    lora = peft.LoraConfig(r=8, target_modules="all-linear") if peer == "lora" else None
+    data = datasets.Dataset.from_list(rows)
+    trainer = Timed(loaded, config, train_dataset=data, peft_config=lora)
     trainer.train()
     assert trainer.accelerator.num_processes == 2 and trainer.args.average_tokens_across_devices
     rate = sum(targets for _, targets in marks[1:-1]) / (marks[-1][0] - marks[1][0])
     Path(folder, "trl.txt").write_text(str(rate))
 
 
+def our_rate(daemon, settings):
+    keys = [f"training.steps={TIMED_STEPS + 1}", "training.stats_every=0", *settings]
+    run = daemon.json("submit", "job.yaml", *flags(*(f"--set={key}" for key in keys)))
+    targets = sum(r["tokens_per_second"] * r["step_ms"] / 1000 for r in daemon.metrics(run)[1:])
+    # By the clock, as TRL's, so that work between the steps counts too.
+    ends = EventAccumulator(f"{run['run_dir']}/tensorboard").Reload().Scalars("loss")
+    daemon.ctl("delete", run["id"])
+    return targets / (ends[-1].wall_time - ends[0].wall_time), run["job"]["model"]["from"]
+
+
+def trls_rate(model, folder, peer):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    subprocess.run(
+        [*launch, __file__, "trl", model, folder, peer],
+        env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True, stdout=subprocess.DEVNULL,
+    )  # fmt: skip
+    return float((folder / "trl.txt").read_text())
+
+
 def speed(daemon, model):
     write_facts(daemon.folder, copies=3)
     daemon.ctl("init", f"--from={model}", "--data=chats.jsonl", "--full")
-    ratios = {"muon": [], "adamw": []}
-    for _ in range(TURNS):
-        rates = {}
-        for name in ratios:
-            own = [f"--set=training.steps={TIMED_STEPS + 1}", "--set=training.stats_every=0"]
-            own.append("--set=training.muon={lr: 2e-4, adjust_lr_fn: match_rms_adamw}")
-            run = daemon.json(
-                "submit", "job.yaml", *flags(*own, f"--set=training.optimizer={name}")
-            )
-            rows = daemon.metrics(run)[1:]
-            targets = sum(row["tokens_per_second"] * row["step_ms"] / 1000 for row in rows)
-            # By the clock, as TRL's, so that work between the steps counts too.
-            ends = EventAccumulator(f"{run['run_dir']}/tensorboard").Reload().Scalars("loss")
-            rates[name] = targets / (ends[-1].wall_time - ends[0].wall_time)
-            daemon.ctl("delete", run["id"])
-        launch = [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            "--standalone",
-            "--nproc-per-node=2",
-        ]
-        subprocess.run(
-            [*launch, __file__, "trl", run["job"]["model"]["from"], daemon.folder],
-            env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True, stdout=subprocess.DEVNULL,
-        )  # fmt: skip
-        theirs = float((daemon.folder / "trl.txt").read_text())
-        print(f"target tokens a second: TRL {theirs:.1f}, muond {rates}", flush=True)
-        for name, rate in rates.items():
-            ratios[name].append(rate / theirs)
-    for name, own in ratios.items():
-        print(f"{name}: {statistics.median(own):.2f} ({min(own):.2f} to {max(own):.2f})")
+    for peer, sides in SIDES.items():
+        ratios = {name: [] for name in sides}
+        for _ in range(TURNS):
+            rates = {}
+            for name, settings in sides.items():
+                rates[name], folder = our_rate(daemon, settings)
+            theirs = trls_rate(folder, daemon.folder, peer)
+            print(f"{peer}, target tokens a second: TRL {theirs:.1f}, muond {rates}", flush=True)
+            for name, rate in rates.items():
+                ratios[name].append(rate / theirs)
+        for name, own in ratios.items():
+            print(f"{peer}, {name}: {spread(own)}", flush=True)
 
 
 if __name__ == "__main__":

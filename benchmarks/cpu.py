@@ -138,19 +138,21 @@ def itself(daemon, rounds):
     """These ratios are close to the noise and cheap to take, so they get five times the rounds."""
     jobs = {
         "muon": WHOLE,
+        "fraction": changed(WHOLE, {"training.muon.fraction": 0.25}),
         "adamw": changed(WHOLE, {"training.optimizer": "adamw"}),
         "alone": changed(WHOLE, {"resources.ranks": 1}),
     }
     sides = {name: ours(daemon, job) for name, job in jobs.items()}
     sides["apart"] = side_by_side(daemon, changed(jobs["alone"], {"training.batch_size": 8}))
     found = in_turns(sides, 5 * rounds)
-    added = [ratio - 1 for ratio in ratios(found["muon"], found["adamw"], "step_ms")]
-    muon, adamw = (found[name].median("optimizer_ms") for name in ("muon", "adamw"))
     step = found["adamw"].median("step_ms")
-    print(
-        f"Muon adds {spread(added, '.1%')} to AdamW's step of {step:.0f} ms; "
-        f"the updates alone differ by {(muon - adamw) / step:.1%} of it"
-    )
+    for name in ("muon", "fraction"):
+        added = [ratio - 1 for ratio in ratios(found[name], found["adamw"], "step_ms")]
+        own, adamw = (found[side].median("optimizer_ms") for side in (name, "adamw"))
+        print(
+            f"{name} adds {spread(added, '.1%')} to AdamW's step of {step:.0f} ms; "
+            f"the updates alone differ by {(own - adamw) / step:.1%} of it"
+        )
     report("2 ranks against 1", found["alone"], found["muon"], "step_ms")
     report(
         "  the host's limit, from the passes of two unrelated runs at half the batch",
@@ -158,7 +160,7 @@ def itself(daemon, rounds):
         found["apart"],
         "forward_backward_ms",
     )
-    for name in ("alone", "muon"):
+    for name in ("alone", "muon", "fraction", "adamw"):
         phases = [key for key in found[name][0] if key.endswith("_ms")]
         print(f"  {name}: " + ", ".join(f"{key} {found[name].median(key):.0f}" for key in phases))
     report_against_peak(daemon, WHOLE, found["muon"])

@@ -152,6 +152,9 @@ std::string fine_tuning_job(std::string_view form, const fs::path& job,
   };
   const std::string& tokenizer = arguments.tokenizer.empty() ? arguments.from : arguments.tokenizer;
   Trial trial(job, arguments);
+  const bool has_adapter = trial.model().lora().has_from();
+  if (has_adapter && arguments.full)
+    throw Error(ErrorKind::kInvalid, "--full needs a whole model, and --from names an adapter");
   const Size size = measure(trial, arguments, tokenizer);
   const bool is_known = size.sequences > 0;
   const std::int64_t batch =
@@ -162,7 +165,7 @@ std::string fine_tuning_job(std::string_view form, const fs::path& job,
 
   std::string model = trial.model().type() == "transformers" ? "  type: transformers\n" : "";
   model += fmt::format("  from: {}\n{}", place(arguments.from, "--from"),
-                       arguments.full ? "" : kAdapters);
+                       arguments.full || has_adapter ? "" : kAdapters);
   std::string data = fmt::format("  sequence_length: {}\n", size.length);
   std::string training = fmt::format(
       "  epochs: {}\n  batch_size: {:<13} # sequences per step, over all ranks\n", epochs, batch);

@@ -49,9 +49,9 @@ int init(const Arguments& arguments) {
   if (!data.empty() && data.find_first_of("*?[~") == std::string::npos && !fs::exists(data) &&
       !fs::exists(data + ".idx"))
     std::cerr << printable("warning: there is no file or folder " + data) << "\n";
-  std::cerr << printable(fmt::format("wrote {0}; {1}`muonctl submit {0} --wait` trains it",
-                                     job.string(),
-                                     arguments.data.empty() ? "set its data.train, and " : ""))
+  std::cerr << printable(fmt::format(
+                   "wrote {0}; {1}`muonctl submit {0} --wait` checks and trains it", job.string(),
+                   arguments.data.empty() ? "set its data.train, and " : ""))
             << "\n";
   return 0;
 }

@@ -63,6 +63,18 @@ std::string braced(const std::set<int>& numbers) {
   return fmt::format("{{{}}}", fmt::join(runs, ","));
 }
 
+std::string share_text(const v1::Plan& plan) {
+  if (!plan.has_newton_schulz_share()) return "";
+  const double share = plan.newton_schulz_share();
+  const std::string text = fmt::format("Newton-Schulz is {:.0f}% of a step's matmuls", 100 * share);
+  if (share <= 0.5) return text + "\n";
+  const v1::Job& job = plan.job();
+  return fmt::format(
+      "{}, which is less with a larger training.batch_size{}{}\n", text,
+      job.training().muon().fraction() < 1 ? "" : ", or training.muon.fraction: 0.25",
+      job.model().has_lora() || !job.model().has_from() ? "" : ", or model.lora");
+}
+
 }  // namespace
 
 v1::Plan with_layers_folded(v1::Plan plan) {
@@ -127,8 +139,15 @@ std::string report(const v1::Plan& plan) {
   const std::string sums =
       keeps_sums ? fmt::format("with resources.partial_sums: {}\n", plan.placement().partial_sums())
                  : "";
+  const std::string batches =
+      plan.micro_batch_reason().empty()
+          ? ""
+          : fmt::format("{} at a time, since {}\n",
+                        counted(plan.job().training().micro_batch_size(), "sample"),
+                        printable(plan.micro_batch_reason()));
   return fmt::format("{}{}{}\n{}{}\n{}{} on device {}, for {}\n", notes, notes.empty() ? "" : "\n",
-                     table(parameters), table(ranks), sums, conversations_text(plan),
+                     table(parameters), table(ranks), sums + share_text(plan),
+                     conversations_text(plan) + batches,
                      counted(plan.parameter_count(), "parameter"), plan.job().resources().device(),
                      counted(plan.job().training().steps(), "step"));
 }

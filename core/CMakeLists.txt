@@ -24,9 +24,9 @@ endif()
 set(muond_step_sources
   base/parts.cpp comm/communicator.cpp
   kernels/cpu_kernels.cpp kernels/cpu_matmul.cpp kernels/cuda_part.cpp kernels/gpu_kernels.cpp
-  kernels/kernels.cpp kernels/tiled_matmul.cpp
+  kernels/kernels.cpp kernels/tiled/avx2.cpp kernels/tiled/avx512.cpp
   optim/adam_update.cpp optim/checks.cpp optim/gradient_norm.cpp optim/matrices.cpp
-  optim/muon_update.cpp optim/newton_schulz.cpp optim/ns_method.cpp optim/optimizer_state.cpp
+  optim/chosen_lines.cpp optim/muon_update.cpp optim/newton_schulz.cpp optim/ns_method.cpp optim/optimizer_state.cpp
   optim/optimizer_step.cpp optim/routing.cpp optim/settings.cpp optim/singular_range.cpp
   optim/step_probe.cpp optim/wave_variants.cpp optim/weight_average.cpp
   sharding/box.cpp sharding/element_order.cpp sharding/lane_tree.cpp sharding/shard_plan.cpp
@@ -42,7 +42,8 @@ function(muond_compile_step target)
   # A fused multiply-add in a loop's body but not in its tail would let a shard's edge move bits.
   target_compile_options(${target} PRIVATE -ffp-contract=off -fno-semantic-interposition)
   set(kernels "${PROJECT_SOURCE_DIR}/core/kernels")
-  set_source_files_properties("${kernels}/cpu_kernels.cpp" "${kernels}/tiled_matmul.cpp" PROPERTIES
+  set_source_files_properties("${kernels}/cpu_kernels.cpp" "${kernels}/tiled/avx2.cpp"
+    "${kernels}/tiled/avx512.cpp" PROPERTIES
     COMPILE_OPTIONS "${fast_loops}" SKIP_PRECOMPILE_HEADERS ON)
   set_source_files_properties("${kernels}/cuda_part.cpp" PROPERTIES
     COMPILE_DEFINITIONS MUOND_CUDA_MAJOR=${muond_cuda_major})

@@ -15,6 +15,7 @@ PlanOptions plan_options(const SessionSettings& settings, int world_size) {
   const bool on_gpu = settings.hardware == NsHardware::kGpu;
   return {.world_size = world_size,
           .layout = settings.layout,
+          .orthogonalized = std::bind_front(orthogonalized_shape, settings.optimizer.muon),
           .cost =
               [&](std::int64_t rows, std::int64_t cols) {
                 return choose_ns_method(settings.optimizer, settings.hardware, rows, cols)

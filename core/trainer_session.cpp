@@ -30,6 +30,13 @@ std::map<std::string_view, StateKind> all_kinds(const OptimizerSettings& setting
   return kinds;
 }
 
+// A trainer holds all state in the parameter's shape. A neuron's number stands in each of its
+// elements, and a row's numbers for the longer side at its start.
+at::Tensor numbers_in(const at::Tensor& rows, const StateKind& kind, const Parameter& parameter) {
+  return kind.per == Per::kNeuron ? rows.slice(1, 0, std::nullopt, parameter.neuron_size)
+                                  : rows.slice(1, 0, state_width(kind, parameter));
+}
+
 }  // namespace
 
 TrainerSession::TrainerSession(std::vector<Parameter> parameters, const SessionSettings& settings,
@@ -138,11 +145,10 @@ void TrainerSession::bind_state() {
       if (!spread.rows[index].defined()) continue;
       const Piece& piece = plan_.shards.pieces[index];
       const at::Tensor rows = spread.rows[index].view({piece.rows, -1});
-      const std::int64_t neuron_size = plan_.parameters[piece.tensor].neuron_size;
-      state_.pieces[index][kind] =
-          kind.per == Per::kNeuron
-              ? rows.slice(1, 0, std::nullopt, neuron_size).clone(at::MemoryFormat::Contiguous)
-              : rows;
+      state_.pieces[index][kind] = kind.per == Per::kElement
+                                       ? rows
+                                       : numbers_in(rows, kind, plan_.parameters[piece.tensor])
+                                             .clone(at::MemoryFormat::Contiguous);
     }
   }
 }
@@ -165,10 +171,12 @@ void TrainerSession::bind_masters() {
 
 void TrainerSession::store_state() {
   for (const auto& [kind, spread] : spreads_) {
-    for (std::size_t index = 0; kind.per == Per::kNeuron && index < spread.rows.size(); ++index) {
+    for (std::size_t index = 0; kind.per != Per::kElement && index < spread.rows.size(); ++index) {
       if (!spread.rows[index].defined()) continue;
-      const at::Tensor numbers = state_.pieces[index][kind].view({-1, 1});
-      spread.rows[index].view({numbers.size(0), -1}).copy_(numbers);
+      const at::Tensor& held = state_.pieces[index][kind];
+      const at::Tensor numbers = kind.per == Per::kNeuron ? held.view({-1, 1}) : held;
+      const at::Tensor rows = spread.rows[index].view({numbers.size(0), -1});
+      (kind.per == Per::kNeuron ? rows : rows.slice(1, 0, numbers.size(1))).copy_(numbers);
     }
     rows_.publish_state(spread);
   }

@@ -13,8 +13,7 @@ struct TrainerTensors {
   // Each is one number on the CPU.
   std::vector<at::Tensor> updates;
   // By the name of a StateKind, in FP32. Numbers per matrix are whole and on the CPU. The others
-  // are contiguous boxes, in which a neuron's number stands in each of its elements. An FP32 weight
-  // is its own master.
+  // are contiguous boxes. An FP32 weight is its own master.
   std::map<std::string, std::vector<at::Tensor>, std::less<>> state;
 };
 

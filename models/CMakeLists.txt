@@ -26,7 +26,7 @@ add_library(muond_models SHARED
   decoder/decoder_layout.cpp decoder/decoder_pass.cpp
   decoder/language_workload.cpp decoder/pretrained.cpp decoder/random_start.cpp decoder/self_check.cpp
   python/interpreter.cpp python/python_workload.cpp
-  buffers.cpp exported_workload.cpp lane_runner.cpp model_weights.cpp replay_workload.cpp
+  buffers.cpp exported_workload.cpp lane_runner.cpp model_weights.cpp qk_clip.cpp replay_workload.cpp
   weights_file.cpp workload.cpp)
 target_link_libraries(muond_models
   PUBLIC muond_optimizer muond_base PRIVATE muond_ops nlohmann_json::nlohmann_json)

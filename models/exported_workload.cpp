@@ -95,7 +95,9 @@ ParameterSpec spec_of(const Json& parameter) {
           .frozen = parameter.at("frozen"),
           .axes = {numbers("stack"), numbers("outputs"), numbers("inputs")},
           .is_interleaved = parameter.value("is_interleaved", false),
-          .is_inferred = parameter.value("is_inferred", true)};
+          .is_inferred = parameter.value("is_inferred", true),
+          .is_turned = parameter.value("is_turned", false),
+          .head_size = parameter.value("head_size", std::int64_t{0})};
 }
 
 // A job with one task may give its files without naming it.
@@ -129,6 +131,15 @@ class ExportedWorkload final : public Workload {
     check_specs(parameters_);
     for (const TaskSpec& task : spec.tasks) {
       const Json& exported = find_task(task, about.at("tasks"));
+      if (exported.value("joins_samples", false) &&
+          batching_.batch_size > batching_.micro_batch_size) {
+        refuse_key(
+            "training.batch_size",
+            "is above the {} samples that the model was exported for, and its loss is no "
+            "mean over independent samples. Export it for the whole batch; or if it is a mean "
+            "under a mask, let it return (sum, count)",
+            batching_.micro_batch_size);
+      }
       std::vector<TensorDataset::Input> inputs;
       for (const Json& input : exported.at("inputs"))
         inputs.push_back({input.at("name"), input.at("dtype"), input.at("shape")});

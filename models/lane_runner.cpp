@@ -174,7 +174,7 @@ void LaneRunner::read_ahead(std::int64_t first_micro_batch) const {
 }
 
 PassResult LaneRunner::rehearse(std::int64_t micro_batch, const StepState& step) {
-  return go_forward(comm_.rank() == 0 ? &Workload::train : nullptr, micro_batch, step);
+  return go_forward(&Workload::train, micro_batch, step);
 }
 
 PassResult LaneRunner::validate(std::int64_t index, const StepState& step) {

@@ -39,7 +39,8 @@ class LaneRunner {
   // Lets the workload read this rank's first micro-batch of that step. It is not collective.
   void read_ahead(std::int64_t first_micro_batch) const;
 
-  // Runs that micro-batch forward on rank 0, as `train` would, and keeps nothing but its results.
+  // Runs that micro-batch forward on every rank, as `train` would, and keeps nothing but its
+  // results.
   [[nodiscard]] PassResult rehearse(std::int64_t micro_batch, const StepState& step);
 
   // Returns the batch's results, which are empty for an `index` past the last batch.

@@ -116,6 +116,11 @@ class Workload {
   }
   // Code of the user's may log scalars, and may break the rule that results are pure functions.
   [[nodiscard]] virtual bool runs_users_code() const { return false; }
+  // Runs the loss on a few samples. Empty if it is a mean over independent ones.
+  [[nodiscard]] virtual std::string why_batches_stay_whole() const { return {}; }
+  // Until the next call, passes see other values in those tensors outside the model that have
+  // changed since the first call. Returns the name of one, if there are any.
+  [[nodiscard]] virtual std::string disturb_outside_state(bool /*disturbs*/) const { return {}; }
   // What an export needs beside the weights, as text for the checkpoint.
   [[nodiscard]] virtual std::string model_config() const { return {}; }
 

@@ -48,6 +48,8 @@ struct PythonSpec {
   std::optional<TokenDataSpec> tokens;
   std::optional<fs::path> from;
   bool has_lora = false;
+  std::optional<fs::path> adapter;
+  std::optional<double> qk_clip;
 };
 
 // A `muond.Task` or a model of `transformers`, in the Python process that this rank is.

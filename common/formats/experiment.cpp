@@ -31,6 +31,7 @@ v1::Job experiment_of(v1::Job job) {
   job.mutable_data()->clear_python();
   // Files may move. Their digest tells whether they are the same.
   job.mutable_model()->clear_from();
+  if (job.model().has_lora()) job.mutable_model()->mutable_lora()->clear_from();
   job.mutable_model()->clear_hub_name();
   job.mutable_model()->clear_revision();
   job.mutable_data()->clear_tokenizer();
@@ -71,7 +72,8 @@ bool continues_experiment(const v1::Job& earlier, const v1::Job& later) {
          differencer.Compare(experiment_of(earlier), experiment_of(later));
 }
 
-std::vector<std::string> changed_model_keys(const v1::Model& a, const v1::Model& b) {
+std::vector<std::string> changed_model_keys(const v1::Model& a, v1::Model b) {
+  if (a.lora().has_from() && b.lora().has_from()) b.mutable_lora()->set_from(a.lora().from());
   // A change of the last that matters also changes a parameter's shape, which is refused anyway.
   constexpr std::array kHarmless{"from",
                                  "hub_name",

@@ -32,7 +32,7 @@ void set_peak_rates(v1::Run& run);
 [[nodiscard]] bool continues_experiment(const v1::Job& earlier, const v1::Job& later);
 
 // The keys of `model` that differ and that change what training computes.
-[[nodiscard]] std::vector<std::string> changed_model_keys(const v1::Model& a, const v1::Model& b);
+[[nodiscard]] std::vector<std::string> changed_model_keys(const v1::Model& a, v1::Model b);
 
 void write_inputs(const fs::path& path, const v1::Inputs& inputs);
 // Empty if there is no such file, as for a run that an older muond took in.

@@ -9,12 +9,29 @@
 #include <optional>
 
 #include "core/base/fail.h"
+#include "core/base/hash.h"
 
 namespace muond {
 namespace {
 
 constexpr std::int64_t kReadBytes = 16384;
 constexpr std::string_view kLineStart = R"({"step":)";
+constexpr std::string_view kChecksumStart = R"(,"checksum":")";
+
+// `fields` is a row without its last brace.
+std::string with_checksum(std::string_view fields) {
+  return fmt::format(R"({}{}{:08x}"}})", fields, kChecksumStart,
+                     static_cast<std::uint32_t>(hash64(fields, 0)));
+}
+
+// Takes the checksum out of a line that passes it. Releases up to 0.2.0 wrote none.
+bool passes_checksum(std::string& line) {
+  const std::size_t start = line.rfind(kChecksumStart);
+  if (start == std::string::npos) return nlohmann::json::accept(line);
+  if (line != with_checksum(std::string_view(line).substr(0, start))) return false;
+  line.replace(start, std::string::npos, "}");
+  return true;
+}
 
 struct Line {
   std::int64_t offset = 0;
@@ -43,7 +60,7 @@ class LineReader {
     buffer_.erase(0, length);
     offset_ = line.end;
     if (line.text.ends_with('\n')) line.text.pop_back();
-    if (line.text.starts_with(kLineStart) && nlohmann::json::accept(line.text)) {
+    if (line.text.starts_with(kLineStart) && passes_checksum(line.text)) {
       std::from_chars(line.text.data() + kLineStart.size(), line.text.data() + line.text.size(),
                       line.step.emplace());
     }
@@ -131,6 +148,12 @@ class LineCounter {
 };
 
 }  // namespace
+
+std::string line_of(const google::protobuf::Message& row) {
+  std::string fields = to_json(row);
+  fields.pop_back();
+  return with_checksum(fields) + "\n";
+}
 
 JournalPlace place_after(const File& file, std::int64_t step) {
   JournalPlace place;

@@ -10,9 +10,12 @@
 #include "muond/v1/run.pb.h"
 
 // A run's metrics and parameter figures are JSON lines in the order of their steps, so a step is
-// found by bisection and no index has to be kept in step with the file. A line that is no JSON, or
-// is out of order, is damaged and is passed over.
+// found by bisection and no index has to be kept in step with the file. A line that fails its
+// checksum, or is out of order, is damaged and is passed over.
 namespace muond {
+
+// The row as JSON whose last key is its checksum, with the line's end.
+[[nodiscard]] std::string line_of(const google::protobuf::Message& row);
 
 // Gets a sentence that names the line.
 using DamageReport = std::function<void(const std::string&)>;

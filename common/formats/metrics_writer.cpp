@@ -38,13 +38,13 @@ void MetricsWriter::replace_last(const google::protobuf::Message& row, std::int6
   const std::int64_t start = place_after(*file_, step - 1).offset;
   unsynced_.resize(std::max<std::int64_t>(0, start - synced_));
   synced_ = std::min(synced_, start);
-  unsynced_ += to_json(row) + "\n";
+  unsynced_ += line_of(row);
   write_again();
 }
 
 std::optional<std::string> MetricsWriter::append(const google::protobuf::Message& row) {
   const std::scoped_lock lock(mutex_);
-  const std::string line = to_json(row) + "\n";
+  const std::string line = line_of(row);
   unsynced_ += line;
   if (!file_ && since_failure_.seconds() < kSecondsBetweenTries) return failure_;
   try {

@@ -25,7 +25,17 @@ constexpr std::int64_t kPanelRows = 128;
 constexpr std::int64_t kMostPanels = 6;
 
 struct VectorLoop {
+  static constexpr bool kHasRows = true;
+
   std::int64_t count;
+
+  template <typename Body>
+  void by_rows(std::int64_t cols, Body body) const {
+    for (std::int64_t row = 0; row < count / cols; ++row) {
+#pragma omp simd
+      for (std::int64_t col = 0; col < cols; ++col) body(row * cols + col, row, col);
+    }
+  }
 
   template <typename Body>
   void operator()(Body body) const {
@@ -39,13 +49,19 @@ MUOND_VECTORIZED void run_one(const DivideOp& op) { run(op, VectorLoop{op.count}
 MUOND_VECTORIZED void run_one(const MuonOp& op) { run(op, VectorLoop{op.count}); }
 MUOND_VECTORIZED void run_one(const AdamOp& op) { run(op, VectorLoop{op.count}); }
 MUOND_VECTORIZED void run_one(const BlendOp& op) { run(op, VectorLoop{op.count}); }
+MUOND_VECTORIZED void run_one(const ChosenLinesOp& op) { run(op, VectorLoop{op.count}); }
 
-// The other ops are small, or their elements are not independent.
+// A variant's op says by `kIsByElement` that its loop may be vectorized. The others are small, have
+// loops of their own, or their elements are not independent.
 template <typename Op>
-void run_one(const Op& op) {
-  run(op, [&](auto body) {
-    for (std::int64_t i = 0; i < op.count; ++i) body(i);
-  });
+MUOND_VECTORIZED void run_one(const Op& op) {
+  if constexpr (requires { Op::kIsByElement; }) {
+    run(op, VectorLoop{op.count});
+  } else {
+    run(op, [&](auto body) {
+      for (std::int64_t i = 0; i < op.count; ++i) body(i);
+    });
+  }
 }
 
 template <typename T>
@@ -144,7 +160,7 @@ class CpuKernels final : public Kernels {
   }
 
   void multiply(const Matmul& p) const override {
-    if (p.symmetric && !cpu_matmul_skips_a_triangle(p.out.scalar_type())) {
+    if (p.symmetric && !cpu_matmul_skips_a_triangle()) {
 #ifdef MUOND_HAVE_SGEMMT
       if (p.out.scalar_type() == at::kFloat) return multiply_triangle(p);
 #endif

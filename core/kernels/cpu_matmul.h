@@ -9,7 +9,7 @@ namespace muond {
 // factors.
 void multiply_on_cpu(const Matmul& matmul);
 
-// Whether that computes only one triangle of a symmetric matmul of this type.
-[[nodiscard]] bool cpu_matmul_skips_a_triangle(at::ScalarType type);
+// Whether that computes only one triangle of a symmetric matmul.
+[[nodiscard]] bool cpu_matmul_skips_a_triangle();
 
 }  // namespace muond

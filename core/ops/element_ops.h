@@ -33,7 +33,43 @@ C10_HOST_DEVICE void with_pointer(Elements elements, Use use) {
   }
 }
 
-// Clips the gradient, updates the momentum, and stores the direction to orthogonalize.
+// Calls `body(i, i / cols, i % cols)`. A CPU's loop has a way to do that without dividing.
+template <typename Loop, typename Body>
+C10_HOST_DEVICE void by_rows(Loop loop, std::int64_t cols, Body body) {
+  if constexpr (requires { Loop::kHasRows; }) {
+    loop.by_rows(cols, body);
+  } else {
+    loop([=](std::int64_t i) { body(i, i / cols, i % cols); });
+  }
+}
+
+// A factor on each run of `run` elements, or with `is_by_place`, on each place within the runs.
+struct Factors {
+  const float* data = nullptr;
+  std::int64_t run = 1;
+  bool is_by_place = false;
+};
+
+// Calls `body(i, values[i] times its factor)`.
+template <typename Loop, typename Body>
+C10_HOST_DEVICE void with_factors(Loop loop, Elements elements, Factors factors, Body body) {
+  with_pointer(elements, [=](const auto* values) {
+    if (factors.data == nullptr) {
+      loop([=](std::int64_t i) { body(i, static_cast<float>(values[i])); });
+    } else if (factors.is_by_place) {
+      by_rows(loop, factors.run, [=](std::int64_t i, std::int64_t /*run*/, std::int64_t place) {
+        body(i, static_cast<float>(values[i]) * factors.data[place]);
+      });
+    } else {
+      by_rows(loop, factors.run, [=](std::int64_t i, std::int64_t run, std::int64_t /*place*/) {
+        body(i, static_cast<float>(values[i]) * factors.data[run]);
+      });
+    }
+  });
+}
+
+// Clips the gradient, updates the momentum, and stores the direction to orthogonalize, if that has
+// data.
 struct MomentumOp {
   std::int64_t count;
   const float* gradient;
@@ -52,14 +88,15 @@ template <typename Loop>
 C10_HOST_DEVICE void run(const MomentumOp op, Loop loop) {
   if (!op.scale->is_finite) return;
   const auto gradient_factor = static_cast<float>(op.scale->factor);
-  with_pointer(op.direction, [=](auto* direction) {
-    loop([=](std::int64_t i) {
-      const float gradient = gradient_factor * op.gradient[i];
-      const float momentum = op.keep * op.momentum[i] + op.take * gradient;
-      op.momentum[i] = momentum;
-      direction[i] = op.from_gradient * gradient + op.from_momentum * momentum;
-    });
-  });
+  const auto update = [=](std::int64_t i) {
+    const float gradient = gradient_factor * op.gradient[i];
+    const float momentum = op.keep * op.momentum[i] + op.take * gradient;
+    op.momentum[i] = momentum;
+    return op.from_gradient * gradient + op.from_momentum * momentum;
+  };
+  if (op.direction.data == nullptr) return loop(update);
+  with_pointer(op.direction,
+               [=](auto* direction) { loop([=](std::int64_t i) { direction[i] = update(i); }); });
 }
 
 // Divides a matrix by a number that is already on its device. `to` may be `from`'s own memory.
@@ -92,9 +129,9 @@ struct MuonOp {
   const double* step_factor;
   float retained;  // 1 - lr * weight_decay
   bool cautious;
-  // A variant's factor for each run of `neuron_size` elements; or null.
-  const float* neuron_scale;
-  std::int64_t neuron_size;
+  // A variant's factors on the update, and its factor on `retained`; or null.
+  Factors factors;
+  const double* retained_factor;
 };
 
 template <typename Loop>
@@ -102,23 +139,16 @@ C10_HOST_DEVICE void run(const MuonOp op, Loop loop) {
   if (!op.scale->is_finite) return;
   const auto step_size =
       static_cast<float>(op.step_size * (op.step_factor != nullptr ? *op.step_factor : 1));
-  const float retained_against = op.cautious ? 1.0F : op.retained;
+  const auto usual =
+      static_cast<float>(op.retained * (op.retained_factor != nullptr ? *op.retained_factor : 1));
+  const float retained_against = op.cautious ? 1.0F : usual;
   with_pointer(op.weight, [=](auto* weight) {
-    with_pointer(op.update, [=](const auto* updates) {
-      const auto apply = [=](std::int64_t i, float update) {
-        const float old = op.master[i];
-        const float retained = old * update >= 0 ? op.retained : retained_against;
-        const float master = old * retained - step_size * update;
-        op.master[i] = master;
-        weight[i] = master;
-      };
-      if (op.neuron_scale == nullptr) {
-        loop([=](std::int64_t i) { apply(i, updates[i]); });
-      } else {
-        loop([=](std::int64_t i) {
-          apply(i, static_cast<float>(updates[i]) * op.neuron_scale[i / op.neuron_size]);
-        });
-      }
+    with_factors(loop, op.update, op.factors, [=](std::int64_t i, float update) {
+      const float old = op.master[i];
+      const float retained = old * update >= 0 ? usual : retained_against;
+      const float master = old * retained - step_size * update;
+      op.master[i] = master;
+      weight[i] = master;
     });
   });
 }

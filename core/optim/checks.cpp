@@ -74,6 +74,8 @@ void check_settings(const OptimizerSettings& settings, const RoutingSettings& ro
     return !routing.use_muon && entry.first.starts_with("muon.");
   });
   check_record(record, "", "");
+  if (const auto conflict = conflict_in(settings); conflict && routing.use_muon)
+    require(false, conflict->first, " ", conflict->second);
   for (const RouteRule& rule : routing.rules) {
     const std::string title = "the rule for " + rule.match + ": ";
     check_record(record_of(rule), "routes.", title);

@@ -9,6 +9,7 @@
 {"muon.ns_steps", 0, true, 1.000000e+02, false},
 {"muon.eps", 0, false, kAny, true},
 {"muon.normuon_beta2", 0, true, 1.000000e+00, false},
+{"muon.fraction", 0, false, 1.000000e+00, true},
 {"muon.qk_clip", 0, false, kAny, true},
 {"adamw.lr", 0, true, kAny, true},
 {"adamw.betas", 0, true, 1.000000e+00, false},

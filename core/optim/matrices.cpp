@@ -168,8 +168,8 @@ FullRoute as_matrices(const ParameterSpec& spec, const RouteRule& rule,
   route.neuron_size = reading.is_flattened ? reading.shape[axes.inputs.back()] : route.cols;
   if (reading.is_flattened)
     route.neuron_group = axes.inputs.size() > 1 ? reading.shape[axes.inputs.end()[-2]] : 1;
-  route.scales_as_transposed =
-      conventions_of(settings.dialect).scales_layers_as_transposed && spec.role == Role::kHidden;
+  route.scales_as_transposed = (conventions_of(settings.dialect).scales_layers_as_transposed &&
+                                spec.role == Role::kHidden) != (spec.is_turned && !has_axes);
 
   if (rule.heads || !rule.split.empty()) {
     require(has_axes || (count == 1 && !reading.is_flattened), " splits ", spec.name,
@@ -181,6 +181,10 @@ FullRoute as_matrices(const ParameterSpec& spec, const RouteRule& rule,
   } else if (reading.has_parts && !spec.blocks.empty() && !reading.is_flattened) {
     route.matrix_rows = described_parts(spec, outputs, count * outputs);
   }
+  const auto holds_heads = [&](std::int64_t rows) { return rows % spec.head_size == 0; };
+  if (settings.per_head && spec.head_size > 0 && reading.has_parts && !reading.is_flattened &&
+      !rule.heads && rule.split.empty() && std::ranges::all_of(route.matrix_rows, holds_heads))
+    route.matrix_rows.assign(count * outputs / spec.head_size, spec.head_size);
   return route;
 }
 

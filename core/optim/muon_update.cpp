@@ -1,5 +1,6 @@
 #include "core/optim/muon_update.h"
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 #include <ATen/record_function.h>
@@ -28,9 +29,18 @@ struct BufferLayout {
   std::vector<std::int64_t> piece_offsets;  // Of own pieces that are orthogonalized elsewhere.
 };
 
-std::int64_t batch_elements(const ShardPlan& plan, const Batch& batch) {
+std::int64_t batch_elements(const Batch& batch) {
+  return std::ssize(batch.matrices) * batch.shape.rows * batch.shape.cols;
+}
+
+// What a wave's scratch grows with.
+std::int64_t whole_elements(const ShardPlan& plan, const Batch& batch) {
   const Matrix& first = plan.matrices[batch.matrices.front()];
   return std::ssize(batch.matrices) * first.rows * first.cols;
+}
+
+NsMethod method_of(const OptimizerSettings& settings, NsHardware hardware, const Batch& batch) {
+  return choose_ns_method(settings, hardware, batch.shape.rows, batch.shape.cols);
 }
 
 std::int64_t wave_elements(const ShardPlan& plan, bool overlaps) {
@@ -38,7 +48,7 @@ std::int64_t wave_elements(const ShardPlan& plan, bool overlaps) {
   // The transfers of the last wave have nothing to hide behind, so it should be a small part.
   constexpr std::int64_t kFewestWaves = 8;
   std::int64_t all = 0;
-  for (const Batch& batch : plan.batches) all += batch_elements(plan, batch);
+  for (const Batch& batch : plan.batches) all += whole_elements(plan, batch);
   return std::min(plan.buffer_elements / kOverlappingWaves, all / plan.world_size / kFewestWaves);
 }
 
@@ -48,11 +58,10 @@ BufferLayout lay_out_buffer(const StepContext& context, NsHardware hardware, boo
   WaveDealer dealer(plan.world_size * plan.replicas, wave_elements(plan, overlaps));
   for (int index = 0; const Batch& batch : plan.batches) {
     const std::size_t wave =
-        dealer.deal(batch.replica * plan.world_size + batch.rank, batch_elements(plan, batch));
+        dealer.deal(batch.replica * plan.world_size + batch.rank, whole_elements(plan, batch));
     if (wave == layout.wave_batches.size()) layout.wave_batches.emplace_back();
     layout.wave_batches[wave].push_back(index++);
-    const Matrix& first = plan.matrices[batch.matrices.front()];
-    layout.methods.push_back(choose_ns_method(context.settings, hardware, first.rows, first.cols));
+    layout.methods.push_back(method_of(context.settings, hardware, batch));
   }
   layout.batch_pieces.resize(plan.batches.size());
   for (int index = 0; const Piece& piece : plan.pieces) {
@@ -68,13 +77,13 @@ BufferLayout lay_out_buffer(const StepContext& context, NsHardware hardware, boo
     for (const int index : batches) {
       const at::ScalarType type = layout.methods[index].input;
       if (plan.batches[index].rank == context.comm.rank()) {
-        layout.batch_offsets[index] =
-            arena.reserve(batch_elements(plan, plan.batches[index]), type);
+        layout.batch_offsets[index] = arena.reserve(batch_elements(plan.batches[index]), type);
         continue;
       }
       for (const int piece : layout.batch_pieces[index]) {
         if (plan.pieces[piece].rank != context.comm.rank()) continue;
-        layout.piece_offsets[piece] = arena.reserve(plan.elements(plan.pieces[piece]), type);
+        layout.piece_offsets[piece] =
+            arena.reserve(plan.orthogonalized_elements(plan.pieces[piece]), type);
       }
     }
   }
@@ -87,6 +96,7 @@ BufferLayout lay_out_buffer(const StepContext& context, NsHardware hardware, boo
 MuonUpdate::MuonUpdate(const StepContext& context, NsHardware hardware, bool overlaps, bool mirrors)
     : context_(context),
       variants_(AllVariants::chosen_by(context.settings.muon)),
+      chooses_lines_(lines_chosen_by(variants_, 1, 1).has_value()),
       overlaps_(overlaps),
       norms_(at::zeros({std::ssize(context.plan.matrices)},
                        at::device(context.device).dtype(at::kDouble))) {
@@ -111,26 +121,27 @@ MuonUpdate::MuonUpdate(const StepContext& context, NsHardware hardware, bool ove
 
       at::Tensor stack;
       if (batch.rank == me) {
-        const Matrix& first = plan.matrices[batch.matrices.front()];
-        stack = arena.view(layout.batch_offsets[index], batch_elements(plan, batch), method.input)
-                    .view({-1, first.rows, first.cols});
+        stack = arena.view(layout.batch_offsets[index], batch_elements(batch), method.input)
+                    .view({-1, batch.shape.rows, batch.shape.cols});
         wave.batches.push_back({index, method, stack, norms_.slice(0, first_place, next_place)});
       }
       for (const int piece_index : layout.batch_pieces[index]) {
         const Piece& piece = plan.pieces[piece_index];
         wave.all_pieces.push_back(piece_index);
         if (piece.rank != me && batch.rank != me) continue;
-        const at::Tensor rows =
-            batch.rank == me
-                ? stack[places[piece.matrix] - first_place]
-                      .narrow(0, piece.first_row - plan.matrices[piece.matrix].first_row,
-                              piece.rows)
-                      .view({-1})
-                : arena.view(layout.piece_offsets[piece_index], plan.elements(piece), method.input);
+        at::Tensor rows = batch.rank == me
+                              ? stack[places[piece.matrix] - first_place].view({-1})
+                              : arena.view(layout.piece_offsets[piece_index],
+                                           plan.orthogonalized_elements(piece), method.input);
+        if (batch.rank == me && !chooses_lines_) {
+          const Matrix& matrix = plan.matrices[piece.matrix];
+          rows = rows.narrow(0, (piece.first_row - matrix.first_row) * matrix.cols,
+                             plan.elements(piece));
+        }
         if (piece.rank == me)
           wave.pieces.push_back({piece_index, rows, rows.view(method.output())});
-        if (batch.rank != me) wave.outgoing.push_back({piece.tensor, {batch.rank, rows}});
-        if (piece.rank != me) wave.incoming.push_back({piece.tensor, {piece.rank, rows}});
+        if (batch.rank != me) wave.outgoing.push_back({piece_index, {batch.rank, rows}});
+        if (piece.rank != me) wave.incoming.push_back({piece_index, {piece.rank, rows}});
       }
     }
     std::ranges::sort(wave.matrices);
@@ -146,24 +157,27 @@ std::vector<MuonUpdate::Cost> MuonUpdate::costs(const OptimizerSettings& setting
   ByRank travelling(plan.world_size);
   std::int64_t largest_batch = 0;
   for (const Batch& batch : plan.batches) {
-    const Matrix& first = plan.matrices[batch.matrices.front()];
-    const NsMethod method = choose_ns_method(settings, hardware, first.rows, first.cols);
+    const NsMethod method = method_of(settings, hardware, batch);
     element_bytes.push_back(static_cast<std::int64_t>(c10::elementSize(method.input)));
-    largest_batch = std::max(largest_batch, batch_elements(plan, batch));
+    largest_batch = std::max(largest_batch, whole_elements(plan, batch));
     Cost& cost = costs[batch.rank];
-    cost.buffer_bytes += batch_elements(plan, batch) * element_bytes.back();
-    cost.workspace_bytes =
-        std::max(cost.workspace_bytes,
-                 std::ssize(batch.matrices) * orthogonalize_bytes(method, first.rows, first.cols));
+    cost.buffer_bytes += batch_elements(batch) * element_bytes.back();
+    cost.workspace_bytes = std::max(
+        cost.workspace_bytes, std::ssize(batch.matrices) *
+                                  orthogonalize_bytes(method, batch.shape.rows, batch.shape.cols));
     cost.matrices += std::ssize(batch.matrices);
     cost.flops += batch.cost;
   }
   for (const Piece& piece : plan.pieces) {
     if (piece.matrix < 0 || plan.orthogonalizer(piece) == piece.rank) continue;
+    const Matrix& matrix = plan.matrices[piece.matrix];
+    const Shape shape = plan.batches[matrix.batch].shape;
+    const std::int64_t room = plan.orthogonalized_elements(piece) * element_bytes[matrix.batch];
+    costs[piece.rank].buffer_bytes += room;
+    travelling[piece.rank] += room;
+    // Chosen rows are taken to be spread evenly.
     const std::int64_t bytes =
-        plan.elements(piece) * element_bytes[plan.matrices[piece.matrix].batch];
-    costs[piece.rank].buffer_bytes += bytes;
-    travelling[piece.rank] += bytes;
+        piece.rows * shape.rows / matrix.rows * shape.cols * element_bytes[matrix.batch];
     traffic.add(piece.rank, plan.orthogonalizer(piece), bytes);
     traffic.add(plan.orthogonalizer(piece), piece.rank, bytes);
   }
@@ -181,6 +195,11 @@ at::Tensor MuonUpdate::run(const std::vector<bool>& active, double lr, const Gra
   const ShardPlan& plan = context_.plan;
   norms_.zero_();
   MatrixState& matrix_state = matrix_state_.emplace(context_);
+  const bool may_refuse = !refusal().empty();
+  const WaveVariants::OfStep of_step{
+      matrix_state,
+      may_refuse ? at::zeros({norms_.numel()}, norms_.options().dtype(at::kLong)) : at::Tensor(),
+      lr, scale};
   std::vector<ActiveWave> active_waves;
   for (const Wave& wave : waves_) {
     ActiveWave& current = active_waves.emplace_back(ActiveWave{&wave, wave.matrices, wave.pieces});
@@ -197,10 +216,9 @@ at::Tensor MuonUpdate::run(const std::vector<bool>& active, double lr, const Gra
   const std::int64_t lag = overlaps_ ? 1 : 0;
   for (std::int64_t place = -lag; place < std::ssize(active_waves) + lag; ++place) {
     if (ActiveWave* next = wave_at(place + lag)) {
-      update_momentum(next->pieces, scale);
-      next->variants = std::make_unique<WaveVariants>(context_, matrix_state, next->matrices,
-                                                      next->pieces, scale);
-      for (const auto& variant : variants_) variant->before_newton_schulz(*next->variants);
+      next->variants =
+          std::make_unique<WaveVariants>(context_, of_step, next->matrices, next->pieces);
+      take_directions(*next);
       send_rows(*next, active, /*returns=*/false);
     }
     if (ActiveWave* now = wave_at(place)) {
@@ -210,15 +228,20 @@ at::Tensor MuonUpdate::run(const std::vector<bool>& active, double lr, const Gra
     }
     if (ActiveWave* last = wave_at(place - lag)) {
       last->exchange.finish(context_.comm);
-      for (const auto& variant : variants_) variant->after_newton_schulz(*last->variants);
-      apply(*last, lr, scale);
-      last->variants.reset();
+      apply(*last);
       applied(last->wave->all_pieces);
     }
   }
   matrix_state.fetch();
   const at::Tensor norms = norms_.index_select(0, place_in_norms_);
-  return norms.gt(0).logical_and_(norms.lt(context_.settings.muon.eps)).to(at::kLong);
+  at::Tensor flags = norms.gt(0).logical_and_(norms.lt(context_.settings.muon.eps)).to(at::kLong);
+  return may_refuse ? at::cat({flags, of_step.refusals}, 0) : flags;
+}
+
+std::string MuonUpdate::refusal() const {
+  std::string words;
+  for (const auto& variant : variants_) words += variant->refusal();
+  return words;
 }
 
 void MuonUpdate::finish() {
@@ -228,39 +251,48 @@ void MuonUpdate::finish() {
 
 void MuonUpdate::send_rows(ActiveWave& current, const std::vector<bool>& active,
                            bool returns) const {
-  for (const auto& [tensor, rows] : returns ? current.wave->incoming : current.wave->outgoing) {
-    if (active[tensor]) current.exchange.send(rows.peer, rows.data);
-  }
-  for (const auto& [tensor, rows] : returns ? current.wave->outgoing : current.wave->incoming) {
-    if (active[tensor]) current.exchange.receive(rows.peer, rows.data);
+  for (const bool is_incoming : {true, false}) {
+    for (const auto& [index, rows] :
+         is_incoming ? current.wave->incoming : current.wave->outgoing) {
+      const Piece& piece = context_.plan.pieces[index];
+      if (!active[piece.tensor]) continue;
+      const at::Tensor data =
+          current.chosen ? current.chosen->part_of(rows.data, piece, is_incoming) : rows.data;
+      is_incoming == returns ? current.exchange.send(rows.peer, data)
+                             : current.exchange.receive(rows.peer, data);
+    }
   }
   current.exchange.begin(context_.comm);
 }
 
-void MuonUpdate::update_momentum(std::span<const MuonPiece> pieces,
-                                 const GradientScale* scale) const {
+void MuonUpdate::take_directions(ActiveWave& current) const {
   const MuonSettings& muon = context_.settings.muon;
   std::vector<MomentumOp> ops;
-  for (const MuonPiece& piece : pieces) {
+  std::vector<float> momenta;
+  for (const MuonPiece& piece : current.pieces) {
     const int tensor = context_.plan.pieces[piece.index].tensor;
     const std::int64_t update = context_.state.shared[tensor].updates;
     const double momentum =
         momentum_at(muon, context_.parameters[tensor].momentum.value_or(muon.momentum), update);
     const double weight =
         conventions_of(context_.settings.dialect).averages_momentum ? 1 - momentum : 1;
+    momenta.push_back(static_cast<float>(momentum));
     ops.push_back({
-        .count = piece.direction.numel(),
+        .count = context_.plan.elements(context_.plan.pieces[piece.index]),
         .gradient = context_.gradients.gradient(piece.index).const_data_ptr<float>(),
         .momentum = context_.state.pieces[piece.index][kMomentum].data_ptr<float>(),
-        .direction = elements_of(piece.direction),
-        .scale = scale,
-        .keep = static_cast<float>(momentum),
+        .direction = chooses_lines_ ? Elements() : elements_of(piece.direction),
+        .scale = current.variants->scale,
+        .keep = chooses_lines_ ? 1 : momenta.back(),
         .take = static_cast<float>(update == 1 ? weight : weight * (1 - muon.dampening)),
         .from_gradient = static_cast<float>(muon.nesterov ? weight : 0),
         .from_momentum = static_cast<float>(muon.nesterov ? momentum : 1),
     });
   }
   context_.kernels.run(ops);
+  for (const auto& variant : variants_) variant->before_newton_schulz(*current.variants);
+  if (chooses_lines_)
+    current.chosen.emplace(context_, variants_, *current.variants, current.pieces).take(momenta);
 }
 
 void MuonUpdate::orthogonalize_wave(const Wave& wave, const std::vector<bool>& active,
@@ -298,29 +330,29 @@ void MuonUpdate::orthogonalize_batch(const OwnBatch& batch) const {
   context_.mark_iterations();
 }
 
-void MuonUpdate::apply(const ActiveWave& current, double group_lr,
-                       const GradientScale* scale) const {
+void MuonUpdate::apply(ActiveWave& current) const {
+  if (current.chosen) current.chosen->put_back();
+  for (const auto& variant : variants_) variant->after_newton_schulz(*current.variants);
   std::vector<MuonOp> ops;
-  for (std::size_t place = 0; const VariantStep::Piece& piece : current.variants->pieces) {
-    const int index = current.pieces[place++].index;
-    const Matrix& matrix = context_.plan.matrices[context_.plan.pieces[index].matrix];
-    const Parameter& parameter = context_.parameters[matrix.tensor];
-    const double lr = group_lr * parameter.lr_scale;
+  for (const VariantStep::Piece& piece : current.variants->pieces) {
+    const VariantStep::Matrix& matrix = current.variants->matrices[piece.matrix];
     ops.push_back({
         .count = piece.rows * piece.cols,
-        .master = context_.state.pieces[index][kMaster].data_ptr<float>(),
-        .weight = elements_of(context_.weights.rows(index)),
+        .master = static_cast<float*>(piece.master.data),
+        .weight = elements_of(context_.weights.rows(current.pieces[ops.size()].index)),
         .update = piece.update,
-        .scale = scale,
-        .step_size = lr * update_scale(context_.settings.muon, parameter, matrix.rows),
-        .step_factor = current.variants->step_factors[piece.matrix],
-        .retained = static_cast<float>(1 - lr * weight_decay_of(parameter, context_.settings)),
+        .scale = current.variants->scale,
+        .step_size = matrix.step_size,
+        .step_factor = matrix.step_factor,
+        .retained = matrix.retained,
         .cautious = context_.settings.cautious_weight_decay,
-        .neuron_scale = piece.neuron_factors,
-        .neuron_size = piece.neuron_size,
+        .factors = piece.factors,
+        .retained_factor = matrix.retained_factor,
     });
   }
   context_.kernels.run(ops);
+  current.chosen.reset();
+  current.variants.reset();
 }
 
 }  // namespace muond

@@ -4,9 +4,9 @@
 #include <vector>
 
 #include "core/comm/exchange.h"
+#include "core/optim/chosen_lines.h"
 #include "core/optim/ns_method.h"
 #include "core/optim/step_probe.h"
-#include "core/optim/wave_variants.h"
 
 namespace muond {
 
@@ -37,11 +37,14 @@ class MuonUpdate {
 
   // Collective, and it does not wait for the device. Updates the parameters marked `active`, whose
   // update counts are already raised. Returns by matrix, as int64 on the device, 1 where this rank
-  // found a direction that is not zero but smaller than the normaliser's epsilon. `probe` may be
-  // null.
+  // found a direction that is not zero but smaller than the normaliser's epsilon. If there is a
+  // `refusal`, as many follow, with 1 for a refused matrix. `probe` may be null.
   [[nodiscard]] at::Tensor run(const std::vector<bool>& active, double lr,
                                const GradientScale* scale, StepProbe* probe,
                                const Applied& applied);
+
+  // The variants' words for a refused matrix.
+  [[nodiscard]] std::string refusal() const;
 
   // Ends a run, once the host has waited for the device.
   void finish();
@@ -56,7 +59,7 @@ class MuonUpdate {
 
   // Rows that travel: `transfer.peer` is the other end.
   struct RowTransfer {
-    int tensor;
+    int piece;
     Transfer transfer;
   };
 
@@ -76,16 +79,18 @@ class MuonUpdate {
     std::vector<MuonPiece> pieces;
     Exchange exchange;
     std::unique_ptr<WaveVariants> variants;
+    std::optional<ChosenLines> chosen;
   };
 
-  void update_momentum(std::span<const MuonPiece> pieces, const GradientScale* scale) const;
+  void take_directions(ActiveWave& current) const;
   void send_rows(ActiveWave& current, const std::vector<bool>& active, bool returns) const;
   void orthogonalize_wave(const Wave& wave, const std::vector<bool>& active, StepProbe* probe);
   void orthogonalize_batch(const OwnBatch& batch) const;
-  void apply(const ActiveWave& current, double group_lr, const GradientScale* scale) const;
+  void apply(ActiveWave& current) const;
 
   const StepContext& context_;
   Variants variants_;
+  bool chooses_lines_;
   bool overlaps_;
   std::vector<Wave> waves_;
   // Each direction's norm, in batch order, and each matrix's place in that order.

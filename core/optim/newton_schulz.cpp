@@ -34,10 +34,12 @@ class Iteration {
   }
 
  private:
-  void standard_step(const NsTriple& step) {
+  void standard_step(const NsTriple& step) { apply(higher_terms(gram_matrix(), step), step[0]); }
+
+  // b R + c R R
+  [[nodiscard]] at::Tensor higher_terms(const at::Tensor& r, const NsTriple& step) const {
     const auto [a, b, c] = step;
-    const at::Tensor gram = gram_matrix();
-    apply(symmetric(gram, gram, c, gram, b), a);
+    return c == 0 ? r.mul(b) : symmetric(r, r, c, r, b);
   }
 
   // The same steps on the small matrix R = X X', collecting their product in Q. Z leaves out its
@@ -46,8 +48,8 @@ class Iteration {
     at::Tensor r = gram_matrix();
     at::Tensor q;
     for (const NsTriple& step : steps) {
-      const auto [a, b, c] = step;
-      const at::Tensor z = symmetric(r, r, c, r, b);
+      const double a = step[0];
+      const at::Tensor z = higher_terms(r, step);
       if (steps.size() == 1) {
         apply(z, a);
         return;

@@ -139,8 +139,10 @@ double NsMethod::flops(std::int64_t rows, std::int64_t cols) const {
   const auto side = static_cast<double>(std::min(rows, cols));
   const double tall = side * side * static_cast<double>(std::max(rows, cols));
   const double square = side * side * side;
-  if (segments.empty()) return static_cast<double>(steps.size()) * (3 * tall + square);
-  double total = 0;
+  // A polynomial without its last term needs no square of the Gram matrix.
+  double total = -square * static_cast<double>(std::ranges::count_if(
+                               steps, [](const NsTriple& step) { return step[2] == 0; }));
+  if (segments.empty()) return total + static_cast<double>(steps.size()) * (3 * tall + square);
   for (const int length : segments) total += 3 * tall + (4 * length - 3) * square;
   return total;
 }
@@ -183,7 +185,10 @@ NsMethod choose_ns_method(const OptimizerSettings& settings, NsHardware hardware
       break;
   }
   if (hardware == NsHardware::kGpu) return in_fp16(c10::kBFloat16);
-  return hardware == NsHardware::kCpuBf16 && side >= kSmallestForBf16 ? in_bf16() : in_fp32();
+  if (side < kSmallestForBf16) return in_fp32();
+  if (hardware == NsHardware::kCpuBf16) return in_bf16();
+  // FP32 has the bits to do without a restart, and is then still far nearer than any 16-bit form.
+  return stable ? gram_if_cheaper(fp32, fp32, 5, 5, rows, cols) : in_fp32();
 }
 
 }  // namespace muond

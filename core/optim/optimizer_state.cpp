@@ -20,6 +20,18 @@ std::vector<StateKind> state_kinds(const OptimizerSettings& settings, Route rout
   return kinds;
 }
 
+std::int64_t state_width(const StateKind& kind, const FullRoute& parameter) {
+  if (kind.per == Per::kLongerSide)
+    return lines_per_row(std::ranges::min(parameter.matrix_rows), parameter.cols);
+  return parameter.cols / (kind.per == Per::kNeuron ? parameter.neuron_size : 1);
+}
+
+Shape orthogonalized_shape(const MuonSettings& muon, std::int64_t rows, std::int64_t cols) {
+  const std::optional<Lines> lines = lines_chosen_by(AllVariants::chosen_by(muon), rows, cols);
+  if (!lines) return {rows, cols};
+  return lines->are_rows ? Shape{lines->chosen, cols} : Shape{rows, lines->chosen};
+}
+
 std::vector<StateRows> OptimizerState::rows(const ShardPlan& plan) const {
   std::vector<StateRows> all;
   for (std::size_t index = 0; const Piece& piece : plan.pieces) {
@@ -48,9 +60,8 @@ OptimizerState allocate_state(const OptimizerSettings& settings,
     for (const StateKind& kind :
          state_kinds(settings, parameter.route, plan.tensors[piece.tensor].is_averaged)) {
       if (kind.per == Per::kMatrix) continue;
-      const std::int64_t cols =
-          parameter.cols / (kind.per == Per::kNeuron ? parameter.neuron_size : 1);
-      tensors[kind] = at::full({piece.rows, cols}, kind.start, place.dtype(at::kFloat));
+      tensors[kind] =
+          at::full({piece.rows, state_width(kind, parameter)}, kind.start, place.dtype(at::kFloat));
     }
   }
   return state;
@@ -58,14 +69,14 @@ OptimizerState allocate_state(const OptimizerSettings& settings,
 
 ByRank state_bytes(const OptimizerSettings& settings, const std::vector<Parameter>& parameters,
                    const ShardPlan& plan) {
-  const std::int64_t neuron_kinds =
-      std::ranges::count(state_kinds(settings, Route::kMuon), Per::kNeuron, &StateKind::per);
+  const std::vector<StateKind> kinds = state_kinds(settings, Route::kMuon);
   return plan.by_rank([&](const Piece& piece) {
-    const std::int64_t elements = plan.trained_elements(piece);
-    const std::int64_t neurons =
-        piece.matrix >= 0 ? elements / parameters[piece.tensor].neuron_size : 0;
-    return kFloatBytes *
-           (elements * plan.tensors[piece.tensor].state_floats + neurons * neuron_kinds);
+    std::int64_t floats = plan.trained_elements(piece) * plan.tensors[piece.tensor].state_floats;
+    for (const StateKind& kind : kinds) {
+      if (piece.matrix >= 0 && kind.per != Per::kElement && kind.per != Per::kMatrix)
+        floats += piece.rows * state_width(kind, parameters[piece.tensor]);
+    }
+    return kFloatBytes * floats;
   });
 }
 

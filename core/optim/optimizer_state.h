@@ -24,6 +24,13 @@ inline constexpr StateKind kAverage{"ema", "average"};
 [[nodiscard]] std::vector<StateKind> state_kinds(const OptimizerSettings& settings, Route route,
                                                  bool is_averaged = false);
 
+// The numbers that each row has of a kind that lies with the rows.
+[[nodiscard]] std::int64_t state_width(const StateKind& kind, const FullRoute& parameter);
+
+// What goes to Newton-Schulz of such a matrix.
+[[nodiscard]] Shape orthogonalized_shape(const MuonSettings& muon, std::int64_t rows,
+                                         std::int64_t cols);
+
 // The FP32 state of one piece. Each tensor is [rows, n]. A frozen piece's master is a view of its
 // weights, in their type, unless that would round it.
 struct PieceState {

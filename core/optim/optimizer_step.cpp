@@ -5,6 +5,7 @@
 
 #include <cmath>
 
+#include "core/base/require.h"
 #include "core/optim/gradient_norm.h"
 
 namespace muond {
@@ -104,10 +105,16 @@ std::vector<int> OptimizerStep::wait_for_collapsed(const at::Tensor& flags) cons
   at::Tensor totals = context_.comm.sum(at::constant_pad_nd(flags, {0, 1}));
   if (context_.replicas != nullptr) totals = context_.replicas->sum(totals);
   std::vector<int> collapsed;
-  for (const auto* total = totals.const_data_ptr<std::int64_t>();
-       const Matrix& matrix : context_.plan.matrices) {
+  const auto* total = totals.const_data_ptr<std::int64_t>();
+  for (const Matrix& matrix : context_.plan.matrices) {
     if (*total++ != 0 && (collapsed.empty() || collapsed.back() != matrix.tensor))
       collapsed.push_back(matrix.tensor);
+  }
+  for (std::int64_t index = 0; index < flags.numel() - std::ssize(context_.plan.matrices);
+       ++index) {
+    const int tensor = context_.plan.matrices[index].tensor;
+    if (total[index] != 0)
+      require(false, context_.parameters[tensor].spec.name, " ", muon_.refusal());
   }
   return collapsed;
 }

@@ -25,6 +25,9 @@ void each_setting(auto& settings, auto visit) {
   visit("muon.enable_gram", muon.enable_gram);
   visit("muon.magma", muon.magma);
   visit("muon.normuon_beta2", muon.normuon_beta2);
+  visit("muon.normuon_side", muon.normuon_side);
+  visit("muon.fraction", muon.fraction);
+  visit("muon.hyperball", muon.hyperball);
   visit("muon.cautious_weight_decay", settings.cautious_weight_decay);
   visit("adamw.eps", settings.adam.eps);
   visit("adamw.weight_decay", settings.adam.weight_decay);
@@ -125,6 +128,7 @@ RoutingSettings routing_settings(const Record& record) {
   RoutingSettings routing{.use_muon = record.contains("muon.preset")};
   reader_of(record)("muon.preset", routing.dialect);
   reader_of(record)("muon.muon_mode", routing.muon_mode);
+  reader_of(record)("muon.per_head", routing.per_head);
   return routing;
 }
 
@@ -141,6 +145,7 @@ Record record_of(const OptimizerSettings& settings, const RoutingSettings& routi
   if (settings.muon.momentum_warmup)
     each_warmup_setting(*settings.muon.momentum_warmup, writer_of(record));
   write(record, "muon.muon_mode", routing.muon_mode);
+  write(record, "muon.per_head", routing.per_head);
   return record;
 }
 
@@ -148,6 +153,20 @@ Record record_of(const RouteRule& rule) {
   Record record;
   each_rule_setting(rule, writer_of(record));
   return record;
+}
+
+std::optional<std::pair<std::string, std::string>> conflict_in(const OptimizerSettings& settings) {
+  const MuonSettings& muon = settings.muon;
+  const bool is_longer = muon.normuon_side == NormuonSide::kLonger;
+  if (muon.fraction < 1 && muon.nesterov)
+    return {{"muon.nesterov", "cannot go with a fraction below 1, whose lines are the momentum's"}};
+  if (is_longer && !muon.normuon_beta2) return {{"muon.normuon_side", "needs normuon_beta2"}};
+  if (is_longer && muon.fraction < 1)
+    return {
+        {"muon.normuon_side", "must be rows with a fraction below 1, since Dion3 chooses rows"}};
+  if (muon.hyperball && settings.cautious_weight_decay)
+    return {{"muon.hyperball", "cannot go with cautious_weight_decay"}};
+  return std::nullopt;
 }
 
 std::optional<std::string> conflict_in(const RouteRule& rule, bool use_muon) {

@@ -6,7 +6,7 @@
 #include "muond/settings.h"
 
 // Between the core's settings and a job's keys. This is the only code that knows which key a field
-// stands for. It resolves and checks nothing, and needs no LibTorch.
+// stands for. It resolves nothing, and needs no LibTorch.
 namespace muond {
 
 using Setting = std::variant<bool, double, std::string, std::vector<double>>;
@@ -26,5 +26,9 @@ using Record = std::map<std::string, Setting, std::less<>>;
 
 // Why a rule's keys cannot go together, if they cannot.
 [[nodiscard]] std::optional<std::string> conflict_in(const RouteRule& rule, bool use_muon);
+
+// The same for the settings, after the key that is to blame.
+[[nodiscard]] std::optional<std::pair<std::string, std::string>> conflict_in(
+    const OptimizerSettings& settings);
 
 }  // namespace muond

@@ -212,6 +212,16 @@ std::vector<Parameter> route_parameters(const std::vector<ParameterSpec>& specs,
     }
     parameters.push_back(std::move(p));
   }
+  const auto is_by_head = [](const Parameter& p) {
+    return !p.matrix_rows.empty() && p.matrix_rows.front() == p.spec.head_size;
+  };
+  if (settings.per_head && std::ranges::none_of(parameters, is_by_head)) {
+    throw Error(
+        ErrorKind::kInvalid,
+        "training.muon.per_head: the model shows no attention heads on the Muon route; give "
+        "its queries, keys and values a rule with `to: muon` and `heads`",
+        "training.muon.per_head");
+  }
   return parameters;
 }
 

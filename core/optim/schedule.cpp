@@ -38,34 +38,43 @@ double exponential(const LrSchedule& s, double elapsed, double span) {
   return std::max(s.final_lr, s.peak_lr * std::pow(rate, drops));
 }
 
+double without_ramp(const LrSchedule& s, std::int64_t step) {
+  using Type = LrSchedule::Type;
+  const auto now = static_cast<double>(step - 1 + s.count_from);
+  const auto warmup = static_cast<double>(s.warmup_steps);
+  if (now < warmup) {
+    return s.peak_lr * (s.warmup_start_factor + (1 - s.warmup_start_factor) * now / warmup);
+  }
+  const double elapsed = now - warmup;
+  const auto total = static_cast<double>(s.total_steps);
+  const double span = std::max(1.0, total - warmup);
+  switch (s.type) {
+    case Type::kCosine:
+      return decayed(s, LrSchedule::Decay::kCosine, elapsed / span);
+    case Type::kLinear:
+      return decayed(s, LrSchedule::Decay::kLinear, elapsed / span);
+    case Type::kExp:
+      return exponential(s, elapsed, span);
+    case Type::kWsd: {
+      const double phase = std::clamp(std::floor(s.decay_phase_ratio * total), 1.0, span);
+      return decayed(s, s.decay_type, (elapsed - (span - phase)) / phase);
+    }
+    case Type::kConstant:
+      break;
+  }
+  return s.peak_lr;
+}
+
 }  // namespace
 
 double LrSchedule::at(std::int64_t step) const {
   check_schedule(*this);
   require(step >= 1, "a schedule's steps count from 1");
-  const auto now = static_cast<double>(step - 1 + count_from);
-  const auto warmup = static_cast<double>(warmup_steps);
-  if (now < warmup) {
-    return peak_lr * (warmup_start_factor + (1 - warmup_start_factor) * now / warmup);
-  }
-  const double elapsed = now - warmup;
-  const double span = std::max(1.0, static_cast<double>(total_steps) - warmup);
-  switch (type) {
-    case Type::kCosine:
-      return decayed(*this, Decay::kCosine, elapsed / span);
-    case Type::kLinear:
-      return decayed(*this, Decay::kLinear, elapsed / span);
-    case Type::kExp:
-      return exponential(*this, elapsed, span);
-    case Type::kWsd: {
-      const double phase =
-          std::clamp(std::floor(decay_phase_ratio * static_cast<double>(total_steps)), 1.0, span);
-      return decayed(*this, decay_type, (elapsed - (span - phase)) / phase);
-    }
-    case Type::kConstant:
-      break;
-  }
-  return peak_lr;
+  const double rate = without_ramp(*this, step);
+  const std::int64_t along = step - ramp.after_step;
+  if (along < 0 || along >= ramp.steps) return rate;
+  return std::lerp(ramp.from_lr, rate,
+                   static_cast<double>(along) / static_cast<double>(ramp.steps));
 }
 
 }  // namespace muond

@@ -6,6 +6,8 @@
 namespace muond {
 
 double update_scale(const MuonSettings& muon, std::int64_t rows, std::int64_t cols) {
+  // Hyperball divides the update by its norm, which would undo any scale.
+  if (muon.hyperball) return 1;
   const auto r = static_cast<double>(rows);
   const auto c = static_cast<double>(cols);
   switch (muon.scale_rule) {

@@ -31,7 +31,8 @@ struct StepContext {
 };
 
 // One of this rank's pieces of a Muon matrix, and the flat buffer in which its direction leaves and
-// its orthogonalized update returns.
+// its orthogonalized update returns. If lines are chosen, the orthogonalizing rank's buffer is that
+// of the whole matrix.
 struct MuonPiece {
   int index;
   at::Tensor direction;

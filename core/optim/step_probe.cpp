@@ -43,10 +43,9 @@ StepProbe::StepProbe(const StepContext& context, const GradientScale* scale)
 ByRank StepProbe::bytes(const ShardPlan& plan, bool masters_on_host) {
   ByRank bytes(plan.world_size);
   for (const Batch& batch : plan.batches) {
-    const Matrix& first = plan.matrices[batch.matrices.front()];
     bytes[batch.rank] =
-        std::max(bytes[batch.rank],
-                 std::ssize(batch.matrices) * SingularRange::bytes(first.rows, first.cols));
+        std::max(bytes[batch.rank], std::ssize(batch.matrices) *
+                                        SingularRange::bytes(batch.shape.rows, batch.shape.cols));
   }
   for (const Piece& piece : plan.pieces)
     bytes[piece.rank] += masters_on_host ? 0 : plan.trained_elements(piece) * kFloatBytes;

@@ -51,47 +51,94 @@ void MatrixState::store() const {
   }
 }
 
-WaveVariants::WaveVariants(const StepContext& context, const MatrixState& matrix_state,
-                           std::vector<int> matrices, std::span<const MuonPiece> own_pieces,
-                           const GradientScale* gradient_scale)
-    : context_(context), matrix_state_(matrix_state), matrices_(std::move(matrices)) {
-  scale = gradient_scale;
-  step_factors.resize(matrices_.size());
+WaveVariants::WaveVariants(const StepContext& context, const OfStep& step, std::vector<int> in_plan,
+                           std::span<const MuonPiece> own_pieces)
+    : context_(context), step_(step), in_plan_(std::move(in_plan)) {
+  const ShardPlan& plan = context.plan;
+  const int me = context.comm.rank();
+  scale = step.scale;
+  for (const int index : in_plan_) {
+    const muond::Matrix& matrix = plan.matrices[index];
+    const Parameter& parameter = context.parameters[matrix.tensor];
+    const double lr = step.lr * parameter.lr_scale;
+    const std::span<const muond::Piece> parts = plan.pieces_of(matrix);
+    const bool is_here = std::ranges::count(parts, me, &muond::Piece::rank) > 0;
+    const int orthogonalizer = plan.batches[matrix.batch].rank;
+    const bool is_split =
+        parts.size() > 1 &&
+        std::ranges::count(parts, orthogonalizer, &muond::Piece::rank) < std::ssize(parts);
+    matrices.push_back({
+        .rows = matrix.rows,
+        .cols = matrix.cols,
+        .is_split = is_split,
+        .is_here = is_here,
+        .step_size = lr * update_scale(context.settings.muon, parameter, matrix.rows),
+        .retained = static_cast<float>(1 - lr * weight_decay_of(parameter, context.settings)),
+        .needs_choice = is_here || (is_split && orthogonalizer == me),
+    });
+  }
   for (const MuonPiece& buffers : own_pieces) {
-    const muond::Piece& piece = context.plan.pieces[buffers.index];
+    const muond::Piece& piece = plan.pieces[buffers.index];
     const Parameter& parameter = context.parameters[piece.tensor];
     piece_indices_.push_back(buffers.index);
     pieces.push_back({
-        .matrix = std::ranges::lower_bound(matrices_, piece.matrix) - matrices_.begin(),
+        .matrix = place_of(piece.matrix),
+        .first_row = piece.first_row - plan.matrices[piece.matrix].first_row,
         .rows = piece.rows,
         .cols = parameter.cols,
         .neuron_size = parameter.neuron_size,
         .neuron_group = parameter.neuron_group,
         .gradient = elements_of(context.gradients.gradient(buffers.index)),
         .momentum = elements_of(context.state.pieces[buffers.index][kMomentum]),
+        .master = elements_of(context.state.pieces[buffers.index][kMaster]),
         .update = elements_of(buffers.update),
     });
   }
 }
 
+std::int64_t WaveVariants::place_of(int index) const {
+  return std::ranges::lower_bound(in_plan_, index) - in_plan_.begin();
+}
+
+at::Tensor& WaveVariants::state_of(const StateKind& kind, const Piece& piece) const {
+  return context_.state.pieces[piece_indices_[&piece - pieces.data()]][kind];
+}
+
 float* WaveVariants::piece_state(const StateKind& kind, const Piece& piece) const {
-  return context_.state.pieces[piece_indices_[&piece - pieces.data()]][kind].data_ptr<float>();
+  return state_of(kind, piece).data_ptr<float>();
+}
+
+std::int64_t WaveVariants::state_width(const StateKind& kind, const Piece& piece) const {
+  return state_of(kind, piece).size(1);
 }
 
 float* WaveVariants::matrix_state(const StateKind& kind, std::int64_t matrix) const {
-  return matrix_state_.on_device(kind.name, matrices_[matrix]);
+  return step_.matrix_state.on_device(kind.name, in_plan_[matrix]);
 }
 
-std::int64_t* WaveVariants::exact_sums(std::int64_t count) {
-  return scratch_
-      .emplace_back(
-          at::zeros({count, exact_sum::kWords}, at::device(context_.device).dtype(at::kLong)))
-      .data_ptr<std::int64_t>();
+std::int64_t* WaveVariants::refusal_of(std::int64_t matrix) const {
+  return step_.refusals.data_ptr<std::int64_t>() + in_plan_[matrix];
+}
+
+Elements WaveVariants::zero_elements(std::int64_t count, c10::ScalarType type) {
+  return elements_of(
+      scratch_.emplace_back(at::zeros({count}, at::device(context_.device).dtype(type))));
+}
+
+std::int64_t* WaveVariants::zeros(std::int64_t count) {
+  return static_cast<std::int64_t*>(zero_elements(count, at::kLong).data);
+}
+
+const at::Tensor& WaveVariants::scratch_with(const void* address) const {
+  return *std::ranges::find_if(scratch_, [=](const at::Tensor& tensor) {
+    const auto* start = static_cast<const char*>(tensor.const_data_ptr());
+    return !std::less<const void*>()(address, start) &&
+           std::less<const void*>()(address, start + tensor.numel() * tensor.element_size());
+  });
 }
 
 void WaveVariants::sum_over_ranks(const std::int64_t* sums) {
-  context_.comm.sum_in_place(*std::ranges::find_if(
-      scratch_, [=](const at::Tensor& tensor) { return tensor.const_data_ptr() == sums; }));
+  context_.comm.sum_in_place(scratch_with(sums));
 }
 
 void* WaveVariants::allocate(std::int64_t count, c10::ScalarType type) {

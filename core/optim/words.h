@@ -27,6 +27,8 @@ template <>
 inline constexpr auto kWords<NsPrecision> =
     std::to_array<std::string_view>({"auto", "fp32", "bf16", "fp16", "reference"});
 template <>
+inline constexpr auto kWords<NormuonSide> = std::to_array<std::string_view>({"rows", "longer"});
+template <>
 inline constexpr auto kWords<Role> =
     std::to_array<std::string_view>({"undeclared", "hidden", "convolution", "embedding", "head",
                                      "norm", "bias", "router", "table", "scale"});

@@ -47,7 +47,9 @@ void form_batches(ShardPlan& plan, const PlanOptions& options) {
     }
   }
   for (const auto& [shape, matrices] : by_shape) {
-    const auto [rows, cols] = shape;
+    const auto [rows, cols] = options.orthogonalized
+                                  ? options.orthogonalized(shape.first, shape.second)
+                                  : Shape{shape.first, shape.second};
     const std::int64_t most = std::max<std::int64_t>(1, options.batch_elements / (rows * cols));
     const std::int64_t count = std::ssize(matrices);
     const std::int64_t batches = (count + most - 1) / most;
@@ -57,6 +59,7 @@ void form_batches(ShardPlan& plan, const PlanOptions& options) {
     for (std::int64_t i = 0; i < batches; ++i) {
       Batch& batch = plan.batches.emplace_back();
       for (std::int64_t at = i; at < count; at += batches) batch.matrices.push_back(matrices[at]);
+      batch.shape = {rows, cols};
       batch.cost = cost * static_cast<double>(batch.matrices.size());
     }
   }
@@ -289,6 +292,15 @@ std::vector<int> ShardPlan::pieces_of(int tensor) const {
   std::vector<int> indices(found.size());
   std::iota(indices.begin(), indices.end(), static_cast<int>(found.begin() - pieces.begin()));
   return indices;
+}
+
+std::span<const Piece> ShardPlan::pieces_of(const Matrix& matrix) const {
+  const auto from = [&](std::int64_t row) {
+    return std::ranges::lower_bound(pieces, std::pair(matrix.tensor, row), {}, [](const Piece& p) {
+      return std::pair(p.tensor, p.first_row);
+    });
+  };
+  return {from(matrix.first_row), from(matrix.first_row + matrix.rows)};
 }
 
 ByRank ShardPlan::by_rank(const std::function<std::int64_t(const Piece&)>& amount) const {

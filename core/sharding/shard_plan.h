@@ -1,8 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <span>
 #include <vector>
 
 #include "core/sharding/element_order.h"
@@ -32,10 +34,17 @@ struct RowRun {
   std::int64_t rows;
 };
 
+struct Shape {
+  std::int64_t rows = 0;
+  std::int64_t cols = 0;
+};
+
 struct PlanOptions {
   int world_size = 1;
   ShardLayout layout = ShardLayout::kOwner;
-  // The work of orthogonalizing one matrix.
+  // The shape that is orthogonalized for a matrix. Default: its own.
+  std::function<Shape(std::int64_t rows, std::int64_t cols)> orthogonalized;
+  // The work of orthogonalizing one such shape.
   std::function<double(std::int64_t rows, std::int64_t cols)> cost;
   // Matrices of one shape share a batch while it stays within this many elements.
   std::int64_t batch_elements = 0;
@@ -77,6 +86,8 @@ struct Matrix {
 // on the model alone, since a batched matmul's rounding may depend on its size.
 struct Batch {
   std::vector<int> matrices;
+  // Of what is orthogonalized for each.
+  Shape shape;
   double cost = 0;
   int rank = 0;
   int replica = 0;
@@ -99,6 +110,7 @@ struct ShardPlan {
 
   // Indices into `pieces`.
   [[nodiscard]] std::vector<int> pieces_of(int tensor) const;
+  [[nodiscard]] std::span<const Piece> pieces_of(const Matrix& matrix) const;
   [[nodiscard]] std::int64_t elements(const Piece& piece) const {
     return piece.rows * tensors[piece.tensor].cols;
   }
@@ -107,6 +119,11 @@ struct ShardPlan {
   }
   // The sum of `amount` over each rank's pieces.
   [[nodiscard]] ByRank by_rank(const std::function<std::int64_t(const Piece&)>& amount) const;
+  // The most of a piece that is orthogonalized.
+  [[nodiscard]] std::int64_t orthogonalized_elements(const Piece& piece) const {
+    const Shape shape = batches[matrices[piece.matrix].batch].shape;
+    return std::min(piece.rows, shape.rows) * shape.cols;
+  }
   [[nodiscard]] int orthogonalizer(const Piece& piece) const {
     return batches[matrices[piece.matrix].batch].rank;
   }

@@ -51,7 +51,7 @@ class Magma final : public Variant {
   [[nodiscard]] std::vector<StateKind> state() const override { return {kScores}; }
 
   void before_newton_schulz(VariantStep& step) const override {
-    const std::int64_t matrices = std::ssize(step.step_factors);
+    const std::int64_t matrices = std::ssize(step.matrices);
     std::int64_t* sums = step.exact_sums(matrices * MagmaOp::kSums);
     const auto sum = [=](std::int64_t matrix, int which) {
       return sums + (matrix * MagmaOp::kSums + which) * exact_sum::kWords;
@@ -72,7 +72,7 @@ class Magma final : public Variant {
     for (std::int64_t matrix = 0; matrix < matrices; ++matrix) {
       ops.push_back(
           {sum(matrix, 0), step.scale, step.matrix_state(kScores, matrix), dampings + matrix});
-      step.step_factors[matrix] = dampings + matrix;
+      step.matrices[matrix].step_factor = dampings + matrix;
     }
     step.run(ops);
   }

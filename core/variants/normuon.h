@@ -30,6 +30,10 @@ struct NeuronScaleOp {
   float* variance;
   // Two exact sums of the piece's matrix: its update's squared norm, before and after the scales.
   std::int64_t* exact_sums;
+  // If only some rows were chosen, only theirs move: a LineChoice's `before`, from the piece's
+  // first row on, and a row's neurons.
+  const int* chosen_before;
+  std::int64_t neurons_per_row;
   const GradientScale* scale;
 };
 
@@ -40,8 +44,11 @@ C10_HOST_DEVICE void run(const NeuronScaleOp op, Loop loop) {
     std::int64_t sums[2 * exact_sum::kWords] = {};
     for (std::int64_t n = index * op.neurons.group; n < op.neurons.end_of(index); ++n) {
       const double square = op.neurons.squares[n];
+      const std::int64_t row = n / op.neurons_per_row;
+      const bool moves =
+          op.chosen_before == nullptr || op.chosen_before[row + 1] > op.chosen_before[row];
       const auto variance = static_cast<float>(
-          op.variance[n] + (1 - op.beta2) * (square / op.neuron_size - op.variance[n]));
+          op.variance[n] + (moves ? 1 - op.beta2 : 0) * (square / op.neuron_size - op.variance[n]));
       const auto scale = static_cast<float>(1 / (sqrt(double{variance}) + kNormuonEps));
       op.variance[n] = variance;
       op.neurons.scales[n] = scale;
@@ -93,7 +100,9 @@ class NorMuon final : public Variant {
   explicit NorMuon(double beta2) : beta2_(beta2) {}
 
   [[nodiscard]] static std::optional<NorMuon> from(const MuonSettings& muon) {
-    return muon.normuon_beta2 ? std::optional(NorMuon(*muon.normuon_beta2)) : std::nullopt;
+    return muon.normuon_beta2 && muon.normuon_side == NormuonSide::kRows
+               ? std::optional(NorMuon(*muon.normuon_beta2))
+               : std::nullopt;
   }
 
   [[nodiscard]] std::vector<StateKind> state() const override { return {kVariance}; }
@@ -105,7 +114,7 @@ class NorMuon final : public Variant {
     for (const VariantStep::Piece& piece : step.pieces) all_neurons += neurons_of(piece);
     auto* squares = step.scratch<double>(all_neurons);
     auto* scales = step.scratch<float>(all_neurons);
-    std::int64_t* sums = step.exact_sums(2 * std::ssize(step.step_factors));
+    std::int64_t* sums = step.exact_sums(2 * std::ssize(step.matrices));
 
     std::vector<RowDotOp> dots;
     std::vector<NeuronScaleOp> scalings;
@@ -118,10 +127,13 @@ class NorMuon final : public Variant {
       std::int64_t* matrix_sums = sums + piece.matrix * 2 * exact_sum::kWords;
       const Neurons neurons{count, group, squares, scales};
       dots.push_back({count, piece.neuron_size, piece.update, piece.update.data, nullptr, squares});
+      const int* before = step.matrices[piece.matrix].choice.before;
       scalings.push_back({groups, neurons, static_cast<double>(piece.neuron_size), beta2_,
-                          step.piece_state(kVariance, piece), matrix_sums, step.scale});
+                          step.piece_state(kVariance, piece), matrix_sums,
+                          before != nullptr ? before + piece.first_row : nullptr,
+                          piece.cols / piece.neuron_size, step.scale});
       keepings.push_back({groups, neurons, has_groups ? nullptr : matrix_sums, step.scale});
-      piece.neuron_factors = scales;
+      piece.factors = {scales, piece.neuron_size};
       squares += count;
       scales += count;
     }

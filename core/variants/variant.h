@@ -1,13 +1,15 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <span>
 #include <string_view>
 #include <typeinfo>
+#include <utility>
 #include <vector>
 
-#include "core/ops/element_ops.h"
+#include "core/ops/line_ops.h"
 
 // The seam for variants of Muon. A variant is one header in this folder, listed in variants.h. It
 // holds both its device ops and the host code that launches them, so it includes nothing of ATen,
@@ -16,8 +18,9 @@ namespace muond {
 
 // One kind of FP32 state. Allocating, saving, loading, forking and hashing all go by these.
 struct StateKind {
-  // The numbers of a matrix are on every rank. The others lie with their rows.
-  enum class Per : std::uint8_t { kElement, kNeuron, kMatrix };
+  // The numbers of a matrix are on every rank. The others lie with their rows. Those for each line
+  // along a matrix's longer side are dealt to its rows, `lines_per_row` to each.
+  enum class Per : std::uint8_t { kElement, kNeuron, kLongerSide, kMatrix };
 
   // In checkpoints, and in messages.
   std::string_view name;
@@ -26,14 +29,38 @@ struct StateKind {
   float start = 0;
 };
 
+[[nodiscard]] inline std::int64_t lines_per_row(std::int64_t rows, std::int64_t cols) {
+  return (cols + rows - 1) / rows;
+}
+
 // Some matrices that go through one step together, as one rank sees them. All pointers are to the
 // device, and no call waits for it.
 class VariantStep {
  public:
+  // A matrix, on whichever ranks it lies. A variant may set the pointers.
+  struct Matrix {
+    std::int64_t rows;
+    std::int64_t cols;
+    // Whether it has several pieces that do not all lie where it is orthogonalized, and whether
+    // any lies on this rank.
+    bool is_split;
+    bool is_here;
+    // The update's factor, and the weights': 1 - lr * weight_decay.
+    double step_size;
+    float retained;
+    // Factors on those two.
+    const double* step_factor = nullptr;
+    const double* retained_factor = nullptr;
+    // Where a variant `chooses` lines. Every rank that has a part in the matrix needs it.
+    bool needs_choice = false;
+    LineChoice choice;
+  };
+
   // This rank's rows of one matrix.
   struct Piece {
-    // The place of its matrix in `step_factors`.
+    // The place of its matrix in `matrices`, and of its rows in that.
     std::int64_t matrix;
+    std::int64_t first_row;
     std::int64_t rows;
     std::int64_t cols;
     // See FullRoute.
@@ -42,15 +69,19 @@ class VariantStep {
     // The gradient is not yet multiplied by `scale->factor`.
     Elements gradient;
     Elements momentum;
-    // The result of Newton-Schulz, once there is one.
+    Elements master;
+    // The result of Newton-Schulz, once there is one, with zeros in the lines that were not chosen.
+    // A variant may replace it, or give it factors.
     Elements update;
-    // A variant may set this to a factor on each neuron's update.
-    const float* neuron_factors = nullptr;
+    Factors factors;
   };
 
   virtual ~VariantStep() = default;
 
   [[nodiscard]] virtual float* piece_state(const StateKind& kind, const Piece& piece) const = 0;
+  // The numbers that each row has there.
+  [[nodiscard]] virtual std::int64_t state_width(const StateKind& kind,
+                                                 const Piece& piece) const = 0;
   [[nodiscard]] virtual float* matrix_state(const StateKind& kind, std::int64_t matrix) const = 0;
 
   // Memory that lasts until the matrices' updates are applied.
@@ -58,10 +89,34 @@ class VariantStep {
   [[nodiscard]] T* scratch(std::int64_t count) {
     return static_cast<T*>(allocate(count, c10::CppTypeToScalarType<T>::value));
   }
-  // The same for `count` exact sums, which start at zero.
-  [[nodiscard]] virtual std::int64_t* exact_sums(std::int64_t count) = 0;
-  // Collective. Adds up a result of `exact_sums` over all ranks.
+  // The same for `count` integers, which start at zero; and for so many exact sums.
+  [[nodiscard]] virtual std::int64_t* zeros(std::int64_t count) = 0;
+  [[nodiscard]] std::int64_t* exact_sums(std::int64_t count) {
+    return zeros(count * exact_sum::kWords);
+  }
+  // Collective. Adds up a result of those two over all ranks.
   virtual void sum_over_ranks(const std::int64_t* sums) = 0;
+
+  // By matrix, `count_of(matrix)` integers that start at zero. `add` fills them, and they are then
+  // summed over the ranks, of which only the split matrices' travel. Collective.
+  template <typename Count, typename Add>
+  std::vector<std::int64_t*> sums_by_matrix(const Count& count_of, const Add& add) {
+    std::array<std::int64_t, 2> sizes{};
+    for (const Matrix& matrix : matrices) sizes.at(matrix.is_split ? 1 : 0) += count_of(matrix);
+    std::array next{zeros(sizes[0]), zeros(sizes[1])};
+    const std::int64_t* travelling = next[1];
+    std::vector<std::int64_t*> sums;
+    for (const Matrix& matrix : matrices) {
+      std::int64_t*& start = next.at(matrix.is_split ? 1 : 0);
+      sums.push_back(std::exchange(start, start + count_of(matrix)));
+    }
+    add(sums);
+    if (sizes[1] > 0) sum_over_ranks(travelling);
+    return sums;
+  }
+
+  // An op writes 1 here to fail the step, for the variant's `refusal`.
+  [[nodiscard]] virtual std::int64_t* refusal_of(std::int64_t matrix) const = 0;
 
   // Runs independent ops in one launch.
   template <typename Op>
@@ -71,8 +126,7 @@ class VariantStep {
 
   const GradientScale* scale = nullptr;
   std::vector<Piece> pieces;
-  // One for each matrix, on whichever ranks it lies. A variant may set it to a factor on the rate.
-  std::vector<const double*> step_factors;
+  std::vector<Matrix> matrices;
 
  private:
   [[nodiscard]] virtual void* allocate(std::int64_t count, c10::ScalarType type) = 0;
@@ -86,7 +140,16 @@ class Variant {
   virtual ~Variant() = default;
 
   // What it keeps for each parameter on the Muon route.
-  [[nodiscard]] virtual std::vector<StateKind> state() const = 0;
+  [[nodiscard]] virtual std::vector<StateKind> state() const { return {}; }
+
+  // If only some lines of such a matrix go to Newton-Schulz. `before_newton_schulz` then chooses
+  // them, and their momentum decays as they leave, while that of the others stays.
+  [[nodiscard]] virtual std::optional<Lines> chooses(std::int64_t /*rows*/,
+                                                     std::int64_t /*cols*/) const {
+    return std::nullopt;
+  }
+  // What is wrong with a matrix that it has refused, after the parameter's name.
+  [[nodiscard]] virtual std::string_view refusal() const { return {}; }
 
   // Both are collective. The first follows the update of the momentum.
   virtual void before_newton_schulz(VariantStep& /*step*/) const {}

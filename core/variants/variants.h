@@ -3,8 +3,11 @@
 #include <memory>
 #include <tuple>
 
+#include "core/variants/dion2.h"
+#include "core/variants/hyperball.h"
 #include "core/variants/magma.h"
 #include "core/variants/normuon.h"
+#include "core/variants/normuon_longer.h"
 
 namespace muond {
 
@@ -25,6 +28,15 @@ struct VariantList {
   }
 };
 
-using AllVariants = VariantList<Magma, NorMuon>;
+using AllVariants = VariantList<Magma, Dion2, NorMuon, NorMuonLonger, Hyperball>;
+
+// The lines of such a matrix that go to Newton-Schulz, unless all of it does.
+[[nodiscard]] inline std::optional<Lines> lines_chosen_by(const Variants& variants,
+                                                          std::int64_t rows, std::int64_t cols) {
+  for (const auto& variant : variants) {
+    if (const std::optional<Lines> lines = variant->chooses(rows, cols)) return lines;
+  }
+  return std::nullopt;
+}
 
 }  // namespace muond

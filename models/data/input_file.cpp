@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <ctime>
+#include <deque>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -17,8 +18,6 @@ namespace {
 
 constexpr std::int64_t kBlockBytes = std::int64_t{1} << 20;
 constexpr std::int64_t kSampledBlocks = 256;
-// A job's files beyond this many bytes are only sampled, so that a submit never reads terabytes.
-constexpr std::int64_t kMostBytesReadInFull = std::int64_t{64} << 30;
 // Open files stay readable if they are removed or replaced. Further ones are opened for each read.
 constexpr std::size_t kMostKeptOpen = 256;
 // Some file systems keep times to two seconds, so a second write may leave them as they were.
@@ -66,6 +65,7 @@ class InputFile::State {
     if (size_ == 0) refuse(fmt::format("{} is empty", path_.string()));
   }
 
+  [[nodiscard]] const std::string& key() const { return key_; }
   [[nodiscard]] const fs::path& path() const { return path_; }
   [[nodiscard]] std::int64_t size() const { return size_; }
 
@@ -84,13 +84,14 @@ class InputFile::State {
     });
   }
 
-  InputRecord bind(const InputRecord* known, bool sampled) {
+  InputRecord bind(const std::vector<const InputRecord*>& known, bool sampled) {
     with_file([&](const File& file) {
       if (stamp_of(file, path_).text != stamp_.text) compare_contents(file);
       sampled_ = sampled;
-      const bool is_known =
-          known != nullptr && known->stamp == stamp_.text && known->sampled == sampled;
-      digest_ = is_known ? known->digest : digest_of(file, sampled);
+      const auto same = std::ranges::find_if(known, [&](const InputRecord* record) {
+        return record->stamp == stamp_.text && record->sampled == sampled;
+      });
+      digest_ = same != known.end() ? (*same)->digest : digest_of(file, sampled);
     });
     return {key_, path_, digest_, sampled_, stamp_.is_settled ? stamp_.text : ""};
   }
@@ -215,14 +216,21 @@ void InputFile::add_to_digest(Hasher& digest, std::int64_t offset) const {
 std::string InputFile::digest() const { return state_->digest(); }
 
 std::vector<InputRecord> bind_inputs(const std::vector<InputRecord>& known) {
-  std::map<std::string, const InputRecord*> by_path;
-  for (const InputRecord& record : known) by_path[record.path] = &record;
+  std::multimap<std::string, const InputRecord*> by_path;
+  // A file is held against the record at its place under its key, whose kind of digest it takes.
+  std::map<std::string, std::deque<bool>> sampled_by_key;
+  for (const InputRecord& record : known) {
+    by_path.emplace(record.path, &record);
+    sampled_by_key[record.key].push_back(record.sampled);
+  }
   std::vector<InputRecord> records;
-  std::int64_t bytes_left = kMostBytesReadInFull;
   for (const auto& input : open_inputs()) {
-    const bool sampled = input->size() > std::max(bytes_left, kSampledBlocks * kBlockBytes);
-    if (!sampled) bytes_left -= input->size();
-    records.push_back(input->bind(by_path[input->path()], sampled));
+    std::deque<bool>& sampled = sampled_by_key[input->key()];
+    const auto [first, end] = by_path.equal_range(input->path());
+    std::vector<const InputRecord*> own;
+    for (auto record = first; record != end; ++record) own.push_back(record->second);
+    records.push_back(input->bind(own, !sampled.empty() && sampled.front()));
+    if (!sampled.empty()) sampled.pop_front();
   }
   return records;
 }

@@ -144,6 +144,10 @@ DecoderLayout::Layer DecoderLayout::declare_layer(int index) {
       layer.qkv.push_back(
           declare_linear(name + names.qkv.at(part), parts[part], width, spec.qkv_bias));
   }
+  for (const Linear& projection : layer.qkv) {
+    parameters[projection.weight].head_size = spec.head_dim;
+    if (projection.lora_b) parameters[*projection.lora_b].head_size = spec.head_dim;
+  }
   if (!names.query_norm.empty())
     layer.query_norm = declare_norm(name + names.query_norm, spec.head_dim);
   if (!names.key_norm.empty()) layer.key_norm = declare_norm(name + names.key_norm, spec.head_dim);

@@ -10,6 +10,7 @@
 
 #include "core/kernels/staging.h"
 #include "models/decoder/decoder.h"
+#include "models/qk_clip.h"
 
 namespace muond {
 namespace {

@@ -7,7 +7,6 @@
 namespace muond {
 
 // The notes in a pass's result: [layers, heads] if they were measured, and a number with experts.
-inline constexpr const char* kLargestLogits = "largest_logits";
 inline constexpr const char* kBalancingLoss = "balancing_loss";
 
 // Trains if the pass has sums, and else validates. Each stage has an autograd graph of its own, so

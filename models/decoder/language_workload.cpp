@@ -1,6 +1,5 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/full.h>
-#include <ATen/ops/zeros.h>
 
 #include "core/base/stopwatch.h"
 #include "models/decoder/decoder_cost.h"
@@ -8,6 +7,7 @@
 #include "models/decoder/pretrained.h"
 #include "models/decoder/random_start.h"
 #include "models/decoder/self_check.h"
+#include "models/qk_clip.h"
 
 namespace muond {
 namespace {
@@ -143,17 +143,9 @@ class LanguageWorkload final : public Workload {
   }
 
  private:
-  // Collective. Over all ranks: [layers, heads], on the device that has the passes' notes. Each
-  // rank fills its own row of zeros, so an integer sum of the bits hands all rows to all.
   [[nodiscard]] at::Tensor largest_logits(std::span<const PassResult> passes, at::Device device,
                                           Communicator& comm) const {
-    const at::Tensor by_rank =
-        at::zeros({comm.world_size(), spec_.decoder.layers, spec_.decoder.heads},
-                  at::device(device).dtype(at::kDouble));
-    const at::Tensor of_this_rank = by_rank[comm.rank()].fill_(-INFINITY);
-    for (const PassResult& pass : passes) of_this_rank.clamp_min_(pass.notes.at(kLargestLogits));
-    comm.sum_in_place(by_rank.view(at::kLong));
-    return by_rank.amax(0).to(at::kFloat);
+    return muond::largest_logits(passes, {spec_.decoder.layers, spec_.decoder.heads}, device, comm);
   }
 
   // By parameter, the row factors that bring each head's largest logit down to `threshold`. Query
@@ -163,7 +155,7 @@ class LanguageWorkload final : public Workload {
     const DecoderSpec& model = spec_.decoder;
     const at::Tensor by_group = largest_logits.unflatten(1, {model.key_heads, -1}).amax(2);
     const at::Tensor keys =
-        by_group.div(threshold).clamp_min(1).rsqrt().repeat_interleave(model.head_dim, 1);
+        qk_clip_factor(by_group, threshold).repeat_interleave(model.head_dim, 1);
     const at::Tensor queries = keys.repeat_interleave(model.heads / model.key_heads, 1);
     // By layer, for each of the projections that are scaled.
     const std::vector<at::Tensor> rows =

@@ -44,16 +44,19 @@ TORCH_LIBRARY(muond_rank, library) {
   library.def(
       "build(str job, str? code_copy, bool trains) -> (int parameters, int stages, "
       "str[] buffer_names, Tensor[] buffers, str[] task_names, int[] train_samples, "
-      "int[] validation_samples, int validation_batches, str code_root, str[] code_files, "
-      "str model_config, int vocab_size, str[] warnings)");
+      "int[] validation_samples, int validation_batches, str[] code_files, str[] code_places, "
+      "str model_config, int vocab_size, str[] warnings, int key_heads, int[] clipped, "
+      "Tensor[] heads_by_row)");
   library.def("describe_as_in_format_2(str job, str model_config) -> (int parameters)");
   // These tell of the model that one of those two has last described.
   library.def(
       "parameter(int index) -> (str name, int[] shape, str role, str[] aliases, int[] blocks, "
       "bool frozen, int[] stack, int[] outputs, int[] inputs, bool is_interleaved, "
-      "bool has_unclear_axes, bool is_inferred)");
+      "bool has_unclear_axes, bool is_inferred, bool is_turned, int head_size)");
   library.def("stage(int index) -> (int[] parameters)");
   library.def("digest_samples(int most) -> (int count, str digest)");
+  library.def("probe_loss() -> (str why_batches_stay_whole)");
+  library.def("disturb_outside_state(bool disturbs) -> (str name)");
   library.def("check_packing() -> ()");
   library.def("start_loaders() -> ()");
   library.def("initial_values(int parameter, int first, int count) -> (Tensor values)");
@@ -63,7 +66,7 @@ TORCH_LIBRARY(muond_rank, library) {
       "run(int index, int step, float lr_muon, float lr_adamw, bool is_training, bool goes_back, "
       "Tensor[] tokens) -> (Tensor loss, float targets, float data_ms, str[] scalar_names, "
       "float[] scalar_means, float[] scalar_counts, int[] changed_buffers, Tensor[] "
-      "buffer_values)");
+      "buffer_values, Tensor[] largest_logits)");
   library.def(
       "export(str job, str model_config, str dtype, int max_shard_bytes, bool adapter, "
       "bool reads_base, str folder) -> ()");

@@ -1,10 +1,14 @@
+#include <ATen/ops/constant_pad_nd.h>
+
 #include <nlohmann/json.hpp>
 #include <set>
 
 #include "core/base/fail.h"
 #include "core/base/stopwatch.h"
+#include "core/kernels/staging.h"
 #include "models/data/token_dataset.h"
 #include "models/python/interpreter.h"
+#include "models/qk_clip.h"
 #include "models/workloads.h"
 
 namespace muond {
@@ -31,15 +35,17 @@ std::vector<ParameterSpec> read_specs(const Reply& described) {
         .is_interleaved = spec.get<bool>("is_interleaved"),
         .has_unclear_axes = spec.get<bool>("has_unclear_axes"),
         .is_inferred = spec.get<bool>("is_inferred"),
+        .is_turned = spec.get<bool>("is_turned"),
+        .head_size = spec.get<std::int64_t>("head_size"),
     });
   }
   return specs;
 }
 
-void copy_code(const fs::path& root, const Texts& files, const fs::path& copy) {
+void copy_code(const Texts& files, const Texts& places, const fs::path& copy) {
   constexpr std::uintmax_t kMostBytes = 256 << 20;
   std::uintmax_t bytes = 0;
-  for (const std::string& file : files) bytes += fs::file_size(root / file);
+  for (const std::string& file : files) bytes += fs::file_size(file);
   if (bytes > kMostBytes) {
     refuse_key("model.entry",
                "its own modules take {} MiB, and a run copies at most {}; install "
@@ -47,10 +53,11 @@ void copy_code(const fs::path& root, const Texts& files, const fs::path& copy) {
                bytes >> 20, kMostBytes >> 20);
   }
   make_directories(copy);
-  for (const std::string& file : files) {
-    make_directories((copy / file).parent_path());
-    copy_file_durably(root / file, copy / file);
-    sync_directory((copy / file).parent_path());
+  for (std::size_t index = 0; index < files.size(); ++index) {
+    const fs::path place = copy / places.at(index);
+    make_directories(place.parent_path());
+    copy_file_durably(files[index], place);
+    sync_directory(place.parent_path());
   }
 }
 
@@ -71,6 +78,12 @@ std::vector<InputFile> open_model_folder(const fs::path& folder) {
   return files;
 }
 
+std::vector<InputFile> open_adapter_folder(const std::optional<fs::path>& folder) {
+  if (!folder) return {};
+  return {{"model.lora.from", *folder / "adapter_config.json"},
+          {"model.lora.from", *folder / "adapter_model.safetensors"}};
+}
+
 std::string digest_of(const std::vector<InputFile>& files) {
   Hasher all;
   for (const InputFile& file : files) all.add(file.digest());
@@ -82,7 +95,9 @@ class PythonWorkload final : public Workload {
   explicit PythonWorkload(PythonSpec spec)
       : is_pretrained_(spec.from.has_value()),
         has_lora_(spec.has_lora),
+        qk_clip_(spec.qk_clip),
         model_files_(spec.from ? open_model_folder(*spec.from) : std::vector<InputFile>()),
+        adapter_files_(open_adapter_folder(spec.adapter)),
         has_copy_(fs::exists(spec.code)),
         built_(call_python(
             "build",
@@ -92,8 +107,8 @@ class PythonWorkload final : public Workload {
       const auto read = call_python("stage", {index}).get<Numbers>("parameters");
       stages_.emplace_back(read.begin(), read.end());
     }
-    if (const auto root = built_.get<std::string>("code_root"); spec.keeps_code && !root.empty())
-      copy_code(root, built_.get<Texts>("code_files"), spec.code);
+    if (const auto files = built_.get<Texts>("code_files"); spec.keeps_code && !files.empty())
+      copy_code(files, built_.get<Texts>("code_places"), spec.code);
     if (!spec.tokens) return;
     spec.tokens->vocab_size = built_.get<std::int64_t>("vocab_size");
     names_format_ = !spec.tokens->format.empty();
@@ -124,6 +139,12 @@ class PythonWorkload final : public Workload {
   }
 
   [[nodiscard]] bool runs_users_code() const override { return true; }
+  [[nodiscard]] std::string why_batches_stay_whole() const override {
+    return call_python("probe_loss").get<std::string>("why_batches_stay_whole");
+  }
+  [[nodiscard]] std::string disturb_outside_state(bool disturbs) const override {
+    return call_python("disturb_outside_state", {disturbs}).get<std::string>("name");
+  }
   [[nodiscard]] std::string model_config() const override {
     return built_.get<std::string>("model_config");
   }
@@ -141,6 +162,7 @@ class PythonWorkload final : public Workload {
     Hasher digest;
     digest.add(sizes.dump());
     for (const InputFile& file : model_files_) file.add_to_digest(digest);
+    for (const InputFile& file : adapter_files_) file.add_to_digest(digest);
     if (tokens_) tokens_->add_to_digest(digest);
     return digest.hex();
   }
@@ -173,6 +195,29 @@ class PythonWorkload final : public Workload {
     return run(/*is_training=*/true, pass, &TokenDataset::training_batch);
   }
 
+  [[nodiscard]] std::map<int, at::Tensor> row_factors(std::span<const PassResult> passes,
+                                                      at::Device device,
+                                                      Communicator& device_comm) const override {
+    if (!qk_clip_) return {};
+    const at::Tensor logits = largest_logits(passes, key_heads(), device, device_comm);
+    const at::Tensor by_head = at::constant_pad_nd(qk_clip_factor(logits, *qk_clip_), {1, 0}, 1);
+    std::map<int, at::Tensor> factors;
+    const auto heads = built_.get<Tensors>("heads_by_row");
+    for (const std::int64_t parameter : built_.get<Numbers>("clipped")) {
+      factors.emplace(parameter,
+                      by_head.index_select(0, send_to(device, heads.at(factors.size()))));
+    }
+    return factors;
+  }
+
+  [[nodiscard]] std::map<std::string, double> metrics(std::span<const PassResult> passes,
+                                                      bool /*is_measured*/,
+                                                      Communicator& host) const override {
+    if (!qk_clip_) return {};
+    return {{"max_attention_logit",
+             largest_logits(passes, key_heads(), at::kCPU, host).max().item<double>()}};
+  }
+
   [[nodiscard]] std::int64_t validation_batches() const override {
     return tokens_ ? tokens_->validation_batches() : built_.get<std::int64_t>("validation_batches");
   }
@@ -190,6 +235,8 @@ class PythonWorkload final : public Workload {
   }
 
  private:
+  [[nodiscard]] std::int64_t key_heads() const { return built_.get<std::int64_t>("key_heads"); }
+
   PassResult run(bool is_training, Pass& pass,
                  TokenBatch (TokenDataset::*read)(std::int64_t) const) const {
     const StepState& step = pass.step;
@@ -220,14 +267,17 @@ class PythonWorkload final : public Workload {
     const auto values = found.get<Tensors>("buffer_values");
     for (std::size_t place = 0; const std::int64_t buffer : found.get<Numbers>("changed_buffers"))
       result.buffers[static_cast<int>(buffer)] = values.at(place++);
+    if (qk_clip_) result.notes[kLargestLogits] = found.get<Tensors>("largest_logits").at(0);
     result.log_loss_of(batch.source);
     return result;
   }
 
   bool is_pretrained_;
   bool has_lora_;
+  std::optional<double> qk_clip_;
   bool names_format_ = false;
   std::vector<InputFile> model_files_;
+  std::vector<InputFile> adapter_files_;
   bool has_copy_;
   Reply built_;
   std::vector<ParameterSpec> parameters_;

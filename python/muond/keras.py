@@ -1,5 +1,6 @@
 """The hybrid Muon + AdamW optimizer for Keras 3. It needs no compiled part."""
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -12,13 +13,15 @@ except ModuleNotFoundError as error:
         f"{error}; run `pip install keras tensorflow`", name=error.name
     ) from error
 
+import numpy
+
 from muond.optim import explain
 from muond.optim import routes as router
 from muond.optim.arrays import Array, Arrays
 from muond.optim.matrices import FullRoute, are_the_same
 from muond.optim.routes import Routes
 from muond.optim.settings import Block, Keys, deepmd_blocks, resolve
-from muond.optim.update import Slot, Step, Work, slots_of
+from muond.optim.update import Slot, Step, Work, check_start, slots_of
 
 __all__ = ["HybridMuon", "from_deepmd"]
 
@@ -45,6 +48,16 @@ _ARRAYS = Arrays(keras.ops, _cast, _matmul)
 def _dense(value: Any) -> Array:
     """A variable's value, or a sparse gradient with its zeros."""
     return keras.ops.convert_to_tensor(value, sparse=False)
+
+
+def _values_of(variable: Variable) -> Array:
+    """Also while TensorFlow traces the step that builds the optimizer."""
+    if keras.backend.backend() != "tensorflow":
+        return keras.ops.convert_to_numpy(variable)
+    import tensorflow
+
+    with tensorflow.init_scope():
+        return variable.numpy()
 
 
 def _name_of(variable: Variable) -> str:
@@ -93,6 +106,8 @@ class HybridMuon(keras.optimizers.Optimizer):  # type: ignore[misc]
             return
         variables, routes = self._route(variables, names)
         slots = self._slots(variables, routes)
+        for variable, parameter in zip(variables, routes, strict=True):
+            check_start(numpy, self._settings, parameter, functools.partial(_values_of, variable))
         super().build(variables)
         self._counts = self.add_variable((len(variables),), dtype="int32", name="counts")
         self._add_state(routes, slots)

@@ -17,7 +17,7 @@ from muond.optim.arrays import Array, Arrays
 from muond.optim.matrices import FullRoute
 from muond.optim.routes import Routes
 from muond.optim.settings import Block, Settings, deepmd_blocks, resolve
-from muond.optim.update import Step, Work, slots_of
+from muond.optim.update import Step, Work, check_start, slots_of
 from muond.parameters import Numbers, trees
 
 __all__ = ["HybridMuon", "HybridMuonState", "from_deepmd", "hybrid_muon"]
@@ -28,8 +28,15 @@ _Shapes = tuple[tuple[str, Numbers], ...]
 
 def _matmul(subscripts: str, left: Array, right: Array) -> Array:
     # Left to itself, a TPU rounds FP32 factors to BF16, in which the Gram iteration diverges.
-    return jnp.einsum(
-        subscripts, left, right, precision="highest", preferred_element_type=jnp.float32
+    multiply = functools.partial(
+        jnp.einsum, subscripts, precision="highest", preferred_element_type=jnp.float32
+    )
+    # XLA's CPU has no such matmul of BF16 factors for some shapes.
+    return jax.lax.platform_dependent(
+        left,
+        right,
+        cpu=lambda *factors: multiply(*(own.astype("float32") for own in factors)),
+        default=multiply,
     )
 
 
@@ -128,6 +135,10 @@ def _variant_key(kind: str, name: str, is_0_2: bool) -> str:
     return name if is_0_2 and kind == "magma_scores" else f"{kind}:{name}"
 
 
+def _once_known(check: Callable[[Array], None], flag: Array) -> None:
+    jax.debug.callback(check, flag) if isinstance(flag, jax.core.Tracer) else check(flag)
+
+
 def _init(settings: Settings, params: Tree, is_0_2: bool) -> State:
     if type(params).__name__ == "_ParamsPlaceholder":
         # By this, `optax.tree_map_params` finds the fields that are like the parameters.
@@ -136,6 +147,9 @@ def _init(settings: Settings, params: Tree, is_0_2: bool) -> State:
         return marked
     weights, routes = _by_name(params), router.route_tree(_shapes(params), settings, is_0_2)
     slots = {p.name: slots_of(settings, p, _type_of(weights[p.name])) for p in routes}
+    for parameter in routes:
+        read = functools.partial(weights.get, parameter.name)
+        check_start(jnp, settings, parameter, read, _once_known)
 
     def zeros(kind: str) -> Tree:
         # From the parameter, so that the state is sharded as it is.

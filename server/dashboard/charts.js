@@ -1,5 +1,7 @@
 import { address, html, linkWith, number, svg } from "./dom.js";
 
+const MOST_CURVES = 6;
+
 function ticks(low, high, count) {
   const rough = (high - low) / count;
   const power = 10 ** Math.floor(Math.log10(rough));
@@ -78,7 +80,7 @@ export function lineChart(key, title, lines, axis) {
 }
 
 // Each dot has a `setting`, which is text, a `value`, a `spread` or none, a `link` and a `title`. Numbers that
-// span a factor of ten get a log scale, and other settings a column each.
+// span a factor of ten get a log scale, and other settings a column each. Dots of one `curve` are joined.
 export function dotChart(key, title, dots) {
   const numbers = dots.map((dot) => Number(dot.setting));
   const isNumeric = numbers.every(Number.isFinite);
@@ -87,6 +89,10 @@ export function dotChart(key, title, dots) {
   const lift = (setting) => (isLog ? Math.log10(setting) : isNumeric ? Number(setting) : settings.indexOf(setting));
   const [first, last] = extent(settings.map(lift));
   const [low, high] = extent(dots.flatMap((dot) => [dot.value - dot.spread, dot.value + dot.spread]));
+  const names = [...new Set(dots.map((dot) => dot.curve))].sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
+  const curves = isNumeric && names.length <= MOST_CURVES && names.length <= dots.length / 2 ? names : [];
+  const colourOf = (dot, rank) => `series-${curves.length > 1 ? curves.indexOf(dot.curve) : Number(rank === 0)}`;
+  const along = (curve) => dots.filter((dot) => dot.curve === curve).sort((a, b) => a.setting - b.setting);
   const marks = isNumeric && settings.length > 6 ? ticks(first, last, 5).map((at) => [at, number(isLog ? 10 ** at : at, 2)]) : settings.map((own) => [lift(own), own.slice(0, 14)]);
   return html("section", { class: "card", "data-chart": key }, html("h2", {}, title),
     fitted(dots.map((dot) => dot.value), (width) => {
@@ -98,10 +104,13 @@ export function dotChart(key, title, dots) {
           svg("line", { x1: 52, x2: width, y1: y(level), y2: y(level) }),
           svg("text", { x: 46, y: y(level) + 4, "text-anchor": "end" }, number(level))]),
         marks.map(([at, text]) => svg("text", { x: x(at), y: height - 5, "text-anchor": "middle" }, text)),
-        dots.map((dot, rank) => svg("a", { href: dot.link, class: `series-${rank === 0 ? 1 : 0}` },
+        curves.map((curve, index) => svg("g", { class: `series-${index} curve` },
+          svg("path", { d: `M${along(curve).map((dot) => `${x(lift(dot.setting))},${y(dot.value)}`).join("L")}` }))),
+        dots.map((dot, rank) => svg("a", { href: dot.link, class: colourOf(dot, rank) },
           svg("title", {}, dot.title),
           svg("path", { d: `M${x(lift(dot.setting))},${y(dot.value - dot.spread)}V${y(dot.value + dot.spread)}` }),
-          svg("circle", { cx: x(lift(dot.setting)), cy: y(dot.value), r: 4 }))).reverse())];
+          svg("circle", { cx: x(lift(dot.setting)), cy: y(dot.value), r: 4 }))).reverse()),
+      html("div", { class: "legend" }, curves.filter(Boolean).map((curve, index) => html("span", { class: `series-${index}` }, `● ${curve}`)))];
     }));
 }
 

@@ -12,6 +12,7 @@ export async function sweepPage(id) {
   const finished = ranking.filter((own) => own.state === "finished");
   const dotsOf = (key) => finished.filter((own) => valuesOf(own).has(key)).map((own) => ({
     setting: valuesOf(own).get(key), value: own.mean, spread: own.spread ?? 0,
+    curve: own.settings.filter((setting) => !setting.startsWith(`${key}=`)).join(" "),
     link: `#/run/${own.runs[0]}`, title: `${own.settings.join(" ")}: ${number(own.mean)}`,
   }));
   const best = finished.slice(0, MOST_COMPARED).map((own) => own.runs[0]);

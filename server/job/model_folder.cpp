@@ -1,9 +1,10 @@
 #include "server/job/model_folder.h"
 
 #include <algorithm>
-#include <map>
+#include <regex>
 
 #include "common/formats/experiment.h"
+#include "common/formats/model_kind.h"
 #include "common/formats/text_file.h"
 #include "core/base/wording.h"
 #include "models/families/family.h"
@@ -36,6 +37,42 @@ void read_exported(const fs::path& folder, v1::Job& job, const Origins& origins)
   }
 }
 
+constexpr std::string_view kAdapterConfig = "adapter_config.json";
+
+YamlValue read_adapter_config(const fs::path& folder) {
+  return parse_yaml(read_settings_file(folder / kAdapterConfig), folder / kAdapterConfig);
+}
+
+std::string text_of(const YamlValue& config, const std::string& key) {
+  const YamlValue* value = config.entry(key);
+  return value == nullptr ? "" : value->text;
+}
+
+// peft reads the adapter's config. The job repeats its sizes, for whoever inspects the run.
+void take_adapters_keys(v1::Model& model, const Origins& origins) {
+  v1::Lora& lora = *model.mutable_lora();
+  if (!fs::exists(fs::path(lora.from()) / kAdapterConfig))
+    origins.refuse("model.lora.from", "there is no {} in {}", kAdapterConfig, lora.from());
+  if (model.has_type() && model.type() != "transformers")
+    origins.refuse("model.type", "an adapter trains on through peft; give `transformers`");
+  model.set_type("transformers");
+  const YamlValue config = read_adapter_config(lora.from());
+  const auto rank = static_cast<int>(parse_integer(text_of(config, "r")).value_or(0));
+  const double alpha = parse_number(text_of(config, "lora_alpha")).value_or(0);
+  if (text_of(config, "peft_type") != "LORA" || rank < 1 || alpha <= 0)
+    origins.refuse("model.lora.from", "{} holds no LoRA adapter", lora.from());
+  if ((lora.has_rank() && lora.rank() != rank) || (lora.has_alpha() && lora.alpha() != alpha) ||
+      !lora.targets().empty()) {
+    origins.refuse("model.lora",
+                   "the adapter in {} has its own rank, alpha and targets; remove these",
+                   lora.from());
+  }
+  lora.set_rank(rank);
+  lora.set_alpha(alpha);
+  if (!lora.has_dropout())
+    lora.set_dropout(parse_number(text_of(config, "lora_dropout")).value_or(0));
+}
+
 }  // namespace
 
 bool stops_at(const fs::path& folder, int token) {
@@ -49,6 +86,34 @@ bool stops_at(const fs::path& folder, int token) {
       });
 }
 
+bool put_base_under_adapter(WrittenJob& written) {
+  v1::Job& job = written.job;
+  const fs::path folder = job.model().from();
+  if (!kind_of(job.model()).is_language_model || !folder.is_absolute() ||
+      !fs::exists(folder / kAdapterConfig) || fs::exists(folder / "config.json"))
+    return false;
+  const YamlValue config = read_adapter_config(folder);
+  const std::string base = text_of(config, "base_model_name_or_path");
+  const bool is_here = !base.empty() && fs::exists(folder.parent_path() / base / "config.json");
+  static const std::regex hub_name(R"(\w[\w.-]*(/[\w.-]+)?)");
+  if (!is_here && !std::regex_match(base, hub_name)) {
+    written.origins.refuse("model.from",
+                           "{} holds an adapter, whose base \"{}\" is not there; give the base "
+                           "here, and the adapter in model.lora.from",
+                           folder.string(), base);
+  }
+  v1::Model& model = *job.mutable_model();
+  model.mutable_lora()->set_from(folder);
+  model.set_from(is_here ? (folder.parent_path() / base).lexically_normal().string() : base);
+  model.clear_hub_name();
+  model.clear_revision();
+  if (const std::string revision = text_of(config, "revision"); !is_here && !revision.empty())
+    model.set_revision(revision);
+  if (job.data().tokenizer() == folder && !fs::exists(folder / "tokenizer_config.json"))
+    job.mutable_data()->set_tokenizer(model.from());
+  return true;
+}
+
 void read_model_folder(WrittenJob& written) {
   v1::Job& job = written.job;
   const Origins& origins = written.origins;
@@ -59,19 +124,17 @@ void read_model_folder(WrittenJob& written) {
     read_exported(folder, job, origins);
     return;
   }
-  if (!fs::exists(folder / "config.json") && fs::exists(folder / "adapter_config.json")) {
-    origins.refuse(
-        "model.from",
-        "{} holds an adapter, and no model; give the merged model, which `muonctl export` "
-        "writes without --adapter, and peft with merge_and_unload()",
-        folder.string());
-  }
   if (!fs::exists(folder / "config.json")) {
     origins.refuse(
         "model.from",
         "there is no config.json in {}; give a folder that holds a Hugging Face model or an "
         "OWNER/NAME on the Hub, or give model.type",
         folder.string());
+  }
+  if (given.lora().has_from()) {
+    take_adapters_keys(*job.mutable_model(), origins);
+    if (!given.has_python() && !written.python.empty())
+      job.mutable_model()->set_python(written.python);
   }
   if (given.type() == "transformers") return;
   std::vector<std::string> unknown;

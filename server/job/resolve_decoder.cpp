@@ -51,8 +51,6 @@ void check_qk_clip(const v1::Model& model, const DecoderSpec& spec, const Origin
     origins.refuse("training.muon.qk_clip",
                    "{} normalises its queries and keys, which would undo it", model.type());
   }
-  if (model.has_lora())
-    origins.refuse("training.muon.qk_clip", "would scale weights that model.lora freezes");
 }
 
 }  // namespace

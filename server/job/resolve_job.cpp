@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "common/formats/experiment.h"
 #include "common/formats/model_kind.h"
 #include "models/families/family.h"
 #include "server/job/deepmd_blocks.h"
@@ -115,9 +116,15 @@ void resolve_workload(v1::Job& job, const Origins& origins) {
   if (!is_built_in && !is_python && !job.model().has_from()) {
     origins.refuse("model.from", "is missing, and a model of type {} has nothing else", type);
   }
-  if (!is_built_in && job.training().muon().has_qk_clip()) {
-    origins.refuse("training.muon.qk_clip", "needs a built-in model, whose attention it can see");
+  if (!kind_of(job.model()).is_language_model && job.training().muon().has_qk_clip()) {
+    origins.refuse("training.muon.qk_clip",
+                   "needs a built-in model or `type: transformers`, whose attention it can see");
   }
+  if (job.model().has_lora() && job.training().muon().has_qk_clip())
+    origins.refuse("training.muon.qk_clip", "would scale weights that model.lora freezes");
+  if (job.model().has_lora() && !job.model().lora().has_from() && job.training().muon().hyperball())
+    origins.refuse("training.muon.hyperball",
+                   "cannot go with model.lora, whose second factors start at zero");
   if (type == "replay") {
     if (job.has_data()) origins.refuse("data", "a replay model reads no data; remove this block");
     if (job.training().has_epochs())
@@ -197,7 +204,11 @@ ResolvedJob resolve_job(WrittenJob written, bool has_gpus) {
   if (job.has_model())
     fill_defaults(*job.mutable_model(), "model", std::string(job.model().type()), origins);
   fill_defaults(job, "", std::string(job.training().muon().preset()), origins);
+  const bool leaves_micro_batch = !job.training().has_micro_batch_size();
   resolve_workload(job, origins);
+  const bool probes_loss = leaves_micro_batch && job.model().has_entry() &&
+                           !has_rules_of_0_2(job) &&
+                           job.training().micro_batch_size() < job.training().batch_size();
   const bool device_was_auto = job.resources().device() == "auto";
   if (device_was_auto) job.mutable_resources()->set_device(has_gpus ? "cuda" : "cpu");
   keep_one_decay_length(*job.mutable_training());
@@ -210,7 +221,7 @@ ResolvedJob resolve_job(WrittenJob written, bool has_gpus) {
   }
   check_ranks(job.resources(), origins);
   check_memory_keys(job, origins);
-  return {std::move(job), std::move(origins), std::move(notes), device_was_auto};
+  return {std::move(job), std::move(origins), std::move(notes), device_was_auto, probes_loss};
 }
 
 }  // namespace muond

@@ -15,6 +15,8 @@ struct ResolvedJob {
   // Warnings about keys that have no effect, or that muond does not know.
   std::vector<std::string> notes;
   bool device_was_auto = false;
+  // Whether its plan may give it another `micro_batch_size`, after a look at the task's loss.
+  bool probes_loss = false;
   // Where its ranks would be on this daemon. `Admission::resolve` fills it in.
   v1::Placement placement;
   // The keys of a run's sources whose files are unchanged, and whose tokens were made again.

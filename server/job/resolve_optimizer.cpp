@@ -83,6 +83,8 @@ void resolve_muon(v1::Muon& muon, std::int64_t steps, const Origins& origins) {
       !muon.has_enable_gram()) {
     muon.set_enable_gram(false);
   }
+  if (muon.has_fraction() && muon.fraction() < 1 && !muon.has_nesterov()) muon.set_nesterov(false);
+  if (muon.hyperball() && !muon.has_weight_decay()) muon.set_weight_decay(0);
   fill_defaults(muon, "training.muon", std::string(muon.preset()), origins);
 
   const std::optional<int> length = schedule_length(muon.ns_coefficients(), origins);
@@ -107,7 +109,11 @@ void follow_muon(const v1::Muon& muon, v1::AdamW& adamw) {
   }
 }
 
-void check_routes(const v1::Training& training, const Origins& origins) {
+void check_conflicts(const v1::Training& training, const Origins& origins) {
+  v1::Job job;
+  *job.mutable_training() = training;
+  if (const auto conflict = conflict_in(optimizer_settings(job)))
+    origins.refuse("training." + conflict->first, "{}", conflict->second);
   for (int index = 0; const v1::Route& route : training.routes()) {
     const std::string key = fmt::format("training.routes[{}]", index++);
     if (const auto conflict = conflict_in(route_rule(route), training.has_muon()))
@@ -146,7 +152,7 @@ void resolve_optimizer(v1::Training& training, const Origins& origins) {
   fill_defaults(training, "training", std::string(training.muon().preset()), origins);
   resolve_schedule(*training.mutable_adamw()->mutable_schedule(), training.adamw().lr(),
                    training.steps(), "training.adamw.schedule", origins);
-  check_routes(training, origins);
+  check_conflicts(training, origins);
 }
 
 }  // namespace muond

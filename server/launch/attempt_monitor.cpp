@@ -135,6 +135,9 @@ AttemptMonitor::Ending AttemptMonitor::conclude() const {
     if (!reported_ && !verdict_ && (known == nullptr || known->kind() == ErrorKind::kUnreachable))
       return {{}, failure_of(Error(ErrorKind::kUnreachable, error.what()))};
   }
+  // A rank that passed its memory may be seen to die before the launcher says why.
+  if (status_.verdict && status_.verdict->cause() == v1::Failure::OUT_OF_MEMORY)
+    return {{}, *status_.verdict};
   const std::string output = read_output();
   for (const auto& cause :
        {verdict_, status_.verdict, diagnose(output, reported_, status_.rank_signal)}) {

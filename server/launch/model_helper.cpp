@@ -88,7 +88,7 @@ v1::Plan ModelHelper::admit(const ResolvedJob& resolved, v1::Inputs& inputs, con
   v1::HelperRequest request;
   v1::HelperRequest::PlanJob& work = *request.mutable_plan();
   work.set_code(fs::exists(code) ? code : new_code);
-  *work.mutable_inputs() = inputs;
+  known_files_.add_to(*work.mutable_inputs() = inputs);
   if (!start.forks.empty()) work.set_forks(start.forks);
   if (!start.resumes.empty()) work.set_resumes(start.resumes);
   const v1::HelperReply reply = ask_for_plan(resolved, request);
@@ -96,7 +96,7 @@ v1::Plan ModelHelper::admit(const ResolvedJob& resolved, v1::Inputs& inputs, con
     make_directories(code.parent_path());
     rename_durably(new_code, code);
   }
-  inputs = reply.inputs();
+  known_files_.learn(inputs = reply.inputs());
   return reply.plan();
 }
 
@@ -108,8 +108,10 @@ std::vector<v1::HelperReply> ModelHelper::admit_all(const std::vector<ResolvedJo
     *work.mutable_placement() = resolved.placement;
     work.mutable_inputs();
   }
+  known_files_.add_to(*request.mutable_plans()->mutable_jobs(0)->mutable_inputs());
   // A sweep's jobs have their keys from the same places.
   v1::HelperReply all = naming_the_place(jobs.front().origins, [&] { return ask_worker(request); });
+  known_files_.learn(all.each(0).inputs());
   std::vector<v1::HelperReply> replies;
   for (const ResolvedJob& resolved : jobs) {
     v1::HelperReply& reply = *all.mutable_each(static_cast<int>(replies.size()));
@@ -123,6 +125,7 @@ v1::HelperReply ModelHelper::ask_for_plan(const ResolvedJob& resolved,
                                           v1::HelperRequest request) const {
   *request.mutable_plan()->mutable_job() = resolved.job;
   *request.mutable_plan()->mutable_placement() = resolved.placement;
+  request.mutable_plan()->set_probes_loss(resolved.probes_loss);
   v1::HelperReply reply = naming_the_place(resolved.origins, [&] { return ask_worker(request); });
   for (const std::string& note : resolved.notes) reply.mutable_plan()->add_notes(note);
   return reply;

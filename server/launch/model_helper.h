@@ -6,6 +6,7 @@
 #include "muond/v1/helper.pb.h"
 #include "server/job/resolve_job.h"
 #include "server/launch/children.h"
+#include "server/launch/known_files.h"
 #include "server/launch/scratch_folder.h"
 
 namespace muond {
@@ -62,9 +63,13 @@ class ModelHelper {
   [[nodiscard]] v1::HelperReply ask_for_plan(const ResolvedJob& resolved,
                                              v1::HelperRequest request) const;
 
+  // The only call that comes before the config is read.
+  static constexpr double kSecondsToFindGpus = 300;
+
   DaemonHome home_;
   Children& children_;
-  double stall_seconds_ = 900;
+  double stall_seconds_ = kSecondsToFindGpus;
+  mutable KnownFiles known_files_;
 };
 
 }  // namespace muond

@@ -3,6 +3,7 @@
 #include <absl/strings/str_split.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <regex>
 
 #include "common/formats/daemon_home.h"
@@ -51,7 +52,7 @@ bool travels_to_ranks(const std::string& name) {
 }
 
 // What every rank gets, on any host. ssh itself passes on no variables.
-Environment environment_of_ranks(const v1::Job& job) {
+Environment environment_of_ranks(const v1::DaemonConfig& config, const v1::Job& job) {
   const std::string threads = std::to_string(job.resources().threads_per_rank());
   // Huge pages for the heap speed up the passes. A user's own tunables come last, and so win.
   const std::string tunables =
@@ -63,7 +64,9 @@ Environment environment_of_ranks(const v1::Job& job) {
   for (char* const* entry = environ; *entry != nullptr; ++entry) {
     const std::pair<std::string, std::string> variable =
         absl::StrSplit(*entry, absl::MaxSplits('=', 1));
-    if (travels_to_ranks(variable.first)) all.insert(variable);
+    if (travels_to_ranks(variable.first) ||
+        std::ranges::count(config.rank_variables(), variable.first) > 0)
+      all.insert(variable);
   }
   return all;
 }
@@ -92,7 +95,7 @@ bool needs_mpirun(const v1::DaemonConfig& config, const Places& places) {
 
 Command ranks_command(const v1::DaemonConfig& config, const v1::Attempt& attempt,
                       const RunFolder& folder, const fs::path& scratch) {
-  Environment for_ranks = environment_of_ranks(attempt.job());
+  Environment for_ranks = environment_of_ranks(config, attempt.job());
   const std::vector<std::string> worker{sibling_program("muon-worker"), "train", folder.root(),
                                         std::to_string(attempt.number())};
   const Places& places = attempt.places();

@@ -48,13 +48,18 @@ std::optional<v1::Failure> verdict_on(const SlurmQueue::Job& job) {
   return preempted;
 }
 
-// muond's own request for memory must fail no job that would have run without it.
+// muond's own request for memory must fail no job that would have run without it. `apply_failure`
+// changes the request by the cause.
+v1::Failure again(const std::string& message, v1::Failure::Cause cause) {
+  v1::Failure free = failure(message, /*retry=*/true);
+  free.set_preempted(true);
+  free.set_cause(cause);
+  return free;
+}
+
 v1::Failure without_memory(const std::string& cause) {
-  v1::Failure again = failure(
-      cause + "; going on without asking for the memory that the plan predicts", /*retry=*/true);
-  again.set_preempted(true);
-  again.set_cause(v1::Failure::OUT_OF_MEMORY);
-  return again;
+  return again(cause + "; going on without asking for the memory that the plan predicts",
+               v1::Failure::REFUSED);
 }
 
 // Only squeue's listing proves that there is a job, since sbatch may fail or be killed after Slurm
@@ -150,13 +155,13 @@ class SlurmLauncher final : public Launcher {
     // Without cgroups, Slurm ends a job that passes its memory in another state, and only says so.
     const bool has_ended = std::ranges::count(kFinalStates, job.state) > 0;
     if (asks_for_memory_ && (job.state == "OUT_OF_MEMORY" || (has_ended && passed_its_memory())))
-      return {Phase::kGone, "", without_memory(text), true};
+      return {Phase::kGone, "",
+              again(text + "; asking for twice the memory", v1::Failure::OUT_OF_MEMORY), true};
     // Slurm may list a job that it has refused.
     if (asks_for_memory_ && job.state == "FAILED" && !refusal_.empty())
       return {Phase::kGone, "", without_memory(refusal_), true};
-    // A limit on memory, such as QOSMaxMemoryPerJob, may hold a job for ever.
     if (asks_for_memory_ && !stopping_ && job.state == "PENDING" &&
-        job.reason.find("MaxMem") != std::string::npos) {
+        is_lasting_memory_limit(job.reason)) {
       held_for_memory_ = fmt::format("{} ({})", text, job.reason);
     }
     if (has_ended && !held_for_memory_.empty())

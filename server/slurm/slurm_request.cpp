@@ -56,6 +56,11 @@ std::int64_t rank_bytes_to_ask_for(const v1::Plan& plan) {
          (on_gpus ? kIdleGpuRankBytes : kIdleCpuRankBytes);
 }
 
+bool is_lasting_memory_limit(std::string_view reason) {
+  return reason.find("MaxMem") != std::string_view::npos && !reason.ends_with("PerUser") &&
+         !reason.ends_with("PerAccount");
+}
+
 std::optional<std::string> sbatch_memory(const v1::Slurm& config, const v1::StoredRun& record) {
   const auto sets_memory = [](const std::string& word) {
     return word.starts_with("--mem") && !word.starts_with("--mem-bind");

@@ -26,4 +26,8 @@ namespace muond {
 [[nodiscard]] std::optional<std::string> sbatch_memory(const v1::Slurm& config,
                                                        const v1::StoredRun& record);
 
+// Whether a pending job's reason is a limit on its own memory. One on all jobs of a user or an
+// account passes as the others end.
+[[nodiscard]] bool is_lasting_memory_limit(std::string_view reason);
+
 }  // namespace muond

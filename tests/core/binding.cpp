@@ -44,7 +44,8 @@ std::vector<ParameterSpec> specs_of(const std::vector<py::dict>& parameters) {
     Reader{from}("name", to.name)("shape", to.shape)("role", to.role)("aliases", to.aliases)(
         "blocks", to.blocks)("frozen", to.frozen)("stack", to.axes.stack)(
         "outputs", to.axes.outputs)("inputs", to.axes.inputs)("is_interleaved", to.is_interleaved)(
-        "has_unclear_axes", to.has_unclear_axes)("is_inferred", to.is_inferred);
+        "has_unclear_axes", to.has_unclear_axes)("is_inferred", to.is_inferred)(
+        "is_turned", to.is_turned)("head_size", to.head_size);
   }
   return specs;
 }

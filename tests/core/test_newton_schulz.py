@@ -85,13 +85,15 @@ def test_auto_never_diverges(schedule, device):
             result, method = orthogonalize(matrix, muon, hardware)
             about = f"{name} by {method}"
             assert (result - exact).norm() <= max(0.06 * exact.norm(), 1.5 * plain_error), about
+            if method == "fp32 gram 5":
+                assert (result - exact).norm() <= 0.1 * plain_error, about
             assert largest_singular_value(result) <= 1.1 * largest, about
 
 
 @pytest.mark.parametrize(
     ("hardware", "shape", "schedule", "method"),
     [
-        ("cpu fp32", (768, 3072), "jordan", "fp32 gram 2+3"),
+        ("cpu fp32", (768, 3072), "jordan", "fp32 gram 5"),
         ("cpu fp32", (768, 768), "jordan", "fp32 standard 5"),
         ("cpu bf16", (3072, 768), "jordan", "bf16 gram 1+2+2"),
         ("cpu bf16", (3072, 768), "you", "bf16 standard 5"),

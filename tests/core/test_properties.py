@@ -36,7 +36,14 @@ def random_options(draw):
         "normuon_beta2": [0.8],
         "cautious_weight_decay": [True],
     }
-    return muon | {key: draw.choice(v) for key, v in choices.items() if draw.random() < 0.4}
+    muon |= {key: draw.choice(v) for key, v in choices.items() if draw.random() < 0.4}
+    if draw.random() < 0.4:
+        muon |= {"fraction": draw.choice([0.01, 0.25, 0.6]), "nesterov": False}
+    elif draw.random() < 0.3:
+        muon |= {"normuon_beta2": 0.8, "normuon_side": "longer"}
+    if draw.random() < 0.3:
+        muon |= {"hyperball": True, "cautious_weight_decay": False}
+    return muon
 
 
 def random_model(draw):

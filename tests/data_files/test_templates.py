@@ -52,6 +52,11 @@ CASES = {
         talk("1", "2", reasoning_content="R"),
         ["<q>1<a>«<think>R</think>2<|end|>»"],
     ),
+    "reasoning comes in parts, as OpenRouter's": (
+        template(REASONS_LAST.replace("KEY", "thinking")),
+        talk("1", "2", reasoning_details=[{"text": "R"}, {"data": "encrypted"}]),
+        ["<q>1<a>«<think>R</think>2<|end|>»"],
+    ),
     "the prompt opens the reasoning if it is asked for, as Qwen3.5's": (
         template(REASONS_LAST.replace("KEY", "reasoning_content"), THINKS_IF_ASKED),
         talk("1", "2", "3", "4", reasoning="R"),

@@ -18,6 +18,7 @@ EXPERTS = {
     "model.moe_intermediate_size": 16,
     "training.muon": {"preset": "dion", "normuon_beta2": 0.9, "magma": True},
 }
+DION2 = {"training.muon": {"fraction": 0.25, "hyperball": True, "per_head": True}}
 CLIPPED_WINDOWS = {
     "model.type": "mistral",
     "model.sliding_window": 5,
@@ -33,8 +34,8 @@ def muond(three_ranks):
 
 @pytest.mark.parametrize(
     "keys",
-    [{"training.precision": "fp32"}, CLIPPED_WINDOWS, EXPERTS],
-    ids=["fp32", "windows, dropout and qk_clip", "experts, NorMuon and Magma"],
+    [{"training.precision": "fp32"}, CLIPPED_WINDOWS, EXPERTS, DION2],
+    ids=["fp32", "windows, dropout and qk_clip", "experts, NorMuon and Magma", "Dion2"],
 )
 def test_1_2_and_3_ranks_give_one_fingerprint(muond, keys):
     job = changed(JOB, keys | {"training.steps": 12, "training.eval_every": 6})

@@ -23,8 +23,9 @@ def count():
         {"model": mixture(8) | {"lora": {"rank": 8}}, "training.stats_every": 1},
         {"model": mixture(8), "resources.ranks": 2, "resources.weights": "sharded"} | VARIANTS,
         {"training.optimizer": "adamw", "training.muon": None},
+        {"training.muon": {"fraction": 0.25, "normuon_beta2": 0.9, "hyperball": True}},
     ],
-    ids=["qk_clip", "experts and variants", "LoRA and statistics", "two ranks", "AdamW"],
+    ids=["qk_clip", "experts and variants", "LoRA and statistics", "two ranks", "AdamW", "Dion3"],
 )
 def test_a_step_waits_for_the_gpu_once(count, keys):
     assert {step.total("draining_waits") for step in count(keys)} == {1}

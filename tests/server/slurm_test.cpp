@@ -28,6 +28,13 @@ TEST(Slurm, GpuRanksAreSpreadEvenlyOverAsFewNodesAsHoldThem) {
                           "--gres=gpu:6"));
 }
 
+TEST(Slurm, OnlyALimitOnAJobsOwnMemoryLasts) {
+  for (const char* reason : {"MaxMemPerLimit", "QOSMaxMemoryPerJob", "AssocMaxMemPerNode"})
+    EXPECT_TRUE(is_lasting_memory_limit(reason)) << reason;
+  for (const char* reason : {"QOSMaxMemoryPerUser", "MaxMemoryPerAccount", "QOSGrpMemLimit"})
+    EXPECT_FALSE(is_lasting_memory_limit(reason)) << reason;
+}
+
 TEST(Slurm, RunsGoToItOneAtATimeByPriorityUpToTheLimit) {
   const std::vector<Demand> queue{{"low", 0, 2}, {"high", 1, 3}};
   const Schedule first = schedule_for_slurm(2, {{"listed"}}, queue);

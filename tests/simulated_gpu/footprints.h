@@ -24,6 +24,7 @@ class Footprint {
   }
 
   void operator()(muond::Elements& array, std::int64_t count, Use use) const {
+    if (array.data == nullptr) return;
     const Range memory{static_cast<const char*>(array.data), count * c10::elementSize(array.type)};
     array.data = reach(stream_, memory, use, work_);
   }
@@ -46,11 +47,16 @@ inline void redirect(muond::DivideOp& op, const Footprint& uses) {
   uses(op.divisor, 1);
 }
 
+inline void redirect(muond::Factors& factors, std::int64_t count, const Footprint& uses) {
+  uses(factors.data, factors.is_by_place ? factors.run : count / factors.run);
+}
+
 inline void redirect(muond::MuonOp& op, const Footprint& uses) {
   uses(op.master, op.count);
   uses(op.weight, op.count, Use::kWrite);
   uses(op.update, op.count, Use::kRead);
-  uses(op.neuron_scale, op.count / op.neuron_size);
+  redirect(op.factors, op.count, uses);
+  uses(op.retained_factor, 1);
   uses(op.step_factor, 1);
   uses(op.scale, 1);
 }
@@ -102,6 +108,7 @@ inline void redirect(muond::Neurons& neurons, const Footprint& uses) {
 inline void redirect(muond::NeuronScaleOp& op, const Footprint& uses) {
   redirect(op.neurons, uses);
   uses(op.variance, op.neurons.total);
+  uses(op.chosen_before, op.neurons.total / op.neurons_per_row + 1);
   uses(op.exact_sums, 2 * kWords);
   uses(op.scale, 1);
 }
@@ -109,6 +116,62 @@ inline void redirect(muond::NeuronScaleOp& op, const Footprint& uses) {
 inline void redirect(muond::KeepNormOp& op, const Footprint& uses) {
   redirect(op.neurons, uses);
   uses(op.exact_sums, 2 * kWords);
+  uses(op.scale, 1);
+}
+
+inline void redirect(muond::ChosenLinesOp& op, const Footprint& uses) {
+  uses(op.choice.before, op.lines.total + 1);
+  uses(op.choice.lines, op.lines.chosen);
+  uses(op.piece, op.rows * op.cols, Use::kWrite);
+  const std::int64_t reach =
+      op.lines.are_rows ? op.lines.chosen * op.cols : (op.first_row + op.rows) * op.lines.chosen;
+  uses(op.chosen, op.is_whole_matrix ? reach : op.count, op.goes_back ? Use::kRead : Use::kWrite);
+  uses(op.scale, 1);
+}
+
+inline void redirect(muond::LineSumOp& op, const Footprint& uses) {
+  uses(op.values, op.tiles.rows * op.tiles.cols);
+  uses(op.sums, op.lines * muond::kLineDigits);
+}
+
+inline void redirect(muond::LineScoreOp& op, const Footprint& uses) {
+  uses(op.sums, op.count * muond::kLineDigits);
+  uses(op.scores, op.count);
+}
+
+inline void redirect(muond::ChooseLinesOp& op, const Footprint& uses) {
+  uses(op.scores, op.lines.total);
+  uses(op.before, op.lines.total + 1);
+  uses(op.chosen, op.lines.chosen);
+}
+
+inline void redirect(muond::LineSquaresOp& op, const Footprint& uses) {
+  uses(op.update, op.tiles.rows * op.tiles.cols, Use::kRead);
+  uses(op.sums, op.lines);
+}
+
+inline void redirect(muond::LineVarianceOp& op, const Footprint& uses) {
+  uses(op.state, (op.count + op.per_row - 1) / op.per_row * op.width);
+  uses(op.bits, op.count);
+}
+
+inline void redirect(muond::LineScaleOp& op, const Footprint& uses) {
+  uses(op.sums, 2 * op.lines);
+  uses(op.scales, op.lines);
+  uses(op.scale, 1);
+}
+
+inline void redirect(muond::WidenOp& op, const Footprint& uses) {
+  uses(op.update, op.count, Use::kRead);
+  redirect(op.factors, op.count, uses);
+  uses(op.wide, op.count);
+}
+
+inline void redirect(muond::HyperballOp& op, const Footprint& uses) {
+  uses(op.exact_sums, muond::HyperballOp::kSums * kWords);
+  uses(op.damping, 1);
+  uses(op.factors, 2);
+  uses(op.refusal, 1);
   uses(op.scale, 1);
 }
 

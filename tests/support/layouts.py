@@ -36,6 +36,8 @@ VARIANTS = {
         },
         torch.bfloat16,
     ),
+    "lines": ({"muon": {"fraction": 0.4, "hyperball": True, "lr": 0.02}}, torch.float32),
+    "longer": ({"muon": {"normuon_beta2": 0.9, "normuon_side": "longer"}}, torch.float32),
 }
 
 

@@ -34,6 +34,7 @@ _TORCH_MUON = {
     "lr": 1e-3, "weight_decay": 0.1, "momentum": 0.95, "nesterov": True, "dampening": 0.0,
     "adjust_lr_fn": "original", "lr_adjust_coeff": 0.2, "ns_coefficients": "jordan", "ns_steps": 5,
     "eps": 1e-7, "enable_gram": False, "magma": False, "cautious_weight_decay": False,
+    "fraction": 1, "hyperball": False, "normuon_side": "rows",
 }  # fmt: skip
 MUON_DEFAULTS = {
     "torch": _TORCH_MUON,
@@ -121,25 +122,52 @@ class MuonMatrix:
         gradient = gradient.double()
         averaged = muon["preset"] in ("torch", "deepmd")
         term = (1 - mu) * gradient if averaged else gradient
+        chooses = muon["fraction"] < 1
         if self.momentum is None:
             self.momentum = term
         else:
-            self.momentum = mu * self.momentum + (1 - muon["dampening"]) * term
-        update = newton_schulz(
-            term + mu * self.momentum if muon["nesterov"] else self.momentum, muon
-        )
+            self.momentum = (1 if chooses else mu) * self.momentum + (1 - muon["dampening"]) * term
+        damping = self._magma(gradient) if muon["magma"] else 1
+        chosen = self._strongest_lines()
+        direction = term + mu * self.momentum if muon["nesterov"] else self.momentum
+        update = torch.zeros_like(direction)
+        update[chosen] = newton_schulz(direction[chosen], muon)
+        if chooses:
+            self.momentum[chosen] *= mu
 
         if "normuon_beta2" in muon:
-            mean_square = update.square().mean(1, keepdim=True)
-            self.variance += (1 - muon["normuon_beta2"]) * (mean_square - self.variance)
-            even = update / (self.variance.sqrt() + 1e-8)
-            update = even * update.norm() / even.norm().clamp_min(1e-8)
-        damping = self._magma(gradient) if muon["magma"] else 1
+            update = self._evened(update, chosen[0])
         decays = self.weight * update >= 0 if muon["cautious_weight_decay"] else 1
-        self.weight = self.weight - muon["lr"] * (
-            muon["weight_decay"] * self.weight * decays
-            + scale(muon, *update.shape) * damping * update
+        weight = self.weight * (
+            1 - muon["lr"] * muon["weight_decay"] * torch.as_tensor(decays).double()
         )
+        if muon["hyperball"]:
+            radius = weight.norm()
+            weight = weight - muon["lr"] * damping * radius * update / update.norm().clamp_min(1e-8)
+            self.weight = weight * radius / weight.norm()
+        else:
+            self.weight = weight - muon["lr"] * scale(muon, *update.shape) * damping * update
+
+    def _strongest_lines(self):
+        """As an index. The sums are exact, and a tie goes to the earlier line."""
+        rows, cols = self.momentum.shape
+        are_rows = rows <= cols or "normuon_beta2" in self.muon
+        lines = self.momentum if are_rows else self.momentum.T
+        sums = [math.fsum(line) for line in lines.abs().tolist()]
+        order = sorted(range(len(sums)), key=lambda line: -sums[line])
+        chosen = sorted(order[: max(1, math.ceil(self.muon["fraction"] * len(sums)))])
+        return (chosen, slice(None)) if are_rows else (slice(None), chosen)
+
+    def _evened(self, update, rows):
+        is_longer = self.muon["normuon_side"] == "longer"
+        means = update.square().mean(int(not is_longer or len(update) >= update.shape[1]), True)
+        moved = self.variance + (1 - self.muon["normuon_beta2"]) * (means - self.variance)
+        self.variance = torch.zeros_like(means) + self.variance
+        self.variance[slice(None) if is_longer else rows] = moved[
+            slice(None) if is_longer else rows
+        ]
+        roots = self.variance.clamp_min(1e-8).sqrt() if is_longer else self.variance.sqrt() + 1e-8
+        return update / roots * update.norm() / (update / roots).norm().clamp_min(1e-8)
 
     def _magma(self, gradient):
         def sigmoid(x):

@@ -9,6 +9,11 @@ FOLDER = Path(__file__).parents[1] / "data" / "vectors"
 NAMES = sorted(path.name for path in FOLDER.iterdir())
 
 _DION_SCALES = {"spectral_norm": "spectral_unclamped", "rms_norm": "match_rms_adamw", None: "none"}
+_AS_TORCH = ("simple", "shape_scaling")
+
+
+def route_of(param):
+    return param["route"] if param["route"].startswith("adam") else "muon"
 
 
 class Case:
@@ -32,8 +37,18 @@ class Case:
             if config.get("lr_adjust", 0) > 0:
                 config["adjust_lr_fn"] = "original"
             return {"preset": "deepmd", **config}, {"betas": betas}
-        if config.pop("optimizer") == "NorMuon":
+        kind = config.pop("optimizer")
+        if self.about["dialect"] == "emerging":
+            # With these two, the rest of a step is PyTorch's.
+            assert (config.pop("coefficient_type"), config.pop("scale_mode")) == _AS_TORCH
+            if config.pop("moment2_method", None) == "normuon":
+                config |= {"normuon_beta2": 0.95, "normuon_side": "longer"}
+            return config | {"hyperball": kind == "MuonHyperball"}, {}
+        if kind in ("NorMuon", "Dion3"):
             config["normuon_beta2"] = config.pop("muon_beta2", 0.95)
+        if kind in ("Dion2", "Dion3"):
+            config["momentum"] = config.pop("ef_decay" if kind == "Dion2" else "mu", 0.95)
+            config.setdefault("fraction", 0.25)
         if not config.pop("use_polar_express", True):
             config["ns_coefficients"] = "you"
         config["adjust_lr_fn"] = _DION_SCALES[config.pop("adjust_lr", "spectral_norm")]
@@ -47,7 +62,7 @@ class Case:
         rules = []
         for param in self.params:
             group = param.get("group", {})
-            rule = {"match": param["name"], "to": param["route"].replace("normuon", "muon")}
+            rule = {"match": param["name"], "to": route_of(param)}
             rule |= {"split": group["split_sizes"]} if "split_sizes" in group else {}
             rule |= {"heads": group["num_heads"]} if "num_heads" in group else {}
             rule |= {"view": "flat"} if group.get("flatten") else {}

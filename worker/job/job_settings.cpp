@@ -27,6 +27,8 @@ LrSchedule schedule_of(const v1::Schedule& from, double lr, double divisor, std:
     to.decay_phase_ratio = std::min(1.0, phase / static_cast<double>(steps));
   }
   to.decay_type = parse_word<LrSchedule::Decay>(from.decay_type());
+  if (const v1::Ramp& ramp = from.ramp(); ramp.has_after_step())
+    to.ramp = {ramp.steps(), ramp.after_step(), ramp.from_lr()};
   return to;
 }
 

@@ -100,6 +100,8 @@ PythonSpec python_spec(const v1::Job& job, const fs::path& code, Purpose purpose
   if (kind_of(job.model()).is_language_model) spec.tokens = token_spec(job);
   if (job.model().has_from()) spec.from = job.model().from();
   spec.has_lora = job.model().has_lora();
+  if (job.training().muon().has_qk_clip()) spec.qk_clip = job.training().muon().qk_clip();
+  if (job.model().lora().has_from()) spec.adapter = job.model().lora().from();
   return spec;
 }
 

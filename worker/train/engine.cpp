@@ -20,8 +20,7 @@ void check_built_alike(const Workload& workload, const Buffers& buffers, Communi
   if (std::ranges::count(all, all.front()) == std::ssize(all)) return;
   fail(ErrorKind::kInvalid,
        "the ranks built modules with different parameters or buffers; let the function depend only "
-       "on "
-       "its arguments and the seeded generators, and not on the order of a set");
+       "on its arguments and the seeded generators, and not on the order of a set");
 }
 
 double total_loss(std::span<const PassResult> passes, Communicator& comm) {
@@ -55,9 +54,7 @@ Engine::Engine(const v1::Job& job, const Workload& workload,
       schedules_(schedules_of(job)),
       weights_(workload, parameters, job.resources().weights().starts_with("sharded"),
                at::device(device).dtype(weight_type_of(job))),
-      buffers_(workload.initial_buffers(), device),
-      rehearses_(workload.runs_users_code() &&
-                 (device.is_cpu() || job.training().deterministic())) {
+      buffers_(workload.initial_buffers(), device) {
   if (workload.runs_users_code()) check_built_alike(workload, buffers_, host);
   const SessionSettings settings =
       session_settings(job, workload, placement, hardware_of(environment_));
@@ -121,7 +118,6 @@ void Engine::start_from(StartingPoint& start) {
   if (manifest.has_buffers() && workload_.runs_users_code())
     buffers_.load(SafetensorsFile("", start.checkpoint->path() / manifest.buffers().name()));
   if (start.is_origin) return;
-  rehearses_ = rehearses_ && step_ == 0;
   skipped_steps_ = manifest.skipped_steps();
   skipped_in_a_row_ = manifest.skipped_in_a_row();
   // Checksums cover the files. This covers the way from the files to the live state.
@@ -132,13 +128,19 @@ void Engine::start_from(StartingPoint& start) {
   }
 }
 
-StepState Engine::state() const {
+StepState Engine::state(std::int64_t step) const {
   const v1::Training& training = job_.training();
-  if (step_ == 0) return {.buffers = buffers_.values()};
-  return {step_, schedules_.muon ? schedules_.muon->at(step_) : 0, schedules_.adam.at(step_),
+  if (step == 0) return {.buffers = buffers_.values()};
+  return {step, schedules_.muon ? schedules_.muon->at(step) : 0, schedules_.adam.at(step),
           training.stats_every() > 0 &&
-              (step_ % training.stats_every() == 0 || step_ == training.steps()),
+              (step % training.stats_every() == 0 || step == training.steps()),
           buffers_.values()};
+}
+
+double Engine::rehearse() {
+  const PassResult found = lanes_->rehearse(0, state(std::max<std::int64_t>(1, step_)));
+  device_comm_.timer().reset();
+  return found.loss.item<double>();
 }
 
 Engine::Step Engine::train_step() {
@@ -146,17 +148,13 @@ Engine::Step Engine::train_step() {
   DeviceTimer& talking = device_comm_.timer();
   for (DeviceTimer* timer : {&talking, &passes_timer_, &update_timer_}) timer->reset();
   ++step_;
-  const StepState now = state();
+  const StepState now = state(step_);
   StepExtras extras;
   extras.measure = now.is_measured;
 
   const std::int64_t first = micro_batches_taken_;
   std::vector<PassResult> results;
-  PassResult rehearsed;
-  passes_timer_.time([&] {
-    if (std::exchange(rehearses_, false)) rehearsed = lanes_->rehearse(first, now);
-    results = lanes_->train(first, now);
-  });
+  passes_timer_.time([&] { results = lanes_->train(first, now); });
   const std::size_t talks_in_passes = talking.count();
   micro_batches_taken_ += lanes_of(job_).micro_batches;
   const double targets = total_targets(results, host_);
@@ -183,8 +181,6 @@ Engine::Step Engine::train_step() {
   if (schedules_.muon) metrics.set_lr_muon(rates.muon);
   metrics.set_lr_adamw(rates.adam);
   add_report(report, result);
-  result.is_impure = rehearsed.loss.defined() &&
-                     !rehearsed.loss.cpu().allclose(results.front().loss, 0, 0, /*equal_nan=*/true);
   if (workload_.runs_users_code()) {
     for (const auto& [name, value] : mean_scalars(results, host_))
       (*metrics.mutable_scalars())[name] = value;
@@ -251,8 +247,8 @@ std::optional<v1::Evaluation> Engine::evaluate(const std::function<bool()>& inte
   for (std::int64_t round = 0; round * host_.world_size() < workload_.validation_batches();
        ++round) {
     if (round > 0 && round % kRoundsBetweenChecks == 0 && interrupted()) return std::nullopt;
-    PassResult& outcome =
-        results.emplace_back(lanes_->validate(round * host_.world_size() + host_.rank(), state()));
+    PassResult& outcome = results.emplace_back(
+        lanes_->validate(round * host_.world_size() + host_.rank(), state(step_)));
     // This waits for the device, so that the host cannot run a whole validation set ahead.
     if (outcome.loss.defined()) outcome.loss = outcome.loss.cpu();
     device_comm_.timer().reset();

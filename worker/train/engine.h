@@ -28,8 +28,6 @@ class Engine {
     std::vector<v1::ParameterStats> parameters;
     // By rank: its time per micro-batch; 0 for a rank that ran none.
     std::vector<std::int64_t> pass_microseconds;
-    // On rank 0, at the first step: its first micro-batch gave another loss when it ran before.
-    bool is_impure = false;
   };
 
   // `host` moves CPU tensors and `device_comm` those on `device`; they may be one. Both outlive the
@@ -47,6 +45,8 @@ class Engine {
   [[nodiscard]] std::int64_t own_state_bytes() const { return session_->state_bytes(); }
 
   Step train_step();
+  // This rank's own loss for the run's first micro-batch, with the weights as they are now.
+  [[nodiscard]] double rehearse();
 
   // Over the whole validation set; nothing if `interrupted`, which is collective and is asked now
   // and then, returned true.
@@ -58,7 +58,7 @@ class Engine {
   [[nodiscard]] Snapshot snapshot() const;
 
  private:
-  [[nodiscard]] StepState state() const;
+  [[nodiscard]] StepState state(std::int64_t step) const;
   void find_base(CheckpointReader* checkpoint);
   void start_from_initial_values();
   void add_report(const StepReport& report, Step& step);
@@ -78,7 +78,6 @@ class Engine {
   std::unique_ptr<LaneRunner> lanes_;
   // What the model's matmuls in a step would take at all ranks' peak rate, or 0.
   double ms_at_peak_ = 0;
-  bool rehearses_;
   std::string base_digest_;
   // By name, the parameters that checkpoints leave to the base.
   std::set<std::string> in_base_;

@@ -1,11 +1,13 @@
 #include "worker/train/planner.h"
 
+#include <ATen/ops/empty.h>
 #include <google/protobuf/util/message_differencer.h>
 
 #include "core/base/fail.h"
 #include "worker/checkpoint/checkpoint_reader.h"
 #include "worker/checkpoint/snapshot.h"
 #include "worker/checkpoint/upgrade.h"
+#include "worker/job/fork_rates.h"
 #include "worker/job/job_inputs.h"
 #include "worker/job/job_routes.h"
 #include "worker/job/job_settings.h"
@@ -34,7 +36,10 @@ v1::ParameterPlan describe(const Parameter& parameter, const OptimizerSettings& 
       run->set_rows(rows);
       run->set_cols(parameter.cols);
       run->set_scale(update_scale(settings.muon, parameter, rows));
-      run->set_method(choose_ns_method(settings, hardware, rows, parameter.cols).describe());
+      const Shape taken = orthogonalized_shape(settings.muon, rows, parameter.cols);
+      const bool is_whole = taken.rows == rows && taken.cols == parameter.cols;
+      run->set_method(choose_ns_method(settings, hardware, taken.rows, taken.cols).describe() +
+                      (is_whole ? "" : fmt::format(" on {}x{}", taken.rows, taken.cols)));
     }
     run->set_count(run->count() + 1);
   }
@@ -106,6 +111,35 @@ void add_ranks(v1::Plan& plan, const SessionPlan& session, const Workload& workl
     // host, where it lives beside the next step.
     row.set_memory_bytes(tensors + (on_gpu ? tensors / 10 : snapshot));
   }
+}
+
+// A micro-batch's matmuls. Where the model cannot count them, every token meets every matrix.
+double pass_flops(const v1::Job& job, const Workload& workload,
+                  const std::vector<Parameter>& parameters) {
+  std::vector<at::Tensor> weights;
+  double per_token = 0;
+  for (const Parameter& p : parameters) {
+    const bool trains = p.route != Route::kFrozen;
+    weights.push_back(at::empty(p.spec.shape, at::kMeta).set_requires_grad(trains));
+    const bool is_looked_up = p.spec.role == Role::kEmbedding && p.spec.aliases.empty();
+    if (!is_looked_up) per_token += static_cast<double>(p.rows * p.cols * (trains ? 6 : 4));
+  }
+  const double counted = workload.flops(weights);
+  return counted > 0 ? counted
+                     : per_token * job.training().micro_batch_size() * job.data().sequence_length();
+}
+
+void add_newton_schulz_share(v1::Plan& plan, double micro_batch_flops) {
+  const v1::Job& job = plan.job();
+  double iterations = 0;
+  double passes = 0;
+  for (const v1::RankPlan& rank : plan.ranks()) {
+    iterations = std::max(iterations, rank.newton_schulz_flops());
+    passes = std::max(passes, micro_batch_flops * static_cast<double>(rank.lanes()) *
+                                  lanes_of(job).micro_batches / lanes_of(job).count);
+  }
+  if (passes > 0 && iterations > 0)
+    plan.set_newton_schulz_share(iterations / (iterations + passes));
 }
 
 // The choices of `resources.partial_sums`, from the least traffic to the least memory. Sharded
@@ -189,16 +223,33 @@ v1::Job examined_part(v1::Job job) {
   return job;
 }
 
+// Returns whether the loss needs the whole batch at once.
+bool choose_micro_batch(v1::Plan& plan, const Workload& workload) {
+  v1::Training& training = *plan.mutable_job()->mutable_training();
+  const std::string why = workload.why_batches_stay_whole();
+  plan.set_micro_batch_reason(why.empty() ? "the loss is a mean over independent samples" : why);
+  if (why.empty()) return false;
+  if (training.lanes() > 1 &&
+      training.lanes() * training.micro_batch_size() < training.batch_size())
+    refuse_key("training.lanes", "needs training.micro_batch_size, since {}", why);
+  training.set_micro_batch_size(training.batch_size());
+  training.set_lanes(1);
+  return true;
+}
+
 v1::HelperReply plan_of(const v1::HelperRequest::PlanJob& request, const Examined& examined) {
-  const v1::Job& job = request.job();
+  v1::HelperReply reply;
+  v1::Plan& plan = *reply.mutable_plan();
+  const v1::Job& job = *plan.mutable_job() = request.job();
   const Workload* workload = examined.workload.get();
+  const bool is_whole = request.probes_loss() && choose_micro_batch(plan, *workload);
+  const v1::Manifest manifest =
+      request.has_forks() ? read_upgraded_manifest(request.forks()) : v1::Manifest();
+  if (request.has_forks()) join_parents_rates(*plan.mutable_job(), manifest);
   const JobRoutes routes = routes_for(request, job, *workload);
   const NsHardware hardware =
       detect_hardware(job.resources().device() == "cuda" ? at::kCUDA : at::kCPU);
   const int ranks = job.resources().ranks();
-  v1::HelperReply reply;
-  v1::Plan& plan = *reply.mutable_plan();
-  *plan.mutable_job() = job;
   *plan.mutable_placement() = request.placement();
   const SessionPlan session = choose_session(plan, *workload, routes.parameters, hardware);
   const OptimizerSettings& settings = session.settings.optimizer;
@@ -215,15 +266,10 @@ v1::HelperReply plan_of(const v1::HelperRequest::PlanJob& request, const Examine
     if (examined.inputs.has_samples() && examined.inputs.samples().count() == 0) {
       plan.add_notes(
           "a sample differs when it is loaded again under the same seed, so another rank count or "
-          "a "
-          "restart will give other bits; draw from the generators of torch, NumPy or `random`");
-    }
-    if (std::ranges::any_of(reply.inputs().files(), &v1::Inputs::File::sampled)) {
-      plan.add_notes(
-          "the job's files are too large to read in full, so a small edit to one of the later "
-          "files may go unnoticed");
+          "a restart will give other bits; draw from the generators of torch, NumPy or `random`");
     }
   }
+  add_newton_schulz_share(plan, pass_flops(job, *workload, parameters));
   plan.set_data_digest(examined.data_digest);
   for (const Parameter& parameter : parameters) {
     *plan.add_parameters() = describe(parameter, settings, hardware);
@@ -245,8 +291,9 @@ v1::HelperReply plan_of(const v1::HelperRequest::PlanJob& request, const Examine
   if (job.has_data() && job.training().lanes() < ranks) {
     plan.add_notes(
         fmt::format("only {} of the {} ranks run the model, since each needs a lane; a smaller "
-                    "training.micro_batch_size gives more lanes",
-                    job.training().lanes(), ranks));
+                    "training.micro_batch_size gives more lanes{}",
+                    job.training().lanes(), ranks,
+                    is_whole ? ", but then the loss sees only that many samples at once" : ""));
     plan.add_placement_notes(*plan.notes().rbegin());
   }
   for (const std::int64_t step : job.training().profile_steps()) {
@@ -257,8 +304,6 @@ v1::HelperReply plan_of(const v1::HelperRequest::PlanJob& request, const Examine
   }
   for (const std::string& warning : workload->warnings()) plan.add_notes(warning);
   for (const std::string& note : routes.warnings) plan.add_notes(note);
-  const v1::Manifest manifest =
-      request.has_forks() ? read_upgraded_manifest(request.forks()) : v1::Manifest();
   for (const std::string& note :
        rate_notes(job, parameters, request.has_forks() ? &manifest : nullptr))
     plan.add_notes(note);

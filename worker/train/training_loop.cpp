@@ -16,6 +16,7 @@
 #include "worker/report/step_profile.h"
 #include "worker/train/engine.h"
 #include "worker/train/environment.h"
+#include "worker/train/hidden_state.h"
 #include "worker/train/kernel_check.h"
 #include "worker/train/user_signals.h"
 #include "worker/train/world.h"
@@ -28,12 +29,14 @@ class TrainingLoop {
  public:
   // `journal` is null on every rank but 0.
   TrainingLoop(const RunFolder& folder, const v1::Attempt& attempt, const Workload& workload,
-               Engine& engine, const World& world, DaemonLink& link, Journal* journal)
+               Engine& engine, HiddenStateCheck& hidden_state, const World& world, DaemonLink& link,
+               Journal* journal)
       : folder_(folder),
         attempt_(attempt),
         job_(attempt.job()),
         has_validation_(workload.validation_batches() > 0),
         engine_(engine),
+        hidden_state_(hidden_state),
         world_(world),
         comm_(world.host()),
         link_(link),
@@ -66,6 +69,7 @@ class TrainingLoop {
     }
     while (!pausing() && engine_.step() < job_.training().steps()) {
       train_one_step();
+      hidden_state_.after_step();
       const Stopwatch held_up;
       if (anyone(save_wanted())) begin_save();
       advance_save(/*wait=*/false);
@@ -139,14 +143,6 @@ class TrainingLoop {
            first_few(step.non_finite, 3), engine_.step(), engine_.skipped_in_a_row());
     }
     if (journal_ == nullptr) return;
-    if (step.is_impure) {
-      journal_->warn(
-          "purity",
-          "one micro-batch gave two losses when it was run twice, so the model is not a "
-          "pure function of its seed and batch, and another rank count or a restart will "
-          "give other bits. Keep what changes in buffers, take the step from "
-          "`muond.step()`, and draw from the generators of torch, NumPy or `random`");
-    }
     for (const Warning& warning : watch_.check(step))
       journal_->warn(warning.topic, warning.message);
   }
@@ -197,7 +193,9 @@ class TrainingLoop {
     if (saving_step_ == engine_.step()) return;
     saving_step_ = engine_.step();
     since_save_ = {};
+    const std::optional<double> rehearsed = hidden_state_.at_save();
     Snapshot snapshot = engine_.snapshot();
+    if (rehearsed) snapshot.manifest.set_rehearsed_loss(*rehearsed);
     if (val_loss_) snapshot.manifest.set_val_loss(*val_loss_);
     writer_.begin(std::move(snapshot));
   }
@@ -215,6 +213,7 @@ class TrainingLoop {
   const v1::Job& job_;
   bool has_validation_;
   Engine& engine_;
+  HiddenStateCheck& hidden_state_;
   const World& world_;
   Communicator& comm_;
   DaemonLink& link_;
@@ -239,7 +238,10 @@ class TrainingLoop {
 void bind_to_inputs(const RunFolder& folder, const v1::Attempt& attempt, const Workload& workload,
                     int rank) {
   const v1::Inputs recorded = read_inputs(folder.inputs());
-  const std::optional<std::string> change = changed_input(recorded, bind_job_inputs(recorded));
+  // A task's samples take seconds to load, and the submit has done so for the first attempt.
+  const bool loads_samples = rank == 0 && attempt.number() > 1 && recorded.samples().count() > 0;
+  const std::optional<std::string> change = changed_input(
+      recorded, loads_samples ? examine_job_inputs(recorded, workload) : bind_job_inputs(recorded));
   // A run in the foreground was never submitted.
   if (attempt.token().empty() || (!change && workload.data_digest() == attempt.data_digest()))
     return;
@@ -307,7 +309,10 @@ void run_attempt(const RunFolder& folder, const v1::Attempt& attempt, DaemonLink
   set_patience(job.resources().transfer_timeout_seconds() / 2, [&](const std::string& trouble) {
     link.update([&](v1::RankReport& report) { report.set_trouble(as_utf8(trouble)); });
   });
-  TrainingLoop(folder, attempt, *workload, engine, world, link, journal ? &*journal : nullptr)
+  Journal* own_journal = journal ? &*journal : nullptr;
+  HiddenStateCheck hidden_state(job, *workload, engine, host, environment, own_journal);
+  hidden_state.at_start(loaded ? manifest : nullptr);
+  TrainingLoop(folder, attempt, *workload, engine, hidden_state, world, link, own_journal)
       .run(loaded, last_row);
 }
 

@@ -26,6 +26,14 @@ struct LrSchedule {
   double decay_phase_ratio = 0.1;
   Decay decay_type = Decay::kLinear;
 
+  // Moves linearly from a given rate onto the schedule.
+  struct Ramp {
+    std::int64_t steps = 0;
+    std::int64_t after_step = 0;
+    double from_lr = 0;
+  };
+  Ramp ramp;
+
   // The rate of a run's `step`th step, from 1. Throws std::runtime_error, naming the field, for a
   // schedule that a job would refuse.
   [[nodiscard]] double at(std::int64_t step) const;

@@ -19,6 +19,8 @@ enum class NsSchedule : std::uint8_t { kJordan, kYou, kPolarExpress, kTwoStage, 
 
 enum class NsPrecision : std::uint8_t { kAuto, kFp32, kBf16, kFp16, kReference };
 
+enum class NormuonSide : std::uint8_t { kRows, kLonger };
+
 // (a, b, c) of one Newton-Schulz step: each singular value x becomes a x + b x^3 + c x^5.
 using NsTriple = std::array<double, 3>;
 
@@ -46,6 +48,10 @@ struct MuonSettings {
   bool magma = false;
   std::optional<double> normuon_beta2;
   std::optional<MomentumWarmup> momentum_warmup;
+  NormuonSide normuon_side = NormuonSide::kRows;
+  // Below 1, `nesterov` must be off.
+  double fraction = 1;
+  bool hyperball = false;
 };
 
 struct AdamSettings {
@@ -107,6 +113,10 @@ struct ParameterSpec {
   bool has_unclear_axes = false;
   // The rest was read from layers and names. A preset that routes by name passes over it.
   bool is_inferred = false;
+  // `axes.outputs` are in truth the inputs, since only outputs can be cut into parts.
+  bool is_turned = false;
+  // For attention's queries, keys and values: the outputs of one head.
+  std::int64_t head_size = 0;
 };
 
 enum class Route : std::uint8_t { kMuon, kAdamw, kAdam, kFrozen };
@@ -131,6 +141,7 @@ struct RoutingSettings {
   Dialect dialect = Dialect::kTorch;
   std::optional<StackView> muon_mode;
   std::vector<RouteRule> rules;
+  bool per_head = false;
 };
 
 }  // namespace muond

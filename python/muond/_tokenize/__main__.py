@@ -4,11 +4,9 @@ While it works, the file `progress` in its folder has one line for whoever waits
 """
 
 import contextlib
-import ctypes
 import datetime
 import json
 import os
-import signal
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -16,6 +14,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from muond._failure import fail
+from muond._lifetime import die_with_parent
 
 
 def _refuse_import(error: ImportError) -> NoReturn:
@@ -34,7 +33,6 @@ except ImportError as error:
     _refuse_import(error)
 
 _TOKEN_FILES = (".bin", ".idx", ".npy", ".chats", ".ds", ".index", ".metadata", ".loss")
-_PR_SET_PDEATHSIG = 1
 _TABLES = (".csv", ".tsv", ".xlsx", ".arrow")
 
 
@@ -158,7 +156,7 @@ def _files_to_tokenize(patterns: Iterable[str]) -> list[Path]:
 
 
 def main(folder: Path) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     request = HelperRequest.FromString((folder / "request.pb").read_bytes())
     if request.HasField("download"):

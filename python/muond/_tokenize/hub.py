@@ -13,7 +13,7 @@ def _weights_in(folder: Path) -> list[str]:
     """As transformers chooses them: the single file, or else the shards that the index names."""
     index = folder / "model.safetensors.index.json"
     shards = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else []
-    return ["model.safetensors", *sorted(set(shards))]
+    return ["model.safetensors", "adapter_model.safetensors", *sorted(set(shards))]
 
 
 def download(name: str, revision: str | None, with_weights: bool) -> Path:

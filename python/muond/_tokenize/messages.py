@@ -97,6 +97,11 @@ def read_message(turn: Message, name: str) -> tuple[Message, bool]:
         ]
 
     thoughts = [message.pop(key) for key in REASONING_KEYS if key in message]
+    # OpenRouter's form. Its encrypted parts have no text.
+    details = parsed(message.pop("reasoning_details", []), f"the reasoning_details of {name}")
+    if not thoughts and isinstance(details, list):
+        parts = [part for part in details if isinstance(part, dict)]
+        thoughts = [part.get("text") or part.get("summary") or "" for part in parts]
     has_parts = isinstance(content, list) and all(
         isinstance(part, dict) and "type" in part for part in content
     )
@@ -109,7 +114,9 @@ def read_message(turn: Message, name: str) -> tuple[Message, bool]:
         message[REASONING] = reasoning
     if content is None and (calls or reasoning):
         content = ""
-    if not isinstance(content, str) and (role != "tool" or content is None):
+    if content is None:
+        raise TokenizeError(f"{name} has no content; {keys_of(turn)}")
+    if not isinstance(content, str) and role != "tool":
         raise TokenizeError(f"{name} needs text as its content, not {shown(content)}")
 
     is_target = role == "assistant"

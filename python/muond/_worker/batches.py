@@ -1,10 +1,8 @@
 """A task's batches. Each depends on the job's seed and its number, and not on who loads it."""
 
-import ctypes
 import math
 import multiprocessing
 import pickle
-import signal
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass
@@ -13,14 +11,13 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
+from muond._lifetime import die_with_parent
 from muond._worker.failures import Refusal
 from muond._worker.seeds import derive, seed_all
 from muond.tasks import Task
 
 # A batch, with its task's name and its count of samples.
 Part = tuple[str, Any, int]
-
-_PR_SET_PDEATHSIG = 1
 
 
 @dataclass
@@ -115,6 +112,12 @@ class Batches:
             parts.append(self._load(name, data, chosen, derive(self._seed, "load", name, index)))
         return parts
 
+    def first_samples(self, name: str, count: int) -> list[Any]:
+        """From all over a task's training data, and the same for every seed."""
+        data = self._train[name]
+        seed_all(0)
+        return [data[index] for index in torch.ops.muond_rank.samples(0, count, len(data), 0)]
+
     def validation(self, index: int) -> list[Part]:
         """The tasks' batches follow one another. Each task's last may be short."""
         for name, data in self._validation.items():
@@ -142,7 +145,7 @@ _in_worker: list[Batches] = []
 
 
 def _become_worker(batches: Batches) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     torch.set_num_threads(1)
     _in_worker.append(batches)
 

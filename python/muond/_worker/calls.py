@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from muond._worker import failures
+from muond._worker import failures, probe
 from muond._worker.batches import Batches
 from muond._worker.code import Code
 from muond._worker.failures import Refusal
+from muond._worker.hidden_state import OutsideState
 from muond._worker.runner import Runner
 from muond._worker.samples import digest_samples
 from muond._worker.seeds import seed_all
@@ -34,11 +35,14 @@ class Built(NamedTuple):
     train_samples: Sequence[int] = ()
     validation_samples: Sequence[int] = ()
     validation_batches: int = 0
-    code_root: str = ""
     code_files: Sequence[str] = ()
+    code_places: Sequence[str] = ()
     model_config: str = ""
     vocab_size: int = 0
     warnings: Sequence[str] = ()
+    key_heads: int = 0
+    clipped: Sequence[int] = ()
+    heads_by_row: Sequence[torch.Tensor] = ()
 
 
 class PassResult(NamedTuple):
@@ -50,6 +54,7 @@ class PassResult(NamedTuple):
     scalar_counts: list[float]
     changed_buffers: list[int]
     buffer_values: Tensors
+    largest_logits: Tensors
 
 
 def _read_job(text: str) -> dict[str, Any]:
@@ -101,10 +106,11 @@ class Calls:
         self.code_key, self.is_sharded = "model", False
         self._batches: Batches | None = None
         self._described: list[Description] = []
+        self._outside: OutsideState | None = None
 
     def build(self, job_text: str, copy: str | None, trains: bool) -> Built:
         job = _read_job(job_text)
-        self._steps = job["training"]["steps"]
+        self._training = job["training"]
         self.is_sharded = job["resources"]["weights"] != "replicated"
         # XLA would take a thread for each core that it sees, and their number moves its bits.
         os.environ["PJRT_NPROC"] = str(torch.get_num_threads())
@@ -145,6 +151,7 @@ class Calls:
         for task in tasks.values():
             if problem := task.problem_on(job["resources"]["device"]):
                 raise Refusal("resources.device", problem)
+        self._tasks = tasks
         self._runner, self._batches = Runner(tasks, job), Batches(tasks, job)
         names, train, validation = zip(*self._batches.sizes(), strict=True)
         built = Built(
@@ -155,9 +162,9 @@ class Calls:
         )
         if copy:
             return built
-        return built._replace(
-            code_root=str(code.root), code_files=code.files(), warnings=code.notes()
-        )
+        files = code.files()
+        places = [str(code.place_of(file)) for file in files]
+        return built._replace(code_files=[*map(str, files)], code_places=places)
 
     def _build_language_model(self, job: dict[str, Any], trains: bool) -> Built:
         from muond._worker.language import LanguageModel
@@ -165,7 +172,16 @@ class Calls:
         seed_all(job["training"]["seed"])
         model = self._language_model = LanguageModel(job, trains)
         self._runner = model.runner
-        return Built(model_config=model.config, vocab_size=model.vocab_size, warnings=model.notes)
+        built = Built(model_config=model.config, vocab_size=model.vocab_size, warnings=model.notes)
+        if model.qk_clip is None:
+            return built
+        numbers = {weight.parameter: number for number, weight in enumerate(model.runner.weights)}
+        rows = model.qk_clip.heads_by_row
+        return built._replace(
+            key_heads=model.qk_clip.key_heads,
+            clipped=[numbers[parameter] for parameter in rows],
+            heads_by_row=[*rows.values()],
+        )
 
     def describe_as_in_format_2(self, job_text: str, config: str) -> int:
         from muond._worker.language import LanguageModel
@@ -184,6 +200,22 @@ class Calls:
     def digest_samples(self, most: int) -> tuple[int, str]:
         assert self._batches
         return digest_samples(self._batches.given, most)
+
+    def probe_loss(self) -> str:
+        assert self._batches
+        for name, task in self._tasks.items():
+            read = functools.partial(self._batches.first_samples, name)
+            if why := probe.why_batches_stay_whole(task, read, self._training):
+                return f"in {name}, {why}" if name else why
+        return ""
+
+    def disturb_outside_state(self, disturbs: bool) -> str:
+        self._runner.writes.check()
+        if self._batches is None:
+            return ""
+        self._outside = self._outside or OutsideState(self._tasks.values())
+        self._outside.restore()
+        return self._outside.disturb() if disturbs else ""
 
     def check_packing(self) -> None:
         self._language_model.check_packing()
@@ -213,7 +245,7 @@ class Calls:
         tokens: Tensors,
     ) -> PassResult:
         """A training pass that does not go back is a rehearsal, which keeps nothing."""
-        now = Step(step, self._steps, lr_muon, lr_adamw, is_training)
+        now = Step(step, self._training["steps"], lr_muon, lr_adamw, is_training)
         learns = is_training and goes_back
         start = time.perf_counter()
         if self._batches is None:
@@ -229,9 +261,10 @@ class Calls:
         loss, count, scalars = self._runner.run(parts, index, now, backward=learns)
         changed = self._runner.buffers.changed() if learns else {}
         means, counts = ([pair[place] for pair in scalars.values()] for place in (0, 1))
-        return PassResult(
-            loss, count, data_ms, [*scalars], means, counts, [*changed], [*changed.values()]
-        )
+        clip = self._language_model.qk_clip if self._batches is None else None
+        logits = [clip.take_largest()] if clip else []
+        buffers = [*changed], [*changed.values()]
+        return PassResult(loss, count, data_ms, [*scalars], means, counts, *buffers, logits)
 
     def export(
         self,

@@ -1,57 +1,112 @@
-"""Imports a task's function, from the user's folder or from a run's copy of its modules."""
+"""Imports a task's function, from the user's folders or from a run's copy of its modules."""
 
 import ast
+import builtins
 import contextlib
+import functools
 import importlib
+import importlib.util
+import io
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from importlib import machinery
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
+
+import torch
 
 from muond._worker.failures import Refusal
 
+# In a copy, this has the modules from outside the entry's folder, under their whole paths.
+_ELSEWHERE = ".elsewhere"
+_HOMES = (Path(os.__file__).parent, Path(__file__).parents[1], Path(torch.__file__).parent)
+_LOADERS = (
+    (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+    (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
+    (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+)
 
-def _is_installed(path: Path) -> bool:
+
+def _absolute(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.abspath(path))
+
+
+def is_installed(path: Path) -> bool:
     """An environment, or muond's own checkout, may lie inside the user's folder."""
-    homes = (Path(os.__file__).parent, Path(__file__).parents[1])
-    return bool({"site-packages", "dist-packages"} & set(path.parts)) or any(
-        map(path.is_relative_to, homes)
-    )
+    in_environment = bool({"site-packages", "dist-packages"} & set(path.parts))
+    return in_environment or any(map(path.is_relative_to, _HOMES))
 
 
-def _imported_names(path: Path, package: list[str]) -> Iterator[list[str]]:
-    """What the file's import statements may mean, those inside functions too."""
+def _mentioned_files(path: Path, bases: list[Path]) -> Iterator[Path]:
+    """What the file's imports, those inside functions too, and its paths of modules may mean."""
     for node in ast.walk(ast.parse(path.read_bytes())):
+        names, starts = [], bases
         if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
+            names = [alias.name.split(".") for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            above = package[: len(package) + 1 - node.level] if node.level else []
-            module = above + (node.module.split(".") if node.module else [])
-            yield from ([*module, alias.name] for alias in node.names)
+            module = node.module.split(".") if node.module else []
+            names = [[*module, alias.name] for alias in node.names]
+            starts = list(path.parents[node.level - 1 : node.level]) if node.level else bases
+        elif isinstance(node, ast.Constant) and str(node.value).endswith(".py"):
+            yield from (_absolute(start / str(node.value)) for start in (path.parent, Path()))
+        for parts in names:
+            for stem in (s.joinpath(*parts[: n + 1]) for s in starts for n in range(len(parts))):
+                yield from (Path(f"{stem}.py"), stem / "__init__.py")
+
+
+class _Finder(machinery.FileFinder):
+    """Finds a module of one of the user's folders also once only the copy has it."""
+
+    def __init__(self, folder: Path, copy: Path) -> None:
+        super().__init__(str(folder), *_LOADERS)
+        self._folder, self._copy = folder, copy
+        self._in_copy = machinery.FileFinder(str(copy), *_LOADERS)
+
+    def invalidate_caches(self) -> None:
+        super().invalidate_caches()
+        self._in_copy.invalidate_caches()
+
+    def find_spec(self, name: str, target: ModuleType | None = None) -> machinery.ModuleSpec | None:
+        kept, present = self._in_copy.find_spec(name, target), super().find_spec(name, target)
+        if kept is None or (kept.origin is None and present is not None):
+            return present
+        if kept.origin is None:
+            kept.submodule_search_locations = [str(self._folder / name.rpartition(".")[2])]
+        elif isinstance(kept.loader, machinery.SourceFileLoader):
+            original = self._folder / Path(kept.origin).relative_to(self._copy)
+            return importlib.util.spec_from_file_location(name, original)
+        return kept
 
 
 class Code:
-    """The modules under the entry's folder.
+    """A task's own modules, which are all that are not installed.
 
-    With a `copy`, they are read from there. Their `__file__` and the working folder are still the
-    originals', so that the code finds the data beside it.
+    With a `copy`, their code is read from there, and one that it lacks is added as it is first
+    loaded. Their `__file__` and the working folder are still the originals', so that the code finds
+    the data beside it.
     """
 
     def __init__(self, entry: str, copy: str | None) -> None:
         place, _, self._function = entry.rpartition(":")
-        self.root, self._name = Path(place).parent, Path(place).name
-        self._copy = Path(copy) if copy else self.root
+        self._root, self._name = Path(place).parent, Path(place).name
+        self._copy = Path(copy) if copy else None
         self._known = set(sys.modules)
+        self._loaded: set[Path] = set()
+
+    def place_of(self, path: Path) -> Path:
+        """Within a copy."""
+        if path.is_relative_to(self._root):
+            return path.relative_to(self._root)
+        return _ELSEWHERE / path.relative_to("/")
 
     def function(self) -> Callable[..., Any]:
         with contextlib.suppress(FileNotFoundError):
-            os.chdir(self.root)
-        sys.path_hooks.insert(0, self._find_in)
-        sys.path_importer_cache.clear()
-        sys.path.insert(0, str(self.root))
+            os.chdir(self._root)
+        self._intercept()
+        sys.path.insert(0, str(self._root))
         found = getattr(self._import(), self._function, None)
         if not callable(found):
             raise Refusal("model.entry", f"{self._name} has no function {self._function}")
@@ -61,65 +116,93 @@ class Code:
         name = self._name.removesuffix(".py")
         if name == self._name:
             return importlib.import_module(name)
-        if not (self._copy / self._name).is_file():
-            raise Refusal("model.entry", f"there is no {self.root / self._name}")
+        if not ((self._copy or self._root) / self._name).is_file():
+            raise Refusal("model.entry", f"there is no {self._root / self._name}")
         if name in sys.modules or "." in name:
             raise Refusal(
                 "model.entry", f"Python cannot import {self._name} under that name; rename it"
             )
         return importlib.import_module(name)
 
-    def _find_in(self, folder: str) -> machinery.FileFinder:
+    def _intercept(self) -> None:
+        """Imports and `spec_from_file_location` use the loader, and `runpy` uses `open_code`."""
+        get_code, open_code = machinery.SourceFileLoader.get_code, io.open_code
+
+        @functools.wraps(get_code)
+        def get_own_code(loader: machinery.SourceFileLoader, name: str) -> CodeType | None:
+            if not self._is_own(path := _absolute(loader.path)):
+                return get_code(loader, name)
+            # No bytecode is read or kept, which could be of an earlier edit.
+            source = self._source_of(path)
+            return loader.source_to_code(source.read_bytes(), str(source))
+
+        def open_own_code(path: str) -> Any:
+            is_own = path.endswith(".py") and self._is_own(_absolute(path))
+            return open_code(str(self._source_of(_absolute(path))) if is_own else path)
+
+        setattr(machinery.SourceFileLoader, "get_code", get_own_code)  # noqa: B010
+        io.open_code = open_own_code
+        if self._copy:
+            builtins.open = io.open = functools.partial(self._open, io.open)
+            sys.path_hooks.insert(0, self._find_in)
+            sys.path_importer_cache.clear()
+
+    def _open(self, usual: Any, file: Any, mode: str = "r", *more: Any, **keys: Any) -> Any:
+        """For code that is read as text and given to `exec`, if the copy has it."""
+        name = os.fspath(file) if isinstance(file, str | Path) else ""
+        if self._copy and name.endswith(".py") and set(mode) <= set("rbt"):
+            kept = self._copy / self.place_of(_absolute(name))
+            file = kept if kept.is_file() else file
+        return usual(file, mode, *more, **keys)
+
+    def _is_own(self, path: Path) -> bool:
+        return not is_installed(path) and not (self._copy and path.is_relative_to(self._copy))
+
+    def _find_in(self, name: str) -> _Finder:
         """A path hook."""
-        root, copy, path = self.root, self._copy, Path(os.path.abspath(folder))
-        if not path.is_relative_to(copy):
-            if not path.is_relative_to(root) or _is_installed(path):
-                raise ImportError("it is no folder of the task's")
-            path = copy / path.relative_to(root)
+        folder = _absolute(name)
+        if not self._copy or not self._is_own(folder) or folder.is_file():
+            raise ImportError("it is no folder of the task's")
+        copy = self._copy / self.place_of(folder)
+        if not copy.is_dir():
+            raise ImportError("the copy has nothing of it")
+        return _Finder(folder, copy)
 
-        class Loader(machinery.SourceFileLoader):
-            def exec_module(self, module: ModuleType) -> None:
-                module.__file__ = str(root / Path(self.path).relative_to(copy))
-                super().exec_module(module)
+    def _source_of(self, path: Path) -> Path:
+        if self._copy is None:
+            self._loaded.add(path)
+            return path
+        kept = self._copy / self.place_of(path)
+        if not kept.exists():
+            source = path.read_bytes()
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            # Of several ranks, the first one's version is everyone's.
+            with tempfile.NamedTemporaryFile(dir=kept.parent, buffering=0) as file:
+                file.write(source)
+                os.fsync(file.fileno())
+                with contextlib.suppress(FileExistsError):
+                    os.link(file.name, kept)
+        return kept
 
-            def path_stats(self, path: str) -> Any:
-                raise OSError("no bytecode is read or kept, which could be of an earlier edit")
-
-        extensions = (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES)
-        return machinery.FileFinder(str(path), extensions, (Loader, machinery.SOURCE_SUFFIXES))
-
-    def _loaded(self) -> set[Path]:
-        files = (
-            vars(m).get("__file__")
-            for n, m in list(sys.modules.items())
-            if n not in self._known and hasattr(m, "__dict__")
-        )
-        paths = {Path(file) for file in files if isinstance(file, str) and os.path.isabs(file)}
-        return {Path(os.path.abspath(p)) for p in paths if not _is_installed(p) and p.is_file()}
-
-    def files(self) -> list[str]:
-        """The task's own modules: those that it has imported, and those that it may yet import."""
-        bases = [Path(os.path.abspath(folder)) for folder in sys.path]
-        bases = [b for b in bases if b.is_relative_to(self.root) and not _is_installed(b)]
-        found = {path for path in self._loaded() if path.is_relative_to(self.root)}
-        waiting = [path for path in found if path.suffix == ".py"]
+    def files(self) -> list[Path]:
+        """The modules that the task has loaded, and those that it may yet load."""
+        bases = [base for base in map(_absolute, sys.path) if self._is_own(base)]
+        found = set(filter(os.path.isfile, self._loaded))
+        waiting = list(found)
         while waiting:
-            path = waiting.pop()
-            # A module that is never imported may be anything.
+            # A module that is never loaded may be anything.
             with contextlib.suppress(SyntaxError, ValueError):
-                for parts in _imported_names(path, list(path.parent.relative_to(self.root).parts)):
-                    stems = [b.joinpath(*parts[: n + 1]) for b in bases for n in range(len(parts))]
-                    for file in (f for s in stems for f in (Path(f"{s}.py"), s / "__init__.py")):
-                        if file not in found and file.is_file():
-                            found.add(file)
-                            waiting.append(file)
-        return sorted(str(path.relative_to(self.root)) for path in found)
+                for file in _mentioned_files(waiting.pop(), bases):
+                    if file not in found and os.path.isfile(file) and self._is_own(file):
+                        found.add(file)
+                        waiting.append(file)
+        return sorted(found | set(self._libraries()))
 
-    def notes(self) -> list[str]:
-        outside = sorted(path for path in self._loaded() if not path.is_relative_to(self.root))
-        if not outside:
-            return []
-        return [
-            f"{outside[0]} is neither installed nor under {self.root}, so the run keeps no copy of "
-            "it, and editing it can change the run"
-        ]
+    def _libraries(self) -> Iterator[Path]:
+        """Compiled modules under the entry's folder. Others may need what lies beside them."""
+        for name, module in list(sys.modules.items()):
+            loader = getattr(module, "__dict__", {}).get("__loader__")
+            if name not in self._known and isinstance(loader, machinery.ExtensionFileLoader):
+                path = _absolute(loader.path)
+                if path.is_relative_to(self._root) and self._is_own(path):
+                    yield path

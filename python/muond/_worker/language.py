@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from muond._worker.failures import Refusal
+from muond._worker.qk_clip import QkClip
 from muond._worker.runner import Runner
 from muond.tasks import Task, step
 
@@ -167,6 +168,9 @@ class LanguageModel:
         blocks = [name for name, module in model.named_modules() if type(module).__name__ in layers]
         task = Task(model.train(), [], loss=_loss, blocks=blocks)
         self.runner = Runner({"": task}, job)
+        self.qk_clip = None
+        if "qk_clip" in job["training"].get("muon", {}):
+            self.qk_clip = QkClip(model, {w.parameter: w.described for w in self.runner.weights})
 
     def check_packing(self) -> None:
         """Refuses a model in which one conversation of a sequence would reach the next."""

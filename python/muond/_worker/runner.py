@@ -13,69 +13,18 @@ from muond._worker.autocast import autocast_experts
 from muond._worker.batches import Part
 from muond._worker.blocks import Blocks, find_blocks
 from muond._worker.failures import Refusal
+from muond._worker.hidden_state import WeightWrites
+from muond._worker.losses import summed_loss
 from muond._worker.seeds import derive, seed_all
-from muond._worker.tensors import Buffers, Weight, differing, send_to
+from muond._worker.tensors import Buffers, Weight, send_to
 from muond.parameters import Description
 from muond.parameters.modules import describe
 from muond.tasks import Step, Task, running
 
 # A job with more shapes than this is better off without `model.compile`.
 _MOST_COMPILATIONS = 256
-# A write to a weight may change nothing at the first step, as when a teacher follows its student.
-_WATCHED_STEPS = 3
-_NO_LABEL = -100
 # Each becomes a column and a chart.
 _MOST_NAMES = 1024
-
-
-def _count_of_targets(module: Any, labels: Any, logits: Any) -> torch.Tensor | None:
-    """Where a model gives its mean over those of its places that have a label."""
-    if not (torch.is_tensor(labels) and torch.is_tensor(logits)) or labels.is_floating_point():
-        return None
-    if labels.shape != logits.shape[:-1]:
-        return None
-    # A causal model of transformers predicts each label from the place before it.
-    shifts = (
-        hasattr(module, "can_generate")
-        and module.can_generate()
-        and not module.config.is_encoder_decoder
-    )
-    count: torch.Tensor = labels[..., int(shifts) :].ne(_NO_LABEL).sum()
-    return count
-
-
-def _default_loss(module: nn.Module, batch: Any, counts_targets: bool) -> Any:
-    output = module(**batch) if isinstance(batch, Mapping) else None
-    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    if loss is None:
-        raise Refusal(
-            "model.entry",
-            "without `loss=`, samples must be dicts for which module(**batch).loss is the loss",
-        )
-    logits = (
-        output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
-    )
-    count = _count_of_targets(module, batch.get("labels"), logits) if counts_targets else None
-    # The mean over no target is NaN.
-    return loss if count is None else (torch.where(count > 0, loss * count, 0), count)
-
-
-def _sum_and_count(found: Any, samples: int) -> tuple[torch.Tensor, float]:
-    loss, count = found if isinstance(found, tuple) and len(found) == 2 else (found, None)
-    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-        what = (
-            f"a tensor of shape {list(loss.shape)}"
-            if torch.is_tensor(loss)
-            else f"a {type(loss).__name__}"
-        )
-        raise Refusal("model.entry", f"its loss gave {what}, and must give a mean, or (sum, count)")
-    loss = loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32))
-    if count is None:
-        return loss * samples, samples
-    count = float(count.detach() if torch.is_tensor(count) else count)
-    if not 0 <= count < float("inf"):
-        raise Refusal("model.entry", f"its loss gave a count of {count}")
-    return loss, count
 
 
 def _runs_python(loss: torch.Tensor) -> bool:
@@ -102,7 +51,7 @@ class Runner:
         self._prefixes = {name: "" if is_one else name + "." for name in tasks}
         self.weights = [Weight(n, *entry) for n, entry in enumerate(self._describe().items())]
         self.buffers = Buffers(self.root)
-        self._first_step: int | None = None
+        self.writes = WeightWrites(self.weights)
         self._names: set[str] = set()
         self._blocks = {name: find_blocks(task.module, task.blocks) for name, task in tasks.items()}
         self.sharding = self._shard() if job["resources"]["weights"] != "replicated" else None
@@ -182,9 +131,7 @@ class Runner:
             module.training = mode
         if not step.training:
             self.root.eval()
-        self._first_step = self._first_step or step.number
-        is_watched = step.number < self._first_step + _WATCHED_STEPS
-        before = [weight.sample() for weight in self.weights] if is_watched else []
+        self.writes.begin(step)
 
         total, targets = torch.zeros((), device=self._device, dtype=torch.float64), 0.0
         scalars: dict[str, tuple[float, float]] = {}
@@ -192,7 +139,7 @@ class Runner:
             seed = derive(self._job["training"]["seed"], "pass", name, step.training, index)
             seed_all(seed, self._device)
             loss, count, logged = self._forward(self._tasks[name], batch, samples, step)
-            self._check_unwritten(before)
+            self.writes.end()
             if name and count > 0:
                 logged["loss"] = loss.item() / count
             scalars |= {
@@ -204,17 +151,6 @@ class Runner:
                 self._backward(loss, count)
         return total, targets, scalars
 
-    def _check_unwritten(self, before: Sequence[torch.Tensor]) -> None:
-        """By the values, since a write through `.data` leaves no other trace."""
-        now = [weight.sample() for weight in self.weights] if before else []
-        if written := differing(now, before):
-            name = self.weights[written[0]].described.name
-            raise Refusal(
-                "model.entry",
-                f"its loss wrote to the parameter {name}, which no other "
-                "rank would see; keep what the loss changes in a buffer",
-            )
-
     def _forward(
         self, task: Task, batch: Any, samples: int, step: Step
     ) -> tuple[torch.Tensor, float, dict[str, float]]:
@@ -225,12 +161,7 @@ class Runner:
         # validation, since a loss may itself hold one.
         autocast = torch.autocast(self._device.type, torch.bfloat16, in_bf16, cache_enabled=False)
         with running(step) as logged, autocast, torch.enable_grad():
-            if task.loss:
-                found = task.loss(task.module, batch)
-            else:
-                found = _default_loss(
-                    task.module, batch, counts_targets="rules_of" not in self._job
-                )
+            loss, count = summed_loss(task, batch, samples, "rules_of" not in self._job)
         self._names.update(logged)
         if len(self._names) > _MOST_NAMES:
             raise Refusal(
@@ -238,7 +169,7 @@ class Runner:
                 f"its loss has logged over {_MOST_NAMES} names, such as {[*logged][-1]}; "
                 "log the same names at each step",
             )
-        return *_sum_and_count(found, samples), logged
+        return loss, count, logged
 
     def _expect_once(self, comes_once: bool) -> None:
         for weight in self.weights:

@@ -10,8 +10,6 @@ from muond._worker.failures import Refusal
 from muond.parameters import Description
 from muond.parameters.paths import plain_name
 
-_SAMPLES = 64
-
 
 def send_to(device: torch.device, leaf: Any) -> Any:
     """Tensors have `to`, and so do the batches of several libraries."""
@@ -23,17 +21,10 @@ def send_to(device: torch.device, leaf: Any) -> Any:
 
 
 def differing(now: Sequence[torch.Tensor], before: Sequence[torch.Tensor]) -> list[int]:
-    """The places of the pairs whose values differ, after one wait for the device.
-
-    A pair of two shapes is passed over: a sharded block's weights are empty but while it runs.
-    """
-    flags = {
-        place: a.isclose(b, 0, 0, equal_nan=True).all()
-        for place, (a, b) in enumerate(zip(now, before, strict=True))
-        if a.shape == b.shape
-    }
-    are_same = torch.stack([*flags.values()]).tolist() if flags else []
-    return [place for place, is_same in zip(flags, are_same, strict=True) if not is_same]
+    """The places of the pairs whose values differ, after one wait for the device."""
+    flags = [a.isclose(b, 0, 0, equal_nan=True).all() for a, b in zip(now, before, strict=True)]
+    are_same = torch.stack(flags).tolist() if flags else []
+    return [place for place, is_same in enumerate(are_same) if not is_same]
 
 
 class Weight:
@@ -79,11 +70,6 @@ class Weight:
         self.parameter.data = self._shown.new_empty(0)
         if self._is_copy:
             self._shown.untyped_storage().resize_(0)
-
-    def sample(self) -> torch.Tensor:
-        """A few of the values that the module now sees."""
-        values = self.parameter.detach().flatten()
-        return values[:: len(values) // _SAMPLES + 1].clone()
 
     def _hand_over(self, parameter: torch.Tensor) -> None:
         gradient, parameter.grad = parameter.grad, None

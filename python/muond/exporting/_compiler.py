@@ -170,6 +170,23 @@ class _Task:
         graph.recompile()
         return graph
 
+    def joins_samples(self, graph: torch.fx.GraphModule) -> bool:
+        """Whether the example shows that its mean is not that of each sample's own loss."""
+        weights = self.arguments()[: len(self.parameters)]
+
+        def loss_of(rows: Any) -> torch.Tensor:
+            with torch.no_grad():
+                found: torch.Tensor = graph(*weights, *(x[rows] for x in self.inputs.values()))[0]
+            return found
+
+        size = len(next(iter(self.inputs.values())))
+        whole = loss_of(slice(None))
+        # A loss that draws noise shows nothing.
+        if self.counts or not whole.equal(loss_of(slice(None))):
+            return False
+        alone = torch.stack([loss_of([row] * size) for row in range(size)])
+        return not (alone.mean() - whole).abs() <= 1e-4 * alone.abs().mean()
+
     def compile(self, graph: torch.fx.GraphModule, folder: Path) -> Path:
         """Returns the shared library, which it unpacks into `folder`."""
         package = f"{folder}.pt2"
@@ -231,6 +248,7 @@ def _write_tasks(root: nn.Module, tasks: Mapping[str, _Task], folder: Path) -> d
             ],
             "gradients": task.gradients,
             "counts": task.counts,
+            "joins_samples": task.joins_samples(validation_loss),
             "training": str(training.relative_to(folder)),
             "validation": str(validation.relative_to(folder)),
         }

@@ -4,9 +4,9 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from muond.optim.arrays import Array, Arrays
+from muond.optim.arrays import Array
 from muond.optim.routes import Parameter
 
 
@@ -59,8 +59,8 @@ def _is_stored_transposed(parameter: Parameter) -> bool:
 class Batching:
     """Moves values between parameters and batches, so that matmuls do not multiply with depth."""
 
-    def __init__(self, arrays: Arrays, parameters: Sequence[Parameter]) -> None:
-        self._np, self._parameters = arrays.np, parameters
+    def __init__(self, np: Any, parameters: Sequence[Parameter]) -> None:
+        self._np, self._parameters = np, parameters
         self._sizes: dict[Kind, int] = defaultdict(int)
         self._runs: list[list[_Run]] = []
         for parameter in parameters:

@@ -128,12 +128,17 @@ def as_matrices(described: Description, rule: Keys | None, settings: Settings) -
         parts = _parts_by_rule(name, rule, outputs) * count
     elif reading.has_parts and described.blocks and not reading.is_flattened:
         parts = _described_parts(described, outputs, count * outputs)
+    head, has_own_cuts = described.head_size, rule and (rule.heads or rule.split)
+    has_heads = head and reading.has_parts and not reading.is_flattened and not has_own_cuts
+    if settings.muon.per_head and has_heads and not any(rows % head for rows in parts):
+        parts = (head,) * (count * outputs // head)
     neurons = cols, 0
     if reading.is_flattened:
         *earlier, last = (reading.shape[axis] for axis in reading.inputs)
         neurons = last, earlier[-1] if earlier else 1
     transposes = settings.conventions.scales_layers_as_transposed and described.role == "hidden"
-    return FullRoute("muon", cols, parts, *order, *neurons, transposes)
+    is_turned = described.is_turned and not axes
+    return FullRoute("muon", cols, parts, *order, *neurons, transposes != is_turned)
 
 
 def _slices(shape: Numbers, outputs_are_last: bool = False) -> _Reading:

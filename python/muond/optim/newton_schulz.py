@@ -97,7 +97,7 @@ class _Iteration:
         """Takes the steps on the small matrix R = X X', and then applies their product Q."""
         r, q = self._gram(x), None
         for number, (a, b, c) in enumerate(steps, 1):
-            p = self._times(r, r) * c + r * b + self._identity * a
+            p = (self._times(r, r) * c if c else 0) + r * b + self._identity * a
             q = p if q is None else self._times(q, p)
             if number < len(steps):
                 r = self._times(p, self._times(r, p))
@@ -123,7 +123,7 @@ class _NarrowIteration(_Iteration):
     def run(self, x: Array, steps: Steps) -> Array:
         r, q = self._round(self._gram(x)), self._identity
         for number, (a, b, c) in enumerate(steps, 1):
-            z = self._sum(self._times(r, r) * c, b, r)
+            z = self._sum(self._times(r, r) * c if c else 0, b, r)
             if len(steps) == 1:
                 return self._sum(self._apply(z, x), a, x)
             q = self._sum(self._widen(z) if number == 1 else self._times(q, z), a, q)

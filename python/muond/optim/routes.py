@@ -77,7 +77,15 @@ def route(descriptions: Sequence[Description], settings: Settings) -> Routes:
                 "matches; the first match wins, so move it up"
             )
         taken |= matched
-    return tuple(_route_tied(described, settings) for described in descriptions)
+    routes = tuple(_route_tied(described, settings) for described in descriptions)
+    if settings.muon.per_head and all(
+        p.matrix_rows[:1] != (p.described.head_size,) for p in routes
+    ):
+        raise ValueError(
+            "muon.per_head: the model shows no attention heads on the Muon route; give its "
+            "queries, keys and values a rule with `to: muon` and `heads`"
+        )
+    return routes
 
 
 def as_chosen(parameter: Parameter, takes_muon: bool, settings: Settings) -> Parameter:
@@ -132,7 +140,7 @@ def warn_of_other_defaults(kept: Routes, settings: Settings) -> None:
         more = f"; and {len(differences) - 4} more" * (len(differences) > 4)
         warn(
             "the state goes on under the routes that it was saved with, and a new optimizer "
-            f"would take today's defaults: {'; '.join(differences[:4])}{more}"
+            f"would differ, by its keys or today's defaults: {'; '.join(differences[:4])}{more}"
         )
 
 

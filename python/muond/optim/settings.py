@@ -17,7 +17,7 @@ _TRAINING = TABLES["training"]
 _SCHEDULE_LENGTHS = {"jordan": None, "you": 5, "polar_express": 5, "two_stage": 10}
 _ONLY_IN_JOBS = {
     "schedule": "is for jobs; here, use the framework's own scheduler",
-    "qk_clip": "is for jobs, since it needs a built-in model's attention logits",
+    "qk_clip": "is for jobs, since it needs a model's attention logits",
 }
 
 
@@ -50,6 +50,8 @@ class Settings:
 
     def scale(self, rows: int, cols: int, as_transposed: bool) -> float:
         """The factor on the update of a matrix with `rows` outputs, or else on its transpose's."""
+        if self.muon.hyperball:
+            return 1.0
         if as_transposed:
             rows, cols = cols, rows
         scales: dict[str, float] = {
@@ -145,12 +147,32 @@ def _read_coefficients(value: Any) -> tuple[Any, int | None]:
     return tuple(steps), len(value)
 
 
+def _check_variants(muon: Keys) -> None:
+    """It refuses what `conflict_in` of core/optim/record.cpp does."""
+    is_longer = muon.normuon_side == "longer"
+    if muon.fraction < 1 and muon.nesterov:
+        refuse("muon.nesterov", "cannot go with a fraction below 1, whose lines are the momentum's")
+    if is_longer and muon.normuon_beta2 is None:
+        refuse("muon.normuon_side", "needs normuon_beta2")
+    if is_longer and muon.fraction < 1:
+        refuse(
+            "muon.normuon_side", "must be rows with a fraction below 1, since Dion3 chooses rows"
+        )
+    if muon.hyperball and muon.cautious_weight_decay:
+        refuse("muon.hyperball", "cannot go with cautious_weight_decay")
+
+
 def _resolve_muon(given: dict[str, Any]) -> Keys:
     block = _TRAINING["muon"]
     muon = _with_defaults(block, given, given.get("preset", block["keys"]["preset"]["default"]))
     muon.ns_coefficients, length = _read_coefficients(muon.ns_coefficients)
     if given.get("lr_adjust", 0) > 0 and "adjust_lr_fn" not in given:
         muon.adjust_lr_fn = "original"
+    if muon.fraction < 1:
+        muon.nesterov = given.get("nesterov", False)
+    if muon.hyperball:
+        muon.weight_decay = given.get("weight_decay", 0.0)
+    _check_variants(muon)
     # The preset's Gram schedule would replace the user's own coefficients on most matrices.
     if "ns_coefficients" in given and muon.ns_coefficients != "two_stage":
         muon.enable_gram = given.get("enable_gram", False)

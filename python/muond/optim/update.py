@@ -1,9 +1,12 @@
 """One step of Muon and AdamW, as a pure function of a framework's arrays."""
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy
 
 from muond.optim import variants
 from muond.optim.arrays import Array, Arrays
@@ -40,10 +43,33 @@ def slots_of(settings: Settings, parameter: Parameter, dtype: str) -> dict[str, 
         slots["variance"] = like
     for variant in variants.chosen_by(settings.muon) if parameter.to == "muon" else ():
         count = sum(length * variant.width(kind) for kind, length in kinds_of(parameter))
-        slots[variant.state] = Slot((count,), start=variant.start)
+        slots |= {variant.state: Slot((count,), start=variant.start)} if variant.state else {}
     if dtype in _SPACING:
         slots["master"] = like
     return slots
+
+
+def check_start(
+    np: Any,
+    settings: Settings,
+    parameter: Parameter,
+    read: Callable[[], Array],
+    once_known: Callable[..., Any] = lambda check, flag: check(flag),
+) -> None:
+    """Raises ValueError for a weight that a variant refuses.
+
+    `once_known(check, flag)` calls `check(flag)` when that array has a value.
+    """
+
+    def check(refusal: str, is_refused: Array) -> None:
+        if is_refused:
+            raise ValueError(f"{parameter.name} {refusal}")
+
+    for variant in variants.chosen_by(settings.muon) if parameter.matrix_rows else ():
+        for matrices in (
+            Batching(np, [parameter]).stack([read()]).values() if variant.refusal else ()
+        ):
+            once_known(functools.partial(check, variant.refusal), variant.refuses(np, matrices))
 
 
 def _state_type(dtype: str) -> str:
@@ -112,44 +138,66 @@ class Step:
 
     def _muon_changes(self, works: Sequence[Work]) -> dict[int, Array]:
         np, cast = self._arrays.np, self._arrays.cast
-        batching = Batching(self._arrays, [work.parameter for work in works])
-        directions = batching.stack([self._direction(work) for work in works])
-        batches = {kind: Batch(np, kind) for kind in directions}
+        batching = Batching(np, [work.parameter for work in works])
         chosen = variants.chosen_by(self._muon)
-        if any(variant.reads_gradients for variant in chosen):
-            gradients = batching.stack([cast(work.gradient, "float32") for work in works])
-            momenta = batching.stack([cast(work.state["momentum"], "float32") for work in works])
-            batches = {kind: Batch(np, kind, gradients[kind], momenta[kind]) for kind in batches}
+        chooses = any(variant.chooses for variant in chosen)
+        directions = batching.stack([self._direction(work, chooses) for work in works])
+        batches = {kind: Batch(np, kind, direction) for kind, direction in directions.items()}
+        for name in {name for variant in chosen for name in variant.reads}:
+            values = [cast(self._read(work, name), "float32") for work in works]
+            for kind, stacked in batching.stack(values).items():
+                setattr(batches[kind], name, stacked)
         states = {
             variant: dict(
                 batching.stack_numbers([work.state[variant.state] for work in works], variant.width)
+                if variant.state
+                else dict.fromkeys(batches)
             )
             for variant in chosen
         }
+        scales = [
+            numpy.full(len(w.parameter.matrix_rows), w.parameter.lr_scale, "f") for w in works
+        ]
+        lr_scales = Batching(numpy, [w.parameter for w in works]).stack_numbers(scales, lambda _: 1)
 
-        updates = {}
+        changes = {}
         for kind, batch in batches.items():
             for variant, state in states.items():
                 state[kind] = variant.before_newton_schulz(batch, state[kind])
-            method = choose_method(self._settings, kind.rows, kind.cols)
-            batch.update = orthogonalize(self._arrays, method, directions[kind])
+            sides = batch.direction.shape[1:]
+            method = choose_method(self._settings, sides[0], sides[1])
+            batch.update = batch.put_back(orthogonalize(self._arrays, method, batch.direction))
             for variant, state in states.items():
                 state[kind] = variant.after_newton_schulz(batch, state[kind])
             scale = self._settings.scale(kind.rows, kind.cols, kind.scales_as_transposed)
-            size = cast(self._lr_muon, "float32") * -scale
-            if batch.step_factors is not None:
-                size = np.reshape(size * batch.step_factors, (-1, 1, 1))
-            updates[kind] = batch.update * size
+            size = cast(self._lr_muon, "float32") * np.array(scale * lr_scales[kind])
+            size = size if batch.step_factors is None else size * batch.step_factors
+            size = np.reshape(size, (-1, 1, 1))
+            changes[kind] = chosen[-1].change(batch, size) if chosen else batch.update * -size
 
         for variant, state in states.items():
-            for work, numbers in zip(works, batching.unstack_numbers(state), strict=True):
-                work.state[variant.state] = numbers
+            for place, numbers in enumerate(
+                batching.unstack_numbers(state) if variant.state else ()
+            ):
+                works[place].state[variant.state] = numbers
+        if chooses:
+            masks = {k: np.broadcast_to(b.chosen, changes[k].shape) for k, b in batches.items()}
+            for work, mask in zip(works, batching.unstack(masks), strict=True):
+                kept = work.state["momentum"]
+                work.state["momentum"] = np.where(mask, kept * self._momentum(work), kept)
         return {
-            work.index: self._change(work, cast(update, _state_type(work.dtype)), self._lr_muon)
-            for work, update in zip(works, batching.unstack(updates), strict=True)
+            work.index: self._change(work, cast(change, _state_type(work.dtype)), self._lr_muon)
+            for work, change in zip(works, batching.unstack(changes), strict=True)
         }
 
-    def _direction(self, work: Work) -> Array:
+    def _read(self, work: Work, name: str) -> Array:
+        """One of a Batch's fields."""
+        if name != "weight":
+            return work.gradient if name == "gradient" else work.state[name]
+        decay = self._arrays.cast(self._lr_muon * self._decay(work), _state_type(work.dtype))
+        return self._weight(work) * (1 - decay)
+
+    def _direction(self, work: Work, decays_later: bool) -> Array:
         """Updates the momentum, and returns what Newton-Schulz takes."""
         momentum, muon = self._momentum(work), self._muon
         fresh = work.gradient * (1 - momentum if self._conventions.averages_momentum else 1.0)
@@ -157,7 +205,8 @@ class Step:
         if muon.dampening:
             is_first = self._counts[work.index] == 0
             taken = self._arrays.np.where(is_first, fresh, fresh * (1 - muon.dampening))
-        kept = work.state["momentum"] = work.state["momentum"] * momentum + taken
+        earlier = work.state["momentum"]
+        kept = work.state["momentum"] = (earlier if decays_later else earlier * momentum) + taken
         return self._arrays.cast(fresh + kept * momentum if muon.nesterov else kept, "float32")
 
     def _momentum(self, work: Work) -> Array:
@@ -187,25 +236,30 @@ class Step:
             state["variance"] = state["variance"] * beta2 + gradient * (1 - beta2) * gradient
             spread = np.sqrt(state["variance"]) + floors[work.index]
             update = state["momentum"] / spread * sizes[work.index]
+            if work.parameter.lr_scale != 1:
+                update = update * work.parameter.lr_scale
             changes[work.index] = self._change(work, update, self._lr_adamw)
         return changes
 
+    def _decay(self, work: Work) -> float:
+        return work.parameter.lr_scale * work.parameter.decay(self._settings)
+
+    def _weight(self, work: Work) -> Array:
+        """A master counts only while it rounds to the weight, which the user may have replaced."""
+        np, stored = self._arrays.np, self._arrays.cast(work.weight, _state_type(work.dtype))
+        if "master" not in work.state:
+            return stored
+        relative, least = _SPACING[work.dtype]
+        is_near = np.abs(work.state["master"] - stored) <= np.abs(stored) * relative + least
+        return np.where(is_near, work.state["master"], stored)
+
     def _change(self, work: Work, update: Array, lr: Array) -> Array:
-        """Scales and decays an update, and takes a 16-bit weight's change through its master.
+        """Adds the decay to an update, and takes a 16-bit weight's change through its master.
 
         `lr` is the group's.
         """
-        scale = work.parameter.lr_scale
-        decay = scale * work.parameter.decay(self._settings)
-        update = update if scale == 1 else update * scale
-        np, cast, dtype = self._arrays.np, self._arrays.cast, _state_type(work.dtype)
-        weight = stored = cast(work.weight, dtype)
-        if "master" in work.state:
-            # A master counts only while it rounds to the weight, which the user may have replaced.
-            relative, least = _SPACING[work.dtype]
-            is_near = np.abs(work.state["master"] - stored) <= np.abs(stored) * relative + least
-            weight = np.where(is_near, work.state["master"], stored)
-        if decay:
+        cast, dtype, weight = self._arrays.cast, _state_type(work.dtype), self._weight(work)
+        if decay := self._decay(work):
             lost = weight * cast(lr * decay, dtype)
             if self._muon.cautious_weight_decay:
                 lost = lost * cast(self._shrinks(work, weight, update), dtype)
@@ -213,7 +267,7 @@ class Step:
         if "master" not in work.state:
             return update
         work.state["master"] = weight + update
-        return work.state["master"] - stored
+        return work.state["master"] - cast(work.weight, dtype)
 
     def _shrinks(self, work: Work, weight: Array, update: Array) -> Array:
         if self._conventions.cautious_compares_signs and work.parameter.to != "muon":

@@ -24,6 +24,8 @@ class Description:
     is_interleaved: bool = False
     has_unclear_axes: bool = False
     is_inferred: bool = True
+    is_turned: bool = False
+    head_size: int = 0
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -145,7 +145,7 @@ def _of_experts_adapter(place: Place) -> Layout:
         return {}
     if ".lora_A." in f".{place.name}":
         return {"blocks": (place.shape[0] // experts,) * experts}
-    return _layout(place.shape, (1,) * experts, transposed=True)
+    return _layout(place.shape, (1,) * experts, transposed=True) | {"is_turned": True}
 
 
 def _of_adapter(place: Place) -> Layout:

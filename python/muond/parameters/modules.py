@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from muond.parameters import Description, fused, trees
+from muond.parameters.attention import head_size_of
 from muond.parameters.heads import head_layers
 from muond.parameters.names import check_heads, is_named, is_router_name, role_of_bare
 from muond.parameters.paths import EMBEDDINGS, Model, Place, places_of
@@ -36,6 +37,7 @@ def describe(model: Model, heads: Sequence[str] = ()) -> dict[torch.Tensor, Desc
         role = "head" if is_given else min(roles, key=lambda role: role not in _PREVAILING)
         # A transformers model declares its parts, as a built-in one does.
         is_declared = is_given or any(hasattr(type(m), "base_model_prefix") for m in first.layers)
+        layout = fused.layout_of(first) if first.layers and role != "scale" else {}
         described[tensor] = Description(
             name,
             first.shape,
@@ -43,7 +45,8 @@ def describe(model: Model, heads: Sequence[str] = ()) -> dict[torch.Tensor, Desc
             tuple(aliases),
             frozen=not tensor.requires_grad,
             is_inferred=not is_declared,
-            **fused.layout_of(first) if first.layers and role != "scale" else {},
+            head_size=head_size_of(first, layout) if first.layers else 0,
+            **layout,
         )
     return described
 

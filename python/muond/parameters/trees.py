@@ -150,10 +150,10 @@ class _Tree:
         if rank - stack == 2:
             return read(stack, 1)
         if _ATTENTION_INPUT.fullmatch(word) and rank - stack == 3:
-            return read(stack, 2)
+            return replace(read(stack, 2), head_size=shape[-1])
         is_attention = "att" in layer.lower()
         if _ATTENTION_INPUT.fullmatch(word) and is_attention and rank == 4 and shape[0] != shape[1]:
-            return read(1, 2)
+            return replace(read(1, 2), head_size=shape[-1])
         if (
             _ATTENTION_OUTPUT.fullmatch(word)
             and is_attention
@@ -224,7 +224,7 @@ def _heads(described: Sequence[Description]) -> set[str]:
     for kernel in kernels if len(kernels) + len(tables) > 1 else ():
         layer, leaf = _split(kernel.name)
         is_inner = re.search("attn|attention|attend", layer.lower()) or is_in_a_block(kernel.name)
-        if is_inner or kernel.stack or leaf not in ("kernel", "w", "weight"):
+        if is_inner or kernel.stack or kernel.head_size or leaf not in ("kernel", "w", "weight"):
             continue
         (inputs, outputs), is_at_top = _sides(kernel), kernel.name.count(".") == depth
         is_to_vocabulary = outputs != inputs and any(outputs == rows for rows, _ in tables)

@@ -34,8 +34,8 @@ def entry_from(
         raise ValueError(
             f"{name} was trained by {there}, and here takes {member.route.to}; add a route"
         )
-    if algorithm == "normuon" and "variance" not in entry:
-        raise ValueError(f"{name} was trained by NorMuon; give muon a normuon_beta2")
+    if algorithm == "normuon" and member.kinds.get("variance") != "neuron_variance":
+        raise ValueError(f"{name} was trained by NorMuon; give muon a normuon_beta2, by rows")
 
     if "momentum_buffer" in theirs:
         # PyTorch's momentum is an average. It counts no steps, and only the first differs here.

@@ -102,6 +102,10 @@ class Form:
         members = {tensor: member for member, tensor, group in held if group in ours}
         return self.by_route(members) + groups[len(ours) :]
 
+    def spares_decay(self, member: Member) -> bool:
+        """With one rate, a group's decay is AdamW's, and Hyperball has none."""
+        return member.takes_muon and self.settings.muon.hyperball and not self.has_two_rates
+
     def tunings(self, groups: Sequence[Group], held: Sequence[Held]) -> list[tuple[float, ...]]:
         """For each member, the core's Tuning. Raises ValueError for a value out of range."""
         with_muon = {group for member, _, group in held if member.takes_muon}
@@ -110,7 +114,7 @@ class Form:
         for member, _, group in held:
             route = member.route
             lr, decay, *rest = values[group][not member.takes_muon]
-            if route.weight_decay is not None or route.to == "adam":
+            if route.weight_decay is not None or route.to == "adam" or self.spares_decay(member):
                 decay = route.weight_decay or 0.0
             tunings.append((lr * route.lr_scale, decay, *rest))
         return tunings

@@ -200,7 +200,9 @@ class HybridMuon(torch.optim.Optimizer):
     def _routes(self) -> router.Routes:
         """Each with the decay that its group has now."""
         decays = {
-            member: self.param_groups[group]["weight_decay"]
+            member: 0.0
+            if self._form.spares_decay(member)
+            else self.param_groups[group]["weight_decay"]
             for member, _, group in self._members.held_in(self.param_groups)
         }
         return tuple(router.with_decay(m.route, decays.get(m)) for m in self._members)

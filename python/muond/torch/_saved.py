@@ -115,7 +115,9 @@ def check(entry: Entry, member: Member) -> None:
     saved = entry["routing"]
     is_of_release = _is_of_release_0_2(saved) and saved == _digest_of_release_0_2(member)
     if not (is_of_release or _text_of(saved) == member.route_text):
-        normuon = f", and {'with' if member.states_per('neuron') else 'without'} NorMuon"
+        kinds = member.states_per("neuron")
+        side = " along the longer side" * ("line_variance" in kinds)
+        normuon = f", and {'with' if kinds else 'without'} NorMuon{side or ' by rows' * len(kinds)}"
         raise ValueError(
             f"{name} was saved with another shape or route; here it has the shape "
             f"{list(route.shape)} and takes {route.text()}{normuon * member.takes_muon}"

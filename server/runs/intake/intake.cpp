@@ -91,7 +91,8 @@ Intake::Intake(DaemonHome home, const Admission& admission, RunStore& store, Sup
 
 v1::Job Intake::resolve(const v1::JobSource& source) const {
   WrittenJob written = WrittenJob::read(source);
-  return Preparer(admission_, helper_).prepare(written).job;
+  const ResolvedJob resolved = Preparer(admission_, helper_).prepare(written);
+  return resolved.probes_loss ? helper_.plan(resolved).job() : resolved.job;
 }
 
 v1::Plan Intake::plan(const v1::JobSource& source) const {

@@ -75,6 +75,11 @@ std::int64_t Preparer::epoch_samples(const ResolvedJob& resolved) {
 }
 
 void Preparer::download(WrittenJob& written) {
+  download_named(written);
+  if (put_base_under_adapter(written)) download_named(written);
+}
+
+void Preparer::download_named(WrittenJob& written) {
   v1::Job& job = written.job;
   const v1::Model& model = job.model();
   const bool is_named = is_on_hub(model.from());

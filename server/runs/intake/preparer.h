@@ -32,6 +32,7 @@ class Preparer {
   void tokenize(ResolvedJob& resolved);
 
  private:
+  void download_named(WrittenJob& written);
   [[nodiscard]] std::int64_t epoch_samples(const ResolvedJob& resolved);
 
   const Admission& admission_;

@@ -296,6 +296,7 @@ v1::Attempt Supervisor::describe_attempt(const v1::StoredRun& record) const {
   attempt.set_daemon_host(own_host_name());
   if (config_.has_mpirun()) attempt.mutable_launcher()->set_mpirun(config_.mpirun());
   *attempt.mutable_launcher()->mutable_mpirun_args() = config_.mpirun_args();
+  *attempt.mutable_launcher()->mutable_rank_variables() = config_.rank_variables();
   attempt.set_tcp_address(config_.tcp().advertise());
   if (config_.tcp().has_tls_cert()) attempt.set_tls_ca_pem(read_file(config_.tcp().tls_ca()));
   return attempt;

@@ -54,6 +54,7 @@ void add_placement_warning(v1::StoredRun& record, const std::string& warning) {
 
 void take_plan(v1::StoredRun& record, const v1::Plan& plan) {
   v1::Run& run = *record.mutable_run();
+  const bool has_same_ranks = run.job().resources().ranks() == plan.job().resources().ranks();
   const v1::Job& job = *run.mutable_job() = plan.job();
   run.set_name(job.name());
   run.set_priority(job.priority());
@@ -63,7 +64,8 @@ void take_plan(v1::StoredRun& record, const v1::Plan& plan) {
   record.set_partial_sums(plan.placement().partial_sums());
   // A run that has trained without the request goes on without it.
   if (record.attempts() == 0 || record.slurm_rank_bytes() > 0)
-    record.set_slurm_rank_bytes(rank_bytes_to_ask_for(plan));
+    record.set_slurm_rank_bytes(
+        std::max(rank_bytes_to_ask_for(plan), has_same_ranks ? record.slurm_rank_bytes() : 0));
 
   auto& warnings = *run.mutable_warnings();
   for (const std::string& outdated : record.placement_warnings()) {
@@ -181,7 +183,9 @@ void apply_failure(v1::StoredRun& record, const v1::Failure& failure) {
     add_warning(run, "paused at its last checkpoint, not at a new one: " + failure.message());
     settle(record, v1::Run::paused);
   } else if (failure.preempted()) {
-    if (failure.cause() == v1::Failure::OUT_OF_MEMORY) record.clear_slurm_rank_bytes();
+    if (failure.cause() == v1::Failure::REFUSED) record.clear_slurm_rank_bytes();
+    if (failure.cause() == v1::Failure::OUT_OF_MEMORY)
+      record.set_slurm_rank_bytes(2 * record.slurm_rank_bytes());
     add_warning(run, failure.message());
     settle(record, v1::Run::queued);
   } else if (failure.cause() == v1::Failure::UNREACHABLE && run.setbacks() >= kMostSetbacks) {
@@ -197,8 +201,6 @@ void apply_failure(v1::StoredRun& record, const v1::Failure& failure) {
                               counted(most_restarts, "restart")));
     settle(record, v1::Run::failed);
   } else {
-    // A rank that passed muond's request for memory may be seen to die before Slurm says why.
-    record.clear_slurm_rank_bytes();
     record.set_restarts_used(record.restarts_used() + 1);
     run.set_setbacks(0);
     run.set_restarts(run.restarts() + 1);

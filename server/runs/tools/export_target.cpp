@@ -16,7 +16,7 @@ bool is_same_place(const fs::path& a, const fs::path& b) {
 }
 
 std::vector<std::string> paths_read_by(const v1::Job& job, const RunFolder& folder) {
-  std::vector<std::string> paths{job.model().from()};
+  std::vector<std::string> paths{job.model().from(), job.model().lora().from()};
   if (!fs::exists(folder.tokenizer())) paths.push_back(job.data().tokenizer());
   const auto add = [&](const auto& more) { paths.insert(paths.end(), more.begin(), more.end()); };
   add(job.data().train());

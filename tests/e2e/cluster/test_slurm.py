@@ -155,18 +155,20 @@ def test_a_job_that_is_held_for_its_memory_runs_without_the_request(tmp_path):
         assert_went_on_without_the_request(daemon.json("wait", run_id), "MaxMem")
 
 
-def test_a_job_that_is_killed_for_its_memory_runs_without_the_request(tmp_path, muond):
+def test_a_job_that_is_killed_for_its_memory_asks_for_more(tmp_path, muond):
     """Its ranks are made to hold 1.2 GB that the plan does not know of."""
     enforces = "JobAcctGatherType=jobacct_gather/linux\nJobAcctGatherParams=OverMemoryKill\n"
     enforces += "JobAcctGatherFrequency=task=1\nDefMemPerCPU=4000"
     job = changed(ENDLESS, {"resources.ranks": 1, "checkpoint.every": 50})
-    with strict_slurm(tmp_path, more=enforces) as (_, daemon):
+    with strict_slurm(tmp_path, more=enforces) as (slurm, daemon):
         daemon.env["LD_PRELOAD"] = ballast(tmp_path, 1200)
         run_id = daemon.submit(job)
         killed = daemon.when(run_id, lambda run: run["warnings"])
         daemon.training(run_id, past_step=killed["step"] + 1000)
         run = daemon.json("pause", run_id)
-        assert_went_on_without_the_request(run, "Slurm job")
+        (warning,) = run["warnings"]
+        assert run["restarts"] == 0 and "asking for twice the memory" in warning
+        assert "MinMemoryCPU=20" in slurm.run("scontrol", "show", "job", run["slurm_job"])
         assert daemon.trajectory(run) == muond.trajectory(
             muond.train(job, f"--until={run['step']}")
         )

@@ -188,6 +188,24 @@ def test_a_sum_and_a_count_give_the_mean_over_the_live_targets(muond, tmp_path):
     assert found == pytest.approx([loss.item(), norm.item(), validation.item()], rel=1e-5)
 
 
+@pytest.mark.slow
+def test_a_mean_under_a_mask_is_refused_for_a_batch_of_several_parts(muond, tmp_path):
+    class Mean(Masked):
+        def forward(self, x, labels):
+            return torch.div(*super().forward(x, labels))
+
+    data = {"x": torch.randn(2, 3, 3), "labels": torch.tensor([[1, 2, 3], [4, -100, -100]])}
+    save_file(data, tmp_path / "train")
+    package.export(Mean(), data, tmp_path / "model")
+    job = {
+        "model": {"type": "exported", "from": str(tmp_path / "model")},
+        "data": {"train": str(tmp_path / "train")},
+        "training": {"steps": 1, "batch_size": 2},
+    }
+    muond.ctl("plan", muond.write(job))
+    assert "return (sum, count)" in muond.refusal(changed(job, {"training.batch_size": 4}))
+
+
 def test_a_bert_with_a_mask_exports_or_names_the_way_out(tmp_path):
     class Classifier(transformers.BertForSequenceClassification):
         def forward(self, input_ids, attention_mask, labels):

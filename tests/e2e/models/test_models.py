@@ -207,8 +207,10 @@ def largest_logits(model):
     return torch.stack(found).detach()
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
-def test_qk_clip_brings_each_group_of_heads_down_to_the_threshold(muond, tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "kind"), [("qwen2", "qwen2"), ("gpt2", "gpt2"), ("qwen2", "transformers")]
+)
+def test_qk_clip_brings_each_group_of_heads_down_to_the_threshold(muond, tmp_path, family, kind):
     model = random_model(family, num_hidden_layers=1)
     before = largest_logits(model)[0]
     groups = before.view(2 if family == "qwen2" else 4, -1).amax(1, keepdim=True)
@@ -216,6 +218,7 @@ def test_qk_clip_brings_each_group_of_heads_down_to_the_threshold(muond, tmp_pat
     keys = {
         "training.muon.lr": 0,
         "training.adamw.lr": 0,
+        "model.type": kind,
         "training.muon.qk_clip": threshold,
         "training.micro_batch_size": 1,
         "resources.ranks": 3,

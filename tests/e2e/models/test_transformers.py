@@ -5,6 +5,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
@@ -187,3 +188,23 @@ def test_from_a_config_sharded_weights_and_recomputation_move_no_bit(muond, conf
         "training.activation_checkpointing": True,
     }
     assert muond.trajectory(muond.train(changed(job, keys))) == muond.trajectory(alone)
+
+
+@pytest.mark.slow
+def test_an_adapters_folder_trains_on_and_is_exported_as_peft_loads_it(muond, tmp_path):
+    model = random_model("phi3")
+    job = job_for(model, tmp_path, {"model.from": str(tmp_path / "adapter")})
+    config = peft.LoraConfig(
+        r=2, lora_alpha=5, target_modules=["o_proj"], use_rslora=True, init_lora_weights=False
+    )
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    peft.get_peft_model(base, config).save_pretrained(tmp_path / "adapter")
+    run = muond.resume(muond.train(changed(job, {"training.steps": 2}), "--until=1"))
+    before = muond.json("eval", run["id"], "--step=0")["val_loss"]
+    assert before == pytest.approx(validation_loss(tmp_path / "adapter"), rel=1e-6)
+    assert before != pytest.approx(validation_loss(tmp_path / "model"), rel=1e-3)
+    for flags in ([], ["--adapter"]):
+        muond.ctl("export", run["id"], tmp_path / "export", *flags)
+        assert validation_loss(tmp_path / "export") == pytest.approx(run["val_loss"], rel=1e-6)
+    refusal = muond.ctl("export", run["id"], tmp_path / "adapter", "--force", status=1).stderr
+    assert "which this export would change" in refusal

@@ -18,7 +18,7 @@ HOSTILE = "<img src=x onerror=alert(1)>"
 LOGGING = """
     def loss(net, batch):
         error = net(batch[0]) - batch[1]
-        muond.log(bias=error.mean())
+        muond.log(bias=error.mean(), valueOf=1, constructor=2)
         return error.square().mean()
 """
 expect = playwright.expect
@@ -125,6 +125,9 @@ def test_each_view_among_200_runs(own_muond, page):
     page.get_by_role("link", name=f"sweep {sweep['sweep']}").first.click()
     for key in ("lr", "nesterov"):
         expect(page.locator(f"[data-chart='training.muon.{key}'] circle")).to_have_count(4)
+    by_rate = page.locator("[data-chart='training.muon.lr']")
+    expect(by_rate.locator(".curve")).to_have_count(2)
+    expect(by_rate.locator(".legend .series-1")).to_have_text("● training.muon.nesterov=true")
     expect(page.locator(".warning")).to_contain_text("upper edge")
     look(page, "sweep")
     page.get_by_role("link", name="Compare the best 4").click()
@@ -152,5 +155,6 @@ def test_each_view_among_200_runs(own_muond, page):
 
     page.goto(f"{url}#/run/{task['id']}")
     expect(page.locator("[data-chart=scalar-bias] .legend")).to_contain_text("val_bias")
+    expect(page.locator("[data-chart=scalar-valueOf] .legend")).to_contain_text("val_valueOf")
     expect(page.locator("[data-chart=speed]")).to_contain_text("Samples per second")
     look(page, "task")

@@ -196,3 +196,18 @@ def test_the_plan_gives_each_route_its_reason_view_and_scale(muond):
     live = muond.when(run_id, lambda run: sum(w["state_bytes"] > 0 for w in run["workers"]) == 3)
     muond.ctl("cancel", run_id)
     assert [w["state_bytes"] for w in live["workers"]] == [r["state_bytes"] for r in plan["ranks"]]
+
+
+def test_the_plan_gives_newton_schulzs_share_and_what_makes_it_less(muond):
+    width, inner, length = 64, 256, 8
+    sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": 1}
+    keys = {"model": {"type": "llama", "num_attention_heads": 4} | sizes}
+    keys |= {"data.sequence_length": length, "training.batch_size": 1, "resources.ranks": 1}
+    job = muond.write(changed(TINY_JOB, keys | {"training.micro_batch_size": 1}))
+    plan = muond.json("plan", job)
+    passes = 6 * length * (4 * width**2 + 3 * width * inner + (256 + length) * width)
+    # A square takes five standard steps, and a 4 to 1 matrix the Gram iteration with one restart.
+    iterations = (4 * 20 + 3 * 38) * width**3
+    assert plan["newton_schulz_share"] == pytest.approx(iterations / (iterations + passes))
+    assert "training.muon.fraction: 0.25" in muond.ctl("plan", job).stdout
+    assert "is less with" not in muond.ctl("plan", job, "--set=training.muon.fraction=0.1").stdout

@@ -20,7 +20,7 @@ def test_a_real_job_matches_upstream(muond, name, ns_precision):
     case.check([checkpoints.state(saved) for saved in alone["checkpoints"]], ns_precision)
     saved = {p["name"]: p for p in checkpoints.manifest(alone["checkpoints"][0])["parameters"]}
     for param in case.params:
-        assert saved[param["name"]]["route"] == param["route"].replace("normuon", "muon")
+        assert saved[param["name"]]["route"] == vectors.route_of(param)
         if "matrix_view" in param:
             count, rows, cols = param["matrix_view"]
             assert (saved[param["name"]]["matrix_rows"], saved[param["name"]]["cols"]) == (

@@ -16,7 +16,13 @@ from support.daemon import changed
 from support.families import job_for
 
 KEYS = {
-    "muon": {"lr": 0.05, "ns_precision": "fp32", "normuon_beta2": 0.9, "magma": True},
+    "muon": {
+        "lr": 0.05,
+        "ns_precision": "fp32",
+        "normuon_beta2": 0.9,
+        "magma": True,
+        "per_head": True,
+    },
     "adamw": {"lr": 0.01},
 }
 STEPS, SLOW = 2, pytest.mark.slow

@@ -130,12 +130,13 @@ def test_a_failed_write_of_metrics_only_warns_and_is_made_good(own_muond, clean,
 def test_a_damaged_line_of_metrics_is_named_and_costs_only_itself(muond):
     run = muond.train(JOB, "--until=15")
     path = Path(run["run_dir"]) / "metrics.jsonl"
-    path.write_text(path.read_text().replace('{"step":7,', 'x"step":7,'))
+    text = path.read_text().replace('{"step":7,', 'x"step":7,')
+    path.write_text(text.replace('{"step":9,"loss":', '{"step":9,"loss":1'))
     muond.resume(run)
     result = muond.ctl("metrics", run["id"], "--format=csv", status=1)
     assert f"line 7 of {path} is damaged" in result.stderr
     steps = [int(line.split(",")[0]) for line in result.stdout.splitlines()[1:]]
-    assert steps == [*range(1, 7), *range(8, 21)]
+    assert steps == [*range(1, 7), 8, *range(10, 21)]
 
 
 def test_a_wall_clock_that_is_set_back_delays_nothing(own_muond):

@@ -29,7 +29,6 @@ def test_a_sweep_is_named_ranked_again_and_left_by_its_forks(own_muond):
 
     fork = daemon.json("fork", best["runs"][0], "--set=training.steps=12", "--wait")
     assert fork["labels"] == {} and fork["sweep"] is None
-    assert "lr_muon jumps from 0 at step 6 to 0.0138 in the fork's first step" in fork["warnings"]
     again = daemon.json("submit", f"{runs[0]['run_dir']}/job.json", "--set=name=again", "--wait")
     assert again["labels"] == {}
     daemon.ctl("shutdown")

@@ -94,8 +94,9 @@ def test_an_example(muond, tmp_path, name):
     assert [p["name"] for p in plan["parameters"] if p["route"] == "muon"] == ON_MUON[name]
     task = runpy.run_path(EXAMPLES / f"{name}.py")["build"](**job["model"]["args"]["arguments"])
     task.module.load_state_dict(load_file(tmp_path / "start/model.safetensors"))
-    # The first is the rehearsal of the first micro-batch.
-    _, *kept = (torch.load(path, weights_only=False) for path in sorted(notes.iterdir()))
+    # The start and each save rehearse twice, and a step has three micro-batches.
+    paths = [path for place, path in enumerate(sorted(notes.iterdir())) if place % 5 >= 2]
+    kept = [torch.load(path, weights_only=False) for path in paths]
     for row, (loss, logged) in zip(rows, PlainLoop(task, plan).replay(kept), strict=True):
         assert row["loss"] == pytest.approx(loss, rel=1e-4)
         assert {key: row["scalars"][key] for key in logged} == pytest.approx(logged, rel=1e-4)

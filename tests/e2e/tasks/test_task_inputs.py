@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from support.daemon import changed, is_running
+from support.tasks import task_job
 
 TASK = """
 import json, os, pathlib, time, torch, muond
@@ -75,3 +76,17 @@ def test_a_sweep_has_one_version_of_its_code(muond, tmp_path, job):
     folders = [muond.json("wait", run_id)["run_dir"] for run_id in ids]
     first, second = (Path(folder, "code/sorted.py").read_text() for folder in folders)
     assert first == second != (tmp_path / "sorted.py").read_text()
+
+
+def test_a_contrastive_loss_sees_the_whole_batch(muond, tmp_path):
+    lines = """
+    def loss(net, batch):
+        muond.log(seen=len(batch[0]))
+        return -(net(batch[0])[:, None] * batch[1]).log_softmax(1).diagonal().mean()
+    """
+    keys = {"training.batch_size": 24, "training.micro_batch_size": None, "resources.ranks": 2}
+    run = muond.train(task_job(tmp_path, lines, keys))
+    assert run["scalars"]["seen"] == 24
+    assert ["training.micro_batch_size" in warning for warning in run["warnings"]] == [True]
+    plan = muond.ctl("plan", muond.write(task_job(tmp_path, "", keys))).stdout
+    assert "8 samples at a time, since the loss is a mean over independent samples" in plan

@@ -155,20 +155,29 @@ def test_a_steps_loss_is_over_all_targets_of_all_tasks_and_a_skipped_step_keeps_
 
 
 def test_a_run_keeps_its_code_and_a_fork_takes_the_new(muond, tmp_path):
-    (tmp_path / "parts").mkdir()
-    (tmp_path / "src").mkdir()
+    tmp_path /= "project"
+    for folder in ("parts", "src", "../lib"):
+        (tmp_path / folder).mkdir(parents=True)
     files = {"parts/early.py": "from .late import LATE\nEARLY = 1", "parts/late.py": "LATE = 2"}
     files |= {"lazy.py": "LAZY = 4", "src/far.py": "FAR = 8", "beside.txt": "16", "unused.py": ""}
+    files |= {"../lib/outer.py": "OUTER = 0x10", "run.py": "RUN = 0x20", "parts/p.py": "P = 0x40"}
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     lines = """
     from pathlib import Path
     sys.path.insert(0, str(Path(__file__).parent / "src"))
+    sys.path.append("../lib")
+    import importlib.util, runpy
     from parts import early
     import far
     plain = loss
     def loss(net, batch):
-        import lazy
+        import lazy, outer
+        spec = importlib.util.spec_from_file_location("p", "parts/p." + "py")
+        spec.loader.exec_module(by_path := importlib.util.module_from_spec(spec))
+        exec(Path("run.py").read_text(), executed := {})
+        muond.log(executed=executed["RUN"])
+        muond.log(loaded=outer.OUTER + runpy.run_path("run.py")["RUN"] + by_path.P)
         data = sum(int(Path(p, "beside.txt").read_text()) for p in (Path(__file__).parent, "."))
         muond.log(code=early.EARLY + early.LATE + lazy.LAZY + far.FAR, data=data)
         return plain(net, batch)
@@ -176,7 +185,11 @@ def test_a_run_keeps_its_code_and_a_fork_takes_the_new(muond, tmp_path):
     paused = muond.train(task_job(tmp_path, lines, {"training.eval_every": 2}), "--until=2")
     code = Path(paused["run_dir"], "code")
     kept = {str(path.relative_to(code)) for path in code.rglob("*") if path.is_file()}
-    assert kept == {"mine.py", *files} - {"beside.txt", "unused.py"}
+    assert kept == {"mine.py", f".elsewhere{tmp_path.parent}/lib/outer.py", *files} - {
+        "beside.txt",
+        "unused.py",
+        "../lib/outer.py",
+    }
 
     for name, text in files.items():
         (tmp_path / name).write_text(text + "00" if text and name.endswith(".py") else text)
@@ -184,7 +197,13 @@ def test_a_run_keeps_its_code_and_a_fork_takes_the_new(muond, tmp_path):
     fork = muond.json("fork", paused["id"], "--wait")
     (tmp_path / "mine.py").unlink()
     run = muond.resume(paused)
-    assert run["scalars"] == {"code": 15, "val_code": 15, "data": 32, "val_data": 32}
+    assert [run["scalars"][name] for name in ("code", "data", "loaded", "executed")] == [
+        15,
+        32,
+        0x70,
+        0x20,
+    ]
+    assert fork["scalars"]["loaded"] == 0x7000
     assert (fork["scalars"]["new"], fork["fingerprint"]) == (1500, run["fingerprint"])
 
     compared = muond.ctl("compare", run["id"], fork["id"]).stdout
@@ -252,7 +271,7 @@ def test_an_exception_fails_the_run_once_with_its_traceback(muond, tmp_path, pla
         ("", {"model.python": "/nowhere/python"}, ["/nowhere/python is no program"]),
         ("", {"model.entry": "mine.py"}, ["must name a function too"]),
         ("", {"data.train": "text.txt"}, ["brings its own data"]),
-        ("", {"training.muon.qk_clip": 1}, ["needs a built-in model"]),
+        ("", {"training.muon.qk_clip": 1}, ["needs a built-in model or `type: transformers`"]),
     ],
 )
 def test_what_cannot_work_is_refused_at_submit(muond, tmp_path, lines, keys, words):
@@ -292,17 +311,6 @@ def test_an_interpreter_without_muond_is_named(own_muond, tmp_path):
 def test_a_loss_that_would_train_wrongly_fails_by_name(muond, tmp_path, body, weights, words):
     job = task_job(tmp_path, f"def loss(net, batch): {body}", {"resources.weights": weights})
     assert words in muond.train(job, status=1)["error"]
-
-
-def test_state_outside_the_buffers_gets_a_warning(muond, tmp_path):
-    lines = """
-    plain, calls = loss, []
-    def loss(net, batch):
-        calls.append(1)
-        return plain(net, batch) * len(calls)
-    """
-    (warning,) = muond.train(task_job(tmp_path, lines))["warnings"]
-    assert "not a pure function of its seed and batch" in warning
 
 
 def test_arguments_keep_their_types_and_an_override_changes_one(muond, tmp_path):

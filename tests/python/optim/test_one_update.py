@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from support import recipes, vectors
-from support.frameworks import Core
+from support.frameworks import Core, Jax, Keras, Torch
 from support.updates import DPA4, DPA4_SHAPES, assert_same_changes, random_run
 
 D = np.diag([3, 4]).astype("f")
@@ -108,6 +108,8 @@ def test_a_rule_behind_a_wider_one_is_warned_of(port, recwarn):
          {"lr": 0.1}, RULES[2]),
         ({"preset": "dion", "enable_gram": True, "adjust_lr_fn": "none"}, {}, RULES[3]),
         ({"ns_coefficients": [[3, -3, 1], [2, -1.5, 0.5]], "eps": 10}, {"eps": 0.1}, RULES[4]),
+        ({"fraction": 0.4, "nesterov": False, "magma": True, "hyperball": True,
+          "weight_decay": 0.2}, {}, [*RULES[2], {"match": "stack", "lr_scale": 3}]),
     ],
 )  # fmt: skip
 def test_settings_that_no_vector_has_update_as_in_the_core(port, muon, adamw, rules):
@@ -139,3 +141,17 @@ def test_rates_and_decay_by_route_and_momentum_warmup(port, preset):
     history = port.train(arrays(recipes.START), steps, muon, recipes.ADAMW, recipes.ROUTES)
     for ours, expected in zip(history, recipes.plain_loop(muon), strict=True):
         recipes.assert_near({name: np.array(own) for name, own in ours.items()}, expected)
+
+
+def test_hyperball_refuses_a_matrix_of_zeros(framework):
+    with pytest.raises((ValueError, RuntimeError), match="w has a matrix of zeros"):
+        framework.train({"w": np.stack([D, 0 * D])}, [{"w": np.stack([D, D])}], {"hyperball": True})
+
+
+@pytest.mark.parametrize("port", [Jax, Keras])
+@pytest.mark.parametrize("muon", [{"fraction": 0.5}, {"normuon_side": "longer"}])
+def test_lines_are_those_of_a_transposed_or_flattened_matrix(port, muon):
+    weights, steps = random_run(SHAPES)
+    rules = [{"match": "a.[vw]", "to": "muon", "axes": {"outputs": [1]}}, *RULES[3]]
+    settings = muon | {"normuon_beta2": 0.9, "lr": 0.05, "ns_precision": "fp32"}, {}, rules
+    assert_same_changes(weights, *(own.train(weights, steps, *settings) for own in (port, Torch)))

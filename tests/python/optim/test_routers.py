@@ -46,10 +46,13 @@ def drawn_case(draw):
         inputs=tuple(axes[stack + 1 :]) * (has_axes and draw.random() < 0.5),
         is_interleaved=bool(blocks) and draw.random() < 0.5,
         has_unclear_axes=draw.random() < 0.1,
+        is_turned=draw.random() < 0.1,
+        head_size=draw.choice([0, 2, 3]),
         is_inferred=draw.random() < 0.5,
     )
     muon = {"preset": draw.choice(["torch", "deepmd", "burn", "dion"])}
     muon |= draw.choice([{}, {}, *({"muon_mode": mode} for mode in ("slice", "flat", "2d"))])
+    muon |= {"per_head": draw.random() < 0.2}
     rules = [{"match": draw.choice(["*", "a*"])} | draw.choice(RULES)] * (draw.random() < 0.5)
     return described, muon, rules
 

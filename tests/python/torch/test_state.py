@@ -43,7 +43,7 @@ def keys_of(state):
 
 
 def resumed_in_place(layouts):
-    found = {}
+    found, last = {}, {}
     for layout in layouts:
         for variant in VARIANTS:
             model, optimizer = start(layout, WEIGHTS, variant)
@@ -62,14 +62,15 @@ def resumed_in_place(layouts):
                 model, optimizer = start(layout, weights, variant)
                 optimizer.load_state_dict(state_dict=state)
                 found[layout, variant, kind] = train(model, optimizer, AFTER)
-    return found, weights, whole[0]
+            last[variant] = weights, whole[0]
+    return found, *last["all"]
 
 
 def test_a_ranks_own_state_or_the_whole_survives_weights_only():
     layouts = ["ddp", "ddp with shard_state", "fsdp1", "fsdp2", "columns"]
     found, weights, whole = on_ranks(3, resumed_in_place, layouts)[2]
     expected = {variant: unbroken(variant) for variant in VARIANTS}
-    assert len(found) == 18
+    assert len(found) == 9 * len(VARIANTS)
     for key, own in found.items():
         assert_same_bits(own, expected[key[1]], key)
     model, optimizer = start("alone", weights, "all")

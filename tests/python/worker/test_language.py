@@ -7,6 +7,9 @@ import transformers
 
 from muond._worker.failures import Refusal
 from muond._worker.language import LanguageModel
+from muond._worker.qk_clip import QkClip
+from muond.optim.routes import route
+from muond.optim.settings import resolve
 
 SIZES = {
     "vocab_size": 64, "hidden_size": 32, "intermediate_size": 8, "num_hidden_layers": 1,
@@ -89,6 +92,10 @@ def test_the_usual_targets_reach_the_experts_as_in_peft(family, keys):
     assert scales[0] == scales[1]
     of_experts = [w.described for w in runner.weights if ".experts." in w.described.name]
     assert [len(own.blocks) for own in of_experts if not own.frozen] == [3] * 4
+    second = [own for own in of_experts if ".lora_B." in own.name]
+    settings = resolve({}, {}, [])
+    for own in route(second, settings):
+        assert own.scale(settings, own.matrix_rows[0]) == (own.shape[0] * 3 / own.shape[1]) ** 0.5
 
 
 @pytest.mark.parametrize(
@@ -110,3 +117,58 @@ def test_the_default_targets_all_train(family, keys, reached, targets):
     assert [
         name for name, gradient in factors.items() if gradient is None or not gradient.any()
     ] == []
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "adapter"),
+    [
+        ("llama", {}, {"use_dora": True, "rank_pattern": {"q_proj": 3}}),
+        ("llama", {"tie_word_embeddings": True}, {"modules_to_save": ["lm_head", "norm"]}),
+        ("olmoe", EXPERTS, {}),
+    ],
+)
+def test_a_stored_adapter_gives_pefts_logits_and_trains_what_peft_would(
+    tmp_path, family, keys, adapter
+):
+    config = transformers.AutoConfig.for_model(family, **SIZES | keys)
+    base = transformers.AutoModelForCausalLM.from_config(config)
+    base.save_pretrained(tmp_path / "base")
+    theirs = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=SEVEN, **adapter))
+    for parameter in filter(lambda p: p.requires_grad, theirs.parameters()):
+        parameter.data += torch.randn_like(parameter) / 4
+    theirs.save_pretrained(tmp_path / "adapter")
+    lora = {"from": str(tmp_path / "adapter"), "dropout": 0}
+    ours = built({"from": str(tmp_path / "base"), "lora": lora}, trains=True).runner.root
+    tokens = torch.arange(9)[None]
+    torch.testing.assert_close(ours(tokens).logits, theirs(tokens).logits)
+    assert sorted(trained(ours).values()) == sorted(trained(theirs).values())
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("phi3", {}),
+        ("mistral", {"sliding_window": 3}),
+        ("gemma2", {}),
+        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}),
+    ],
+)
+def test_qk_clip_leaves_the_logits_and_knows_each_heads_rows(family, keys):
+    torch.manual_seed(0)
+    language = built({"config": {"model_type": family} | SIZES | keys}, trains=True)
+    model, tokens = language.runner.root, torch.randint(64, (2, 300))
+    expected = model(tokens).logits
+    clip = QkClip(model, {own.parameter: own.described for own in language.runner.weights})
+    assert model(tokens).logits.equal(expected)
+    before = clip.take_largest()
+    for parameter, heads in clip.heads_by_row.items():
+        parameter.data[heads == 2] /= 2
+    model(tokens)
+    torch.testing.assert_close(clip.take_largest(), before * torch.tensor([1, 0.25]))
+
+
+@pytest.mark.parametrize(("family", "words"), [("qwen3", "has a norm"), ("gpt_neox", "has none")])
+def test_qk_clip_is_refused_where_it_would_not_work(family, words):
+    runner = built({"config": {"model_type": family} | SIZES}).runner
+    with pytest.raises(Refusal, match=words):
+        QkClip(runner.root, {own.parameter: own.described for own in runner.weights})

@@ -8,7 +8,7 @@ from muond.optim.variants.variant import Batch, Variant
 
 
 class Magma(Variant):
-    state, per, start, reads_gradients = "magma_scores", "matrix", 0.5, True
+    state, per, start, reads = "magma_scores", "matrix", 0.5, ("gradient", "momentum")
 
     @staticmethod
     def is_chosen_by(muon: Keys) -> bool:

@@ -12,7 +12,7 @@ class NorMuon(Variant):
 
     @staticmethod
     def is_chosen_by(muon: Keys) -> bool:
-        return muon.normuon_beta2 is not None
+        return muon.normuon_beta2 is not None and muon.normuon_side == "rows"
 
     def after_newton_schulz(self, batch: Batch, state: Array) -> Array:
         np, kind = batch.np, batch.kind
@@ -22,9 +22,12 @@ class NorMuon(Variant):
         neurons = np.reshape(rows, (-1, group, kind.neuron_size))
         squares = np.sum(neurons * neurons, axis=2, keepdims=True)
         variance = np.reshape(state, (-1, group, 1))
-        variance = variance + (squares / kind.neuron_size - variance) * (
-            1 - self.muon.normuon_beta2
-        )
+        moved = variance + (squares / kind.neuron_size - variance) * (1 - self.muon.normuon_beta2)
+        if batch.chosen is not None:
+            by_row = np.reshape(batch.chosen, (-1, kind.rows, 1))
+            by_neuron = np.repeat(by_row, kind.cols // kind.neuron_size, axis=2)
+            moved = np.where(np.reshape(by_neuron, (-1, group, 1)), moved, variance)
+        variance = moved
         scales = 1 / (np.sqrt(variance) + _EPS)
         before, after = (
             np.sqrt(np.sum(terms, axis=1, keepdims=True))

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-// A matmul of FP32 or BF16 matrices for AVX-512. Unlike the libraries' matmuls, it can stop at
+// A matmul of FP32 or BF16 matrices for x86-64. Unlike the libraries' matmuls, it can stop at
 // the diagonal, and add BF16 factors straight into an FP32 sum.
 namespace muond::tiled {
 
@@ -39,10 +39,13 @@ struct Matmul {
   bool symmetric;
 };
 
-// Whether to use `multiply`. It is false on a CPU with AMX too, where LibTorch's own matmuls are
-// faster.
-[[nodiscard]] bool is_the_fastest_here();
-
+// It needs AVX-512 BF16.
+namespace avx512 {
 void multiply(const Matmul& matmul);
+}
+// It takes only FP32.
+namespace avx2 {
+void multiply(const Matmul& matmul);
+}
 
 }  // namespace muond::tiled

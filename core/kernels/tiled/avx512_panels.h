@@ -2,24 +2,14 @@
 
 #include <immintrin.h>
 
-#include <algorithm>
-#include <memory>
-#include <new>
-
-#include "core/kernels/tiled_matmul.h"
+#include "core/kernels/tiled/blocks.h"
 
 #define MUOND_AVX512_BF16 __attribute__((target("avx512f,avx512bw,avx512vl,avx512dq,avx512bf16")))
 
-// The layout in which the tiled matmul reads its factors. It works in words of 32 bits: one FP32
-// element, or two BF16 ones that follow each other along the depth.
-namespace muond::tiled {
+// Moves factors into the layout of the AVX-512 tiles.
+namespace muond::tiled::avx512 {
 
-using Word = std::uint32_t;
 inline constexpr std::int64_t kLanes = 16;
-
-constexpr std::int64_t blocks_of(std::int64_t count, std::int64_t size) {
-  return (count + size - 1) / size;
-}
 
 inline __mmask16 first_lanes(std::int64_t count) {
   return static_cast<__mmask16>((1U << std::clamp<std::int64_t>(count, 0, kLanes)) - 1);
@@ -49,45 +39,16 @@ MUOND_AVX512_BF16 inline void transpose(__m512i (&rows)[kLanes]) {
   }
 }
 
-// Words that start on a cache line, and have no values yet.
-class Buffer {
+class Panels : public PanelMemory<kLanes> {
  public:
-  explicit Buffer(std::int64_t words) : words_(new (kLine) Word[words]) {}
+  using PanelMemory::PanelMemory;
 
-  [[nodiscard]] Word* get() const { return words_.get(); }
-
- private:
-  static constexpr std::align_val_t kLine{64};
-  struct Free {
-    void operator()(Word* words) const { ::operator delete[](words, kLine); }
-  };
-
-  std::unique_ptr<Word, Free> words_;
-};
-
-// A block of a factor in panels of 16 rows. A panel has one vector for each word along the depth,
-// with a lane for each row. Edges are zero.
-class Panels {
- public:
-  Panels(std::int64_t most_rows, std::int64_t most_words)
-      // A transposed block is written whole. The spare line spreads the panels over the cache's
-      // sets.
-      : stride_((blocks_of(most_words, kLanes) * kLanes + 1) * kLanes),
-        memory_(blocks_of(most_rows, kLanes) * stride_) {}
-
-  // `from` is [rows, depth], with a stride of 1 along either.
   MUOND_AVX512_BF16 void fill(const Matrix& from, std::int64_t rows, std::int64_t depth) {
     if (from.col_stride == 1) {
       transpose_in(from, rows, depth);
     } else {
       from.is_bf16 ? copy_in<true>(from, rows, depth) : copy_in<false>(from, rows, depth);
     }
-  }
-
-  // In words, from one panel to the next.
-  [[nodiscard]] std::int64_t stride() const { return stride_; }
-  [[nodiscard]] Word* at_row(std::int64_t row) const {
-    return memory_.get() + row / kLanes * stride_ + row % kLanes;
   }
 
  private:
@@ -119,7 +80,7 @@ class Panels {
     constexpr std::int64_t kBytes = IsBf16 ? 2 : 4;
     constexpr std::int64_t kAhead = 8;
     const std::int64_t step = from.col_stride * kBytes;
-    const std::int64_t stride = stride_;
+    const std::int64_t stride = this->stride();
     Word* first = at_row(0);
     for (std::int64_t k = 0; k < depth; k += IsBf16 ? 2 : 1, first += kLanes) {
       const char* source = static_cast<const char*>(from.data) + k * step;
@@ -138,9 +99,6 @@ class Panels {
       }
     }
   }
-
-  std::int64_t stride_;
-  Buffer memory_;
 };
 
-}  // namespace muond::tiled
+}  // namespace muond::tiled::avx512

@@ -1,0 +1,33 @@
+"""NorMuon along each matrix's longer side, as in NVIDIA's AdaptiveMuon."""
+
+from muond.optim.arrays import Array
+from muond.optim.batching import Kind
+from muond.optim.settings import Keys
+from muond.optim.variants.variant import Batch, Variant
+
+_EPS = 1e-8
+
+
+class NorMuonLonger(Variant):
+    state, per = "line_variance", "neuron"
+
+    @staticmethod
+    def is_chosen_by(muon: Keys) -> bool:
+        return muon.normuon_beta2 is not None and muon.normuon_side == "longer"
+
+    def width(self, kind: Kind) -> int:
+        return max(kind.rows, kind.cols)
+
+    def after_newton_schulz(self, batch: Batch, state: Array) -> Array:
+        np, kind = batch.np, batch.kind
+        along = 2 if (kind.rows >= kind.cols) != kind.transposed else 1
+        squares = np.sum(batch.update * batch.update, axis=along)
+        means = squares / min(kind.rows, kind.cols)
+        variance = state + (means - state) * (1 - self.muon.normuon_beta2)
+        scales = 1 / np.sqrt(np.maximum(variance, _EPS))
+        before, after = (
+            np.sqrt(np.sum(terms, axis=1, keepdims=True))
+            for terms in (squares, squares * scales * scales)
+        )
+        batch.update *= np.expand_dims(scales * (before / np.maximum(after, _EPS)), along)
+        return variance
