@@ -215,7 +215,8 @@ std::vector<Parameter> route_parameters(const std::vector<ParameterSpec>& specs,
   const auto is_by_head = [](const Parameter& p) {
     return !p.matrix_rows.empty() && p.matrix_rows.front() == p.spec.head_size;
   };
-  if (settings.per_head && std::ranges::none_of(parameters, is_by_head)) {
+  const bool has_muon = std::ranges::count(parameters, Route::kMuon, &Parameter::route) > 0;
+  if (settings.per_head && has_muon && std::ranges::none_of(parameters, is_by_head)) {
     throw Error(
         ErrorKind::kInvalid,
         "training.muon.per_head: the model shows no attention heads on the Muon route; give "

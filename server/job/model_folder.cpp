@@ -133,8 +133,7 @@ void read_model_folder(WrittenJob& written) {
   }
   if (given.lora().has_from()) {
     take_adapters_keys(*job.mutable_model(), origins);
-    if (!given.has_python() && !written.python.empty())
-      job.mutable_model()->set_python(written.python);
+    written.default_python();
   }
   if (given.type() == "transformers") return;
   std::vector<std::string> unknown;

@@ -205,6 +205,7 @@ ResolvedJob resolve_job(WrittenJob written, bool has_gpus) {
     fill_defaults(*job.mutable_model(), "model", std::string(job.model().type()), origins);
   fill_defaults(job, "", std::string(job.training().muon().preset()), origins);
   const bool leaves_micro_batch = !job.training().has_micro_batch_size();
+  const bool names_lanes = job.training().has_lanes();
   resolve_workload(job, origins);
   const bool probes_loss = leaves_micro_batch && job.model().has_entry() &&
                            !has_rules_of_0_2(job) &&
@@ -221,7 +222,7 @@ ResolvedJob resolve_job(WrittenJob written, bool has_gpus) {
   }
   check_ranks(job.resources(), origins);
   check_memory_keys(job, origins);
-  return {std::move(job), std::move(origins), std::move(notes), device_was_auto, probes_loss};
+  return {std::move(job), std::move(origins), std::move(notes), device_was_auto, probes_loss, names_lanes};
 }
 
 }  // namespace muond

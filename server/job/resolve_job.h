@@ -17,6 +17,7 @@ struct ResolvedJob {
   bool device_was_auto = false;
   // Whether its plan may give it another `micro_batch_size`, after a look at the task's loss.
   bool probes_loss = false;
+  bool names_lanes = false;
   // Where its ranks would be on this daemon. `Admission::resolve` fills it in.
   v1::Placement placement;
   // The keys of a run's sources whose files are unchanged, and whose tokens were made again.

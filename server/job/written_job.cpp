@@ -22,11 +22,14 @@ WrittenJob WrittenJob::read(const v1::JobSource& source, const std::vector<std::
   v1::Overrides point = source.overrides();
   point.mutable_set()->Assign(swept.begin(), swept.end());
   written.apply(point, "the sweep");
-  if (kind_of(written.job.model()).runs_in_python && !written.job.model().has_python() &&
-      !source.python().empty())
-    written.job.mutable_model()->set_python(source.python());
+  written.default_python();
   if (!written.job.has_name()) written.job.set_name(path.empty() ? "job" : path.stem().string());
   return written;
+}
+
+void WrittenJob::default_python() {
+  if (kind_of(job.model()).runs_in_python && !job.model().has_python() && !python.empty())
+    job.mutable_model()->set_python(python);
 }
 
 void WrittenJob::apply(const v1::Overrides& overrides, const std::string& place) {

@@ -20,6 +20,8 @@ struct WrittenJob {
                                        const std::vector<std::string>& swept = {});
   // An error in them starts with `place`.
   void apply(const v1::Overrides& overrides, const std::string& place = "--set");
+  // Gives `python` to a model that runs in Python and names no interpreter.
+  void default_python();
 };
 
 // Gives the model another folder. Its own tokenizer goes with it.

@@ -126,6 +126,7 @@ v1::HelperReply ModelHelper::ask_for_plan(const ResolvedJob& resolved,
   *request.mutable_plan()->mutable_job() = resolved.job;
   *request.mutable_plan()->mutable_placement() = resolved.placement;
   request.mutable_plan()->set_probes_loss(resolved.probes_loss);
+  request.mutable_plan()->set_names_lanes(resolved.names_lanes);
   v1::HelperReply reply = naming_the_place(resolved.origins, [&] { return ask_worker(request); });
   for (const std::string& note : resolved.notes) reply.mutable_plan()->add_notes(note);
   return reply;

@@ -154,7 +154,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
       std::int64_t after = request->after_step();
       std::int64_t left = request->limit() > 0 ? request->limit() : INT64_MAX;
       std::set<std::string> reported;
-      follow(request->run(), request->follow(), [&](const RunFolder& folder) {
+      const v1::Run run = follow(request->run(), request->follow(), [&](const RunFolder& folder) {
         while (left > 0) {
           v1::MetricsPage page;
           const auto report = [&](const std::string& line) {
@@ -171,6 +171,14 @@ class CoordinatorService final : public v1::Coordinator::Service {
         }
         return left > 0;
       });
+      // Only a run that has ended with a save is sure to have stored a row for each step.
+      const bool has_all = run.state() == v1::Run::succeeded || run.state() == v1::Run::paused;
+      after = std::max(after, run.forked_from().step());
+      if (!has_all || left <= 0 || after >= run.step() || !reported.empty()) return;
+      v1::MetricsPage page;
+      page.add_damaged(fmt::format("{} ends at step {}, and the run at step {}",
+                                   RunFolder(run.run_dir()).metrics().string(), after, run.step()));
+      out->Write(page);
     });
   }
 
@@ -304,14 +312,15 @@ class CoordinatorService final : public v1::Coordinator::Service {
   }
 
   // Calls `send` once, or with `to_the_end` until the run has stopped or `send` returns false.
-  void follow(const std::string& prefix, bool to_the_end,
-              const std::function<bool(const RunFolder&)>& send) const {
+  v1::Run follow(const std::string& prefix, bool to_the_end,
+                 const std::function<bool(const RunFolder&)>& send) const {
     // The state is read before the files, so that the last call sees all of them.
-    for (v1::Run run = get(prefix);
-         send(RunFolder(run.run_dir())) && to_the_end && is_live(run.state());
-         run = get(run.id())) {
+    v1::Run run = get(prefix);
+    while (send(RunFolder(run.run_dir())) && to_the_end && is_live(run.state())) {
       Caller::sleep(200ms);
+      run = get(run.id());
     }
+    return run;
   }
 
   v1::Checkpoint save(const std::string& prefix) {

@@ -21,13 +21,10 @@ void join(v1::Schedule& keys, LrSchedule now, const v1::Schedule& parents_keys,
     keys = parents_keys;
     return;
   }
-  // Against the step that the parent would have taken next, so that a slope is no jump.
-  const double expected = before.at(step + 1);
-  const double next = now.at(step + 1);
-  if (std::max(expected, next) <= kLeastJump * std::min(expected, next)) return;
+  if (!jumps(before, now, step, kLeastJump)) return;
   const std::int64_t left = now.total_steps - step;
   const std::int64_t usual =
-      next < expected ? left : std::max<std::int64_t>(2, left / kPartsOfARise);
+      now.at(step + 1) < before.at(step + 1) ? left : std::max<std::int64_t>(2, left / kPartsOfARise);
   v1::Ramp& ramp = *keys.mutable_ramp();
   ramp.set_steps(asked > 0 ? asked : usual);
   ramp.set_after_step(step);
@@ -35,6 +32,11 @@ void join(v1::Schedule& keys, LrSchedule now, const v1::Schedule& parents_keys,
 }
 
 }  // namespace
+
+bool jumps(const LrSchedule& before, const LrSchedule& now, std::int64_t step, double factor) {
+  const auto [low, high] = std::minmax({before.at(step + 1), now.at(step + 1)});
+  return high > factor * low;
+}
 
 bool has_same_shape(v1::Schedule a, v1::Schedule b) {
   a.clear_ramp();

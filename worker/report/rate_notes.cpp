@@ -10,22 +10,18 @@
 namespace muond {
 namespace {
 
-// Against the step that the parent would have taken next, so that a schedule's own slope is no
-// jump.
 void note_jump(std::string_view rate, const LrSchedule& before, const LrSchedule& now,
                std::int64_t step, std::vector<std::string>& notes) {
   constexpr double kLeastFactor = 1.25;
-  const double expected = before.at(step + 1);
-  const double next = now.at(step + 1);
   const bool has_ramp = now.ramp.after_step == step && now.ramp.steps > 1;
   if (has_ramp) {
     notes.push_back(
         fmt::format("{} goes on from the parent's {:.3g}, and meets its schedule at step {}", rate,
                     now.ramp.from_lr, step + now.ramp.steps));
   }
-  if (has_ramp || std::max(expected, next) <= kLeastFactor * std::min(expected, next)) return;
+  if (has_ramp || !jumps(before, now, step, kLeastFactor)) return;
   notes.push_back(fmt::format("{} jumps from {:.3g} at step {} to {:.3g} in the fork's first step",
-                              rate, before.at(std::max<std::int64_t>(1, step)), step, next));
+                              rate, before.at(std::max<std::int64_t>(1, step)), step, now.at(step + 1)));
 }
 
 }  // namespace

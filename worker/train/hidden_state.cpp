@@ -51,6 +51,7 @@ void HiddenStateCheck::report(const std::string& finding) const {
 }
 
 double HiddenStateCheck::rehearse_twice() {
+  if (last_ && last_->first == engine_.step()) return last_->second;
   const double first = engine_.rehearse();
   const std::string changed = workload_.disturb_outside_state(true);
   const double second = engine_.rehearse();
@@ -62,6 +63,7 @@ double HiddenStateCheck::rehearse_twice() {
                      "the loss reads and changes {}, which is no parameter or buffer of its module",
                      changed));
   }
+  last_ = {engine_.step(), first};
   return first;
 }
 

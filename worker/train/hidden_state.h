@@ -33,6 +33,8 @@ class HiddenStateCheck {
   Journal* journal_;
   bool applies_;
   bool refuses_;
+  // The step and the loss of the last rehearsal.
+  std::optional<std::pair<std::int64_t, double>> last_;
 };
 
 }  // namespace muond

@@ -224,13 +224,12 @@ v1::Job examined_part(v1::Job job) {
 }
 
 // Returns whether the loss needs the whole batch at once.
-bool choose_micro_batch(v1::Plan& plan, const Workload& workload) {
+bool choose_micro_batch(v1::Plan& plan, const Workload& workload, bool names_lanes) {
   v1::Training& training = *plan.mutable_job()->mutable_training();
   const std::string why = workload.why_batches_stay_whole();
   plan.set_micro_batch_reason(why.empty() ? "the loss is a mean over independent samples" : why);
   if (why.empty()) return false;
-  if (training.lanes() > 1 &&
-      training.lanes() * training.micro_batch_size() < training.batch_size())
+  if (names_lanes && training.lanes() > 1)
     refuse_key("training.lanes", "needs training.micro_batch_size, since {}", why);
   training.set_micro_batch_size(training.batch_size());
   training.set_lanes(1);
@@ -242,7 +241,7 @@ v1::HelperReply plan_of(const v1::HelperRequest::PlanJob& request, const Examine
   v1::Plan& plan = *reply.mutable_plan();
   const v1::Job& job = *plan.mutable_job() = request.job();
   const Workload* workload = examined.workload.get();
-  const bool is_whole = request.probes_loss() && choose_micro_batch(plan, *workload);
+  const bool is_whole = request.probes_loss() && choose_micro_batch(plan, *workload, request.names_lanes());
   const v1::Manifest manifest =
       request.has_forks() ? read_upgraded_manifest(request.forks()) : v1::Manifest();
   if (request.has_forks()) join_parents_rates(*plan.mutable_job(), manifest);

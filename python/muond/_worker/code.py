@@ -8,6 +8,7 @@ import importlib
 import importlib.util
 import io
 import os
+import pkgutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -42,6 +43,7 @@ def is_installed(path: Path) -> bool:
 
 def _mentioned_files(path: Path, bases: list[Path]) -> Iterator[Path]:
     """What the file's imports, those inside functions too, and its paths of modules may mean."""
+    yield from _modules_beside(path)
     for node in ast.walk(ast.parse(path.read_bytes())):
         names, starts = [], bases
         if isinstance(node, ast.Import):
@@ -57,6 +59,12 @@ def _mentioned_files(path: Path, bases: list[Path]) -> Iterator[Path]:
                 yield from (Path(f"{stem}.py"), stem / "__init__.py")
 
 
+def _modules_beside(path: Path) -> Iterator[Path]:
+    """Those of the package that this file opens. Its code may list them and load any."""
+    if path.name == "__init__.py":
+        yield from (*path.parent.glob("*.py"), *path.parent.glob("*/__init__.py"))
+
+
 class _Finder(machinery.FileFinder):
     """Finds a module of one of the user's folders also once only the copy has it."""
 
@@ -69,6 +77,12 @@ class _Finder(machinery.FileFinder):
         super().invalidate_caches()
         self._in_copy.invalidate_caches()
 
+    def modules(self, prefix: str = "") -> Iterator[tuple[str, bool]]:
+        """For `pkgutil`, which then lists a package's plug-ins as they were copied."""
+        is_package = (self._copy / "__init__.py").exists()
+        folder = self._copy if is_package else self._folder
+        return _list_modules(machinery.FileFinder(str(folder)), prefix)  # type: ignore[no-any-return]
+
     def find_spec(self, name: str, target: ModuleType | None = None) -> machinery.ModuleSpec | None:
         kept, present = self._in_copy.find_spec(name, target), super().find_spec(name, target)
         if kept is None or (kept.origin is None and present is not None):
@@ -79,6 +93,10 @@ class _Finder(machinery.FileFinder):
             original = self._folder / Path(kept.origin).relative_to(self._copy)
             return importlib.util.spec_from_file_location(name, original)
         return kept
+
+
+_list_modules: Any = vars(pkgutil)["iter_importer_modules"]
+_list_modules.register(_Finder, _Finder.modules)
 
 
 class Code:
@@ -174,6 +192,9 @@ class Code:
             return path
         kept = self._copy / self.place_of(path)
         if not kept.exists():
+            # These come first, so that another rank never lists half a package.
+            for module in filter(os.path.isfile, set(_modules_beside(path)) - {path}):
+                self._source_of(module)
             source = path.read_bytes()
             kept.parent.mkdir(parents=True, exist_ok=True)
             # Of several ranks, the first one's version is everyone's.

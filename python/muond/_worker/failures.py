@@ -32,6 +32,10 @@ def _traceback(error: BaseException) -> str:
     return "".join(summary.format())
 
 
+def headline(error: BaseException) -> str:
+    return _valid(f"{type(error).__name__}: {error}".partition("\n")[0][:500])
+
+
 def report(error: BaseException, key: str, is_sharded: bool) -> None:
     """Gives the worker the cause of a failed call. `key` is the job's key that names the code."""
     worker = torch.ops.muond_rank
@@ -40,7 +44,7 @@ def report(error: BaseException, key: str, is_sharded: bool) -> None:
     if isinstance(error, Refusal):
         worker.fail(_valid(f"{error.key}: {error.problem}"), error.key, "")
         return
-    message = _valid(f"{type(error).__name__}: {error}".partition("\n")[0][:500])
+    message = headline(error)
     if isinstance(error, BrokenProcessPool):
         worker.fail_for_now("a process that loads samples was killed")
         return

@@ -18,21 +18,13 @@ from torch import nn
 
 from muond._worker.code import is_installed
 from muond._worker.failures import Refusal
-from muond._worker.tensors import Weight
+from muond._worker.tensors import Weight, differs, spread
 from muond.tasks import Step, Task
 
-_SAMPLES = 64
 # A longer list holds data.
 _LONGEST = 4096
 _MOST_OBJECTS = 200_000
-
-
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().flatten()[:: tensor.numel() // _SAMPLES + 1]
-
-
-def _differs(now: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
-    return ~now.isclose(before, 0, 0, equal_nan=True)
+_sample = functools.partial(spread, most=64)
 
 
 class WeightWrites:
@@ -57,7 +49,7 @@ class WeightWrites:
     def end(self) -> None:
         if self._before is None:
             return
-        written = _differs(self._values(), self._before)
+        written = differs(self._values(), self._before)
         self._written = written if self._written is None else self._written | written
         # The host does not wait for a GPU here, so that answer comes at the next save.
         if written.is_cpu:
@@ -134,7 +126,7 @@ class OutsideState:
             now = _sample(tensor)
             shape, first = self._first.setdefault(place, (tensor.shape, now.clone()))
             # A cache that has grown is no state.
-            if tensor.shape == shape and _differs(now.to(first), first).any():
+            if tensor.shape == shape and differs(now.to(first), first).any():
                 changed = changed or re.sub(r"\._(modules|parameters|buffers)\b", "", place)[1:]
                 self._disturbed[tensor], tensor.data = tensor.data, tensor.data / 2
         return changed

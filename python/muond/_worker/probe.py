@@ -11,9 +11,10 @@ from torch.utils._pytree import tree_map
 from torch.utils.data import default_collate
 from torch.utils.flop_counter import FlopCounterMode
 
+from muond._worker.failures import headline
 from muond._worker.losses import summed_loss
 from muond._worker.seeds import seed_all
-from muond._worker.tensors import send_to
+from muond._worker.tensors import send_to, spread
 from muond.tasks import Step, Task, running
 
 _FEWEST, _MOST = 4, 256
@@ -69,7 +70,7 @@ def _measure(task: Task, step: Step) -> Measure:
         parts = [torch.tensor([count, loss.item()], dtype=torch.float64)]
         for weight in weights:
             gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
-            parts.append(gradient.flatten()[:: weight.numel() // _ELEMENTS + 1].double().cpu())
+            parts.append(spread(gradient, _ELEMENTS).double().cpu())
             weight.grad = None
         return torch.cat(parts)
 
@@ -92,13 +93,14 @@ def _is_mean(measure: Measure, samples: list[Any], tolerance: float) -> bool:
         return False
     # A loss that draws noise gives each place of a batch the same draws under one seed. So an
     # exchange of samples between two batches, at their places, leaves the sum of both as it was.
-    kept, exchanged = measure(a + b) + measure(c + d), measure(a + d) + measure(c + b)
+    if not _agree(measure(a + b) + measure(c + d), measure(a + d) + measure(c + b), tolerance):
+        return False
     # A sum that is given for a mean passes that, but grows with the square of the batch.
     sizes = [
         sum(abs(measure(part, seed)[1].item()) for part in parts for seed in range(4))
         for parts in ([samples], cuts[0])
     ]
-    return _agree(kept, exchanged, tolerance) and sizes[0] <= 2**0.5 * sizes[1]
+    return sizes[0] <= 2**0.5 * sizes[1]
 
 
 def _is_independent(task: Task, read: Callable[[int], list[Any]], step: Step, batch: int) -> bool:
@@ -129,7 +131,5 @@ def why_batches_stay_whole(
         return "the loss has class weights, and divides by those of its batch"
     # The run itself reports a loss that always fails, with its traceback.
     except Exception as error:
-        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
-        cause = cause.encode(errors="replace").decode()
-        return f"the loss could not be tried on a part of the batch ({cause:.200})"
+        return f"the loss could not be tried on a part of the batch ({headline(error):.200})"
     return "the loss is no mean over independent samples"

@@ -20,11 +20,20 @@ def send_to(device: torch.device, leaf: Any) -> Any:
     return leaf.to(device) if hasattr(leaf, "to") else leaf
 
 
+def spread(tensor: torch.Tensor, most: int) -> torch.Tensor:
+    """Up to so many of its values, from all over it."""
+    return tensor.detach().flatten()[:: tensor.numel() // most + 1]
+
+
+def differs(now: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
+    """By element. Two NaNs are equal."""
+    return ~now.isclose(before, 0, 0, equal_nan=True)
+
+
 def differing(now: Sequence[torch.Tensor], before: Sequence[torch.Tensor]) -> list[int]:
     """The places of the pairs whose values differ, after one wait for the device."""
-    flags = [a.isclose(b, 0, 0, equal_nan=True).all() for a, b in zip(now, before, strict=True)]
-    are_same = torch.stack(flags).tolist() if flags else []
-    return [place for place, is_same in enumerate(are_same) if not is_same]
+    flags = [differs(a, b).any() for a, b in zip(now, before, strict=True)]
+    return [place for place, flag in enumerate(torch.stack(flags).tolist() if flags else []) if flag]
 
 
 class Weight:

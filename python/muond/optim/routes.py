@@ -78,9 +78,8 @@ def route(descriptions: Sequence[Description], settings: Settings) -> Routes:
             )
         taken |= matched
     routes = tuple(_route_tied(described, settings) for described in descriptions)
-    if settings.muon.per_head and all(
-        p.matrix_rows[:1] != (p.described.head_size,) for p in routes
-    ):
+    by_head = [p.matrix_rows[:1] == (p.described.head_size,) for p in routes if p.to == "muon"]
+    if settings.muon.per_head and by_head and not any(by_head):
         raise ValueError(
             "muon.per_head: the model shows no attention heads on the Muon route; give its "
             "queries, keys and values a rule with `to: muon` and `heads`"

@@ -10,11 +10,11 @@ import numpy
 
 from muond.optim import variants
 from muond.optim.arrays import Array, Arrays
-from muond.optim.batching import Batching, kinds_of
+from muond.optim.batching import Batching, Kind, kinds_of
 from muond.optim.newton_schulz import choose_method, orthogonalize
 from muond.optim.routes import Parameter
 from muond.optim.settings import Settings
-from muond.optim.variants.variant import Batch
+from muond.optim.variants.variant import Batch, Variant
 from muond.parameters import Numbers
 
 # The spacing of each 16-bit type: relative to a value, and the least.
@@ -112,6 +112,8 @@ class Step:
         self._arrays, self._muon, self._adamw = arrays, settings.muon, settings.adamw
         self._settings, self._conventions = settings, settings.conventions
         self._counts, self._lr_muon = counts, lr_muon
+        self._variants = variants.chosen_by(settings.muon)
+        self._chooses = any(variant.chooses for variant in self._variants)
         divisor = settings.adamw_divisor
         self._lr_adamw = lr_adamw if divisor == 1 else lr_adamw / divisor
 
@@ -139,48 +141,26 @@ class Step:
     def _muon_changes(self, works: Sequence[Work]) -> dict[int, Array]:
         np, cast = self._arrays.np, self._arrays.cast
         batching = Batching(np, [work.parameter for work in works])
-        chosen = variants.chosen_by(self._muon)
-        chooses = any(variant.chooses for variant in chosen)
-        directions = batching.stack([self._direction(work, chooses) for work in works])
-        batches = {kind: Batch(np, kind, direction) for kind, direction in directions.items()}
-        for name in {name for variant in chosen for name in variant.reads}:
-            values = [cast(self._read(work, name), "float32") for work in works]
-            for kind, stacked in batching.stack(values).items():
-                setattr(batches[kind], name, stacked)
+        batches = self._batches(works, batching)
+        stateful = [variant for variant in self._variants if variant.state]
         states = {
-            variant: dict(
-                batching.stack_numbers([work.state[variant.state] for work in works], variant.width)
-                if variant.state
-                else dict.fromkeys(batches)
-            )
-            for variant in chosen
+            variant: batching.stack_numbers([w.state[variant.state] for w in works], variant.width)
+            for variant in stateful
         }
         scales = [
             numpy.full(len(w.parameter.matrix_rows), w.parameter.lr_scale, "f") for w in works
         ]
         lr_scales = Batching(numpy, [w.parameter for w in works]).stack_numbers(scales, lambda _: 1)
 
-        changes = {}
+        changes, moved = {}, {}
         for kind, batch in batches.items():
-            for variant, state in states.items():
-                state[kind] = variant.before_newton_schulz(batch, state[kind])
-            sides = batch.direction.shape[1:]
-            method = choose_method(self._settings, sides[0], sides[1])
-            batch.update = batch.put_back(orthogonalize(self._arrays, method, batch.direction))
-            for variant, state in states.items():
-                state[kind] = variant.after_newton_schulz(batch, state[kind])
-            scale = self._settings.scale(kind.rows, kind.cols, kind.scales_as_transposed)
-            size = cast(self._lr_muon, "float32") * np.array(scale * lr_scales[kind])
-            size = size if batch.step_factors is None else size * batch.step_factors
-            size = np.reshape(size, (-1, 1, 1))
-            changes[kind] = chosen[-1].change(batch, size) if chosen else batch.update * -size
-
-        for variant, state in states.items():
-            for place, numbers in enumerate(
-                batching.unstack_numbers(state) if variant.state else ()
-            ):
-                works[place].state[variant.state] = numbers
-        if chooses:
+            moved[kind] = {variant: state[kind] for variant, state in states.items()}
+            changes[kind] = self._batch_change(batch, moved[kind], lr_scales[kind])
+        for variant in stateful:
+            by_work = batching.unstack_numbers({kind: own[variant] for kind, own in moved.items()})
+            for work, numbers in zip(works, by_work, strict=True):
+                work.state[variant.state] = numbers
+        if self._chooses:
             masks = {k: np.broadcast_to(b.chosen, changes[k].shape) for k, b in batches.items()}
             for work, mask in zip(works, batching.unstack(masks), strict=True):
                 kept = work.state["momentum"]
@@ -190,6 +170,30 @@ class Step:
             for work, change in zip(works, batching.unstack(changes), strict=True)
         }
 
+    def _batches(self, works: Sequence[Work], batching: Batching) -> dict[Kind, Batch]:
+        directions = batching.stack([self._direction(work) for work in works])
+        batches = {kind: Batch(self._arrays.np, kind, own) for kind, own in directions.items()}
+        for name in {name for variant in self._variants for name in variant.reads}:
+            values = [self._arrays.cast(self._read(work, name), "float32") for work in works]
+            for kind, stacked in batching.stack(values).items():
+                setattr(batches[kind], name, stacked)
+        return batches
+
+    def _batch_change(self, batch: Batch, states: dict[Variant, Array], lr_scales: Array) -> Array:
+        """Replaces the entries of `states`."""
+        np, kind, chosen = self._arrays.np, batch.kind, self._variants
+        for variant in chosen:
+            states[variant] = variant.before_newton_schulz(batch, states.get(variant))
+        method = choose_method(self._settings, *batch.direction.shape[1:])
+        batch.update = batch.put_back(orthogonalize(self._arrays, method, batch.direction))
+        for variant in chosen:
+            states[variant] = variant.after_newton_schulz(batch, states[variant])
+        scale = self._settings.scale(kind.rows, kind.cols, kind.scales_as_transposed)
+        size = self._arrays.cast(self._lr_muon, "float32") * np.array(scale * lr_scales)
+        size = size if batch.step_factors is None else size * batch.step_factors
+        size = np.reshape(size, (-1, 1, 1))
+        return chosen[-1].change(batch, size) if chosen else batch.update * -size
+
     def _read(self, work: Work, name: str) -> Array:
         """One of a Batch's fields."""
         if name != "weight":
@@ -197,7 +201,7 @@ class Step:
         decay = self._arrays.cast(self._lr_muon * self._decay(work), _state_type(work.dtype))
         return self._weight(work) * (1 - decay)
 
-    def _direction(self, work: Work, decays_later: bool) -> Array:
+    def _direction(self, work: Work) -> Array:
         """Updates the momentum, and returns what Newton-Schulz takes."""
         momentum, muon = self._momentum(work), self._muon
         fresh = work.gradient * (1 - momentum if self._conventions.averages_momentum else 1.0)
@@ -206,7 +210,7 @@ class Step:
             is_first = self._counts[work.index] == 0
             taken = self._arrays.np.where(is_first, fresh, fresh * (1 - muon.dampening))
         earlier = work.state["momentum"]
-        kept = work.state["momentum"] = (earlier if decays_later else earlier * momentum) + taken
+        kept = work.state["momentum"] = (earlier if self._chooses else earlier * momentum) + taken
         return self._arrays.cast(fresh + kept * momentum if muon.nesterov else kept, "float32")
 
     def _momentum(self, work: Work) -> Array:

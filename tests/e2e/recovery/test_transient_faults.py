@@ -139,6 +139,14 @@ def test_a_damaged_line_of_metrics_is_named_and_costs_only_itself(muond):
     assert steps == [*range(1, 7), 8, *range(10, 21)]
 
 
+def test_rows_that_are_cut_from_the_end_of_the_metrics_are_missed(muond):
+    run = muond.train(JOB)
+    path = Path(run["run_dir"]) / "metrics.jsonl"
+    path.write_text("".join(path.read_text().splitlines(keepends=True)[:17]))
+    result = muond.ctl("metrics", run["id"], status=1)
+    assert f"{path} ends at step 17, and the run at step 20" in result.stderr
+
+
 def test_a_wall_clock_that_is_set_back_delays_nothing(own_muond):
     faults = with_faults(own_muond)
     live = own_muond.training(own_muond.submit(changed(ENDLESS, {"resources.stall_seconds": 2})))

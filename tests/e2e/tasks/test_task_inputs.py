@@ -88,5 +88,26 @@ def test_a_contrastive_loss_sees_the_whole_batch(muond, tmp_path):
     run = muond.train(task_job(tmp_path, lines, keys))
     assert run["scalars"]["seen"] == 24
     assert ["training.micro_batch_size" in warning for warning in run["warnings"]] == [True]
+    # These are the lanes that micro-batches of the default size would have.
+    with_lanes = muond.write(task_job(tmp_path, lines, keys | {"training.lanes": 3}))
+    assert "training.lanes: needs" in muond.ctl("plan", with_lanes, status=2).stderr
     plan = muond.ctl("plan", muond.write(task_job(tmp_path, "", keys))).stdout
     assert "8 samples at a time, since the loss is a mean over independent samples" in plan
+
+
+def test_a_packages_plug_ins_are_those_of_the_submit(muond, tmp_path):
+    (tmp_path / "plugins").mkdir()
+    for name, text in {"__init__": "", "one": "N = 1", "two": "N = 2"}.items():
+        (tmp_path / f"plugins/{name}.py").write_text(text)
+    lines = """
+    import importlib, pkgutil, plugins
+    plain = loss
+    def loss(net, batch):
+        names = [found.name for found in pkgutil.iter_modules(plugins.__path__, "plugins.")]
+        muond.log(total=sum(importlib.import_module(name).N for name in names))
+        return plain(net, batch)
+    """
+    paused = muond.train(task_job(tmp_path, lines, {"training.micro_batch_size": 4}), "--until=0")
+    (tmp_path / "plugins/two.py").unlink()
+    (tmp_path / "plugins/four.py").write_text("N = 4")
+    assert muond.resume(paused)["scalars"]["total"] == 3

@@ -155,3 +155,15 @@ def test_lines_are_those_of_a_transposed_or_flattened_matrix(port, muon):
     rules = [{"match": "a.[vw]", "to": "muon", "axes": {"outputs": [1]}}, *RULES[3]]
     settings = muon | {"normuon_beta2": 0.9, "lr": 0.05, "ns_precision": "fp32"}, {}, rules
     assert_same_changes(weights, *(own.train(weights, steps, *settings) for own in (port, Torch)))
+
+
+@pytest.mark.parametrize("scale", [1, 1e-9])
+def test_a_lines_sum_does_not_depend_on_the_order_of_its_terms(port, scale):
+    numbers = np.random.default_rng(0)
+    values = numbers.normal(size=4200) * 2.0 ** numbers.integers(-30, 1, 4200) * scale
+    values[0] = 0
+    lines = np.stack([numbers.permutation(values) for _ in range(40)]).astype("f")
+    lines[31, lines[31] == 0] = 2.0**-44 * scale
+    muon = PLAIN | {"fraction": 0.25}
+    weights = port.train({"w": 0 * lines}, [{"w": lines}], muon)[0]["w"]
+    assert np.flatnonzero(weights.any(1)).tolist() == [*range(9), 31]

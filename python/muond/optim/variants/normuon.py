@@ -1,10 +1,21 @@
 """NorMuon: evens out the neurons of an orthogonalized update, and keeps the update's norm."""
 
+from typing import Any
+
 from muond.optim.arrays import Array
 from muond.optim.settings import Keys
 from muond.optim.variants.variant import Batch, Variant
 
-_EPS = 1e-8
+EPS = 1e-8
+
+
+def keeping_norm(np: Any, scales: Array, squares: Array) -> Array:
+    """Scales for lines along axis 1, with these sums of squares, that leave the norm as it is."""
+    before, after = (
+        np.sqrt(np.sum(terms, axis=1, keepdims=True))
+        for terms in (squares, squares * scales * scales)
+    )
+    return scales * (before / np.maximum(after, EPS))
 
 
 class NorMuon(Variant):
@@ -28,12 +39,7 @@ class NorMuon(Variant):
             by_neuron = np.repeat(by_row, kind.cols // kind.neuron_size, axis=2)
             moved = np.where(np.reshape(by_neuron, (-1, group, 1)), moved, variance)
         variance = moved
-        scales = 1 / (np.sqrt(variance) + _EPS)
-        before, after = (
-            np.sqrt(np.sum(terms, axis=1, keepdims=True))
-            for terms in (squares, squares * scales * scales)
-        )
-        evened = neurons * (scales * (before / np.maximum(after, _EPS)))
+        evened = neurons * keeping_norm(np, 1 / (np.sqrt(variance) + EPS), squares)
         rows = np.reshape(evened, (-1, kind.rows, kind.cols))
         batch.update = np.transpose(rows, (0, 2, 1)) if kind.transposed else rows
         return np.reshape(variance, (-1, self.width(kind)))

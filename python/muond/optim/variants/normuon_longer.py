@@ -3,9 +3,8 @@
 from muond.optim.arrays import Array
 from muond.optim.batching import Kind
 from muond.optim.settings import Keys
+from muond.optim.variants.normuon import EPS, keeping_norm
 from muond.optim.variants.variant import Batch, Variant
-
-_EPS = 1e-8
 
 
 class NorMuonLonger(Variant):
@@ -24,10 +23,6 @@ class NorMuonLonger(Variant):
         squares = np.sum(batch.update * batch.update, axis=along)
         means = squares / min(kind.rows, kind.cols)
         variance = state + (means - state) * (1 - self.muon.normuon_beta2)
-        scales = 1 / np.sqrt(np.maximum(variance, _EPS))
-        before, after = (
-            np.sqrt(np.sum(terms, axis=1, keepdims=True))
-            for terms in (squares, squares * scales * scales)
-        )
-        batch.update *= np.expand_dims(scales * (before / np.maximum(after, _EPS)), along)
+        scales = 1 / np.sqrt(np.maximum(variance, EPS))
+        batch.update *= np.expand_dims(keeping_norm(np, scales, squares), along)
         return variance
