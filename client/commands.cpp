@@ -54,8 +54,10 @@ int fork(const Arguments& arguments) {
   Connection daemon;
   if (const auto step = step_of(daemon, arguments)) request.set_step(*step);
   const v1::Run run = call_showing_progress(daemon, &Stub::ForkRun, request);
-  std::cerr << fmt::format("forked {} at step {}\n", run.forked_from().run(),
-                           run.forked_from().step());
+  if (run.has_forked_from()) {
+    std::cerr << fmt::format("forked {} at step {}\n", run.forked_from().run(),
+                             run.forked_from().step());
+  }
   for (const std::string& line : run.forked_from().kept())
     std::cerr << "  " + printable(line) + "\n";
   if (!arguments.wait) warn(run);
@@ -107,6 +109,13 @@ int metrics(const Arguments& arguments) {
   auto request = about<v1::ReadMetricsRequest>(run.id());
   request.set_after_step(arguments.after);
   request.set_limit(arguments.limit);
+  if (arguments.samples) {
+    daemon.stream(&Stub::ReadSamples, request, [&](const v1::TextSamples& row) {
+      arguments.json ? print_json(to_json(row)) : void(std::cout << report(row));
+      request.set_after_step(row.step());
+    });
+    return 0;
+  }
   const bool csv = arguments.format == "csv";
   // Every row of a table has the same columns, and the run knows only the names since its last
   // restart.
@@ -179,7 +188,7 @@ int evaluate(const Arguments& arguments) {
   const v1::Evaluation found = call_showing_progress(daemon, &Stub::EvaluateRun, request);
   for (const std::string& note : found.notes()) std::cerr << "note: " + printable(note) + "\n";
   print(arguments, found);
-  return found.has_val_loss() ? 0 : 1;
+  return found.has_val_loss() || found.targets() == 0 ? 0 : 1;
 }
 
 int backup(const Arguments& arguments) {

@@ -42,6 +42,8 @@ struct Arguments {
   bool all = false;
   bool reverse = false;
   bool parameters = false;
+  bool samples = false;
+  bool recompute = false;
   bool no_wait = false;
   bool best = false;
   bool adapter = false;
@@ -74,6 +76,7 @@ int logs(const Arguments& arguments);
 int verify(const Arguments& arguments);
 int export_model(const Arguments& arguments);
 int evaluate(const Arguments& arguments);
+int explain(const Arguments& arguments);
 int backup(const Arguments& arguments);
 int status(const Arguments& arguments);
 int doctor(const Arguments& arguments);

@@ -61,7 +61,7 @@ class CommandLine {
   }
   CommandLine& step() {
     option("--step", arguments_.step, "Default: the newest good checkpoint");
-    command_.add_flag("--best", arguments_.best, "The checkpoint with the lowest validation loss")
+    command_.add_flag("--best", arguments_.best, "The best checkpoint by training.best")
         ->excludes("--step");
     return *this;
   }
@@ -87,6 +87,10 @@ class CommandLine {
   CLI::App& command_;
   Arguments& arguments_;
 };
+
+std::string unless_validation_scalar(const std::string& name) {
+  return name.starts_with("val_") ? "" : "is no scalar of the validation";
+}
 
 int run(int argc, char** argv) {
   CLI::App app("Trains with Muon + AdamW through the muond daemon.", "muonctl");
@@ -144,9 +148,10 @@ int run(int argc, char** argv) {
       .flag("--reverse", a.reverse, "The other way round")
       .json();
   app.get_subcommand("list")
-      ->add_option("--sort", a.sort, "The lowest first. Default: the newest first")
+      ->add_option("--sort", a.sort, "The lowest or the best first. Default: the newest first")
       ->transform(CLI::IsMember(std::vector<std::string>(kRunOrders.begin(), kRunOrders.end()),
-                                CLI::ignore_case));
+                                CLI::ignore_case) |
+                  CLI::Validator(unless_validation_scalar, "val_NAME"));
   add("inspect", commands::inspect, "Show a run, with its resolved job", "3fa9 --json")
       .run()
       .json();
@@ -162,6 +167,7 @@ int run(int argc, char** argv) {
       .option("--after", a.after, "Only the steps after this one")
       .option("--limit", a.limit, "At most this many rows")
       .flag("--parameters", a.parameters, "A row per parameter and measured step instead")
+      .flag("--samples", a.samples, "The texts of each evaluation instead")
       .follow()
       .json();
   CLI::App& metrics = *app.get_subcommand("metrics");
@@ -169,6 +175,15 @@ int run(int argc, char** argv) {
       ->transform(CLI::IsMember({"jsonl", "csv"}, CLI::ignore_case))
       ->excludes("--json");
   metrics.get_option("--parameters")->excludes("--follow");
+  metrics.get_option("--samples")->excludes("--follow", "--format", "--parameters");
+  add("explain", commands::explain, "Say what went wrong in a run, or what a step trained on",
+      "3fa9 --step 412 --recompute")
+      .run()
+      .option("--step", a.step, "List this step's samples. Default: diagnose the whole run")
+      .flag("--recompute", a.recompute,
+            "Train up to that step again, for each sample's loss and the largest updates")
+      .flag("--all", a.all, "Each sample's whole text")
+      .json();
   add("logs", commands::logs, "Print what the workers printed", "3fa9 --follow")
       .run()
       .follow()

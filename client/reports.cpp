@@ -11,6 +11,7 @@
 #include "common/formats/experiment.h"
 #include "common/formats/json.h"
 #include "common/formats/run_words.h"
+#include "common/judging/goal.h"
 #include "core/base/wording.h"
 
 namespace muond {
@@ -69,6 +70,12 @@ Rows summary(const v1::Run& run) {
   for (const auto& [name, value] :
        std::map<std::string, double>(run.scalars().begin(), run.scalars().end()))
     add(name.c_str(), number(true, value));
+  if (const v1::Standing& best = run.best(); run.has_best())
+    add("best", fmt::format("{} {:.5g} at step {}", best.metric(), best.score(), best.step()));
+  if (run.state() == v1::Run::succeeded && run.step() < run.steps()) {
+    add("stopped early",
+        fmt::format("no new best in {}", counted(run.best().evaluations_since(), "evaluation")));
+  }
   add("lr_muon", number(run.has_lr_muon(), run.lr_muon()));
   add("lr_adamw", number(run.has_lr_adamw(), run.lr_adamw()));
   add("tokens_per_second", number(run.has_tokens_per_second(), run.tokens_per_second()));
@@ -109,6 +116,13 @@ std::string note_on(const v1::Run& run) {
   return told == run.warnings().end() ? "diverged" : *told;
 }
 
+std::string texts_of(const google::protobuf::RepeatedPtrField<v1::TextSamples::Text>& texts) {
+  std::string all;
+  for (const v1::TextSamples::Text& text : texts)
+    all += "> " + printable(text.name()) + "\n" + printable_lines(text.text());
+  return all;
+}
+
 std::string slots_text(const v1::Slots& slots) {
   return fmt::format("{} of {} CPU slots and {} of {} GPUs in use", slots.cpus_in_use(),
                      slots.cpus(), slots.gpus_in_use(), slots.gpus());
@@ -133,19 +147,27 @@ std::string report(const v1::Run& run) {
   Rows checkpoints;
   for (const v1::Checkpoint& checkpoint : run.checkpoints()) {
     checkpoints.push_back(cells(checkpoint));
-    if (checkpoint.has_val_loss())
-      checkpoints.back().push_back("val_loss " + number(true, checkpoint.val_loss()));
+    if (!checkpoint.has_score()) continue;
+    checkpoints.back().push_back(fmt::format("{} {:.5g}{}", Goal(run.job()).metric(),
+                                             checkpoint.score(),
+                                             checkpoint.is_best() ? ", the best" : ""));
   }
+  std::string samples;
+  for (const v1::TextSamples& row : run.samples()) samples += "\n" + report(row);
   const std::string traceback =
       run.traceback().empty() ? "" : "\n" + printable_lines(run.traceback());
   return table(summary(run)) + traceback + section("warnings", warnings) +
-         section("workers", workers) + section("checkpoints", checkpoints) +
+         section("workers", workers) + section("checkpoints", checkpoints) + samples +
          section("job", settings_of(run.job()));
 }
 
 std::string report(const v1::ListRunsResponse& list) {
   Rows rows{{"ID", "NAME", "STATE", "STEP", "LOSS", "VAL_LOSS", "PEAK_LR_MUON", "PEAK_LR_ADAMW",
              "CREATED", "NOTE"}};
+  const bool shows_best =
+      std::ranges::any_of(list.runs(), [](const v1::Run& run) { return run.best().is_result(); });
+  constexpr int kBestColumn = 6;
+  if (shows_best) rows[0].insert(rows[0].begin() + kBestColumn, "BEST");
   for (const v1::Run& run : list.runs()) {
     rows.push_back({run.id(), fmt::format("{:.200}", run.name()), v1::Run::State_Name(run.state()),
                     fmt::format("{}/{}", run.step(), run.steps()),
@@ -153,6 +175,11 @@ std::string report(const v1::ListRunsResponse& list) {
                     number(run.has_peak_lr_muon(), run.peak_lr_muon()),
                     number(run.has_peak_lr_adamw(), run.peak_lr_adamw()),
                     time_text(run.created_at()), fmt::format("{:.100}", note_on(run))});
+    if (!shows_best) continue;
+    const v1::Standing& best = run.best();
+    rows.back().insert(
+        rows.back().begin() + kBestColumn,
+        run.has_best() ? fmt::format("{}={:.5g}", best.metric(), best.score()) : "-");
   }
   return table(rows) + (list.next_page_token().empty() ? "" : "... `--all` shows the rest\n");
 }
@@ -183,10 +210,15 @@ std::string report(const v1::Evaluation& found) {
   Rows rows{{"step", std::to_string(found.step())},
             {"val_loss", found.has_val_loss() ? number(true, found.val_loss()) : "not finite"},
             {"targets", fmt::format("{}", found.targets())}};
+  if (found.targets() == 0) rows.resize(1);
   for (const auto& [name, value] :
        std::map<std::string, double>(found.scalars().begin(), found.scalars().end()))
     rows.push_back({name, number(true, value)});
-  return table(rows);
+  return table(rows) + texts_of(found.samples());
+}
+
+std::string report(const v1::TextSamples& row) {
+  return fmt::format("samples of step {}:\n{}", row.step(), texts_of(row.texts()));
 }
 
 std::string report(const v1::Checkpoint& checkpoint) { return table({cells(checkpoint)}); }

@@ -13,6 +13,7 @@ namespace muond {
 [[nodiscard]] std::string report(const v1::ListRunsResponse& list);
 [[nodiscard]] std::string report(const v1::DaemonStatus& status);
 [[nodiscard]] std::string report(const v1::Evaluation& found);
+[[nodiscard]] std::string report(const v1::TextSamples& row);
 [[nodiscard]] std::string report(const v1::Checkpoint& checkpoint);
 [[nodiscard]] std::string report(const v1::VerifyRunResponse& verified);
 

@@ -57,14 +57,13 @@ std::string request_id_of(const Arguments& arguments) {
 
 std::optional<std::int64_t> step_of(Connection& daemon, const Arguments& arguments) {
   if (!arguments.best) return arguments.step;
-  std::optional<std::pair<double, std::int64_t>> best;
   const v1::Run run = daemon.call(&Stub::GetRun, about(arguments.run));
   for (const v1::Checkpoint& saved : run.checkpoints()) {
-    if (saved.has_val_loss() && (!best || saved.val_loss() < best->first))
-      best.emplace(saved.val_loss(), saved.step());
+    if (saved.is_best()) return saved.step();
   }
-  if (!best) fail(ErrorKind::kRefused, "no checkpoint of run {} has a validation loss", run.id());
-  return best->second;
+  const v1::Training& training = run.job().training();
+  fail(ErrorKind::kRefused, "no checkpoint of run {} has a {}", run.id(),
+       training.has_best() ? training.best().metric() : "validation loss");
 }
 
 v1::Run follow(Connection& daemon, const std::string& id,

@@ -1,7 +1,8 @@
 find_package(OpenSSL REQUIRED GLOBAL)
 
 add_library(muond_common STATIC
-  formats/checkpoint_folder.cpp formats/daemon_home.cpp formats/experiment.cpp formats/json.cpp
+  judging/diagnosis.cpp judging/goal.cpp judging/loss_rules.cpp judging/update_rules.cpp
+  formats/data_position.cpp formats/checkpoint_folder.cpp formats/daemon_home.cpp formats/experiment.cpp formats/json.cpp
   formats/keys.cpp formats/metrics_file.cpp formats/metrics_writer.cpp formats/series_file.cpp
   formats/optimizer_keys.cpp formats/set_aside.cpp formats/text_file.cpp formats/upgrade.cpp
   process/channel.cpp process/doorbell.cpp process/failure.cpp process/memory_advice.cpp

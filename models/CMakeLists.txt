@@ -22,6 +22,7 @@ add_library(muond_models SHARED
   data/conversation_file.cpp data/conversations.cpp
   data/corpus.cpp data/input_file.cpp data/json_input.cpp data/patience.cpp data/safetensors.cpp
   data/sample_order.cpp data/tensor_dataset.cpp data/token_dataset.cpp data/token_file.cpp
+  data/record_places.cpp data/vocabulary.cpp
   decoder/decoder.cpp decoder/decoder_cost.cpp decoder/decoder_experts.cpp
   decoder/decoder_layout.cpp decoder/decoder_pass.cpp
   decoder/language_workload.cpp decoder/pretrained.cpp decoder/random_start.cpp decoder/self_check.cpp

@@ -218,6 +218,27 @@ class ExportedWorkload final : public Workload {
     return result;
   }
 
+  [[nodiscard]] std::vector<Sample> samples(std::int64_t micro_batch) const override {
+    std::vector<Sample> all;
+    for (const Task& task : tasks_) {
+      for (const std::int64_t place : task.data.places(micro_batch))
+        all.push_back({.source = task.given.name, .file = task.given.train, .index = place});
+    }
+    return all;
+  }
+
+  [[nodiscard]] PassResult score_sample(Pass& pass, std::int64_t sample) const override {
+    const std::int64_t size = batching_.micro_batch_size;
+    const Task& task = tasks_.at(sample / size);
+    seed_dropout(pass.weights.front().device(), batching_.seed, pass.index, sample / size);
+    const std::vector<at::Tensor> outputs = task.validation.run(
+        arguments(pass.weights, task.data.sample_batch(pass.index, sample % size)),
+        task.given.train);
+    const at::Tensor loss = outputs.front().mul(task.given.weight);
+    if (!task.counts) return {loss, 1};
+    return {loss.div(size), outputs.back().item<double>() / static_cast<double>(size)};
+  }
+
   [[nodiscard]] std::int64_t validation_batches() const override {
     std::int64_t batches = 0;
     for (const Task& task : tasks_) batches += task.data.validation_batches();

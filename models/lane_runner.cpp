@@ -174,27 +174,30 @@ void LaneRunner::read_ahead(std::int64_t first_micro_batch) const {
 }
 
 PassResult LaneRunner::rehearse(std::int64_t micro_batch, const StepState& step) {
-  return go_forward(&Workload::train, micro_batch, step);
+  PassResult results;
+  go_forward(micro_batch, step, [&](Pass& pass) { results = workload_.train(pass); });
+  return results;
 }
 
 PassResult LaneRunner::validate(std::int64_t index, const StepState& step) {
-  return go_forward(index < workload_.validation_batches() ? &Workload::validate : nullptr, index,
-                    step);
+  PassResult results;
+  go_forward(index, step, [&](Pass& pass) {
+    if (index < workload_.validation_batches()) results = workload_.validate(pass);
+  });
+  return results;
 }
 
-PassResult LaneRunner::go_forward(PassResult (Workload::*run)(Pass&) const, std::int64_t index,
-                                  const StepState& step) {
+void LaneRunner::go_forward(std::int64_t index, const StepState& step,
+                            const std::function<void(Pass&)>& work) {
   Walk walk(*this, /*trains=*/false, /*hands_over=*/false);
   walk.index = index;
   walk.step = step;
   walk.forward(0);
-  PassResult results = run != nullptr ? (workload_.*run)(walk) : PassResult();
-  results.index = index;
+  work(walk);
   walk.finish();
   session_.hold_weights({}, {});
   weights_.show({});
   weights_.outdate();
-  return results;
 }
 
 }  // namespace muond

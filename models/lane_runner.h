@@ -46,12 +46,12 @@ class LaneRunner {
   // Returns the batch's results, which are empty for an `index` past the last batch.
   [[nodiscard]] PassResult validate(std::int64_t index, const StepState& step);
 
+  // Gives `work` the weights for at most one forward pass. It may differ between the ranks.
+  void go_forward(std::int64_t index, const StepState& step,
+                  const std::function<void(Pass&)>& work);
+
  private:
   class Walk;
-
-  // `run` is null on a rank that has no batch.
-  PassResult go_forward(PassResult (Workload::*run)(Pass&) const, std::int64_t index,
-                        const StepState& step);
 
   const Workload& workload_;
   ModelWeights& weights_;

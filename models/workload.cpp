@@ -38,6 +38,14 @@ PassResult Workload::validate(Pass& /*pass*/) const {
   throw std::logic_error("this model has no validation batches");
 }
 
+PassResult Workload::score_sample(Pass& /*pass*/, std::int64_t /*sample*/) const {
+  throw std::logic_error("this model has no samples");
+}
+
+std::int64_t Workload::next_token(Pass& /*pass*/, std::span<const std::int64_t> /*tokens*/) const {
+  throw std::logic_error("this is no language model");
+}
+
 void seed_dropout(at::Device device, std::uint64_t seed, std::int64_t micro_batch,
                   std::int64_t stage) {
   at::Generator generator = at::globalContext().defaultGenerator(device);

@@ -9,10 +9,12 @@
 #include "core/comm/communicator.h"
 #include "core/optim/routing.h"
 #include "models/data/data_spec.h"
+#include "models/data/sample.h"
 
 namespace muond {
 
 class InputFile;
+class TokenDataset;
 namespace ops {
 struct SelfCheck;
 }
@@ -82,6 +84,12 @@ struct PassResult {
   void fetch_later();
 };
 
+// What a task's `evaluate` gave, by name.
+struct Judgement {
+  std::vector<std::pair<std::string, double>> numbers;
+  std::vector<std::pair<std::string, std::string>> texts;
+};
+
 // A model together with its data. Every result is a pure function of its spec and the arguments,
 // never of the rank. It holds no weights, so making one allocates nothing of the model's size.
 class Workload {
@@ -124,6 +132,9 @@ class Workload {
   // What an export needs beside the weights, as text for the checkpoint.
   [[nodiscard]] virtual std::string model_config() const { return {}; }
 
+  // Writes the tokenizer that a task has for its export, if it has one.
+  virtual void save_tokenizer(const std::string& /*folder*/) const {}
+
   // A safetensors file of the model's tensors that training leaves as they are, or null.
   [[nodiscard]] virtual const InputFile* buffers() const { return nullptr; }
   // Loads any compiled code now, so that replacing its files later cannot change the run.
@@ -147,6 +158,24 @@ class Workload {
 
   [[nodiscard]] virtual PassResult train(Pass& pass) const = 0;
 
+  // A task's own work after each update, on every rank. It may write to frozen weights and to the
+  // step's buffers.
+  [[nodiscard]] virtual bool has_after_step() const { return false; }
+  virtual void after_step(Pass& /*pass*/) const {}
+
+  // Where a task's streams stand. A rank saves those of its own lanes, and loads what all ranks
+  // have saved, joined in their order.
+  [[nodiscard]] virtual bool has_streams() const { return false; }
+  [[nodiscard]] virtual std::string save_streams(bool /*is_first_rank*/) const { return {}; }
+  virtual void load_streams(const std::string& /*saved*/, std::int64_t /*micro_batch*/) const {}
+
+  // The samples of a training micro-batch, and the loss of one of them alone and without dropout.
+  // A language model's are those of its `tokens`.
+  [[nodiscard]] virtual std::vector<Sample> samples(std::int64_t /*micro_batch*/) const {
+    return {};
+  }
+  [[nodiscard]] virtual PassResult score_sample(Pass& pass, std::int64_t sample) const;
+
   // The host has time, and `train` is likely to be asked for this micro-batch next.
   virtual void read_ahead(std::int64_t /*micro_batch*/) const {}
 
@@ -165,6 +194,19 @@ class Workload {
 
   [[nodiscard]] virtual std::int64_t validation_batches() const { return 0; }
   [[nodiscard]] virtual PassResult validate(Pass& pass) const;
+  // For a task with an `evaluate`: what this rank's validation passes have collected, and then on
+  // one rank the result for all ranks' collections.
+  [[nodiscard]] virtual bool judges() const { return false; }
+  [[nodiscard]] virtual std::string take_collected() const { return {}; }
+  [[nodiscard]] virtual Judgement judge(Pass& /*pass*/,
+                                        const std::vector<std::string>& /*collected*/) const {
+    return {};
+  }
+
+  // For a language model: its data, and the likeliest token to follow these.
+  [[nodiscard]] virtual const TokenDataset* tokens() const { return nullptr; }
+  [[nodiscard]] virtual std::int64_t next_token(Pass& pass,
+                                                std::span<const std::int64_t> tokens) const;
 
   // What looks like a mistake in the job, but may be meant.
   [[nodiscard]] virtual std::vector<std::string> warnings() const { return {}; }

@@ -19,7 +19,7 @@ endif()
 # From a job's text to the resolved job.
 add_library(muond_job STATIC
   job/deepmd_blocks.cpp job/hugging_face_config.cpp job/model_folder.cpp job/resolve_decoder.cpp
-  job/resolve_job.cpp job/resolve_optimizer.cpp job/resolve_python.cpp job/search_space.cpp
+  job/resolve_evaluation.cpp job/resolve_job.cpp job/resolve_optimizer.cpp job/resolve_python.cpp job/search_space.cpp
   job/written_job.cpp
   schema/arguments.cpp schema/binder.cpp schema/key_reference.cpp schema/keys.cpp
   schema/optimizer_tables.cpp schema/origins.cpp schema/scalars.cpp schema/yaml_tree.cpp)
@@ -43,7 +43,7 @@ add_library(muond_server STATIC
   runs/store/divergence.cpp runs/store/model_files.cpp runs/store/named_links.cpp
   runs/store/run_checkpoints.cpp
   runs/store/run_records.cpp runs/store/run_state.cpp runs/store/run_store.cpp
-  runs/tools/backup.cpp runs/tools/export_files.cpp runs/tools/export_target.cpp
+  runs/tools/backup.cpp runs/tools/explainer.cpp runs/tools/export_files.cpp runs/tools/export_target.cpp
   runs/tools/installation.cpp runs/tools/many_runs.cpp runs/tools/run_evaluation.cpp
   runs/tools/sweep_ranking.cpp runs/tools/token_cache.cpp
   slurm/batch_job.cpp slurm/slurm_launcher.cpp slurm/slurm_queue.cpp
@@ -56,7 +56,7 @@ target_link_libraries(muond_server
     httplib::httplib nlohmann_json::nlohmann_json prometheus-cpp::core ${CMAKE_DL_LIBS})
 muond_embed(muond_server dashboard_files
   dashboard/index.html dashboard/style.css dashboard/app.js dashboard/charts.js dashboard/dom.js
-  dashboard/curves.js dashboard/list.js dashboard/run.js dashboard/sweep.js)
+  dashboard/curves.js dashboard/explain.js dashboard/list.js dashboard/run.js dashboard/sweep.js)
 set_source_files_properties(http/http_server.cpp PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
 target_precompile_headers(muond_server PRIVATE
   <filesystem> <fmt/ranges.h> <spdlog/spdlog.h> <google/protobuf/descriptor.pb.h>

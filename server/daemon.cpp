@@ -117,10 +117,11 @@ void run_daemon(const DaemonHome& home, const DaemonOptions& options) {
   Supervisor supervisor(home, config, store, children);
   remove_unused_tokens(home, supervisor.all(), {});
   Intake intake(home, admission, store, supervisor, helper);
+  const Explainer explainer(home, supervisor, admission, helper);
 
-  const HttpServer http(home, config, gate, supervisor);
-  const auto coordinator =
-      make_coordinator_service({home, gate, supervisor, intake, admission, helper, http.url()});
+  const HttpServer http(home, config, gate, supervisor, explainer);
+  const auto coordinator = make_coordinator_service(
+      {home, gate, supervisor, intake, admission, helper, explainer, http.url()});
   const auto worker_link = make_worker_link_service(supervisor);
   const SocketAddress socket(home);
   std::error_code ignored;

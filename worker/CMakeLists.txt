@@ -12,10 +12,11 @@ add_library(muond_worker STATIC
   checkpoint/export_config.cpp checkpoint/snapshot.cpp checkpoint/upgrade.cpp
   job/fork_rates.cpp job/job_inputs.cpp job/job_routes.cpp job/job_settings.cpp job/job_workload.cpp
   report/daemon_link.cpp report/event_file.cpp report/failures.cpp report/health_watch.cpp
-  report/journal.cpp report/rate_notes.cpp report/side_files.cpp report/step_profile.cpp
+  report/journal.cpp report/rate_notes.cpp report/sample_list.cpp
+  report/side_files.cpp report/step_profile.cpp
   report/task_scalars.cpp
   train/build.cpp train/engine.cpp train/environment.cpp train/evaluation.cpp
-  train/hidden_state.cpp train/kernel_check.cpp
+  train/explanation.cpp train/generation.cpp train/hidden_state.cpp train/kernel_check.cpp
   train/peak_rate.cpp train/planner.cpp train/starting_point.cpp train/training_loop.cpp
   train/user_signals.cpp train/world.cpp "${stamp}")
 target_include_directories(muond_worker PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/stamp")

@@ -21,6 +21,7 @@
 #include "worker/train/build.h"
 #include "worker/train/environment.h"
 #include "worker/train/evaluation.h"
+#include "worker/train/explanation.h"
 #include "worker/train/planner.h"
 #include "worker/train/training_loop.h"
 #include "worker/train/world.h"
@@ -140,7 +141,8 @@ v1::HelperReply answer(const HelperFolder& folder, const PythonProcess& python) 
     reply = plan_jobs(request.plans(), tell);
   } else if (request.has_export_model()) {
     const v1::HelperRequest::Export& work = request.export_model();
-    if (v1::Manifest saved = read_manifest(work.checkpoint()); !saved.model_config().empty()) {
+    if (v1::Manifest saved = read_manifest(work.checkpoint());
+        saved.job().model().type() == "transformers") {
       saved.mutable_job()->mutable_model()->set_python(work.python());
       python.enter_for(saved.job());
     }
@@ -148,6 +150,9 @@ v1::HelperReply answer(const HelperFolder& folder, const PythonProcess& python) 
   } else if (request.has_evaluate()) {
     python.enter_for(request.evaluate().job());
     *reply.mutable_evaluation() = evaluate_job(request.evaluate(), tell);
+  } else if (request.has_explain()) {
+    if (needs_model(request.explain())) python.enter_for(request.explain().job());
+    *reply.mutable_explanation() = explain_step(request.explain(), tell);
   } else if (request.has_check_kernels()) {
     *reply.mutable_kernels() = check(request.check_kernels());
   } else if (request.has_probe()) {

@@ -102,6 +102,13 @@ v1::Manifest read_manifest(const fs::path& checkpoint) {
   return manifest;
 }
 
+std::vector<v1::ShardFile> files_of(const v1::Manifest& manifest) {
+  std::vector<v1::ShardFile> files(manifest.shards().begin(), manifest.shards().end());
+  if (manifest.has_buffers()) files.push_back(manifest.buffers());
+  if (manifest.has_streams()) files.push_back(manifest.streams());
+  return files;
+}
+
 void verify_shard(const fs::path& checkpoint, const v1::ShardFile& shard) {
   const fs::path path = checkpoint / shard.name();
   read_or_condemn(path, [&] { compare_shard(path, shard); });
@@ -109,8 +116,7 @@ void verify_shard(const fs::path& checkpoint, const v1::ShardFile& shard) {
 
 v1::Manifest verify_checkpoint(const fs::path& checkpoint) {
   v1::Manifest manifest = read_manifest(checkpoint);
-  for (const v1::ShardFile& shard : manifest.shards()) verify_shard(checkpoint, shard);
-  if (manifest.has_buffers()) verify_shard(checkpoint, manifest.buffers());
+  for (const v1::ShardFile& file : files_of(manifest)) verify_shard(checkpoint, file);
   return manifest;
 }
 

@@ -27,6 +27,9 @@ void write_manifest(const fs::path& checkpoint, v1::Manifest manifest, FileSyste
 // Throws kDamaged if it is missing or altered, and kRefused if its format is a later one.
 [[nodiscard]] v1::Manifest read_manifest(const fs::path& checkpoint);
 
+// All but the manifest itself.
+[[nodiscard]] std::vector<v1::ShardFile> files_of(const v1::Manifest& manifest);
+
 // Reads a whole shard. Throws kDamaged if it is missing, short or altered.
 void verify_shard(const fs::path& checkpoint, const v1::ShardFile& shard);
 

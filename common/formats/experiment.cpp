@@ -22,6 +22,10 @@ v1::Job experiment_of(v1::Job job) {
   job.clear_resources();
   job.mutable_training()->clear_eval_every();
   job.mutable_training()->clear_stats_every();
+  job.mutable_training()->clear_best();
+  job.mutable_training()->clear_stop_after_evaluations();
+  job.mutable_training()->clear_samples();
+  job.mutable_data()->clear_prompts();
   job.mutable_training()->clear_kernels();
   job.mutable_training()->clear_profile_steps();
   job.mutable_training()->clear_activation_checkpointing();
@@ -67,8 +71,9 @@ bool continues_experiment(const v1::Job& earlier, const v1::Job& later) {
   MessageDifferencer differencer;
   differencer.set_scope(MessageDifferencer::PARTIAL);
   // A partial comparison passes over a list's entries that only the later job has. The digest of
-  // the data and the checkpoint's parameters tell of those in every list but the rules.
+  // the data and the checkpoint's parameters tell of those in every list but these two.
   return earlier.training().routes_size() == later.training().routes_size() &&
+         earlier.data().skipped_samples_size() == later.data().skipped_samples_size() &&
          differencer.Compare(experiment_of(earlier), experiment_of(later));
 }
 

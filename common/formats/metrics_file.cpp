@@ -33,6 +33,13 @@ bool passes_checksum(std::string& line) {
   return true;
 }
 
+// Of a line that has kLineStart.
+std::int64_t step_of(std::string_view line) {
+  std::int64_t step = 0;
+  std::from_chars(line.data() + kLineStart.size(), line.data() + line.size(), step);
+  return step;
+}
+
 struct Line {
   std::int64_t offset = 0;
   std::int64_t end = 0;
@@ -60,10 +67,8 @@ class LineReader {
     buffer_.erase(0, length);
     offset_ = line.end;
     if (line.text.ends_with('\n')) line.text.pop_back();
-    if (line.text.starts_with(kLineStart) && passes_checksum(line.text)) {
-      std::from_chars(line.text.data() + kLineStart.size(), line.text.data() + line.text.size(),
-                      line.step.emplace());
-    }
+    if (line.text.starts_with(kLineStart) && passes_checksum(line.text))
+      line.step = step_of(line.text);
     return line;
   }
 
@@ -219,9 +224,26 @@ std::vector<v1::StepMetrics> read_metrics(const fs::path& path, std::int64_t aft
   return rows;
 }
 
-std::optional<double> val_loss_at(const fs::path& path, std::int64_t step) {
-  for (const v1::StepMetrics& row : read_metrics(path, step - 1, 1)) {
-    if (row.step() == step && row.has_val_loss()) return row.val_loss();
+void scan_evaluated(const fs::path& path, std::int64_t last_step,
+                    const std::function<void(const v1::StepMetrics&)>& take,
+                    const std::function<bool(std::int64_t)>& wants) {
+  scan_lines(path, 0, [&](std::string_view line) {
+    const std::int64_t step = step_of(line);
+    if (step > last_step) return false;
+    const bool is_evaluated =
+        line.find(R"("val_loss":null)") == std::string_view::npos ||
+        line.find(R"("val_)", line.find(R"("scalars":)")) < line.rfind(R"("val_loss_ema":)");
+    if (!is_evaluated && !(wants && wants(step))) return true;
+    v1::StepMetrics row;
+    from_json(line, path.native(), row);
+    take(row);
+    return true;
+  });
+}
+
+std::optional<v1::StepMetrics> row_at(const fs::path& path, std::int64_t step) {
+  for (v1::StepMetrics& row : read_metrics(path, step - 1, 1)) {
+    if (row.step() == step) return std::move(row);
   }
   return std::nullopt;
 }

@@ -9,9 +9,9 @@
 #include "core/base/file.h"
 #include "muond/v1/run.pb.h"
 
-// A run's metrics and parameter figures are JSON lines in the order of their steps, so a step is
-// found by bisection and no index has to be kept in step with the file. A line that fails its
-// checksum, or is out of order, is damaged and is passed over.
+// A run's metrics, parameter figures and samples are JSON lines in the order of their steps, so a
+// step is found by bisection and no index has to be kept in step with the file. A line that fails
+// its checksum, or is out of order, is damaged and is passed over.
 namespace muond {
 
 // The row as JSON whose last key is its checksum, with the line's end.
@@ -41,8 +41,14 @@ void scan_rows(const fs::path& path, std::int64_t after_step,
                                                         std::int64_t after_step, std::int64_t limit,
                                                         const DamageReport& report = {});
 
-// Nothing if that step was not evaluated.
-[[nodiscard]] std::optional<double> val_loss_at(const fs::path& path, std::int64_t step);
+// Passes on the rows up to `last_step` that were evaluated, and those for which `wants(step)`.
+// It parses no others.
+void scan_evaluated(const fs::path& path, std::int64_t last_step,
+                    const std::function<void(const v1::StepMetrics&)>& take,
+                    const std::function<bool(std::int64_t)>& wants = {});
+
+// Nothing if the file lacks it.
+[[nodiscard]] std::optional<v1::StepMetrics> row_at(const fs::path& path, std::int64_t step);
 
 // Where the good lines up to some step end, and the step of the last of them.
 struct JournalPlace {

@@ -31,7 +31,7 @@ double number_of(const pb::Message& block, const Field* field, int index) {
                                        : get.GetRepeatedInt64(block, field, index));
 }
 
-// Passes over lists of blocks.
+// Passes over lists of blocks and of texts.
 void add_keys(const pb::Message& block, const std::string& prefix, Record& record) {
   const pb::Reflection& get = *block.GetReflection();
   std::vector<const Field*> given;
@@ -43,6 +43,7 @@ void add_keys(const pb::Message& block, const std::string& prefix, Record& recor
     } else if (field->message_type() != nullptr) {
       if (!field->is_repeated()) add_keys(get.GetMessage(block, field), key + ".", record);
     } else if (field->is_repeated()) {
+      if (field->cpp_type() == Field::CPPTYPE_STRING) continue;
       std::vector<double> numbers(get.FieldSize(block, field));
       for (int index = 0; double& number : numbers) number = number_of(block, field, index++);
       record[key] = numbers;

@@ -41,6 +41,7 @@ class RunFolder {
   [[nodiscard]] std::filesystem::path writer_lock() const { return root_ / "writer.lock"; }
   [[nodiscard]] std::filesystem::path metrics() const { return root_ / "metrics.jsonl"; }
   [[nodiscard]] std::filesystem::path parameter_stats() const { return root_ / "parameters.jsonl"; }
+  [[nodiscard]] std::filesystem::path samples() const { return root_ / "samples.jsonl"; }
   [[nodiscard]] std::filesystem::path series() const { return root_ / "series.bin"; }
   [[nodiscard]] std::filesystem::path scalar_series() const { return root_ / "scalars.bin"; }
   [[nodiscard]] std::filesystem::path tensorboard() const { return root_ / "tensorboard"; }

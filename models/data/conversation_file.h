@@ -27,6 +27,7 @@ class ConversationFile {
   // Checks the header, the size and the largest token.
   ConversationFile(const std::string& key, const fs::path& path, std::int64_t vocab_size);
 
+  [[nodiscard]] const fs::path& path() const { return file_.path(); }
   [[nodiscard]] std::vector<Entry> read_entries() const;
   // With their kAnswerBit.
   [[nodiscard]] std::vector<std::uint32_t> read(std::int64_t first, std::int64_t count) const;

@@ -80,4 +80,16 @@ void Conversations::fill(std::int64_t sequence, const Row& row) const {
   }
 }
 
+std::vector<Sample> Conversations::samples(std::int64_t sequence) const {
+  std::vector<Sample> found;
+  for (const std::int64_t& member : std::ranges::equal_range(sequences_, sequence)) {
+    const auto& [file, entry] = items_[&member - sequences_.data()];
+    Sample& sample = found.emplace_back(
+        Sample{.file = file->path(), .offset = entry.first, .first_token = entry.first});
+    for (const std::uint32_t token : file->read(entry.first, entry.length))
+      sample.tokens.push_back(token & ~ConversationFile::kAnswerBit);
+  }
+  return found;
+}
+
 }  // namespace muond

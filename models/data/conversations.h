@@ -20,6 +20,7 @@ class Conversations final : public Sequences {
 
   [[nodiscard]] std::int64_t count() const override { return counts_.sequences; }
   void fill(std::int64_t sequence, const Row& row) const override;
+  [[nodiscard]] std::vector<Sample> samples(std::int64_t sequence) const override;
 
   [[nodiscard]] const ConversationCounts& counts() const { return counts_; }
 

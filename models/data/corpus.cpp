@@ -107,12 +107,16 @@ Corpus::Corpus(const std::string& key, const std::vector<fs::path>& paths,
   }
 }
 
+std::pair<const TokenFile&, std::int64_t> Corpus::locate(std::int64_t token) const {
+  const auto file = std::ranges::upper_bound(ends_, token) - ends_.begin();
+  return {files_.at(file), files_[file].size() - (ends_[file] - token)};
+}
+
 void Corpus::read(std::int64_t first, std::span<std::int64_t> tokens) const {
-  for (auto file = std::ranges::upper_bound(ends_, first) - ends_.begin(); !tokens.empty();
-       ++file) {
-    const std::int64_t left = ends_.at(file) - first;
-    const std::int64_t count = std::min<std::int64_t>(left, std::ssize(tokens));
-    files_[file].read(files_[file].size() - left, tokens.first(count));
+  while (!tokens.empty()) {
+    const auto [file, offset] = locate(first);
+    const std::int64_t count = std::min<std::int64_t>(file.size() - offset, std::ssize(tokens));
+    file.read(offset, tokens.first(count));
     tokens = tokens.subspan(count);
     first += count;
   }

@@ -20,6 +20,8 @@ class Corpus {
 
   [[nodiscard]] const std::vector<TokenFile>& files() const { return files_; }
 
+  // The file that has this token, and the token's place in it.
+  [[nodiscard]] std::pair<const TokenFile&, std::int64_t> locate(std::int64_t token) const;
   void read(std::int64_t first, std::span<std::int64_t> tokens) const;
 
   // The digest covers the files' contents, and not their names.

@@ -4,6 +4,8 @@
 #include <span>
 #include <vector>
 
+#include "models/data/sample.h"
+
 namespace muond {
 
 // A source's tokens as numbered sequences of one length, for training or for validation.
@@ -21,6 +23,8 @@ class Sequences {
 
   [[nodiscard]] virtual std::int64_t count() const = 0;
   virtual void fill(std::int64_t sequence, const Row& row) const = 0;
+  // Its conversations, or else the sequence itself.
+  [[nodiscard]] virtual std::vector<Sample> samples(std::int64_t sequence) const = 0;
 };
 
 }  // namespace muond

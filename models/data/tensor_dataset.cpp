@@ -72,12 +72,26 @@ std::vector<at::Tensor> TensorDataset::gather(const Samples& samples,
   return batch;
 }
 
-std::vector<at::Tensor> TensorDataset::training_batch(std::int64_t index) const {
+std::vector<std::int64_t> TensorDataset::chosen_for(std::int64_t index) const {
   std::vector<std::int64_t> chosen(batch_size_);
   for (std::int64_t position = index * batch_size_; std::int64_t& sample : chosen) {
     sample = sample_at(position++, training_.count, seed_);
   }
-  return gather(training_, chosen);
+  return chosen;
+}
+
+std::vector<at::Tensor> TensorDataset::training_batch(std::int64_t index) const {
+  return gather(training_, chosen_for(index));
+}
+
+std::vector<std::int64_t> TensorDataset::places(std::int64_t index) const {
+  std::vector<std::int64_t> chosen = chosen_for(index);
+  for (std::int64_t& sample : chosen) sample = training_.split.sample(sample);
+  return chosen;
+}
+
+std::vector<at::Tensor> TensorDataset::sample_batch(std::int64_t index, std::int64_t sample) const {
+  return gather(training_, std::vector(batch_size_, chosen_for(index).at(sample)));
 }
 
 std::pair<std::vector<at::Tensor>, double> TensorDataset::validation_batch(

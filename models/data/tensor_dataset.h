@@ -23,6 +23,9 @@ class TensorDataset {
 
   // `index` counts micro-batches from the start of the run.
   [[nodiscard]] std::vector<at::Tensor> training_batch(std::int64_t index) const;
+  // Where its samples are in the file, and a batch that repeats one of them.
+  [[nodiscard]] std::vector<std::int64_t> places(std::int64_t index) const;
+  [[nodiscard]] std::vector<at::Tensor> sample_batch(std::int64_t index, std::int64_t sample) const;
 
   // A batch, and its share of the validation samples. Since a batch has a fixed size, each sample
   // beyond the last full one is repeated to fill a batch of its own.
@@ -43,6 +46,7 @@ class TensorDataset {
     Split split;
   };
 
+  [[nodiscard]] std::vector<std::int64_t> chosen_for(std::int64_t index) const;
   Samples open(const std::string& key, const std::string& path, const std::vector<Input>& inputs);
   [[nodiscard]] static std::vector<at::Tensor> gather(const Samples& samples,
                                                       const std::vector<std::int64_t>& chosen);

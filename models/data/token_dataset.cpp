@@ -22,6 +22,7 @@ class Stretch final : public Sequences {
       : corpus_(corpus),
         first_(first),
         end_(end),
+        length_(length),
         count_((end - first - 1 + (takes_rest ? length - 1 : 0)) / length) {}
 
   [[nodiscard]] std::int64_t count() const override { return count_; }
@@ -34,10 +35,23 @@ class Stretch final : public Sequences {
     std::copy(tokens.begin() + 1, tokens.end(), row.targets.begin());
   }
 
+  [[nodiscard]] std::vector<Sample> samples(std::int64_t sequence) const override {
+    const std::int64_t start = first_ + sequence * length_;
+    const auto [file, offset] = corpus_.locate(start);
+    Sample sample{.file = file.path(),
+                  .offset = offset,
+                  .first_token = start,
+                  .tokens = std::vector<std::int64_t>(std::min(length_ + 1, end_ - start)),
+                  .tokens_are_bytes = file.is_text()};
+    corpus_.read(start, sample.tokens);
+    return {sample};
+  }
+
  private:
   const Corpus& corpus_;
   std::int64_t first_;
   std::int64_t end_;
+  std::int64_t length_;
   std::int64_t count_;
 };
 
@@ -132,6 +146,7 @@ void TokenDataset::add_text(const TokenFiles& files, const std::vector<fs::path>
         json->string());
   }
   const Corpus& corpus = corpora_.emplace_back(files.key, paths, data_);
+  corpus_by_key_[files.key] = &corpus;
   const std::int64_t length = data_.sequence_length;
   const std::int64_t end =
       trains ? corpus.size() - share_of(corpus.size(), data_.validation_fraction) : 0;
@@ -143,7 +158,8 @@ void TokenDataset::add_text(const TokenFiles& files, const std::vector<fs::path>
                  "training.batch_size or data.sequence_length",
                  files.paths[0], end, batch_tokens);
     }
-    training_.push_back({std::make_unique<Stretch>(corpus, 0, end, length, false)});
+    training_.push_back(
+        {std::make_unique<Stretch>(corpus, 0, end, length, false), name, files.key});
     trained_corpora_.push_back(&corpus);
     if (data_.validation_fraction == 0) return;
   }
@@ -173,7 +189,7 @@ void TokenDataset::add_conversations(const TokenFiles& files, const std::vector<
                  counted(std::ssize(chosen), "conversation"), data_.sequence_length);
     }
     counts_.push_back(packed->counts());
-    parts.push_back({std::move(packed), name});
+    parts.push_back({std::move(packed), name, key});
   };
   if (!trains) return add(items, files.key, validation_);
   const auto [trained, held_out] = divide(items, data_);
@@ -211,6 +227,50 @@ void TokenDataset::read_ahead(std::int64_t index) const {
 TokenBatch TokenDataset::training_batch(std::int64_t index) const {
   if (auto ahead = std::exchange(ahead_, {}); ahead && ahead->first == index)
     return std::move(ahead->second);
+  return read(training_rows(index));
+}
+
+std::vector<Sample> TokenDataset::samples(std::int64_t index) const {
+  std::vector<Sample> all;
+  for (const auto& [part, sequence] : training_rows(index)) {
+    for (Sample& sample : part->sequences->samples(sequence)) {
+      sample.source = part->name;
+      sample.key = part->key;
+      all.push_back(std::move(sample));
+    }
+  }
+  return all;
+}
+
+TokenBatch TokenDataset::sample_batch(std::int64_t index, std::int64_t sample) const {
+  for (const auto& row : training_rows(index)) {
+    const std::int64_t count = std::ssize(row.first->sequences->samples(row.second));
+    if (sample >= count) {
+      sample -= count;
+      continue;
+    }
+    TokenBatch batch = read({&row, 1});
+    if (batch.lengths.empty()) return batch;
+    const std::vector<std::int64_t>& lengths = batch.lengths.front();
+    const std::int64_t start = std::reduce(lengths.begin(), lengths.begin() + sample);
+    return {batch.inputs.narrow(1, start, lengths[sample]),
+            batch.targets.narrow(1, start, lengths[sample]),
+            {{lengths[sample]}}};
+  }
+  throw std::out_of_range("the micro-batch has fewer samples");
+}
+
+void TokenDataset::read_source(const std::string& key, std::int64_t first,
+                               std::span<std::int64_t> tokens) const {
+  corpus_by_key_.at(key)->read(first, tokens);
+}
+
+bool TokenDataset::reads_bytes() const {
+  return !corpora_.empty() && corpora_.front().files().front().is_text();
+}
+
+std::vector<std::pair<const TokenDataset::Part*, std::int64_t>> TokenDataset::training_rows(
+    std::int64_t index) const {
   std::vector<std::pair<const Part*, std::int64_t>> rows;
   for (std::int64_t row = 0; row < batching_.micro_batch_size; ++row) {
     const auto [source, position] = source_at(index * batching_.micro_batch_size + row, weights_);
@@ -218,7 +278,7 @@ TokenBatch TokenDataset::training_batch(std::int64_t index) const {
     rows.emplace_back(&part, sample_at(position, part.sequences->count(),
                                        batching_.seed + (std::uint64_t{source} << 40)));
   }
-  return read(rows);
+  return rows;
 }
 
 std::int64_t TokenDataset::batches_in(const Part& part) const {

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <deque>
+#include <map>
 
 #include "models/data/conversations.h"
 #include "models/data/corpus.h"
@@ -36,6 +37,14 @@ class TokenDataset {
   // left for that call to meet.
   void read_ahead(std::int64_t index) const;
 
+  // Those of a training batch, and a batch of only one of them.
+  [[nodiscard]] std::vector<Sample> samples(std::int64_t index) const;
+  [[nodiscard]] TokenBatch sample_batch(std::int64_t index, std::int64_t sample) const;
+  // Any tokens of the running text that this key names.
+  void read_source(const std::string& key, std::int64_t first,
+                   std::span<std::int64_t> tokens) const;
+  [[nodiscard]] bool reads_bytes() const;
+
   // The validation batches predict each validation target exactly once.
   [[nodiscard]] std::int64_t validation_batches() const;
   [[nodiscard]] TokenBatch validation_batch(std::int64_t index) const;
@@ -51,6 +60,7 @@ class TokenDataset {
   struct Part {
     std::unique_ptr<Sequences> sequences;
     std::string name;
+    std::string key;
   };
 
   // Without `trains`, all of the files are for validation.
@@ -59,12 +69,15 @@ class TokenDataset {
   void add_conversations(const TokenFiles& files, const std::vector<fs::path>& paths,
                          const std::string& name, bool trains);
   [[nodiscard]] std::int64_t batches_in(const Part& part) const;
+  [[nodiscard]] std::vector<std::pair<const Part*, std::int64_t>> training_rows(
+      std::int64_t index) const;
   [[nodiscard]] TokenBatch read(std::span<const std::pair<const Part*, std::int64_t>> rows) const;
 
   TokenDataSpec data_;
   Batching batching_;
   std::deque<Corpus> corpora_;
   std::vector<const Corpus*> trained_corpora_;
+  std::map<std::string, const Corpus*> corpus_by_key_;
   std::deque<ConversationFile> conversation_files_;
   std::vector<ConversationCounts> counts_;
   std::vector<Part> training_;

@@ -103,6 +103,10 @@ at::Tensor Decoder::loss(const at::Tensor& x, const at::Tensor& targets,
                         targets.flatten());
 }
 
+at::Tensor Decoder::last_logits(const at::Tensor& x) const {
+  return ops::linear(norm(layout_.final_norm, x.narrow(1, -1, 1)), matrix(layout_.head));
+}
+
 ops::Weight Decoder::matrix(int parameter) const {
   const at::Tensor& values = weights_[parameter];
   return {values, !sums_.empty() && values.requires_grad() ? &sums_[parameter] : nullptr,

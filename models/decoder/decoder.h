@@ -33,6 +33,8 @@ class Decoder {
   // only these places in the flat batch.
   [[nodiscard]] at::Tensor loss(const at::Tensor& x, const at::Tensor& targets,
                                 const at::Tensor& places) const;
+  // Of the last place of one sequence.
+  [[nodiscard]] at::Tensor last_logits(const at::Tensor& x) const;
 
  private:
   [[nodiscard]] ops::Weight matrix(int parameter) const;

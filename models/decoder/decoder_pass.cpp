@@ -2,6 +2,7 @@
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
+#include <ATen/ops/tensor.h>
 #include <ATen/record_function.h>
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/autograd.h>
@@ -190,6 +191,21 @@ class DecoderPass {
 PassResult run_decoder(const LanguageSpec& spec, const DecoderLayout& layout,
                        const TokenBatch& batch, Pass& pass) {
   return DecoderPass(spec, layout, LeanBatch(batch), pass).run();
+}
+
+std::int64_t predict_token(const DecoderLayout& layout, std::span<const std::int64_t> tokens,
+                           Pass& pass) {
+  const c10::NoGradGuard no_graph;
+  const Decoder decoder(layout, pass.weights, {}, std::ssize(tokens), {});
+  const at::Tensor given = at::tensor(at::IntArrayRef(tokens.data(), tokens.size()));
+  at::Tensor x = decoder.embed(send_to(pass.weights.front().device(), given.unsqueeze(0)));
+  const auto last = static_cast<int>(layout.stages.size()) - 1;
+  for (int stage = 1; stage < last; ++stage) {
+    pass.forward(stage);
+    x = decoder.layer(stage - 1, x, /*measure_logits=*/false).hidden;
+  }
+  pass.forward(last);
+  return decoder.last_logits(x).cpu().argmax().item<std::int64_t>();
 }
 
 }  // namespace muond

@@ -81,6 +81,16 @@ class LanguageWorkload final : public Workload {
     return result;
   }
 
+  [[nodiscard]] PassResult score_sample(Pass& pass, std::int64_t sample) const override {
+    return run_decoder(spec_, layout_, data_.sample_batch(pass.index, sample), pass);
+  }
+
+  [[nodiscard]] std::int64_t next_token(Pass& pass,
+                                        std::span<const std::int64_t> tokens) const override {
+    return predict_token(layout_, tokens, pass);
+  }
+  [[nodiscard]] const TokenDataset* tokens() const override { return &data_; }
+
   [[nodiscard]] std::int64_t validation_batches() const override {
     return data_.validation_batches();
   }

@@ -46,7 +46,7 @@ TORCH_LIBRARY(muond_rank, library) {
       "str[] buffer_names, Tensor[] buffers, str[] task_names, int[] train_samples, "
       "int[] validation_samples, int validation_batches, str[] code_files, str[] code_places, "
       "str model_config, int vocab_size, str[] warnings, int key_heads, int[] clipped, "
-      "Tensor[] heads_by_row)");
+      "Tensor[] heads_by_row, bool has_after_step, bool judges, str streams_digest)");
   library.def("describe_as_in_format_2(str job, str model_config) -> (int parameters)");
   // These tell of the model that one of those two has last described.
   library.def(
@@ -67,6 +67,22 @@ TORCH_LIBRARY(muond_rank, library) {
       "Tensor[] tokens) -> (Tensor loss, float targets, float data_ms, str[] scalar_names, "
       "float[] scalar_means, float[] scalar_counts, int[] changed_buffers, Tensor[] "
       "buffer_values, Tensor[] largest_logits)");
+  library.def("after_step(int step, float lr_muon, float lr_adamw) -> ()");
+  // Bytes travel as tensors.
+  library.def("save_streams(bool is_first_rank) -> (Tensor saved)");
+  library.def("load_streams(Tensor saved, int micro_batch) -> ()");
+  library.def("take_collected() -> (Tensor collected)");
+  library.def(
+      "judge(int step, float lr_muon, float lr_adamw, Tensor[] collected) -> (str[] number_names, "
+      "float[] numbers, str[] text_names, str[] texts)");
+  library.def("next_token(Tensor tokens) -> (int token)");
+  // A sample of a data set has the stream -1.
+  library.def(
+      "list_samples(int index) -> (str[] tasks, int[] streams, int[] indices, str[] texts)");
+  library.def(
+      "score_sample(int index, int sample, int step, float lr_muon, float lr_adamw, "
+      "Tensor[] tokens) -> (Tensor loss, float targets)");
+  library.def("save_tokenizer(str folder) -> ()");
   library.def(
       "export(str job, str model_config, str dtype, int max_shard_bytes, bool adapter, "
       "bool reads_base, str folder) -> ()");

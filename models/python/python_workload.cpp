@@ -1,4 +1,7 @@
+#include <ATen/core/functional.h>
 #include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/tensor.h>
 
 #include <nlohmann/json.hpp>
 #include <set>
@@ -6,6 +9,7 @@
 #include "core/base/fail.h"
 #include "core/base/stopwatch.h"
 #include "core/kernels/staging.h"
+#include "models/data/safetensors.h"
 #include "models/data/token_dataset.h"
 #include "models/python/interpreter.h"
 #include "models/qk_clip.h"
@@ -40,6 +44,18 @@ std::vector<ParameterSpec> read_specs(const Reply& described) {
     });
   }
   return specs;
+}
+
+at::Tensor tensor_of(const std::string& bytes) {
+  at::Tensor tensor = at::empty({std::ssize(bytes)}, at::kByte);
+  bytes.copy(static_cast<char*>(tensor.data_ptr()), bytes.size());
+  return tensor;
+}
+
+Tensors tensors_of(const TokenBatch& batch) {
+  if (!batch.inputs.defined()) return {};
+  if (batch.lengths.empty()) return {batch.inputs, batch.targets};
+  return {batch.inputs, batch.targets, batch.positions()};
 }
 
 void copy_code(const Texts& files, const Texts& places, const fs::path& copy) {
@@ -161,6 +177,7 @@ class PythonWorkload final : public Workload {
     }
     Hasher digest;
     digest.add(sizes.dump());
+    if (has_streams()) digest.add(built_.get<std::string>("streams_digest"));
     for (const InputFile& file : model_files_) file.add_to_digest(digest);
     for (const InputFile& file : adapter_files_) file.add_to_digest(digest);
     if (tokens_) tokens_->add_to_digest(digest);
@@ -193,6 +210,76 @@ class PythonWorkload final : public Workload {
 
   [[nodiscard]] PassResult train(Pass& pass) const override {
     return run(/*is_training=*/true, pass, &TokenDataset::training_batch);
+  }
+
+  [[nodiscard]] bool has_after_step() const override { return built_.get<bool>("has_after_step"); }
+  void after_step(Pass& pass) const override {
+    call_in(pass, "after_step", {pass.step.number, pass.step.lr_muon, pass.step.lr_adamw});
+  }
+
+  [[nodiscard]] bool has_streams() const override {
+    return !built_.get<std::string>("streams_digest").empty();
+  }
+  [[nodiscard]] std::string save_streams(bool is_first_rank) const override {
+    return std::string(
+        bytes_of(call_python("save_streams", {is_first_rank}).get<at::Tensor>("saved")));
+  }
+  void load_streams(const std::string& saved, std::int64_t micro_batch) const override {
+    call_python("load_streams", {tensor_of(saved), micro_batch});
+  }
+
+  [[nodiscard]] std::vector<Sample> samples(std::int64_t micro_batch) const override {
+    const Reply found = call_python("list_samples", {micro_batch});
+    const auto streams = found.get<Numbers>("streams");
+    const auto indices = found.get<Numbers>("indices");
+    const auto texts = found.get<Texts>("texts");
+    std::vector<Sample> all;
+    for (const std::string& task : found.get<Texts>("tasks")) {
+      const std::size_t at = all.size();
+      all.push_back({.source = task, .index = indices[at], .text = texts[at]});
+      if (streams[at] >= 0) all.back().stream = streams[at];
+    }
+    return all;
+  }
+
+  [[nodiscard]] PassResult score_sample(Pass& pass, std::int64_t sample) const override {
+    const StepState& step = pass.step;
+    const TokenBatch batch = tokens_ ? tokens_->sample_batch(pass.index, sample) : TokenBatch();
+    const Reply found =
+        call_in(pass, "score_sample",
+                {pass.index, sample, step.number, step.lr_muon, step.lr_adamw, tensors_of(batch)});
+    return {found.get<at::Tensor>("loss"), found.get<double>("targets")};
+  }
+
+  [[nodiscard]] bool judges() const override { return built_.get<bool>("judges"); }
+  [[nodiscard]] std::string take_collected() const override {
+    return std::string(bytes_of(call_python("take_collected").get<at::Tensor>("collected")));
+  }
+  [[nodiscard]] Judgement judge(Pass& pass, const Texts& collected) const override {
+    const StepState& step = pass.step;
+    const Reply found = call_in(
+        pass, "judge", {step.number, step.lr_muon, step.lr_adamw, c10::fmap(collected, tensor_of)});
+    Judgement judgement;
+    const auto numbers = found.get<std::vector<double>>("numbers");
+    for (const std::string& name : found.get<Texts>("number_names"))
+      judgement.numbers.emplace_back(name, numbers.at(judgement.numbers.size()));
+    const auto texts = found.get<Texts>("texts");
+    for (const std::string& name : found.get<Texts>("text_names"))
+      judgement.texts.emplace_back(name, texts.at(judgement.texts.size()));
+    return judgement;
+  }
+
+  [[nodiscard]] const TokenDataset* tokens() const override {
+    return tokens_ ? &*tokens_ : nullptr;
+  }
+  [[nodiscard]] std::int64_t next_token(Pass& pass,
+                                        std::span<const std::int64_t> tokens) const override {
+    const at::Tensor given = at::tensor(at::IntArrayRef(tokens.data(), tokens.size()));
+    return call_in(pass, "next_token", {given}).get<std::int64_t>("token");
+  }
+
+  void save_tokenizer(const std::string& folder) const override {
+    if (!has_copy_) call_python("save_tokenizer", {folder});
   }
 
   [[nodiscard]] std::map<int, at::Tensor> row_factors(std::span<const PassResult> passes,
@@ -237,24 +324,26 @@ class PythonWorkload final : public Workload {
  private:
   [[nodiscard]] std::int64_t key_heads() const { return built_.get<std::int64_t>("key_heads"); }
 
+  // For a call that uses the module.
+  Reply call_in(Pass& pass, const std::string& name, std::vector<c10::IValue> arguments) const {
+    if (!std::exchange(is_bound_, true)) {
+      call_python("bind", {Tensors(pass.weights.begin(), pass.weights.end()),
+                           Tensors(pass.step.buffers.begin(), pass.step.buffers.end())});
+    }
+    return call_python(name, std::move(arguments), &pass);
+  }
+
   PassResult run(bool is_training, Pass& pass,
                  TokenBatch (TokenDataset::*read)(std::int64_t) const) const {
     const StepState& step = pass.step;
-    if (!std::exchange(is_bound_, true)) {
-      call_python("bind", {Tensors(pass.weights.begin(), pass.weights.end()),
-                           Tensors(step.buffers.begin(), step.buffers.end())});
-    }
     const Stopwatch reading;
     const TokenBatch batch = tokens_ ? std::invoke(read, *tokens_, pass.index) : TokenBatch();
-    Tensors tokens;
-    if (tokens_) tokens = {batch.inputs, batch.targets};
-    if (!batch.lengths.empty()) tokens.push_back(batch.positions());
+    const Tensors tokens = tensors_of(batch);
     const double data_ms = reading.milliseconds();
 
-    const Reply found = call_python("run",
-                                    {pass.index, step.number, step.lr_muon, step.lr_adamw,
-                                     is_training, !pass.sums.empty(), tokens},
-                                    &pass);
+    const Reply found = call_in(pass, "run",
+                                {pass.index, step.number, step.lr_muon, step.lr_adamw, is_training,
+                                 !pass.sums.empty(), tokens});
     PassResult result{.loss = found.get<at::Tensor>("loss"),
                       .targets = found.get<double>("targets"),
                       .data_ms = data_ms + found.get<double>("data_ms")};

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from muond.errors import ExportError, MuondError
 from muond.exporting import export, export_tasks
-from muond.tasks import Step, Task, log, step
+from muond.tasks import Step, Stream, Task, collect, log, step
 
 if TYPE_CHECKING:
     from muond.client import Client
@@ -17,8 +17,10 @@ __all__ = [
     "ExportError",
     "MuondError",
     "Step",
+    "Stream",
     "Task",
     "as_dict",
+    "collect",
     "export",
     "export_tasks",
     "log",

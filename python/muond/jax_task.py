@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.dlpack import from_dlpack
 
 from muond.parameters import Description, trees
-from muond.tasks import Dataset, Task, log, step
+from muond.tasks import Dataset, Stream, Task, collect, log, step
 
 
 def _to_jax(value: Any) -> Any:
@@ -51,7 +51,8 @@ def _as_held(kernel: Description, shape: tuple[int, ...]) -> Description:
 class JaxTask(Task):
     """`loss(parameters, batch, key)` returns the batch's mean, or (sum, count).
 
-    With `has_aux` it returns that and a dict of scalars to log. In validation `key` is None.
+    With `has_aux` it returns that and a dict of scalars to log, in which arrays are collected for
+    `evaluate(parameters, outputs)`. In validation `key` is None.
     A parameter's name is its path with dots, and it is described as `muond.optax` would. The run
     holds one named `kernel` with its last axis first. The other arguments are a Task's.
     """
@@ -61,7 +62,7 @@ class JaxTask(Task):
     def __init__(
         self,
         parameters: Any,
-        train: Dataset,
+        train: Dataset | Stream,
         validation: Dataset | None = None,
         *,
         loss: Callable[[Any, Any, Any], Any],
@@ -69,6 +70,7 @@ class JaxTask(Task):
         collate: Callable[[list[Any]], Any] | None = None,
         heads: Sequence[str] = (),
         weight: float = 1.0,
+        evaluate: Callable[[Any, dict[str, Any]], Mapping[str, Any]] | None = None,
     ) -> None:
         leaves, self._structure = jax.tree_util.tree_flatten_with_path(parameters)
         self._names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in leaves]
@@ -91,6 +93,10 @@ class JaxTask(Task):
         super().__init__(
             root, train, validation, loss=self._loss, collate=collate, heads=heads, weight=weight
         )
+        if evaluate:
+            self.evaluate = lambda module, outputs: evaluate(
+                self.parameters_of(dict(module.named_parameters())), outputs
+            )
 
     def problem_on(self, device: str) -> str | None:
         if device == "cuda" and jax.default_backend() != "gpu":
@@ -127,7 +133,8 @@ class JaxTask(Task):
         else:
             value, (count, scalars) = self._value(*arguments, None)
             loss = _to_torch(value)
-        log(**scalars)
+        log(**{name: value for name, value in scalars.items() if value.size == 1})
+        collect(**{name: value for name, value in scalars.items() if value.ndim > 0})
         return loss if count is None else (loss, float(count))
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, SupportsFloat
 
@@ -28,6 +29,41 @@ class Dataset(Protocol):
     def __getitem__(self, index: int, /) -> Any: ...
 
 
+@dataclass(frozen=True)
+class Stream:
+    """Samples that come one after the other. A run has `count` streams, one for each lane.
+
+    `open(index, count)` gives the iterable of one of them, and the same samples each time, but for
+    what it draws from the generators of torch, NumPy or `random`. One that ends is opened again.
+    """
+
+    open: Callable[[int, int], Iterable[Any]]
+
+
+def _as_stream(data: Any) -> Any:
+    datasets = sys.modules.get("datasets")
+    if datasets is None or not isinstance(data, datasets.IterableDataset):
+        return data
+    from datasets.distributed import split_dataset_by_node
+
+    return Stream(lambda index, count: split_dataset_by_node(data, index, count))
+
+
+def _check_samples(name: str, data: Any) -> None:
+    has_both = hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    if has_both and not isinstance(data, str | Mapping):
+        return
+    way_out = (
+        "muond.Stream takes what has no length"
+        if name == "train"
+        else "make a list of what has no length"
+    )
+    raise TypeError(
+        f"{name} must give samples by len() and [i], as a list or a Dataset does, and this is a "
+        f"{type(data).__name__}; muond makes the batches and their order, and {way_out}"
+    )
+
+
 @dataclass
 class Task:
     """A PyTorch module, with its data and its loss.
@@ -37,10 +73,15 @@ class Task:
     samples, as a DataLoader's does. `heads` are globs for the output layers, which stay on AdamW.
     `blocks` are globs for the modules that sharded weights gather, and `model.compile` compiles,
     one at a time. `weight` multiplies the loss, and so sets its share among several tasks.
+
+    `after_step(module)` follows each update, and may write to frozen parameters and to buffers.
+    `evaluate(module, outputs)` follows each validation, gets what the loss gave to `collect`, and
+    returns numbers and texts by name. `tokenizer` is anything with `save_pretrained`, and goes
+    into the export.
     """
 
     module: torch.nn.Module
-    train: Dataset
+    train: Dataset | Stream
     validation: Dataset | None = None
     _: KW_ONLY
     loss: Callable[[Any, Any], Any] | None = None
@@ -48,19 +89,18 @@ class Task:
     heads: Sequence[str] = ()
     blocks: Sequence[str] = ()
     weight: float = 1.0
+    after_step: Callable[[Any], object] | None = None
+    evaluate: Callable[[Any, dict[str, Any]], Mapping[str, Any]] | None = None
+    tokenizer: Any = None
     # Whether PyTorch's autocast reaches the loss.
     autocasts: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        for name, data in (("train", self.train), ("validation", self.validation)):
-            has_both = hasattr(data, "__len__") and hasattr(data, "__getitem__")
-            if isinstance(data, str | Mapping) or not (
-                has_both or (data is None and name != "train")
-            ):
-                raise TypeError(
-                    f"{name} must give samples by len() and [i], as a list or a Dataset does, and "
-                    f"this is a {type(data).__name__}; muond makes the batches and their order"
-                )
+        self.train = _as_stream(self.train)
+        if not isinstance(self.train, Stream):
+            _check_samples("train", self.train)
+        if self.validation is not None:
+            _check_samples("validation", self.validation)
         if not 0 < self.weight < math.inf:
             raise ValueError(f"weight must be above 0, not {self.weight}")
         self.heads, self.blocks = (
@@ -92,15 +132,19 @@ class Step:
 class _Running:
     step: Step
     scalars: dict[str, float] = field(default_factory=dict)
+    collected: list[dict[str, Any]] | None = None
 
 
 _running: list[_Running] = []
 
 
 @contextlib.contextmanager
-def running(now: Step) -> Iterator[dict[str, float]]:
-    """Within it `step()` gives `now`, and `log` writes to the dict. It suits a plain loop too."""
-    _running.append(_Running(now))
+def running(now: Step, collected: list[dict[str, Any]] | None = None) -> Iterator[dict[str, float]]:
+    """Within it `step()` gives `now`, `log` writes to the dict, and `collect` adds to `collected`.
+
+    It suits a plain loop too.
+    """
+    _running.append(_Running(now, collected=collected))
     try:
         yield _running[-1].scalars
     finally:
@@ -114,6 +158,32 @@ def step() -> Step:
     return _running[-1].step
 
 
+def check_scalar_name(name: str, refusal: str) -> None:
+    if not isinstance(name, str) or not _NAME.fullmatch(name) or _TAKEN.fullmatch(name):
+        raise ValueError(
+            f"{refusal} the name {name!r}: it must be up to 64 letters, digits and _./-, and not "
+            "that of one of the run's own metrics, nor start with val_"
+        )
+
+
+def collect(**values: Any) -> None:
+    """Keeps tensors, arrays or lists for the task's `evaluate`. In training it does nothing."""
+    if not _running or (collected := _running[-1].collected) is None:
+        return
+    import numpy
+    import torch
+
+    def kept(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [
+                item.detach().cpu().clone() if torch.is_tensor(item) else item for item in value
+            ]
+        tensor = value.detach() if torch.is_tensor(value) else torch.tensor(numpy.array(value))
+        return torch.atleast_1d(tensor).to("cpu", copy=True)
+
+    collected.append({name: kept(value) for name, value in values.items()})
+
+
 def log(**scalars: SupportsFloat) -> None:
     """Adds scalars to the step's metrics. Outside a task's loss it does nothing.
 
@@ -124,11 +194,7 @@ def log(**scalars: SupportsFloat) -> None:
         return
     logged = _running[-1].scalars
     for name, value in scalars.items():
-        if not _NAME.fullmatch(name) or _TAKEN.fullmatch(name):
-            raise ValueError(
-                f"muond.log cannot take the name {name!r}: it must be up to 64 letters, digits "
-                "and _./-, and not that of one of the run's own metrics"
-            )
+        check_scalar_name(name, "muond.log cannot take")
         logged[name] = float(getattr(value, "detach", lambda value=value: value)())
     if len(logged) > MOST_SCALARS:
         raise ValueError(f"muond.log takes at most {MOST_SCALARS} names")

@@ -25,7 +25,7 @@ function fitted(data, draw) {
 
 const classOf = (line) => (line.isTrunk ? "trunk" : `series-${line.colour % 6}`);
 
-function drawLines(lines, isLog, axis, width) {
+function drawLines(lines, isLog, axis, width, onStep) {
   const [height, left, right, top, bottom] = [190, 52, 14, 8, 22];
   const lift = isLog ? Math.log10 : (value) => value;
   const points = lines.flatMap((line) => line.raw ?? line.points);
@@ -49,8 +49,15 @@ function drawLines(lines, isLog, axis, width) {
   }
   showValues(width + 1);
 
+  // The nearest point in both directions, so that a narrow spike can be hit.
+  function choose({ offsetX, offsetY }) {
+    const distance = ([at, value]) => Math.hypot(x(at) - offsetX, y(value) - offsetY);
+    const own = lines.filter((line) => !line.isTrunk).flatMap((line) => line.raw ?? line.points);
+    onStep(own.reduce((a, b) => (distance(a) <= distance(b) ? a : b))[2]);
+  }
+
   const path = (own) => `M${own.map(([step, value]) => `${x(step).toFixed(1)},${y(value).toFixed(1)}`).join("L")}`;
-  const plot = svg("svg", { width, height, role: "img", pointermove: (event) => showValues(event.offsetX), pointerleave: () => showValues(width + 1) },
+  const plot = svg("svg", { width, height, role: "img", class: onStep && "clickable", click: onStep && choose, pointermove: (event) => showValues(event.offsetX), pointerleave: () => showValues(width + 1) },
     levels.map((level) => [
       svg("line", { x1: left, x2: width - right, y1: y(level), y2: y(level) }),
       svg("text", { x: left - 6, y: y(level) + 4, "text-anchor": "end" }, number(level))]),
@@ -64,8 +71,9 @@ function drawLines(lines, isLog, axis, width) {
   return [plot, legend];
 }
 
-// Each of `lines` has a name, and [place, value] points or none. A smoothed one has its `raw` points too.
-export function lineChart(key, title, lines, axis) {
+// Each of `lines` has a name, and [place, value, step] points or none. A smoothed one has its `raw` points too.
+// `onStep` gets the step of a point that is clicked.
+export function lineChart(key, title, lines, axis, onStep) {
   const isLog = address().options.has(`log-${key}`);
   const drawable = (points) => points?.filter(([, value]) => !isLog || value > 0);
   const own = lines.filter((line) => !line.isTrunk);
@@ -76,7 +84,7 @@ export function lineChart(key, title, lines, axis) {
   return html("section", { class: "card", "data-chart": key },
     html("div", { class: "row" }, html("h2", {}, title),
       html("a", { href: linkWith(`log-${key}`, isLog ? null : 1) }, isLog ? "linear scale" : "log scale")),
-    shown.length > 0 && fitted(shown.map((line) => line.points.at(-1)), (width) => drawLines(shown, isLog, axis, width)));
+    shown.length > 0 && fitted(shown.map((line) => line.points.at(-1)), (width) => drawLines(shown, isLog, axis, width, onStep)));
 }
 
 // Each dot has a `setting`, which is text, a `value`, a `spread` or none, a `link` and a `title`. Numbers that

@@ -16,6 +16,7 @@ const COLUMNS = {
   step: ["Step", (run) => [html("progress", { max: run.steps, value: run.step }), `${run.step} / ${run.steps}`]],
   loss: ["Loss", (run) => number(run.loss)],
   val_loss: ["val_loss", (run) => number(run.val_loss)],
+  best: ["Best", (run) => (run.best ? `${run.best.metric} ${number(run.best.score)}` : "–")],
   peak_lr_muon: ["Peak lr_muon", (run) => number(run.peak_lr_muon, 3)],
   peak_lr_adamw: ["Peak lr_adamw", (run) => number(run.peak_lr_adamw, 3)],
   id: ["Id", (run) => html("span", { class: "faint" }, run.id)],

@@ -3,6 +3,7 @@
 import { heatMap, lineChart } from "./charts.js";
 import { axisName, curveControls, lineOf, trunksOf, withSeries } from "./curves.js";
 import { address, amount, card, get, html, linkWith, number, state, sweepLink, table } from "./dom.js";
+import { explainTab, samplesTab, stepLink } from "./explain.js";
 
 const CHARTS = [
   ["loss", "Loss", ["loss", "val_loss", "val_loss_ema"]],
@@ -38,7 +39,9 @@ export const settingsOf = (block, prefix = "") =>
 async function charts(run) {
   const own = await withSeries(run);
   const linesOf = (names) => [...trunksOf(own, names[0]), ...names.map((name) => lineOf(own, name, name))];
-  return [curveControls(), html("div", { class: "charts" }, chartsOf([run]).map(([key, title, names]) => lineChart(key, title, linesOf(names), axisName())))];
+  const explain = (step) => location.assign(stepLink(run, Math.max(step, (run.forked_from?.step ?? 0) + 1)));
+  return [curveControls(), html("div", { class: "charts" }, chartsOf([run]).map(([key, title, names]) =>
+    lineChart(key, title, linesOf(names), axisName(), key === "loss" && explain)))];
 }
 
 async function parameters(run) {
@@ -65,7 +68,8 @@ async function plan(run) {
 async function history(run) {
   const workers = run.workers.length > 0 ? run.workers : run.last_workers;
   return [
-    card("Checkpoints", table(["Step", "Fingerprint", "Problem"], run.checkpoints.map((c) => [c.step, c.fingerprint, c.problem]))),
+    card("Checkpoints", table(["Step", run.best?.metric ?? "val_loss", "Fingerprint", "Problem"],
+      run.checkpoints.map((c) => [c.step, `${number(c.score)}${c.is_best ? ", the best" : ""}`, c.fingerprint, c.problem]))),
     card("Workers", table(["Rank", "Host", "Pid", "State", "Peak memory", "Peak GPU memory"],
       workers.map((w) => [w.rank, w.host, w.pid, amount(w.state_bytes, "B"), amount(w.peak_memory_bytes, "B"), w.peak_gpu_memory_bytes ? amount(w.peak_gpu_memory_bytes, "B") : "none"]))),
     card("End of the log", html("pre", {}, await get(`runs/${run.id}/log`))),
@@ -74,6 +78,8 @@ async function history(run) {
 
 const PAGES = {
   charts: ["Charts", charts],
+  explain: ["Explain", explainTab],
+  samples: ["Samples", samplesTab],
   parameters: ["Parameters", parameters],
   plan: ["Routes and shards", plan],
   history: ["Checkpoints and log", history],
@@ -84,6 +90,7 @@ export async function runPage(id, page = "charts") {
   const run = await get(`runs/${encodeURIComponent(id)}`);
   const figures = {
     step: `${run.step} / ${run.steps}`, loss: number(run.loss), val_loss: number(run.val_loss),
+    ...(run.best && { [`best ${run.best.metric}`]: `${number(run.best.score)} at step ${run.best.step}` }),
     lr_muon: number(run.lr_muon, 3), lr_adamw: number(run.lr_adamw, 3),
     [countsSamples(run) ? "samples/s" : "tokens/s"]: number(run.tokens_per_second, 3), restarts: run.restarts,
   };

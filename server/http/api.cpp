@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <fmt/ranges.h>
 
+#include <deque>
 #include <nlohmann/json.hpp>
 
 #include "common/formats/metrics_file.h"
@@ -13,6 +14,7 @@
 #include "server/runs/store/run_checkpoints.h"
 #include "server/runs/tools/many_runs.h"
 #include "server/runs/tools/sweep_ranking.h"
+#include "server/schema/scalars.h"
 
 namespace muond {
 namespace {
@@ -45,6 +47,19 @@ std::string parameter_rows(const v1::Run& run) {
   return fmt::format("[{}]", fmt::join(lines, ","));
 }
 
+// The newest, as many as a page bears.
+std::string sample_rows(const RunFolder& folder) {
+  constexpr std::size_t kMostBytes = 2 << 20;
+  std::deque<std::string> lines;
+  std::size_t bytes = 0;
+  scan_lines(folder.samples(), 0, [&](std::string_view line) {
+    bytes += lines.emplace_front(line).size();
+    for (; bytes > kMostBytes; lines.pop_back()) bytes -= lines.back().size();
+    return true;
+  });
+  return fmt::format("[{}]", fmt::join(lines, ","));
+}
+
 std::string log_tail(const fs::path& path) {
   if (!fs::exists(path)) return {};
   const File log(path, O_RDONLY);
@@ -54,7 +69,7 @@ std::string log_tail(const fs::path& path) {
 }  // namespace
 
 std::string answer_api(const std::string& path, const std::string& order,
-                       const Supervisor& supervisor) {
+                       const Supervisor& supervisor, const Explainer& explainer) {
   if (path == "/api/status") return to_json(supervisor.status());
   if (path == "/api/runs") {
     v1::ListRunsRequest request;
@@ -66,6 +81,13 @@ std::string answer_api(const std::string& path, const std::string& order,
   const std::vector<std::string> parts = absl::StrSplit(path, '/', absl::SkipEmpty());
   if (path.starts_with("/api/sweeps/") && parts.size() == 3)
     return to_json(rank_sweep(parts[2], supervisor));
+  if (path.starts_with("/api/runs/") && parts.size() > 3 && parts.size() < 6 &&
+      parts[3] == "explain") {
+    v1::ExplainRunRequest request;
+    request.set_run(as_utf8(parts[2]));
+    if (parts.size() == 5) request.set_step(parse_integer(parts[4]).value_or(0));
+    return to_json(explainer.explain(request));
+  }
   if (path.starts_with("/api/runs/") && (parts.size() == 3 || parts.size() == 4)) {
     const v1::StoredRun record = supervisor.get(parts[2]);
     const v1::Run& run = record.run();
@@ -73,6 +95,7 @@ std::string answer_api(const std::string& path, const std::string& order,
     if (parts.size() == 3) return to_json(in_full(record));
     if (parts[3] == "series") return nlohmann::json(read_series(folder, kChartBuckets)).dump();
     if (parts[3] == "parameters") return parameter_rows(run);
+    if (parts[3] == "samples") return sample_rows(folder);
     if (parts[3] == "plan") return read_file(folder.plan());
     if (parts[3] == "log") return nlohmann::json(log_tail(folder.log())).dump();
   }

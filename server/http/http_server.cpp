@@ -7,6 +7,7 @@
 #include "core/base/fail.h"
 #include "server/http/api.h"
 #include "server/http/prometheus.h"
+#include "server/launch/caller.h"
 #include "server/launch/hosts.h"
 #include "server/schema/scalars.h"
 
@@ -30,11 +31,12 @@ std::string host_of(const std::string& address) {
 class Responder {
  public:
   Responder(const v1::DaemonConfig& config, std::string token, Gate& gate,
-            const Supervisor& supervisor)
+            const Supervisor& supervisor, const Explainer& explainer)
       : hosts_{host_of(config.http_address()), host_of(config.tcp().advertise())},
         tokens_{std::move(token), config.has_tcp() ? read_token(config.tcp().token_file()) : ""},
         gate_(gate),
-        supervisor_(supervisor) {}
+        supervisor_(supervisor),
+        explainer_(explainer) {}
 
   void operator()(const httplib::Request& request, httplib::Response& response) const {
     const auto say = [&](int status, const std::string& text) {
@@ -56,16 +58,19 @@ class Responder {
       say(401, "the token is missing or wrong; `muonctl dashboard` prints a link that has it");
     } else {
       gate_.touch();
+      const Caller caller("", [&] { return gate_.is_closing(); });
       try {
         request.path == "/metrics"
             ? response.set_content(prometheus_text(supervisor_),
                                    "text/plain; version=0.0.4; charset=utf-8")
-            : response.set_content(
-                  answer_api(request.path, request.get_param_value("sort"), supervisor_),
-                  "application/json");
+            : response.set_content(answer_api(request.path, request.get_param_value("sort"),
+                                              supervisor_, explainer_),
+                                   "application/json");
       } catch (const Error& error) {
         say(error.kind() == ErrorKind::kNotFound || error.kind() == ErrorKind::kInvalid ? 404 : 500,
             error.what());
+      } catch (const CallerGone&) {
+        say(503, "the daemon is stopping");
       }
     }
   }
@@ -91,6 +96,7 @@ class Responder {
   std::array<std::string, 2> tokens_;
   Gate& gate_;
   const Supervisor& supervisor_;
+  const Explainer& explainer_;
 };
 
 // Returns the port.
@@ -109,7 +115,7 @@ int bind_on_loopback(httplib::Server& server, const DaemonHome& home) {
 }  // namespace
 
 HttpServer::HttpServer(const DaemonHome& home, const v1::DaemonConfig& config, Gate& gate,
-                       const Supervisor& supervisor) {
+                       const Supervisor& supervisor, const Explainer& explainer) {
   const std::string& address = config.http_address();
   const bool tls = config.has_http_address() && !is_loopback(address);
   server_ = tls ? std::make_unique<httplib::SSLServer>(config.tcp().tls_cert().c_str(),
@@ -132,7 +138,7 @@ HttpServer::HttpServer(const DaemonHome& home, const v1::DaemonConfig& config, G
        {"Referrer-Policy", "no-referrer"},
        {"Cache-Control", "no-store"}});
   const std::string& token = gate.reader_token();
-  server_->Get("/.{0,200}", Responder(config, token, gate, supervisor));
+  server_->Get("/.{0,200}", Responder(config, token, gate, supervisor, explainer));
 
   std::string host = config.has_http_address() ? host_of(address) : "127.0.0.1";
   const int port = config.has_http_address() ? std::stoi(address.substr(host.size() + 1))

@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "server/rpc/gate.h"
-#include "server/runs/scheduling/supervisor.h"
+#include "server/runs/tools/explainer.h"
 
 namespace httplib {
 class Server;
@@ -19,7 +19,7 @@ class HttpServer {
  public:
   // The arguments outlive it. Throws kRefused if the configured address is taken.
   HttpServer(const DaemonHome& home, const v1::DaemonConfig& config, Gate& gate,
-             const Supervisor& supervisor);
+             const Supervisor& supervisor, const Explainer& explainer);
   HttpServer(const HttpServer&) = delete;
   HttpServer& operator=(const HttpServer&) = delete;
   ~HttpServer();

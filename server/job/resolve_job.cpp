@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <set>
 
+#include "common/formats/data_position.h"
 #include "common/formats/experiment.h"
 #include "common/formats/model_kind.h"
+#include "core/base/fail.h"
 #include "models/families/family.h"
 #include "server/job/deepmd_blocks.h"
 #include "server/job/model_folder.h"
 #include "server/job/resolve_decoder.h"
+#include "server/job/resolve_evaluation.h"
 #include "server/job/resolve_optimizer.h"
 #include "server/job/resolve_python.h"
 #include "server/schema/binder.h"
@@ -164,6 +167,15 @@ void check_memory_keys(const v1::Job& job, const Origins& origins) {
   }
 }
 
+// A fork has its own by now, which follow its parent's steps.
+void resolve_skips(v1::Job& job, const Origins& origins) {
+  const auto ranges = steps_to_skip(job.data(), origins);
+  if (ranges.empty() || !job.data().skipped_samples().empty()) return;
+  if (ranges.back().first > job.training().steps())
+    origins.refuse("data.skip_steps", "has {}, which is after the last step", ranges.back().first);
+  set_skipped_samples(*job.mutable_data(), job, {});
+}
+
 void check_ranks(const v1::Resources& resources, const Origins& origins) {
   if (resources.min_ranks() > resources.ranks()) {
     origins.refuse("resources.min_ranks", "{} is above resources.ranks ({})", resources.min_ranks(),
@@ -193,6 +205,15 @@ std::vector<std::string> notes_on(const v1::Job& job) {
 
 }  // namespace
 
+std::vector<std::pair<std::int64_t, std::int64_t>> steps_to_skip(const v1::Data& data,
+                                                                 const Origins& origins) {
+  try {
+    return steps_to_skip(data);
+  } catch (const Error& error) {
+    fail(ErrorKind::kInvalid, "{}: {}", origins.place_of(error.key()), error.what());
+  }
+}
+
 ResolvedJob resolve_job(WrittenJob written, bool has_gpus) {
   std::vector<std::string> notes = notes_on(written.job);
   v1::Job& job = written.job;
@@ -220,9 +241,12 @@ ResolvedJob resolve_job(WrittenJob written, bool has_gpus) {
         "divide its hidden_size ({}) there, and a mistral's need not",
         model.num_attention_heads(), model.hidden_size()));
   }
+  resolve_evaluation(job, origins);
+  resolve_skips(job, origins);
   check_ranks(job.resources(), origins);
   check_memory_keys(job, origins);
-  return {std::move(job), std::move(origins), std::move(notes), device_was_auto, probes_loss, names_lanes};
+  return {std::move(job),  std::move(origins), std::move(notes),
+          device_was_auto, probes_loss,        names_lanes};
 }
 
 }  // namespace muond

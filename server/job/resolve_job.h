@@ -29,4 +29,8 @@ struct ResolvedJob {
 // its samples are counted. Throws kInvalid.
 [[nodiscard]] ResolvedJob resolve_job(WrittenJob written, bool has_gpus);
 
+// As in common/formats/data_position.h, with the key's place in a refusal.
+[[nodiscard]] std::vector<std::pair<std::int64_t, std::int64_t>> steps_to_skip(
+    const v1::Data& data, const Origins& origins);
+
 }  // namespace muond

@@ -15,11 +15,13 @@ void resolve_task(v1::Job& job, const Origins& origins) {
                    "a `python` model loads what it needs itself; pass the path in model.args");
   v1::Data others = job.data();
   others.clear_workers();
+  others.clear_skip_steps();
+  others.clear_skipped_samples();
   others.clear_validation_fraction();
   others.clear_validation_split();
   if (others.ByteSizeLong() > 0) {
     origins.refuse("data",
-                   "a `python` model brings its own data, and takes only `workers`, "
+                   "a `python` model brings its own data, and takes only `workers`, `skip_steps`, "
                    "`validation_fraction` and `validation_split` here; pass paths in model.args");
   }
   job.mutable_data()->set_workers(job.data().workers());

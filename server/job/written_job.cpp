@@ -37,6 +37,7 @@ void WrittenJob::apply(const v1::Overrides& overrides, const std::string& place)
   for (const std::string& assignment : overrides.set()) {
     const v1::Job before = job;
     apply_override(assignment, overrides.directory(), job, origins, place);
+    if (assignment.starts_with("data.skip_steps=")) job.mutable_data()->clear_skipped_samples();
     // A new length takes the old one's place, in whichever unit that was.
     if (job.training().epochs() != before.training().epochs() && job.training().has_epochs()) {
       if (job.training().steps() == before.training().steps())

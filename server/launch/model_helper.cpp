@@ -19,6 +19,7 @@ std::string activity_of(const v1::HelperRequest& request) {
   if (request.has_plan() || request.has_plans()) return "building the model and reading its data";
   if (request.has_export_model()) return "writing the export";
   if (request.has_evaluate()) return "loading the checkpoint and scoring it";
+  if (request.has_explain()) return "building the model and reading the step's samples";
   if (request.has_download()) return "downloading";
   return request.has_tokenize() ? "reading the data" : "checking the installation";
 }
@@ -80,6 +81,12 @@ v1::Plan ModelHelper::plan(const ResolvedJob& resolved) const {
   return ask_for_plan(resolved, {}).plan();
 }
 
+v1::Plan ModelHelper::plan_copy(const ResolvedJob& resolved, const v1::Run& run) const {
+  v1::HelperRequest request;
+  request.mutable_plan()->set_code(RunFolder(run.run_dir()).code());
+  return ask_for_plan(resolved, request).plan();
+}
+
 v1::Plan ModelHelper::admit(const ResolvedJob& resolved, v1::Inputs& inputs, const fs::path& code,
                             const Start& start) const {
   // A new copy of the code appears whole or not at all.
@@ -88,12 +95,15 @@ v1::Plan ModelHelper::admit(const ResolvedJob& resolved, v1::Inputs& inputs, con
   v1::HelperRequest request;
   v1::HelperRequest::PlanJob& work = *request.mutable_plan();
   work.set_code(fs::exists(code) ? code : new_code);
+  work.set_tokenizer(scratch / "tokenizer");
   known_files_.add_to(*work.mutable_inputs() = inputs);
   if (!start.forks.empty()) work.set_forks(start.forks);
   if (!start.resumes.empty()) work.set_resumes(start.resumes);
   const v1::HelperReply reply = ask_for_plan(resolved, request);
   if (fs::exists(new_code)) {
     make_directories(code.parent_path());
+    if (fs::exists(work.tokenizer()))
+      rename_durably(work.tokenizer(), RunFolder(code.parent_path()).tokenizer());
     rename_durably(new_code, code);
   }
   known_files_.learn(inputs = reply.inputs());
@@ -143,17 +153,24 @@ void ModelHelper::export_model(const fs::path& checkpoint, const fs::path& folde
   ask_worker(request);
 }
 
-v1::Evaluation ModelHelper::evaluate(const ResolvedJob& resolved, const fs::path& code,
+v1::Evaluation ModelHelper::evaluate(const ResolvedJob& resolved, const RunFolder& run,
                                      const std::optional<fs::path>& checkpoint, bool uses_average,
                                      const v1::Inputs& unchanged) const {
   v1::HelperRequest request;
   v1::HelperRequest::Evaluate& work = *request.mutable_evaluate();
   *work.mutable_job() = resolved.job;
-  work.set_code(code);
+  work.set_code(run.code());
+  work.set_tokenizer(run.tokenizer());
   work.set_checkpoint(checkpoint.value_or(""));
   work.set_ema(uses_average);
   *work.mutable_inputs() = unchanged;
   return naming_the_place(resolved.origins, [&] { return ask_worker(request); }).evaluation();
+}
+
+v1::Explanation ModelHelper::explain(const v1::HelperRequest::Explain& work) const {
+  v1::HelperRequest request;
+  *request.mutable_explain() = work;
+  return ask_worker(request).explanation();
 }
 
 v1::Job ModelHelper::download(const v1::Job& job, const Origins& origins) const {

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "common/formats/daemon_home.h"
+#include "common/formats/run_folder.h"
 #include "muond/v1/helper.pb.h"
 #include "server/job/resolve_job.h"
 #include "server/launch/children.h"
@@ -22,9 +23,11 @@ class ModelHelper {
 
   // Also checks the job's files. Throws kInvalid, with the key's place in the job file.
   [[nodiscard]] v1::Plan plan(const ResolvedJob& resolved) const;
+  // The same, with that run's copy of a task's code.
+  [[nodiscard]] v1::Plan plan_copy(const ResolvedJob& resolved, const v1::Run& run) const;
   // The same, and it reads the files in full. `inputs` has what is known of them, and gets what
   // they hold now. A Python task's modules are read from `code`, or if that is missing copied
-  // there.
+  // there, and its tokenizer beside them.
   struct Start {
     // At most one is given: another run's checkpoint, or the run's own.
     fs::path forks;
@@ -38,9 +41,10 @@ class ModelHelper {
   void export_model(const fs::path& checkpoint, const fs::path& folder,
                     const v1::ExportOptions& options, const std::string& python) const;
   // The checkpoint's losses, or without one the initial weights'. Throws as `plan` does.
-  [[nodiscard]] v1::Evaluation evaluate(const ResolvedJob& resolved, const fs::path& code,
+  [[nodiscard]] v1::Evaluation evaluate(const ResolvedJob& resolved, const RunFolder& run,
                                         const std::optional<fs::path>& checkpoint,
                                         bool uses_average, const v1::Inputs& unchanged) const;
+  [[nodiscard]] v1::Explanation explain(const v1::HelperRequest::Explain& work) const;
 
   // These two run in the job's `data.python`, return the keys that they set, and throw as `plan`
   // does.

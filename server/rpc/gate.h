@@ -22,7 +22,7 @@ class Gate {
 
   [[nodiscard]] grpc::Status serve(const grpc::ServerContext& context,
                                    const std::function<void()>& handler);
-  // For a handler that changes nothing and starts no process.
+  // For a handler that changes no run, and runs no code but a run's own.
   [[nodiscard]] grpc::Status serve_reader(const grpc::ServerContext& context,
                                           const std::function<void()>& handler);
 

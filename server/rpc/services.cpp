@@ -46,6 +46,18 @@ std::int64_t send_file(const fs::path& path, const std::string& name, std::int64
   }
 }
 
+template <typename Row>
+void send_rows(const fs::path& path, const v1::ReadMetricsRequest& request,
+               ServerWriter<Row>& out) {
+  std::int64_t left = request.limit() > 0 ? request.limit() : INT64_MAX;
+  std::vector<std::string> damaged;
+  scan_rows<Row>(
+      path, request.after_step(), [&](const Row& row) { return out.Write(row) && --left > 0; },
+      [&](const std::string& line) { damaged.push_back(line); });
+  // This stream has no place for it but its status, which comes after all the good rows.
+  if (!damaged.empty()) throw Error(ErrorKind::kDamaged, first_few(damaged, 5, "; "));
+}
+
 // A stream holds no lock while it writes, so a stalled client stalls only its own thread.
 class CoordinatorService final : public v1::Coordinator::Service {
  public:
@@ -56,6 +68,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
         intake_(backend.intake),
         admission_(backend.admission),
         helper_(backend.helper),
+        explainer_(backend.explainer),
         dashboard_url_(backend.dashboard_url) {}
 
   Status SubmitRun(Context* context, const v1::SubmitRunRequest* request, v1::Run* run) override {
@@ -185,14 +198,14 @@ class CoordinatorService final : public v1::Coordinator::Service {
   Status ReadParameterStats(Context* context, const v1::ReadMetricsRequest* request,
                             ServerWriter<v1::ParameterStats>* out) override {
     return gate_.serve_reader(*context, [&] {
-      std::int64_t left = request->limit() > 0 ? request->limit() : INT64_MAX;
-      std::vector<std::string> damaged;
-      scan_rows<v1::ParameterStats>(
-          RunFolder(get(request->run()).run_dir()).parameter_stats(), request->after_step(),
-          [&](const v1::ParameterStats& row) { return out->Write(row) && --left > 0; },
-          [&](const std::string& line) { damaged.push_back(line); });
-      // This stream has no place for it but its status, which comes after all the good rows.
-      if (!damaged.empty()) throw Error(ErrorKind::kDamaged, first_few(damaged, 5, "; "));
+      send_rows(RunFolder(get(request->run()).run_dir()).parameter_stats(), *request, *out);
+    });
+  }
+
+  Status ReadSamples(Context* context, const v1::ReadMetricsRequest* request,
+                     ServerWriter<v1::TextSamples>* out) override {
+    return gate_.serve_reader(*context, [&] {
+      send_rows(RunFolder(get(request->run()).run_dir()).samples(), *request, *out);
     });
   }
 
@@ -215,8 +228,8 @@ class CoordinatorService final : public v1::Coordinator::Service {
   Status VerifyRun(Context* context, const v1::RunRequest* request,
                    v1::VerifyRunResponse* response) override {
     return gate_.serve_reader(*context, [&] {
-      for (const auto& checkpoint :
-           list_checkpoints(RunFolder(get(request->run()).run_dir()), true)) {
+      const v1::Run run = get(request->run());
+      for (const auto& checkpoint : list_checkpoints(RunFolder(run.run_dir()), run.job(), true)) {
         *response->add_checkpoints() = checkpoint;
       }
     });
@@ -257,6 +270,16 @@ class CoordinatorService final : public v1::Coordinator::Service {
       *found = evaluate_run(*request, get(request->run()), supervisor_.status().slots(), home_,
                             admission_, helper_);
     });
+  }
+
+  Status ExplainRun(Context* context, const v1::ExplainRunRequest* request,
+                    ServerWriter<v1::Explanation>* out) override {
+    const auto answer = [&] {
+      const auto send = [&](const v1::Explanation& found) { out->Write(found); };
+      send(explainer_.explain(*request, send));
+    };
+    return request->recompute() ? gate_.serve(*context, answer)
+                                : gate_.serve_reader(*context, answer);
   }
 
   Status GetStatus(Context* context, const v1::GetStatusRequest* request,
@@ -345,6 +368,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
   Intake& intake_;
   const Admission& admission_;
   const ModelHelper& helper_;
+  const Explainer& explainer_;
   std::string dashboard_url_;
 };
 

@@ -6,6 +6,7 @@
 
 #include "server/rpc/gate.h"
 #include "server/runs/intake/intake.h"
+#include "server/runs/tools/explainer.h"
 
 namespace muond {
 
@@ -17,6 +18,7 @@ struct Backend {
   Intake& intake;
   const Admission& admission;
   const ModelHelper& helper;
+  const Explainer& explainer;
   std::string dashboard_url;
 };
 

@@ -12,11 +12,9 @@ namespace muond {
 
 void verify_together(const fs::path& checkpoint, Communicator& comm) {
   agree(comm, [&] {
-    const v1::Manifest manifest = read_manifest(checkpoint);
-    for (int shard = comm.rank(); shard < manifest.shards_size(); shard += comm.world_size()) {
-      verify_shard(checkpoint, manifest.shards(shard));
-    }
-    if (comm.rank() == 0 && manifest.has_buffers()) verify_shard(checkpoint, manifest.buffers());
+    const std::vector<v1::ShardFile> files = files_of(read_manifest(checkpoint));
+    for (int file = comm.rank(); file < std::ssize(files); file += comm.world_size())
+      verify_shard(checkpoint, files[file]);
     return "";
   });
 }

@@ -136,6 +136,10 @@ void CheckpointWriter::commit() const {
     *manifest.mutable_buffers() =
         write_file("buffers.safetensors", [&](const Write& write) { write(snapshot_.buffers); });
   }
+  if (!snapshot_.streams.empty()) {
+    *manifest.mutable_streams() =
+        write_file("streams.pickle", [&](const Write& write) { write(snapshot_.streams); });
+  }
   patiently([&] { write_manifest(staging(), manifest, *options_.system); });
   const fs::path place = checkpoint_path(options_.folder, manifest.step());
   patiently([&] {
@@ -155,7 +159,9 @@ void CheckpointWriter::tidy_up() const {
     const std::set<std::int64_t> spared = options_.spared();
     int kept = 0;
     for (const std::int64_t other : checkpoint_steps(options_.folder)) {
-      if (other <= step && ++kept > options_.keep && !spared.contains(other)) discard(other);
+      const bool is_spared =
+          spared.contains(other) || (options_.keep_every > 0 && other % options_.keep_every == 0);
+      if (other <= step && ++kept > options_.keep && !is_spared) discard(other);
     }
     options_.after_commit(step);
   } catch (const std::runtime_error& error) {

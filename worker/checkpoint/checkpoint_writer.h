@@ -26,6 +26,7 @@ class CheckpointWriter {
     // writing.
     int attempt = 0;
     int keep = 1;
+    std::int64_t keep_every = 0;
     // Runs on rank 0, in the background. The steps that retention spares beside the newest.
     std::function<std::set<std::int64_t>()> spared = [] { return std::set<std::int64_t>(); };
     // Runs on rank 0, in the background, to sync what must be on disk before the checkpoint is.

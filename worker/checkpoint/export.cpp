@@ -1,5 +1,6 @@
 #include "worker/checkpoint/export.h"
 
+#include <nlohmann/json.hpp>
 #include <set>
 
 #include "common/formats/json.h"
@@ -90,6 +91,17 @@ void export_decoder(CheckpointReader& reader, const v1::Model& model,
   replace_file(folder / "config.json", hugging_face_config(model, type_name));
 }
 
+// For a task whose module is a model of transformers, `configs` has that library's files by name.
+void write_task_configs(const std::string& configs, const std::string& type_name,
+                        const fs::path& folder) {
+  if (configs.empty()) return;
+  nlohmann::json files = nlohmann::json::parse(configs);
+  files.at("config.json")["dtype"] = type_name;
+  for (const char* name : {"config.json", "generation_config.json"}) {
+    if (files.contains(name)) replace_file(folder / name, files[name].dump(2) + "\n");
+  }
+}
+
 void export_module(const CheckpointReader& reader, const v1::Job& job,
                    const v1::ExportOptions& options, const fs::path& folder) {
   const v1::Manifest& manifest = reader.manifest();
@@ -107,7 +119,10 @@ void export_module(const CheckpointReader& reader, const v1::Job& job,
                   folder / "model.safetensors", most_bytes);
   };
   const at::ScalarType type = type_of(options).first;
-  if (manifest.model_config().empty()) return write(type, options.max_shard_bytes());
+  if (job.model().type() != "transformers") {
+    write(type, options.max_shard_bytes());
+    return write_task_configs(manifest.model_config(), type_of(options).second, folder);
+  }
 
   const bool reads_base = !manifest.base_digest().empty() && !options.adapter();
   if (reads_base) require_base(manifest, job.model());

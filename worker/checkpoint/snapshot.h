@@ -20,6 +20,9 @@ struct Snapshot {
   SavedState state;
   // The file of those buffers that training may change, or nothing.
   std::string buffers;
+  // On rank 0: where a task's streams stand. The step decides that, so the fingerprint leaves it
+  // out.
+  std::string streams;
 };
 
 [[nodiscard]] std::vector<SavedParameter> saved_parameters(const v1::Manifest& manifest);

@@ -23,8 +23,9 @@ void join(v1::Schedule& keys, LrSchedule now, const v1::Schedule& parents_keys,
   }
   if (!jumps(before, now, step, kLeastJump)) return;
   const std::int64_t left = now.total_steps - step;
-  const std::int64_t usual =
-      now.at(step + 1) < before.at(step + 1) ? left : std::max<std::int64_t>(2, left / kPartsOfARise);
+  const std::int64_t usual = now.at(step + 1) < before.at(step + 1)
+                                 ? left
+                                 : std::max<std::int64_t>(2, left / kPartsOfARise);
   v1::Ramp& ramp = *keys.mutable_ramp();
   ramp.set_steps(asked > 0 ? asked : usual);
   ramp.set_after_step(step);

@@ -1,5 +1,7 @@
 #include "worker/job/job_inputs.h"
 
+#include "common/formats/experiment.h"
+#include "core/base/fail.h"
 #include "models/data/input_file.h"
 
 namespace muond {
@@ -27,6 +29,24 @@ v1::Inputs examine_job_inputs(const v1::Inputs& known, const Workload& workload)
     inputs.mutable_samples()->set_digest(samples->digest);
   }
   return inputs;
+}
+
+void check_opened_inputs(const v1::Inputs& recorded, const Workload* workload,
+                         std::string_view remedy) {
+  const v1::Inputs now = workload != nullptr && recorded.samples().count() > 0
+                             ? examine_job_inputs(recorded, *workload)
+                             : bind_job_inputs(recorded);
+  const auto is_in_both = [&](const std::string& key) {
+    const auto has = [&](const v1::Inputs& inputs) {
+      return std::ranges::count(inputs.files(), key, &v1::Inputs::File::key) > 0;
+    };
+    return key == "model.entry" || (has(recorded) && has(now));
+  };
+  const auto change =
+      changed_input(inputs_under(recorded, is_in_both), inputs_under(now, is_in_both));
+  if (!change) return;
+  fail(ErrorKind::kInvalid, "what the run reads has changed since it was submitted: {}; {}",
+       *change, remedy);
 }
 
 }  // namespace muond

@@ -13,4 +13,9 @@ namespace muond {
 // so a rank does not call it.
 [[nodiscard]] v1::Inputs examine_job_inputs(const v1::Inputs& known, const Workload& workload);
 
+// For a helper, which opens only some of a run's files. Throws kInvalid, with `remedy`, if one of
+// those has changed. Without a `workload`, no task's samples are looked at.
+void check_opened_inputs(const v1::Inputs& recorded, const Workload* workload,
+                         std::string_view remedy);
+
 }  // namespace muond

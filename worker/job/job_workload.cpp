@@ -11,11 +11,6 @@
 namespace muond {
 namespace {
 
-Batching batching_of(const v1::Training& training) {
-  return {training.batch_size(), training.micro_batch_size(),
-          static_cast<std::uint64_t>(training.seed())};
-}
-
 bool holds_out_end(const v1::Job& job) {
   const v1::Data& data = job.data();
   return data.has_validation_split() ? data.validation_split() == "end" : has_rules_of_0_2(job);
@@ -41,27 +36,6 @@ std::string name_of(const v1::Source& source, const std::vector<TokenSource>& ea
   std::ranges::replace_if(name, [](unsigned char c) { return !std::isalnum(c) && c != '-'; }, '_');
   const bool is_taken = std::ranges::count(earlier, name, &TokenSource::name) > 0;
   return is_taken ? fmt::format("{}-{}", name, earlier.size()) : name;
-}
-
-TokenDataSpec token_spec(const v1::Job& job) {
-  const v1::Data& data = job.data();
-  TokenDataSpec spec{.validation_fraction = data.validation_fraction(),
-                     .holds_out_end = holds_out_end(job),
-                     .takes_json_as_text = has_rules_of_0_2(job),
-                     .format = data.format(),
-                     .sequence_length = data.sequence_length(),
-                     .vocab_size = job.model().vocab_size(),
-                     .packs = !data.has_packing() || data.packing(),
-                     .loss_on = data.loss_on()};
-  for (const v1::Source& source : data.mixture()) {
-    const std::string key = fmt::format("data.mixture[{}].", spec.sources.size());
-    spec.sources.push_back({files_of(job, key + "train", source.train()),
-                            files_of(job, key + "validation", source.validation()), source.weight(),
-                            name_of(source, spec.sources)});
-  }
-  spec.sources.push_back({files_of(job, "data.train", data.train()),
-                          files_of(job, "data.validation", data.validation())});
-  return spec;
 }
 
 DecoderSpec::RopeScaling rope_scaling_of(const v1::RopeScaling& rope) {
@@ -124,6 +98,32 @@ ExportedSpec exported_spec(const v1::Job& job) {
 }
 
 }  // namespace
+
+Batching batching_of(const v1::Training& training) {
+  return {training.batch_size(), training.micro_batch_size(),
+          static_cast<std::uint64_t>(training.seed())};
+}
+
+TokenDataSpec token_spec(const v1::Job& job) {
+  const v1::Data& data = job.data();
+  TokenDataSpec spec{.validation_fraction = data.validation_fraction(),
+                     .holds_out_end = holds_out_end(job),
+                     .takes_json_as_text = has_rules_of_0_2(job),
+                     .format = data.format(),
+                     .sequence_length = data.sequence_length(),
+                     .vocab_size = job.model().vocab_size(),
+                     .packs = !data.has_packing() || data.packing(),
+                     .loss_on = data.loss_on()};
+  for (const v1::Source& source : data.mixture()) {
+    const std::string key = fmt::format("data.mixture[{}].", spec.sources.size());
+    spec.sources.push_back({files_of(job, key + "train", source.train()),
+                            files_of(job, key + "validation", source.validation()), source.weight(),
+                            name_of(source, spec.sources)});
+  }
+  spec.sources.push_back({files_of(job, "data.train", data.train()),
+                          files_of(job, "data.validation", data.validation())});
+  return spec;
+}
 
 DecoderSpec decoder_spec(const v1::Model& model) {
   const Family* family = find_family(model.type());

@@ -15,6 +15,8 @@ enum class Purpose : std::uint8_t { kPlan, kAdmit, kTrain };
 [[nodiscard]] std::unique_ptr<Workload> make_workload(const v1::Job& job, const fs::path& code,
                                                       Purpose purpose);
 
+[[nodiscard]] TokenDataSpec token_spec(const v1::Job& job);
+[[nodiscard]] Batching batching_of(const v1::Training& training);
 [[nodiscard]] DecoderSpec decoder_spec(const v1::Model& model);
 [[nodiscard]] bool has_plain_kernels(const v1::Job& job);
 

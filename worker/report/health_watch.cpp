@@ -4,71 +4,33 @@
 
 #include <algorithm>
 
-#include "core/base/wording.h"
-
 namespace muond {
 namespace {
 
-constexpr std::size_t kLossWindow = 50;
-constexpr std::size_t kFewestLosses = 20;
-constexpr double kLargeLogit = 100;
 constexpr int kSlowStepsInARow = 20;
 constexpr std::int64_t kLeastLagMicroseconds = 20'000;
 
-template <typename Numbers>
-auto median(Numbers numbers) {
-  const auto middle = numbers.begin() + (std::ssize(numbers) - 1) / 2;
-  std::ranges::nth_element(numbers, middle);
-  return *middle;
-}
-
 }  // namespace
 
-std::vector<Warning> HealthWatch::check(const Engine::Step& step) {
-  const v1::StepMetrics& row = step.metrics;
-  std::vector<Warning> warnings;
-  if (!step.non_finite.empty()) {
-    warnings.push_back({"skip " + step.non_finite.front(),
-                        fmt::format("skipped step {}: the gradient of {} was not finite",
-                                    row.step(), first_few(step.non_finite, 3))});
-  }
-  std::vector<std::string> collapsed = step.collapsed;
-  std::erase_if(collapsed,
-                [&](const std::string& name) { return !collapsed_.insert(name).second; });
-  if (!collapsed.empty()) {
-    warnings.push_back(
-        {"collapse " + collapsed.front(),
-         fmt::format("the update of {} collapsed at step {}: the norm of its momentum is below "
-                     "training.muon.eps ({}), so Newton-Schulz cannot bring it to full size",
-                     first_few(collapsed, 8), row.step(), job_.training().muon().eps())});
-  }
-  if (row.max_attention_logit() > kLargeLogit && !job_.training().muon().has_qk_clip()) {
-    warnings.push_back(
-        {fmt::format("logit {}", std::floor(std::log10(row.max_attention_logit()))),
-         fmt::format(
-             "the largest attention logit has grown to {:.0f} at step {}, which often comes "
-             "before a loss spike; weight decay or training.muon.qk_clip holds it down",
-             row.max_attention_logit(), row.step())});
-  }
-  if (row.has_loss()) check_loss(row, warnings);
-  check_ranks(step, warnings);
-  return warnings;
+void HealthWatch::go_on_from(const RunFolder& folder, std::int64_t step) {
+  // A long run has too many rows to read at each restart.
+  constexpr std::int64_t kRowsAtEachEnd = 256;
+  std::int64_t seen = 0;
+  diagnosis_.read(folder, step, [&](std::int64_t row) {
+    return ++seen <= kRowsAtEachEnd || row > step - kRowsAtEachEnd;
+  });
+  told_ = diagnosis_.findings().size();
 }
 
-void HealthWatch::check_loss(const v1::StepMetrics& row, std::vector<Warning>& warnings) {
-  if (losses_.size() >= kFewestLosses) {
-    const double usual = median(losses_);
-    std::deque<double> deviations = losses_;
-    for (double& loss : deviations) loss = std::abs(loss - usual);
-    if (row.loss() - usual > std::max(10 * median(deviations), 0.25 * std::abs(usual))) {
-      warnings.push_back({fmt::format("spike {}", row.step()),
-                          fmt::format("the loss spiked to {:.4g} at step {}, from about {:.4g}",
-                                      row.loss(), row.step(), usual)});
-      losses_.clear();
-    }
+std::vector<Warning> HealthWatch::check(const Engine::Step& step) {
+  diagnosis_.see(step.metrics, step.parameters, {step.non_finite, step.collapsed});
+  std::vector<Warning> warnings;
+  for (; told_ < diagnosis_.findings().size(); ++told_) {
+    const Finding& finding = diagnosis_.findings()[told_];
+    warnings.push_back({finding.evidence(), finding.evidence() + "; " + finding.advice()});
   }
-  losses_.push_back(row.loss());
-  if (losses_.size() > kLossWindow) losses_.pop_front();
+  check_ranks(step, warnings);
+  return warnings;
 }
 
 void HealthWatch::check_ranks(const Engine::Step& step, std::vector<Warning>& warnings) {

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <deque>
-#include <set>
-
+#include "common/judging/diagnosis.h"
 #include "worker/train/engine.h"
 
 namespace muond {
@@ -13,22 +11,22 @@ struct Warning {
   std::string message;
 };
 
-// Says in plain words what in a run's steps a person should look at. docs/monitoring.md has the
-// rules.
+// Says in plain words what in a run's steps a person should look at: what a Diagnosis finds, and
+// a rank that is slow.
 class HealthWatch {
  public:
   // `job` outlives it.
-  explicit HealthWatch(const v1::Job& job) : job_(job) {}
+  explicit HealthWatch(const v1::Job& job) : diagnosis_(job) {}
 
+  // Learns enough of the steps up to `step` to judge the next ones, and warns of none of them.
+  void go_on_from(const RunFolder& folder, std::int64_t step);
   [[nodiscard]] std::vector<Warning> check(const Engine::Step& step);
 
  private:
-  void check_loss(const v1::StepMetrics& row, std::vector<Warning>& warnings);
   void check_ranks(const Engine::Step& step, std::vector<Warning>& warnings);
 
-  const v1::Job& job_;
-  std::set<std::string> collapsed_;
-  std::deque<double> losses_;
+  Diagnosis diagnosis_;
+  std::size_t told_ = 0;
   std::size_t slowest_rank_ = 0;
   int slow_steps_ = 0;
 };

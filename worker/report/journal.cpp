@@ -49,6 +49,8 @@ Journal::Journal(RunFolder folder, const v1::Attempt& attempt, DaemonLink& link)
       metrics_(folder_.metrics()),
       parameters_(folder_.parameter_stats()),
       side_files_(folder_, attempt.number(), std::bind_front(&Journal::warn, this)),
+      goal_(attempt.job()),
+      patience_(attempt.job().training().stop_after_evaluations()),
       total_steps_(attempt.job().training().steps()) {
   progress_.set_attempt(attempt.number());
 }
@@ -58,13 +60,18 @@ std::optional<v1::StepMetrics> Journal::begin(std::int64_t step,
   const SetAside set_aside(folder_.set_aside(), progress_.attempt());
   metrics_.start_after(step, set_aside);
   parameters_.start_after(step, set_aside);
+  if (fs::exists(folder_.samples()))
+    samples_.emplace(folder_.samples()).start_after(step, set_aside);
   side_files_.begin(step);
+  scan_evaluated(folder_.metrics(), step - 1,
+                 [&](const v1::StepMetrics& row) { goal_.advance(earlier_best_, row); });
   log(fmt::format("training from step {} on {} ({}; {})", step, environment.device(),
                   environment.processor(), environment.build()));
   progress_.set_step(step);
   *progress_.mutable_environment() = environment;
   const std::vector<v1::StepMetrics> last = read_metrics(folder_.metrics(), step - 1, 1);
   if (!last.empty()) *progress_.mutable_metrics() = last.front();
+  rank(progress_.metrics());
   *progress_.mutable_scalars() = progress_.metrics().scalars();
   if (progress_.metrics().has_val_loss()) progress_.set_val_loss(progress_.metrics().val_loss());
   publish();
@@ -84,7 +91,9 @@ void Journal::record(const v1::StepMetrics& row) {
   } else {
     append(metrics_, row);
     side_files_.add(row);
+    earlier_best_ = best_;
   }
+  rank(row);
 
   const auto window = static_cast<double>(std::min(++rows_, kStepsInTimeEstimate));
   seconds_per_step_ += (std::exchange(since_row_, {}).seconds() - seconds_per_step_) / window;
@@ -109,7 +118,30 @@ void Journal::record(const std::vector<v1::ParameterStats>& parameters) {
   }
 }
 
+void Journal::record(const v1::TextSamples& texts) {
+  const std::scoped_lock lock(samples_mutex_);
+  patiently([&] {
+    MetricsWriter& samples = samples_ ? *samples_ : samples_.emplace(folder_.samples());
+    samples.replace_last(texts, texts.step());
+  });
+}
+
+void Journal::rank(const v1::StepMetrics& last_row) {
+  best_ = earlier_best_;
+  goal_.advance(best_, last_row);
+  progress_.clear_best();
+  if (best_) *progress_.mutable_best() = *best_;
+}
+
+bool Journal::has_run_out_of_patience() const {
+  return patience_ > 0 && best_ && best_->evaluations_since() >= patience_;
+}
+
 void Journal::sync_metrics() {
+  patiently([&] {
+    const std::scoped_lock lock(samples_mutex_);
+    if (samples_) samples_->sync();
+  });
   patiently([&] { metrics_.sync(); });
   patiently([&] { parameters_.sync(); });
 }

@@ -6,6 +6,7 @@
 
 #include "common/formats/metrics_writer.h"
 #include "common/formats/run_folder.h"
+#include "common/judging/goal.h"
 #include "core/base/stopwatch.h"
 #include "worker/report/daemon_link.h"
 #include "worker/report/side_files.h"
@@ -26,6 +27,10 @@ class Journal {
   void record(const v1::StepMetrics& row);
   // Call it before recording that step's row.
   void record(const std::vector<v1::ParameterStats>& parameters);
+  // The same. It takes the place of that step's earlier texts.
+  void record(const v1::TextSamples& texts);
+  // Whether the run has had as many evaluations without a new best as it waits for.
+  [[nodiscard]] bool has_run_out_of_patience() const;
   void saved(const v1::Checkpoint& checkpoint, std::int64_t saves_done);
   // Warns once per `topic`.
   void warn(const std::string& topic, const std::string& message);
@@ -37,6 +42,7 @@ class Journal {
 
  private:
   void append(MetricsWriter& journal, const google::protobuf::Message& row);
+  void rank(const v1::StepMetrics& last_row);
   void publish();
 
   RunFolder folder_;
@@ -44,7 +50,15 @@ class Journal {
   File lock_;
   MetricsWriter metrics_;
   MetricsWriter parameters_;
+  // Only a run with texts has the file.
+  std::optional<MetricsWriter> samples_;
+  std::mutex samples_mutex_;
   SideFiles side_files_;
+  Goal goal_;
+  std::int64_t patience_;
+  // Before the last step that was recorded, and with it.
+  std::optional<v1::Standing> earlier_best_;
+  std::optional<v1::Standing> best_;
   std::int64_t total_steps_;
   v1::Progress progress_;
   std::set<std::string> topics_;

@@ -21,7 +21,8 @@ void note_jump(std::string_view rate, const LrSchedule& before, const LrSchedule
   }
   if (has_ramp || !jumps(before, now, step, kLeastFactor)) return;
   notes.push_back(fmt::format("{} jumps from {:.3g} at step {} to {:.3g} in the fork's first step",
-                              rate, before.at(std::max<std::int64_t>(1, step)), step, now.at(step + 1)));
+                              rate, before.at(std::max<std::int64_t>(1, step)), step,
+                              now.at(step + 1)));
 }
 
 }  // namespace

@@ -1,5 +1,10 @@
 #include "worker/train/engine.h"
 
+#include <ATen/ops/from_blob.h>
+
+#include <bit>
+
+#include "common/formats/data_position.h"
 #include "core/base/fail.h"
 #include "core/base/hash.h"
 #include "core/base/stopwatch.h"
@@ -21,6 +26,29 @@ void check_built_alike(const Workload& workload, const Buffers& buffers, Communi
   fail(ErrorKind::kInvalid,
        "the ranks built modules with different parameters or buffers; let the function depend only "
        "on its arguments and the seeded generators, and not on the order of a set");
+}
+
+// Collective. By rank on rank 0, and nothing on the others.
+std::vector<std::string> gather_on_first(Communicator& comm, std::string bytes) {
+  std::vector<std::int64_t> sizes(comm.world_size());
+  sizes[comm.rank()] = std::ssize(bytes);
+  sizes = sum(comm, sizes);
+  const auto transfer = [](int peer, std::string& memory) {
+    return Transfer{peer, at::from_blob(memory.data(), {std::ssize(memory)}, at::kByte)};
+  };
+  if (comm.rank() != 0) {
+    comm.exchange(std::array{transfer(0, bytes)}, {});
+    return {};
+  }
+  std::vector<std::string> all(sizes.size());
+  all[0] = std::move(bytes);
+  std::vector<Transfer> receives;
+  for (int rank = 1; rank < comm.world_size(); ++rank) {
+    all[rank].resize(sizes[rank]);
+    receives.push_back(transfer(rank, all[rank]));
+  }
+  comm.exchange({}, receives);
+  return all;
 }
 
 double total_loss(std::span<const PassResult> passes, Communicator& comm) {
@@ -117,6 +145,7 @@ void Engine::start_from(StartingPoint& start) {
       start.is_origin ? std::optional(optimizer_settings(manifest.job())) : std::nullopt);
   if (manifest.has_buffers() && workload_.runs_users_code())
     buffers_.load(SafetensorsFile("", start.checkpoint->path() / manifest.buffers().name()));
+  load_streams(*start.checkpoint, job_, workload_);
   if (start.is_origin) return;
   skipped_steps_ = manifest.skipped_steps();
   skipped_in_a_row_ = manifest.skipped_in_a_row();
@@ -128,13 +157,38 @@ void Engine::start_from(StartingPoint& start) {
   }
 }
 
+bool Engine::is_measured(std::int64_t step) const {
+  const std::int64_t every = job_.training().stats_every();
+  const std::int64_t last = job_.training().steps();
+  if (every == 0) return false;
+  const auto stands_still = [&](const LrSchedule& schedule) { return schedule.at(last) == 0; };
+  const bool ends_at_rate_0 = stands_still(schedules_.muon.value_or(schedules_.adam));
+  return step % every == 0 || step == last || (step + 1 == last && ends_at_rate_0) ||
+         (step < every && std::has_single_bit(static_cast<std::uint64_t>(step)));
+}
+
 StepState Engine::state(std::int64_t step) const {
-  const v1::Training& training = job_.training();
   if (step == 0) return {.buffers = buffers_.values()};
   return {step, schedules_.muon ? schedules_.muon->at(step) : 0, schedules_.adam.at(step),
-          training.stats_every() > 0 &&
-              (step % training.stats_every() == 0 || step == training.steps()),
-          buffers_.values()};
+          is_measured(step), buffers_.values()};
+}
+
+std::int64_t Engine::next_micro_batch() const {
+  if (!job_.has_data()) return micro_batches_taken_;
+  const std::int64_t size = job_.training().micro_batch_size();
+  return batch_start(job_, {0, micro_batches_taken_ * size}, 1) / size;
+}
+
+PassResult Engine::score_sample(std::int64_t micro_batch, std::int64_t sample) {
+  PassResult found;
+  lanes_->go_forward(micro_batch, state(step_ + 1),
+                     [&](Pass& pass) { found = workload_.score_sample(pass, sample); });
+  return found;
+}
+
+void Engine::with_weights(const std::function<void(Pass&)>& work) {
+  lanes_->go_forward(0, state(step_), work);
+  device_comm_.timer().reset();
 }
 
 double Engine::rehearse() {
@@ -143,20 +197,21 @@ double Engine::rehearse() {
   return found.loss.item<double>();
 }
 
-Engine::Step Engine::train_step() {
+Engine::Step Engine::train_step(bool measures) {
   const Stopwatch whole_step;
   DeviceTimer& talking = device_comm_.timer();
   for (DeviceTimer* timer : {&talking, &passes_timer_, &update_timer_}) timer->reset();
   ++step_;
-  const StepState now = state(step_);
+  StepState now = state(step_);
+  now.is_measured = now.is_measured || measures;
   StepExtras extras;
   extras.measure = now.is_measured;
 
-  const std::int64_t first = micro_batches_taken_;
+  const std::int64_t first = next_micro_batch();
   std::vector<PassResult> results;
   passes_timer_.time([&] { results = lanes_->train(first, now); });
   const std::size_t talks_in_passes = talking.count();
-  micro_batches_taken_ += lanes_of(job_).micro_batches;
+  micro_batches_taken_ = first + lanes_of(job_).micro_batches;
   const double targets = total_targets(results, host_);
   // Without targets there is no loss, and the gradients are zeros or were recorded.
   if (targets > 0) extras.gradient_divisor = targets;
@@ -164,15 +219,17 @@ Engine::Step Engine::train_step() {
   const Rates rates{now.lr_muon, now.lr_adamw};
   const at::Device device = weights_.of_model().front().device();
   if (!device.is_cpu() && step_ < job_.training().steps())
-    extras.while_device_works = [&] { lanes_->read_ahead(micro_batches_taken_); };
+    extras.while_device_works = [&] { lanes_->read_ahead(next_micro_batch()); };
   StepReport report;
   update_timer_.time([&] {
     extras.row_factors = workload_.row_factors(results, device, device_comm_);
     // The session's wait is the step's only one, and these arrive before it.
     for (PassResult& pass : results) pass.fetch_later();
     report = session_->step(rates, extras);
-    if (report.non_finite.empty())
-      buffers_.end_step(results, first, lanes_of(job_).micro_batches, host_);
+    if (!report.non_finite.empty()) return;
+    buffers_.end_step(results, first, lanes_of(job_).micro_batches, host_);
+    if (workload_.has_after_step())
+      lanes_->go_forward(first, now, [&](Pass& pass) { workload_.after_step(pass); });
   });
 
   Step result;
@@ -242,6 +299,25 @@ void Engine::add_report(const StepReport& report, Step& step) {
 }
 
 std::optional<v1::Evaluation> Engine::evaluate(const std::function<bool()>& interrupted) {
+  std::optional<v1::Evaluation> found = validate(interrupted);
+  if (!found || !workload_.judges()) return found;
+  const std::vector<std::string> collected = gather_on_first(host_, workload_.take_collected());
+  Judgement judgement;
+  with_weights([&](Pass& pass) {
+    if (host_.rank() == 0) judgement = workload_.judge(pass, collected);
+  });
+  for (const auto& [name, value] : judgement.numbers) {
+    if (std::isfinite(value)) (*found->mutable_scalars())["val_" + name] = value;
+  }
+  for (const auto& [name, text] : judgement.texts) {
+    v1::TextSamples::Text& sample = *found->add_samples();
+    sample.set_name(name);
+    sample.set_text(text);
+  }
+  return found;
+}
+
+std::optional<v1::Evaluation> Engine::validate(const std::function<bool()>& interrupted) {
   constexpr std::int64_t kRoundsBetweenChecks = 4;
   std::vector<PassResult> results;
   for (std::int64_t round = 0; round * host_.world_size() < workload_.validation_batches();
@@ -266,7 +342,7 @@ std::optional<v1::Evaluation> Engine::evaluate(const std::function<bool()>& inte
 
 std::optional<v1::Evaluation> Engine::evaluate_average(const std::function<bool()>& interrupted) {
   session_->swap_average();
-  std::optional<v1::Evaluation> found = evaluate(interrupted);
+  std::optional<v1::Evaluation> found = validate(interrupted);
   session_->swap_average();
   return found;
 }
@@ -292,6 +368,11 @@ Snapshot Engine::snapshot() const {
   add_scheduler("adamw", schedules_.adam);
   Snapshot snapshot(std::move(position), session_->snapshot());
   snapshot.buffers = buffers_.save();
+  if (workload_.has_streams()) {
+    for (const std::string& part :
+         gather_on_first(host_, workload_.save_streams(host_.rank() == 0)))
+      snapshot.streams += part;
+  }
   for (int index = 0; const ParameterSpec& spec : workload_.parameters()) {
     v1::SavedParameter& saved = *snapshot.manifest.mutable_parameters(index++);
     saved.mutable_aliases()->Assign(spec.aliases.begin(), spec.aliases.end());

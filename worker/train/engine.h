@@ -44,14 +44,19 @@ class Engine {
   [[nodiscard]] int skipped_in_a_row() const { return skipped_in_a_row_; }
   [[nodiscard]] std::int64_t own_state_bytes() const { return session_->state_bytes(); }
 
-  Step train_step();
+  // With `measures`, it is measured whatever the job says.
+  Step train_step(bool measures = false);
   // This rank's own loss for the run's first micro-batch, with the weights as they are now.
   [[nodiscard]] double rehearse();
+  // The loss of one sample of the next step, as `Workload::score_sample` gives it.
+  [[nodiscard]] PassResult score_sample(std::int64_t micro_batch, std::int64_t sample);
+  // Gives `work` the weights for at most one forward pass.
+  void with_weights(const std::function<void(Pass&)>& work);
 
   // Over the whole validation set; nothing if `interrupted`, which is collective and is asked now
-  // and then, returned true.
+  // and then, returned true. Only rank 0 has what a task's `evaluate` gives.
   [[nodiscard]] std::optional<v1::Evaluation> evaluate(const std::function<bool()>& interrupted);
-  // The same, with the average of the weights in their place.
+  // Only the losses, with the average of the weights in their place.
   [[nodiscard]] std::optional<v1::Evaluation> evaluate_average(
       const std::function<bool()>& interrupted);
 
@@ -59,6 +64,10 @@ class Engine {
 
  private:
   [[nodiscard]] StepState state(std::int64_t step) const;
+  [[nodiscard]] bool is_measured(std::int64_t step) const;
+  // The number of the next step's first micro-batch.
+  [[nodiscard]] std::int64_t next_micro_batch() const;
+  [[nodiscard]] std::optional<v1::Evaluation> validate(const std::function<bool()>& interrupted);
   void find_base(CheckpointReader* checkpoint);
   void start_from_initial_values();
   void add_report(const StepReport& report, Step& step);

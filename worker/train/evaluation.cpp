@@ -8,33 +8,11 @@
 #include "worker/job/job_routes.h"
 #include "worker/train/engine.h"
 #include "worker/train/environment.h"
+#include "worker/train/generation.h"
 #include "worker/train/kernel_check.h"
 #include "worker/train/world.h"
 
 namespace muond {
-namespace {
-
-// An evaluation opens only some of a run's files.
-void check_inputs(const v1::Inputs& recorded, const Workload& workload) {
-  const v1::Inputs now = recorded.samples().count() > 0 ? examine_job_inputs(recorded, workload)
-                                                        : bind_job_inputs(recorded);
-  const auto is_in_both = [&](const std::string& key) {
-    const auto has = [&](const v1::Inputs& inputs) {
-      return std::ranges::count(inputs.files(), key, &v1::Inputs::File::key) > 0;
-    };
-    return key == "model.entry" || (has(recorded) && has(now));
-  };
-  const auto change =
-      changed_input(inputs_under(recorded, is_in_both), inputs_under(now, is_in_both));
-  if (!change) return;
-  fail(
-      ErrorKind::kInvalid,
-      "what the run reads has changed since it was submitted: {}; put it back, or take it as it is "
-      "by naming that key in --set",
-      *change);
-}
-
-}  // namespace
 
 v1::Evaluation evaluate_job(const v1::HelperRequest::Evaluate& request,
                             const std::function<void(const std::string&)>& tell) {
@@ -50,8 +28,9 @@ v1::Evaluation evaluate_job(const v1::HelperRequest::Evaluate& request,
   World world(attempt_alone(job), 0);
   prepare_process(job, world.device());
   const std::unique_ptr<Workload> workload = make_workload(job, request.code(), Purpose::kTrain);
-  check_inputs(request.inputs(), *workload);
-  if (workload->validation_batches() == 0)
+  check_opened_inputs(request.inputs(), workload.get(),
+                      "put it back, or take it as it is by naming that key in --set");
+  if (!is_evaluated(job, *workload))
     refuse_key("data.validation",
                "is missing; name the files to score with --set data.validation=");
   workload->load_code(world.device());
@@ -74,6 +53,8 @@ v1::Evaluation evaluate_job(const v1::HelperRequest::Evaluate& request,
     return false;
   };
   v1::Evaluation found = engine.evaluate(go_on).value_or(v1::Evaluation());
+  std::ignore = Generator(job, *workload, request.tokenizer())
+                    .add_samples(engine, world.host(), go_on, found);
   for (const std::string& warning : workload->warnings()) found.add_notes(warning);
   if (world.device().is_cuda() && simulated_gpu_library() != nullptr)
     found.add_notes(kSimulatorWarning);

@@ -13,6 +13,7 @@
 #include "worker/job/job_settings.h"
 #include "worker/job/job_workload.h"
 #include "worker/report/rate_notes.h"
+#include "worker/train/generation.h"
 
 namespace muond {
 namespace {
@@ -236,12 +237,40 @@ bool choose_micro_batch(v1::Plan& plan, const Workload& workload, bool names_lan
   return true;
 }
 
+void check_evaluation(const v1::Job& job, const Workload& workload) {
+  std::ignore = Generator(job, workload, {});
+  const v1::Training& training = job.training();
+  const bool is_of_task = training.has_best() && !training.best().metric().starts_with("val_loss");
+  if (workload.validation_batches() > 0 || (is_of_task && workload.judges())) return;
+  for (const auto& [key, is_set] :
+       {std::pair{"checkpoint.keep_best", job.checkpoint().keep_best() > 0},
+        std::pair{"training.best", training.has_best()},
+        std::pair{"training.stop_after_evaluations", training.has_stop_after_evaluations()}}) {
+    if (is_set) refuse_key(key, "goes by the validation loss, and the job has no validation data");
+  }
+}
+
+// `parent` is empty but for a fork.
+void check_streams(const v1::Job& job, const v1::Manifest& parent) {
+  const v1::Training& now = job.training();
+  const v1::Training& before = parent.job().training();
+  if (!parent.has_streams() ||
+      (now.batch_size() == before.batch_size() && now.lanes() == before.lanes() &&
+       now.micro_batch_size() == before.micro_batch_size()))
+    return;
+  refuse_key("training.batch_size",
+             "each lane has a stream of its own, so a fork keeps its parent's batch_size ({}), "
+             "micro_batch_size ({}) and lanes ({})",
+             before.batch_size(), before.micro_batch_size(), before.lanes());
+}
+
 v1::HelperReply plan_of(const v1::HelperRequest::PlanJob& request, const Examined& examined) {
   v1::HelperReply reply;
   v1::Plan& plan = *reply.mutable_plan();
   const v1::Job& job = *plan.mutable_job() = request.job();
   const Workload* workload = examined.workload.get();
-  const bool is_whole = request.probes_loss() && choose_micro_batch(plan, *workload, request.names_lanes());
+  const bool is_whole =
+      request.probes_loss() && choose_micro_batch(plan, *workload, request.names_lanes());
   const v1::Manifest manifest =
       request.has_forks() ? read_upgraded_manifest(request.forks()) : v1::Manifest();
   if (request.has_forks()) join_parents_rates(*plan.mutable_job(), manifest);
@@ -262,7 +291,8 @@ v1::HelperReply plan_of(const v1::HelperRequest::PlanJob& request, const Examine
 
   if (request.has_inputs()) {
     *reply.mutable_inputs() = examined.inputs;
-    if (examined.inputs.has_samples() && examined.inputs.samples().count() == 0) {
+    if (examined.inputs.has_samples() && examined.inputs.samples().count() == 0 &&
+        !workload->has_streams()) {
       plan.add_notes(
           "a sample differs when it is loaded again under the same seed, so another rank count or "
           "a restart will give other bits; draw from the generators of torch, NumPy or `random`");
@@ -277,9 +307,9 @@ v1::HelperReply plan_of(const v1::HelperRequest::PlanJob& request, const Examine
   plan.set_epoch_samples(workload->epoch_samples());
   for (const ConversationCounts& counts : workload->conversations())
     *plan.add_conversations() = describe(counts);
-  if (workload->validation_batches() == 0 && job.checkpoint().keep_best() > 0)
-    refuse_key("checkpoint.keep_best",
-               "goes by the validation loss, and the job has no validation data");
+  check_evaluation(job, *workload);
+  if (workload->has_streams()) check_streams(job, manifest);
+  if (!request.tokenizer().empty()) workload->save_tokenizer(request.tokenizer());
   if (job.training().eval_every() == 0 && job.checkpoint().keep_best() > 0)
     plan.add_notes(
         "checkpoint.keep_best has only the last step to choose from; set training.eval_every");

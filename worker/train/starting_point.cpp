@@ -95,4 +95,13 @@ StartingPoint find_starting_point(const RunFolder& folder, const v1::Attempt& at
        folder.checkpoints().string());
 }
 
+void load_streams(const CheckpointReader& checkpoint, const v1::Job& job,
+                  const Workload& workload) {
+  if (!workload.has_streams()) return;
+  const v1::Manifest& manifest = checkpoint.manifest();
+  workload.load_streams(
+      manifest.has_streams() ? read_file(checkpoint.path() / manifest.streams().name()) : "",
+      manifest.data().samples_taken() / job.training().micro_batch_size());
+}
+
 }  // namespace muond

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "common/formats/run_folder.h"
+#include "models/workload.h"
 #include "muond/v1/worker_link.pb.h"
 #include "worker/checkpoint/checkpoint_reader.h"
 
@@ -23,5 +24,8 @@ struct StartingPoint {
 [[nodiscard]] StartingPoint find_starting_point(const RunFolder& folder, const v1::Attempt& attempt,
                                                 Communicator& comm,
                                                 std::vector<std::string>& warnings);
+
+// Puts a task's streams where the checkpoint has them.
+void load_streams(const CheckpointReader& checkpoint, const v1::Job& job, const Workload& workload);
 
 }  // namespace muond

@@ -16,6 +16,7 @@
 #include "worker/report/step_profile.h"
 #include "worker/train/engine.h"
 #include "worker/train/environment.h"
+#include "worker/train/generation.h"
 #include "worker/train/hidden_state.h"
 #include "worker/train/kernel_check.h"
 #include "worker/train/user_signals.h"
@@ -35,16 +36,19 @@ class TrainingLoop {
         attempt_(attempt),
         job_(attempt.job()),
         has_validation_(workload.validation_batches() > 0),
+        is_evaluated_(is_evaluated(job_, workload)),
+        generator_(job_, workload, folder.tokenizer()),
         engine_(engine),
         hidden_state_(hidden_state),
         world_(world),
         comm_(world.host()),
         link_(link),
         journal_(journal),
-        best_(folder, journal != nullptr ? job_.checkpoint().keep_best() : 0),
+        best_(folder, Goal(job_), journal != nullptr ? job_.checkpoint().keep_best() : 0),
         writer_({.folder = folder.checkpoints(),
                  .attempt = attempt.number(),
                  .keep = job_.checkpoint().keep(),
+                 .keep_every = job_.checkpoint().keep_every(),
                  .spared = [this] { return best_.steps(); },
                  .before_commit =
                      [journal] {
@@ -64,10 +68,12 @@ class TrainingLoop {
       announce(*loaded);
     }
     // A pause may have cut that step's evaluation short.
-    if (anyone(last_row && !last_row->has_val_loss()) && evaluation_due()) {
-      finish_row(last_row.value_or(v1::StepMetrics()));
+    if (anyone(last_row && !is_evaluated(*last_row)) && evaluation_due()) {
+      v1::StepMetrics row = last_row.value_or(v1::StepMetrics());
+      finish_row(row);
     }
-    while (!pausing() && engine_.step() < job_.training().steps()) {
+    if (journal_ != nullptr) watch_.go_on_from(folder_, engine_.step());
+    while (!pausing() && !is_done()) {
       train_one_step();
       hidden_state_.after_step();
       const Stopwatch held_up;
@@ -77,7 +83,7 @@ class TrainingLoop {
     }
     begin_save();
     advance_save(/*wait=*/true);
-    const bool done = engine_.step() == job_.training().steps() && !evaluation_cut_short_;
+    const bool done = is_done() && !evaluation_cut_short_;
     if (journal_ == nullptr) link_.send();
     if (journal_ != nullptr) journal_->end(done ? v1::Run::succeeded : v1::Run::paused);
   }
@@ -86,6 +92,12 @@ class TrainingLoop {
   [[nodiscard]] bool anyone(bool holds_here) {
     const std::int64_t vote = holds_here ? 1 : 0;
     return sum(comm_, {&vote, 1}).front() > 0;
+  }
+
+  [[nodiscard]] bool is_done() {
+    return engine_.step() >= job_.training().steps() ||
+           (job_.training().has_stop_after_evaluations() &&
+            anyone(journal_ != nullptr && journal_->has_run_out_of_patience()));
   }
 
   // A request to requeue waits for one step, or a run could requeue for ever and never train.
@@ -104,7 +116,7 @@ class TrainingLoop {
   }
 
   [[nodiscard]] bool evaluation_due() const {
-    return has_validation_ &&
+    return is_evaluated_ &&
            (engine_.step() == job_.training().steps() || is_multiple(job_.training().eval_every()));
   }
 
@@ -147,10 +159,10 @@ class TrainingLoop {
       journal_->warn(warning.topic, warning.message);
   }
 
-  void finish_row(v1::StepMetrics row) {
+  void finish_row(v1::StepMetrics& row) {
     if (evaluation_due()) evaluate(row);
-    val_loss_ = row.has_val_loss() ? std::optional(row.val_loss()) : std::nullopt;
-    is_among_best_ = row.has_val_loss() && best_.admit(row.val_loss());
+    last_row_ = row;
+    is_among_best_ = best_.admit(row);
     if (journal_ != nullptr) journal_->record(row);
   }
 
@@ -163,24 +175,44 @@ class TrainingLoop {
       advance_save(/*wait=*/false);
       return pause_ordered();
     };
-    const std::optional<v1::Evaluation> plain = engine_.evaluate(interrupted);
+    std::optional<v1::Evaluation> plain = engine_.evaluate(interrupted);
     const bool has_average = job_.training().has_ema();
     const auto averaged =
         plain && has_average ? engine_.evaluate_average(interrupted) : std::nullopt;
-    evaluation_cut_short_ = !plain || (has_average && !averaged);
+    evaluation_cut_short_ = !plain || (has_average && !averaged) ||
+                            !generator_.add_samples(engine_, comm_, interrupted, *plain);
     if (!plain || evaluation_cut_short_) return;
 
     if (plain->has_val_loss()) row.set_val_loss(plain->val_loss());
     if (averaged && averaged->has_val_loss()) row.set_val_loss_ema(averaged->val_loss());
     row.mutable_scalars()->insert(plain->scalars().begin(), plain->scalars().end());
-    if (plain->has_val_loss() || journal_ == nullptr) return;
-    journal_->warn("validation", fmt::format("step {} has no val_loss: the loss of some batch "
-                                             "is not finite, or no batch has a target",
-                                             engine_.step()));
+    if (journal_ != nullptr) report(*plain, row);
+  }
+
+  void report(const v1::Evaluation& found, const v1::StepMetrics& row) {
+    v1::TextSamples texts;
+    texts.set_step(engine_.step());
+    *texts.mutable_texts() = found.samples();
+    if (!texts.texts().empty()) journal_->record(texts);
+    if (has_validation_ && !found.has_val_loss()) {
+      journal_->warn("validation", fmt::format("step {} has no val_loss: the loss of some batch "
+                                               "is not finite, or no batch has a target",
+                                               engine_.step()));
+    } else if (const Goal goal(job_); job_.training().has_best() && !goal.score(row)) {
+      std::vector<std::string> names;
+      for (const auto& [name, value] : found.scalars()) names.push_back(name);
+      if (found.has_val_loss()) names.emplace_back("val_loss");
+      std::ranges::sort(names);
+      journal_->warn("best", fmt::format("step {} has no finite {}, which training.best names; it "
+                                         "has {}. A resume may set that key",
+                                         engine_.step(), goal.metric(), first_few(names, 12)));
+    }
   }
 
   [[nodiscard]] bool save_wanted() {
-    if (user_signals().save.exchange(false) || is_multiple(job_.checkpoint().every())) return true;
+    if (user_signals().save.exchange(false) || is_multiple(job_.checkpoint().every()) ||
+        is_multiple(job_.checkpoint().keep_every()))
+      return true;
     if (comm_.rank() != 0) return false;
     const double interval = job_.checkpoint().every_seconds();
     return is_among_best_ || link_.orders().saves_requested() > saves_begun_ ||
@@ -196,7 +228,7 @@ class TrainingLoop {
     const std::optional<double> rehearsed = hidden_state_.at_save();
     Snapshot snapshot = engine_.snapshot();
     if (rehearsed) snapshot.manifest.set_rehearsed_loss(*rehearsed);
-    if (val_loss_) snapshot.manifest.set_val_loss(*val_loss_);
+    keep_evaluation(last_row_, snapshot.manifest);
     writer_.begin(std::move(snapshot));
   }
 
@@ -212,6 +244,8 @@ class TrainingLoop {
   const v1::Attempt& attempt_;
   const v1::Job& job_;
   bool has_validation_;
+  bool is_evaluated_;
+  Generator generator_;
   Engine& engine_;
   HiddenStateCheck& hidden_state_;
   const World& world_;
@@ -229,7 +263,7 @@ class TrainingLoop {
   double checkpoint_ms_ = 0;
   bool has_trained_ = false;
   // On rank 0, of the last step.
-  std::optional<double> val_loss_;
+  v1::StepMetrics last_row_;
   bool is_among_best_ = false;
   bool evaluation_cut_short_ = false;
 };

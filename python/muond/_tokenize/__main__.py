@@ -28,7 +28,7 @@ try:
     from muond._tokenize.encoder import Options, check_loads_beside
     from muond._tokenize.records import kind_of, list_files
     from muond.v1.helper_pb2 import HelperReply, HelperRequest
-    from muond.v1.job_pb2 import Job, Tokenized
+    from muond.v1.job_pb2 import Data, Job, Tokenized
 except ImportError as error:
     _refuse_import(error)
 
@@ -100,11 +100,25 @@ def _tokenize(request: HelperRequest.Tokenize, progress: _Progress) -> HelperRep
         with _blaming(key):
             if files := _files_to_tokenize(patterns):
                 _add_tokens(reply, cache, Source(files), earlier.get(key, Tokenized(source=key)))
+    with _blaming("training.samples.prompts"):
+        for text in request.job.training.samples.prompts:
+            tokens = cache.encoder.prompt(text, _has_conversations(data, reply.keys.data))
+            if not tokens:
+                raise TokenizeError(f"{text!r} has no token")
+            reply.keys.data.prompts.add(tokens=tokens)
     if request.checks_export and reply.keys.data.tokenized:
         with _blaming("data.tokenizer"):
             saved = Path(reply.keys.data.tokenized[0].folder, TOKENIZER)
             check_loads_beside(saved, _model_type(request.job))
     return reply
+
+
+def _has_conversations(data: Data, found: Data) -> bool:
+    given = [*data.train, *(path for source in data.mixture for path in source.train)]
+    places = [tokens.folder for tokens in found.tokenized if tokens.source.endswith("train")]
+    return any(
+        path.endswith(".chats") or any(Path(path).glob("*.chats")) for path in given + places
+    )
 
 
 def _date(text: str) -> datetime.date:

@@ -6,6 +6,7 @@ server/runs/tools/token_cache.cpp takes the same locks, and removes the entries 
 import contextlib
 import dataclasses
 import fcntl
+import functools
 import hashlib
 import json
 import os
@@ -19,7 +20,7 @@ from muond._tokenize.encoder import Encoder, Options
 from muond._tokenize.pipeline import Progress, Summary, write_tokens
 
 # Raise it whenever the same input would give other files.
-_VERSION = 2
+_VERSION = 3
 _SUMMARY = ".summary.json"
 # server/runs/store/model_files.cpp gives each run a copy.
 TOKENIZER = ".tokenizer"
@@ -77,7 +78,10 @@ def _is_whole(folder: Path) -> bool:
 class Cache:
     def __init__(self, root: Path, options: Options, progress: Progress) -> None:
         self._root, self._options, self._progress = root, options, progress
-        self._encoder: Encoder | None = None
+
+    @functools.cached_property
+    def encoder(self) -> Encoder:
+        return Encoder(self._options)
 
     def tokens_of(self, source: Source) -> tuple[Path, Summary]:
         """Their folder, which is made unless it is whole. Another process may be making it."""
@@ -128,14 +132,16 @@ class Cache:
 
     def _fill(self, folder: Path, source: Source) -> None:
         self._progress(source.files[0], 0)
-        self._encoder = self._encoder or Encoder(self._options)
+        encoder = self.encoder
         staging = folder.with_name(f".{folder.name}.partial")
         for stale in (staging, folder):
             shutil.rmtree(stale, ignore_errors=True)
         staging.mkdir()
         try:
-            self._encoder.save(staging / TOKENIZER)
-            summary = write_tokens(source.files, self._encoder, staging, self._progress)
+            encoder.save(staging / TOKENIZER)
+            summary = write_tokens(
+                source.files, encoder, staging, self._progress, keeps_places=True
+            )
             source.check_unchanged()
             record = {"summary": dataclasses.asdict(summary), "checksum": _checksum(staging)}
             (staging / _SUMMARY).write_text(json.dumps(record))

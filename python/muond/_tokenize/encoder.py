@@ -124,6 +124,13 @@ class Encoder:
             raise TokenizeError(f"{record.place}: {error}") from None
         return Encoded(record.place, texts, True, self._stop_tokens(texts))
 
+    def prompt(self, text: str, is_message: bool) -> list[int]:
+        """The tokens that a model is given at inference."""
+        if not is_message:
+            return list(self._opened(np.array(self._ids(text), np.uint32)).tolist())
+        template = Template(self._tokenizer, self._options.date)
+        return self._ids(template.render([{"role": "user", "content": text}], {}, asks=True))
+
     def save(self, folder: Path) -> None:
         """The tokenizer as it was loaded, with the template that is in use."""
         self._tokenizer.save_pretrained(folder)

@@ -13,7 +13,7 @@ from pathlib import Path
 from muond._tokenize import TokenizeError
 from muond._tokenize.encoder import Encoded, Encoder
 from muond._tokenize.records import Record, read_records
-from muond._tokenize.token_files import Tokens, write_chats, write_shards
+from muond._tokenize.token_files import Places, Tokens, write_chats, write_shards
 
 # Gets a file, and the share of it that has been read.
 Progress = Callable[[Path, float], None]
@@ -106,6 +106,7 @@ def write_tokens(
     folder: Path,
     progress: Progress,
     shard_tokens: int = SHARD_TOKENS,
+    keeps_places: bool = False,
 ) -> Summary:
     encoded = _rendered(_encode_all(files, encoder, progress))
     found = (record for record in encoded if record.is_conversation or len(record.texts[0]))
@@ -122,12 +123,16 @@ def write_tokens(
                 f"{kinds[first.is_conversation]}; give each kind its own source in data.mixture"
             )
         stop_tokens.update(record.stop_tokens)
+        places.add(record.place, record.texts)
         return record.texts
 
     texts = map(texts_of, itertools.chain([first], found))
-    if first.is_conversation:
-        total = write_chats(texts, folder / "conversations.chats", encoder.sample(first.texts[-1]))
-    else:
-        documents = itertools.chain.from_iterable(texts)
-        total = write_shards(documents, folder, encoder.vocab_size, shard_tokens)
+    with (folder / ".places" if keeps_places else Path(os.devnull)).open("wb") as out:
+        places = Places(files, out)
+        if first.is_conversation:
+            sample = encoder.sample(first.texts[-1])
+            total = write_chats(texts, folder / "conversations.chats", sample)
+        else:
+            documents = itertools.chain.from_iterable(texts)
+            total = write_shards(documents, folder, encoder.vocab_size, shard_tokens)
     return Summary(total, encoder.vocab_size, sorted(stop_tokens))

@@ -22,6 +22,7 @@ _CUTS = [re.compile(r"(?s).*\S\n(?=\S)"), re.compile(r"(?s).*\S(?= \S)")]
 _RECORDS = re.compile(
     r'[\s\[]*\{.{0,200}?"(messages|conversations?|prompt|instruction|text)"\s*:', re.DOTALL
 )
+RECORD_KINDS = (".jsonl", ".ndjson", ".json", ".parquet", ".pq")
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 # What a dataset's folder has beside its data. models/data/corpus.cpp passes over the same.
 _NO_DATA = re.compile(r"\..*|README\.md|dataset_infos?\.json")

@@ -2,10 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import struct
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -13,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from muond._tokenize.encoder import ANSWER_BIT
+from muond._tokenize.records import RECORD_KINDS, kind_of
 
 Tokens = NDArray[np.uint32]
 
@@ -27,6 +29,23 @@ def _finish(file: IO[bytes], header: bytes) -> None:
     file.write(header)
     file.flush()
     os.fsync(file.fileno())
+
+
+class Places:
+    """Writes where each record starts, as models/data/record_places.h reads it."""
+
+    def __init__(self, files: Sequence[Path], out: IO[bytes]) -> None:
+        self._files = {
+            str(path): (number, kind_of(path) not in RECORD_KINDS)
+            for number, path in enumerate(files)
+        }
+        self._out, self._tokens = out, 0
+
+    def add(self, place: str, texts: list[Tokens]) -> None:
+        """`place` is a Record's."""
+        path, line = re.split(r"(?::|, row )(?=\d+$)", place)
+        self._out.write(struct.pack("<qiiq", self._tokens, *self._files[path], int(line)))
+        self._tokens += sum(map(len, texts))
 
 
 def write_shards(texts: Iterator[Tokens], folder: Path, vocab_size: int, shard_tokens: int) -> int:

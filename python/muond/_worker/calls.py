@@ -4,21 +4,25 @@ import dataclasses
 import functools
 import json
 import os
+import pickle
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from muond._worker import failures, probe
-from muond._worker.batches import Batches
+from muond._worker.batches import Batches, Listed, Part
 from muond._worker.code import Code
 from muond._worker.failures import Refusal
 from muond._worker.hidden_state import OutsideState
+from muond._worker.judging import Judgement
+from muond._worker.pretrained import configs_of
 from muond._worker.runner import Runner
-from muond._worker.samples import digest_samples
+from muond._worker.samples import digest_samples, text_of
 from muond._worker.seeds import seed_all
 from muond.parameters import Description
 from muond.tasks import Step, Task
@@ -43,6 +47,9 @@ class Built(NamedTuple):
     key_heads: int = 0
     clipped: Sequence[int] = ()
     heads_by_row: Sequence[torch.Tensor] = ()
+    has_after_step: bool = False
+    judges: bool = False
+    streams_digest: str = ""
 
 
 class PassResult(NamedTuple):
@@ -61,6 +68,16 @@ def _read_job(text: str) -> dict[str, Any]:
     """A job's maps come in an order that differs from one process to the next."""
     job: dict[str, Any] = json.loads(text, object_pairs_hook=lambda pairs: dict(sorted(pairs)))
     return job
+
+
+def _as_tensor(data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def _language_part(tokens: Tensors) -> Part:
+    from muond._worker.language import as_batch
+
+    return "", as_batch(*tokens), len(tokens[0])
 
 
 def _by_name(built: Any) -> dict[str, Task]:
@@ -106,6 +123,8 @@ class Calls:
         self.code_key, self.is_sharded = "model", False
         self._batches: Batches | None = None
         self._described: list[Description] = []
+        self._tasks: dict[str, Task] = {}
+        self._listed: dict[int, list[Listed]] = {}
         self._outside: OutsideState | None = None
 
     def build(self, job_text: str, copy: str | None, trains: bool) -> Built:
@@ -136,6 +155,8 @@ class Calls:
             buffer_names=runner.buffers.names if trains else [],
             buffers=[buffer.detach() for buffer in runner.buffers.values() if trains],
             warnings=warnings,
+            has_after_step=runner.has_after_step,
+            judges=runner.judges,
         )
 
     def _build_tasks(self, job: dict[str, Any], copy: str | None) -> Built:
@@ -154,7 +175,17 @@ class Calls:
         self._tasks = tasks
         self._runner, self._batches = Runner(tasks, job), Batches(tasks, job)
         names, train, validation = zip(*self._batches.sizes(), strict=True)
+        configs, warnings = configs_of(self._runner.root)
+        streams = self._batches.streams
+        if not all(own.digest for own in streams.values()):
+            warnings.append(
+                "model.entry: a stream gives other samples when it is opened again, so a restart "
+                "cannot go on with it; draw from the generators of torch, NumPy or `random`"
+            )
         built = Built(
+            model_config=configs,
+            warnings=warnings,
+            streams_digest="".join(f"{own.digest};" for own in streams.values()),
             task_names=names,
             train_samples=train,
             validation_samples=validation,
@@ -210,7 +241,7 @@ class Calls:
         return ""
 
     def disturb_outside_state(self, disturbs: bool) -> str:
-        self._runner.writes.check()
+        self._runner.check_writes()
         if self._batches is None:
             return ""
         self._outside = self._outside or OutsideState(self._tasks.values())
@@ -245,15 +276,13 @@ class Calls:
         tokens: Tensors,
     ) -> PassResult:
         """A training pass that does not go back is a rehearsal, which keeps nothing."""
-        now = Step(step, self._training["steps"], lr_muon, lr_adamw, is_training)
+        now = self._step(step, lr_muon, lr_adamw, is_training)
         learns = is_training and goes_back
         start = time.perf_counter()
         if self._batches is None:
-            from muond._worker.language import as_batch
-
-            parts: list[Any] = [("", as_batch(*tokens), len(tokens[0]))]
+            parts = [_language_part(tokens)]
         elif is_training:
-            parts = (self._batches.training if learns else self._batches.load_training)(index)
+            parts = self._batches.training(index) if learns else self._batches.rehearsal()
         else:
             parts = self._batches.validation(index)
         data_ms = 1000 * (time.perf_counter() - start)
@@ -265,6 +294,60 @@ class Calls:
         logits = [clip.take_largest()] if clip else []
         buffers = [*changed], [*changed.values()]
         return PassResult(loss, count, data_ms, [*scalars], means, counts, *buffers, logits)
+
+    def _step(self, number: int, lr_muon: float, lr_adamw: float, is_training: bool) -> Step:
+        return Step(number, self._training["steps"], lr_muon, lr_adamw, is_training)
+
+    def after_step(self, step: int, lr_muon: float, lr_adamw: float) -> None:
+        self._runner.after_step(self._step(step, lr_muon, lr_adamw, True))
+
+    def save_streams(self, is_first_rank: bool) -> torch.Tensor:
+        assert self._batches
+        return _as_tensor(self._batches.save_streams(is_first_rank))
+
+    def load_streams(self, saved: torch.Tensor, micro_batch: int) -> None:
+        assert self._batches
+        self._batches.load_streams(saved.numpy().tobytes(), micro_batch)
+
+    def take_collected(self) -> torch.Tensor:
+        collected, self._runner.collected = self._runner.collected, {}
+        return _as_tensor(pickle.dumps(collected))
+
+    def judge(self, step: int, lr_muon: float, lr_adamw: float, collected: Tensors) -> Judgement:
+        parts = (pickle.loads(part.numpy().data) for part in collected)
+        by_batch = {index: own for part in parts for index, own in part.items()}
+        return self._runner.judge(self._step(step, lr_muon, lr_adamw, False), by_batch)
+
+    def next_token(self, tokens: torch.Tensor) -> int:
+        return self._language_model.next_token(tokens)
+
+    def list_samples(self, index: int) -> tuple[Any, ...]:
+        assert self._batches
+        self._listed[index] = found = self._batches.listed(index)
+        tasks, streams, places, _ = zip(*found, strict=True)
+        texts = [text_of(own.sample, self._tasks[own.task].tokenizer) for own in found]
+        return tasks, streams, places, [*map(failures.valid_text, texts)]
+
+    def score_sample(
+        self, index: int, sample: int, step: int, lr_muon: float, lr_adamw: float, tokens: Tensors
+    ) -> tuple[torch.Tensor, float]:
+        """Its micro-batch has been listed."""
+        if self._batches is None:
+            part = _language_part(tokens)
+        else:
+            listed = self._listed[index][sample]
+            part = self._batches.collate(listed.task, [deepcopy(listed.sample)])
+        now = self._step(step, lr_muon, lr_adamw, True)
+        try:
+            return self._runner.run([part], index, now, backward=False, alone=True)[:2]
+        # A loss that joins its samples may need more than one. Any other fault meets the step.
+        except Exception:
+            return torch.zeros(()), 0
+
+    def save_tokenizer(self, folder: str) -> None:
+        for task in self._tasks.values():
+            if task.tokenizer is not None:
+                task.tokenizer.save_pretrained(folder)
 
     def export(
         self,

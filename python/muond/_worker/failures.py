@@ -33,7 +33,7 @@ def _traceback(error: BaseException) -> str:
 
 
 def headline(error: BaseException) -> str:
-    return _valid(f"{type(error).__name__}: {error}".partition("\n")[0][:500])
+    return valid_text(f"{type(error).__name__}: {error}".partition("\n")[0][:500])
 
 
 def report(error: BaseException, key: str, is_sharded: bool) -> None:
@@ -42,7 +42,7 @@ def report(error: BaseException, key: str, is_sharded: bool) -> None:
     if isinstance(error, KeyboardInterrupt | bdb.BdbQuit) and sys.stdin.isatty():
         os._exit(130)
     if isinstance(error, Refusal):
-        worker.fail(_valid(f"{error.key}: {error.problem}"), error.key, "")
+        worker.fail(valid_text(f"{error.key}: {error.problem}"), error.key, "")
         return
     message = headline(error)
     if isinstance(error, BrokenProcessPool):
@@ -62,9 +62,9 @@ def report(error: BaseException, key: str, is_sharded: bool) -> None:
     print(text, end="", file=sys.stderr)
     if len(text) > _LONGEST:
         text = "Traceback (most recent call last):\n  ..." + text[-_LONGEST:]
-    worker.fail(f"{key} raised {message}", key, _valid(text))
+    worker.fail(f"{key} raised {message}", key, valid_text(text))
 
 
-def _valid(text: str) -> str:
+def valid_text(text: str) -> str:
     """Without lone surrogates, which UTF-8 cannot hold."""
     return text.encode(errors="replace").decode()

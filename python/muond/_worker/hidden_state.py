@@ -28,10 +28,11 @@ _sample = functools.partial(spread, most=64)
 
 
 class WeightWrites:
-    """Watches a rank's first pass of each step, and of each validation."""
+    """Watches the first call of some code at each step, and at each validation."""
 
-    def __init__(self, weights: Sequence[Weight]) -> None:
-        self._weights = weights
+    def __init__(self, weights: Sequence[Weight], problem: str) -> None:
+        """`problem` has a place for the name of a weight that was written to."""
+        self._weights, self._problem = weights, problem
         self._step: Step | None = None
         self._watched: list[Weight] = []
         self._before: torch.Tensor | None = None
@@ -59,11 +60,7 @@ class WeightWrites:
         if self._written is None or not self._written.any():
             return
         names = [w.described.name for w in self._watched for _ in range(len(_sample(w.parameter)))]
-        raise Refusal(
-            "model.entry",
-            f"its loss wrote to the parameter {names[int(self._written.nonzero()[0])]}, which no "
-            "other rank would see; keep what the loss changes in a buffer",
-        )
+        raise Refusal("model.entry", self._problem.format(names[int(self._written.nonzero()[0])]))
 
 
 def _held_by(value: Any) -> Iterable[tuple[Any, Any]]:
@@ -108,7 +105,7 @@ class OutsideState:
             module = task.module
             known = (task.train, task.validation, *module.parameters(), *module.buffers())
             seen |= {id(value): value for value in known}
-            waiting += [("", task.loss), (".module", module)]
+            waiting += [("", task.loss), ("", task.after_step), (".module", module)]
         while waiting and len(seen) < _MOST_OBJECTS:
             place, value = waiting.popleft()
             if id(value) in seen or isinstance(value, int | float | str | None):

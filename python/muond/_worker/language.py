@@ -180,7 +180,7 @@ class LanguageModel:
         tokens = torch.arange(before + length).remainder(self.vocab_size)[None]
         positions = torch.cat([torch.arange(before), torch.arange(length)])[None]
         # The logits of a long window would take gigabytes.
-        keeps = "logits_to_keep" in inspect.signature(self.runner.root.forward).parameters
+        keeps = self._can_keep_logits()
         arguments = {"use_cache": False} | ({"logits_to_keep": compared} if keeps else {})
         with torch.no_grad():
             alone = model.eval()(input_ids=tokens[:, before:], **arguments).logits[:, -compared:]
@@ -197,6 +197,19 @@ class LanguageModel:
                 f"{model.config.model_type} gives a conversation other logits behind another one; "
                 "set data.packing: false",
             )
+
+    def next_token(self, tokens: torch.Tensor) -> int:
+        self.runner.prepare(trains=False)
+        model = self.runner.root
+        keeps = {"logits_to_keep": 1} if self._can_keep_logits() else {}
+        with torch.no_grad(), self.runner.autocast():
+            given = tokens[None].to(next(model.parameters()).device)
+            return int(
+                model(input_ids=given, use_cache=False, **keeps).logits[0, -1].cpu().argmax()
+            )
+
+    def _can_keep_logits(self) -> bool:
+        return "logits_to_keep" in inspect.signature(self.runner.root.forward).parameters
 
     def export(
         self, folder: Path, base: dict[str, Any], dtype: str, max_shard_bytes: int, adapter: bool

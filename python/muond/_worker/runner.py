@@ -14,6 +14,7 @@ from muond._worker.batches import Part
 from muond._worker.blocks import Blocks, find_blocks
 from muond._worker.failures import Refusal
 from muond._worker.hidden_state import WeightWrites
+from muond._worker.judging import Judgement, add_results, joined, shortened
 from muond._worker.losses import summed_loss
 from muond._worker.seeds import derive, seed_all
 from muond._worker.tensors import Buffers, Weight, send_to
@@ -25,6 +26,14 @@ from muond.tasks import Step, Task, running
 _MOST_COMPILATIONS = 256
 # Each becomes a column and a chart.
 _MOST_NAMES = 1024
+_LOSS_WROTE = (
+    "its loss wrote to the parameter {}, which no other rank would see; keep what the loss changes "
+    "in a buffer, or write to a frozen parameter in `after_step`"
+)
+_AFTER_STEP_WROTE = (
+    "its after_step wrote to {}, which trains; it may write to frozen parameters and to buffers"
+)
+_EVALUATE_WROTE = "its evaluate wrote to the parameter {}, which no other rank would see"
 
 
 def _runs_python(loss: torch.Tensor) -> bool:
@@ -51,7 +60,11 @@ class Runner:
         self._prefixes = {name: "" if is_one else name + "." for name in tasks}
         self.weights = [Weight(n, *entry) for n, entry in enumerate(self._describe().items())]
         self.buffers = Buffers(self.root)
-        self.writes = WeightWrites(self.weights)
+        self.writes = WeightWrites(self.weights, _LOSS_WROTE)
+        self.has_after_step = any(task.after_step for task in tasks.values())
+        self.judges = any(task.evaluate for task in tasks.values())
+        # By a validation batch's number: its task, and its calls of `muond.collect`.
+        self.collected: dict[int, tuple[str, list[dict[str, Any]]]] = {}
         self._names: set[str] = set()
         self._blocks = {name: find_blocks(task.module, task.blocks) for name, task in tasks.items()}
         self.sharding = self._shard() if job["resources"]["weights"] != "replicated" else None
@@ -83,6 +96,11 @@ class Runner:
 
     def _shard(self) -> Blocks:
         blocks, *others = self._blocks.values()
+        if self.has_after_step:
+            raise Refusal(
+                "resources.weights",
+                "sharded cannot go with a task's after_step, which needs all weights at once",
+            )
         if others or not blocks:
             need = "a single task" if others else 'the task\'s `blocks`, such as ["layers.*"]'
             raise Refusal("resources.weights", f"sharded needs {need}")
@@ -93,6 +111,9 @@ class Runner:
         for weight, tensor in zip(self.weights, weights, strict=True):
             weight.bind(tensor)
         self.buffers.bind(buffers, self._device)
+        trained = [weight for weight in self.weights if weight.trains]
+        self._trained_writes = WeightWrites(trained, _AFTER_STEP_WROTE)
+        self._judged_writes = WeightWrites(self.weights, _EVALUATE_WROTE)
         if self._job["training"].get("deterministic", True):
             # With this, which the task's code may have set, cuDNN chooses kernels by timing them.
             torch.backends.cudnn.benchmark = False
@@ -117,10 +138,12 @@ class Runner:
         for module in dict.fromkeys(chosen):
             module.forward = torch.compile(module.forward, dynamic=False)
 
-    def run(
-        self, parts: Sequence[Part], index: int, step: Step, backward: bool
-    ) -> tuple[torch.Tensor, float, dict[str, tuple[float, float]]]:
-        """The summed loss, its count of targets, and each logged scalar with its own count."""
+    def check_writes(self) -> None:
+        for watch in (self.writes, self._trained_writes, self._judged_writes):
+            watch.check()
+
+    def prepare(self, trains: bool) -> None:
+        """Gives the module the step's weights, buffers and modes."""
         self.buffers.rewind()
         if self.sharding:
             self.sharding.begin()
@@ -129,8 +152,61 @@ class Runner:
                 weight.show()
         for module, mode in self._modes.items():
             module.training = mode
-        if not step.training:
+        if not trains:
             self.root.eval()
+
+    def autocast(self) -> torch.autocast:
+        in_bf16 = self._job["training"]["precision"] == "bf16"
+        # Autocast's own cache would keep a copy of every block's weights.
+        return torch.autocast(self._device.type, torch.bfloat16, in_bf16, cache_enabled=False)
+
+    def after_step(self, step: Step) -> None:
+        self.prepare(trains=True)
+        self._trained_writes.begin(step)
+        for name, task in self._tasks.items():
+            seed_all(
+                derive(self._job["training"]["seed"], "after", name, step.number), self._device
+            )
+            with running(step), torch.no_grad():
+                if task.after_step:
+                    task.after_step(task.module)
+        self._trained_writes.end()
+        now = set(self.root.parameters())
+        for weight in self.weights:
+            if weight.parameter not in now:
+                problem = f"its after_step replaced {weight.described.name}; copy into it instead"
+                raise Refusal("model.entry", problem)
+            if not weight.trains:
+                weight.keep_writes()
+        self.buffers.keep_writes()
+
+    def judge(self, step: Step, collected: Mapping[int, tuple[str, list[Any]]]) -> Judgement:
+        """`collected` is that of all ranks."""
+        judgement = Judgement([], [], [], [])
+        self.prepare(trains=False)
+        self._judged_writes.begin(step)
+        for name, task in self._tasks.items():
+            if task.evaluate is None:
+                continue
+            own = (
+                collected[index][1] for index in sorted(collected) if collected[index][0] == name
+            )
+            outputs = joined(call for calls in own for call in calls)
+            seed_all(derive(self._job["training"]["seed"], "evaluate", name), self._device)
+            with running(step), torch.no_grad():
+                add_results(judgement, name, task.evaluate(task.module, outputs))
+        if not self.sharding:
+            self._judged_writes.end()
+        return shortened(judgement)
+
+    def run(
+        self, parts: Sequence[Part], index: int, step: Step, backward: bool, alone: bool = False
+    ) -> tuple[torch.Tensor, float, dict[str, tuple[float, float]]]:
+        """The summed loss, its count of targets, and each logged scalar with its own count.
+
+        A training sample that is scored `alone` meets the module in evaluation mode.
+        """
+        self.prepare(trains=step.training and not alone)
         self.writes.begin(step)
 
         total, targets = torch.zeros((), device=self._device, dtype=torch.float64), 0.0
@@ -138,7 +214,11 @@ class Runner:
         for name, batch, samples in parts:
             seed = derive(self._job["training"]["seed"], "pass", name, step.training, index)
             seed_all(seed, self._device)
-            loss, count, logged = self._forward(self._tasks[name], batch, samples, step)
+            calls: list[dict[str, Any]] | None = None
+            if self._tasks[name].evaluate and not step.training:
+                self.collected[index] = name, (calls := [])
+            with running(step, calls) as logged:
+                loss, count = self._forward(self._tasks[name], batch, samples, logged)
             self.writes.end()
             if name and count > 0:
                 logged["loss"] = loss.item() / count
@@ -152,15 +232,12 @@ class Runner:
         return total, targets, scalars
 
     def _forward(
-        self, task: Task, batch: Any, samples: int, step: Step
-    ) -> tuple[torch.Tensor, float, dict[str, float]]:
+        self, task: Task, batch: Any, samples: int, logged: dict[str, float]
+    ) -> tuple[torch.Tensor, float]:
         if self._device.type != "cpu":
             batch = tree_map(lambda leaf: send_to(self._device, leaf), batch)
-        in_bf16 = self._job["training"]["precision"] == "bf16"
-        # Autocast's own cache would keep a copy of every block's weights. Gradients stay on in
-        # validation, since a loss may itself hold one.
-        autocast = torch.autocast(self._device.type, torch.bfloat16, in_bf16, cache_enabled=False)
-        with running(step) as logged, autocast, torch.enable_grad():
+        # Gradients stay on in validation, since a loss may itself hold one.
+        with self.autocast(), torch.enable_grad():
             loss, count = summed_loss(task, batch, samples, "rules_of" not in self._job)
         self._names.update(logged)
         if len(self._names) > _MOST_NAMES:
@@ -169,7 +246,7 @@ class Runner:
                 f"its loss has logged over {_MOST_NAMES} names, such as {[*logged][-1]}; "
                 "log the same names at each step",
             )
-        return loss, count, logged
+        return loss, count
 
     def _expect_once(self, comes_once: bool) -> None:
         for weight in self.weights:

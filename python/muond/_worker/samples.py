@@ -1,8 +1,9 @@
-"""A digest of a task's samples, by which a resume knows that they are still the run's own."""
+"""A task's samples as text, and as a digest by which a resume knows that they are the run's."""
 
 import hashlib
+import reprlib
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,9 @@ from muond._worker.seeds import seed_all
 _SECONDS = 5
 _READ_TWICE = 8
 _DEPTH = 8
+_SHOWN = 32
+_SHORT = reprlib.Repr()
+_SHORT.maxlist, _SHORT.maxstring, _SHORT.maxother = _SHOWN, 200, 200
 
 
 def _parts(value: Any, depth: int = 0) -> Iterator[bytes]:
@@ -39,9 +43,38 @@ def _parts(value: Any, depth: int = 0) -> Iterator[bytes]:
         yield from _parts(part, depth + 1)
 
 
+def digest_of(samples: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for sample in samples:
+        digest.update(b"\0".join(_parts(sample)))
+    return digest.hexdigest()[:32]
+
+
+def text_of(sample: Any, tokenizer: Any = None, depth: int = 0) -> str:
+    """For a person to read. With a `tokenizer`, a sample's `input_ids` show as their text."""
+    if isinstance(sample, str):
+        return sample if depth == 0 else repr(sample)
+    if isinstance(sample, Mapping) and depth < _DEPTH:
+        decode = getattr(tokenizer, "decode", None)
+        if decode and depth == 0 and "input_ids" in sample:
+            hidden = ("input_ids", "attention_mask", "token_type_ids")
+            rest = {key: value for key, value in sample.items() if key not in hidden}
+            return f"{decode(sample['input_ids'])}\n{text_of(rest)}".strip()
+        return ", ".join(f"{key}: {text_of(own, None, depth + 1)}" for key, own in sample.items())
+    if isinstance(sample, tuple) and depth < _DEPTH:
+        return ", ".join(text_of(part, None, depth + 1) for part in sample)
+    if isinstance(sample, torch.Tensor) and sample.layout == torch.strided:
+        sample = (sample.float() if sample.is_floating_point() else sample).numpy(force=True)
+    if not isinstance(sample, np.ndarray):
+        return _SHORT.repr(sample)
+    if sample.size <= _SHOWN or not np.issubdtype(sample.dtype, np.floating):
+        return np.array2string(sample, 10**6, 4, threshold=_SHOWN, edgeitems=8).replace("\n", "")
+    return f"{list(sample.shape)} from {sample.min():.4g} to {sample.max():.4g}"
+
+
 def _in_turn(sets: Sequence[Any]) -> Iterator[Any]:
     """Every sample once, such that any first few are spread over all of each set."""
-    for place in range(max(map(len, sets))):
+    for place in range(max(map(len, sets), default=0)):
         for data in sets:
             if place < len(data):
                 yield data[torch.ops.muond_rank.samples(place, 1, len(data), 0)[0]]

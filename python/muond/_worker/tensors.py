@@ -33,7 +33,9 @@ def differs(now: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
 def differing(now: Sequence[torch.Tensor], before: Sequence[torch.Tensor]) -> list[int]:
     """The places of the pairs whose values differ, after one wait for the device."""
     flags = [differs(a, b).any() for a, b in zip(now, before, strict=True)]
-    return [place for place, flag in enumerate(torch.stack(flags).tolist() if flags else []) if flag]
+    return [
+        place for place, flag in enumerate(torch.stack(flags).tolist() if flags else []) if flag
+    ]
 
 
 class Weight:
@@ -61,6 +63,7 @@ class Weight:
 
     def bind(self, weight: torch.Tensor) -> None:
         self._shown = self._weight = weight.data
+        self.trains = weight.requires_grad
         if self._is_copy:
             self._shown = weight.new_empty(weight.shape, dtype=self.parameter.dtype)
         self.parameter.grad, self.parameter.data = None, self._shown
@@ -73,6 +76,16 @@ class Weight:
             self._shown.untyped_storage().resize_(self._shown.nbytes)
             self._shown.data.copy_(self._weight)
         self.parameter.data = self._shown
+
+    def keep_writes(self) -> None:
+        """Gives the worker what code has written to a frozen parameter, or put in its place."""
+        now = self.parameter.data
+        if now.shape != self._weight.shape:
+            raise Refusal(
+                "model.entry", f"its after_step changed the shape of {self.described.name}"
+            )
+        if now.data_ptr() != self._weight.data_ptr():
+            self._weight.copy_(now)
 
     def hide(self) -> None:
         """Code that reads it now meets an empty tensor, and not memory that has been freed."""
@@ -123,6 +136,10 @@ class Buffers:
             if getattr(owner, leaf).requires_grad:
                 setattr(owner, leaf, getattr(owner, leaf).detach())
             getattr(owner, leaf).copy_(values)
+
+    def keep_writes(self) -> None:
+        for number, values in self.changed().items():
+            self._of_step[number].copy_(values)
 
     def changed(self) -> dict[int, torch.Tensor]:
         values = self.values()

@@ -4,6 +4,7 @@ import builtins
 import codecs
 import json
 import os
+import sys
 import uuid
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,8 +17,9 @@ from muond.client._requests import Job, Settings
 from muond.errors import MuondError
 from muond.v1 import coordinator_pb2 as messages
 from muond.v1.coordinator_pb2 import Sweep
+from muond.v1.explanation_pb2 import Explanation
 from muond.v1.plan_pb2 import Plan
-from muond.v1.run_pb2 import Checkpoint, Evaluation, ParameterStats, Run, StepMetrics
+from muond.v1.run_pb2 import Checkpoint, Evaluation, ParameterStats, Run, StepMetrics, TextSamples
 
 Place = str | os.PathLike[str]
 Runs = Iterable[Run | str] | Run | Sweep | str
@@ -150,6 +152,7 @@ class Client:
         """All that are in that state and have those labels, the newest first.
 
         With `sort`, such as "val_loss", the lowest come first, and runs without a value last.
+        With "best", the best by `training.best` do.
         """
         request = messages.ListRunsRequest(
             page_size=1000,
@@ -221,6 +224,13 @@ class Client:
                 given.add(row.name)
                 yield row
 
+    def samples(self, run: Run | str, after: int = 0) -> Iterator[TextSamples]:
+        """The texts of each evaluation."""
+        request = messages.ReadMetricsRequest(run=_id(run), after_step=after)
+        for row in self._connection.answers("ReadSamples", request, self._deadline()):
+            request.after_step = row.step
+            yield row
+
     def logs(
         self, run: Run | str, follow: bool = False, timeout: float | None = None
     ) -> Iterator[str]:
@@ -254,6 +264,20 @@ class Client:
             ema=ema,
         )
         found: Evaluation = self._call("EvaluateRun", request)
+        return found
+
+    def explain(
+        self, run: Run | str, step: int | None = None, recompute: bool = False
+    ) -> Explanation:
+        """A diagnosis of the run, or the samples of a `step`, with `recompute` each one's loss."""
+        request = messages.ExplainRunRequest(run=_id(run), step=step, recompute=recompute)
+        answers: Iterator[Explanation] = self._connection.answers(
+            "ExplainRun", request, self._deadline()
+        )
+        for found in answers:
+            if found.HasField("recomputed") and not found.samples:
+                seconds = found.recomputed.expected_seconds
+                print(f"recomputing step {step} takes about {seconds:.0f} s", file=sys.stderr)
         return found
 
     def backup(self, folder: Place) -> messages.BackupResponse:
@@ -320,12 +344,12 @@ class Client:
         return [*response.runs]
 
     def _best_step(self, run: Run | str) -> int:
-        scored = [saved for saved in self.get(run).checkpoints if saved.HasField("val_loss")]
-        if not scored:
-            raise MuondError(
-                "FAILED_PRECONDITION", f"no checkpoint of run {_id(run)} has a validation loss"
-            )
-        return int(min(scored, key=lambda saved: saved.val_loss).step)
+        found = self.get(run)
+        for saved in found.checkpoints:
+            if saved.is_best:
+                return int(saved.step)
+        metric = found.job.training.best.metric or "validation loss"
+        raise MuondError("FAILED_PRECONDITION", f"no checkpoint of run {found.id} has a {metric}")
 
     def _deadline(self) -> Deadline:
         return Deadline(self._timeout)

@@ -4,6 +4,7 @@
 #include <google/protobuf/util/time_util.h>
 
 #include "common/formats/checkpoint_folder.h"
+#include "common/formats/data_position.h"
 #include "common/formats/experiment.h"
 #include "common/formats/json.h"
 #include "common/process/secrets.h"
@@ -56,6 +57,34 @@ void check_config_unchanged(const v1::StoredRun& parent, const v1::Overrides& ov
   std::vector<std::string> keys = changed_model_keys(recorded.model(), now.job.model());
   std::erase_if(keys, std::bind_front(sets_key, overrides));
   if (!keys.empty()) refuse_changed_config(parent.run(), keys);
+}
+
+// Links the checkpoint that a fork starts from to `destination`, and gives `written` the samples to
+// pass over. A fork that must start before the first checkpoint has none.
+std::optional<v1::Manifest> borrow_origin(const v1::ForkRunRequest& request, const v1::Run& parent,
+                                          WrittenJob& written, const fs::path& destination,
+                                          std::vector<std::string>& warnings) {
+  const RunFolder parents(parent.run_dir());
+  const auto skips = steps_to_skip(written.job.data(), written.origins);
+  const std::optional<v1::Manifest> origin =
+      skips.empty() || request.has_step()
+          ? borrow_checkpoint(parents,
+                              request.has_step() ? std::optional(request.step()) : std::nullopt,
+                              destination, warnings)
+          : borrow_before(parents, skips.front().first, destination, warnings);
+  const DataPlace from = origin ? DataPlace::of(*origin) : DataPlace();
+  if (!skips.empty() && skips.front().first <= from.step) {
+    written.origins.refuse("data.skip_steps", "has {}, and the fork starts after step {}",
+                           skips.front().first, from.step);
+  }
+  if (!origin) {
+    warnings.push_back(
+        fmt::format("run {} has no checkpoint before step {}, so this one trains from the start",
+                    parent.id(), skips.front().first));
+  }
+  if (!skips.empty() || !parent.job().data().skipped_samples().empty())
+    set_skipped_samples(*written.job.mutable_data(), parent.job(), from);
+  return origin;
 }
 
 void write_job(const RunFolder& folder, const v1::Plan& plan, const v1::Inputs& inputs) {
@@ -216,6 +245,13 @@ v1::Run Intake::resume(const v1::ResumeRunRequest& request) {
          "run {0} has finished its {1} steps; `muonctl fork {0} --set training.steps=N` trains on",
          run.id(), run.steps());
   }
+  if (run.state() == v1::Run::succeeded && start == run.step() &&
+      !sets_key(request.overrides(), "training.stop_after_evaluations") &&
+      !sets_key(request.overrides(), "training.best")) {
+    fail(ErrorKind::kRefused,
+         "run {} has stopped early; `--set training.stop_after_evaluations=null` trains on",
+         run.id());
+  }
   check_until(request, start);
   Preparer preparer(admission_, helper_, {&run, request.overrides()});
   const ResolvedJob resolved = preparer.prepare(changed);
@@ -279,18 +315,19 @@ v1::Run Intake::fork(const v1::ForkRunRequest& request) {
   WrittenJob written{parent.written_job(), Origins("the job of run " + parent.run().id())};
   if (written.job.mutable_labels()->erase(kSweepLabel) > 0)
     written.job.set_name("fork-of-" + parent.run().id());
+  if (written.job.has_data()) written.job.mutable_data()->clear_skip_steps();
   written.apply(request.overrides());
-  const ResolvedJob resolved =
-      Preparer(admission_, helper_, {&parent.run(), request.overrides()}).prepare(written);
-  *record.mutable_written_job() = written.job;
-  check_config_unchanged(parent, request.overrides());
 
   const ScratchFolder scratch(home_);
   const RunFolder folder(scratch / "run");
   std::vector<std::string> warnings;
-  const v1::Manifest manifest = borrow_checkpoint(
-      RunFolder(parent.run().run_dir()),
-      request.has_step() ? std::optional(request.step()) : std::nullopt, folder.origin(), warnings);
+  const std::optional<v1::Manifest> origin =
+      borrow_origin(request, parent.run(), written, folder.origin(), warnings);
+  const v1::Manifest manifest = origin.value_or(v1::Manifest());
+  const ResolvedJob resolved =
+      Preparer(admission_, helper_, {&parent.run(), request.overrides()}).prepare(written);
+  *record.mutable_written_job() = written.job;
+  check_config_unchanged(parent, request.overrides());
   if (resolved.job.training().steps() <= manifest.step()) {
     if (written.job.training().has_epochs()) {
       resolved.origins.refuse("training.epochs",
@@ -308,7 +345,8 @@ v1::Run Intake::fork(const v1::ForkRunRequest& request) {
   const RunFolder parents(parent.run().run_dir());
   const v1::Inputs recorded = read_inputs(parents.inputs());
   v1::Inputs inputs = recorded;
-  const v1::Plan plan = admit(resolved, inputs, folder, {.forks = folder.origin()});
+  const v1::Plan plan =
+      admit(resolved, inputs, folder, {.forks = origin ? folder.origin() : fs::path()});
   if (const auto change = unasked_change(recorded, inputs, "model.from", request.overrides())) {
     fail(ErrorKind::kInvalid,
          "the model of run {} has changed since it was submitted: {}; put it back, or take it as "
@@ -324,11 +362,12 @@ v1::Run Intake::fork(const v1::ForkRunRequest& request) {
   record.set_origin_fingerprint(manifest.fingerprint());
 
   v1::Run& run = *record.mutable_run();
+  for (const std::string& line : warnings) add_warning(run, line);
+  if (!origin) return create({{std::move(record), plan, inputs, folder.root()}});
   run.set_step(manifest.step());
   run.mutable_forked_from()->set_run(parent.run().id());
   run.mutable_forked_from()->set_step(manifest.step());
   *run.mutable_forked_from()->mutable_kept() = plan.fork_keeps();
-  for (const std::string& line : warnings) add_warning(run, line);
   return create({{std::move(record), plan, inputs, folder.root()}});
 }
 

@@ -51,6 +51,8 @@ ResolvedJob Preparer::prepare(WrittenJob& written) {
 
   const v1::Training& training = resolved.job.training();
   const auto samples = static_cast<double>(epoch_samples(resolved));
+  if (samples == 0)
+    resolved.origins.refuse("training.epochs", "a stream has no length; give training.steps");
   // The product may round up: 1.1 epochs of 10 batches must be 11 steps, and not 12.
   constexpr double kRounding = 1 - 1e-12;
   const double steps = std::ceil(training.epochs() * samples / training.batch_size() * kRounding);
@@ -108,7 +110,9 @@ void Preparer::download_named(WrittenJob& written) {
 
 void Preparer::tokenize(ResolvedJob& resolved) {
   v1::Job& job = resolved.job;
-  if (job.has_data()) job.mutable_data()->clear_tokenized();
+  if (!job.has_data()) return;
+  job.mutable_data()->clear_tokenized();
+  job.mutable_data()->clear_prompts();
   if (!job.data().has_tokenizer()) return;
   v1::Job asked = job;
   v1::Data& data = *asked.mutable_data();
@@ -122,9 +126,9 @@ void Preparer::tokenize(ResolvedJob& resolved) {
     *data.mutable_tokenized() = earlier_.run->job().data().tokenized();
   const bool checks_export =
       is_new && data.tokenizer() != job.model().from() && !has_rules_of_0_2(job);
-  const v1::HelperReply reply = once(tokens_, job.model().type() + to_json(data), [&] {
-    return helper_.tokenize(asked, resolved.origins, checks_export);
-  });
+  const std::string key = job.model().type() + to_json(data) + to_json(job.training().samples());
+  const v1::HelperReply reply =
+      once(tokens_, key, [&] { return helper_.tokenize(asked, resolved.origins, checks_export); });
   job.MergeFrom(reply.keys());
   resolved.remade_sources = {reply.remade_sources().begin(), reply.remade_sources().end()};
 }

@@ -4,11 +4,14 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
+#include <deque>
 #include <ranges>
 
 #include "common/formats/checkpoint_folder.h"
 #include "common/formats/metrics_file.h"
 #include "common/formats/text_file.h"
+#include "common/judging/goal.h"
 #include "core/base/fail.h"
 
 namespace muond {
@@ -27,9 +30,37 @@ void link_files(const fs::path& from, const fs::path& to) {
   sync_directory(to);
 }
 
+void add_scores(v1::Checkpoint& checkpoint, const v1::Manifest& manifest, const Goal& goal,
+                const RunFolder& folder) {
+  try {
+    if (const auto loss = Goal(v1::Job()).score(manifest, folder)) checkpoint.set_val_loss(*loss);
+    if (const auto score = goal.score(manifest, folder)) checkpoint.set_score(*score);
+  } catch (const std::runtime_error&) {
+    checkpoint.clear_score();  // Trouble with the metrics says nothing of the checkpoint.
+  }
+}
+
+void add_newest_samples(v1::Run& run) {
+  constexpr std::size_t kNewest = 3;
+  std::deque<std::string> lines;
+  const fs::path path = RunFolder(run.run_dir()).samples();
+  try {
+    scan_lines(path, 0, [&](std::string_view line) {
+      lines.emplace_back(line);
+      if (lines.size() > kNewest) lines.pop_front();
+      return true;
+    });
+    for (const std::string& line : lines) from_json(line, path.native(), *run.add_samples());
+  } catch (const std::runtime_error& error) {
+    run.add_warnings(as_utf8(fmt::format("its samples cannot be read: {}", error.what())));
+  }
+}
+
 }  // namespace
 
-std::vector<v1::Checkpoint> list_checkpoints(const RunFolder& folder, bool read_shards) {
+std::vector<v1::Checkpoint> list_checkpoints(const RunFolder& folder, const v1::Job& job,
+                                             bool read_shards) {
+  const Goal goal(job);
   std::vector<v1::Checkpoint> list;
   const std::vector<std::int64_t> steps = checkpoint_steps(folder.checkpoints());
   for (const std::int64_t step : std::views::reverse(steps)) {
@@ -40,26 +71,24 @@ std::vector<v1::Checkpoint> list_checkpoints(const RunFolder& folder, bool read_
     try {
       const v1::Manifest manifest = read_shards ? verify_checkpoint(path) : read_manifest(path);
       checkpoint.set_fingerprint(manifest.fingerprint());
-      if (manifest.has_val_loss()) checkpoint.set_val_loss(manifest.val_loss());
+      add_scores(checkpoint, manifest, goal, folder);
     } catch (const Error& error) {
       if (!fs::exists(path)) continue;
       checkpoint.set_problem(as_utf8(error.what()));
     }
-    try {
-      const auto loss =
-          checkpoint.has_val_loss() ? std::nullopt : val_loss_at(folder.metrics(), step);
-      if (loss) checkpoint.set_val_loss(*loss);
-    } catch (const std::runtime_error&) {
-      checkpoint.clear_val_loss();  // Trouble with the metrics says nothing of the checkpoint.
-    }
     list.push_back(std::move(checkpoint));
   }
+  const auto best = std::ranges::min_element(list, {}, [&](const v1::Checkpoint& checkpoint) {
+    return checkpoint.has_score() ? goal.cost(checkpoint.score()) : HUGE_VAL;
+  });
+  if (best != list.end()) best->set_is_best(best->has_score());
   return list;
 }
 
 v1::Run with_checkpoints(v1::Run run) {
   try {
-    for (const v1::Checkpoint& checkpoint : list_checkpoints(RunFolder(run.run_dir()), false))
+    for (const v1::Checkpoint& checkpoint :
+         list_checkpoints(RunFolder(run.run_dir()), run.job(), false))
       *run.add_checkpoints() = checkpoint;
   } catch (const fs::filesystem_error& error) {
     // The rest of the run is worth showing, above all now.
@@ -136,8 +165,27 @@ v1::Manifest borrow_checkpoint(const RunFolder& folder, std::optional<std::int64
   fail(ErrorKind::kDamaged, "run {} has no good checkpoint: {}", run, fmt::join(passed_over, "; "));
 }
 
+std::optional<v1::Manifest> borrow_before(const RunFolder& folder, std::int64_t step,
+                                          const fs::path& destination,
+                                          std::vector<std::string>& passed_over) {
+  for (const std::int64_t saved : checkpoint_steps(folder.checkpoints())) {
+    try {
+      if (saved < step) return borrow_checkpoint(folder, saved, destination, passed_over);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kDamaged && error.kind() != ErrorKind::kNotFound) throw;
+      passed_over.push_back(
+          fmt::format("passed over the checkpoint of step {}: {}", saved, error.what()));
+    }
+  }
+  fs::remove_all(destination);
+  if (!fs::exists(folder.origin())) return std::nullopt;
+  link_files(folder.origin(), destination);
+  return verify_checkpoint(destination);
+}
+
 v1::Run in_full(const v1::StoredRun& record) {
   v1::Run run = with_checkpoints(record.run());
+  add_newest_samples(run);
   *run.mutable_written_job() = record.written_job();
   return run;
 }

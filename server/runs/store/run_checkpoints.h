@@ -14,7 +14,7 @@ namespace muond {
 // Oldest first. Without `read_shards`, `problem` tells only of a bad manifest.
 // A checkpoint that cannot be read just now has that as its problem.
 [[nodiscard]] std::vector<v1::Checkpoint> list_checkpoints(const RunFolder& folder,
-                                                           bool read_shards);
+                                                           const v1::Job& job, bool read_shards);
 
 [[nodiscard]] v1::Run with_checkpoints(v1::Run run);
 
@@ -33,7 +33,13 @@ v1::Manifest borrow_checkpoint(const RunFolder& folder, std::optional<std::int64
                                const std::filesystem::path& destination,
                                std::vector<std::string>& passed_over);
 
-// With its checkpoints and its written job.
+// The same for the newest good one before `step`, or else for the one that the run was forked from.
+// Nothing for a run that has neither.
+[[nodiscard]] std::optional<v1::Manifest> borrow_before(const RunFolder& folder, std::int64_t step,
+                                                        const std::filesystem::path& destination,
+                                                        std::vector<std::string>& passed_over);
+
+// With its checkpoints, its newest samples and its written job.
 [[nodiscard]] v1::Run in_full(const v1::StoredRun& record);
 
 }  // namespace muond

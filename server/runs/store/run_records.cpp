@@ -61,7 +61,7 @@ v1::StoredRun infer_record(const RunFolder& folder) {
     record.set_data_digest(plan->data_digest());
   }
   if (fs::exists(folder.origin())) run.mutable_forked_from();
-  for (const v1::Checkpoint& saved : list_checkpoints(folder, false)) {
+  for (const v1::Checkpoint& saved : list_checkpoints(folder, record.run().job(), false)) {
     if (!saved.problem().empty()) continue;
     apply_checkpoint(record, saved);
     run.set_step(saved.step());

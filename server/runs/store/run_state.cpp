@@ -32,6 +32,8 @@ void apply_progress(v1::StoredRun& record, const v1::Progress& progress) {
   if (row.has_tokens_per_second()) run.set_tokens_per_second(row.tokens_per_second());
   run.set_skipped_steps(row.skipped_steps());
   if (progress.has_val_loss()) run.set_val_loss(progress.val_loss());
+  run.clear_best();
+  if (progress.has_best()) *run.mutable_best() = progress.best();
   if (progress.has_seconds_left()) run.set_seconds_left(progress.seconds_left());
   if (progress.has_checkpoint()) apply_checkpoint(record, progress.checkpoint());
   *run.mutable_environment() = progress.environment();

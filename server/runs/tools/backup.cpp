@@ -48,7 +48,7 @@ class Copier {
     if (is_live(record.run().state())) {
       v1::Run& run = *record.mutable_run();
       run.set_step(run.forked_from().step());
-      for (const v1::Checkpoint& saved : list_checkpoints(to, false)) {
+      for (const v1::Checkpoint& saved : list_checkpoints(to, record.run().job(), false)) {
         if (!saved.problem().empty()) continue;
         apply_checkpoint(record, saved);
         run.set_step(saved.step());

@@ -70,6 +70,7 @@ void write_byte_tokenizer(const fs::path& folder) {
 
 void add_tokenizer(const v1::Job& job, const RunFolder& run, const ScratchFolder& scratch,
                    const fs::path& folder, std::vector<std::string>& notes) {
+  if (job.model().has_entry() && fs::exists(run.tokenizer())) copy_durably(run.tokenizer(), folder);
   if (!kind_of(job.model()).is_language_model) return;
   // A run of release 0.2.0 has no copies, so they are made now, of what its job names.
   const RunFolder kept(has_rules_of_0_2(job) && !fs::exists(run.tokenizer()) ? scratch / "run"

@@ -8,6 +8,7 @@
 #include <set>
 
 #include "common/formats/run_words.h"
+#include "common/judging/goal.h"
 #include "core/base/fail.h"
 #include "server/runs/store/run_state.h"
 #include "server/schema/scalars.h"
@@ -34,7 +35,13 @@ std::optional<double> number_of(const v1::Run& run, const std::string& key) {
   if (key == "step") return run.step();
   if (key == "created_at")
     return static_cast<double>(run.created_at().seconds()) + 1e-9 * run.created_at().nanos();
+  if (key == "best") return run.has_best() ? std::optional(cost_of(run.best())) : std::nullopt;
   const auto* field = v1::Run::descriptor()->FindFieldByName(key);
+  if (field == nullptr) {
+    if (run.best().metric() == key) return cost_of(run.best());
+    const auto found = run.scalars().find(key);
+    return found == run.scalars().end() ? std::nullopt : std::optional(found->second);
+  }
   if (!v1::Run::GetReflection()->HasField(run, field)) return std::nullopt;
   const double number = v1::Run::GetReflection()->GetDouble(run, field);
   return std::isnan(number) ? std::nullopt : std::optional(number);
@@ -103,9 +110,10 @@ v1::RunsResponse for_each(const std::vector<v1::Run>& runs, Supervisor& supervis
 v1::ListRunsResponse list_runs(const Supervisor& supervisor, const v1::ListRunsRequest& request) {
   const std::string& key = request.sort();
   if (key.empty() && !request.reverse()) return supervisor.list(request);
-  if (!key.empty() && std::ranges::count(kRunOrders, key) == 0)
-    fail(ErrorKind::kInvalid, "sort takes one of {}, not {:.100}", fmt::join(kRunOrders, ", "),
-         key);
+  if (!key.empty() && std::ranges::count(kRunOrders, key) == 0 && !key.starts_with("val_")) {
+    fail(ErrorKind::kInvalid, "sort takes one of {}, or a val_ scalar, not {:.100}",
+         fmt::join(kRunOrders, ", "), key);
+  }
   // The store cannot sort by a live run's figures, so each page sorts all the runs that match. Its
   // token is the number of runs before it.
   const std::optional<std::int64_t> skipped =

@@ -6,6 +6,14 @@
 
 namespace muond {
 
+bool leave_busy_gpus(v1::Job& job, const v1::Slots& slots) {
+  if (job.resources().device() != "cuda" || (slots.gpus_in_use() == 0 && has_nvidia_driver()))
+    return false;
+  job.mutable_resources()->set_device("cpu");
+  job.mutable_training()->clear_optimizer_cpu_offload();
+  return true;
+}
+
 v1::Evaluation evaluate_run(const v1::EvaluateRunRequest& request, const v1::Run& run,
                             const v1::Slots& slots, const DaemonHome& home,
                             const Admission& admission, const ModelHelper& helper) {
@@ -24,10 +32,7 @@ v1::Evaluation evaluate_run(const v1::EvaluateRunRequest& request, const v1::Run
   }
   written.apply(request.overrides());
   std::vector<std::string> notes;
-  if (job.resources().device() == "cuda" && !sets_key(request.overrides(), "resources.device") &&
-      (slots.gpus_in_use() > 0 || !has_nvidia_driver())) {
-    job.mutable_resources()->set_device("cpu");
-    job.mutable_training()->clear_optimizer_cpu_offload();
+  if (!sets_key(request.overrides(), "resources.device") && leave_busy_gpus(job, slots)) {
     notes.emplace_back(
         "scored on the CPU, since the daemon's host has no GPU that is sure to be free");
   }
@@ -67,8 +72,7 @@ v1::Evaluation evaluate_run(const v1::EvaluateRunRequest& request, const v1::Run
         return !asks_for_other(request.overrides(), key) && (key != "model.from" || !checkpoint) &&
                std::ranges::count(resolved.remade_sources, key) == 0;
       });
-  v1::Evaluation found =
-      helper.evaluate(resolved, folder.code(), checkpoint, request.ema(), unchanged);
+  v1::Evaluation found = helper.evaluate(resolved, folder, checkpoint, request.ema(), unchanged);
   for (const std::string& key : resolved.remade_sources)
     notes.push_back(fmt::format("the tokens of {} had gone, and were made again", key));
   for (const std::string& note : notes) found.add_notes(note);

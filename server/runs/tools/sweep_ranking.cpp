@@ -29,14 +29,43 @@ std::vector<v1::Run> runs_of(const std::string& id, const Supervisor& supervisor
   return runs;
 }
 
-Candidate judge(const std::vector<v1::Run>& runs, bool by_validation) {
+// What a sweep's runs are ranked by.
+class Measure {
+ public:
+  explicit Measure(const std::vector<v1::Run>& runs) {
+    const auto chooses =
+        std::ranges::find_if(runs, [](const v1::Run& run) { return run.best().is_result(); });
+    if (chooses != runs.end()) goal_ = chooses->best();
+    const bool by_validation = std::ranges::any_of(runs, &v1::Run::has_val_loss);
+    name_ = by_validation ? "val_loss" : "loss";
+    if (goal_) name_ = goal_->metric();
+  }
+
+  [[nodiscard]] const std::string& name() const { return name_; }
+  [[nodiscard]] double cost(double value) const {
+    return goal_ && goal_->goal() == "max" ? -value : value;
+  }
+
+  [[nodiscard]] std::optional<double> of(const v1::Run& run) const {
+    if (run.state() != v1::Run::succeeded) return std::nullopt;
+    if (goal_)
+      return run.best().metric() == name_ ? std::optional(run.best().score()) : std::nullopt;
+    if (!run.has_loss() || run.has_val_loss() != (name_ == "val_loss")) return std::nullopt;
+    return run.has_val_loss() ? run.val_loss() : run.loss();
+  }
+
+ private:
+  std::optional<v1::Standing> goal_;
+  std::string name_;
+};
+
+Candidate judge(const std::vector<v1::Run>& runs, const Measure& measure) {
   Candidate candidate;
   *candidate.mutable_settings() = runs.front().sweep().settings();
   std::vector<double> losses;
   for (const v1::Run& run : runs) {
     candidate.add_runs(run.id());
-    if (run.state() == v1::Run::succeeded && run.has_loss() && run.has_val_loss() == by_validation)
-      losses.push_back(by_validation ? run.val_loss() : run.loss());
+    if (const std::optional<double> value = measure.of(run)) losses.push_back(*value);
   }
   const bool is_whole = losses.size() == runs.size();
   candidate.set_state(is_whole ? "finished" : "unfinished");
@@ -94,17 +123,17 @@ v1::Sweep rank_sweep(const std::string& id, const Supervisor& supervisor) {
   for (const v1::Run& run : runs)
     by_candidate[{run.sweep().candidate(), run.sweep().id() == id ? "" : run.id()}].push_back(run);
 
-  const bool by_validation = std::ranges::any_of(runs, &v1::Run::has_val_loss);
+  const Measure measure(runs);
   std::vector<Candidate> ranking;
   ranking.reserve(by_candidate.size());
-  for (const auto& [place, number] : by_candidate) ranking.push_back(judge(number, by_validation));
-  std::ranges::stable_sort(ranking, {}, [](const Candidate& candidate) {
+  for (const auto& [place, number] : by_candidate) ranking.push_back(judge(number, measure));
+  std::ranges::stable_sort(ranking, {}, [&](const Candidate& candidate) {
     return std::pair(candidate.state() == "diverged",
-                     candidate.has_mean() ? candidate.mean() : HUGE_VAL);
+                     candidate.has_mean() ? measure.cost(candidate.mean()) : HUGE_VAL);
   });
   v1::Sweep sweep;
   sweep.set_id(id);
-  sweep.set_measure(by_validation ? "val_loss" : "loss");
+  sweep.set_measure(measure.name());
   sweep.mutable_ranking()->Assign(ranking.begin(), ranking.end());
   note_edges(sweep);
   return sweep;

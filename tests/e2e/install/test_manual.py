@@ -65,7 +65,7 @@ def test_the_readmes_first_run(own_muond):
     assert len(said["generated_text"]) == 34 and set(said["generated_text"]) <= set("etaoinshrdlu ")
 
 
-@pytest.mark.parametrize("page", ["experiments", "notebooks"])
+@pytest.mark.parametrize("page", ["experiments", "notebooks", "explaining"])
 def test_a_page_works_from_top_to_bottom(own_muond, page):
     """Its job is the starter, made short. Two earlier runs share its name, and did worse."""
     own_muond.ctl("init", "--data=text.txt")

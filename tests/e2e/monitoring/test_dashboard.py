@@ -158,3 +158,21 @@ def test_each_view_among_200_runs(own_muond, page):
     expect(page.locator("[data-chart=scalar-valueOf] .legend")).to_contain_text("val_valueOf")
     expect(page.locator("[data-chart=speed]")).to_contain_text("Samples per second")
     look(page, "task")
+
+
+def test_a_click_on_the_loss_shows_that_steps_samples_as_text(muond, page, tmp_path):
+    (tmp_path / "markup.txt").write_text(HOSTILE * 200)
+    keys = {
+        "data": {"train": str(tmp_path / "markup.txt"), "sequence_length": 64},
+        "training.samples": {"prompts": HOSTILE, "max_tokens": 3}, "training.muon.lr": 2,
+    }  # fmt: skip
+    run = muond.train(changed(TINY_JOB, keys))
+    page.goto(f"{muond.json('status')['dashboard_url']}#/run/{run['id']}?axis=tokens")
+    dot = page.locator("[data-chart=loss] circle").nth(6)
+    dot.click(force=True)
+    expect(page.locator(".card").last).to_contain_text("Step 7, with the loss")
+    expect(page.locator(".passage pre").first).to_contain_text(HOSTILE)
+    expect(page.locator(".card").first).to_contain_text("training.muon.lr (2) is far too high")
+    look(page, "explain")
+    page.get_by_role("link", name="Samples").click()
+    expect(page.locator(".card")).to_contain_text(f"Step 20{HOSTILE}")
