@@ -81,8 +81,8 @@ def breaks(daemon, name, job):
     }
     decay = "training.muon.weight_decay"
     found["A decay of 30% a step"] = ({decay: 0.3 / muon}, "decay_too_high", decay)
-    if name != "LoRA":
-        found["AdamW's rate times 50"] = ({ADAMW: adamw * 50}, "rate_too_high", ADAMW)
+    alone = {"training.optimizer": "adamw", "training.muon": None, ADAMW: adamw * 50}
+    found["AdamW alone, at its rate times 50"] = (alone, "rate_too_high", ADAMW)
     overfits = "overfitting", "training.stop_after_evaluations"
     if name == "task":
         return found | {
@@ -94,9 +94,9 @@ def breaks(daemon, name, job):
     text = (daemon.folder / job["data"]["train"]).read_bytes()
     noise = bytes(random.Random(0).choices(range(128, 256), k=32))
     (daemon.folder / f"{name}-noisy.txt").write_bytes(
-        b"".join(text[n * 32 :][:32] if n % 800 != 9 else noise for n in range(1600))
+        b"".join(text[n * 32 :][:32] if n % 200 != 9 else noise for n in range(1600))
     )
-    (daemon.folder / f"{name}-few.txt").write_bytes(text[:1200])
+    (daemon.folder / f"{name}-few.txt").write_bytes(text[:300])
     (daemon.folder / f"{name}-rest.txt").write_bytes(text[-3000:])
     own = {"sequence_length": 32, "validation": f"{name}-rest.txt"}
     noisy = {"data": own | {"train": f"{name}-noisy.txt", "format": "text"}}

@@ -51,8 +51,8 @@ void LossRules::see_spike(const v1::StepMetrics& row) {
   std::deque<double> deviations = losses_;
   for (double& loss : deviations) loss = std::abs(loss - usual);
   // A loss near 0 has large relative swings that mean nothing.
-  const double least_rise =
-      std::max({10 * median(deviations), std::abs(usual) / 4, std::abs(first_losses_.front()) / 5});
+  const double least_rise = std::max(
+      {10 * median(deviations), std::abs(usual) / 4, std::abs(first_losses_.front()) / 20});
   if (row.loss() - usual <= least_rise) return;
   // The steps that recover from a spike are a part of it.
   const std::int64_t before = std::exchange(last_spike_, row.step());

@@ -10,9 +10,10 @@ namespace muond {
 namespace {
 
 // The size of a step, as a share of the weights' size at the start. The first is too large in any
-// case, and the second if the loss has grown.
+// case.
 constexpr double kLargeMove = 1.5;
-constexpr double kSuspectMove = 0.002;
+constexpr double kMoveIfLossGrows = 0.002;
+constexpr double kMoveIfLogitsGrow = 0.2;
 // Beside Muon, AdamW has only tables and heads, which bear larger steps.
 constexpr double kLargeMoveOfTables = 4;
 // Muon's move falls with the width, and the spectral norm of its update does not.
@@ -112,19 +113,24 @@ bool UpdateRules::is_too_fast(const std::string& name, const Group& group) const
 void UpdateRules::see_rates(std::int64_t step) {
   if (groups_.empty()) return;
   const std::optional<std::string> growth = losses_.growth();
+  const bool has_large_logits = findings_.has("growing_logits");
+  const std::string harm =
+      growth.value_or(has_large_logits ? "its attention logits have grown" : "");
   double fastest = 0;
   for (const auto& [name, group] : groups_) {
     fastest = std::max(fastest, group.largest_move);
-    const bool is_suspect = growth && group.largest_move > kSuspectMove &&
-                            faster_rate() == fmt::format("training.{}.lr", name);
+    const bool does_harm = (growth && group.largest_move > kMoveIfLossGrows) ||
+                           (has_large_logits && group.largest_move > kMoveIfLogitsGrow);
+    const bool is_suspect = does_harm && faster_rate() == fmt::format("training.{}.lr", name);
     if (!is_too_fast(name, group) && !is_suspect) continue;
     findings_.add(
         "rate_too_high", name, group.step_of_largest,
-        about_rate(name,
-                   fmt::format(
-                       "step {} moved its weights by {:.2g} times their size at the start{}",
-                       group.step_of_largest, group.largest_move, growth ? ", and " + *growth : ""),
-                   "high"));
+        about_rate(
+            name,
+            fmt::format("step {} moved its weights by {:.2g} times their size at the start{}",
+                        group.step_of_largest, group.largest_move,
+                        harm.empty() ? "" : ", and " + harm),
+            "high"));
   }
 
   constexpr std::int64_t kFewestSteps = 50;

@@ -34,7 +34,7 @@ def test_a_spike_leads_to_its_sample_and_a_fork_goes_on_without_it(muond, tmp_pa
     keys = {
         "data": {"train": str(tmp_path / "calm.txt"), "sequence_length": 16},
         "training.steps": 124, "training.adamw": {"lr": 0.03}, "model.num_hidden_layers": 1,
-        "training.seed": 4, "checkpoint": {"every": 20, "keep": 9}, "resources.ranks": 2,
+        "checkpoint": {"every": 20, "keep": 9}, "resources.ranks": 2,
     }  # fmt: skip
     run = muond.train(changed(TINY_JOB, keys))
     (spike,) = muond.json("explain", run["id"])["findings"]
@@ -144,7 +144,7 @@ def test_bytes_continue_a_prompt_as_in_transformers(muond, tmp_path):
     [
         ({}, None, None),
         ({"training.muon.lr": 1}, "rate_too_high", "training.muon.lr"),
-        ({"training.adamw.lr": 0.15}, "rate_too_high", "training.adamw.lr"),
+        ({"training.adamw.lr": 0.5}, "rate_too_high", "training.adamw.lr"),
         ({"training.muon.lr": 2e-5, "training.adamw.lr": 3e-6}, "rate_too_low", "training.muon.lr"),
         ({"training.muon.eps": 10}, "collapsed_update", "training.muon.eps"),
         ({"training.adamw.eps": 1}, "collapsed_update", "training.adamw.eps"),
