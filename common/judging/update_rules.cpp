@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "common/formats/experiment.h"
 #include "core/base/wording.h"
 
 namespace muond {
@@ -30,7 +31,8 @@ double size_before(const v1::ParameterStats& row) {
 
 }  // namespace
 
-void UpdateRules::see(std::span<const v1::ParameterStats> rows) {
+void UpdateRules::see(const v1::StepMetrics& metrics, std::span<const v1::ParameterStats> rows) {
+  if (!first_step_) first_step_ = metrics.step();
   if (rows.empty()) return;
   std::map<std::string, std::vector<const v1::ParameterStats*>> by_group;
   std::vector<std::string> collapsed;
@@ -43,7 +45,13 @@ void UpdateRules::see(std::span<const v1::ParameterStats> rows) {
       collapsed.push_back(row.name());
   }
   see_collapse(rows.front().step(), collapsed);
-  for (const auto& [name, own] : by_group) see_group(name, own);
+  const v1::Training& training = job_.training();
+  for (const auto& [name, own] : by_group) {
+    const double peak_factor =
+        name == "muon" ? training.muon().lr() / metrics.lr_muon()
+                       : training.adamw().lr() / adamw_divisor(training) / metrics.lr_adamw();
+    see_group(name, peak_factor, own);
+  }
   see_rates(rows.front().step());
 }
 
@@ -58,7 +66,7 @@ void UpdateRules::see_collapse(std::int64_t step, std::vector<std::string> names
        "training.muon.eps", "lower that, or scale the loss up"});
 }
 
-void UpdateRules::see_group(const std::string& name,
+void UpdateRules::see_group(const std::string& name, double peak_factor,
                             const std::vector<const v1::ParameterStats*>& rows) {
   const std::int64_t step = rows.front()->step();
   std::vector<double> moves;
@@ -84,6 +92,7 @@ void UpdateRules::see_group(const std::string& name,
                    "training.adamw.eps", "lower that, or scale the loss up"});
   }
   if (moves.empty()) return;
+  largest_at_peak_ = std::max(largest_at_peak_, median(moves) * peak_factor);
   if (Group& group = groups_[name]; median(moves) > group.largest_move)
     group = {median(moves), step, median(rates)};
 
@@ -116,9 +125,7 @@ void UpdateRules::see_rates(std::int64_t step) {
   const bool has_large_logits = findings_.has("growing_logits");
   const std::string harm =
       growth.value_or(has_large_logits ? "its attention logits have grown" : "");
-  double fastest = 0;
   for (const auto& [name, group] : groups_) {
-    fastest = std::max(fastest, group.largest_move);
     const bool does_harm = (growth && group.largest_move > kMoveIfLossGrows) ||
                            (has_large_logits && group.largest_move > kMoveIfLogitsGrow);
     const bool is_suspect = does_harm && faster_rate() == fmt::format("training.{}.lr", name);
@@ -135,11 +142,15 @@ void UpdateRules::see_rates(std::int64_t step) {
 
   constexpr std::int64_t kFewestSteps = 50;
   const std::int64_t steps = job_.training().steps();
-  if (step < std::max(kFewestSteps, steps / 2) || findings_.has("collapsed_update")) return;
-  // The way that the weights would go if every step were the largest, and in one direction. A
-  // pretrained model, as a task's may be, need not go far.
-  const double reach = fastest * static_cast<double>(steps);
-  const bool starts_at_random = !job_.model().has_from() && !job_.model().has_entry();
+  const std::int64_t before = first_step_.value_or(1) - 1;
+  if (step - before < std::max(kFewestSteps, (steps - before) / 2) ||
+      findings_.has("collapsed_update"))
+    return;
+  // The way that the weights would go if every step were the largest, and in one direction. A fork,
+  // or a pretrained model, as a task's may be, need not go far.
+  const double reach = largest_at_peak_ * static_cast<double>(steps);
+  const bool starts_at_random =
+      before == 0 && !job_.model().has_from() && !job_.model().has_entry();
   const auto [first, last] = losses_.ends();
   const bool learns = !(first - last < std::abs(first) / 20);
   if (starts_at_random ? reach > 1 : reach > 0.05 || learns) return;

@@ -15,8 +15,8 @@ class UpdateRules {
   UpdateRules(const v1::Job& job, const LossRules& losses, Findings& findings)
       : job_(job), losses_(losses), findings_(findings) {}
 
-  // All rows of one measured step. `losses` has seen that step.
-  void see(std::span<const v1::ParameterStats> rows);
+  // All rows of one measured step, which `losses` has seen.
+  void see(const v1::StepMetrics& metrics, std::span<const v1::ParameterStats> rows);
   // For matrices whose momentum was below `eps`.
   void see_collapse(std::int64_t step, std::vector<std::string> names);
 
@@ -32,7 +32,9 @@ class UpdateRules {
     double effective_lr = 0;
   };
 
-  void see_group(const std::string& name, const std::vector<const v1::ParameterStats*>& rows);
+  // `peak_factor` is the group's peak rate over its rate at this step.
+  void see_group(const std::string& name, double peak_factor,
+                 const std::vector<const v1::ParameterStats*>& rows);
   [[nodiscard]] bool is_too_fast(const std::string& name, const Group& group) const;
   void see_rates(std::int64_t step);
   [[nodiscard]] Findings::Text about_rate(const std::string& group, const std::string& evidence,
@@ -45,6 +47,9 @@ class UpdateRules {
   std::map<std::string, double> start_sizes_;
   // By `muon` or `adamw`.
   std::map<std::string, Group> groups_;
+  // The largest step of any group, as it would be at the peak of its schedule.
+  double largest_at_peak_ = 0;
+  std::optional<std::int64_t> first_step_;
   std::set<std::string> collapsed_;
 };
 

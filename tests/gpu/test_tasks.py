@@ -49,6 +49,39 @@ def test_a_task_tracks_the_cpu_and_keeps_its_bits_on_two_ranks(muond, tmp_path, 
     assert muond.trajectory(spread) == muond.trajectory(alone)
 
 
+def test_a_teacher_and_an_evaluation_track_the_cpu_and_keep_their_bits(muond, tmp_path):
+    lines = """
+    def loss(net, batch):
+        error = net(batch[0]) - net.teacher(batch[0]) / 2 - batch[1]
+        muond.collect(error=error)
+        return error.square().mean()
+
+    def follow(net):
+        for own, students in zip(net.teacher.parameters(), net.parameters()):
+            own.lerp_(students, 0.5)
+
+    def build():
+        net = Net()
+        net.teacher = Net().requires_grad_(False)
+        return muond.Task(net, samples(), samples(5), loss=loss, after_step=follow,
+                          evaluate=lambda _, outputs: {"worst": outputs["error"].abs().max()})
+    """
+    job = task_job(tmp_path, lines, RESOURCES)
+    alone = muond.train(job)
+    on_the_cpu = muond.train(changed(job, {"resources.device": "cpu"}))
+    assert alone["scalars"] == pytest.approx(on_the_cpu["scalars"], rel=0.02)
+    paused = muond.train(changed(job, {"resources.ranks": 2}), "--until=2")
+    assert muond.trajectory(muond.resume(paused)) == muond.trajectory(alone)
+
+
+def test_prompts_are_continued_alike_on_two_ranks_and_a_step_is_recomputed(muond):
+    samples = {"prompts": ["a", "the one", "so"], "max_tokens": 4}
+    job = changed(JOB, {"training.steps": 3, "training.samples": samples})
+    spread = muond.train(changed(job, {"resources.ranks": 2, "resources.weights": "sharded"}))
+    assert spread["samples"] == muond.train(job)["samples"] != []
+    assert muond.json("explain", spread["id"], "--step=3", "--recompute")["recomputed"]["matches"]
+
+
 @pytest.mark.skipif(IS_SIMULATED, reason="the simulator has no Inductor")
 def test_a_compiled_model_has_the_same_bits_on_every_rank_and_start(muond):
     model = {"type": "transformers", "config": MISTRAL, "compile": True}

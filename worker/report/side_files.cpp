@@ -48,7 +48,8 @@ void SideFiles::replace_last(const v1::StepMetrics& row) {
   follow_series(row.step() - 1);
   if (!events_) return;
   guarded(events_, [&, &events = *events_] {
-    std::vector<std::pair<std::string, double>> added{{"val_loss", row.val_loss()}};
+    std::vector<std::pair<std::string, double>> added;
+    if (row.has_val_loss()) added.emplace_back("val_loss", row.val_loss());
     if (row.has_val_loss_ema()) added.emplace_back("val_loss_ema", row.val_loss_ema());
     for (const auto& [name, value] : row.scalars()) {
       if (name.starts_with("val_")) added.emplace_back(name, value);

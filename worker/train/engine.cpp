@@ -367,6 +367,11 @@ Snapshot Engine::snapshot() const {
   if (schedules_.muon) add_scheduler("muon", *schedules_.muon);
   add_scheduler("adamw", schedules_.adam);
   Snapshot snapshot(std::move(position), session_->snapshot());
+  for (StateRows& rows : snapshot.state.rows) {
+    // The session takes frozen weights for constant, and has not copied them.
+    const bool is_frozen = session_->parameters()[rows.parameter].route == Route::kFrozen;
+    if (is_frozen && workload_.has_after_step()) rows.values = rows.values.clone();
+  }
   snapshot.buffers = buffers_.save();
   if (workload_.has_streams()) {
     for (const std::string& part :

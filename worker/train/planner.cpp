@@ -80,9 +80,13 @@ void add_ranks(v1::Plan& plan, const SessionPlan& session, const Workload& workl
     return is_frozen && weight_type_of(job) != at::kFloat ? shards.elements(piece) * kFloatBytes
                                                           : 0;
   });
+  const ByRank written_frozen = shards.by_rank([&](const Piece& piece) {
+    const bool is_frozen = !shards.tensors[piece.tensor].trainable;
+    return is_frozen && workload.has_after_step() ? shards.elements(piece) * kFloatBytes : 0;
+  });
   for (int rank = 0; RankCost cost : session.costs(weight_type_of(job), measures)) {
-    const std::int64_t snapshot =
-        cost.state_bytes + (workload.starts_in_bf16() ? frozen_in_fp32[rank] : 0);
+    const std::int64_t snapshot = cost.state_bytes + written_frozen[rank] +
+                                  (workload.starts_in_bf16() ? frozen_in_fp32[rank] : 0);
     // Frozen weights that BF16 would round have masters after all.
     if (!workload.starts_in_bf16()) {
       cost.state_bytes += frozen_in_fp32[rank];

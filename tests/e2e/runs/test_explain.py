@@ -38,7 +38,7 @@ def test_a_spike_leads_to_its_sample_and_a_fork_goes_on_without_it(muond, tmp_pa
     }  # fmt: skip
     run = muond.train(changed(TINY_JOB, keys))
     (spike,) = muond.json("explain", run["id"])["findings"]
-    assert spike["cause"] == "spike" and run["warnings"][0].startswith(spike["evidence"])
+    assert spike["cause"] == "spike" and run["warnings"][-1].startswith(spike["evidence"])
 
     step, before = spike["step"], files_of(run)
     done = muond.ctl("explain", run["id"], f"--step={step}", "--recompute", "--json")
@@ -158,6 +158,12 @@ def test_a_diagnosis_names_the_cause_first_and_the_run_has_warned_of_it(muond, k
     assert [(f["cause"], f["key"]) for f in findings[:1]] == ([(cause, key)] if cause else [])
     assert all(any(f["advice"] in own for own in run["warnings"]) for f in findings[:1])
     assert cause or run["warnings"] == []
+
+
+def test_a_fork_into_the_end_of_a_schedule_has_no_rate_that_is_too_low(muond):
+    paused = muond.train(changed(TINY_JOB, {"training.steps": 700}), "--until=645")
+    fork = muond.json("fork", paused["id"], "--wait")
+    assert muond.json("explain", fork["id"])["findings"] == []
 
 
 def test_a_sweep_and_a_list_go_by_the_goal(muond):

@@ -67,6 +67,18 @@ def test_a_teacher_on_a_stream_equals_a_plain_loop_and_keeps_its_bits(muond, tmp
     assert "each lane has a stream of its own" in other_lanes.stderr
 
 
+def test_a_save_has_a_frozen_weight_as_it_was_at_that_step(muond, tmp_path):
+    lines = """
+    def build():
+        net = Net()
+        net.count = nn.Parameter(torch.zeros(4096, 4096), requires_grad=False)
+        return muond.Task(net, samples(), loss=loss, after_step=lambda net: net.count.add_(1))
+    """
+    run = muond.train(task_job(tmp_path, lines, {"checkpoint.every": 2}))
+    muond.ctl("export", run["id"], tmp_path / "out", "--step=2")
+    assert load_file(tmp_path / "out/model.safetensors")["count"].eq(2).all()
+
+
 JUDGED = """
 plain = loss
 def loss(net, batch):
