@@ -14,7 +14,8 @@ using Rows = std::vector<std::vector<std::string>>;
 using Sample = v1::Explanation::Sample;
 
 std::string findings_of(const v1::Explanation& found) {
-  if (found.findings().empty()) return "nothing looks wrong\n";
+  if (found.findings().empty())
+    return found.notes().empty() ? "nothing looks wrong\n" : "the metrics show no fault\n";
   std::vector<std::string> parts;
   for (const v1::Explanation::Finding& finding : found.findings()) {
     parts.push_back(fmt::format("{}, at step {}\n", finding.cause(), finding.step()) +

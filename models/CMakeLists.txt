@@ -24,7 +24,7 @@ add_library(muond_models SHARED
   data/sample_order.cpp data/tensor_dataset.cpp data/token_dataset.cpp data/token_file.cpp
   data/record_places.cpp data/vocabulary.cpp
   decoder/decoder.cpp decoder/decoder_cost.cpp decoder/decoder_experts.cpp
-  decoder/decoder_layout.cpp decoder/decoder_pass.cpp
+  decoder/decoder_latent.cpp decoder/decoder_layout.cpp decoder/decoder_pass.cpp
   decoder/language_workload.cpp decoder/pretrained.cpp decoder/random_start.cpp decoder/self_check.cpp
   python/interpreter.cpp python/python_workload.cpp
   buffers.cpp exported_workload.cpp lane_runner.cpp model_weights.cpp qk_clip.cpp replay_workload.cpp

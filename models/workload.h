@@ -84,6 +84,13 @@ struct PassResult {
   void fetch_later();
 };
 
+// The tokens that each expert of one layer had in a step, on all ranks.
+struct ExpertLoads {
+  // The parameter.
+  int router = 0;
+  std::vector<std::int64_t> counts;
+};
+
 // What a task's `evaluate` gave, by name.
 struct Judgement {
   std::vector<std::pair<std::string, double>> numbers;
@@ -190,6 +197,14 @@ class Workload {
   [[nodiscard]] virtual std::map<std::string, double> metrics(
       std::span<const PassResult> /*passes*/, bool /*is_measured*/, Communicator& /*host*/) const {
     return {};
+  }
+
+  // Collective, after the update. `balance` may then write to the step's buffers.
+  [[nodiscard]] virtual std::vector<ExpertLoads> expert_loads(
+      std::span<const PassResult> /*passes*/, Communicator& /*host*/) const {
+    return {};
+  }
+  virtual void balance(const std::vector<ExpertLoads>& /*loads*/, const StepState& /*step*/) const {
   }
 
   [[nodiscard]] virtual std::int64_t validation_batches() const { return 0; }

@@ -25,4 +25,9 @@ struct ModelKind {
   return {.is_built_in = true, .is_language_model = true, .has_layers = true};
 }
 
+// Of a built-in model, in each layer that has any. Its family decides the key.
+[[nodiscard]] inline int routed_experts(const v1::Model& model) {
+  return model.has_n_routed_experts() ? model.n_routed_experts() : model.num_experts();
+}
+
 }  // namespace muond

@@ -24,8 +24,7 @@ void Diagnosis::see(const v1::StepMetrics& row, std::span<const v1::ParameterSta
                      row.step())});
   }
   losses_.see(row);
-  updates_.see_collapse(row.step(), details.collapsed);
-  updates_.see(row, parameters);
+  updates_.see(row, parameters, details.collapsed);
 }
 
 void Diagnosis::read(const RunFolder& folder, std::int64_t last_step,

@@ -22,6 +22,11 @@ class Goal {
   [[nodiscard]] std::optional<double> score(const v1::Manifest& saved,
                                             const RunFolder& folder) const;
 
+  // Whether this goal would have judged as `standing` was.
+  [[nodiscard]] bool made(const v1::Standing& standing) const {
+    return standing.metric() == metric_ && (standing.goal() == "max") == is_max_ &&
+           standing.is_result() == is_result_;
+  }
   // Takes the next evaluation into account. Of equal scores the earlier wins.
   void advance(std::optional<v1::Standing>& standing, const v1::StepMetrics& row) const;
 

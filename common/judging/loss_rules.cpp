@@ -11,10 +11,23 @@ constexpr std::size_t kLossWindow = 50;
 constexpr std::size_t kFewestLosses = 20;
 constexpr std::size_t kLossesAtAnEnd = 5;
 
+// The first batch may have been an easy one. Noise is judged by ratios, as it grows with the loss.
+bool is_within_noise(double first, const std::deque<double>& losses) {
+  if (losses.size() < 2 || first <= 0 || std::ranges::min(losses) <= 0) return false;
+  std::vector<double> changes;
+  for (std::size_t place = 1; place < losses.size(); ++place)
+    changes.push_back(std::abs(std::log(losses[place] / losses[place - 1])));
+  const auto count = std::min<std::ptrdiff_t>(kLossesAtAnEnd, std::ssize(losses));
+  const double usual = median(std::vector(losses.end() - count, losses.end()));
+  constexpr double kBeyondAnyNoise = 10;
+  return std::log(usual / first) < std::min(3 * median(changes), std::log(kBeyondAnyNoise));
+}
+
 }  // namespace
 
 void LossRules::see(const v1::StepMetrics& row) {
   if (std::exchange(step_, row.step()) + 1 != row.step()) losses_.clear();
+  has_loss_ = row.has_loss();
   if (row.has_loss()) {
     if (first_losses_.size() < kLossesAtAnEnd) first_losses_.push_back(row.loss());
     see_spike(row);
@@ -35,8 +48,10 @@ std::optional<std::string> LossRules::growth() const {
   // Several losses are taken, so that a noisy batch decides nothing.
   if (high_rows_ < std::clamp<std::int64_t>(step_ - step_ / 2, kFewestRows, kLossesAtAnEnd))
     return std::nullopt;
-  return fmt::format("its loss went from {:.4g} to {:.4g}", first_losses_.front(),
-                     losses_.empty() ? NAN : losses_.back());
+  const double first = first_losses_.front();
+  if (!has_loss_) return fmt::format("its loss was {:.4g}, and is no longer finite", first);
+  if (is_within_noise(first, losses_)) return std::nullopt;
+  return fmt::format("its loss went from {:.4g} to {:.4g}", first, losses_.back());
 }
 
 std::pair<double, double> LossRules::ends() const {
@@ -124,7 +139,8 @@ void LossRules::see_times(const v1::StepMetrics& row) {
                              "step {}, and over half in the steps before",
                              row.data_ms(), row.step_ms(), row.step()),
                  is_task ? "data.workers" : "data.train",
-                 is_task ? "more data.workers load samples ahead, and a resume may set them"
+                 is_task ? "more data.workers load a data set ahead, and a resume may set them; a "
+                           "stream has to do that itself"
                          : "put the files of data.train on a faster disk"});
 }
 

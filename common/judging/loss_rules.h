@@ -16,7 +16,7 @@ class LossRules {
 
   void see(const v1::StepMetrics& row);
 
-  // How the loss has grown, if each of the last few is a quarter above the first.
+  // How the loss has grown, if each of the last few is a quarter above the first, and beyond noise.
   [[nodiscard]] std::optional<std::string> growth() const;
   // The usual loss of the first steps, and of the last.
   [[nodiscard]] std::pair<double, double> ends() const;
@@ -33,6 +33,8 @@ class LossRules {
   std::int64_t step_ = 0;
   std::vector<double> first_losses_;
   std::deque<double> losses_;
+  // Whether the last row had a finite one.
+  bool has_loss_ = false;
   // Rows in a row whose loss was a quarter above the first, or not finite.
   int high_rows_ = 0;
   std::int64_t last_spike_ = 0;

@@ -16,7 +16,8 @@ namespace muond {
 namespace {
 
 at::Tensor rotary_frequencies(const DecoderSpec& spec) {
-  const at::Tensor exponents = at::arange(0, spec.head_dim, 2, at::kFloat).div(spec.head_dim);
+  const std::int64_t turned = spec.rotary_width();
+  const at::Tensor exponents = at::arange(0, turned, 2, at::kFloat).div(turned);
   at::Tensor frequencies = at::pow(spec.rope_theta, exponents).reciprocal();
   if (!spec.rope_scaling) return frequencies;
   const DecoderSpec::RopeScaling& scaling = *spec.rope_scaling;
@@ -32,7 +33,7 @@ at::Tensor rotary_frequencies(const DecoderSpec& spec) {
                                         .clamp(0, 1));
   }
   // YaRN's ramp is linear in a frequency's number, not in its turns.
-  const auto width = static_cast<double>(spec.head_dim);
+  const auto width = static_cast<double>(turned);
   const auto number_with = [&](double turns) {
     return width / 2 * std::log(turns_per_frequency / turns) / std::log(spec.rope_theta);
   };
@@ -40,7 +41,7 @@ at::Tensor rotary_frequencies(const DecoderSpec& spec) {
   const double slow = number_with(scaling.few_turns);
   const double first = std::max(0.0, scaling.truncates ? std::floor(fast) : fast);
   const double last = std::min(width - 1, scaling.truncates ? std::ceil(slow) : slow);
-  return frequencies.lerp(slowed, at::arange(spec.head_dim / 2, at::kFloat)
+  return frequencies.lerp(slowed, at::arange(turned / 2, at::kFloat)
                                       .sub(first)
                                       .div(last == first ? 0.001 : last - first)
                                       .clamp(0, 1));
@@ -53,15 +54,16 @@ at::Tensor activate(const std::string& name, const at::Tensor& x) {
 
 }  // namespace
 
-Decoder::Decoder(const DecoderLayout& layout, std::span<const at::Tensor> weights,
-                 std::span<at::Tensor> sums, std::int64_t length, std::vector<std::int64_t> parts)
+Decoder::Decoder(const DecoderLayout& layout, const Pass& pass, std::int64_t length,
+                 std::vector<std::int64_t> parts)
     : layout_(layout),
       spec_(layout.spec),
-      weights_(weights),
-      sums_(sums),
-      reach_(ops::Reach::in_parts(std::move(parts), weights.front().device())) {
+      weights_(pass.weights),
+      sums_(pass.sums),
+      router_biases_(pass.step.buffers),
+      reach_(ops::Reach::in_parts(std::move(parts), weights_.front().device())) {
   reach_.is_plain = spec_.has_plain_kernels;
-  const at::Device device = weights.front().device();
+  const at::Device device = weights_.front().device();
   const at::Tensor positions = at::arange(length, at::kLong);
   if (!reach_.parts.empty()) {
     for (at::Tensor& part : positions.split_with_sizes(reach_.parts))
@@ -163,6 +165,7 @@ at::Tensor Decoder::dropout(const at::Tensor& x, double probability) const {
 
 at::Tensor Decoder::attention(int index, const at::Tensor& x, at::Tensor* largest_logits) const {
   const DecoderLayout::Layer& layer = layout_.layers[index];
+  if (layer.latent) return latent_attention(layer, x, largest_logits);
   std::vector<at::Tensor> qkv = linears(layer.qkv, x);
   if (qkv.size() == 1)
     qkv = qkv.front().split_with_sizes(layout_.parameters[layer.qkv.front().weight].blocks, 2);

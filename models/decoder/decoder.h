@@ -6,6 +6,7 @@
 
 #include "models/decoder/decoder_layout.h"
 #include "models/decoder/expert_ops.h"
+#include "models/workload.h"
 
 namespace muond {
 
@@ -14,18 +15,19 @@ class Decoder {
  public:
   struct LayerOutput {
     at::Tensor hidden;
-    // With a router, by expert: the sum of its probability over the tokens, and its token count.
+    // With a router, by expert: its token count, and unless a bias balances them, the sum of its
+    // probability over the tokens.
     at::Tensor router_probabilities;
     at::Tensor router_counts;
     // By head, if asked for.
     at::Tensor largest_logits;
   };
 
-  // The arguments outlive it. The matrices' gradients go into `sums`, and the others through
-  // autograd. Without sums it does not train, and has no dropout. With `parts`, the batch is one
-  // sequence of `length`, in parts of these lengths that each start at position 0.
-  Decoder(const DecoderLayout& layout, std::span<const at::Tensor> weights,
-          std::span<at::Tensor> sums, std::int64_t length, std::vector<std::int64_t> parts);
+  // The arguments outlive it. The matrices' gradients go into the pass's sums, and the others
+  // through autograd. Without sums it does not train, and has no dropout. With `parts`, the batch
+  // is one sequence of `length`, in parts of these lengths that each start at position 0.
+  Decoder(const DecoderLayout& layout, const Pass& pass, std::int64_t length,
+          std::vector<std::int64_t> parts);
 
   [[nodiscard]] at::Tensor embed(const at::Tensor& tokens) const;
   [[nodiscard]] LayerOutput layer(int index, const at::Tensor& x, bool measure_logits) const;
@@ -47,13 +49,21 @@ class Decoder {
   [[nodiscard]] at::Tensor add_linear(const at::Tensor& stream, const DecoderLayout::Linear& layer,
                                       const at::Tensor& x) const;
   [[nodiscard]] at::Tensor dropout(const at::Tensor& x, double probability) const;
-  // These two stop before the block's last linear layer.
+  // These three stop before the block's last linear layer.
   [[nodiscard]] at::Tensor attention(int index, const at::Tensor& x,
                                      at::Tensor* largest_logits) const;
+  [[nodiscard]] at::Tensor latent_attention(const DecoderLayout::Layer& layer, const at::Tensor& x,
+                                            at::Tensor* largest_logits) const;
   [[nodiscard]] at::Tensor activations(const DecoderLayout::Mlp& mlp, const at::Tensor& x) const;
   [[nodiscard]] at::Tensor gated(const at::Tensor& gate, const at::Tensor& up) const;
   [[nodiscard]] at::Tensor experts(const DecoderLayout::Layer& layer, const at::Tensor& x,
                                    LayerOutput& output) const;
+  // Both give each token's experts' weights, and then their numbers.
+  using Choice = std::tuple<at::Tensor, at::Tensor>;
+  [[nodiscard]] Choice choose_by_softmax(int router, const at::Tensor& tokens,
+                                         LayerOutput& output) const;
+  [[nodiscard]] Choice choose_with_bias(int router, const at::Tensor& bias,
+                                        const at::Tensor& tokens) const;
   [[nodiscard]] bool has_stacked_experts(const DecoderLayout::Layer& layer) const;
   // Both take the tokens sorted by expert.
   [[nodiscard]] at::Tensor experts_in_turn(const DecoderLayout::Layer& layer,
@@ -67,10 +77,11 @@ class Decoder {
   const DecoderSpec& spec_;
   std::span<const at::Tensor> weights_;
   std::span<at::Tensor> sums_;
+  std::span<const at::Tensor> router_biases_;
   ops::Reach reach_;
   // [length], on the device.
   at::Tensor positions_;
-  // [length, head_dim / 2]; undefined for learned positions.
+  // [length, half the rotary width]; undefined for learned positions.
   at::Tensor cos_;
   at::Tensor sin_;
 };

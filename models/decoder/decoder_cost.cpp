@@ -15,6 +15,8 @@ std::int64_t decoder_pass_bytes(const DecoderSpec& spec, const DecoderLoad& load
   // In elements per token. The two norms keep their inputs, and the next matmuls their outputs.
   std::int64_t layer = 4 * width + 2 * (queries + keys);
   if (!spec.names.query_norm.empty()) layer += queries + keys;
+  if (spec.latent)
+    layer += 2 * (spec.latent->query_rank + spec.latent->rank) + spec.heads * spec.latent->values;
   if (spec.residual_dropout > 0) layer += 2 * width;
   // The CPU's fused attention has no dropout, so all of the attention weights are kept.
   if (spec.attention_dropout > 0 && !load.on_gpu) layer += 3 * spec.heads * load.length;
@@ -22,8 +24,9 @@ std::int64_t decoder_pass_bytes(const DecoderSpec& spec, const DecoderLoad& load
   const std::int64_t per_unit =
       !spec.is_gated() ? 2 : (!spec.has_plain_kernels && spec.activation == "silu" ? 3 : 4);
   const std::int64_t dense = layer + per_unit * spec.intermediate_size;
-  const std::int64_t sparse =
-      layer + spec.experts_per_token * (per_unit * spec.expert_size + 2 * width) + 2 * spec.experts;
+  const std::int64_t sparse = layer +
+                              spec.experts_per_token * (per_unit * spec.expert_size + 2 * width) +
+                              2 * spec.experts + per_unit * spec.shared_experts * spec.expert_size;
 
   std::int64_t kept = 0;
   std::int64_t largest = 0;
@@ -56,18 +59,26 @@ double decoder_flops_per_token(const DecoderLayout& layout, std::span<const at::
     return of_matrix(projection.weight) + of_matrix(projection.lora_a) +
            of_matrix(projection.lora_b);
   };
+  const auto of_mlp = [&](const DecoderLayout::Mlp& mlp) {
+    return (mlp.gate ? of_linear(*mlp.gate) : 0) + of_linear(mlp.up) + of_linear(mlp.down);
+  };
   const DecoderSpec& spec = layout.spec;
+  // Of a query and a value.
+  const std::int64_t head_widths =
+      spec.latent ? spec.latent->plain + spec.latent->rotary + spec.latent->values
+                  : 2 * spec.head_dim;
   double flops = of_matrix(layout.head);
   for (const DecoderLayout::Layer& layer : layout.layers) {
     for (const DecoderLayout::Linear& projection : layer.qkv) flops += of_linear(projection);
-    flops += static_cast<double>(6 * length * spec.heads * spec.head_dim) +
-             of_linear(layer.output) + of_matrix(layer.router);
+    if (const std::optional<DecoderLayout::Latent>& latent = layer.latent)
+      flops += of_linear(latent->up) + (latent->query_up ? of_linear(*latent->query_up) : 0);
+    if (layer.shared) flops += of_mlp(*layer.shared);
+    flops += static_cast<double>(3 * length * spec.heads * head_widths) + of_linear(layer.output) +
+             of_matrix(layer.router);
     const double share = layer.router ? static_cast<double>(spec.experts_per_token) /
                                             static_cast<double>(spec.experts)
                                       : 1;
-    for (const DecoderLayout::Mlp& mlp : layer.mlps)
-      flops +=
-          share * ((mlp.gate ? of_linear(*mlp.gate) : 0) + of_linear(mlp.up) + of_linear(mlp.down));
+    for (const DecoderLayout::Mlp& mlp : layer.mlps) flops += share * of_mlp(mlp);
   }
   return flops;
 }

@@ -7,15 +7,47 @@
 
 namespace muond {
 
+Decoder::Choice Decoder::choose_by_softmax(int router, const at::Tensor& tokens,
+                                           LayerOutput& output) const {
+  const at::Tensor probabilities = ops::linear(tokens, matrix(router)).softmax(1, at::kFloat);
+  auto [shares, chosen] = probabilities.topk(spec_.experts_per_token, 1);
+  if (spec_.normalizes_shares) shares = shares.div(shares.sum(1, /*keepdim=*/true));
+  output.router_probabilities = probabilities.sum(0);
+  return {shares, chosen};
+}
+
+// The bias decides which experts are chosen, and has no part in their weights.
+Decoder::Choice Decoder::choose_with_bias(int router, const at::Tensor& bias,
+                                          const at::Tensor& tokens) const {
+  // In BF16, the scores would be coarser than the bias's steps.
+  const at::Tensor scores = (tokens.scalar_type() == at::kFloat
+                                 ? ops::linear(tokens, matrix(router))
+                                 : tokens.to(at::kFloat).mm(weights_[router].to(at::kFloat).t()))
+                                .sigmoid();
+  at::Tensor biased = scores.detach().add(bias);
+  if (spec_.groups_per_token < spec_.groups) {
+    const at::Tensor by_group = biased.unflatten(1, {spec_.groups, -1});
+    const at::Tensor best =
+        std::get<1>(std::get<0>(by_group.topk(2, 2)).sum(2).topk(spec_.groups_per_token, 1));
+    const at::Tensor is_left_out =
+        best.unsqueeze(2).ne(at::arange(spec_.groups, best.options())).all(1);
+    biased = by_group.masked_fill(is_left_out.unsqueeze(2), -INFINITY).flatten(1);
+  }
+  const at::Tensor chosen = std::get<1>(biased.topk(spec_.experts_per_token, 1));
+  at::Tensor shares = scores.gather(1, chosen);
+  constexpr double kLeastSum = 1e-20;
+  if (spec_.normalizes_shares) shares = shares.div(shares.sum(1, /*keepdim=*/true).add(kLeastSum));
+  return {shares.mul(spec_.share_factor), chosen};
+}
+
 at::Tensor Decoder::experts(const DecoderLayout::Layer& layer, const at::Tensor& x,
                             LayerOutput& output) const {
   const std::int64_t per_token = spec_.experts_per_token;
   const at::Tensor tokens = x.flatten(0, 1);
-  const at::Tensor probabilities =
-      ops::linear(tokens, matrix(layer.router.value_or(0))).softmax(1, at::kFloat);
-  auto [shares, chosen] = probabilities.topk(per_token, 1);
-  if (spec_.normalizes_shares) shares = shares.div(shares.sum(1, /*keepdim=*/true));
-  output.router_probabilities = probabilities.sum(0);
+  const int router = layer.router.value_or(0);
+  const auto [shares, chosen] =
+      layer.router_bias ? choose_with_bias(router, router_biases_[*layer.router_bias], tokens)
+                        : choose_by_softmax(router, tokens, output);
   output.router_counts =
       chosen.reshape({-1, 1}).eq(at::arange(spec_.experts, chosen.options())).sum(0);
 
@@ -30,10 +62,12 @@ at::Tensor Decoder::experts(const DecoderLayout::Layer& layer, const at::Tensor&
     const at::Tensor sorted = tokens.index_select(0, by_expert.div(per_token, "floor"));
     results = experts_in_turn(layer, sorted, output.router_counts).index_select(0, by_token);
   }
-  return results.unflatten(0, {-1, per_token})
-      .mul(shares.to(x.scalar_type()).unsqueeze(2))
-      .sum(1)
-      .view_as(x);
+  const at::Tensor routed = results.unflatten(0, {-1, per_token})
+                                .mul(shares.to(x.scalar_type()).unsqueeze(2))
+                                .sum(1)
+                                .view_as(x);
+  return layer.shared ? add_linear(routed, layer.shared->down, activations(*layer.shared, x))
+                      : routed;
 }
 
 bool Decoder::has_stacked_experts(const DecoderLayout::Layer& layer) const {

@@ -126,16 +126,17 @@ DecoderLayout::Mlp DecoderLayout::declare_mlp(const std::string& name, std::int6
   return mlp;
 }
 
-DecoderLayout::Layer DecoderLayout::declare_layer(int index) {
+void DecoderLayout::set_head_size(const Linear& linear, std::int64_t rows) {
+  parameters[linear.weight].head_size = rows;
+  if (linear.lora_b) parameters[*linear.lora_b].head_size = rows;
+}
+
+void DecoderLayout::declare_heads(const std::string& name, Layer& layer) {
   const DecoderSpec::Names& names = spec.names;
-  const std::string name = fmt::format("{}.{}.", names.layers, index);
   const std::int64_t width = spec.hidden_size;
   const std::int64_t queries = spec.heads * spec.head_dim;
   const std::int64_t keys = spec.key_heads * spec.head_dim;
   const std::vector<std::int64_t> parts{queries, keys, keys};
-
-  Layer layer;
-  layer.attention_norm = declare_norm(name + names.attention_norm, width);
   if (names.qkv.size() == 1) {
     layer.qkv = {
         declare_linear(name + names.qkv[0], queries + 2 * keys, width, spec.qkv_bias, parts)};
@@ -144,22 +145,65 @@ DecoderLayout::Layer DecoderLayout::declare_layer(int index) {
       layer.qkv.push_back(
           declare_linear(name + names.qkv.at(part), parts[part], width, spec.qkv_bias));
   }
-  for (const Linear& projection : layer.qkv) {
-    parameters[projection.weight].head_size = spec.head_dim;
-    if (projection.lora_b) parameters[*projection.lora_b].head_size = spec.head_dim;
-  }
+  for (const Linear& projection : layer.qkv) set_head_size(projection, spec.head_dim);
   if (!names.query_norm.empty())
     layer.query_norm = declare_norm(name + names.query_norm, spec.head_dim);
   if (!names.key_norm.empty()) layer.key_norm = declare_norm(name + names.key_norm, spec.head_dim);
-  layer.output = declare_linear(name + names.attention_output, width, queries, spec.output_bias);
+}
+
+void DecoderLayout::declare_latent_heads(const std::string& name, const DecoderSpec::Latent& sizes,
+                                         Layer& layer) {
+  const DecoderSpec::Names::Latent& names = spec.names.latent;
+  const auto to_heads = [&](const std::string& own, std::int64_t head, std::int64_t inputs) {
+    const Linear linear = declare_linear(name + own, spec.heads * head, inputs, /*bias=*/false);
+    set_head_size(linear, head);
+    return linear;
+  };
+  const auto to_latent = [&](const std::string& own, std::int64_t outputs) {
+    return declare_linear(name + own, outputs, spec.hidden_size, spec.qkv_bias);
+  };
+  Latent& latent = layer.latent.emplace();
+  if (sizes.query_rank == 0) {
+    layer.qkv = {to_heads(spec.names.qkv.front(), sizes.plain + sizes.rotary, spec.hidden_size)};
+  } else {
+    layer.qkv = {to_latent(names.query_down, sizes.query_rank)};
+    latent.query_norm = declare_norm(name + names.query_norm, sizes.query_rank);
+    latent.query_up = to_heads(names.query_up, sizes.plain + sizes.rotary, sizes.query_rank);
+  }
+  layer.qkv.push_back(to_latent(names.down, sizes.rank + sizes.rotary));
+  latent.norm = declare_norm(name + names.norm, sizes.rank);
+  latent.up = to_heads(names.up, sizes.plain + sizes.values, sizes.rank);
+}
+
+void DecoderLayout::declare_experts(const std::string& name, Layer& layer) {
+  const DecoderSpec::Names& names = spec.names;
+  layer.router = declare_normal(name + names.router + ".weight", {spec.experts, spec.hidden_size},
+                                Role::kRouter);
+  if (spec.has_router_bias()) {
+    layer.router_bias = static_cast<int>(router_biases.size());
+    router_biases.push_back(name + names.router_bias);
+  }
+  for (int expert = 0; expert < spec.experts; ++expert)
+    layer.mlps.push_back(
+        declare_mlp(fmt::format("{}{}.{}", name, names.experts, expert), spec.expert_size));
+  layer.stacks = stack_experts(layer.mlps);
+  if (spec.shared_experts > 0)
+    layer.shared = declare_mlp(name + names.shared_experts, spec.shared_experts * spec.expert_size);
+}
+
+DecoderLayout::Layer DecoderLayout::declare_layer(int index) {
+  const DecoderSpec::Names& names = spec.names;
+  const std::string name = fmt::format("{}.{}.", names.layers, index);
+  const std::int64_t width = spec.hidden_size;
+  const std::int64_t values = spec.heads * (spec.latent ? spec.latent->values : spec.head_dim);
+
+  Layer layer;
+  layer.attention_norm = declare_norm(name + names.attention_norm, width);
+  spec.latent ? declare_latent_heads(name, *spec.latent, layer) : declare_heads(name, layer);
+  layer.output = declare_linear(name + names.attention_output, width, values, spec.output_bias);
   layer.mlp_norm = declare_norm(name + names.mlp_norm, width);
   if (spec.has_experts.at(index)) {
-    layer.router =
-        declare_normal(name + names.router + ".weight", {spec.experts, width}, Role::kRouter);
-    for (int expert = 0; expert < spec.experts; ++expert)
-      layer.mlps.push_back(
-          declare_mlp(fmt::format("{}{}.{}", name, names.experts, expert), spec.expert_size));
-    layer.stacks = stack_experts(layer.mlps);
+    declare_experts(name, layer);
   } else {
     layer.mlps = {declare_mlp(name + names.mlp, spec.intermediate_size)};
   }
@@ -206,6 +250,8 @@ std::vector<std::vector<int>> DecoderLayout::joined() const {
       groups.insert(groups.end(), stack.lora_a.begin(), stack.lora_a.end());
       groups.insert(groups.end(), stack.lora_b.begin(), stack.lora_b.end());
     }
+    if (const std::optional<Mlp>& shared = layer.shared; shared && shared->gate)
+      groups.push_back({shared->gate->weight, shared->up.weight});
     for (const Mlp& mlp : layer.mlps) {
       if (mlp.gate && layer.stacks.empty()) groups.push_back({mlp.gate->weight, mlp.up.weight});
     }

@@ -37,17 +37,29 @@ class DecoderLayout {
     std::vector<std::vector<int>> lora_a;
     std::vector<std::vector<int>> lora_b;
   };
+  // What follows the matrices in `qkv`, which are then the queries' first and the latent's.
+  struct Latent {
+    // Both or neither.
+    std::optional<Norm> query_norm;
+    std::optional<Linear> query_up;
+    Norm norm;
+    Linear up;
+  };
   struct Layer {
     Norm attention_norm;
     // Query, key and value, or one matrix that holds them in that order.
     std::vector<Linear> qkv;
+    std::optional<Latent> latent;
     std::optional<Norm> query_norm;
     std::optional<Norm> key_norm;
     Linear output;
     Norm mlp_norm;
     // With a router, `mlps` are its experts. Otherwise there is one.
     std::optional<int> router;
+    // Its place in `router_biases`.
+    std::optional<int> router_bias;
     std::vector<Mlp> mlps;
+    std::optional<Mlp> shared;
     // Gate and up, and then down. There are none if a grouped matmul cannot take the experts.
     std::vector<Stack> stacks;
   };
@@ -75,6 +87,8 @@ class DecoderLayout {
   std::vector<Start> starts;
   std::vector<std::vector<int>> stages;
   std::vector<Linear> adapted;
+  // The names of the model's buffers, each of which has a number for each expert.
+  std::vector<std::string> router_biases;
 
   int embedding = 0;
   std::optional<int> positions;
@@ -89,6 +103,11 @@ class DecoderLayout {
   Linear declare_linear(const std::string& name, std::int64_t outputs, std::int64_t inputs,
                         bool bias, const std::vector<std::int64_t>& blocks = {});
   Mlp declare_mlp(const std::string& name, std::int64_t inner);
+  void set_head_size(const Linear& linear, std::int64_t rows);
+  void declare_heads(const std::string& name, Layer& layer);
+  void declare_latent_heads(const std::string& name, const DecoderSpec::Latent& sizes,
+                            Layer& layer);
+  void declare_experts(const std::string& name, Layer& layer);
   Layer declare_layer(int index);
   [[nodiscard]] std::vector<Stack> stack_experts(const std::vector<Mlp>& experts) const;
   [[nodiscard]] bool trains_in_full(const std::string& parameter) const;

@@ -51,7 +51,7 @@ class DecoderPass {
         pass_(pass),
         weights_(pass.weights),
         training_(!pass.sums.empty()),
-        decoder_(layout, weights_, pass.sums, batch.inputs.size(1), batch.parts),
+        decoder_(layout, pass, batch.inputs.size(1), batch.parts),
         tokens_(batch.inputs.numel()),
         targets_(send_to(weights_.front().device(), batch.targets)),
         stages_(layout.stages.size()) {
@@ -156,12 +156,14 @@ class DecoderPass {
     for (const Stage& stage : stages_) {
       if (!stage.output.router_counts.defined()) continue;
       counts.push_back(stage.output.router_counts);
-      probabilities.push_back(stage.output.router_probabilities.detach());
+      if (!layout_.spec.has_router_bias())
+        probabilities.push_back(stage.output.router_probabilities.detach());
     }
     if (counts.empty()) return;
+    const at::Tensor by_layer = result_.notes[kExpertCounts] = at::stack(counts);
+    if (probabilities.empty()) return;
     const double rows = static_cast<double>(tokens_ * std::ssize(counts));
-    const at::Tensor slopes = at::stack(counts)
-                                  .sum(0)
+    const at::Tensor slopes = by_layer.sum(0)
                                   .to(at::kFloat)
                                   .mul(static_cast<double>(layout_.spec.experts) / (rows * rows));
     result_.notes[kBalancingLoss] = at::stack(probabilities).sum(0).mul(slopes).sum();
@@ -196,7 +198,7 @@ PassResult run_decoder(const LanguageSpec& spec, const DecoderLayout& layout,
 std::int64_t predict_token(const DecoderLayout& layout, std::span<const std::int64_t> tokens,
                            Pass& pass) {
   const c10::NoGradGuard no_graph;
-  const Decoder decoder(layout, pass.weights, {}, std::ssize(tokens), {});
+  const Decoder decoder(layout, pass, std::ssize(tokens), {});
   const at::Tensor given = at::tensor(at::IntArrayRef(tokens.data(), tokens.size()));
   at::Tensor x = decoder.embed(send_to(pass.weights.front().device(), given.unsqueeze(0)));
   const auto last = static_cast<int>(layout.stages.size()) - 1;

@@ -6,7 +6,9 @@
 
 namespace muond {
 
-// The notes in a pass's result: [layers, heads] if they were measured, and a number with experts.
+// Notes in the result of a training pass with experts: their tokens, as [layers with experts,
+// experts], and a number if a loss balances them.
+inline constexpr const char* kExpertCounts = "expert_counts";
 inline constexpr const char* kBalancingLoss = "balancing_loss";
 
 // Trains if the pass has sums, and else validates. Each stage has an autograd graph of its own, so

@@ -1,7 +1,9 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/full.h>
+#include <ATen/ops/tensor.h>
 
 #include "core/base/stopwatch.h"
+#include "core/kernels/staging.h"
 #include "models/decoder/decoder_cost.h"
 #include "models/decoder/decoder_pass.h"
 #include "models/decoder/pretrained.h"
@@ -52,6 +54,15 @@ class LanguageWorkload final : public Workload {
           .zero_();
     }
     return values;
+  }
+
+  [[nodiscard]] std::vector<std::pair<std::string, at::Tensor>> initial_buffers() const override {
+    std::vector<std::pair<std::string, at::Tensor>> biases;
+    for (const std::string& name : layout_.router_biases) {
+      biases.emplace_back(name, pretrained_ ? pretrained_->router_bias(biases.size())
+                                            : at::full({spec_.decoder.experts}, 0, at::kFloat));
+    }
+    return biases;
   }
 
   [[nodiscard]] std::string data_digest() const override {
@@ -105,14 +116,16 @@ class LanguageWorkload final : public Workload {
                                                       at::Device device,
                                                       Communicator& device_comm) const override {
     if (!spec_.qk_clip) return {};
-    return qk_clip_factors(largest_logits(passes, device, device_comm), *spec_.qk_clip);
+    const at::Tensor logits = largest_logits(passes, device, device_comm);
+    if (!spec_.decoder.latent) return qk_clip_factors(logits, *spec_.qk_clip);
+    return latent_clip_factors(qk_clip_factor(logits, *spec_.qk_clip), *spec_.decoder.latent);
   }
 
   [[nodiscard]] std::map<std::string, double> metrics(std::span<const PassResult> passes,
                                                       bool is_measured,
                                                       Communicator& host) const override {
     std::map<std::string, double> found;
-    if (spec_.decoder.experts > 0) {
+    if (spec_.decoder.experts > 0 && !spec_.decoder.has_router_bias()) {
       std::vector<double> terms;
       for (const PassResult& pass : passes) {
         if (pass.notes.contains(kBalancingLoss))
@@ -125,6 +138,33 @@ class LanguageWorkload final : public Workload {
     if (is_measured || spec_.qk_clip)
       found["max_attention_logit"] = largest_logits(passes, at::kCPU, host).max().item<double>();
     return found;
+  }
+
+  [[nodiscard]] std::vector<ExpertLoads> expert_loads(std::span<const PassResult> passes,
+                                                      Communicator& host) const override {
+    std::vector<ExpertLoads> loads;
+    for (const DecoderLayout::Layer& layer : layout_.layers) {
+      if (layer.router) loads.push_back({*layer.router});
+    }
+    if (loads.empty()) return loads;
+    const std::int64_t experts = spec_.decoder.experts;
+    const at::Tensor own = at::full({std::ssize(loads), experts}, 0, at::kLong);
+    for (const PassResult& pass : passes) own.add_(pass.notes.at(kExpertCounts));
+    const at::Tensor all = host.sum(own.flatten());
+    for (const auto* next = all.const_data_ptr<std::int64_t>(); ExpertLoads& layer : loads) {
+      layer.counts.assign(next, next + experts);
+      next += experts;
+    }
+    return loads;
+  }
+
+  void balance(const std::vector<ExpertLoads>& loads, const StepState& step) const override {
+    if (spec_.decoder.bias_rate == 0) return;
+    for (std::size_t index = 0; const at::Tensor& bias : step.buffers) {
+      const at::Tensor counts = at::tensor(loads.at(index++).counts);
+      const at::Tensor signs = counts.sum().sub(counts.mul(counts.numel())).sign().to(at::kFloat);
+      bias.add_(send_to(bias.device(), signs.mul(spec_.decoder.bias_rate)));
+    }
   }
 
   [[nodiscard]] std::vector<std::string> warnings() const override {
@@ -179,6 +219,27 @@ class LanguageWorkload final : public Workload {
         factors[projection.weight] = rows[part][index];
         if (projection.bias) factors[*projection.bias] = rows[part][index];
       }
+    }
+    return factors;
+  }
+
+  // As in Kimi K2: the plain parts of a query and a key take half of the factor each. The rotary
+  // key is shared by all heads, so the rotary query takes all of it.
+  [[nodiscard]] std::map<int, at::Tensor> latent_clip_factors(
+      const at::Tensor& halves, const DecoderSpec::Latent& sizes) const {
+    const auto rows = [&](const at::Tensor& rest, std::int64_t width) {
+      return at::cat({halves.unsqueeze(2).expand({-1, -1, sizes.plain}),
+                      rest.unsqueeze(2).expand({-1, -1, width})},
+                     2)
+          .flatten(1);
+    };
+    const at::Tensor queries = rows(halves.square(), sizes.rotary);
+    const at::Tensor keys_and_values = rows(halves.new_ones(halves.sizes()), sizes.values);
+    std::map<int, at::Tensor> factors;
+    for (std::int64_t index = 0; const DecoderLayout::Layer& layer : layout_.layers) {
+      const DecoderLayout::Latent latent = layer.latent.value_or(DecoderLayout::Latent());
+      factors[latent.query_up.value_or(layer.qkv.front()).weight] = queries[index];
+      factors[latent.up.weight] = keys_and_values[index++];
     }
     return factors;
   }

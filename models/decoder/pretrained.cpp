@@ -69,6 +69,13 @@ std::map<std::string, Entry> unstacked(const std::string& name, const Entry& ent
   return matrices;
 }
 
+// DeepSeek's files end with a layer that predicts a further token, which `transformers` drops too.
+void drop_further_prediction(const DecoderSpec& spec, std::map<std::string, Entry>& entries) {
+  const std::string layer = fmt::format("{}.{}.", spec.names.layers, spec.layers);
+  if (!entries.contains(layer + "eh_proj.weight")) return;
+  std::erase_if(entries, [&](const auto& entry) { return entry.first.starts_with(layer); });
+}
+
 // Compares blocks that are spread from the first value to the last.
 bool look_alike(const Entry& one, const Entry& other) {
   constexpr std::int64_t kBlocks = 64;
@@ -129,6 +136,16 @@ Pretrained::Pretrained(const fs::path& folder, const DecoderLayout& layout)
       differences.push_back(spec.name + " is quantized");
     }
   }
+  for (const std::string& name : layout.router_biases) {
+    const auto node = unused.extract(name);
+    if (node && node.mapped().shape == std::vector{layout.spec.experts} &&
+        at::isFloatingType(node.mapped().type)) {
+      router_biases_.push_back(node.mapped());
+    } else {
+      differences.push_back(name + " is missing, or is not a number for each expert");
+    }
+  }
+  drop_further_prediction(layout.spec, unused);
   for (const auto& [name, entry] : unused)
     differences.push_back(name + " has no place in the model");
   if (differences.empty()) return;
@@ -142,6 +159,11 @@ at::Tensor Pretrained::read(int parameter, std::int64_t first, std::int64_t coun
   if (!is_transposed) return SafetensorsFile::read(*entry, first, count);
   const at::Tensor stored = SafetensorsFile::read(*entry, 0, entry->shape[0] * entry->shape[1]);
   return stored.view(entry->shape).t().flatten().narrow(0, first, count);
+}
+
+at::Tensor Pretrained::router_bias(std::size_t number) const {
+  const Entry& entry = router_biases_.at(number);
+  return SafetensorsFile::read(entry, 0, entry.shape.front());
 }
 
 bool Pretrained::is_bf16() const {

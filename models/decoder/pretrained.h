@@ -19,6 +19,7 @@ class Pretrained {
   // `parameter` must be no adapter. It reads only the range, but all of a matrix that is stored
   // transposed.
   [[nodiscard]] at::Tensor read(int parameter, std::int64_t first, std::int64_t count) const;
+  [[nodiscard]] at::Tensor router_bias(std::size_t number) const;
 
   [[nodiscard]] bool is_bf16() const;
   void add_to_digest(Hasher& digest) const;
@@ -33,6 +34,7 @@ class Pretrained {
 
   std::deque<SafetensorsFile> files_;
   std::vector<Source> sources_;
+  std::vector<SafetensorsFile::Entry> router_biases_;
 };
 
 }  // namespace muond

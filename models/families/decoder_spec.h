@@ -20,12 +20,24 @@ struct DecoderSpec {
     std::string attention_norm;
     // Query, key and value, or one matrix that holds them in that order.
     std::vector<std::string> qkv;
+    // With these, `qkv` has only the queries' matrix, for a model whose queries have no latent.
+    struct Latent {
+      std::string query_down;
+      std::string query_norm;
+      std::string query_up;
+      std::string down;
+      std::string norm;
+      std::string up;
+    } latent;
     std::string query_norm;
     std::string key_norm;
     std::string attention_output;
     std::string mlp_norm;
     std::string mlp;
     std::string router;
+    // With it, scores are sigmoids, and this bias balances the experts in the place of a loss.
+    std::string router_bias;
+    std::string shared_experts;
     std::string experts;
     // Within the MLP, or within an expert.
     std::string gate;
@@ -46,6 +58,19 @@ struct DecoderSpec {
     // YaRN's.
     bool truncates = false;
     double attention_factor = 1;
+  };
+  // Keys and values come from one narrow vector for all heads, and so may the queries.
+  struct Latent {
+    // 0 for queries without one.
+    std::int64_t query_rank = 0;
+    std::int64_t rank = 0;
+    // A head's widths. Its query and key have a plain part, and then a rotary one.
+    std::int64_t plain = 0;
+    std::int64_t rotary = 0;
+    std::int64_t values = 0;
+    bool interleaves = false;
+    // YaRN's factor on the logits.
+    double sharpness = 1;
   };
   struct Lora {
     std::int64_t rank = 0;
@@ -74,7 +99,9 @@ struct DecoderSpec {
   int layers = 0;
   std::int64_t heads = 0;
   std::int64_t key_heads = 0;
+  // With `latent`, the wider of a head's query and its values.
   std::int64_t head_dim = 0;
+  std::optional<Latent> latent;
   std::int64_t max_positions = 0;
   double norm_eps = 0;
   double rope_theta = 0;
@@ -93,6 +120,11 @@ struct DecoderSpec {
   std::int64_t experts_per_token = 0;
   std::int64_t expert_size = 0;
   bool normalizes_shares = false;
+  double share_factor = 1;
+  std::int64_t shared_experts = 0;
+  std::int64_t groups = 1;
+  std::int64_t groups_per_token = 1;
+  double bias_rate = 0;
   // By layer.
   std::vector<bool> has_experts;
   double balancing_weight = 0;
@@ -101,6 +133,8 @@ struct DecoderSpec {
   bool has_plain_kernels = false;
 
   [[nodiscard]] bool is_rotary() const { return names.positions.empty(); }
+  [[nodiscard]] std::int64_t rotary_width() const { return latent ? latent->rotary : head_dim; }
+  [[nodiscard]] bool has_router_bias() const { return !names.router_bias.empty(); }
   [[nodiscard]] bool is_gated() const { return !names.gate.empty(); }
 };
 

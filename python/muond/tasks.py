@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import itertools
 import math
 import re
 import sys
@@ -40,10 +42,42 @@ class Stream:
     open: Callable[[int, int], Iterable[Any]]
 
 
+@dataclass
+class _EveryNth:
+    """A lane's samples of a data set that every lane reads whole, and in one order."""
+
+    data: Any
+    index: int
+    count: int
+
+    def __iter__(self) -> Iterator[Any]:
+        samples = iter(self.data)
+        while len(turn := list(itertools.islice(samples, self.count))) > self.index:
+            yield turn[self.index]
+
+    def state_dict(self) -> Any:
+        return self.data.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        self.data.load_state_dict(state)
+
+
+def _counts_samples(step: Any) -> bool:
+    """Whether a pipeline of `datasets` has a `skip` or a `take`."""
+    inner = [getattr(step, "ex_iterable", None), *getattr(step, "ex_iterables", ())]
+    return type(step).__name__.startswith(("Skip", "Take")) or any(
+        _counts_samples(own) for own in inner if own is not None
+    )
+
+
 def _as_stream(data: Any) -> Any:
     datasets = sys.modules.get("datasets")
     if datasets is None or not isinstance(data, datasets.IterableDataset):
         return data
+    # Both would choose other samples in each lane's shards, and after `set_epoch`, and so let
+    # held-out ones in.
+    if _counts_samples(data._ex_iterable):
+        return Stream(lambda index, count: _EveryNth(copy.deepcopy(data), index, count))
     from datasets.distributed import split_dataset_by_node
 
     return Stream(lambda index, count: split_dataset_by_node(data, index, count))

@@ -52,8 +52,8 @@ function drawLines(lines, isLog, axis, width, onStep) {
   // The nearest point in both directions, so that a narrow spike can be hit.
   function choose({ offsetX, offsetY }) {
     const distance = ([at, value]) => Math.hypot(x(at) - offsetX, y(value) - offsetY);
-    const own = lines.filter((line) => !line.isTrunk).flatMap((line) => line.raw ?? line.points);
-    onStep(own.reduce((a, b) => (distance(a) <= distance(b) ? a : b))[2]);
+    const all = lines.flatMap((line) => line.raw ?? line.points);
+    onStep(...all.reduce((a, b) => (distance(a) <= distance(b) ? a : b)).slice(2));
   }
 
   const path = (own) => `M${own.map(([step, value]) => `${x(step).toFixed(1)},${y(value).toFixed(1)}`).join("L")}`;
@@ -72,7 +72,7 @@ function drawLines(lines, isLog, axis, width, onStep) {
 }
 
 // Each of `lines` has a name, and [place, value, step] points or none. A smoothed one has its `raw` points too.
-// `onStep` gets the step of a point that is clicked.
+// `onStep` gets the step and the run of a point that is clicked.
 export function lineChart(key, title, lines, axis, onStep) {
   const isLog = address().options.has(`log-${key}`);
   const drawable = (points) => points?.filter(([, value]) => !isLog || value > 0);

@@ -63,7 +63,7 @@ export function lineOf(own, metric, name) {
   // Rates are exact, and validation points are few.
   const smooths = decay > 0 && decay < 1 && !/^(lr|val)_/.test(metric);
   const first = Math.max(0, raw.length - own.series[metric].length - 1);
-  const placed = (points) => points.slice(first).map(([step, value]) => [place(own, step), value, step]);
+  const placed = (points) => points.slice(first).map(([step, value]) => [place(own, step), value, step, own.run]);
   return { name, points: placed(smooths ? smoothed(raw, decay) : raw), raw: smooths ? placed(raw) : null };
 }
 

@@ -38,7 +38,7 @@ export async function explainTab(run) {
   const found = await remembered(`runs/${run.id}/explain`, version);
   return [
     card("Diagnosis", notesOf(found),
-      found.findings?.length === 0 && html("p", {}, "Nothing looks wrong."),
+      found.findings?.length === 0 && html("p", {}, found.notes?.length ? "The metrics show no fault." : "Nothing looks wrong."),
       found.findings?.map((finding) => html("p", {},
         html("a", { href: stepLink(run, finding.step) }, `Step ${finding.step}`), `: ${finding.evidence}. `, html("b", {}, finding.key), `: ${finding.advice}.`))),
     Number.isNaN(step) ? html("p", { class: "faint" }, "Click a point of the loss curve for that step's samples.") : await samplesOfStep(run, step),

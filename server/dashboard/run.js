@@ -30,6 +30,7 @@ const MEASURES = {
   update_ratio: "Update / weight", gradient_rms: "Gradient RMS", update_rms: "Update RMS", weight_rms: "Weight RMS",
   effective_lr: "Effective rate", magma_damping: "Magma damping",
   min_singular_value: "Least singular value", max_singular_value: "Greatest singular value",
+  expert_load: "Busiest expert / mean", idle_experts: "Idle experts",
 };
 
 export const settingsOf = (block, prefix = "") =>
@@ -39,7 +40,7 @@ export const settingsOf = (block, prefix = "") =>
 async function charts(run) {
   const own = await withSeries(run);
   const linesOf = (names) => [...trunksOf(own, names[0]), ...names.map((name) => lineOf(own, name, name))];
-  const explain = (step) => location.assign(stepLink(run, Math.max(step, (run.forked_from?.step ?? 0) + 1)));
+  const explain = (step, owner) => location.assign(stepLink(owner, Math.max(step, (owner.forked_from?.step ?? 0) + 1)));
   return [curveControls(), html("div", { class: "charts" }, chartsOf([run]).map(([key, title, names]) =>
     lineChart(key, title, linesOf(names), axisName(), key === "loss" && explain)))];
 }
@@ -51,7 +52,7 @@ async function parameters(run) {
   return card(null,
     html("nav", {}, offered.map(([field, title]) => html("a", { href: linkWith("measure", field), "aria-current": field === chosen }, title))),
     chosen.endsWith("singular_value") && html("p", { class: "faint" }, "Of the orthogonalized update. Its healthy band is about 0.7 to 1.2; a low least value means a gradient of low rank."),
-    heatMap(rows, chosen));
+    chosen === "idle_experts" && !rows.some((row) => row.idle_experts > 0) ? html("p", {}, "Every expert had tokens at each measured step.") : heatMap(rows, chosen));
 }
 
 async function plan(run) {

@@ -1,5 +1,6 @@
 #include "server/job/resolve_decoder.h"
 
+#include "common/formats/model_kind.h"
 #include "models/families/family.h"
 
 namespace muond {
@@ -46,6 +47,47 @@ void resolve_positions(v1::Model& model, const Origins& origins) {
   }
 }
 
+void resolve_latent_heads(v1::Model& model, const Origins& origins) {
+  for (const auto& [key, width] : {std::pair{"model.qk_nope_head_dim", model.qk_nope_head_dim()},
+                                   std::pair{"model.qk_rope_head_dim", model.qk_rope_head_dim()},
+                                   std::pair{"model.v_head_dim", model.v_head_dim()}}) {
+    if (width % 2 != 0) origins.refuse(key, "is {}, and must be even", width);
+  }
+  if (!model.has_num_key_value_heads()) model.set_num_key_value_heads(model.num_attention_heads());
+  if (model.num_key_value_heads() == model.num_attention_heads()) return;
+  origins.refuse("model.num_key_value_heads",
+                 "is {}, but latent attention gives each of the {} heads its own keys and values",
+                 model.num_key_value_heads(), model.num_attention_heads());
+}
+
+void check_experts(const v1::Model& model, const Origins& origins) {
+  const std::string key = model.has_n_routed_experts() ? "n_routed_experts" : "num_experts";
+  if (model.num_experts_per_tok() > routed_experts(model)) {
+    origins.refuse("model.num_experts_per_tok", "{} is above {} ({})", model.num_experts_per_tok(),
+                   key, routed_experts(model));
+  }
+  if (std::int64_t{routed_experts(model)} * model.num_hidden_layers() > kMostExpertsInAll)
+    origins.refuse("model." + key, "the limit over all layers is {}", kMostExpertsInAll);
+}
+
+void resolve_groups(v1::Model& model, const Origins& origins) {
+  constexpr double kBiasRate = 0.001;
+  // A pretrained model's biases stay, as they do in `transformers`.
+  if (!model.has_router_bias_rate()) model.set_router_bias_rate(model.has_from() ? 0 : kBiasRate);
+  const int size = model.n_routed_experts() / model.n_group();
+  if (size < 2 || size * model.n_group() != model.n_routed_experts()) {
+    origins.refuse("model.n_group",
+                   "{} does not cut n_routed_experts ({}) into groups of 2 or more",
+                   model.n_group(), model.n_routed_experts());
+  }
+  if (model.topk_group() > model.n_group())
+    origins.refuse("model.topk_group", "{} is above n_group ({})", model.topk_group(),
+                   model.n_group());
+  if (model.num_experts_per_tok() <= size * model.topk_group()) return;
+  origins.refuse("model.num_experts_per_tok", "{} is above the {} experts in topk_group groups",
+                 model.num_experts_per_tok(), size * model.topk_group());
+}
+
 void check_qk_clip(const v1::Model& model, const DecoderSpec& spec, const Origins& origins) {
   if (!spec.names.query_norm.empty()) {
     origins.refuse("training.muon.qk_clip",
@@ -62,7 +104,8 @@ void resolve_decoder(v1::Job& job, const Origins& origins) {
     if (spec.is_gated()) origins.refuse("model.intermediate_size", "is missing. Width of the MLP.");
     model.set_intermediate_size(4 * model.hidden_size());
   }
-  resolve_heads(model, spec, origins);
+  spec.names.latent.up.empty() ? resolve_heads(model, spec, origins)
+                               : resolve_latent_heads(model, origins);
   if (model.hidden_act() == "swish") model.set_hidden_act("silu");
 
   const int length = job.data().sequence_length();
@@ -76,13 +119,8 @@ void resolve_decoder(v1::Job& job, const Origins& origins) {
     origins.refuse("model.pad_token_id", "{} is outside vocab_size ({})", model.pad_token_id(),
                    model.vocab_size());
   }
-  if (model.num_experts_per_tok() > model.num_experts()) {
-    origins.refuse("model.num_experts_per_tok", "{} is above num_experts ({})",
-                   model.num_experts_per_tok(), model.num_experts());
-  }
-  if (std::int64_t{model.num_experts()} * model.num_hidden_layers() > kMostExpertsInAll) {
-    origins.refuse("model.num_experts", "the limit over all layers is {}", kMostExpertsInAll);
-  }
+  check_experts(model, origins);
+  if (spec.has_router_bias()) resolve_groups(model, origins);
   if (model.has_lora() && !model.lora().has_alpha())
     model.mutable_lora()->set_alpha(model.lora().rank());
   if (job.training().muon().has_qk_clip()) check_qk_clip(model, spec, origins);

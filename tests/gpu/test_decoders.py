@@ -21,7 +21,10 @@ from support.families import (
 pytestmark = pytest.mark.gpu
 FORMS = [("fused", "fp32"), ("fused", "bf16"), ("plain", "bf16")]
 # Rounding would change some token's choice of experts, unless it takes them all.
-ALL_EXPERTS = {"num_experts": 3, "num_experts_per_tok": 3}
+ALL_EXPERTS = {
+    "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 3},
+    "deepseek_v3": {"n_routed_experts": 3, "n_group": 1, "topk_group": 1},
+}
 
 
 def keys_of(kernels, precision):
@@ -44,13 +47,12 @@ def assert_gradients(run, expected, precision):
 @pytest.mark.parametrize(("kernels", "precision"), FORMS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_familys_gradients(muond, tmp_path, family, kernels, precision):
-    is_mixture = family == "qwen3_moe"
-    model = random_model(family, **(ALL_EXPERTS if is_mixture and precision == "bf16" else {}))
+    model = random_model(family, **(ALL_EXPERTS.get(family, {}) if precision == "bf16" else {}))
     run = muond.train(job_for(model, tmp_path, keys_of(kernels, precision)))
     loss = summed_loss(model, INPUTS, TARGETS) / TARGETS.numel()
     near = 1e-5 if precision == "fp32" else 5e-3
     assert muond.metrics(run)[0]["loss"] == pytest.approx(loss.item(), rel=near)
-    if is_mixture:
+    if family == "qwen3_moe":
         loss = loss + 0.5 * model(INPUTS, output_router_logits=True).aux_loss
     loss.backward()
     assert_gradients(run, stored_gradients(model, tmp_path), precision)
@@ -86,7 +88,7 @@ def test_packed_conversations_have_the_gradients_of_each_alone(
     ids=["one lane", "LoRA", "LoRA of an odd rank", "frozen in part"],
 )
 def test_stacked_experts_train_as_plain_ones_do(muond, tmp_path, keys):
-    job = job_for(random_model("qwen3_moe", **ALL_EXPERTS), tmp_path, keys)
+    job = job_for(random_model("qwen3_moe", **ALL_EXPERTS["qwen3_moe"]), tmp_path, keys)
     fused, plain = (muond.train(changed(job, keys_of(k, "bf16"))) for k in ("fused", "plain"))
     assert_gradients(fused, checkpoints.state(plain["checkpoints"][0], "momentum"), "bf16")
     # An adapter's first matrix has a gradient only once its second has moved.

@@ -54,8 +54,30 @@ FAMILIES = {
         "router_aux_loss_coef": 0.5,
         "output_router_logits": True,
     },
+    "deepseek_v3": GATED
+    | {
+        "num_hidden_layers": 3,
+        "first_k_dense_replace": 1,
+        "num_key_value_heads": 4,
+        "n_routed_experts": 12,
+        "n_group": 3,
+        "topk_group": 2,
+        "num_experts_per_tok": 3,
+        "n_shared_experts": 2,
+        "moe_intermediate_size": 8,
+        "attention_bias": True,
+        "q_lora_rank": 10,
+        "kv_lora_rank": 14,
+        "qk_nope_head_dim": 6,
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 4,
+        "rms_norm_eps": 1e-3,
+        "max_position_embeddings": 256,
+        "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
+    },
     "gpt2": SIZES | {"n_positions": 16, "attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0},
 }
+MIXTURES = ("qwen3_moe", "deepseek_v3")
 TOKENS = torch.randint(VOCAB, (BATCH * LENGTH + 1,), generator=torch.Generator().manual_seed(0))
 INPUTS, TARGETS = TOKENS[:-1].view(BATCH, LENGTH), TOKENS[1:].view(BATCH, LENGTH)
 
@@ -65,7 +87,8 @@ def random_model(family, **changes):
     config = transformers.AutoConfig.for_model(family, **(FAMILIES[family] | changes))
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     with torch.no_grad():
-        for parameter in model.parameters():
+        biases = (own for name, own in model.named_buffers() if name.endswith("correction_bias"))
+        for parameter in (*model.parameters(), *biases):
             if parameter.dim() == 1:
                 parameter += 0.2 * torch.randn_like(parameter)
     return model
@@ -107,7 +130,7 @@ def stored_gradients(model, folder):
         parameter.data = parameter.grad
     model.save_pretrained(folder / "gradients")
     saved = load_file(folder / "gradients" / "model.safetensors")
-    return {name: as_stored(name, gradient) for name, gradient in saved.items()}
+    return {name: as_stored(name, own) for name, own in saved.items() if "correction" not in name}
 
 
 def summed_loss(model, inputs, targets):

@@ -32,6 +32,11 @@ void check_adapter_is_all(const v1::Manifest& manifest, const v1::ExportOptions&
     fail(ErrorKind::kInvalid, "--adapter cannot go with --max-shard-size: peft reads one file");
   // python/muond/_worker/language.py knows which modules an adapter of transformers holds.
   if (!kind_of(model).is_built_in) return;
+  if (model.router_bias_rate() > 0) {
+    fail(ErrorKind::kInvalid,
+         "--adapter would lose the routers' biases, which model.router_bias_rate has moved; export "
+         "the merged model");
+  }
   std::set<std::string> held;
   for (const DecoderLayout layout(decoder_spec(model));
        const ParameterSpec& spec : layout.parameters) {
@@ -39,7 +44,7 @@ void check_adapter_is_all(const v1::Manifest& manifest, const v1::ExportOptions&
   }
   for (const v1::SavedParameter& saved : manifest.parameters()) {
     const bool is_adapter = saved.name().find(".lora_") != std::string::npos;
-    if (is_adapter && model.has_num_experts() &&
+    if (is_adapter && routed_experts(model) > 0 &&
         saved.name().find(".experts.") != std::string::npos) {
       fail(ErrorKind::kInvalid,
            "--adapter cannot hold {}, since transformers joins the experts into one tensor; export "
@@ -61,6 +66,12 @@ void require_base(const v1::Manifest& manifest, const v1::Model& model) {
              "the checkpoint of step {} holds only what trained, and its base model {} is missing; "
              "put it back, or name its new place with --base",
              manifest.step(), model.from());
+}
+
+std::optional<SafetensorsFile> open_buffers(const CheckpointReader& reader) {
+  if (!reader.manifest().has_buffers()) return std::nullopt;
+  return std::make_optional<SafetensorsFile>("",
+                                             reader.path() / reader.manifest().buffers().name());
 }
 
 void export_decoder(CheckpointReader& reader, const v1::Model& model,
@@ -86,8 +97,11 @@ void export_decoder(CheckpointReader& reader, const v1::Model& model,
                              static_cast<int>(found - layout.parameters.begin()));
     });
   }
-  write_weights(decoder_tensors(reader.rows(), layout, type), folder / "model.safetensors",
-                options.max_shard_bytes());
+  const std::optional<SafetensorsFile> buffers = open_buffers(reader);
+  OutgoingTensors tensors = decoder_tensors(reader.rows(), layout, type);
+  std::ranges::move(module_tensors(reader.rows(), {}, buffers ? &*buffers : nullptr, type),
+                    std::back_inserter(tensors));
+  write_weights(tensors, folder / "model.safetensors", options.max_shard_bytes());
   replace_file(folder / "config.json", hugging_face_config(model, type_name));
 }
 
@@ -112,8 +126,7 @@ void export_module(const CheckpointReader& reader, const v1::Job& job,
                           .shape = {saved.shape().begin(), saved.shape().end()},
                           .aliases = {saved.aliases().begin(), saved.aliases().end()}});
   }
-  std::optional<SafetensorsFile> buffers;
-  if (manifest.has_buffers()) buffers.emplace("", reader.path() / manifest.buffers().name());
+  const std::optional<SafetensorsFile> buffers = open_buffers(reader);
   const auto write = [&](at::ScalarType type, std::int64_t most_bytes) {
     write_weights(module_tensors(reader.rows(), parameters, buffers ? &*buffers : nullptr, type),
                   folder / "model.safetensors", most_bytes);

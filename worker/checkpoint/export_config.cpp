@@ -11,13 +11,15 @@ namespace muond {
 std::string hugging_face_config(const v1::Model& model, const std::string& dtype) {
   const Family& family = *find_family(model.type());
   nlohmann::json config = nlohmann::json::parse(to_json(model));
-  for (const char* key : {"type", "from", "hub_name", "revision", "lora"}) config.erase(key);
+  for (const char* key : {"type", "from", "hub_name", "revision", "lora", "router_bias_rate"})
+    config.erase(key);
   config["model_type"] = model.type();
   config["architectures"] = {family.architecture};
   config["dtype"] = dtype;
   // These are written as null. Left out, they would take the class's defaults, and an ordinary byte
   // could then end a generated text.
   for (const char* token : {"bos_token_id", "eos_token_id"}) config.emplace(token, nullptr);
+  if (family.keys.contains("q_lora_rank")) config.emplace("q_lora_rank", nullptr);
   if (model.eos_token_id_size() == 1) config["eos_token_id"] = model.eos_token_id(0);
   if (model.has_rope_scaling()) config["rope_scaling"]["rope_type"] = model.rope_scaling().type();
   if (family.has_window_switch && model.has_sliding_window()) {

@@ -27,9 +27,11 @@ JobRoutes routes_of(const v1::Job& job, const Workload& workload) {
   const RoutingSettings routing = routing_settings(job);
   std::vector<Parameter> parameters = route_parameters(workload.parameters(), routing);
   for (const Parameter& parameter : parameters) {
-    if (!job.training().muon().has_qk_clip() || !parameter.order.moves_elements()) continue;
-    refuse_key("training.muon.qk_clip", "scales rows, and {} gives {} other axes as its rows",
-               parameter.reason, parameter.spec.name);
+    const bool is_clipped = job.training().muon().has_qk_clip() && parameter.spec.head_size > 0;
+    if (!is_clipped || !parameter.order.moves_elements()) continue;
+    refuse_key("training.muon.qk_clip",
+               "scales the rows of {}, and its route ({}) takes other axes as rows; remove either",
+               parameter.spec.name, parameter.reason);
   }
   std::vector<std::string> warnings = routing_warnings(parameters, routing);
   return {std::move(parameters), std::move(warnings)};

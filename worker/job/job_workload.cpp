@@ -38,13 +38,24 @@ std::string name_of(const v1::Source& source, const std::vector<TokenSource>& ea
   return is_taken ? fmt::format("{}-{}", name, earlier.size()) : name;
 }
 
+double yarn_sharpness(double factor, double weight) { return 1 + weight * std::log(factor) / 10; }
+
+DecoderSpec::Latent latent_of(const v1::Model& model) {
+  const v1::RopeScaling& rope = model.rope_scaling();
+  const double sharpness =
+      rope.mscale_all_dim() > 0 ? yarn_sharpness(rope.factor(), rope.mscale_all_dim()) : 1;
+  return {model.q_lora_rank(),      model.kv_lora_rank(), model.qk_nope_head_dim(),
+          model.qk_rope_head_dim(), model.v_head_dim(),   model.rope_interleave(),
+          sharpness * sharpness};
+}
+
 DecoderSpec::RopeScaling rope_scaling_of(const v1::RopeScaling& rope) {
   using Rule = DecoderSpec::RopeScaling::Rule;
   const std::int64_t length = rope.original_max_position_embeddings();
   if (rope.type() == "linear") return {Rule::kLinear, rope.factor()};
   if (rope.type() == "llama3")
     return {Rule::kLlama3, rope.factor(), rope.low_freq_factor(), rope.high_freq_factor(), length};
-  const auto sharpness = [&](double weight) { return 1 + weight * std::log(rope.factor()) / 10; };
+  const auto sharpness = std::bind_front(yarn_sharpness, rope.factor());
   const double usual = rope.mscale() > 0 && rope.mscale_all_dim() > 0
                            ? sharpness(rope.mscale()) / sharpness(rope.mscale_all_dim())
                            : sharpness(1);
@@ -141,6 +152,10 @@ DecoderSpec decoder_spec(const v1::Model& model) {
   spec.heads = model.num_attention_heads();
   spec.key_heads = model.has_num_key_value_heads() ? model.num_key_value_heads() : spec.heads;
   spec.head_dim = model.has_head_dim() ? model.head_dim() : spec.hidden_size / spec.heads;
+  if (!spec.names.latent.up.empty()) {
+    const DecoderSpec::Latent& latent = spec.latent.emplace(latent_of(model));
+    spec.head_dim = std::max(latent.plain + latent.rotary, latent.values);
+  }
   spec.max_positions = model.max_position_embeddings();
   spec.norm_eps = spec.norm_has_bias ? model.layer_norm_epsilon() : model.rms_norm_eps();
   spec.rope_theta = model.rope_theta();
@@ -153,16 +168,24 @@ DecoderSpec decoder_spec(const v1::Model& model) {
   spec.embedding_dropout = model.embd_pdrop();
   if (model.has_pad_token_id() && spec.honours_padding)
     spec.padding_token = (model.pad_token_id() + spec.vocab_size) % spec.vocab_size;
-  spec.experts = model.num_experts();
+  spec.experts = routed_experts(model);
   spec.experts_per_token = model.num_experts_per_tok();
   spec.expert_size = model.moe_intermediate_size();
   spec.normalizes_shares = model.norm_topk_prob();
   spec.balancing_weight = model.router_aux_loss_coef();
+  if (spec.has_router_bias()) {
+    spec.share_factor = model.routed_scaling_factor();
+    spec.shared_experts = model.n_shared_experts();
+    spec.groups = model.n_group();
+    spec.groups_per_token = model.topk_group();
+    spec.bias_rate = model.router_bias_rate();
+  }
   for (int layer = 0; layer < spec.layers; ++layer) {
     const bool slides =
         model.layer_types().empty() || model.layer_types(layer) == "sliding_attention";
     spec.windows.push_back(slides ? model.sliding_window() : 0);
-    spec.has_experts.push_back(spec.experts > 0 && (layer + 1) % model.decoder_sparse_step() == 0 &&
+    spec.has_experts.push_back(spec.experts > 0 && layer >= model.first_k_dense_replace() &&
+                               (layer + 1) % std::max(1, model.decoder_sparse_step()) == 0 &&
                                std::ranges::count(model.mlp_only_layers(), layer) == 0);
   }
   if (const v1::Lora& lora = model.lora(); model.has_lora()) {

@@ -51,27 +51,40 @@ Journal::Journal(RunFolder folder, const v1::Attempt& attempt, DaemonLink& link)
       side_files_(folder_, attempt.number(), std::bind_front(&Journal::warn, this)),
       goal_(attempt.job()),
       patience_(attempt.job().training().stop_after_evaluations()),
+      origin_fingerprint_(attempt.origin_fingerprint()),
       total_steps_(attempt.job().training().steps()) {
   progress_.set_attempt(attempt.number());
 }
 
-std::optional<v1::StepMetrics> Journal::begin(std::int64_t step,
-                                              const v1::Environment& environment) {
+std::optional<v1::StepMetrics> Journal::begin(std::int64_t step, const v1::Environment& environment,
+                                              const v1::Manifest* own) {
   const SetAside set_aside(folder_.set_aside(), progress_.attempt());
   metrics_.start_after(step, set_aside);
   parameters_.start_after(step, set_aside);
   if (fs::exists(folder_.samples()))
     samples_.emplace(folder_.samples()).start_after(step, set_aside);
   side_files_.begin(step);
-  scan_evaluated(folder_.metrics(), step - 1,
-                 [&](const v1::StepMetrics& row) { goal_.advance(earlier_best_, row); });
+  const bool has_best = own != nullptr && own->has_best() && goal_.made(own->best());
+  if (has_best) {
+    earlier_best_ = own->best();
+  } else {
+    scan_evaluated(folder_.metrics(), step - 1,
+                   [&](const v1::StepMetrics& row) { goal_.advance(earlier_best_, row); });
+  }
   log(fmt::format("training from step {} on {} ({}; {})", step, environment.device(),
                   environment.processor(), environment.build()));
   progress_.set_step(step);
   *progress_.mutable_environment() = environment;
   const std::vector<v1::StepMetrics> last = read_metrics(folder_.metrics(), step - 1, 1);
   if (!last.empty()) *progress_.mutable_metrics() = last.front();
-  rank(progress_.metrics());
+  const bool is_ranked = has_best && (own->has_val_loss() || !own->val_scalars().empty());
+  rank(is_ranked ? v1::StepMetrics() : progress_.metrics());
+  if (last.empty() && own != nullptr && step > 0 && own->fingerprint() != origin_fingerprint_) {
+    warn("lost rows",
+         fmt::format(
+             "{} has lost the row of step {}, and perhaps earlier ones; the run's state is whole",
+             folder_.metrics().filename().string(), step));
+  }
   *progress_.mutable_scalars() = progress_.metrics().scalars();
   if (progress_.metrics().has_val_loss()) progress_.set_val_loss(progress_.metrics().val_loss());
   publish();

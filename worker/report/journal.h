@@ -20,8 +20,10 @@ class Journal {
   // Waits for an earlier attempt's rank 0 to end.
   Journal(RunFolder folder, const v1::Attempt& attempt, DaemonLink& link);
 
-  // Goes back to `step`. Returns that step's row, if this run has one.
-  std::optional<v1::StepMetrics> begin(std::int64_t step, const v1::Environment& environment);
+  // Goes back to `step`. `own` is the run's checkpoint there, if any. Returns that step's row, if
+  // this run has one.
+  std::optional<v1::StepMetrics> begin(std::int64_t step, const v1::Environment& environment,
+                                       const v1::Manifest* own);
 
   // Records a step, in place of its earlier row if it is the last one recorded.
   void record(const v1::StepMetrics& row);
@@ -31,6 +33,9 @@ class Journal {
   void record(const v1::TextSamples& texts);
   // Whether the run has had as many evaluations without a new best as it waits for.
   [[nodiscard]] bool has_run_out_of_patience() const;
+  void keep_best(v1::Manifest& manifest) const {
+    if (best_) *manifest.mutable_best() = *best_;
+  }
   void saved(const v1::Checkpoint& checkpoint, std::int64_t saves_done);
   // Warns once per `topic`.
   void warn(const std::string& topic, const std::string& message);
@@ -59,6 +64,7 @@ class Journal {
   // Before the last step that was recorded, and with it.
   std::optional<v1::Standing> earlier_best_;
   std::optional<v1::Standing> best_;
+  std::string origin_fingerprint_;
   std::int64_t total_steps_;
   v1::Progress progress_;
   std::set<std::string> topics_;

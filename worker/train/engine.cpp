@@ -3,6 +3,7 @@
 #include <ATen/ops/from_blob.h>
 
 #include <bit>
+#include <numeric>
 
 #include "common/formats/data_position.h"
 #include "core/base/fail.h"
@@ -143,10 +144,13 @@ void Engine::start_from(StartingPoint& start) {
   session_->load(
       saved_parameters(manifest), start.checkpoint->rows(),
       start.is_origin ? std::optional(optimizer_settings(manifest.job())) : std::nullopt);
-  if (manifest.has_buffers() && workload_.runs_users_code())
+  if (manifest.has_buffers() && !buffers_.values().empty())
     buffers_.load(SafetensorsFile("", start.checkpoint->path() / manifest.buffers().name()));
   load_streams(*start.checkpoint, job_, workload_);
-  if (start.is_origin) return;
+  if (start.is_origin) {
+    origin_step_ = step_;
+    return;
+  }
   skipped_steps_ = manifest.skipped_steps();
   skipped_in_a_row_ = manifest.skipped_in_a_row();
   // Checksums cover the files. This covers the way from the files to the live state.
@@ -164,7 +168,8 @@ bool Engine::is_measured(std::int64_t step) const {
   const auto stands_still = [&](const LrSchedule& schedule) { return schedule.at(last) == 0; };
   const bool ends_at_rate_0 = stands_still(schedules_.muon.value_or(schedules_.adam));
   return step % every == 0 || step == last || (step + 1 == last && ends_at_rate_0) ||
-         (step < every && std::has_single_bit(static_cast<std::uint64_t>(step)));
+         (step - origin_step_ < every &&
+          std::has_single_bit(static_cast<std::uint64_t>(step - origin_step_)));
 }
 
 StepState Engine::state(std::int64_t step) const {
@@ -221,13 +226,17 @@ Engine::Step Engine::train_step(bool measures) {
   if (!device.is_cpu() && step_ < job_.training().steps())
     extras.while_device_works = [&] { lanes_->read_ahead(next_micro_batch()); };
   StepReport report;
+  std::vector<ExpertLoads> loads;
   update_timer_.time([&] {
     extras.row_factors = workload_.row_factors(results, device, device_comm_);
     // The session's wait is the step's only one, and these arrive before it.
     for (PassResult& pass : results) pass.fetch_later();
     report = session_->step(rates, extras);
+    loads = workload_.expert_loads(results, host_);
     if (!report.non_finite.empty()) return;
-    buffers_.end_step(results, first, lanes_of(job_).micro_batches, host_);
+    workload_.balance(loads, now);
+    if (workload_.runs_users_code())
+      buffers_.end_step(results, first, lanes_of(job_).micro_batches, host_);
     if (workload_.has_after_step())
       lanes_->go_forward(first, now, [&](Pass& pass) { workload_.after_step(pass); });
   });
@@ -238,6 +247,7 @@ Engine::Step Engine::train_step(bool measures) {
   if (schedules_.muon) metrics.set_lr_muon(rates.muon);
   metrics.set_lr_adamw(rates.adam);
   add_report(report, result);
+  add_loads(loads, now.is_measured, result);
   if (workload_.runs_users_code()) {
     for (const auto& [name, value] : mean_scalars(results, host_))
       (*metrics.mutable_scalars())[name] = value;
@@ -295,6 +305,29 @@ void Engine::add_report(const StepReport& report, Step& step) {
     if (!health.singular_values) continue;
     row.set_min_singular_value(health.singular_values->first);
     row.set_max_singular_value(health.singular_values->second);
+  }
+}
+
+void Engine::add_loads(const std::vector<ExpertLoads>& loads, bool is_measured, Step& step) const {
+  auto& scalars = *step.metrics.mutable_scalars();
+  for (const auto& [router, counts] : loads) {
+    const auto total = static_cast<double>(std::reduce(counts.begin(), counts.end()));
+    const double load = static_cast<double>(std::ranges::max(counts) * std::ssize(counts)) / total;
+    const std::int64_t idle = std::ranges::count(counts, 0);
+    scalars["expert_load"] = std::max(scalars["expert_load"], load);
+    scalars["idle_experts"] += static_cast<double>(idle);
+    if (!is_measured) continue;
+    const Parameter& parameter = session_->parameters()[router];
+    const auto found =
+        std::ranges::find(step.parameters, parameter.spec.name, &v1::ParameterStats::name);
+    // A frozen router has no row yet.
+    v1::ParameterStats& row =
+        found != step.parameters.end() ? *found : step.parameters.emplace_back();
+    row.set_step(step_);
+    row.set_name(parameter.spec.name);
+    row.set_route(word_of(parameter.route));
+    row.set_expert_load(load);
+    row.set_idle_experts(idle);
   }
 }
 

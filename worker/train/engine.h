@@ -70,6 +70,7 @@ class Engine {
   [[nodiscard]] std::optional<v1::Evaluation> validate(const std::function<bool()>& interrupted);
   void find_base(CheckpointReader* checkpoint);
   void start_from_initial_values();
+  void add_loads(const std::vector<ExpertLoads>& loads, bool is_measured, Step& step) const;
   void add_report(const StepReport& report, Step& step);
 
   v1::Job job_;
@@ -91,6 +92,8 @@ class Engine {
   // By name, the parameters that checkpoints leave to the base.
   std::set<std::string> in_base_;
   std::int64_t step_ = 0;
+  // From here a fork counts its early statistics.
+  std::int64_t origin_step_ = 0;
   // In a fork that changed the batch size, this count is no multiple of the step.
   std::int64_t micro_batches_taken_ = 0;
   std::int64_t skipped_steps_ = 0;

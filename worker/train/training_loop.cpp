@@ -204,7 +204,7 @@ class TrainingLoop {
       if (found.has_val_loss()) names.emplace_back("val_loss");
       std::ranges::sort(names);
       journal_->warn("best", fmt::format("step {} has no finite {}, which training.best names; it "
-                                         "has {}. A resume may set that key",
+                                         "has {}. If the name is wrong, a resume may set that key",
                                          engine_.step(), goal.metric(), first_few(names, 12)));
     }
   }
@@ -229,6 +229,7 @@ class TrainingLoop {
     Snapshot snapshot = engine_.snapshot();
     if (rehearsed) snapshot.manifest.set_rehearsed_loss(*rehearsed);
     keep_evaluation(last_row_, snapshot.manifest);
+    if (journal_ != nullptr) journal_->keep_best(snapshot.manifest);
     writer_.begin(std::move(snapshot));
   }
 
@@ -281,8 +282,9 @@ void bind_to_inputs(const RunFolder& folder, const v1::Attempt& attempt, const W
     return;
   fail(ErrorKind::kRefused,
        "the data on {} is not the data that the run was submitted with{}; put that back, or go "
-       "on with the new data through `muonctl fork {}`",
-       attempt.places(rank).host(), change ? ": " + *change : "", attempt.run());
+       "on with the new data through `muonctl fork {}`{}",
+       attempt.places(rank).host(), change ? ": " + *change : "", attempt.run(),
+       workload.has_streams() ? ". A stream that shuffles needs a seed" : "");
 }
 
 }  // namespace
@@ -336,7 +338,7 @@ void run_attempt(const RunFolder& folder, const v1::Attempt& attempt, DaemonLink
   std::optional<v1::StepMetrics> last_row;
   if (journal) {
     for (const std::string& warning : warnings) journal->warn(warning, warning);
-    last_row = journal->begin(engine.step(), environment);
+    last_row = journal->begin(engine.step(), environment, loaded ? manifest : nullptr);
   }
   // From here on there is work to lose, so the rank waits out a fault, for as long as its peers
   // will.

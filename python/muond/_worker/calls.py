@@ -80,6 +80,17 @@ def _language_part(tokens: Tensors) -> Part:
     return "", as_batch(*tokens), len(tokens[0])
 
 
+def _refuse_state(reader: str, name: str) -> None:
+    if name:
+        raise Refusal(
+            "model.entry",
+            f"{reader} reads {name}, which changes as the run goes and is in no checkpoint, so a "
+            "restart would give other results. Keep it in a persistent buffer of the module, or "
+            "work it out from `muond.step()`. With `training.deterministic: false`, a job or a "
+            "fork trains all the same",
+        )
+
+
 def _by_name(built: Any) -> dict[str, Task]:
     tasks = dict(built) if isinstance(built, Mapping) else {"": built}
     if not tasks or not all(isinstance(task, Task) for task in tasks.values()):
@@ -126,10 +137,12 @@ class Calls:
         self._tasks: dict[str, Task] = {}
         self._listed: dict[int, list[Listed]] = {}
         self._outside: OutsideState | None = None
+        self._next_trial = 0
 
     def build(self, job_text: str, copy: str | None, trains: bool) -> Built:
         job = _read_job(job_text)
         self._training = job["training"]
+        self._refuses_state = self._training.get("deterministic", True) and "rules_of" not in job
         self.is_sharded = job["resources"]["weights"] != "replicated"
         # XLA would take a thread for each core that it sees, and their number moves its bits.
         os.environ["PJRT_NPROC"] = str(torch.get_num_threads())
@@ -246,7 +259,27 @@ class Calls:
             return ""
         self._outside = self._outside or OutsideState(self._tasks.values())
         self._outside.restore()
+        # Sharded weights are there only within the worker's own passes.
+        can_try = disturbs and self._refuses_state and not self.is_sharded
+        if can_try and self._rehearsed.number >= self._next_trial:
+            self._try_outside_state(self._outside, self._batches)
         return self._outside.disturb() if disturbs else ""
+
+    def _try_outside_state(self, outside: OutsideState, batches: Batches) -> None:
+        """What the worker's rehearsal cannot see: the gradients, and the step that comes next."""
+        is_changed = bool(outside.disturb())
+        outside.restore()
+        if not is_changed:
+            return
+        number = self._rehearsed.number
+        self._next_trial = 2 * number
+        for own in (number, number + 1 if number < self._rehearsed.steps else max(1, number - 1)):
+            step = dataclasses.replace(self._rehearsed, number=own)
+            work = functools.partial(self._try_pass, batches, step)
+            _refuse_state("the loss", outside.read_by(work))
+
+    def _try_pass(self, batches: Batches, step: Step) -> torch.Tensor:
+        return self._runner.try_pass(batches.rehearsal(), step)
 
     def check_packing(self) -> None:
         self._language_model.check_packing()
@@ -278,6 +311,8 @@ class Calls:
         """A training pass that does not go back is a rehearsal, which keeps nothing."""
         now = self._step(step, lr_muon, lr_adamw, is_training)
         learns = is_training and goes_back
+        if is_training and not learns:
+            self._rehearsed = now
         start = time.perf_counter()
         if self._batches is None:
             parts = [_language_part(tokens)]
@@ -299,7 +334,11 @@ class Calls:
         return Step(number, self._training["steps"], lr_muon, lr_adamw, is_training)
 
     def after_step(self, step: int, lr_muon: float, lr_adamw: float) -> None:
-        self._runner.after_step(self._step(step, lr_muon, lr_adamw, True))
+        now = self._step(step, lr_muon, lr_adamw, True)
+        if self._outside and self._refuses_state and step.bit_count() == 1:
+            work = functools.partial(self._runner.try_after_step, now)
+            _refuse_state("its after_step", self._outside.read_by(work))
+        self._runner.after_step(now)
 
     def save_streams(self, is_first_rank: bool) -> torch.Tensor:
         assert self._batches

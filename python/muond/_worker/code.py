@@ -7,6 +7,7 @@ import functools
 import importlib
 import importlib.util
 import io
+import math
 import os
 import pkgutil
 import sys
@@ -160,17 +161,19 @@ class Code:
 
         setattr(machinery.SourceFileLoader, "get_code", get_own_code)  # noqa: B010
         io.open_code = open_own_code
+        builtins.open = io.open = functools.partial(self._open, io.open)
         if self._copy:
-            builtins.open = io.open = functools.partial(self._open, io.open)
             sys.path_hooks.insert(0, self._find_in)
             sys.path_importer_cache.clear()
 
     def _open(self, usual: Any, file: Any, mode: str = "r", *more: Any, **keys: Any) -> Any:
-        """For code that is read as text and given to `exec`, if the copy has it."""
+        """For code that is read as text and given to `exec`."""
         name = os.fspath(file) if isinstance(file, str | Path) else ""
-        if self._copy and name.endswith(".py") and set(mode) <= set("rbt"):
-            kept = self._copy / self.place_of(_absolute(name))
-            file = kept if kept.is_file() else file
+        if name.endswith(".py") and set(mode) <= set("rbt"):
+            path = _absolute(name)
+            is_kept = self._copy and (self._copy / self.place_of(path)).is_file()
+            if self._is_own(path) and (is_kept or path.is_relative_to(self._root)):
+                file = self._source_of(path)
         return usual(file, mode, *more, **keys)
 
     def _is_own(self, path: Path) -> bool:
@@ -195,7 +198,9 @@ class Code:
             # These come first, so that another rank never lists half a package.
             for module in filter(os.path.isfile, set(_modules_beside(path)) - {path}):
                 self._source_of(module)
-            source = path.read_bytes()
+            with io.FileIO(path) as original:
+                source = original.readall()
+            self._check_age(path, self._copy)
             kept.parent.mkdir(parents=True, exist_ok=True)
             # Of several ranks, the first one's version is everyone's.
             with tempfile.NamedTemporaryFile(dir=kept.parent, buffering=0) as file:
@@ -204,6 +209,18 @@ class Code:
                 with contextlib.suppress(FileExistsError):
                     os.link(file.name, kept)
         return kept
+
+    def _check_age(self, path: Path, copy: Path) -> None:
+        """Modules from elsewhere may be ones that a compiler has just written."""
+        if not path.is_relative_to(self._root):
+            return
+        submitted = min((own.stat().st_mtime for own in copy.rglob("*.py")), default=math.inf)
+        if path.stat().st_mtime > submitted:
+            raise Refusal(
+                "model.entry",
+                f"it loads {path}, which was written after the submit; `muonctl fork` goes on "
+                "with the new code",
+            )
 
     def files(self) -> list[Path]:
         """The modules that the task has loaded, and those that it may yet load."""

@@ -1,134 +1,166 @@
-"""Watches the tensors that a loss must leave as they are, since no checkpoint would hold a change.
+"""Finds what a task's code changes beside its module's state, since no checkpoint would hold it."""
 
-Both watches go by a few of the values, since a write through `.data` leaves no other trace.
-"""
-
+import contextlib
 import functools
 import gc
 import inspect
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
 from muond._worker.code import is_installed
-from muond._worker.failures import Refusal
-from muond._worker.tensors import Weight, differs, spread
-from muond.tasks import Step, Task
+from muond._worker.tensors import differs, spread
+from muond.tasks import Task
 
 # A longer list holds data.
 _LONGEST = 4096
 _MOST_OBJECTS = 200_000
-_sample = functools.partial(spread, most=64)
+_SAMPLED = 64
+_NUMBER = int | float | np.number
 
 
-class WeightWrites:
-    """Watches the first call of some code at each step, and at each validation."""
-
-    def __init__(self, weights: Sequence[Weight], problem: str) -> None:
-        """`problem` has a place for the name of a weight that was written to."""
-        self._weights, self._problem = weights, problem
-        self._step: Step | None = None
-        self._watched: list[Weight] = []
-        self._before: torch.Tensor | None = None
-        self._written: torch.Tensor | None = None
-
-    def _values(self) -> torch.Tensor:
-        return torch.cat([_sample(weight.parameter) for weight in self._watched])
-
-    def begin(self, step: Step) -> None:
-        # A sharded block's weights are empty but while it runs.
-        self._watched = self._watched or [w for w in self._weights if w.parameter.numel()]
-        self._before = self._values() if step != self._step and self._watched else None
-        self._step = step
-
-    def end(self) -> None:
-        if self._before is None:
-            return
-        written = differs(self._values(), self._before)
-        self._written = written if self._written is None else self._written | written
-        # The host does not wait for a GPU here, so that answer comes at the next save.
-        if written.is_cpu:
-            self.check()
-
-    def check(self) -> None:
-        if self._written is None or not self._written.any():
-            return
-        names = [w.described.name for w in self._watched for _ in range(len(_sample(w.parameter)))]
-        raise Refusal("model.entry", self._problem.format(names[int(self._written.nonzero()[0])]))
+class _Slot(NamedTuple):
+    name: Any
+    value: Any
+    # Puts another value in its place, where that can be done.
+    put: Callable[[Any], None] | None = None
 
 
-def _held_by(value: Any) -> Iterable[tuple[Any, Any]]:
-    """By name, what a function or an object of the user's can reach directly."""
+def _put(holder: Any, name: Any, value: Any) -> None:
+    # A list may have been emptied since.
+    with contextlib.suppress(IndexError):
+        holder[name] = value
+
+
+def _items(holder: Any) -> list[_Slot]:
+    items = holder.items() if hasattr(holder, "items") else enumerate(holder)
+    can_put = hasattr(holder, "__setitem__")
+    return [
+        _Slot(name, value, functools.partial(_put, holder, name) if can_put else None)
+        for name, value in items
+        if not str(name).startswith("__")
+    ]
+
+
+def _held_by(value: Any) -> list[_Slot]:
+    """What a function or an object of the user's can reach directly."""
     if isinstance(value, dict | list | tuple | deque):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        return list(items) if len(value) <= _LONGEST else ()
+        return _items(value) if len(value) <= _LONGEST else []
     if isinstance(value, MethodType):
-        return {"self": value.__self__, value.__name__: value.__func__}.items()
+        return [_Slot("self", value.__self__), _Slot(value.__name__, value.__func__)]
     if isinstance(value, functools.partial):
-        return [("func", value.func), *enumerate(value.args), *value.keywords.items()]
+        return [_Slot("func", value.func), *_items(value.args), *_items(value.keywords)]
     if isinstance(value, FunctionType):
         if is_installed(Path(value.__code__.co_filename)):
-            return vars(value).items()
-        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-        filled = [(name, cell.cell_contents) for name, cell in cells if gc.get_referents(cell)]
-        defaults = enumerate(value.__defaults__ or ())
-        return [*filled, *defaults, *vars(value).items(), *_public(value.__globals__)]
+            return _items(vars(value))
+        cells = [
+            _Slot(name, cell.cell_contents, functools.partial(setattr, cell, "cell_contents"))
+            for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+            if gc.get_referents(cell)
+        ]
+        holders = value.__defaults__ or (), vars(value), value.__globals__
+        return [*cells, *(slot for holder in holders for slot in _items(holder))]
     home = value if isinstance(value, ModuleType) else inspect.getmodule(type(value))
     file = getattr(home, "__dict__", {}).get("__file__")
     is_own = isinstance(file, str) and not is_installed(Path(file))
-    is_open = is_own or isinstance(value, nn.Module | SimpleNamespace)
-    return _public(getattr(value, "__dict__", {})) if is_open else ()
+    if isinstance(value, nn.Module):
+        # Each pass sets the mode.
+        return [slot for slot in _items(vars(value)) if slot.name != "training"]
+    is_open = is_own or isinstance(value, SimpleNamespace)
+    return _items(getattr(value, "__dict__", {})) if is_open else []
 
 
-def _public(names: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    return [(name, value) for name, value in names.items() if not str(name).startswith("__")]
+def _is_tensor(value: Any) -> bool:
+    return type(value) in (torch.Tensor, nn.Parameter)
+
+
+def _trace_of(value: Any) -> Any:
+    """A number itself, and of a real tensor or array its shape and a few values. Else None."""
+    if isinstance(value, _NUMBER):
+        return value
+    if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+        picked = value.flat[:: value.size // _SAMPLED + 1]
+        return value.shape, torch.from_numpy(picked.astype(np.float64))
+    is_dense = _is_tensor(value) and value.layout == torch.strided and not value.is_meta
+    if is_dense and value.is_floating_point():
+        return value.shape, spread(value, _SAMPLED).to("cpu", torch.float64, copy=True)
+    return None
+
+
+def _has_changed(first: Any, now: Any) -> bool:
+    if isinstance(first, tuple) and isinstance(now, tuple):
+        # A cache that has grown is no state.
+        return bool(first[0] == now[0] and differs(now[1], first[1]).any())
+    return isinstance(first, _NUMBER) and isinstance(now, _NUMBER) and bool(first != now)
 
 
 class OutsideState:
-    """The tensors that a loss can reach beside its module's state and its data, as a teacher's."""
+    """The numbers and tensors that a task's code can reach beside its `state_dict` and its data."""
 
     def __init__(self, tasks: Iterable[Task]) -> None:
         self._tasks = list(tasks)
-        self._first = {place: (own.shape, _sample(own).clone()) for place, own in self._tensors()}
-        self._disturbed: dict[torch.Tensor, torch.Tensor] = {}
+        self._first = {place: _trace_of(slot.value) for place, slot in self._slots()}
+        self._undo = contextlib.ExitStack()
 
-    def _tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+    def _slots(self) -> Iterator[tuple[str, _Slot]]:
         seen: dict[int, Any] = {}
-        waiting: deque[tuple[str, Any]] = deque()
+        waiting: deque[tuple[str, _Slot]] = deque()
         for task in self._tasks:
-            module = task.module
-            known = (task.train, task.validation, *module.parameters(), *module.buffers())
-            seen |= {id(value): value for value in known}
-            waiting += [("", task.loss), ("", task.after_step), (".module", module)]
+            known = task.train, task.validation, *task.module.state_dict(keep_vars=True).values()
+            seen |= {id(value): value for value in (*known, *task.module.parameters())}
+            roots = _Slot("", task.loss), _Slot("", task.after_step), _Slot(".module", task.module)
+            waiting += [(root.name, root) for root in roots]
         while waiting and len(seen) < _MOST_OBJECTS:
-            place, value = waiting.popleft()
-            if id(value) in seen or isinstance(value, int | float | str | None):
-                continue
-            seen[id(value)] = value
-            if type(value) not in (torch.Tensor, nn.Parameter):
-                waiting += [(f"{place}.{name}", inner) for name, inner in _held_by(value)]
-            elif value.is_floating_point() and value.layout == torch.strided and not value.is_meta:
-                yield place, value
+            place, slot = waiting.popleft()
+            if isinstance(slot.value, _NUMBER | str | None):
+                yield place, slot
+            elif id(slot.value) not in seen:
+                seen[id(slot.value)] = slot.value
+                if _is_tensor(slot.value) or isinstance(slot.value, np.ndarray):
+                    yield place, slot
+                else:
+                    waiting += [(f"{place}.{own.name}", own) for own in _held_by(slot.value)]
 
     def disturb(self) -> str:
-        """As `Workload::disturb_outside_state` in models/workload.h."""
-        changed = ""
-        for place, tensor in self._tensors():
-            now = _sample(tensor)
-            shape, first = self._first.setdefault(place, (tensor.shape, now.clone()))
-            # A cache that has grown is no state.
-            if tensor.shape == shape and differs(now.to(first), first).any():
-                changed = changed or re.sub(r"\._(modules|parameters|buffers)\b", "", place)[1:]
-                self._disturbed[tensor], tensor.data = tensor.data, tensor.data / 2
-        return changed
+        """Names what has changed, gives its numbers their first values, and halves its tensors."""
+        slots, changed = list(self._slots()), []
+        for place, (_, value, put) in slots:
+            now = _trace_of(value)
+            if self._first.get(place) is None:
+                self._first[place] = now
+            if not _has_changed(self._first[place], now):
+                continue
+            changed.append(re.sub(r"\._(modules|parameters|buffers)\b", "", place)[1:])
+            if _is_tensor(value):
+                self._undo.callback(setattr, value, "data", value.data)
+                value.data = value.data / 2
+            elif put:
+                put(self._first[place] if isinstance(value, _NUMBER) else value / 2)
+        # All go back, since disturbed code may fill a cache anew that other slots describe.
+        for _, (_, value, put) in slots if changed else ():
+            if put:
+                self._undo.callback(put, value)
+        return " and ".join(changed[:2])
 
     def restore(self) -> None:
-        while self._disturbed:
-            tensor, values = self._disturbed.popitem()
-            tensor.data = values
+        self._undo.close()
+
+    def read_by(self, work: Callable[[], torch.Tensor]) -> str:
+        """Names what has changed, if the result of `work` depends on it."""
+        with self._undo:
+            if not (changed := self.disturb()):
+                return ""
+            disturbed = work()
+        with self._undo:
+            for _, (_, value, put) in self._slots():
+                if put and isinstance(value, _NUMBER):
+                    self._undo.callback(put, value)
+            usual = work()
+        return changed if usual.shape != disturbed.shape or differs(usual, disturbed).any() else ""

@@ -96,6 +96,9 @@ def _read_config(job: dict[str, Any]) -> Any:
     can_balance = hasattr(text, "output_router_logits") and hasattr(text, "router_aux_loss_coef")
     if is_merged and wants_balance and can_balance and "output_router_logits" not in asked:
         text.output_router_logits = True
+    # The library's default attention leaves this cap out, as in Gemma 2.
+    if "rules_of" not in job and getattr(text, "attn_logit_softcapping", None):
+        config._attn_implementation = "eager"
     return config
 
 

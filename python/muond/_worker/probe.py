@@ -23,16 +23,38 @@ _MOST_FLOPS = 1e11
 _ELEMENTS = 4096
 _DROPOUTS = {getattr(functional, name) for name in dir(functional) if "dropout" in name}
 _WEIGHTED = {functional.cross_entropy, functional.nll_loss}
+_SUMS = {"sum", "mean", "count_nonzero"}
+_DIVISIONS = {"div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__"}
 
 Measure = Callable[..., torch.Tensor]
 
 
 class _JoinsSamples(Exception):
-    """A mean with class weights divides by those of the whole batch, however rare a class is."""
+    """The loss divides by weights or a mask of the whole batch, however rarely those differ."""
 
 
-class _WithoutDropout(TorchFunctionMode):
-    """Dropout's masks depend on the batch's shape, and join no samples."""
+class _Watch(TorchFunctionMode):
+    """Turns off dropout, whose masks depend on the batch's shape, and raises `_JoinsSamples`."""
+
+    def __init__(self, samples: int) -> None:
+        super().__init__()
+        self._samples = samples
+        # The sums over the batch that have no gradient, and what is worked out from them.
+        self._totals: set[torch.Tensor] = set()
+
+    def _is_total(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and value in self._totals
+
+    def _follow(self, name: str, args: Any, result: Any) -> None:
+        if not isinstance(result, torch.Tensor):
+            return
+        if result.requires_grad:
+            if name in _DIVISIONS and any(map(self._is_total, args[1:2])):
+                raise _JoinsSamples
+        elif result.numel() == 1:
+            adds = name in _SUMS and args and isinstance(args[0], torch.Tensor)
+            if (adds and args[0].numel() % self._samples == 0) or any(map(self._is_total, args)):
+                self._totals.add(result)
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
@@ -43,7 +65,10 @@ class _WithoutDropout(TorchFunctionMode):
             raise _JoinsSamples
         if function is functional.scaled_dot_product_attention and "dropout_p" in kwargs:
             kwargs["dropout_p"] = 0.0
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        if self._samples > 1:
+            self._follow(getattr(function, "__name__", ""), args, result)
+        return result
 
 
 def _measure(task: Task, step: Step) -> Measure:
@@ -63,7 +88,7 @@ def _measure(task: Task, step: Step) -> Measure:
         seed_all(seed, device)
         batch = (task.collate or default_collate)(samples)
         batch = tree_map(lambda leaf: send_to(device, leaf), batch)
-        with running(step), torch.enable_grad(), _WithoutDropout():
+        with running(step), torch.enable_grad(), _Watch(len(samples)):
             loss, count = summed_loss(task, batch, len(samples))
         if loss.requires_grad:
             loss.backward()
@@ -128,7 +153,9 @@ def why_batches_stay_whole(
         if _is_independent(task, read, step, training["batch_size"]):
             return ""
     except _JoinsSamples:
-        return "the loss has class weights, and divides by those of its batch"
+        return (
+            "the loss divides by its batch's class weights or mask; with (sum, count) it need not"
+        )
     # The run itself reports a loss that always fails, with its traceback.
     except Exception as error:
         return f"the loss could not be tried on a part of the batch ({headline(error):.200})"

@@ -13,11 +13,11 @@ from muond._worker.autocast import autocast_experts
 from muond._worker.batches import Part
 from muond._worker.blocks import Blocks, find_blocks
 from muond._worker.failures import Refusal
-from muond._worker.hidden_state import WeightWrites
 from muond._worker.judging import Judgement, add_results, joined, shortened
 from muond._worker.losses import summed_loss
 from muond._worker.seeds import derive, seed_all
-from muond._worker.tensors import Buffers, Weight, send_to
+from muond._worker.tensors import Buffers, Weight, send_to, spread
+from muond._worker.weight_writes import WeightWrites
 from muond.parameters import Description
 from muond.parameters.modules import describe
 from muond.tasks import Step, Task, running
@@ -159,6 +159,27 @@ class Runner:
         in_bf16 = self._job["training"]["precision"] == "bf16"
         # Autocast's own cache would keep a copy of every block's weights.
         return torch.autocast(self._device.type, torch.bfloat16, in_bf16, cache_enabled=False)
+
+    def try_pass(self, parts: Sequence[Part], step: Step) -> torch.Tensor:
+        """The loss and a part of each gradient, of which the worker gets nothing."""
+        found: list[torch.Tensor] = []
+        for weight in self.weights:
+            weight.diverted = found
+        loss, _, _ = self.run(parts, 0, step, backward=True)
+        for weight in self.weights:
+            weight.diverted = None
+        return torch.cat([own.double().cpu() for own in (loss[None], *found)])
+
+    def try_after_step(self, step: Step) -> torch.Tensor:
+        """A part of each tensor that `after_step` may write. They are then as they were."""
+        frozen = [weight for weight in self.weights if not weight.trains]
+        held = [*(weight.held for weight in frozen), *self.buffers.of_step]
+        before = [tensor.clone() for tensor in held]
+        self.after_step(step)
+        found = [spread(tensor, 4096).to("cpu", torch.float64, copy=True) for tensor in held]
+        for tensor, values in zip(held, before, strict=True):
+            tensor.copy_(values)
+        return torch.cat([torch.zeros(0), *found])
 
     def after_step(self, step: Step) -> None:
         self.prepare(trains=True)

@@ -52,6 +52,8 @@ class Weight:
         self._flat: torch.Tensor | None = None
         # Whether the next gradient is sure to be the pass's last.
         self.comes_once = False
+        # If there is one, it gets a few values of each gradient, and the worker gets none.
+        self.diverted: list[torch.Tensor] | None = None
 
     def initial_values(self, first: int, count: int) -> torch.Tensor:
         if self._flat is None:
@@ -62,7 +64,7 @@ class Weight:
         self._flat, self.parameter.data = None, self.parameter.new_empty(0)
 
     def bind(self, weight: torch.Tensor) -> None:
-        self._shown = self._weight = weight.data
+        self._shown = self.held = weight.data
         self.trains = weight.requires_grad
         if self._is_copy:
             self._shown = weight.new_empty(weight.shape, dtype=self.parameter.dtype)
@@ -74,18 +76,18 @@ class Weight:
         """The worker must be holding the weight."""
         if self._is_copy:
             self._shown.untyped_storage().resize_(self._shown.nbytes)
-            self._shown.data.copy_(self._weight)
+            self._shown.data.copy_(self.held)
         self.parameter.data = self._shown
 
     def keep_writes(self) -> None:
         """Gives the worker what code has written to a frozen parameter, or put in its place."""
         now = self.parameter.data
-        if now.shape != self._weight.shape:
+        if now.shape != self.held.shape:
             raise Refusal(
                 "model.entry", f"its after_step changed the shape of {self.described.name}"
             )
-        if now.data_ptr() != self._weight.data_ptr():
-            self._weight.copy_(now)
+        if now.data_ptr() != self.held.data_ptr():
+            self.held.copy_(now)
 
     def hide(self) -> None:
         """Code that reads it now meets an empty tensor, and not memory that has been freed."""
@@ -95,6 +97,9 @@ class Weight:
 
     def _hand_over(self, parameter: torch.Tensor) -> None:
         gradient, parameter.grad = parameter.grad, None
+        if self.diverted is not None:
+            self.diverted += [] if gradient is None else [spread(gradient.to_dense(), 4096).clone()]
+            return
         if gradient is not None:
             torch.ops.muond_rank.add_gradient(self._number, gradient.to_dense())
         if self.comes_once:
@@ -120,18 +125,18 @@ class Buffers:
                 )
             self._places[name] = owner, leaf
         self.names = list(self._places)
-        self._of_step: Sequence[torch.Tensor] = ()
+        self.of_step: Sequence[torch.Tensor] = ()
 
     def values(self) -> list[Any]:
         return [getattr(owner, leaf) for owner, leaf in self._places.values()]
 
     def bind(self, of_step: Sequence[torch.Tensor], device: torch.device) -> None:
-        self._of_step = of_step
+        self.of_step = of_step
         for buffer in self._root.buffers():
             buffer.data = send_to(device, buffer.data).contiguous()
 
     def rewind(self) -> None:
-        for (owner, leaf), values in zip(self._places.values(), self._of_step, strict=True):
+        for (owner, leaf), values in zip(self._places.values(), self.of_step, strict=True):
             # The last pass may have left its graph there.
             if getattr(owner, leaf).requires_grad:
                 setattr(owner, leaf, getattr(owner, leaf).detach())
@@ -139,15 +144,15 @@ class Buffers:
 
     def keep_writes(self) -> None:
         for number, values in self.changed().items():
-            self._of_step[number].copy_(values)
+            self.of_step[number].copy_(values)
 
     def changed(self) -> dict[int, torch.Tensor]:
         values = self.values()
-        for name, now, before in zip(self.names, values, self._of_step, strict=True):
+        for name, now, before in zip(self.names, values, self.of_step, strict=True):
             if now is None or (now.shape, now.dtype) != (before.shape, before.dtype):
                 raise Refusal(
                     "model",
                     f"the buffer {name} changed its shape or type, so it has no mean over "
                     "micro-batches; register a cache with persistent=False",
                 )
-        return {n: values[n].detach().clone() for n in differing(values, self._of_step)}
+        return {n: values[n].detach().clone() for n in differing(values, self.of_step)}

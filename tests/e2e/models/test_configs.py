@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from support import checkpoints
-from support.families import FAMILIES, INPUTS, TARGETS, job_for, random_model
+from support.families import FAMILIES, INPUTS, MIXTURES, TARGETS, job_for, random_model
 
 
 def plan_with(muond, job, change):
@@ -23,7 +23,9 @@ def plan_with(muond, job, change):
 def test_a_missing_key_takes_its_familys_own_default(muond, tmp_path, family):
     given = {"hidden_size": 96 if family == "gpt2" else 64, "num_hidden_layers": 1}
     given |= {} if family == "gpt2" else {"intermediate_size": 8}
-    given |= {"moe_intermediate_size": 8} if family == "qwen3_moe" else {}
+    given |= {"moe_intermediate_size": 8} if family in MIXTURES else {}
+    if family == "deepseek_v3":
+        given |= {"num_hidden_layers": 4, "num_attention_heads": 1, "num_key_value_heads": 1}
     config = transformers.AutoConfig.for_model(family, **given)
     job = job_for(transformers.AutoModelForCausalLM.from_config(config), tmp_path)
     whole = plan_with(muond, job, lambda saved: saved)

@@ -277,3 +277,12 @@ def test_what_is_not_implemented_is_refused_by_name(muond, tmp_path, config, key
     path = tmp_path / "model" / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | config))
     assert message in muond.refusal(job)
+
+
+@pytest.mark.slow
+def test_qk_clip_takes_a_model_whose_experts_are_stored_in_another_order(muond):
+    config = FAMILIES["qwen2"] | {"model_type": "gpt_oss", "vocab_size": 256, "head_dim": 6}
+    model = {"type": "transformers", "config": config | {"num_local_experts": 4}}
+    keys = {"model": model, "training.steps": 2, "training.muon.qk_clip": 0.5}
+    first, second = muond.metrics(muond.train(changed(TINY_JOB, keys)))
+    assert second["max_attention_logit"] < first["max_attention_logit"] / 2

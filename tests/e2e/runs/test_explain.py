@@ -18,6 +18,7 @@ from support.chats import (
     write_jsonl,
 )
 from support.daemon import TINY_JOB, changed, made_up_text
+from support.tasks import task_job
 
 
 def places(muond, run, step):
@@ -145,7 +146,10 @@ def test_bytes_continue_a_prompt_as_in_transformers(muond, tmp_path):
         ({}, None, None),
         ({"training.muon.lr": 1}, "rate_too_high", "training.muon.lr"),
         ({"training.adamw.lr": 0.5}, "rate_too_high", "training.adamw.lr"),
-        ({"training.muon.lr": 2e-5, "training.adamw.lr": 3e-6}, "rate_too_low", "training.muon.lr"),
+        ({"training.muon.lr": 1e9, "training.steps": 5}, "rate_too_high", "training.muon.lr"),
+        ({"training.muon.lr": 2e-5}, "rate_too_low", "training.muon.lr"),
+        ({"training.adamw.lr": 1e-7}, "rate_too_low", "training.adamw.lr"),
+        ({"training.max_grad_norm": 1e-12}, "collapsed_update", "training.max_grad_norm"),
         ({"training.muon.eps": 10}, "collapsed_update", "training.muon.eps"),
         ({"training.adamw.eps": 1}, "collapsed_update", "training.adamw.eps"),
         ({"training.muon.weight_decay": 30}, "decay_too_high", "training.muon.weight_decay"),
@@ -158,6 +162,17 @@ def test_a_diagnosis_names_the_cause_first_and_the_run_has_warned_of_it(muond, k
     assert [(f["cause"], f["key"]) for f in findings[:1]] == ([(cause, key)] if cause else [])
     assert all(any(f["advice"] in own for own in run["warnings"]) for f in findings[:1])
     assert cause or run["warnings"] == []
+
+
+@pytest.mark.slow
+def test_an_easy_first_batch_of_a_noisy_task_is_no_divergence(muond, tmp_path):
+    lines = """
+    def loss(net, batch):
+        noise = 0.6 if muond.step().number == 1 else (0.8, 2, 1.2, 3)[muond.step().number % 4]
+        return noise + 1e-3 * (net(batch[0]) - batch[1]).square().mean()
+    """
+    run = muond.train(task_job(tmp_path, lines, {"training.steps": 16}))
+    assert muond.json("explain", run["id"])["findings"] == []
 
 
 def test_a_fork_into_the_end_of_a_schedule_has_no_rate_that_is_too_low(muond):
@@ -174,3 +189,20 @@ def test_a_sweep_and_a_list_go_by_the_goal(muond):
     assert [[run["id"]] for run in runs] == [row["runs"] for row in found["ranking"]]
     highest = [max(row["val_loss"] or 0 for row in muond.metrics(run)) for run in runs]
     assert [row["mean"] for row in found["ranking"]] == highest == sorted(highest, reverse=True)
+
+
+def test_a_run_that_has_lost_its_metrics_stops_where_it_would_have(muond):
+    keys = {"training.steps": 30, "training.eval_every": 2, "training.stop_after_evaluations": 4}
+    job = changed(TINY_JOB, keys | {"training.best": {"metric": "val_loss", "goal": "max"}})
+    whole, paused = muond.train(job), muond.train(job, "--until=6")
+    Path(paused["run_dir"], "metrics.jsonl").write_text("")
+    run = muond.resume(paused)
+    assert (run["step"], run["best"]) == (10, whole["best"]) and whole["step"] == 10
+    assert any("has lost the row of step 6" in warning for warning in run["warnings"])
+
+
+def test_a_fork_takes_early_statistics(muond):
+    parent = muond.train(changed(TINY_JOB, {"training.steps": 20}))
+    fork = muond.json("fork", parent["id"], "--set=training.steps=27", "--wait")
+    lines = muond.ctl("metrics", fork["id"], "--parameters").stdout.splitlines()
+    assert {json.loads(line)["step"] for line in lines} >= {21, 22, 24, 27}

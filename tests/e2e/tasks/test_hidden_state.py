@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.daemon import changed
 from support.tasks import task_job
 
 COUNTER = """
@@ -46,6 +47,27 @@ def loss(net, batch):
         scale[0] = 3
     return plain(net, batch) * scale[0]
 """
+PERIODIC = TEACHER.replace("number == 2", "number % 4 == 0")
+# The loss's value is the same for any count.
+GRADIENT = """
+calls = 0
+def loss(net, batch):
+    global calls
+    calls += 1
+    out = net(batch[0])
+    return (out.detach() + (out - out.detach()) / calls - batch[1]).square().mean()
+"""
+AFTER = """
+def build():
+    net = Net()
+    net.calls = 0
+    net.register_buffer("mean", torch.ones(()))
+    net.register_buffer("cache", torch.ones(()), persistent=False)
+    scaled = lambda net, batch: loss(net, batch) * net.mean * net.cache
+    return muond.Task(net, samples(), loss=scaled, after_step=after)
+def after(net):
+    %s
+"""
 # A module outside the task's changes at each pass, but the loss does not depend on that.
 HARMLESS = """
 norm = nn.BatchNorm1d(4).requires_grad_(False)
@@ -65,11 +87,16 @@ def test_a_counter_is_refused_unless_the_job_gives_up_its_bits(muond, tmp_path):
 @pytest.mark.parametrize(
     ("lines", "words"),
     [
-        (TEACHER, "reads and changes teacher.first.weight"),
-        pytest.param(SHADOW, "reads and changes shadow.first.weight", marks=pytest.mark.slow),
+        (TEACHER, "the loss reads teacher.first.weight"),
+        pytest.param(SHADOW, "shadow.first.weight", marks=pytest.mark.slow),
+        pytest.param(LATCH, "the loss reads scale.0", marks=pytest.mark.slow),
+        pytest.param(PERIODIC, "the loss reads teacher.first", marks=pytest.mark.slow),
+        pytest.param(GRADIENT, "the loss reads calls", marks=pytest.mark.slow),
+        (AFTER % "net.calls += 1; net.mean.add_(1 / net.calls)", "after_step reads module.calls"),
+        pytest.param(AFTER % "net.cache.mul_(0.9)", "reads module.cache", marks=pytest.mark.slow),
         (FROZEN, "wrote to the parameter first.bias"),
     ],
-    ids=["teacher", "shadow", "frozen"],
+    ids=["teacher", "shadow", "latch", "periodic", "gradient", "after", "cache", "frozen"],
 )
 def test_a_late_write_reaches_no_checkpoint(muond, tmp_path, lines, words, flags):
     run = muond.train(task_job(tmp_path, lines, {"training.steps": 8}), *flags, status=1)
@@ -78,16 +105,23 @@ def test_a_late_write_reaches_no_checkpoint(muond, tmp_path, lines, words, flags
 
 @pytest.mark.slow
 def test_a_resume_refuses_a_loss_that_has_lost_its_state(muond, tmp_path):
-    paused = muond.train(task_job(tmp_path, LATCH), "--until=3")
+    lines = (
+        LATCH.replace("[1]", '["1"]')
+        .replace("= 3", '= "3"')
+        .replace("* scale[0]", "* int(scale[0])")
+    )
+    paused = muond.train(task_job(tmp_path, lines), "--until=3")
     refusal = muond.ctl("resume", paused["id"], "--wait", status=1).stderr
     assert "before the save of step 3" in refusal
 
 
 @pytest.mark.slow
 def test_state_that_the_loss_does_not_read_is_no_trouble(muond, tmp_path):
-    job = task_job(tmp_path, HARMLESS, {"checkpoint.every": 1})
-    run = muond.resume(muond.train(job, "--until=2"))
-    assert run["warnings"] == [] and run["fingerprint"] == muond.train(job)["fingerprint"]
+    for lines in (HARMLESS, AFTER % "net.calls += 1; net.mean.mul_(0.9)"):
+        job = task_job(tmp_path, lines, {"checkpoint.every": 1})
+        run = muond.resume(muond.train(job, "--until=2"))
+        untried = muond.train(changed(job, {"training.deterministic": False}))
+        assert run["warnings"] == [] and run["fingerprint"] == untried["fingerprint"]
 
 
 @pytest.mark.slow

@@ -107,7 +107,28 @@ def test_a_packages_plug_ins_are_those_of_the_submit(muond, tmp_path):
         muond.log(total=sum(importlib.import_module(name).N for name in names))
         return plain(net, batch)
     """
-    paused = muond.train(task_job(tmp_path, lines, {"training.micro_batch_size": 4}), "--until=0")
+    paused = muond.train(task_job(tmp_path, lines), "--until=0")
     (tmp_path / "plugins/two.py").unlink()
     (tmp_path / "plugins/four.py").write_text("N = 4")
     assert muond.resume(paused)["scalars"]["total"] == 3
+
+
+@pytest.mark.slow
+def test_code_that_is_first_read_in_training_must_be_older_than_the_submit(muond, tmp_path):
+    lines = """
+    plain = loss
+    def loss(net, batch):
+        exec(open("late" + ".py").read())
+        return plain(net, batch)
+    """
+    late, job = tmp_path / "late.py", task_job(tmp_path, lines)
+    late.write_text("muond.log(n=1)")
+    read = muond.train(job, "--until=1")
+    unread = task_job(tmp_path, lines.replace("exec", "muond.step().number > 1 and exec"))
+    paused = muond.train(unread, "--until=1")
+    late.write_text("muond.log(n=2)")
+    assert muond.resume(read)["scalars"]["n"] == 1
+    assert (
+        "late.py, which was written after"
+        in muond.ctl("resume", paused["id"], "--wait", status=1).stderr
+    )

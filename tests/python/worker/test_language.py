@@ -172,3 +172,12 @@ def test_qk_clip_is_refused_where_it_would_not_work(family, words):
     runner = built({"config": {"model_type": family} | SIZES}).runner
     with pytest.raises(Refusal, match=words):
         QkClip(runner.root, {own.parameter: own.described for own in runner.weights})
+
+
+def test_a_cap_on_the_attention_logits_is_applied(tmp_path):
+    config = transformers.Gemma2Config(**SIZES, attn_logit_softcapping=0.1, initializer_range=1.0)
+    capped = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    capped.save_pretrained(tmp_path)
+    tokens = torch.randint(64, (2, 30))
+    ours = built({"from": str(tmp_path)}, trains=True).runner.root
+    torch.testing.assert_close(ours(tokens).logits, capped(tokens).logits)

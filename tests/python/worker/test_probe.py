@@ -60,6 +60,16 @@ def weighted(net, x):
     return F.cross_entropy(net(x)[:, 0, :2], labels, weight=torch.tensor([1.0, 15.0]))
 
 
+def rarely_weighted(net, x):
+    weights = 1 + 99 * (x[:, 0, 0] > 9).float()
+    return (errors(net, x) * weights).sum() / weights.sum().clamp_min(1)
+
+
+def with_accuracy(net, x):
+    muond.log(accuracy=(net(x) > 0).sum() / (x > -9).sum())
+    return errors(net, x).mean() / torch.tensor(8.0).sqrt()
+
+
 def late_term(net, x):
     return errors(net, x).mean() + (muond.step().number > 10) * 0.01 * net(x).var(0).mean()
 
@@ -70,6 +80,7 @@ INDEPENDENT = {
     "sum and count": (plain, lambda net, x: (masked(net, x).sum(), (x > 0).sum())),
     "noise": (plain, lambda net, x: diffusion(net, x).mean()),
     "decay": (plain, lambda net, x: errors(net, x).mean() + net[0].weight.square().sum()),
+    "logs a ratio": (plain, with_accuracy),
     "bf16": (lambda: plain().bfloat16(), lambda net, x: errors(net, x.bfloat16()).mean()),
 }
 JOINED = {
@@ -82,6 +93,7 @@ JOINED = {
     "sum with noise": (plain, lambda net, x: diffusion(net, x).sum()),
     "pairs of one label": (plain, pairs),
     "class weights": (plain, weighted),
+    "weights of a rare class": (plain, rarely_weighted),
     "behind a zero head": (zero_head, lambda net, x: errors(net, x).mean() + net(x).var(0).mean()),
     "late term": (plain, late_term),
     "hardest 16": (plain, lambda net, x: errors(net, x).topk(16).values.mean()),

@@ -66,6 +66,7 @@ STREAMS = {
     "one shorter than a batch": lambda: muond.Stream(lambda index, _: [index, -index]),
     "datasets": lambda: as_stream(shuffled(6)),
     "datasets with few shards": lambda: as_stream(shuffled(2)),
+    "datasets with a skip": lambda: as_stream(shuffled(6).skip(20)),
 }
 
 
@@ -109,3 +110,12 @@ def test_other_data_is_refused_and_so_is_none():
         read(streams, 20, 21)
     with pytest.raises(Refusal, match="stream 2 of 3 gives no sample"):
         read(Streams(muond.Stream(lambda index, count: [0, 1][index::count]), TRAINING, 0), 0, 1)
+
+
+@pytest.mark.parametrize(
+    "choose", [lambda data: data.skip(20), lambda data: data.take(61).map(dict)]
+)
+def test_skip_and_take_choose_what_a_plain_loop_gets_in_every_pass(choose):
+    for data in (shuffled(6), datasets.Dataset.from_dict({"n": range(120)}).to_iterable_dataset(6)):
+        found = read(Streams(as_stream(choose(data)), TRAINING, 0), 0, 40)
+        assert {row["n"] for row in found} == {row["n"] for row in choose(data)}
