@@ -126,7 +126,7 @@ def test_statistics_and_phase_times(muond):
         return muond.metrics(run)[-1], list(map(json.loads, lines))
 
     (row, ours), (cpu_row, expected) = measured({"resources.device": DEVICE}), measured({})
-    assert len(ours) == 20
+    assert len(ours) == 20 * len([1, 2, 4, 5])
     for own, theirs in zip(ours, expected, strict=True):
         exact = [key for key, value in theirs.items() if not isinstance(value, float)]
         assert all(own.pop(key) == theirs.pop(key) for key in exact)

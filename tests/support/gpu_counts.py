@@ -62,7 +62,8 @@ def counter(ranks=1):
         def count(keys, steps=2):
             """A step's line is written as the next one begins, and each rank writes its own."""
             path.write_text("")
-            run = daemon.train(changed(JOB, keys), f"--until={steps + 1}")
+            job = changed(JOB, {"training.stats_every": 0} | keys)
+            run = daemon.train(job, f"--until={steps + 1}")
             assert run["restarts"] == 0
             return [Step(json.loads(line)) for line in path.read_text().splitlines()]
 
