@@ -7,11 +7,13 @@ import functools
 import importlib
 import importlib.util
 import io
+import itertools
 import math
 import os
 import pkgutil
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable, Iterator
 from importlib import machinery
 from pathlib import Path
@@ -64,6 +66,13 @@ def _modules_beside(path: Path) -> Iterator[Path]:
     """Those of the package that this file opens. Its code may list them and load any."""
     if path.name == "__init__.py":
         yield from (*path.parent.glob("*.py"), *path.parent.glob("*/__init__.py"))
+
+
+def _caller_runs_text() -> bool:
+    """Whether the user's nearest function has an `exec`. To any other, source may be data."""
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    own = (c for c in codes if c.co_filename[0] != "<" and not is_installed(Path(c.co_filename)))
+    return any("exec" in code.co_names for code in itertools.islice(own, 1))
 
 
 class _Finder(machinery.FileFinder):
@@ -172,7 +181,7 @@ class Code:
         if name.endswith(".py") and set(mode) <= set("rbt"):
             path = _absolute(name)
             is_kept = self._copy and (self._copy / self.place_of(path)).is_file()
-            if self._is_own(path) and (is_kept or path.is_relative_to(self._root)):
+            if self._is_own(path) and (is_kept or _caller_runs_text()):
                 file = self._source_of(path)
         return usual(file, mode, *more, **keys)
 

@@ -95,6 +95,18 @@ def test_a_contrastive_loss_sees_the_whole_batch(muond, tmp_path):
     assert "8 samples at a time, since the loss is a mean over independent samples" in plan
 
 
+@pytest.mark.slow
+def test_source_that_is_only_read_is_data(muond, tmp_path):
+    (tmp_path / "corpus").mkdir()
+    (tmp_path / "corpus/sample.py").write_text("N = 1")
+    lines = """
+    import pathlib
+    texts = [path.read_text() for path in pathlib.Path("corpus").iterdir()]
+    """
+    run = muond.train(task_job(tmp_path, lines))
+    assert [path.name for path in Path(run["run_dir"], "code").rglob("*.py")] == ["mine.py"]
+
+
 def test_a_packages_plug_ins_are_those_of_the_submit(muond, tmp_path):
     (tmp_path / "plugins").mkdir()
     for name, text in {"__init__": "", "one": "N = 1", "two": "N = 2"}.items():

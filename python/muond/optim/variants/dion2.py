@@ -21,7 +21,7 @@ def _exact_sums(np: Any, terms: Array, along: int) -> list[Array]:
     for power in (64, 32, 16, 8, 4, 2, 1):
         factor = np.where(largest * factor < 2.0**-power, factor * 2.0**power, factor)
     width = max(1, 23 - terms.shape[along].bit_length())
-    rest, sums = terms * factor, []
+    rest, sums = terms * factor, list[Array]()
     for _ in range(math.ceil(_BITS / width)):
         rest = rest * 2.0**width
         whole = np.floor(rest)
