@@ -160,7 +160,7 @@ void UpdateRules::see_high_rates(std::int64_t step) {
     // About the largest effective rate that is ever sound.
     const double excess = group.lr_at_peak / (name == "muon" ? 0.05 : 0.01);
     findings_.add("rate_too_high", name, has_move ? group.step_of_largest : step,
-                  about_rate(name, harm.empty() ? size : size + ", and " + harm,
+                  about_rate(name, harm.empty() ? size : fmt::format("{}, and {}", size, harm),
                              std::pow(10, -std::max(1.0, std::ceil(std::log10(excess))))));
   }
 }

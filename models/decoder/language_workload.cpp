@@ -58,6 +58,7 @@ class LanguageWorkload final : public Workload {
 
   [[nodiscard]] std::vector<std::pair<std::string, at::Tensor>> initial_buffers() const override {
     std::vector<std::pair<std::string, at::Tensor>> biases;
+    biases.reserve(layout_.router_biases.size());
     for (const std::string& name : layout_.router_biases) {
       biases.emplace_back(name, pretrained_ ? pretrained_->router_bias(biases.size())
                                             : at::full({spec_.decoder.experts}, 0, at::kFloat));
