@@ -28,6 +28,7 @@ from support.daemon import TINY_JOB, Daemon, changed
 CHATS = made_up_chats(14)
 
 
+@pytest.mark.slow
 def test_a_backup_resumes_and_exports_without_the_tokenizer_or_the_cache(own_muond, tmp_path):
     tokenizer = save_tokenizer(tmp_path / "tokenizer", "an end of text after the last turn")
     source = "{{ strftime_now('%d %b %Y') }}" + TEMPLATES["turns"]

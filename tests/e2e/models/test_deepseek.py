@@ -133,6 +133,7 @@ def test_qk_clip_brings_each_head_down_and_spares_the_shared_key(muond, tmp_path
     assert ratios[:, 6:].eq(1).all()
 
 
+@pytest.mark.slow
 def test_routes_are_those_of_its_twin(muond, tmp_path):
     job = job_for(random_model(FAMILY), tmp_path, {"training.muon.per_head": True})
 

@@ -164,6 +164,7 @@ class Masked(nn.Module):
         return loss, labels.ge(0).sum()
 
 
+@pytest.mark.slow
 def test_a_sum_and_a_count_give_the_mean_over_the_live_targets(muond, tmp_path):
     torch.manual_seed(0)
     model, files = Masked(), {}

@@ -175,4 +175,4 @@ def test_a_click_on_the_loss_shows_that_steps_samples_as_text(muond, page, tmp_p
     expect(page.locator(".card").first).to_contain_text("training.muon.lr (2) is far too high")
     look(page, "explain")
     page.get_by_role("link", name="Samples").click()
-    expect(page.locator(".card")).to_contain_text(f"Step 20{HOSTILE}")
+    expect(page.locator(".card").first).to_contain_text(f"Step 20{HOSTILE}")

@@ -73,9 +73,9 @@ def test_parameter_figures_match_the_exported_weights(muond, tmp_path):
         muond.ctl("export", run["id"], tmp_path / str(step), f"--step={step}")
     before, after = (load_file(tmp_path / str(step) / "model.safetensors") for step in (3, 4))
     gradients = checkpoints.state(run["checkpoints"][-1], "momentum")
-    assert [row["step"] for row in rows] == [2] * len(after) + [4] * len(after)
+    assert [row["step"] for row in rows] == [step for step in (1, 2, 4) for _ in after]
 
-    for row in rows[len(after) :]:
+    for row in rows[-len(after) :]:
         name = row["name"]
         gradient, update, weight = (
             x.double().square().mean().sqrt().item()
@@ -138,7 +138,8 @@ def test_tensorboard_and_the_charts_have_each_step_once_after_a_rollback(muond):
             (row["step"], torch.tensor(row[key]).item()) for row in rows if row[key] is not None
         ]
         assert [(event.step, event.value) for event in events.Scalars(key)] == expected
-    assert len(events.Scalars("update_ratio/model.norm.weight")) == 15
+    measured = [event.step for event in events.Scalars("update_ratio/model.norm.weight")]
+    assert measured == [1, 2, 4, 8, 16, 32, 64, *range(100, 1500, 100), 1499, 1500]
 
     points = dict(api(muond, f"runs/{run['id']}/series")["grad_norm"])
     assert len(points) == 1000

@@ -57,6 +57,7 @@ def test_a_spike_leads_to_its_sample_and_a_fork_goes_on_without_it(muond, tmp_pa
     assert places(muond, fork, step) == places(muond, run, step + 1)
 
 
+@pytest.mark.slow
 def test_skips_name_the_steps_of_the_parent_and_keep_the_bits(muond):
     plain = muond.train(TINY_JOB)
     job = changed(TINY_JOB, {"data.skip_steps": [[3, 4], [8, 8]], "checkpoint.every": 5})
