@@ -259,18 +259,17 @@ class Calls:
             return ""
         self._outside = self._outside or OutsideState(self._tasks.values())
         self._outside.restore()
+        changed = self._outside.disturb() if disturbs else ""
         # Sharded weights are there only within the worker's own passes.
-        can_try = disturbs and self._refuses_state and not self.is_sharded
-        if can_try and self._rehearsed.number >= self._next_trial:
-            self._try_outside_state(self._outside, self._batches)
-        return self._outside.disturb() if disturbs else ""
+        can_try = changed and self._refuses_state and not self.is_sharded
+        if not can_try or self._rehearsed.number < self._next_trial:
+            return changed
+        self._outside.restore()
+        self._try_outside_state(self._outside, self._batches)
+        return self._outside.disturb()
 
     def _try_outside_state(self, outside: OutsideState, batches: Batches) -> None:
         """What the worker's rehearsal cannot see: the gradients, and the step that comes next."""
-        is_changed = bool(outside.disturb())
-        outside.restore()
-        if not is_changed:
-            return
         number = self._rehearsed.number
         self._next_trial = 2 * number
         for own in (number, number + 1 if number < self._rehearsed.steps else max(1, number - 1)):

@@ -207,6 +207,7 @@ class Code:
             # These come first, so that another rank never lists half a package.
             for module in filter(os.path.isfile, set(_modules_beside(path)) - {path}):
                 self._source_of(module)
+            # `open` would come back here.
             with io.FileIO(path) as original:
                 source = original.readall()
             self._check_age(path, self._copy)
