@@ -98,8 +98,11 @@ if(MUOND_CUDA)
     add_library(LibTorch::cuda INTERFACE IMPORTED GLOBAL)
     target_compile_definitions(LibTorch::cuda INTERFACE C10_CUDA_NO_CMAKE_CONFIGURE_FILE)
   endif()
-  add_library(muond_cuda MODULE
-    kernels/cuda/cublas_matmul.cpp kernels/cuda/cuda_kernels.cpp kernels/cuda/launch.cu)
+  add_library(muond_hopper OBJECT kernels/cuda/hopper/symmetric_matmul.cu)
+  set_target_properties(muond_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  target_link_libraries(muond_hopper PRIVATE LibTorch::stable)
+  add_library(muond_cuda MODULE kernels/cuda/cublas_matmul.cpp kernels/cuda/cuda_kernels.cpp
+    kernels/cuda/launch.cu $<TARGET_OBJECTS:muond_hopper>)
   set_target_properties(muond_cuda PROPERTIES CUDA_RUNTIME_LIBRARY None)
   string(REGEX MATCH "[0-9]+" oldest_gpu "${CMAKE_CUDA_ARCHITECTURES};0")
   target_compile_definitions(muond_cuda PRIVATE USE_CUDA MUOND_OLDEST_GPU=${oldest_gpu})

@@ -1,13 +1,18 @@
 # The decoder's operators need only the core, so they can be tested on a host with LibTorch alone.
 set(cpu_kernels decoder/kernels/causal_attention.cpp decoder/kernels/row_kernels.cpp)
 add_library(muond_ops STATIC ${cpu_kernels} decoder/attention.cpp decoder/expert_ops.cpp
-  decoder/gpu_attention.cpp decoder/joined.cpp decoder/matmuls.cpp decoder/ops.cpp)
+  decoder/gpu_attention.cpp decoder/hopper_attention.cpp decoder/joined.cpp decoder/matmuls.cpp
+  decoder/ops.cpp)
 target_link_libraries(muond_ops PUBLIC muond_optimizer PRIVATE OpenMP::OpenMP_CXX)
 # These kernels never see a shard, so they may fuse a multiply and an add.
 set_source_files_properties(${cpu_kernels} PROPERTIES
   COMPILE_OPTIONS "${fast_loops};-ffp-contract=fast;-fno-semantic-interposition")
 if(MUOND_CUDA)
-  add_library(muond_decoder_cuda MODULE decoder/kernels/cuda_entry.cpp decoder/kernels/launch_rows.cu)
+  add_library(muond_decoder_hopper OBJECT decoder/kernels/hopper/launch_attention.cu)
+  set_target_properties(muond_decoder_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  target_link_libraries(muond_decoder_hopper PRIVATE LibTorch::cpu)
+  add_library(muond_decoder_cuda MODULE decoder/kernels/cuda_entry.cpp decoder/kernels/launch_rows.cu
+    $<TARGET_OBJECTS:muond_decoder_hopper>)
   set_target_properties(muond_decoder_cuda PROPERTIES CUDA_RUNTIME_LIBRARY None)
   target_link_libraries(muond_decoder_cuda PRIVATE LibTorch::cpu LibTorch::cuda CUDA::cudart)
   install(TARGETS muond_decoder_cuda LIBRARY DESTINATION "${CMAKE_INSTALL_LIBDIR}")

@@ -44,7 +44,7 @@ if PATH=$PATH:/usr/local/cuda/bin command -v nvcc >/dev/null && [[ $build_folder
   PATH=$PATH:/usr/local/cuda/bin configure build/cuda-check -DMUOND_CUDA=ON -DMUOND_SERVICE=OFF \
     -DMUOND_TESTS=OFF -DCMAKE_CUDA_ARCHITECTURES=90 -DNCCL_ROOT="$nccl/nvidia/nccl"
   ninja -C build/cuda-check core/CMakeFiles/muond_{cuda.dir/kernels/cuda/{cublas_matmul.cpp,cuda_kernels.cpp,launch.cu},nccl.dir/comm/nccl_communicator.cpp}.o \
-    models/CMakeFiles/muond_decoder_cuda.dir/decoder/kernels/{cuda_entry.cpp,launch_rows.cu}.o
+    models/CMakeFiles/muond_decoder_cuda.dir/decoder/kernels/{cuda_entry.cpp,launch_rows.cu}.o muond_{,decoder_}hopper
   builds+=(build/cuda-check)
 else
   say "there is no nvcc, or this is the CUDA build: the CUDA-only files get no check of their own"

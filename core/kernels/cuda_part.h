@@ -55,6 +55,9 @@ class GpuLauncher {
   virtual void launch(const OpList& ops, const void* table, std::int64_t tiles) const = 0;
 
   virtual void multiply(const GpuMatmul& matmul, const Allocate& workspace) const = 0;
+  // For a symmetric result. Returns false, and does nothing, unless this card has a kernel for one
+  // triangle of it.
+  [[nodiscard]] virtual bool multiply_triangle(const GpuMatmul& matmul) const = 0;
 };
 
 class CudaPart {

@@ -26,19 +26,23 @@ class GpuKernels final : public Kernels {
   }
 
   void multiply(const Matmul& p) const override {
+    const bool adds = p.addend.defined();
+    const GpuMatmul matmul{matrices_of(p.out),
+                           matrices_of(p.a),
+                           matrices_of(p.b),
+                           matrices_of(adds ? p.addend : p.out),
+                           static_cast<float>(p.alpha),
+                           static_cast<float>(adds ? p.beta : 0)};
+    if (p.symmetric && launcher_.multiply_triangle(matmul)) return;
     // Four strips leave out three eighths of the work. Thinner ones would no longer fill the GPU.
     constexpr std::int64_t kLeastStripRows = 512;
     const std::int64_t strips = std::min<std::int64_t>(4, p.out.size(1) / kLeastStripRows);
     if (p.symmetric && strips > 1) return multiply_by_panels(p, static_cast<int>(strips));
-    const bool adds = p.addend.defined();
     at::Tensor workspace;
-    launcher_.multiply({matrices_of(p.out), matrices_of(p.a), matrices_of(p.b),
-                        matrices_of(adds ? p.addend : p.out), static_cast<float>(p.alpha),
-                        static_cast<float>(adds ? p.beta : 0)},
-                       [&](std::int64_t bytes) {
-                         workspace = at::empty({bytes}, p.out.options().dtype(at::kByte));
-                         return workspace.data_ptr();
-                       });
+    launcher_.multiply(matmul, [&](std::int64_t bytes) {
+      workspace = at::empty({bytes}, p.out.options().dtype(at::kByte));
+      return workspace.data_ptr();
+    });
   }
 
  private:

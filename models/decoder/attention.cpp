@@ -10,6 +10,7 @@
 
 #include "core/kernels/staging.h"
 #include "models/decoder/gpu_attention.h"
+#include "models/decoder/hopper_attention.h"
 #include "models/decoder/kernels/causal_attention.h"
 
 namespace muond::ops {
@@ -157,9 +158,12 @@ at::Tensor attend(const at::Tensor& queries, const at::Tensor& keys, const at::T
   if (largest_logits != nullptr) largest_logits->reset();
   const bool is_masked =
       reach.starts.defined() || (reach.window > 0 && reach.window < keys.size(1));
+  const bool is_fused = keys.is_cuda() && !reach.is_plain;
   at::Tensor mixed;
-  if (is_masked && keys.is_cuda() && !reach.is_plain)
-    mixed = attend_in_one_call(queries, keys, values, dropout, reach);
+  if (is_fused && dropout == 0)
+    mixed = attend_on_hopper(queries, keys, values, largest_logits, reach);
+  if (mixed.defined()) return mixed;
+  if (is_fused && is_masked) mixed = attend_in_one_call(queries, keys, values, dropout, reach);
   if (!mixed.defined())
     return attend_part_by_part(queries, keys, values, dropout, largest_logits, reach);
   if (largest_logits != nullptr) *largest_logits = plain::largest_logits(queries, keys, reach);

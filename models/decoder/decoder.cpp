@@ -168,7 +168,7 @@ at::Tensor Decoder::attention(int index, const at::Tensor& x, at::Tensor* larges
   if (layer.latent) return latent_attention(layer, x, largest_logits);
   std::vector<at::Tensor> qkv = linears(layer.qkv, x);
   if (qkv.size() == 1)
-    qkv = qkv.front().split_with_sizes(layout_.parameters[layer.qkv.front().weight].blocks, 2);
+    qkv = ops::split(qkv.front(), layout_.parameters[layer.qkv.front().weight].blocks);
   for (at::Tensor& heads : qkv) heads = heads.unflatten(2, {-1, spec_.head_dim});
   if (layer.query_norm) qkv[0] = norm(*layer.query_norm, qkv[0]);
   if (layer.key_norm) qkv[1] = norm(*layer.key_norm, qkv[1]);

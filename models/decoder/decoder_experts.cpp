@@ -42,7 +42,6 @@ Decoder::Choice Decoder::choose_with_bias(int router, const at::Tensor& bias,
 
 at::Tensor Decoder::experts(const DecoderLayout::Layer& layer, const at::Tensor& x,
                             LayerOutput& output) const {
-  const std::int64_t per_token = spec_.experts_per_token;
   const at::Tensor tokens = x.flatten(0, 1);
   const int router = layer.router.value_or(0);
   const auto [shares, chosen] =
@@ -51,21 +50,20 @@ at::Tensor Decoder::experts(const DecoderLayout::Layer& layer, const at::Tensor&
   output.router_counts =
       chosen.reshape({-1, 1}).eq(at::arange(spec_.experts, chosen.options())).sum(0);
 
-  const at::Tensor by_expert = chosen.flatten().argsort(/*stable=*/true, 0);
-  const at::Tensor by_token = by_expert.argsort();
-  at::Tensor results;
+  const ops::Sorting sorting(chosen);
+  at::Tensor routed;
   if (has_stacked_experts(layer)) {
-    const at::Tensor sorted = ops::permute_rows(tokens, by_expert, by_token);
-    results = ops::permute_rows(experts_at_once(layer, sorted, ops::Groups(output.router_counts)),
-                                by_token, by_expert);
+    routed = ops::mix_rows(experts_at_once(layer, ops::spread_rows(tokens, sorting),
+                                           ops::Groups(output.router_counts)),
+                           shares, sorting);
   } else {
-    const at::Tensor sorted = tokens.index_select(0, by_expert.div(per_token, "floor"));
-    results = experts_in_turn(layer, sorted, output.router_counts).index_select(0, by_token);
+    routed = experts_in_turn(layer, tokens.index_select(0, sorting.tokens), output.router_counts)
+                 .index_select(0, sorting.places.flatten())
+                 .unflatten(0, shares.sizes())
+                 .mul(shares.to(x.scalar_type()).unsqueeze(2))
+                 .sum(1);
   }
-  const at::Tensor routed = results.unflatten(0, {-1, per_token})
-                                .mul(shares.to(x.scalar_type()).unsqueeze(2))
-                                .sum(1)
-                                .view_as(x);
+  routed = routed.view_as(x);
   return layer.shared ? add_linear(routed, layer.shared->down, activations(*layer.shared, x))
                       : routed;
 }

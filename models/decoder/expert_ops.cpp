@@ -3,6 +3,7 @@
 #include <ATen/ops/_grouped_mm.h>
 
 #include "models/decoder/joined.h"
+#include "models/decoder/kernels/row_kernels.h"
 #include "models/decoder/saved_weights.h"
 
 namespace muond::ops {
@@ -11,6 +12,7 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::Function;
 using Tensors = std::vector<at::Tensor>;
+using Bf16 = at::BFloat16;
 
 // [experts, outputs, inputs]
 at::Tensor stack_of(std::span<const Weight> weights, const at::Tensor& ends) {
@@ -41,37 +43,73 @@ struct GroupedLinears : Function<GroupedLinears> {
     if (weights.front().sum == nullptr) return results;
 
     // On some cards an expert without rows is left with whatever the memory held (pytorch#172439).
-    const at::Tensor term =
-        at::_grouped_mm(gradient.t(), saved[2], ends).masked_fill_(saved[1], 0).flatten(0, 1);
-    if (const at::Tensor sum = joined_sum(weights); sum.defined()) {
-      sum.add_(term);
-    } else {
-      start_sums(weights, term.to(at::kFloat));
-    }
+    const at::Tensor term = at::_grouped_mm(gradient.t(), saved[2], ends).contiguous();
+    at::Tensor sum = joined_sum(weights);
+    const bool is_new = !sum.defined();
+    if (is_new) sum = term.new_empty({term.size(0) * term.size(1), term.size(2)}, at::kFloat);
+    run_rows(
+        AddByExpertOp<Bf16>{sum.size(0), sum.size(1), term.size(1), term.const_data_ptr<Bf16>(),
+                            saved[1].const_data_ptr<bool>(), is_new, sum.data_ptr<float>()},
+        sum.device());
+    if (is_new) start_sums(weights, sum);
     return results;
   }
 };
 
-struct PermuteRows : Function<PermuteRows> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& order,
-                            const at::Tensor& inverse) {
-    const std::int64_t copies = order.numel() / x.size(0);
-    context->saved_data["copies"] = copies;
-    context->save_for_backward({inverse});
-    return x.index_select(0, copies > 1 ? order.div(copies, "floor") : order);
+// Null `shares` are all 1.
+at::Tensor mixed(const at::Tensor& rows, const at::Tensor& places, const float* shares) {
+  at::Tensor y = rows.new_empty({places.size(0), rows.size(1)});
+  run_rows(MixOp<Bf16>{y.size(0), y.size(1), places.size(1), rows.const_data_ptr<Bf16>(),
+                       places.const_data_ptr<std::int64_t>(), shares, y.data_ptr<Bf16>()},
+           y.device());
+  return y;
+}
+
+struct Spread : Function<Spread> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& tokens,
+                            const at::Tensor& places) {
+    context->save_for_backward({places});
+    return x.index_select(0, tokens);
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& gradients) {
-    const std::int64_t copies = context->saved_data["copies"].toInt();
-    const at::Tensor rows = gradients[0].index_select(0, context->get_saved_variables()[0]);
-    return {copies > 1 ? rows.unflatten(0, {-1, copies}).sum(1) : rows, {}, {}};
+    return {mixed(gradients[0].contiguous(), context->get_saved_variables()[0], nullptr), {}, {}};
+  }
+};
+
+struct Mix : Function<Mix> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& rows,
+                            const at::Tensor& shares, const at::Tensor& places) {
+    context->save_for_backward({rows, shares, places});
+    return mixed(rows, places, shares.const_data_ptr<float>());
+  }
+
+  static Tensors backward(AutogradContext* context, const Tensors& gradients) {
+    const Tensors saved = context->get_saved_variables();
+    const at::Tensor& rows = saved[0];
+    const at::Tensor& shares = saved[1];
+    const at::Tensor passed = gradients[0].contiguous();
+    const at::Tensor of_shares = shares.new_empty(shares.sizes());
+    run_rows(
+        MixBackwardOp<Bf16>{rows.size(0), rows.size(1), shares.size(1), rows.data_ptr<Bf16>(),
+                            saved[2].const_data_ptr<std::int64_t>(), shares.const_data_ptr<float>(),
+                            passed.const_data_ptr<Bf16>(), of_shares.data_ptr<float>()},
+        rows.device());
+    return {rows.detach(), of_shares, {}};
   }
 };
 
 }  // namespace
 
+// A radix sort takes a pass for each byte of its keys.
+Sorting::Sorting(const at::Tensor& chosen) {
+  const at::Tensor order = chosen.flatten().to(at::kInt).argsort(/*stable=*/true, 0);
+  tokens = order.div(chosen.size(1), "floor");
+  places = order.to(at::kInt).argsort().view(chosen.sizes());
+}
+
 Groups::Groups(const at::Tensor& counts)
-    : ends(counts.cumsum(0, at::kInt)), is_empty(counts.eq(0).view({-1, 1, 1})) {}
+    : ends(counts.cumsum(0, at::kInt)), is_empty(counts.eq(0)) {}
 
 Tensors grouped_linears(const at::Tensor& x, std::vector<Weight> weights, const Groups& groups) {
   TORCH_CHECK(count_joined(weights) == weights.size(), "the experts' weights are not joined");
@@ -80,8 +118,12 @@ Tensors grouped_linears(const at::Tensor& x, std::vector<Weight> weights, const 
                                groups.is_empty);
 }
 
-at::Tensor permute_rows(const at::Tensor& x, const at::Tensor& order, const at::Tensor& inverse) {
-  return PermuteRows::apply(x, order, inverse);
+at::Tensor spread_rows(const at::Tensor& x, const Sorting& sorting) {
+  return Spread::apply(x, sorting.tokens, sorting.places);
+}
+
+at::Tensor mix_rows(const at::Tensor& rows, const at::Tensor& shares, const Sorting& sorting) {
+  return Mix::apply(rows.contiguous(), shares.to(at::kFloat).contiguous(), sorting.places);
 }
 
 }  // namespace muond::ops

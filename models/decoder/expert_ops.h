@@ -9,6 +9,16 @@ namespace muond::ops {
 inline constexpr std::int64_t kMostGroups = 1023;
 inline constexpr std::int64_t kGroupedWidthMultiple = 8;
 
+// The order in which each of the tokens' choices has a row, sorted by expert.
+struct Sorting {
+  // `chosen` is [tokens, choices].
+  explicit Sorting(const at::Tensor& chosen);
+
+  // By row, its token; and as `chosen` lies, each choice's row.
+  at::Tensor tokens;
+  at::Tensor places;
+};
+
 // Rows that are sorted by expert.
 struct Groups {
   // `counts` has each expert's rows, on the device.
@@ -24,9 +34,13 @@ struct Groups {
                                                       std::vector<Weight> weights,
                                                       const Groups& groups);
 
-// Repeats each row k times, and puts the copies in `order`, a permutation of k times as many rows
-// whose inverse is `inverse`. Unlike that of `index_select`, its backward pass needs no sort.
-[[nodiscard]] at::Tensor permute_rows(const at::Tensor& x, const at::Tensor& order,
-                                      const at::Tensor& inverse);
+// Gives each BF16 row its token's values. Unlike that of `index_select`, its backward pass needs no
+// sort.
+[[nodiscard]] at::Tensor spread_rows(const at::Tensor& x, const Sorting& sorting);
+
+// For each token, the sum of its BF16 rows times their `shares`, which lie as its choices do. Its
+// backward pass overwrites the rows.
+[[nodiscard]] at::Tensor mix_rows(const at::Tensor& rows, const at::Tensor& shares,
+                                  const Sorting& sorting);
 
 }  // namespace muond::ops

@@ -5,6 +5,8 @@
 #include <ATen/ops/embedding.h>
 #include <ATen/ops/nll_loss.h>
 
+#include <bit>
+
 #include "core/kernels/cpu_matmul.h"
 #include "models/decoder/fused.h"
 #include "models/decoder/joined.h"
@@ -122,10 +124,15 @@ std::int64_t padded_size(std::int64_t vocab_size, bool on_gpu) {
   return on_gpu ? (vocab_size + kMultiple - 1) / kMultiple * kMultiple : vocab_size;
 }
 
+// A GPU's chunks are large, since each adds to the whole FP32 gradient, and whole tiles high.
 std::int64_t head_chunk_rows(std::int64_t rows, std::int64_t vocab_size, bool on_gpu) {
   constexpr std::int64_t kFewestForAFastMatmul = 256;
+  const std::int64_t most = (std::int64_t{1} << (on_gpu ? 29 : 22)) / vocab_size;
   return std::min(
-      rows, std::max(kFewestForAFastMatmul, (std::int64_t{1} << (on_gpu ? 27 : 22)) / vocab_size));
+      rows,
+      std::max(kFewestForAFastMatmul,
+               on_gpu ? static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(most)))
+                      : most));
 }
 
 // The summed loss of a chunk of logits, which in `training` become its gradient.
@@ -200,9 +207,12 @@ Tensors linears(const at::Tensor& x, std::vector<Weight> weights) {
 
 at::Tensor linear(const at::Tensor& x, const Weight& weight, const at::Tensor& addend) {
   if (!addend.defined()) return linears(x, {weight}).front();
-  const at::Tensor rows = addend.dim() == 1 ? addend.expand({x.numel() / x.size(-1), -1})
-                                            : addend.contiguous().flatten(0, -2);
-  return apply_linears(x, {weight}, rows).front();
+  if (addend.dim() > 1)
+    return apply_linears(x, {weight}, addend.contiguous().flatten(0, -2)).front();
+  // cuBLAS adds a bias as it stores the product, but only one that comes as a vector.
+  return apply_linears(x, {weight},
+                       x.is_cuda() ? addend : addend.expand({x.numel() / x.size(-1), -1}))
+      .front();
 }
 
 at::Tensor embed(const at::Tensor& tokens, const Weight& table, std::int64_t padding_token) {

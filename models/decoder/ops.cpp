@@ -5,7 +5,6 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/rms_norm.h>
 #include <ATen/ops/silu.h>
-#include <c10/util/accumulate.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "models/decoder/fused.h"
@@ -30,13 +29,6 @@ void in_blocks(at::ScalarType type, std::int64_t total, std::int64_t block, cons
       type == at::kFloat ? work(float{}, first, count) : work(at::BFloat16{}, first, count);
     }
   });
-}
-
-// The row kernels read rows that lie some elements apart, as columns of a wider matrix do. A row is
-// all axes from `row_axis` on. Returns the tensor as [rows, cols], a copy only if it has to be.
-at::Tensor as_rows(const at::Tensor& x, std::int64_t row_axis) {
-  const at::Tensor rows = x.reshape({-1, c10::multiply_integers(x.sizes().slice(row_axis))});
-  return rows.stride(1) == 1 && rows.stride(0) >= rows.size(1) ? rows : rows.contiguous();
 }
 
 struct RmsNorm : Function<RmsNorm> {
@@ -76,22 +68,28 @@ struct RmsNorm : Function<RmsNorm> {
 };
 
 struct Rotate : Function<Rotate> {
-  static at::Tensor turn(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin,
-                         float direction) {
-    const at::Tensor rows = as_rows(x, 2);
-    at::Tensor y = x.new_empty(x.sizes());
-    run_row_op(x, [&]<typename T>(T) {
-      return RotateOp<T>{x.size(0) * x.size(1),
-                         x.size(1),
-                         x.size(2),
+  // Both matrices have a row for each of the tables' positions in each sequence.
+  static void turn(const at::Tensor& from, const at::Tensor& to, const at::Tensor& cos,
+                   const at::Tensor& sin, float direction) {
+    run_row_op(from, [&]<typename T>(T) {
+      return RotateOp<T>{from.size(0),
+                         cos.size(0),
+                         from.size(1) / (2 * cos.size(1)),
                          cos.size(1),
-                         rows.const_data_ptr<T>(),
-                         rows.stride(0),
+                         from.const_data_ptr<T>(),
+                         from.stride(0),
                          cos.const_data_ptr<float>(),
                          sin.const_data_ptr<float>(),
                          direction,
-                         y.data_ptr<T>()};
+                         to.data_ptr<T>(),
+                         to.stride(0)};
     });
+  }
+
+  static at::Tensor turned(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin,
+                           float direction) {
+    at::Tensor y = x.new_empty(x.sizes());
+    turn(as_rows(x, 2), as_rows(y, 2), cos, sin, direction);
     return y;
   }
 
@@ -100,17 +98,39 @@ struct Rotate : Function<Rotate> {
                          const at::Tensor& keys, const at::Tensor& cos, const at::Tensor& sin) {
     context->save_for_backward({cos, sin});
     const at::Tensor both = view_side_by_side(std::array{as_rows(queries, 2), as_rows(keys, 2)});
-    if (!both.defined()) return {turn(queries, cos, sin, 1), turn(keys, cos, sin, 1)};
-    const at::Tensor turned =
-        turn(both.view({keys.size(0), keys.size(1), -1, keys.size(3)}), cos, sin, 1);
-    return {turned.slice(2, 0, queries.size(2)).variable_data(),
-            turned.slice(2, queries.size(2)).variable_data()};
+    if (!both.defined()) return {turned(queries, cos, sin, 1), turned(keys, cos, sin, 1)};
+    const at::Tensor all =
+        turned(both.view({keys.size(0), keys.size(1), -1, keys.size(3)}), cos, sin, 1);
+    return {all.slice(2, 0, queries.size(2)).variable_data(),
+            all.slice(2, queries.size(2)).variable_data()};
   }
 
+  // Gradients that lie side by side stay there, beside the values' one, for the matmul before.
   static Tensors backward(AutogradContext* context, const Tensors& gradients) {
     const Tensors saved = context->get_saved_variables();
-    const auto turn_back = [&](const at::Tensor& x) { return turn(x, saved[0], saved[1], -1); };
+    const at::Tensor both =
+        view_side_by_side(std::array{as_rows(gradients[0], 2), as_rows(gradients[1], 2)});
+    if (both.defined()) turn(both, both, saved[0], saved[1], -1);
+    const auto turn_back = [&](const at::Tensor& x) {
+      return both.defined() ? x : turned(x, saved[0], saved[1], -1);
+    };
     return {turn_back(gradients[0]), turn_back(gradients[1]), {}, {}};
+  }
+};
+
+struct Split : Function<Split> {
+  static Tensors forward(AutogradContext* /*context*/, const at::Tensor& x,
+                         const std::vector<std::int64_t>& widths) {
+    Tensors parts = x.split_with_sizes(widths, -1);
+    for (at::Tensor& part : parts) part = part.variable_data();
+    return parts;
+  }
+
+  static Tensors backward(AutogradContext* /*context*/, Tensors gradients) {
+    const std::vector<std::int64_t> rows(gradients[0].sizes().begin(),
+                                         gradients[0].sizes().end() - 1);
+    for (at::Tensor& gradient : gradients) gradient = gradient.flatten(0, -2);
+    return {join_columns(gradients).unflatten(0, rows), {}};
   }
 };
 
@@ -155,6 +175,10 @@ at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& weight, double eps) {
 Tensors rotate(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& cos,
                const at::Tensor& sin) {
   return Rotate::apply(queries, keys, cos, sin);
+}
+
+Tensors split(const at::Tensor& x, const std::vector<std::int64_t>& widths) {
+  return Split::apply(x, widths);
 }
 
 at::Tensor swiglu(const at::Tensor& gate, const at::Tensor& up) {

@@ -53,9 +53,13 @@ struct Reach {
 [[nodiscard]] at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& weight, double eps);
 
 // Turns the pairs (i, i + n / 2) of queries and keys, each [batch, length, heads, n], by
-// [length, n / 2] FP32 tables.
+// [length, n / 2] FP32 tables. Its backward pass overwrites gradients that lie side by side.
 [[nodiscard]] std::vector<at::Tensor> rotate(const at::Tensor& queries, const at::Tensor& keys,
                                              const at::Tensor& cos, const at::Tensor& sin);
+
+// Cuts the last axis. Gradients that lie side by side pass through it without a copy.
+[[nodiscard]] std::vector<at::Tensor> split(const at::Tensor& x,
+                                            const std::vector<std::int64_t>& widths);
 
 // Causal attention. All are [batch, length, heads, n], and query heads may share a key head. With
 // `dropout` it is the plain form on the CPU too. `largest_logits`, if given, gets each head's.

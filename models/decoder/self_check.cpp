@@ -157,21 +157,26 @@ void check_attention(Checker& checker, const char* name, std::int64_t sequences,
   checker.check(name, {{sequences, 150, 8, head_dim}}, attending(reach), attending(plain));
 }
 
-// The first of three experts has no rows, and each token goes to three of them.
+// Each token takes three rows. The first of three experts has none.
 void check_experts(Checker& checker) {
   const Groups groups(checker.count_to(3).mul(23));
-  const at::Tensor order = checker.count_to(69).mul(31).remainder(69);
+  const Sorting sorting(checker.count_to(69).mul(31).remainder(69).view({23, 3}));
   checker.check(
-      "the experts' matmul", {{23, 64}, {120, 64}},
+      "the experts' matmul", {{23, 64}, {120, 64}, {23, 3}},
       [&](Inputs& x) {
-        const at::Tensor rows = permute_rows(x[0], order, order.argsort());
-        return at::cat(grouped_linears(rows, x.weights(1, {24, 16, 24, 16, 24, 16}), groups), 1);
+        const Tensors results = grouped_linears(spread_rows(x[0], sorting),
+                                                x.weights(1, {24, 16, 24, 16, 24, 16}), groups);
+        return mix_rows(at::cat(results, 1), x[2], sorting);
       },
       [&](Inputs& x) {
-        const at::Tensor rows = x[0].index_select(0, order.div(3, "floor"));
+        const at::Tensor rows = x[0].index_select(0, sorting.tokens);
         const Tensors experts = x[1].chunk(3);
-        return at::cat({at::linear(rows.narrow(0, 0, 23), experts[1]),
-                        at::linear(rows.narrow(0, 23, 46), experts[2])});
+        const at::Tensor results = at::cat({at::linear(rows.narrow(0, 0, 23), experts[1]),
+                                            at::linear(rows.narrow(0, 23, 46), experts[2])});
+        return results.index_select(0, sorting.places.flatten())
+            .view({23, 3, -1})
+            .mul(x[2].unsqueeze(2))
+            .sum(1);
       });
 }
 
@@ -192,14 +197,25 @@ void SelfCheck::check_decoder(at::ScalarType type, const Needs& needs) {
   if (needs.has_experts && type == at::kBFloat16 && !device.is_cpu()) check_experts(checker);
 }
 
+// The sides take strips, and on Hopper each size of tile. The factors lie as a wide, a tall and a
+// square matrix's do in Newton-Schulz.
 void SelfCheck::check_symmetric_matmul(at::ScalarType type) {
   Checker checker(type, *this);
-  const at::Tensor x = checker.draw({2, 1030, 8});
-  checker.compare("the symmetric matmul", {x.to(at::kDouble).bmm(x.to(at::kDouble).mT())}, [&] {
-    const at::Tensor out = x.new_empty({2, 1030, 1030});
-    kernels_for(device).multiply({out, x, x.mT(), 1, {}, 0, /*symmetric=*/true});
-    return Tensors{out};
-  });
+  const auto check = [&](const at::Tensor& a, const at::Tensor& b, const at::Tensor& addend) {
+    const at::Tensor exact = a.to(at::kDouble).bmm(b.to(at::kDouble));
+    checker.compare("the symmetric matmul", {addend.defined() ? exact.sub(addend) : exact}, [&] {
+      at::Tensor out = a.new_empty(exact.sizes());
+      kernels_for(device).multiply({out, a, b, 1, addend, -1, /*symmetric=*/true});
+      return Tensors{out};
+    });
+  };
+  const at::Tensor wide = checker.draw({2, 1030, 8});
+  check(wide, wide.mT(), {});
+  const at::Tensor tall = checker.draw({1, 8, 392});
+  check(tall.mT(), tall, {});
+  const at::Tensor thin = checker.draw({1, 384, 8});
+  check(thin, thin.mT(), {});
+  check(thin, thin.mT().contiguous(), thin.abs().bmm(thin.abs().mT()));
 }
 
 }  // namespace muond::ops

@@ -13,7 +13,7 @@ namespace muond::ops {
 struct SelfCheck {
   // The decoder's operators that a model uses.
   struct Needs {
-    std::int64_t head_dim = 32;
+    std::int64_t head_dim = 64;
     bool has_parts = true;
     bool has_windows = true;
     bool has_experts = true;

@@ -10,7 +10,11 @@ from support.core import muond_core
 @pytest.mark.parametrize("symmetric", [False, True])
 @pytest.mark.parametrize(
     ("rows", "depth"),
-    [(1, 1), (1, 6), (7, 3), (16, 32), (49, 17), (300, 1101), (1100, 40), (401, 1026)],
+    [
+        *[(1, 1), (1, 6), (7, 3), (16, 32), (49, 17), (300, 1101), (1100, 40), (401, 1026)],
+        # Hopper's large and small tiles, with ragged edges and more terms than its slots hold.
+        *[(568, 328), (392, 264)],
+    ],
 )
 def test_every_layout_is_rounded_once(rows, depth, symmetric, dtype, device):
     numbers = torch.Generator().manual_seed(0)

@@ -12,6 +12,7 @@ from support.core import muond_core
 from support.daemon import AVX2
 
 ANGLES = torch.rand(37, 5, generator=torch.Generator().manual_seed(0)) * 6
+EIGHT_ANGLES = torch.rand(37, 8, generator=torch.Generator().manual_seed(0)) * 6
 TARGETS = torch.arange(600) * 31 % 20_001 * (torch.arange(600) % 7 > 0) - 100 * (
     torch.arange(600) % 7 == 0
 )
@@ -20,10 +21,16 @@ TARGETS = torch.arange(600) * 31 % 20_001 * (torch.arange(600) % 7 > 0) - 100 * 
 CASES = {
     "rms_norm": ([(9, 37, 53), (53,)], [1e-6]),
     "rotate": ([(9, 37, 3, 10), (9, 37, 60, 10)], [ANGLES.cos(), ANGLES.sin()]),
+    # Rows of whole vectors, which a GPU reads eight elements at a time.
+    "rotate-eights": ([(2, 37, 3, 16), (2, 37, 60, 16)], [EIGHT_ANGLES.cos(), EIGHT_ANGLES.sin()]),
+    "swiglu-eights": ([(31, 2600), (31, 2600)], []),
     "swiglu": ([(301, 257), (301, 257)], []),
     "attend": ([(2, 256, 2, 64)] * 3, [0.0]),
     # Shared key heads, and a length and a width that fill no whole block.
     "attend-ragged": ([(2, 149, 6, 40), (2, 149, 2, 40), (2, 149, 2, 40)], [0.0]),
+    # On Hopper these take muond's own kernels, and more tiles than their slots hold.
+    "attend-long": ([(1, 650, 2, 64), (1, 650, 1, 64), (1, 650, 1, 64)], [0.0]),
+    "attend-wide": ([(1, 450, 2, 128), (1, 450, 1, 128), (1, 450, 1, 128)], [0.0]),
     "attend-short": ([(3, 2, 2, 8)] * 3, [0.0]),
 }
 
@@ -149,8 +156,20 @@ def test_each_group_of_rows_meets_its_own_expert():
         (1, 12, [70, 80], 7),
         (1, 200, [149, 1], 1),
         (1, 8, [1] * 150, 0),
+        (1, 64, [70, 1, 79], 0),
+        (2, 64, [], 9),
+        (1, 128, [3, 147], 66),
     ],
-    ids=["packed", "window", "both, and narrow heads", "wide heads", "single tokens"],
+    ids=[
+        "packed",
+        "window",
+        "both, and narrow heads",
+        "wide heads",
+        "single tokens",
+        "packed, of 64",
+        "window, of 64",
+        "both, of 128",
+    ],
 )
 def test_attention_stays_in_its_part_and_window(sequences, width, parts, window, dtype, device):
     inputs = draw([(sequences, 150, heads, width) for heads in (4, 2, 2)], device, dtype)
@@ -215,4 +234,4 @@ def test_they_pass_when_held_to_avx2():
         "(attend or fp32_sum) and not cuda and not plain",
     ]
     result = subprocess.run(command, env=os.environ | AVX2, capture_output=True, text=True)
-    assert "14 passed" in result.stdout, result.stdout
+    assert "18 passed" in result.stdout, result.stdout

@@ -58,6 +58,23 @@ def test_each_familys_gradients(muond, tmp_path, family, kernels, precision):
     assert_gradients(run, stored_gradients(model, tmp_path), precision)
 
 
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("gpt2", {"hidden_size": 128, "num_attention_heads": 2, "initializer_range": 0.08}),
+        ("llama", {"head_dim": 64}),
+        ("mistral", {"head_dim": 128}),
+        ("qwen3", {"head_dim": 64}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_gradients_with_heads_that_hoppers_attention_takes(muond, tmp_path, family, sizes):
+    model = random_model(family, **sizes)
+    run = muond.train(job_for(model, tmp_path, keys_of("fused", "bf16")))
+    (summed_loss(model, INPUTS, TARGETS) / TARGETS.numel()).backward()
+    assert_gradients(run, stored_gradients(model, tmp_path), "bf16")
+
+
 @pytest.mark.parametrize(("kernels", "precision"), FORMS)
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_packed_conversations_have_the_gradients_of_each_alone(

@@ -8,7 +8,15 @@ from pathlib import Path
 import pytest
 
 from support.daemon import changed
-from support.device import DEVICE, IS_SIMULATED, JOB, LONG_RUN, device_daemon, needs_the_simulator
+from support.device import (
+    DEVICE,
+    IS_SIMULATED,
+    JOB,
+    LONG_RUN,
+    device_daemon,
+    needs_a_card,
+    needs_the_simulator,
+)
 
 pytestmark = pytest.mark.gpu
 EXPERTS = {
@@ -26,6 +34,13 @@ CLIPPED_WINDOWS = {
     "training.muon.qk_clip": 0.02,
 }
 
+# It takes the kernels that a real model does.
+WIDE = {
+    "model.hidden_size": 768, "model.intermediate_size": 2048, "model.num_attention_heads": 12,
+    "model.num_key_value_heads": 4, "data.sequence_length": 512, "data.train": "input.txt",
+    "training.muon.qk_clip": 2,
+}  # fmt: skip
+
 
 @pytest.fixture
 def muond(three_ranks):
@@ -34,8 +49,14 @@ def muond(three_ranks):
 
 @pytest.mark.parametrize(
     "keys",
-    [{"training.precision": "fp32"}, CLIPPED_WINDOWS, EXPERTS, DION2],
-    ids=["fp32", "windows, dropout and qk_clip", "experts, NorMuon and Magma", "Dion2"],
+    [
+        {"training.precision": "fp32"},
+        CLIPPED_WINDOWS,
+        EXPERTS,
+        DION2,
+        pytest.param(WIDE, marks=needs_a_card),
+    ],
+    ids=["fp32", "windows, dropout and qk_clip", "experts, NorMuon and Magma", "Dion2", "wide"],
 )
 def test_1_2_and_3_ranks_give_one_fingerprint(muond, keys):
     job = changed(JOB, keys | {"training.steps": 12, "training.eval_every": 6})

@@ -2,7 +2,12 @@
 
 #include "core/kernels/op_list.h"
 #include "models/decoder/kernels/row_ops.h"
+#include "tests/simulated_gpu/hopper.h"
 #include "tests/simulated_gpu/tensors.h"
+
+// These need the stand-ins of hopper.h first.
+#include "core/kernels/cuda/hopper/triangle_kernel.h"
+#include "models/decoder/kernels/hopper/attention_block.h"
 
 // The memory that each of muond's kernels uses. `redirect` notes an op's accesses, and points the
 // op at where the simulator can make them. A pointer that is left out here faults when it is used.
@@ -187,7 +192,7 @@ inline void redirect(muond::RowDotOp& op, const Footprint& uses) {
 template <typename T>
 void redirect(muond::ops::RotateOp<T>& op, const Footprint& uses) {
   uses(op.x, (op.rows - 1) * op.x_stride + op.heads * 2 * op.half);
-  uses(op.y, op.rows * op.heads * 2 * op.half);
+  uses(op.y, (op.rows - 1) * op.y_stride + op.heads * 2 * op.half);
   uses(op.cos, op.length * op.half);
   uses(op.sin, op.length * op.half);
 }
@@ -211,6 +216,60 @@ void redirect(muond::ops::CrossEntropyOp<T>& op, const Footprint& uses) {
   uses(op.logits, (op.rows - 1) * op.row_stride + op.cols);
   uses(op.targets, op.rows);
   uses(op.losses, op.rows);
+}
+
+template <typename T>
+void redirect(muond::ops::MixOp<T>& op, const Footprint& uses) {
+  uses(op.x, op.rows * op.choices * op.cols);
+  uses(op.places, op.rows * op.choices);
+  uses(op.shares, op.rows * op.choices);
+  uses(op.y, op.rows * op.cols);
+}
+
+template <typename T>
+void redirect(muond::ops::MixBackwardOp<T>& op, const Footprint& uses) {
+  uses(op.x, op.rows * op.cols);
+  uses(op.places, op.rows);
+  uses(op.shares, op.rows);
+  uses(op.y_gradient, op.rows / op.choices * op.cols);
+  uses(op.shares_gradient, op.rows);
+}
+
+template <typename T>
+void redirect(muond::ops::AddByExpertOp<T>& op, const Footprint& uses) {
+  uses(op.term, op.rows * op.cols);
+  uses(op.is_empty, op.rows / op.rows_per_expert);
+  uses(op.sum, op.rows * op.cols);
+}
+
+inline void redirect(CUtensorMap& map, const Footprint& uses) {
+  uses(map.data,
+       (map.matrices - 1) * map.matrix_stride + (map.rows - 1) * map.row_stride + map.cols);
+}
+
+template <typename T>
+void redirect(muond::cuda::hopper::TriangleLaunch<T>& launch, const Footprint& uses) {
+  redirect(launch.a, uses);
+  redirect(launch.b, uses);
+  const auto use_matrices = [&](auto& x) {
+    uses(x.data,
+         (launch.matrices - 1) * x.matrix_stride + (launch.side - 1) * x.row_stride + launch.side);
+  };
+  use_matrices(launch.addend);
+  use_matrices(launch.out);
+}
+
+inline void redirect(muond::cuda::hopper::AttentionLaunch& launch, const Footprint& uses) {
+  for (CUtensorMap* map : {&launch.queries, &launch.keys, &launch.values, &launch.of_output})
+    redirect(*map, uses);
+  muond::ops::AttentionOp& op = launch.op;
+  const auto use_heads = [&](muond::ops::AttentionOp::Heads& heads, std::int64_t count) {
+    uses(heads.data, (op.tokens - 1) * heads.row_stride + count * op.width);
+  };
+  for (auto* heads : {&op.output, &op.of_output, &op.of_queries}) use_heads(*heads, op.heads);
+  for (auto* heads : {&op.of_keys, &op.of_values}) use_heads(*heads, op.key_heads);
+  uses(op.starts, op.parts + 1);
+  uses(op.notes, std::int64_t{op.heads} * op.notes_per_head());
 }
 
 }  // namespace simulated_gpu

@@ -2,8 +2,12 @@
 #include <c10/util/Type.h>
 #include <cuda_runtime.h>
 
+#include "tests/simulated_gpu/hopper.h"
+
 // NOLINTBEGIN(bugprone-suspicious-include)
+#include "core/kernels/cuda/hopper/symmetric_matmul.cu"
 #include "core/kernels/cuda/launch.cu"
+#include "models/decoder/kernels/hopper/launch_attention.cu"
 #include "models/decoder/kernels/launch_rows.cu"
 // NOLINTEND(bugprone-suspicious-include)
 
@@ -37,6 +41,7 @@ void launch(const cudaLaunchConfig_t& config, void (*kernel)(const muond::cuda::
 template <typename Op>
 void launch(const cudaLaunchConfig_t& config, void (*kernel)(Op), Op op) {
   redirect(op, begin_launch<Op>(config));
+  muond::cuda::hopper::reserve_shared_memory(config.dynamicSmemBytes);
   if (has_defect("row_kernels") && config.gridDim.x > 1)
     return run_grid(config.gridDim.x - 1, config.blockDim.x, [&] { kernel(op); });
   run_grid(config.gridDim.x, config.blockDim.x, [&] { kernel(op); });

@@ -12,6 +12,7 @@ namespace simulated_gpu {
 
 Coordinate thread_index;
 Coordinate block_index;
+Coordinate block_size;
 
 namespace {
 
@@ -24,7 +25,8 @@ struct Barrier {
 
 struct Fiber {
   [[nodiscard]] bool can_run() const {
-    return !is_done && (barrier == nullptr || barrier->round != round);
+    return !is_done && (barrier == nullptr || barrier->round != round) &&
+           (condition == nullptr || (*condition)());
   }
 
   std::jmp_buf place{};
@@ -33,6 +35,7 @@ struct Fiber {
   // Where it waits, and for the end of which round.
   const Barrier* barrier = nullptr;
   unsigned round = 0;
+  const std::function<bool()>* condition = nullptr;
 };
 
 struct Block {
@@ -44,7 +47,7 @@ struct Block {
   Barrier all;
   std::array<Barrier, kMostThreads / kWarpThreads> warps;
   // Shuffles take the two in turn, so that one barrier each is enough.
-  std::array<std::array<double, kMostThreads>, 2> shuffled{};
+  std::array<std::array<Gift, kMostThreads>, 2> shuffled{};
 };
 
 Block block;
@@ -119,19 +122,29 @@ void run_grid(std::int64_t blocks, unsigned threads, const std::function<void()>
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
   block.kernel = &kernel;
-  block.threads = threads;
+  block.threads = block_size.x = threads;
   for (block_index.x = blocks; block_index.x-- > 0;) run_block();
 }
 
 void meet_block() { meet(block.all, block.threads); }
 
-double shuffle_down(double value, unsigned distance) {
+void meet_warp() { meet(block.warps[thread_index.x / kWarpThreads], kWarpThreads); }
+
+void wait_until(const std::function<bool()>& condition) {
+  if (condition()) return;
+  if (!block.is_in_fiber) fatal_fault("a kernel has a barrier that not all threads reach");
+  Fiber& fiber = block.fibers[thread_index.x];
+  fiber.condition = &condition;
+  return_to_scheduler();
+  fiber.condition = nullptr;
+}
+
+const Gift* share_in_warp(const Gift& gift) {
   const unsigned thread = thread_index.x;
-  Barrier& warp = block.warps[thread / kWarpThreads];
-  std::array<double, kMostThreads>& values = block.shuffled[warp.round % 2];
-  values[thread] = value;
-  meet(warp, kWarpThreads);
-  return values[thread % kWarpThreads + distance < kWarpThreads ? thread + distance : thread];
+  auto& gifts = block.shuffled[block.warps[thread / kWarpThreads].round % 2];
+  gifts[thread] = gift;
+  meet_warp();
+  return &gifts[thread - thread % kWarpThreads];
 }
 
 }  // namespace simulated_gpu

@@ -5,6 +5,7 @@
 
 #include "core/base/join_words.h"
 #include "core/kernels/cuda/cublas_matmul.h"
+#include "core/kernels/cuda/hopper/symmetric_matmul.h"
 #include "core/kernels/cuda/launch.h"
 #include "core/kernels/cuda_part.h"
 
@@ -65,6 +66,14 @@ class Launcher final : public GpuLauncher {
 
   void multiply(const GpuMatmul& matmul, const Allocate& workspace) const override {
     cuda::cublas_multiply(matmul, workspace, current_device(), current_stream());
+  }
+
+  [[nodiscard]] bool multiply_triangle(const GpuMatmul& matmul) const override {
+    int major = 0;
+    check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, current_device()));
+    if (major != 9 || !cuda::suits_hoppers_triangle(matmul)) return false;
+    check(cuda::launch_triangle(matmul, current_stream()));
+    return true;
   }
 };
 

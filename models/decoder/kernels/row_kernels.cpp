@@ -7,6 +7,7 @@
 
 #include "core/base/parts.h"
 #include "core/kernels/vectorized.h"
+#include "models/decoder/kernels/decoder_gpu.h"
 
 namespace muond::ops {
 namespace {
@@ -16,15 +17,16 @@ struct Lanes {
   void each(std::int64_t rows, std::int64_t cols, Body body) const {
     for (std::int64_t row = 0; row < rows; ++row) {
 #pragma omp simd
-      for (std::int64_t i = 0; i < cols; ++i) body(row, i);
+      for (std::int64_t i = 0; i < cols; ++i) body(OneElement(), row, i);
     }
   }
 
   template <typename Term>
   [[nodiscard]] float largest(std::int64_t count, Term term) const {
+    const OneElement one;
     float found = -INFINITY;
 #pragma omp simd reduction(max : found)
-    for (std::int64_t i = 0; i < count; ++i) found = term(i) > found ? term(i) : found;
+    for (std::int64_t i = 0; i < count; ++i) found = term(one, i) > found ? term(one, i) : found;
     return found;
   }
 
@@ -37,7 +39,7 @@ struct Lanes {
       const std::int64_t end = std::min(count, first + kBlock);
       float part = 0;
 #pragma omp simd reduction(+ : part)
-      for (std::int64_t i = first; i < end; ++i) part += term(i);
+      for (std::int64_t i = first; i < end; ++i) part += term(OneElement(), i);
       total += part;
     }
     return total;
@@ -51,12 +53,14 @@ MUOND_VECTORIZED void vectorized(const Loop loop) {
 
 }  // namespace
 
+const DecoderGpu& decoder_gpu() {
+  static const DecoderGpu* const part = reinterpret_cast<const DecoderGpu* (*)()>(
+      load_part("decoder_cuda", "build muond again with `./dev build --cuda`"))();
+  return *part;
+}
+
 void run_rows(const RowOp& op, c10::Device device) {
-  if (device.is_cuda()) {
-    static const auto launch = reinterpret_cast<void (*)(const RowOp&)>(
-        load_part("decoder_cuda", "build muond again with `./dev build --cuda`"));
-    return launch(op);
-  }
+  if (device.is_cuda()) return decoder_gpu().run(op);
   constexpr std::int64_t kFewestRowsForAThread = 16;
   std::visit(
       [](const auto& chosen) {

@@ -206,13 +206,18 @@ def why_no_gpu() -> str | None:
 
 @functools.cache
 def has_sound_symmetric_matmul(device: torch.device) -> bool:
-    """A GPU forms a large symmetric matmul from strips of one triangle.
+    """A GPU forms a large symmetric matmul from strips or tiles of one triangle.
 
-    This holds that against PyTorch's matmul, as a job does before its first step.
+    This holds each way against PyTorch's matmul, as a job does before its first step.
     """
     values = torch.linspace(0, 1e4, 2 * 1030 * 8, dtype=torch.float32, device=device).sin()
+    shaped = (
+        values.view(2, -1, 8),
+        values[: 384 * 8].view(1, -1, 8),
+        values[: 392 * 8].view(1, 8, -1).mT,
+    )
     batches = (
-        values.view(2, -1, 8).to(dtype) for dtype in (torch.float32, torch.float16, torch.bfloat16)
+        x.to(dtype) for x in shaped for dtype in (torch.float32, torch.float16, torch.bfloat16)
     )
     return all(
         _call(_ops.gram_matrices, x).double().allclose(x.double() @ x.double().mT, 0.01, 0.01)

@@ -8,12 +8,15 @@
 
 enum cudaError_t {
   cudaSuccess,
+  cudaErrorInvalidValue,
   cudaErrorNoDevice,
   cudaErrorStubLibrary,
   cudaErrorInsufficientDriver
 };
 enum cudaDataType { CUDA_R_32F, CUDA_R_16F, CUDA_R_16BF };
+enum cudaDeviceAttr { cudaDevAttrComputeCapabilityMajor };
 inline constexpr unsigned cudaEventDisableTiming = 2;
+inline constexpr unsigned cudaEnableDefault = 0;
 
 // Null is the default stream of whichever device is current.
 using cudaStream_t = struct CUstream_st*;
@@ -40,6 +43,9 @@ struct cudaLaunchConfig_t {
 
 cudaError_t cudaGetDeviceCount(int* count);
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device);
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned version,
+                                             unsigned flags);
 cudaError_t cudaDriverGetVersion(int* version);
 cudaError_t cudaGetLastError();
 const char* cudaGetErrorString(cudaError_t error);
