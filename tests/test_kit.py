@@ -1,6 +1,7 @@
 """The kit's driver, on cases of its own."""
 
 import importlib
+import subprocess
 import sys
 
 import pytest
@@ -60,3 +61,15 @@ def test_every_case_names_files_that_exist(kit):
     assert all((ROOT / path).exists() for path in named)
     on_a_card = {f"tests/gpu/{path.name}" for path in ROOT.glob("tests/gpu/test_*.py")}
     assert on_a_card - named == {"tests/gpu/test_work.py"}, "which needs the simulator"
+
+
+def test_the_kits_cases_import_only_what_its_host_has():
+    script = """if True:
+        import runpy, sys
+        sys.modules |= dict.fromkeys(["datasets", "ijson", "jax", "keras", "pyarrow", "xopen"])
+        for path in sys.argv[1:]:
+            runpy.run_path(path)
+    """
+    names = ("whole_job", "baseline", "gpu_optimizer", "torch_optimizer", "python_task")
+    paths = [*ROOT.glob("tests/gpu/*.py"), *(f"{name}.py" for name in names)]
+    subprocess.run([sys.executable, "-c", script, *paths], cwd=ROOT / "benchmarks", check=True)

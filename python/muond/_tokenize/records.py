@@ -10,9 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-import ijson
-from xopen import xopen
-
 from muond._tokenize import LONGEST_RECORD, TokenizeError
 
 _PIECE = 1 << 18
@@ -107,6 +104,8 @@ def read_records(path: Path) -> Iterator[Record]:
 
 
 def _text_of(path: Path, file: IO[bytes], errors: str) -> IO[str]:
+    from xopen import xopen
+
     is_compressed = path.suffix.lower() in _COMPRESSED
     unpacked = xopen(file, "rb", threads=0) if is_compressed else file
     return io.TextIOWrapper(unpacked, "utf-8-sig", errors)
@@ -166,6 +165,8 @@ class _LineFeed:
 
 def _values(path: Path, text: IO[str]) -> Iterator[tuple[int, tuple[Any], int]]:
     """The records of a JSON array, or records that follow each other, with their last lines."""
+    import ijson
+
     feed = _LineFeed(path, text)
     prefix = "item" if feed.start == "[" else ""
     values = ijson.items(feed, prefix, use_float=True, multiple_values=True) if feed.start else ()
