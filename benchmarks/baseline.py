@@ -81,7 +81,7 @@ class Trainer:
             if p.dim() > 1 and (".layers." in name or ".h." in name) and "mlp.gate." not in name
         }
         matrices = [p for name, p in trained.items() if name in hidden]
-        self.muon = (torch.optim.Muon if self.is_sharded else peer_muon.Muon)(matrices)
+        self.muon = (peer_muon.ShardedMuon if self.is_sharded else peer_muon.Muon)(matrices)
         rest = [p for name, p in trained.items() if name not in hidden]
         self.adamw = torch.optim.AdamW([{"params": rest}], fused=True)
         self.wrapped = self.model

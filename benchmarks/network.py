@@ -148,8 +148,21 @@ def measure_hiding():
     print(f"hidden of the reduction: {spread([1 - wait / reduction_ms for wait in waits], '.0%')}")
 
 
+def describe_large(plan, flops):
+    """For the fullest rank, and as if no transfer were hidden. `flops` are a rank's: the forward
+    pass twice and the backward pass, without attention's matmuls."""
+    rows, passes = plan["ranks"], flops / FLOPS
+    away = max(max(r["sent_between_hosts_bytes"], r["received_between_hosts_bytes"]) for r in rows)
+    near = max(r["sent_bytes"] - r["sent_between_hosts_bytes"] for r in rows)
+    transfers = away / NETWORK + near / NVLINK
+    return (
+        f"{max(r['memory_bytes'] for r in rows) / 1e9:.0f} GB of memory, {away / 1e9:.0f} GB "
+        f"between hosts and {near / 1e9:.0f} GB within; {transfers:.1f} s beside {passes:.1f} s of "
+        f"passes, {transfers / (passes + transfers):.1%} of the step"
+    )
+
+
 def compute_large():
-    """For the fullest rank, and as if no transfer were hidden."""
     with temporary_daemon() as daemon:
         (daemon.folder / "zeros.bin").write_bytes(bytes(40 << 20))
         for ranks in (64, 256, 1024):
@@ -157,21 +170,8 @@ def compute_large():
             plan = daemon.json(
                 "plan", daemon.write(LLAMA_70B), *as_flags(keys), "--ranks-per-host=8"
             )
-            rows = plan["ranks"]
-            # The forward pass twice and the backward pass, without attention's matmuls.
-            passes = 8 * plan["parameter_count"] * 2 * 8192 / FLOPS
-            away = max(
-                max(r["sent_between_hosts_bytes"], r["received_between_hosts_bytes"]) for r in rows
-            )
-            near = max(r["sent_bytes"] - r["sent_between_hosts_bytes"] for r in rows)
-            transfers = away / NETWORK + near / NVLINK
-            print(
-                f"{ranks} GPUs: {max(r['memory_bytes'] for r in rows) / 1e9:.0f} GB of memory, "
-                f"{away / 1e9:.0f} GB between hosts and {near / 1e9:.0f} GB within; "
-                f"{transfers:.1f} s beside {passes:.1f} s of passes, "
-                f"{transfers / (passes + transfers):.1%} of the step",
-                flush=True,
-            )
+            flops = 8 * plan["parameter_count"] * 2 * 8192
+            print(f"{ranks} GPUs: {describe_large(plan, flops)}", flush=True)
 
 
 if __name__ == "__main__":

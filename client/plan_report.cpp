@@ -139,6 +139,7 @@ std::string report(const v1::Plan& plan) {
   const std::string sums =
       keeps_sums ? fmt::format("with resources.partial_sums: {}\n", plan.placement().partial_sums())
                  : "";
+  const std::string suggestion = plan.suggestion().empty() ? "" : plan.suggestion() + "\n";
   const std::string batches =
       plan.micro_batch_reason().empty()
           ? ""
@@ -146,7 +147,7 @@ std::string report(const v1::Plan& plan) {
                         counted(plan.job().training().micro_batch_size(), "sample"),
                         printable(plan.micro_batch_reason()));
   return fmt::format("{}{}{}\n{}{}\n{}{} on device {}, for {}\n", notes, notes.empty() ? "" : "\n",
-                     table(parameters), table(ranks), sums + share_text(plan),
+                     table(parameters), table(ranks), sums + suggestion + share_text(plan),
                      conversations_text(plan) + batches,
                      counted(plan.parameter_count(), "parameter"), plan.job().resources().device(),
                      counted(plan.job().training().steps(), "step"));

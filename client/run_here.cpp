@@ -38,7 +38,8 @@ int run_in_terminal(const Command& command) {
 
 int run_here(const Arguments& arguments) {
   v1::JobSource source = job_of(arguments);
-  for (const char* alone : {"resources.ranks=1", "resources.min_ranks=null"})
+  for (const char* alone :
+       {"resources.ranks=1", "resources.min_ranks=null", "resources.expert_ranks=null"})
     source.mutable_overrides()->add_set(alone);
   Connection daemon;
   v1::Job job = call_showing_progress(daemon, &Stub::ResolveJob, source);

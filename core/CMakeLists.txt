@@ -30,7 +30,7 @@ set(muond_step_sources
   optim/optimizer_step.cpp optim/routing.cpp optim/settings.cpp optim/singular_range.cpp
   optim/step_probe.cpp optim/wave_variants.cpp optim/weight_average.cpp
   sharding/box.cpp sharding/element_order.cpp sharding/lane_tree.cpp sharding/shard_plan.cpp
-  sharding/trainer_layout.cpp session_plan.cpp
+  sharding/teams.cpp sharding/trainer_layout.cpp session_plan.cpp
   CACHE INTERNAL "")
 
 # The triangle matmul must come from the MKL that LibTorch itself uses. The wheel hides its copy.
@@ -57,7 +57,8 @@ endfunction()
 add_library(muond_optimizer SHARED ${muond_step_sources}
   comm/transfer_groups.cpp comm/watchdog.cpp comm/worlds.cpp
   kernels/device_timer.cpp kernels/gpu_survey.cpp kernels/staging.cpp optim/schedule.cpp
-  sharding/gradient_reducer.cpp sharding/partial_sums.cpp sharding/weight_publisher.cpp
+  sharding/gradient_reducer.cpp sharding/partial_sums.cpp sharding/team_rows.cpp
+  sharding/weight_publisher.cpp
   state/inherited.cpp state/row_index.cpp state/save_and_load.cpp state/tensor_map.cpp
   optimizer.cpp session.cpp session_costs.cpp $<TARGET_OBJECTS:muond_presets>)
 muond_compile_step(muond_optimizer)

@@ -23,8 +23,8 @@ Session::Session(std::vector<Parameter> parameters, const SessionSettings& setti
       state_(allocate_state(settings.optimizer, plan_.parameters, plan_.shards, comm.rank(),
                             settings.memory.state_on_host ? at::TensorOptions().pinned_memory(true)
                                                           : at::device(device_))),
-      reducer_(plan_.shards, plan_.reduction, comm, device_),
-      publisher_(plan_.shards, comm, weights, settings.memory.weights, masters_of(state_)),
+      rows_(plan_.teams, plan_.reduction, comm, weights, settings.memory.weights,
+            masters_of(state_)),
       context_{plan_.settings.optimizer,
                plan_.parameters,
                plan_.shards,
@@ -33,8 +33,8 @@ Session::Session(std::vector<Parameter> parameters, const SessionSettings& setti
                device_,
                kernels_for(device_),
                state_,
-               reducer_,
-               publisher_,
+               rows_,
+               rows_,
                /*replicas=*/nullptr,
                [this] { iterations_.mark(); }},
       step_(context_, plan_.step_options()) {
@@ -43,7 +43,7 @@ Session::Session(std::vector<Parameter> parameters, const SessionSettings& setti
     if (piece.rank != comm.rank()) continue;
     own_pieces_.push_back(index);
     if (plan_.shards.tensors[piece.tensor].trainable) continue;
-    state_.pieces[index][kMaster] = publisher_.rows(index).view({piece.rows, -1}).variable_data();
+    state_.pieces[index][kMaster] = rows_.rows(index).view({piece.rows, -1}).variable_data();
   }
 }
 
@@ -90,7 +90,7 @@ std::int64_t Session::state_bytes() {
     bytes += static_cast<std::int64_t>(rows.values.nbytes());
   for (const int index : own_pieces_) {
     const at::Tensor& master = state_.pieces[index][kMaster];
-    if (!state_.pieces[index][kMomentum].defined() && master.is_alias_of(publisher_.rows(index)))
+    if (!state_.pieces[index][kMomentum].defined() && master.is_alias_of(rows_.rows(index)))
       bytes -= static_cast<std::int64_t>(master.nbytes());
   }
   return bytes;
@@ -99,30 +99,36 @@ std::int64_t Session::state_bytes() {
 void Session::publish_masters() {
   const c10::DeviceGuard on_device(device_);
   for (const int index : own_pieces_)
-    publisher_.rows(index).copy_(state_.pieces[index][kMaster].view({-1}));
-  publisher_.publish(std::vector<bool>(parameters().size(), true));
+    rows_.rows(index).copy_(state_.pieces[index][kMaster].view({-1}));
+  rows_.publish(std::vector<bool>(parameters().size(), true));
 }
 
 void Session::add_round(std::span<const at::Tensor> gradients) {
   const c10::DeviceGuard on_device(device_);
   std::vector<int> all(parameters().size());
   std::iota(all.begin(), all.end(), 0);
-  reducer_.add_round(gradients, all, /*gives_up=*/false);
+  rows_.add_round(gradients, all, /*gives_up=*/false);
 }
 
 void Session::give_round(std::span<const at::Tensor> gradients, std::span<const int> chosen) {
   const c10::DeviceGuard on_device(device_);
-  reducer_.add_round(gradients, chosen, /*gives_up=*/true);
+  rows_.add_round(gradients, chosen, /*gives_up=*/true);
+}
+
+void Session::give_expert_lane(std::span<const at::Tensor> gradients, std::span<const int> chosen,
+                               int place) {
+  const c10::DeviceGuard on_device(device_);
+  rows_.add_expert_lane(gradients, chosen, place);
 }
 
 void Session::finish_rounds() {
   const c10::DeviceGuard on_device(device_);
-  reducer_.finish();
+  rows_.finish_rounds();
 }
 
 void Session::hold_weights(std::span<const int> now, std::span<const int> next) {
   const c10::DeviceGuard on_device(device_);
-  publisher_.hold(now, next);
+  rows_.hold(now, next);
 }
 
 StepReport Session::step(const Rates& rates, const StepExtras& extras) {

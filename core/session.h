@@ -2,6 +2,7 @@
 
 #include "core/kernels/device_timer.h"
 #include "core/session_plan.h"
+#include "core/sharding/team_rows.h"
 #include "core/state/save_and_load.h"
 
 namespace muond {
@@ -19,9 +20,9 @@ class Session {
   using Values = std::function<at::Tensor(int parameter, std::int64_t first, std::int64_t count)>;
 
   // `weights` has each parameter's rows, whole and contiguous on one device, all FP32 or all BF16.
-  // The session writes them. Weights that share a storage are read by the same stages. `host` joins
-  // the same ranks without the device, and spares a step on GPUs one wait. The communicators
-  // outlive the session.
+  // The session writes those that this rank holds. Weights that share a storage are read by the
+  // same stages. `host` joins the same ranks without the device, and spares a step on GPUs one
+  // wait. The communicators outlive the session.
   Session(std::vector<Parameter> parameters, const SessionSettings& settings, Communicator& comm,
           std::span<const at::Tensor> weights, Communicator* host = nullptr);
   Session(const Session&) = delete;
@@ -41,9 +42,12 @@ class Session {
   [[nodiscard]] SavedState save() const;
   [[nodiscard]] SavedState snapshot() const { return snapshot_state(context_); }
 
-  // See GradientReducer::add_round. The first takes all parameters, and does not write to them.
+  // See TeamRows::add_round. The first takes all parameters, and does not write to them.
   void add_round(std::span<const at::Tensor> gradients);
   void give_round(std::span<const at::Tensor> gradients, std::span<const int> chosen);
+  // See TeamRows::add_expert_lane. It is not collective.
+  void give_expert_lane(std::span<const at::Tensor> gradients, std::span<const int> chosen,
+                        int place);
   // Waits for the gradients' sums, as `step` otherwise does.
   void finish_rounds();
 
@@ -69,8 +73,7 @@ class Session {
   at::Device device_;
   std::vector<int> own_pieces_;
   OptimizerState state_;
-  GradientReducer reducer_;
-  WeightPublisher publisher_;
+  TeamRows rows_;
   DeviceTimer iterations_{device_, "newton_schulz"};
   StepContext context_;
   OptimizerStep step_;

@@ -1,10 +1,14 @@
+#include <ATen/core/functional.h>
+
 #include <utility>
 
 #include "core/session_plan.h"
+#include "core/sharding/team_rows.h"
 
 namespace muond {
 
-std::vector<RankCost> SessionPlan::costs(at::ScalarType weight_type, bool measures) const {
+std::vector<RankCost> SessionPlan::costs(at::ScalarType weight_type, bool measures,
+                                         Traffic traffic) const {
   const bool on_host = settings.memory.state_on_host;
   // A tensor is gathered for each run of consecutive stages that read it, there and back.
   std::vector<int> gathers(parameters.size());
@@ -17,12 +21,27 @@ std::vector<RankCost> SessionPlan::costs(at::ScalarType weight_type, bool measur
     }
   }
 
-  Traffic traffic(shards.hosts);
+  std::vector<GradientReducer::Bytes> gradients(shards.world_size);
+  ByRank kept(shards.world_size);
+  for (const Team& team : teams) {
+    Traffic moved(team.shards.hosts);
+    const auto sums = GradientReducer::costs(team.shards, reduction_of(team, reduction), moved);
+    const ByRank rows = WeightPublisher::costs(
+        team.shards, settings.memory.weights,
+        static_cast<std::int64_t>(c10::elementSize(weight_type)), on_host,
+        c10::fmap(team.tensors, [&](int tensor) { return gathers[tensor]; }), moved);
+    for (int member = 0; member < team.shards.world_size; ++member) {
+      const int rank = team.rank_of(member);
+      gradients[rank].kept += sums[member].kept;
+      gradients[rank].arriving += sums[member].arriving;
+      gradients[rank].result += sums[member].result;
+      kept[rank] += rows[member];
+      traffic.sent[rank] += moved.sent[member];
+      traffic.sent_away[rank] += moved.sent_away[member];
+      traffic.received_from_away[rank] += moved.received_from_away[member];
+    }
+  }
   const ByRank state = state_bytes(settings.optimizer, parameters, shards);
-  const auto gradients = GradientReducer::costs(shards, reduction, traffic);
-  const ByRank kept = WeightPublisher::costs(
-      shards, settings.memory.weights, static_cast<std::int64_t>(c10::elementSize(weight_type)),
-      on_host, gathers, traffic);
   const ByRank probe = StepProbe::bytes(shards, on_host);
   const std::vector<MuonUpdate::Cost> muon =
       MuonUpdate::costs(settings.optimizer, settings.hardware, shards, overlaps_update(), traffic);

@@ -64,6 +64,7 @@ SessionPlan::SessionPlan(std::vector<Parameter> routed, SessionSettings given, i
     : settings(std::move(given)),
       parameters(std::move(routed)),
       reduction{{1, Hosts({1}), SumScope::kRank}, settings.reduce_type} {
+  const ExpertPlaces& experts = settings.memory.experts;
   std::vector<TensorRows> tensors;
   tensors.reserve(parameters.size());
   for (const Parameter& p : parameters) {
@@ -71,8 +72,8 @@ SessionPlan::SessionPlan(std::vector<Parameter> routed, SessionSettings given, i
     const bool is_averaged = trainable && settings.average_decay;
     const auto floats = std::ranges::count(state_kinds(settings.optimizer, p.route, is_averaged),
                                            StateKind::Per::kElement, &StateKind::per);
-    tensors.push_back(
-        {p.rows, p.cols, p.matrix_rows, static_cast<int>(floats), trainable, is_averaged, p.order});
+    tensors.push_back({p.rows, p.cols, p.matrix_rows, static_cast<int>(floats), trainable,
+                       is_averaged, p.order, experts.expert_of(static_cast<int>(tensors.size()))});
   }
   PlanOptions options = plan_options(settings, world_size);
   for (const auto& [tensor, counts] : settings.fixed_rows)
@@ -85,10 +86,11 @@ SessionPlan::SessionPlan(std::vector<Parameter> routed, SessionSettings given, i
   }
   // Sharded weights travel a stage at a time, so each stage should load all links alike.
   if (settings.memory.has_sharded_weights()) options.groups = first_read;
-  shards = plan_shards(std::move(tensors), options);
+  teams = plan_teams(std::move(tensors), options, experts);
+  shards = join_plans(teams);
 
   reduction.schedule = {settings.lanes.value_or(world_size), shards.hosts,
-                        settings.memory.partial_sums};
+                        settings.memory.partial_sums, experts.group_ranks()};
   // A whole stage must be on its way while the next is computed.
   reduction.window = shards.buffer_elements;
   if (first_read.size() < 2) return;
@@ -96,7 +98,7 @@ SessionPlan::SessionPlan(std::vector<Parameter> routed, SessionSettings given, i
     std::int64_t elements = 0;
     for (const int index : stage) {
       const TensorRows& tensor = shards.tensors[index];
-      if (tensor.trainable) elements += tensor.rows * tensor.cols;
+      if (tensor.trainable && experts.holds(0, index)) elements += tensor.rows * tensor.cols;
     }
     reduction.window = std::max(reduction.window, elements);
   }

@@ -2,6 +2,7 @@
 
 #include "core/optim/optimizer_step.h"
 #include "core/sharding/gradient_reducer.h"
+#include "core/sharding/teams.h"
 #include "core/sharding/trainer_layout.h"
 #include "core/sharding/weight_publisher.h"
 
@@ -17,6 +18,8 @@ struct MemoryLayout {
   SumScope partial_sums = SumScope::kRank;
   // Each host's rank count. Empty for one host.
   std::vector<int> hosts;
+  // Only in a Session. A result depends on which parameters are experts, but not on their places.
+  ExpertPlaces experts;
 };
 
 struct SessionSettings {
@@ -65,8 +68,9 @@ struct RankCost {
 struct SessionPlan {
   SessionPlan(std::vector<Parameter> routed, SessionSettings given, int world_size);
 
-  // By rank. With `measures`, some steps are measured.
-  [[nodiscard]] std::vector<RankCost> costs(at::ScalarType weight_type, bool measures) const;
+  // By rank. With `measures`, some steps are measured. `traffic` has the model's own transfers.
+  [[nodiscard]] std::vector<RankCost> costs(at::ScalarType weight_type, bool measures,
+                                            Traffic traffic) const;
 
   // Whether the update's transfers go on beside its arithmetic. Between the CPU ranks of one host,
   // they are copies that would only take turns with it.
@@ -77,7 +81,9 @@ struct SessionPlan {
   std::vector<Parameter> parameters;
   // By stage: the parameters that no earlier stage reads.
   std::vector<std::vector<int>> first_read;
+  std::vector<Team> teams;
   ShardPlan shards;
+  // Of the team of all ranks.
   Reduction reduction;
 };
 

@@ -30,6 +30,7 @@ add_library(muond_models SHARED
   data/record_places.cpp data/vocabulary.cpp
   decoder/decoder.cpp decoder/decoder_cost.cpp decoder/decoder_experts.cpp
   decoder/decoder_latent.cpp decoder/decoder_layout.cpp decoder/decoder_pass.cpp
+  decoder/expert_exchange.cpp
   decoder/language_workload.cpp decoder/pretrained.cpp decoder/random_start.cpp decoder/self_check.cpp
   python/interpreter.cpp python/python_workload.cpp
   buffers.cpp exported_workload.cpp lane_runner.cpp model_weights.cpp qk_clip.cpp replay_workload.cpp

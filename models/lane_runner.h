@@ -16,9 +16,10 @@ struct Lanes {
 // collective, also for a rank that has nothing to run.
 class LaneRunner {
  public:
-  // All arguments outlive it. The session has the lanes' count and the workload's stages.
+  // All arguments outlive it. The session has the lanes' count and the workload's stages, and
+  // `comm` is its communicator.
   LaneRunner(int micro_batches, const Workload& workload, ModelWeights& weights, Session& session,
-             const Communicator& comm);
+             Communicator& comm);
 
   // What a rank holds of whole tensors at its peak: the weights, and the rest if it runs a lane.
   struct Bytes {
@@ -28,8 +29,11 @@ class LaneRunner {
     // Activations, and any gradients on their way into the lane's.
     std::int64_t pass = 0;
   };
-  [[nodiscard]] static Bytes bytes(const Workload& workload, const SessionPlan& plan,
+  [[nodiscard]] static Bytes bytes(const Workload& workload, const SessionPlan& plan, int rank,
                                    int micro_batches, at::ScalarType weight_type, bool measures);
+  // The tokens that go to other ranks' experts and back in a step, if all experts get as many.
+  [[nodiscard]] static Traffic traffic(const Workload& workload, const SessionPlan& plan,
+                                       int micro_batches, at::ScalarType weight_type);
 
   // All rounds of the step that starts at the run's `first_micro_batch`. Returns the results of
   // this rank's micro-batches.
@@ -56,7 +60,8 @@ class LaneRunner {
   const Workload& workload_;
   ModelWeights& weights_;
   Session& session_;
-  const Communicator& comm_;
+  Communicator& comm_;
+  const ExpertPlaces& places_;
   const LaneSchedule& schedule_;
   int micro_batches_;
   const std::vector<std::vector<int>>& stages_;

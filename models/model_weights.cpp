@@ -10,8 +10,10 @@
 namespace muond {
 
 ModelWeights::ModelWeights(const Workload& workload, const std::vector<Parameter>& parameters,
-                           bool is_sharded, at::TensorOptions options)
-    : is_sharded_(is_sharded), of_model_(parameters.size()) {
+                           bool is_sharded, const ExpertPlaces& places, int rank,
+                           at::TensorOptions options)
+    : is_sharded_(is_sharded), of_model_(parameters.size()), is_joined_(parameters.size()) {
+  const auto is_elsewhere = [&](int index) { return !places.holds(rank, index); };
   const auto trains = [&](int index) { return parameters[index].route != Route::kFrozen; };
   const auto is_copy = [&](int index) { return parameters[index].order.moves_elements(); };
   const auto elements = [&](int index) { return parameters[index].rows * parameters[index].cols; };
@@ -23,19 +25,22 @@ ModelWeights::ModelWeights(const Workload& workload, const std::vector<Parameter
       weights[index] = flat.view(parameters[index].spec.shape).variable_data();
       weights[index].set_requires_grad(trains(index));
     }
-    if (is_sharded) resize_storage(all, 0);
+    if (is_sharded || is_elsewhere(group.front())) resize_storage(all, 0);
   };
 
-  for (const std::vector<int>& group : workload.joined_parameters(options.device())) {
+  for (std::vector<int>& group : workload.joined_parameters(options.device())) {
     const bool is_alike = std::ranges::all_of(group, trains) || std::ranges::none_of(group, trains);
-    if (is_alike && std::ranges::none_of(group, is_copy)) allocate(group, of_model_);
+    if (!is_alike || std::ranges::any_of(group, is_copy)) continue;
+    for (const int index : group) is_joined_[index] = 1;
+    std::erase_if(group, is_elsewhere);
+    if (!group.empty()) allocate(group, of_model_);
   }
   for (int index = 0; index < std::ssize(parameters); ++index) {
     if (!of_model_[index].defined()) allocate({index}, of_model_);
   }
   of_session_ = of_model_;
   for (int index = 0; index < std::ssize(parameters); ++index) {
-    if (!is_copy(index)) continue;
+    if (!is_copy(index) || is_elsewhere(index)) continue;
     allocate({index}, of_session_);
     copies_[index].order = parameters[index].order;
   }

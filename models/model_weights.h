@@ -9,12 +9,15 @@ namespace muond {
 class ModelWeights {
  public:
   // They have no values yet. Those that the workload wants joined share one storage, provided that
-  // all of them train or none does. Sharded weights come with their storage freed.
+  // all of them train or none does. Sharded weights, and those that `rank` does not hold, come with
+  // their storage freed.
   ModelWeights(const Workload& workload, const std::vector<Parameter>& parameters, bool is_sharded,
-               at::TensorOptions options);
+               const ExpertPlaces& places, int rank, at::TensorOptions options);
 
   [[nodiscard]] std::span<const at::Tensor> of_session() const { return of_session_; }
   [[nodiscard]] std::span<const at::Tensor> of_model() const { return of_model_; }
+  // See Pass::is_joined.
+  [[nodiscard]] std::span<const std::uint8_t> is_joined() const { return is_joined_; }
 
   // The session may have written its rows since the last `show`.
   void outdate();
@@ -33,6 +36,7 @@ class ModelWeights {
   bool is_sharded_;
   std::vector<at::Tensor> of_session_;
   std::vector<at::Tensor> of_model_;
+  std::vector<std::uint8_t> is_joined_;
   // By parameter.
   std::map<int, Copy> copies_;
 };

@@ -8,6 +8,7 @@
 
 #include "core/comm/communicator.h"
 #include "core/optim/routing.h"
+#include "core/sharding/expert_places.h"
 #include "models/data/data_spec.h"
 #include "models/data/sample.h"
 
@@ -30,6 +31,21 @@ struct StepState {
   // The module's buffers as the step began, in the order of `initial_buffers`. Passes only read
   // them.
   std::span<const at::Tensor> buffers;
+};
+
+// The ranks that share a mixture's experts, as one pass sees them. They all walk through the stages
+// together, and each multiplies the others' tokens by its own experts.
+class ExpertGroup {
+ public:
+  virtual ~ExpertGroup() = default;
+
+  [[nodiscard]] virtual const ExpertPlaces& places() const = 0;
+  // Its ranks are the places.
+  [[nodiscard]] virtual Communicator& comm() = 0;
+  // As Pass::sums, for the lane that the rank at `place` runs.
+  [[nodiscard]] virtual std::span<at::Tensor> sums_of(int place) = 0;
+  // The pass adds no more to those sums of the current stage's experts.
+  virtual void finish_sums(int place) = 0;
 };
 
 // One batch's way through the model, as the model sees it. The model announces each stage before
@@ -59,6 +75,10 @@ class Pass {
   // its summed loss, and the step divides once, by all of its targets. Empty in validation,
   // and in a rehearsal, which stops after the forward pass.
   std::span<at::Tensor> sums;
+  // By parameter: whether it lies with the rest of one of `joined_parameters` that this rank holds.
+  std::span<const std::uint8_t> is_joined;
+  // Null unless experts lie across ranks. The weights of other ranks' experts have no memory.
+  ExpertGroup* group = nullptr;
 };
 
 // What a pass found.
@@ -113,6 +133,12 @@ class Workload {
       at::Device /*device*/) const {
     return {};
   }
+  // For a model whose experts may lie across ranks, by parameter: its expert, or -1.
+  [[nodiscard]] virtual std::vector<int> experts() const { return {}; }
+  // Takes this rank's part in its group's pass, without a batch of its own.
+  virtual void serve_experts(Pass& /*pass*/) const {}
+  // The elements that a micro-batch's training pass sends to its experts. As many come back.
+  [[nodiscard]] virtual std::int64_t routed_elements() const { return 0; }
   // Adds the model's own kernels to the check.
   virtual void check_kernels(ops::SelfCheck& /*check*/, at::ScalarType /*weight_type*/) const {}
 

@@ -17,7 +17,7 @@ add_library(muond_worker STATIC
   report/task_scalars.cpp
   train/build.cpp train/engine.cpp train/environment.cpp train/evaluation.cpp
   train/explanation.cpp train/generation.cpp train/hidden_state.cpp train/kernel_check.cpp
-  train/peak_rate.cpp train/planner.cpp train/starting_point.cpp train/training_loop.cpp
+  train/peak_rate.cpp train/planner.cpp train/rank_plans.cpp train/starting_point.cpp train/training_loop.cpp
   train/user_signals.cpp train/world.cpp "${stamp}")
 target_include_directories(muond_worker PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/stamp")
 find_library(ISAL_LIBRARY isal REQUIRED)

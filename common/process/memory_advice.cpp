@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "common/formats/model_kind.h"
@@ -21,6 +22,11 @@ std::string gpu_memory_advice(const v1::Job& job) {
   if (job.resources().ranks() > 1 && training.lanes() > job.resources().ranks() &&
       job.resources().partial_sums() != "all")
     keys.emplace_back("`resources.partial_sums: all`");
+  if (is_decoder &&
+      job.resources().expert_ranks() <
+          std::min(job.resources().ranks(), routed_experts(job.model())) &&
+      job.resources().ranks() > 1 && job.model().lora().dropout() == 0)
+    keys.emplace_back("more `resources.expert_ranks`");
   keys.emplace_back(is_decoder && job.resources().weights() != "sharded"
                         ? "more `resources.ranks`, with `resources.weights: sharded`"
                         : "more `resources.ranks`");

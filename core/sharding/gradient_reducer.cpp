@@ -16,7 +16,6 @@ GradientReducer::GradientReducer(const ShardPlan& plan, const Reduction& reducti
       own_(plan.tensors.size()),
       host_sums_(plan.pieces.size()),
       sums_(plan.pieces.size()),
-      present_(plan.tensors.size()),
       rounds_(plan.tensors.size()) {}
 
 std::vector<GradientReducer::Bytes> GradientReducer::costs(const ShardPlan& plan,
@@ -33,9 +32,9 @@ std::vector<GradientReducer::Bytes> GradientReducer::costs(const ShardPlan& plan
     std::int64_t from_host = 0;
     ByRank from_rank(plan.world_size);
     for (int round = 0; round < schedule.rounds(); ++round) {
-      from_host += std::ssize(schedule.from_host(host, round));
+      from_host += std::ssize(reduction.from_host(hosts, host, round));
       for (int rank = hosts.first(host); rank < hosts.end(host); ++rank)
-        from_rank[rank] += std::ssize(schedule.from_rank(rank, round));
+        from_rank[rank] += std::ssize(reduction.from_rank(rank, round));
     }
     const auto move = [&](int from, int to, std::int64_t elements) {
       traffic.add(from, to, elements * width);
@@ -55,55 +54,50 @@ std::vector<GradientReducer::Bytes> GradientReducer::costs(const ShardPlan& plan
   const std::int64_t most_arriving = reduction.window * (hosts.count() > 1 ? 2 : 1);
   std::vector<Bytes> costs;
   for (int rank = 0; rank < plan.world_size; ++rank) {
-    const std::int64_t share = schedule.scope() == SumScope::kRank   ? all
-                               : schedule.scope() == SumScope::kHost ? host_sums[rank]
-                                                                     : owned[rank];
-    costs.push_back({share * schedule.most_kept(rank) * width,
-                     std::min(most_arriving, arriving[rank]) * width, owned[rank] * kFloatBytes});
+    const auto [share, first, end] =
+        reduction.keeper() == SumScope::kRank ? std::tuple(all, rank, rank + 1)
+        : reduction.keeper() == SumScope::kHost
+            ? std::tuple(host_sums[rank], hosts.first(hosts.of(rank)), hosts.end(hosts.of(rank)))
+            : std::tuple(owned[rank], 0, plan.world_size);
+    const int kept = schedule.most_kept({first * reduction.width, end * reduction.width});
+    costs.push_back({share * kept * width, std::min(most_arriving, arriving[rank]) * width,
+                     owned[rank] * kFloatBytes});
   }
   return costs;
 }
 
 void GradientReducer::reset() {
-  std::ranges::fill(present_, 0);
   std::ranges::fill(rounds_, 0);
   std::ranges::fill(sums_, at::Tensor());
 }
 
-void GradientReducer::add_round(std::span<const at::Tensor> gradients, std::span<const int> tensors,
-                                bool gives_up) {
-  std::vector<int> trained(tensors.begin(), tensors.end());
-  std::erase_if(trained, [&](int tensor) { return !plan_.tensors[tensor].trainable; });
-  if (trained.empty()) return;
-  const LaneSchedule& schedule = reduction_.schedule;
-  const int round = rounds_[trained.front()];
-  TORCH_CHECK(round < schedule.rounds(), "a step has more rounds than its lanes fill");
-  for (const int tensor : trained) ++rounds_[tensor];
-  if (const std::optional<int> lane = schedule.lane_of(comm_.rank(), round))
-    add_lane(gradients, trained, *lane, gives_up);
-  if (schedule.scope() == SumScope::kRank && round + 1 < schedule.rounds()) return;
+void GradientReducer::end_round(std::span<const int> tensors) {
+  if (tensors.empty()) return;
+  const int round = rounds_[tensors.front()];
+  const int rounds = reduction_.schedule.rounds();
+  TORCH_CHECK(round < rounds, "a step has more rounds than its lanes fill");
+  for (const int tensor : tensors) ++rounds_[tensor];
+  if (reduction_.keeper() == SumScope::kRank && round + 1 < rounds) return;
 
   // What the last call sent within the host has had a stage's time to arrive.
   const bool has_hosts = plan_.hosts.count() > 1;
   while (has_hosts && !within_host_.empty()) send_to_owners();
   std::map<int, std::vector<Term>> own_terms;
-  for (const int tensor : trained) own_terms[tensor] = own_[tensor].take();
-  for (Wave& wave : cut_into_waves(trained, round)) {
+  for (const int tensor : tensors) own_terms[tensor] = own_[tensor].take();
+  for (Wave& wave : cut_into_waves(tensors, round)) {
     send_within_host(std::move(wave), own_terms);
     const bool is_alone_on_host = plan_.hosts.count() == plan_.world_size;
     while (is_alone_on_host ? !within_host_.empty() : is_crowded(within_host_)) send_to_owners();
   }
 }
 
-void GradientReducer::add_lane(std::span<const at::Tensor> gradients, std::span<const int> tensors,
+void GradientReducer::add_lane(std::span<const int> tensors, std::span<const at::Tensor> gradients,
                                int lane, bool gives_up) {
-  TORCH_CHECK(gradients.size() == plan_.tensors.size(), "a lane gives one gradient per tensor");
   Additions additions;
-  for (const int tensor : tensors) {
+  for (std::size_t place = 0; const int tensor : tensors) {
     const std::int64_t elements = plan_.tensors[tensor].rows * plan_.tensors[tensor].cols;
-    const at::Tensor& given = gradients[tensor];
+    const at::Tensor& given = gradients[place++];
     TORCH_CHECK(!given.defined() || given.scalar_type() == at::kFloat, "lanes accumulate in FP32");
-    if (given.defined()) present_[tensor] = 1;
     // An absent gradient is zeros, so that what is sent and added depends on the plan alone.
     const at::Tensor values = given.defined() ? given.to(options_).contiguous().view({elements})
                                               : at::zeros({elements}, options_);
@@ -117,7 +111,7 @@ std::vector<GradientReducer::Wave> GradientReducer::cut_into_waves(std::span<con
                                                                    int round) const {
   std::int64_t nodes = 0;
   for (int rank = 0; rank < plan_.world_size; ++rank)
-    nodes += std::ssize(reduction_.schedule.from_rank(rank, round));
+    nodes += std::ssize(reduction_.from_rank(rank, round));
   WaveDealer dealer(plan_.world_size, plan_.buffer_elements / 2);
   std::vector<Wave> waves;
   for (const int tensor : tensors) {
@@ -158,7 +152,7 @@ void GradientReducer::send_within_host(Wave wave,
     }
     for (int peer = plan_.hosts.first(host); gateway == me && peer < plan_.hosts.end(host);
          ++peer) {
-      if (peer != me) expect(wave, peer, reduction_.schedule.from_rank(peer, wave.round), index);
+      if (peer != me) expect(wave, peer, reduction_.from_rank(peer, wave.round), index);
     }
   }
   wave.exchange.begin(comm_);
@@ -171,7 +165,7 @@ void GradientReducer::send_to_owners() {
   add_arrivals(wave);
   const Hosts& hosts = plan_.hosts;
   const int me = comm_.rank();
-  const bool leaves = !reduction_.schedule.from_host(hosts.of(me), wave.round).empty();
+  const bool leaves = !reduction_.from_host(hosts, hosts.of(me), wave.round).empty();
   for (const int index : wave.pieces) {
     const int owner = plan_.pieces[index].rank;
     wave.terms.emplace_back();
@@ -180,12 +174,11 @@ void GradientReducer::send_to_owners() {
     }
     for (int host = 0; owner == me && host < hosts.count(); ++host) {
       if (host != hosts.of(me))
-        expect(wave, hosts.gateway(host, me), reduction_.schedule.from_host(host, wave.round),
-               index);
+        expect(wave, hosts.gateway(host, me), reduction_.from_host(hosts, host, wave.round), index);
     }
   }
   wave.exchange.begin(comm_);
-  const bool has_left = hosts.count() > 1 && !reduction_.schedule.from_host(0, wave.round).empty();
+  const bool has_left = hosts.count() > 1 && !reduction_.from_host(hosts, 0, wave.round).empty();
   between_hosts_.push_back(std::move(wave));
   while (has_left ? is_crowded(between_hosts_) : !between_hosts_.empty()) settle();
 }

@@ -7,21 +7,33 @@
 #include "core/comm/exchange.h"
 #include "core/sharding/partial_sums.h"
 #include "core/sharding/shard_plan.h"
-#include "core/sharding/step_rows.h"
 
 namespace muond {
 
 struct Reduction {
+  [[nodiscard]] SumScope keeper() const { return schedule.keeper(width); }
+  // The nodes that leave a rank or a host of the plan after a round.
+  [[nodiscard]] std::vector<LaneRange> from_rank(int rank, int round) const {
+    return schedule.leaving({rank * width, (rank + 1) * width}, round, keeper() == SumScope::kRank);
+  }
+  [[nodiscard]] std::vector<LaneRange> from_host(const Hosts& hosts, int host, int round) const {
+    return schedule.leaving({hosts.first(host) * width, hosts.end(host) * width}, round,
+                            keeper() != SumScope::kAll);
+  }
+
   LaneSchedule schedule;
   // The type of every node of the tree, the lanes too: FP32 or BF16.
   at::ScalarType type = at::kFloat;
   // About how many elements a rank may have on their way within its host, and again between hosts.
   std::int64_t window = 0;
+  // Each rank of the plan has the gradients of this many of the schedule's, as an expert's holder
+  // does.
+  int width = 1;
 };
 
 // Adds the lanes over the tree of lane_tree.h: on the rank, then within the host, then on the rows'
 // owner. The transfers go on while the caller computes. Its arguments outlive it.
-class GradientReducer final : public GradientRows {
+class GradientReducer {
  public:
   GradientReducer(const ShardPlan& plan, const Reduction& reduction, Communicator& comm,
                   at::Device device);
@@ -38,18 +50,22 @@ class GradientReducer final : public GradientRows {
                                                 Traffic& traffic);
 
   // Starts a step's sum.
-  void reset() override;
+  void reset();
 
-  // Collective. Adds the next round of these `tensors`, which have all had the same number. A rank
-  // with a lane in that round passes one FP32 gradient per tensor of the plan, undefined where the
-  // lane has none. It leaves them unchanged until `reset`, or with `gives_up` no longer uses them.
-  void add_round(std::span<const at::Tensor> gradients, std::span<const int> tensors,
-                 bool gives_up);
+  // Adds one of this rank's lanes of the round, with an FP32 gradient for each of `tensors`,
+  // undefined where the lane has none. The caller leaves them unchanged until `reset`, or with
+  // `gives_up` no longer uses them.
+  void add_lane(std::span<const int> tensors, std::span<const at::Tensor> gradients, int lane,
+                bool gives_up);
+  // Collective. Ends the next round of these `tensors`, which have all had the same number.
+  void end_round(std::span<const int> tensors);
+  // The round that a tensor is in.
+  [[nodiscard]] int round_of(int tensor) const { return rounds_[tensor]; }
   // Collective, after each tensor's last round. Waits for the sums.
   void finish();
 
-  [[nodiscard]] const at::Tensor& gradient(int piece) const override { return sums_[piece]; }
-  [[nodiscard]] const std::vector<std::int64_t>& present() const override { return present_; }
+  // Of one of this rank's trainable pieces: flat and FP32.
+  [[nodiscard]] const at::Tensor& gradient(int piece) const { return sums_[piece]; }
 
  private:
   // Pieces that travel together.
@@ -63,8 +79,6 @@ class GradientReducer final : public GradientRows {
     std::vector<std::vector<Term>> terms;
   };
 
-  void add_lane(std::span<const at::Tensor> gradients, std::span<const int> tensors, int lane,
-                bool gives_up);
   [[nodiscard]] std::vector<Wave> cut_into_waves(std::span<const int> tensors, int round) const;
   void expect(Wave& wave, int peer, std::span<const LaneRange> nodes, int piece) const;
   // `own` is by tensor.
@@ -87,7 +101,6 @@ class GradientReducer final : public GradientRows {
   std::deque<Wave> within_host_;
   std::deque<Wave> between_hosts_;
   // By tensor, since `reset`.
-  std::vector<std::int64_t> present_;
   std::vector<int> rounds_;
 };
 

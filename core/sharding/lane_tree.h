@@ -25,35 +25,48 @@ struct LaneRange {
 // partial sums among them until the step's last round.
 enum class SumScope : std::uint8_t { kRank, kHost, kAll };
 
+struct RankRange {
+  int first = 0;
+  int end = 0;
+};
+
 // Who runs which lane, and which sums travel when. In a round each rank runs at most one lane. Its
 // sums then go to its host's gateways, and the gateways' to the rows' owners.
 class LaneSchedule {
  public:
-  LaneSchedule(int lanes, Hosts hosts, SumScope scope);
+  // The `group` ranks that share a mixture's experts always take lanes in turn. An expert's holder
+  // gets the gradients of all of them, and would otherwise keep a partial sum for each.
+  LaneSchedule(int lanes, Hosts hosts, SumScope scope, int group = 1);
 
   [[nodiscard]] int lanes() const { return lanes_; }
-  [[nodiscard]] SumScope scope() const { return scope_; }
   [[nodiscard]] int rounds() const { return count_of(0); }
   // A rank runs its lanes in the first rounds, and rank 0 starts with lane 0.
   [[nodiscard]] int count_of(int rank) const { return first_of(rank + 1) - first_of(rank); }
   [[nodiscard]] std::optional<int> lane_of(int rank, int round) const;
 
-  // The nodes that leave after a round.
-  [[nodiscard]] std::vector<LaneRange> from_rank(int rank, int round) const;
-  [[nodiscard]] std::vector<LaneRange> from_host(int host, int round) const;
-
-  // The most nodes that this rank's scope keeps after any round.
-  [[nodiscard]] int most_kept(int rank) const;
+  // Who keeps the sums of a tensor whose holders each have the gradients of `width` ranks.
+  [[nodiscard]] SumScope keeper(int width = 1) const;
+  // The nodes of these ranks' lanes that leave after a round: that round's, or if they are `kept`,
+  // all after the last.
+  [[nodiscard]] std::vector<LaneRange> leaving(RankRange ranks, int round, bool kept) const;
+  // The most nodes that these ranks' lanes make after any round.
+  [[nodiscard]] int most_kept(RankRange ranks) const;
 
  private:
   // The lanes of the ranks before this one.
   [[nodiscard]] int first_of(int rank) const;
-  // The first rank of its scope, and the one after the last.
-  [[nodiscard]] std::pair<int, int> scope_of(int rank) const;
+  // The ranks with which this one takes turns.
+  [[nodiscard]] RankRange turn_takers(int rank) const;
+  // Of the lanes that these ranks run from one round to before another. For more than one round,
+  // they include all with which they take turns.
+  [[nodiscard]] std::vector<LaneRange> nodes_run(RankRange ranks, int round, int end_round) const;
 
   int lanes_;
   Hosts hosts_;
   SumScope scope_;
+  int group_;
+  // No group spans two hosts.
+  bool is_nested_ = true;
 };
 
 }  // namespace muond

@@ -36,20 +36,21 @@ class Loads {
 };
 
 void form_batches(ShardPlan& plan, const PlanOptions& options) {
-  std::map<std::pair<std::int64_t, std::int64_t>, std::vector<int>> by_shape;
+  std::map<std::tuple<std::int64_t, std::int64_t, int>, std::vector<int>> by_shape;
   for (int tensor = 0; tensor < std::ssize(plan.tensors); ++tensor) {
     const std::int64_t cols = plan.tensors[tensor].cols;
     std::int64_t first_row = 0;
     for (int index = 0; const std::int64_t rows : plan.tensors[tensor].matrix_rows) {
-      by_shape[{rows, cols}].push_back(static_cast<int>(plan.matrices.size()));
+      by_shape[{rows, cols, plan.tensors[tensor].expert}].push_back(
+          static_cast<int>(plan.matrices.size()));
       plan.matrices.push_back({tensor, index++, first_row, rows, cols});
       first_row += rows;
     }
   }
   for (const auto& [shape, matrices] : by_shape) {
-    const auto [rows, cols] = options.orthogonalized
-                                  ? options.orthogonalized(shape.first, shape.second)
-                                  : Shape{shape.first, shape.second};
+    const Shape whole{std::get<0>(shape), std::get<1>(shape)};
+    const auto [rows, cols] =
+        options.orthogonalized ? options.orthogonalized(whole.rows, whole.cols) : whole;
     const std::int64_t most = std::max<std::int64_t>(1, options.batch_elements / (rows * cols));
     const std::int64_t count = std::ssize(matrices);
     const std::int64_t batches = (count + most - 1) / most;
@@ -251,6 +252,13 @@ void deal_to_owners(const ShardPlan& plan, const PlanOptions& options, RowDealer
 
 }  // namespace
 
+Hosts PlanOptions::checked_hosts() const {
+  Hosts all(hosts.empty() ? std::vector{world_size} : hosts);
+  if (all.ranks() != world_size)
+    throw std::invalid_argument("the hosts' ranks must add up to the world's");
+  return all;
+}
+
 std::vector<RowRun> in_rank_order(const std::vector<std::int64_t>& counts) {
   std::vector<RowRun> runs;
   runs.reserve(counts.size());
@@ -265,9 +273,7 @@ ShardPlan plan_shards(std::vector<TensorRows> tensors, const PlanOptions& option
   ShardPlan plan;
   plan.world_size = options.world_size;
   plan.replicas = options.replicas;
-  plan.hosts = Hosts(options.hosts.empty() ? std::vector{options.world_size} : options.hosts);
-  if (plan.hosts.ranks() != plan.world_size)
-    throw std::invalid_argument("the hosts' ranks must add up to the world's");
+  plan.hosts = options.checked_hosts();
   plan.buffer_elements = options.buffer_elements;
   plan.tensors = std::move(tensors);
   form_batches(plan, options);

@@ -24,6 +24,8 @@ struct TensorRows {
   // One of those numbers is an average of the master.
   bool is_averaged = false;
   ElementOrder order;
+  // Its expert's number within a layer, or -1.
+  int expert = -1;
 };
 
 enum class ShardLayout : std::uint8_t { kOwner, kRows };
@@ -40,6 +42,9 @@ struct Shape {
 };
 
 struct PlanOptions {
+  // Throws if `hosts` does not add up to the world.
+  [[nodiscard]] Hosts checked_hosts() const;
+
   int world_size = 1;
   ShardLayout layout = ShardLayout::kOwner;
   // The shape that is orthogonalized for a matrix. Default: its own.
@@ -83,7 +88,8 @@ struct Matrix {
 };
 
 // Matrices of one shape, orthogonalized together on one rank. Which matrices share a batch depends
-// on the model alone, since a batched matmul's rounding may depend on its size.
+// on the model alone, since a batched matmul's rounding may depend on its size. Experts of
+// different numbers share none, since they may lie on different ranks.
 struct Batch {
   std::vector<int> matrices;
   // Of what is orthogonalized for each.

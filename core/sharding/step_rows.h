@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-// What a step reads and writes, by the plan's piece index. GradientReducer and WeightPublisher give
+// What a step reads and writes, by the plan's piece index. TeamRows gives
 // them in a job, and TrainerRows in another trainer.
 namespace muond {
 

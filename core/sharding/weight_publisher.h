@@ -7,7 +7,6 @@
 
 #include "core/comm/exchange.h"
 #include "core/sharding/shard_plan.h"
-#include "core/sharding/step_rows.h"
 
 namespace muond {
 
@@ -18,7 +17,7 @@ enum class Copies : std::uint8_t { kOnEachRank, kOnEachHost, kOne };
 // Keeps every rank's copy of the weights equal to their owners' rows: all of them all the time, or
 // if they are sharded, only those that are being held. A row crosses to each other host once, to
 // its gateway there, and then spreads within the host.
-class WeightPublisher final : public WeightRows {
+class WeightPublisher {
  public:
   // `weights` has one contiguous tensor per tensor of the plan. If they are sharded, the publisher
   // frees and allocates their storage, and `masters`, by piece, has this rank's FP32 rows. `comm`
@@ -32,9 +31,10 @@ class WeightPublisher final : public WeightRows {
                                     std::int64_t element_bytes, bool masters_on_host,
                                     const std::vector<int>& gathers, Traffic& traffic);
 
-  [[nodiscard]] const at::Tensor& rows(int piece) const override { return rows_[piece]; }
-  void publish_early(std::span<const int> pieces) override;
-  void publish(const std::vector<bool>& changed) override;
+  // See WeightRows.
+  [[nodiscard]] const at::Tensor& rows(int piece) const { return rows_[piece]; }
+  void publish_early(std::span<const int> pieces);
+  void publish(const std::vector<bool>& changed);
 
   // Collective. Makes the tensors `now` whole, starts to gather those that are `next`, and frees
   // the rest. Nothing may be held during an update. Without sharding it does nothing.

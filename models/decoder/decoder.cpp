@@ -3,6 +3,7 @@
 #include <ATen/core/functional.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/dropout.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/layer_norm.h>
 #include <ATen/ops/pow.h>
@@ -60,8 +61,11 @@ Decoder::Decoder(const DecoderLayout& layout, const Pass& pass, std::int64_t len
       spec_(layout.spec),
       weights_(pass.weights),
       sums_(pass.sums),
+      is_joined_(pass.is_joined),
       router_biases_(pass.step.buffers),
+      group_(pass.group),
       reach_(ops::Reach::in_parts(std::move(parts), weights_.front().device())) {
+  if (group_ != nullptr) anchor_ = at::empty({0}).set_requires_grad(true);
   reach_.is_plain = spec_.has_plain_kernels;
   const at::Device device = weights_.front().device();
   const at::Tensor positions = at::arange(length, at::kLong);

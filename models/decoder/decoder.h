@@ -38,6 +38,12 @@ class Decoder {
   // Of the last place of one sequence.
   [[nodiscard]] at::Tensor last_logits(const at::Tensor& x) const;
 
+  // For a rank without a batch: multiplies its group's tokens by its experts of a layer. The result
+  // has no rows.
+  [[nodiscard]] at::Tensor serve_experts(int index) const;
+  // With experts across ranks, a layer's backward pass must ask for its gradient, which is none.
+  [[nodiscard]] const at::Tensor& anchor() const { return anchor_; }
+
  private:
   [[nodiscard]] ops::Weight matrix(int parameter) const;
   [[nodiscard]] std::vector<ops::Weight> matrices(const std::vector<int>& parameters) const;
@@ -65,19 +71,24 @@ class Decoder {
   [[nodiscard]] Choice choose_with_bias(int router, const at::Tensor& bias,
                                         const at::Tensor& tokens) const;
   [[nodiscard]] bool has_stacked_experts(const DecoderLayout::Layer& layer) const;
-  // Both take the tokens sorted by expert.
-  [[nodiscard]] at::Tensor experts_in_turn(const DecoderLayout::Layer& layer,
-                                           const at::Tensor& tokens,
-                                           const at::Tensor& counts) const;
-  [[nodiscard]] at::Tensor experts_at_once(const DecoderLayout::Layer& layer,
-                                           const at::Tensor& tokens,
-                                           const ops::Groups& groups) const;
+  // These take the rows sorted by expert, and give their results. The first takes `counts` for all
+  // experts, wherever those lie. The others take them for those from `first` on.
+  [[nodiscard]] at::Tensor through_experts(const DecoderLayout::Layer& layer,
+                                           const at::Tensor& rows, const at::Tensor& counts) const;
+  [[nodiscard]] at::Tensor experts_in_turn(const DecoderLayout::Layer& layer, int first,
+                                           const at::Tensor& rows,
+                                           const at::Tensor& counts_on_host) const;
+  [[nodiscard]] at::Tensor experts_at_once(const DecoderLayout::Layer& layer, int first,
+                                           const at::Tensor& rows, const at::Tensor& counts) const;
 
   const DecoderLayout& layout_;
   const DecoderSpec& spec_;
   std::span<const at::Tensor> weights_;
   std::span<at::Tensor> sums_;
+  std::span<const std::uint8_t> is_joined_;
   std::span<const at::Tensor> router_biases_;
+  ExpertGroup* group_;
+  at::Tensor anchor_;
   ops::Reach reach_;
   // [length], on the device.
   at::Tensor positions_;

@@ -3,7 +3,7 @@
 #include <ATen/ops/cat.h>
 
 #include "models/decoder/decoder.h"
-#include "models/decoder/joined.h"
+#include "models/decoder/expert_exchange.h"
 
 namespace muond {
 
@@ -53,11 +53,11 @@ at::Tensor Decoder::experts(const DecoderLayout::Layer& layer, const at::Tensor&
   const ops::Sorting sorting(chosen);
   at::Tensor routed;
   if (has_stacked_experts(layer)) {
-    routed = ops::mix_rows(experts_at_once(layer, ops::spread_rows(tokens, sorting),
-                                           ops::Groups(output.router_counts)),
-                           shares, sorting);
+    routed = ops::mix_rows(
+        through_experts(layer, ops::spread_rows(tokens, sorting), output.router_counts), shares,
+        sorting);
   } else {
-    routed = experts_in_turn(layer, tokens.index_select(0, sorting.tokens), output.router_counts)
+    routed = through_experts(layer, tokens.index_select(0, sorting.tokens), output.router_counts)
                  .index_select(0, sorting.places.flatten())
                  .unflatten(0, shares.sizes())
                  .mul(shares.to(x.scalar_type()).unsqueeze(2))
@@ -68,12 +68,42 @@ at::Tensor Decoder::experts(const DecoderLayout::Layer& layer, const at::Tensor&
                       : routed;
 }
 
+at::Tensor Decoder::serve_experts(int index) const {
+  const at::Tensor rows = weights_.front().new_empty({0, spec_.hidden_size});
+  return through_experts(layout_.layers[index], rows, rows.new_zeros({spec_.experts}, at::kLong));
+}
+
+// Each rank's rows are products of their own, with their own lane's sums, so they have the bits
+// that they would have at home.
+at::Tensor Decoder::through_experts(const DecoderLayout::Layer& layer, const at::Tensor& rows,
+                                    const at::Tensor& counts) const {
+  const bool is_stacked = has_stacked_experts(layer);
+  if (group_ == nullptr) {
+    return is_stacked ? experts_at_once(layer, 0, rows, counts)
+                      : experts_in_turn(layer, 0, rows, counts.cpu());
+  }
+  const auto exchange = c10::make_intrusive<ExpertExchange>(*group_, counts);
+  std::vector<at::Tensor> parts = exchange->send_out(rows, anchor_);
+  const int first = group_->places().first_at(group_->comm().rank());
+  Decoder guest = *this;
+  for (int place = 0; place < std::ssize(parts); ++place) {
+    const at::Tensor on_host = exchange->counts_on_host(place);
+    if (on_host.numel() == 0 || !exchange->has_tokens(place)) continue;
+    guest.sums_ = group_->sums_of(place);
+    const at::Tensor given = exchange->watched(parts[place], place);
+    parts[place] =
+        is_stacked ? guest.experts_at_once(layer, first, given, exchange->counts_on_device(place))
+                   : guest.experts_in_turn(layer, first, given, on_host);
+  }
+  return exchange->bring_back(parts);
+}
+
 bool Decoder::has_stacked_experts(const DecoderLayout::Layer& layer) const {
   if (weights_.front().is_cpu() || spec_.has_plain_kernels ||
       weights_.front().scalar_type() != at::kBFloat16 || layer.stacks.empty())
     return false;
   const auto is_joined = [&](const std::vector<int>& stack) {
-    return stack.empty() || ops::count_joined(matrices(stack)) == stack.size();
+    return stack.size() < 2 || is_joined_[stack.front()] != 0;
   };
   return std::ranges::all_of(layer.stacks, [&](const DecoderLayout::Stack& stack) {
     return is_joined(stack.weights) && std::ranges::all_of(stack.lora_a, is_joined) &&
@@ -82,22 +112,26 @@ bool Decoder::has_stacked_experts(const DecoderLayout::Layer& layer) const {
 }
 
 // An expert without tokens still runs, on no rows, so that its gradient is zero and not absent.
-at::Tensor Decoder::experts_in_turn(const DecoderLayout::Layer& layer, const at::Tensor& tokens,
-                                    const at::Tensor& counts) const {
-  const at::Tensor on_host = counts.cpu();
+at::Tensor Decoder::experts_in_turn(const DecoderLayout::Layer& layer, int first,
+                                    const at::Tensor& rows,
+                                    const at::Tensor& counts_on_host) const {
   std::vector<at::Tensor> parts =
-      tokens.split_with_sizes({on_host.const_data_ptr<std::int64_t>(), layer.mlps.size()});
-  for (std::size_t expert = 0; const DecoderLayout::Mlp& mlp : layer.mlps) {
-    at::Tensor& part = parts[expert++];
+      rows.split_with_sizes({counts_on_host.const_data_ptr<std::int64_t>(),
+                             static_cast<std::size_t>(counts_on_host.numel())});
+  for (int expert = first; at::Tensor& part : parts) {
+    const DecoderLayout::Mlp& mlp = layer.mlps[expert++];
     part = linears({&mlp.down, 1}, activations(mlp, part)).front();
   }
   return at::cat(parts);
 }
 
-at::Tensor Decoder::experts_at_once(const DecoderLayout::Layer& layer, const at::Tensor& tokens,
-                                    const ops::Groups& groups) const {
+at::Tensor Decoder::experts_at_once(const DecoderLayout::Layer& layer, int first,
+                                    const at::Tensor& rows, const at::Tensor& counts) const {
+  const ops::Groups groups(counts);
   const auto multiply = [&](const at::Tensor& x, const std::vector<int>& stack) {
-    return ops::grouped_linears(x, matrices(stack), groups);
+    const std::int64_t each = std::ssize(stack) / spec_.experts;
+    const auto start = stack.begin() + first * each;
+    return ops::grouped_linears(x, matrices({start, start + counts.numel() * each}), groups);
   };
   const auto project = [&](const DecoderLayout::Stack& stack, const at::Tensor& x) {
     std::vector<at::Tensor> results = multiply(x, stack.weights);
@@ -109,7 +143,7 @@ at::Tensor Decoder::experts_at_once(const DecoderLayout::Layer& layer, const at:
     }
     return results;
   };
-  const std::vector<at::Tensor> gate_and_up = project(layer.stacks[0], tokens);
+  const std::vector<at::Tensor> gate_and_up = project(layer.stacks[0], rows);
   return project(layer.stacks[1], gated(gate_and_up[0], gate_and_up[1]))[0];
 }
 

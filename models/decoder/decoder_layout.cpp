@@ -73,6 +73,7 @@ int DecoderLayout::declare(std::string name, std::vector<std::int64_t> shape, Ro
   parameters.push_back(
       {.name = std::move(name), .shape = std::move(shape), .role = role, .frozen = is_frozen});
   starts.push_back(start);
+  experts.push_back(-1);
   return stages.back().emplace_back(static_cast<int>(parameters.size()) - 1);
 }
 
@@ -183,9 +184,12 @@ void DecoderLayout::declare_experts(const std::string& name, Layer& layer) {
     layer.router_bias = static_cast<int>(router_biases.size());
     router_biases.push_back(name + names.router_bias);
   }
-  for (int expert = 0; expert < spec.experts; ++expert)
+  for (int expert = 0; expert < spec.experts; ++expert) {
+    const std::int64_t first = std::ssize(experts);
     layer.mlps.push_back(
         declare_mlp(fmt::format("{}{}.{}", name, names.experts, expert), spec.expert_size));
+    std::fill(experts.begin() + first, experts.end(), expert);
+  }
   layer.stacks = stack_experts(layer.mlps);
   if (spec.shared_experts > 0)
     layer.shared = declare_mlp(name + names.shared_experts, spec.shared_experts * spec.expert_size);
@@ -214,8 +218,7 @@ DecoderLayout::Layer DecoderLayout::declare_layer(int index) {
   return layer;
 }
 
-std::vector<DecoderLayout::Stack> DecoderLayout::stack_experts(
-    const std::vector<Mlp>& experts) const {
+std::vector<DecoderLayout::Stack> DecoderLayout::stack_experts(const std::vector<Mlp>& mlps) const {
   const auto fits = [](std::int64_t width) { return width % ops::kGroupedWidthMultiple == 0; };
   if (!spec.is_gated() || spec.mlp_bias || spec.experts > ops::kMostGroups ||
       !fits(spec.hidden_size) || !fits(spec.expert_size))
@@ -227,14 +230,14 @@ std::vector<DecoderLayout::Stack> DecoderLayout::stack_experts(
     stack.lora_a[projection].push_back(*linear.lora_a);
     stack.lora_b[projection].push_back(*linear.lora_b);
   };
-  for (const Mlp& expert : experts) {
+  for (const Mlp& expert : mlps) {
     add(stacks[0], 0, *expert.gate);
     add(stacks[0], 1, expert.up);
     add(stacks[1], 0, expert.down);
   }
   for (const Stack& stack : stacks) {
     for (const std::vector<int>& adapters : stack.lora_a) {
-      if (!adapters.empty() && (adapters.size() != experts.size() || !fits(spec.lora->rank)))
+      if (!adapters.empty() && (adapters.size() != mlps.size() || !fits(spec.lora->rank)))
         return {};
     }
   }

@@ -85,6 +85,8 @@ class DecoderLayout {
   DecoderSpec spec;
   std::vector<ParameterSpec> parameters;
   std::vector<Start> starts;
+  // By parameter: its expert, or -1.
+  std::vector<int> experts;
   std::vector<std::vector<int>> stages;
   std::vector<Linear> adapted;
   // The names of the model's buffers, each of which has a number for each expert.
@@ -109,7 +111,7 @@ class DecoderLayout {
                             Layer& layer);
   void declare_experts(const std::string& name, Layer& layer);
   Layer declare_layer(int index);
-  [[nodiscard]] std::vector<Stack> stack_experts(const std::vector<Mlp>& experts) const;
+  [[nodiscard]] std::vector<Stack> stack_experts(const std::vector<Mlp>& mlps) const;
   [[nodiscard]] bool trains_in_full(const std::string& parameter) const;
   [[nodiscard]] bool is_lora_target(const std::string& module);
 

@@ -4,7 +4,9 @@
 #include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/record_function.h>
+#include <c10/core/AutogradState.h>
 #include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include <numeric>
@@ -41,6 +43,35 @@ struct LeanBatch {
   at::Tensor places;
   std::vector<std::int64_t> parts;
 };
+
+// The weights that a stage trains.
+std::vector<at::Tensor> trained_weights(const DecoderLayout& layout, const Pass& pass, int stage) {
+  std::vector<at::Tensor> trained;
+  for (const int index : layout.stages[stage]) {
+    if (!pass.sums.empty() && pass.weights[index].requires_grad())
+      trained.push_back(pass.weights[index]);
+  }
+  return trained;
+}
+
+// By input, or undefined. A matrix's is not among them: its operator adds it to the sum.
+std::vector<at::Tensor> go_back(const Decoder& decoder, const std::vector<at::Tensor>& outputs,
+                                const std::vector<at::Tensor>& seeds,
+                                std::vector<at::Tensor> inputs) {
+  // Autograd would hand a GPU's work to a thread of its own, which may not use the communicator.
+  c10::AutogradState& state = c10::AutogradState::get_tls_state();
+  const auto restore = c10::make_scope_exit([&, before = state.get_multithreading_enabled()] {
+    state.set_multithreading_enabled(before);
+  });
+  state.set_multithreading_enabled(false);
+  const std::size_t count = inputs.size();
+  if (decoder.anchor().defined()) inputs.push_back(decoder.anchor());
+  std::vector<at::Tensor> found =
+      torch::autograd::grad(outputs, inputs, seeds, /*retain_graph=*/false, /*create_graph=*/false,
+                            /*allow_unused=*/true);
+  found.resize(count);
+  return found;
+}
 
 class DecoderPass {
  public:
@@ -80,10 +111,8 @@ class DecoderPass {
     RECORD_USER_SCOPE("forward");
     Stage& current = stages_[stage];
     const bool is_last = stage + 1 == std::ssize(stages_);
-    current.is_trained = training_ && (current.input.requires_grad() ||
-                                       std::ranges::any_of(layout_.stages[stage], [&](int index) {
-                                         return weights_[index].requires_grad();
-                                       }));
+    current.is_trained =
+        current.input.requires_grad() || !trained_weights(layout_, pass_, stage).empty();
     const c10::AutoGradMode keep_graph(current.is_trained &&
                                        (is_last || !spec_.activation_checkpointing));
     compute(stage, training_ && (pass_.step.is_measured || spec_.qk_clip));
@@ -111,16 +140,10 @@ class DecoderPass {
       outputs.push_back(sums);
       seeds.push_back(router_seed_);
     }
-    std::vector<at::Tensor> inputs;
-    for (const int index : parameters) {
-      if (weights_[index].requires_grad()) inputs.push_back(weights_[index]);
-    }
+    std::vector<at::Tensor> inputs = trained_weights(layout_, pass_, stage);
     if (current.input.requires_grad()) inputs.push_back(current.input);
 
-    // A matrix's gradient is not among these: its operator has added it to the sum.
-    const std::vector<at::Tensor> found =
-        torch::autograd::grad(outputs, inputs, seeds, /*retain_graph=*/false,
-                              /*create_graph=*/false, /*allow_unused=*/true);
+    const std::vector<at::Tensor> found = go_back(decoder_, outputs, seeds, std::move(inputs));
     auto next = found.begin();
     for (const int index : parameters) {
       if (!weights_[index].requires_grad()) continue;
@@ -193,6 +216,28 @@ class DecoderPass {
 PassResult run_decoder(const LanguageSpec& spec, const DecoderLayout& layout,
                        const TokenBatch& batch, Pass& pass) {
   return DecoderPass(spec, layout, LeanBatch(batch), pass).run();
+}
+
+void serve_decoder(const LanguageSpec& spec, const DecoderLayout& layout, Pass& pass) {
+  const Decoder decoder(layout, pass, 1, {});
+  // By stage, for those that the others go back through.
+  std::map<int, at::Tensor, std::greater<>> results;
+  bool is_trained = !trained_weights(layout, pass, 0).empty();
+  for (int stage = 1; stage <= std::ssize(layout.layers); ++stage) {
+    is_trained = is_trained || !trained_weights(layout, pass, stage).empty();
+    if (!layout.layers[stage - 1].router) continue;
+    pass.forward(stage);
+    const c10::AutoGradMode keep_graph(is_trained && !spec.activation_checkpointing);
+    const at::Tensor result = decoder.serve_experts(stage - 1);
+    if (is_trained) results[stage] = result;
+  }
+  for (auto& [stage, result] : results) {
+    pass.backward(stage);
+    if (!result.requires_grad()) result = decoder.serve_experts(stage - 1);
+    std::ignore =
+        go_back(decoder, {result}, {result.detach()}, trained_weights(layout, pass, stage));
+    result.reset();
+  }
 }
 
 std::int64_t predict_token(const DecoderLayout& layout, std::span<const std::int64_t> tokens,

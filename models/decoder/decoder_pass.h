@@ -16,6 +16,9 @@ inline constexpr const char* kBalancingLoss = "balancing_loss";
 [[nodiscard]] PassResult run_decoder(const LanguageSpec& spec, const DecoderLayout& layout,
                                      const TokenBatch& batch, Pass& pass);
 
+// See Workload::serve_experts.
+void serve_decoder(const LanguageSpec& spec, const DecoderLayout& layout, Pass& pass);
+
 // The likeliest token to follow these.
 [[nodiscard]] std::int64_t predict_token(const DecoderLayout& layout,
                                          std::span<const std::int64_t> tokens, Pass& pass);

@@ -19,6 +19,11 @@ at::Tensor stack_of(std::span<const Weight> weights, const at::Tensor& ends) {
   return joined_values(weights).unflatten(0, {ends.numel(), -1});
 }
 
+// With experts across ranks, a rank may get no rows at all, which PyTorch's operator does not take.
+at::Tensor rows_by_stack(const at::Tensor& x, const at::Tensor& stack, const at::Tensor& ends) {
+  return x.size(0) > 0 ? at::_grouped_mm(x, stack, ends) : x.new_empty({0, stack.size(2)});
+}
+
 struct GroupedLinears : Function<GroupedLinears> {
   static Tensors forward(AutogradContext* context, const at::Tensor& x,
                          const at::Tensor& /*trained*/,
@@ -28,7 +33,7 @@ struct GroupedLinears : Function<GroupedLinears> {
     context->saved_data["passes_on"] = x.requires_grad();
     const std::span<const Weight> all = weights->all;
     context->save_for_backward({ends, is_empty, all.front().sum != nullptr ? x : at::Tensor()});
-    return split_columns(at::_grouped_mm(x, stack_of(all, ends).mT(), ends),
+    return split_columns(rows_by_stack(x, stack_of(all, ends).mT(), ends),
                          all.first(all.size() / ends.numel()));
   }
 
@@ -39,11 +44,13 @@ struct GroupedLinears : Function<GroupedLinears> {
     const at::Tensor gradient = join_columns(gradients).contiguous();
     Tensors results(5);
     if (context->saved_data["passes_on"].toBool())
-      results[0] = at::_grouped_mm(gradient, stack_of(weights, ends), ends);
+      results[0] = rows_by_stack(gradient, stack_of(weights, ends), ends);
     if (weights.front().sum == nullptr) return results;
 
     // On some cards an expert without rows is left with whatever the memory held (pytorch#172439).
-    const at::Tensor term = at::_grouped_mm(gradient.t(), saved[2], ends).contiguous();
+    const at::Tensor term = gradient.size(0) > 0
+                                ? at::_grouped_mm(gradient.t(), saved[2], ends).contiguous()
+                                : gradient.new_empty(stack_of(weights, ends).sizes());
     at::Tensor sum = joined_sum(weights);
     const bool is_new = !sum.defined();
     if (is_new) sum = term.new_empty({term.size(0) * term.size(1), term.size(2)}, at::kFloat);

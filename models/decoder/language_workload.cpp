@@ -33,6 +33,17 @@ class LanguageWorkload final : public Workload {
     return layout_.joined();
   }
 
+  [[nodiscard]] std::vector<int> experts() const override { return layout_.experts; }
+  void serve_experts(Pass& pass) const override { serve_decoder(spec_, layout_, pass); }
+
+  // Rows go out in the forward pass and again if it is recomputed, and their results' gradients do.
+  [[nodiscard]] std::int64_t routed_elements() const override {
+    const DecoderSpec& model = spec_.decoder;
+    return (spec_.activation_checkpointing ? 3 : 2) * std::ranges::count(model.has_experts, true) *
+           spec_.batching.micro_batch_size * spec_.data.sequence_length * model.experts_per_token *
+           model.hidden_size;
+  }
+
   void check_kernels(ops::SelfCheck& check, at::ScalarType weight_type) const override {
     const DecoderSpec& model = spec_.decoder;
     check.check_decoder(weight_type, {model.head_dim, !data_.conversations().empty(),

@@ -183,6 +183,25 @@ void check_ranks(const v1::Resources& resources, const Origins& origins) {
   }
 }
 
+void check_expert_ranks(const v1::Job& job, const Origins& origins) {
+  const char* key = "resources.expert_ranks";
+  const int group = job.resources().expert_ranks();
+  if (group <= 1) return;
+  if (!kind_of(job.model()).is_built_in || routed_experts(job.model()) == 0) {
+    origins.refuse(
+        key,
+        "needs a built-in mixture, `qwen3_moe` or `deepseek_v3`, and this model's type is `{}`",
+        job.model().type());
+  }
+  if (job.resources().ranks() % group != 0)
+    origins.refuse(key, "{} does not divide resources.ranks ({})", group, job.resources().ranks());
+  if (job.model().lora().dropout() > 0) {
+    origins.refuse(
+        key,
+        "cannot go with model.lora.dropout, whose draws would depend on where the experts lie");
+  }
+}
+
 std::vector<std::string> notes_on(const v1::Job& job) {
   std::vector<std::string> notes;
   if (job.learning_rate().has_scale_by_worker()) {
@@ -244,6 +263,7 @@ ResolvedJob resolve_job(WrittenJob written, bool has_gpus) {
   resolve_evaluation(job, origins);
   resolve_skips(job, origins);
   check_ranks(job.resources(), origins);
+  check_expert_ranks(job, origins);
   check_memory_keys(job, origins);
   return {std::move(job),  std::move(origins), std::move(notes),
           device_was_auto, probes_loss,        names_lanes};

@@ -203,7 +203,10 @@ void bind_optimizer(py::module_& module) {
            })
       .def("planned_bytes",
            [](const Session& session, int rank) {
-             const RankCost cost = session.plan().costs(at::kFloat, false).at(rank);
+             const RankCost cost =
+                 session.plan()
+                     .costs(at::kFloat, false, Traffic(session.plan().shards.hosts))
+                     .at(rank);
              return std::pair(cost.sent_bytes, cost.sent_away_bytes);
            })
       .def(

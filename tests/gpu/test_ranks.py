@@ -13,10 +13,12 @@ from support.device import (
     IS_SIMULATED,
     JOB,
     LONG_RUN,
+    RESOURCES,
     device_daemon,
     needs_a_card,
     needs_the_simulator,
 )
+from support.mixtures import DEEPSEEK, across
 
 pytestmark = pytest.mark.gpu
 EXPERTS = {
@@ -67,6 +69,36 @@ def test_1_2_and_3_ranks_give_one_fingerprint(muond, keys):
     )
     sharded = {"resources.ranks": 2, "resources.weights": "sharded"}
     assert muond.trajectory(muond.resume(paused, sharded)) == expected
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"model.n_routed_experts": 7},
+        # Most ranks then get no rows from most batches.
+        {"model.num_experts_per_tok": 1, "data.sequence_length": 1, "training.lanes": 3},
+        pytest.param({"training.precision": "fp32"}, marks=pytest.mark.slow),
+        pytest.param(
+            {"model.lora": {"rank": 8}, "training.muon.qk_clip": None}, marks=pytest.mark.slow
+        ),
+        pytest.param(
+            {
+                "model.hidden_size": 512,
+                "model.moe_intermediate_size": 384,
+                "data.sequence_length": 256,
+            },
+            marks=needs_a_card,
+        ),
+    ],
+    ids=["stacked", "few tokens", "one by one", "LoRA", "wide"],
+)
+def test_experts_across_ranks_give_one_ranks_fingerprint(muond, keys):
+    job = changed(DEEPSEEK, RESOURCES | {"training.precision": "bf16"} | keys)
+    paused = muond.train(changed(job, across(3, 3)), "--until=2")
+    weights = "replicated" if "training.lanes" in keys else "sharded"
+    run = muond.resume(paused, across(2, 2, weights=weights))
+    assert run["restarts"] == 0
+    assert muond.trajectory(run) == muond.trajectory(muond.train(job))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

@@ -31,6 +31,11 @@ def test_a_step_waits_for_the_gpu_once(count, keys):
     assert {step.total("draining_waits") for step in count(keys)} == {1}
 
 
+def test_experts_across_ranks_add_one_wait_to_a_layers_forward_pass(count):
+    keys = {"model": mixture(8, layers=3), "resources.ranks": 2, "resources.expert_ranks": 2}
+    assert {step.total("draining_waits") for step in count(keys)} == {1 + 3 * 2}, "2 micro-batches"
+
+
 def test_a_save_adds_one_wait(count):
     assert count({"checkpoint.every": 2})[-1].total("draining_waits") == 2
 
@@ -67,8 +72,8 @@ def test_a_packed_or_windowed_batch_takes_one_attention_call_a_layer(count, tmp_
 
 def test_statistics_are_batched_over_matrices_of_one_shape(count):
     keys = {"training.stats_every": 1}
-    few, many = (count({"model": mixture(n)} | keys)[-1].by_name("operators") for n in (8, 32))
-    assert few == many and few["addcmul_"] > 0
+    few, many = (count({"model": mixture(4, n)} | keys)[-1].by_name("operators") for n in (2, 5))
+    assert few["addcmul_"] == many["addcmul_"] > 0
 
 
 def test_qk_clip_does_not_work_conversation_by_conversation(count, tmp_path):

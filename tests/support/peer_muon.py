@@ -54,3 +54,22 @@ class Muon:
         else:
             self.optimizer.step()
         self.optimizer.zero_grad()
+
+
+class ShardedMuon:
+    """torch.optim.Muon under FSDP2. A rank's shard of stacked experts is whole matrices, which it
+    updates alone."""
+
+    def __init__(self, parameters):
+        self.stacks = [p for p in parameters if p.dim() > 2]
+        self.experts = [m for p in self.stacks for m in p.detach().to_local()]
+        kinds = ([p for p in parameters if p.dim() == 2], self.experts)
+        self.optimizers = [torch.optim.Muon(own) for own in kinds if own]
+
+    def step(self):
+        gradients = [g for p in self.stacks for g in p.grad.to_local()]
+        for matrix, gradient in zip(self.experts, gradients, strict=True):
+            matrix.grad = gradient
+        for optimizer in self.optimizers:
+            optimizer.step()
+            optimizer.zero_grad()

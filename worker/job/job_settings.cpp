@@ -50,8 +50,12 @@ Lanes lanes_of(const v1::Job& job) {
   return {job.training().lanes(), job.training().batch_size() / job.training().micro_batch_size()};
 }
 
+ExpertPlaces expert_places(const v1::Job& job, const Workload& workload, int ranks) {
+  return {workload.experts(), std::max(1, job.resources().expert_ranks()), ranks};
+}
+
 SessionSettings session_settings(const v1::Job& job, const Workload& workload,
-                                 const v1::Placement& placement, NsHardware hardware) {
+                                 const v1::Placement& placement, int ranks, NsHardware hardware) {
   const v1::Resources& resources = job.resources();
   SessionSettings settings{optimizer_settings(job), hardware,
                            resources.layout() == "rows" ? ShardLayout::kRows : ShardLayout::kOwner};
@@ -63,6 +67,7 @@ SessionSettings session_settings(const v1::Job& job, const Workload& workload,
   if (scope == "all") memory.partial_sums = SumScope::kAll;
   if (scope == "host") memory.partial_sums = SumScope::kHost;
   memory.hosts.assign(placement.ranks_by_host().begin(), placement.ranks_by_host().end());
+  memory.experts = expert_places(job, workload, ranks);
 
   if (job.training().has_ema()) settings.average_decay = job.training().ema().decay();
   settings.lanes = lanes_of(job).count;

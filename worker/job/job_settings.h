@@ -16,8 +16,11 @@ struct Schedules {
 };
 
 [[nodiscard]] Lanes lanes_of(const v1::Job& job);
+// A run that has lost a host has fewer `ranks` than its job names.
+[[nodiscard]] ExpertPlaces expert_places(const v1::Job& job, const Workload& workload, int ranks);
 [[nodiscard]] SessionSettings session_settings(const v1::Job& job, const Workload& workload,
-                                               const v1::Placement& placement, NsHardware hardware);
+                                               const v1::Placement& placement, int ranks,
+                                               NsHardware hardware);
 [[nodiscard]] Schedules schedules_of(const v1::Job& job);
 
 }  // namespace muond

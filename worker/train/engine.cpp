@@ -82,15 +82,16 @@ Engine::Engine(const v1::Job& job, const Workload& workload,
       update_timer_(device, "optimizer"),
       schedules_(schedules_of(job)),
       weights_(workload, parameters, job.resources().weights().starts_with("sharded"),
+               expert_places(job, workload, host.world_size()), host.rank(),
                at::device(device).dtype(weight_type_of(job))),
       buffers_(workload.initial_buffers(), device) {
   if (workload.runs_users_code()) check_built_alike(workload, buffers_, host);
   const SessionSettings settings =
-      session_settings(job, workload, placement, hardware_of(environment_));
+      session_settings(job, workload, placement, host.world_size(), hardware_of(environment_));
   session_ =
       std::make_unique<Session>(parameters, settings, device_comm_, weights_.of_session(), &host);
   lanes_ = std::make_unique<LaneRunner>(lanes_of(job).micro_batches, workload, weights_, *session_,
-                                        host);
+                                        device_comm_);
   if (const double flops = workload.flops(weights_.of_model()) * lanes_of(job).micro_batches;
       flops > 0)
     ms_at_peak_ = 1000 * flops / exact_total(host, std::array{peak_flops(job, device)});

@@ -14,6 +14,7 @@
 #include "worker/job/job_workload.h"
 #include "worker/report/rate_notes.h"
 #include "worker/train/generation.h"
+#include "worker/train/rank_plans.h"
 
 namespace muond {
 namespace {
@@ -67,57 +68,6 @@ v1::ConversationsPlan describe(const ConversationCounts& counts) {
   return plan;
 }
 
-void add_ranks(v1::Plan& plan, const SessionPlan& session, const Workload& workload) {
-  const v1::Job& job = plan.job();
-  const bool on_gpu = session.settings.hardware == NsHardware::kGpu;
-  const bool measures = job.training().stats_every() > 0;
-  const LaneSchedule& schedule = session.reduction.schedule;
-  const LaneRunner::Bytes whole = LaneRunner::bytes(workload, session, lanes_of(job).micro_batches,
-                                                    weight_type_of(job), measures);
-  const ShardPlan& shards = session.shards;
-  const ByRank frozen_in_fp32 = shards.by_rank([&](const Piece& piece) {
-    const bool is_frozen = !shards.tensors[piece.tensor].trainable;
-    return is_frozen && weight_type_of(job) != at::kFloat ? shards.elements(piece) * kFloatBytes
-                                                          : 0;
-  });
-  const ByRank written_frozen = shards.by_rank([&](const Piece& piece) {
-    const bool is_frozen = !shards.tensors[piece.tensor].trainable;
-    return is_frozen && workload.has_after_step() ? shards.elements(piece) * kFloatBytes : 0;
-  });
-  for (int rank = 0; RankCost cost : session.costs(weight_type_of(job), measures)) {
-    const std::int64_t snapshot = cost.state_bytes + written_frozen[rank] +
-                                  (workload.starts_in_bf16() ? frozen_in_fp32[rank] : 0);
-    // Frozen weights that BF16 would round have masters after all.
-    if (!workload.starts_in_bf16()) {
-      cost.state_bytes += frozen_in_fp32[rank];
-      cost.lasting_bytes += frozen_in_fp32[rank];
-    }
-    v1::RankPlan& row = *plan.add_ranks();
-    row.set_rank(rank);
-    row.set_host(shards.hosts.of(rank));
-    row.set_lanes(schedule.count_of(rank++));
-    row.set_state_bytes(cost.state_bytes);
-    row.set_matrices(cost.matrices);
-    row.set_newton_schulz_flops(cost.newton_schulz_flops);
-    row.set_sent_bytes(cost.sent_bytes);
-    row.set_sent_between_hosts_bytes(cost.sent_away_bytes);
-    row.set_received_between_hosts_bytes(cost.received_from_away_bytes);
-
-    // A rank's only lane is itself the sum that it keeps.
-    const auto [kept, arriving, result] = cost.gradients;
-    const bool is_kept = schedule.scope() == SumScope::kRank && row.lanes() == 1;
-    const std::int64_t gradients =
-        is_kept ? std::max(kept, whole.gradients) : kept + (row.lanes() > 0 ? whole.gradients : 0);
-    const std::int64_t passes =
-        std::max(gradients, result) + arriving + (row.lanes() > 0 ? whole.pass : 0);
-    const std::int64_t tensors =
-        cost.lasting_bytes + whole.weights + std::max(passes, result + cost.update_bytes);
-    // A GPU's allocator holds about a tenth more than its tensors take. A save's snapshot is on the
-    // host, where it lives beside the next step.
-    row.set_memory_bytes(tensors + (on_gpu ? tensors / 10 : snapshot));
-  }
-}
-
 // A micro-batch's matmuls. Where the model cannot count them, every token meets every matrix.
 double pass_flops(const v1::Job& job, const Workload& workload,
                   const std::vector<Parameter>& parameters) {
@@ -145,42 +95,6 @@ void add_newton_schulz_share(v1::Plan& plan, double micro_batch_flops) {
   }
   if (passes > 0 && iterations > 0)
     plan.set_newton_schulz_share(iterations / (iterations + passes));
-}
-
-// The choices of `resources.partial_sums`, from the least traffic to the least memory. Sharded
-// weights are chosen to save memory, so a rank keeps no whole gradient beside them.
-std::vector<std::string> scopes_to_try(const v1::Job& job, const v1::Placement& placement) {
-  const v1::Resources& resources = job.resources();
-  if (resources.has_partial_sums()) return {resources.partial_sums()};
-  std::vector<std::string> scopes;
-  const bool has_rounds = lanes_of(job).count > resources.ranks() && resources.ranks() > 1;
-  // A GPU of unknown size may have no room for more gradients.
-  const bool is_wary = has_rounds && placement.memory_bytes() == 0 && resources.device() == "cuda";
-  if (resources.weights() == "replicated" && !is_wary) scopes.emplace_back("rank");
-  const bool may_fit = placement.memory_bytes() > 0 || resources.weights() != "sharded";
-  if (resources.weights() == "sharded_per_host" ||
-      (has_rounds && may_fit && placement.ranks_by_host_size() > 1))
-    scopes.emplace_back("host");
-  if (has_rounds || scopes.empty()) scopes.emplace_back("all");
-  return scopes;
-}
-
-// Fills in the plan's ranks, for the first choice that fits, or else the last.
-SessionPlan choose_session(v1::Plan& plan, const Workload& workload,
-                           const std::vector<Parameter>& parameters, NsHardware hardware) {
-  v1::Placement& placement = *plan.mutable_placement();
-  const std::vector<std::string> scopes = scopes_to_try(plan.job(), placement);
-  for (auto scope = scopes.begin();; ++scope) {
-    placement.set_partial_sums(*scope);
-    SessionPlan session(parameters, session_settings(plan.job(), workload, placement, hardware),
-                        plan.job().resources().ranks());
-    plan.clear_ranks();
-    add_ranks(plan, session, workload);
-    const auto fits = [&](const v1::RankPlan& rank) {
-      return placement.memory_bytes() == 0 || rank.memory_bytes() <= placement.memory_bytes();
-    };
-    if (scope + 1 == scopes.end() || std::ranges::all_of(plan.ranks(), fits)) return session;
-  }
 }
 
 JobRoutes routes_for(const v1::HelperRequest::PlanJob& request, const v1::Job& job,
@@ -293,6 +207,7 @@ v1::HelperReply plan_of(const v1::HelperRequest::PlanJob& request, const Examine
                 "training.routes");
   }
 
+  if (!request.has_inputs()) plan.set_suggestion(suggest_expert_ranks(plan, *workload, session));
   if (request.has_inputs()) {
     *reply.mutable_inputs() = examined.inputs;
     if (examined.inputs.has_samples() && examined.inputs.samples().count() == 0 &&

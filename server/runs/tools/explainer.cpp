@@ -91,6 +91,7 @@ v1::Job Explainer::job_for_helper(const v1::Run& run, bool recomputes,
   resources.set_ranks(1);
   resources.set_weights("replicated");
   resources.clear_min_ranks();
+  resources.clear_expert_ranks();
   resources.clear_partial_sums();
   if (!recomputes) {
     resources.set_device(job.model().type() == "exported" ? resources.device() : "cpu");
