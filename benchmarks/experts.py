@@ -20,7 +20,7 @@ from support.core import muond_core
 from support.daemon import changed, temporary_daemon
 from support.turns import in_turns, ours, peer, ratios, report, spread
 
-WIDTH, EXPERTS, CHOICES, LENGTH, SEQUENCES = 256, 32, 2, 256, 4
+WIDTH, EXPERTS, CHOICES, LENGTH, SEQUENCES = 256, 32, 2, 256, 2
 MIXTURE = changed(
     JOB,
     {
@@ -109,20 +109,25 @@ def time_steps():
 
 
 def memory():
+    """On the job of the other parts, and on one of 101M parameters with memory.py's batches."""
+    large = {"model.hidden_size": 512, "model.moe_intermediate_size": 512, "model.head_dim": 128}
+    large |= {"data.sequence_length": 64}
+    saving = {"checkpoint.every": 1, "checkpoint.keep": 1}
     with temporary_daemon() as daemon:
-        peaks = []
-        for resources in ({}, {"expert_ranks": 4}):
-            job = changed(on(4, **resources), {"checkpoint.every": 1, "checkpoint.keep": 1})
-            planned = max(
-                r["memory_bytes"] for r in daemon.json("plan", daemon.write(job))["ranks"]
-            )
-            workers = daemon.train(job)["last_workers"]
-            peaks.append(max(w["peak_memory_bytes"] - w["idle_memory_bytes"] for w in workers))
+        for name, keys in (("small", {}), ("large", large), ("large, saving", large | saving)):
+            peaks = []
+            for resources in ({}, {"expert_ranks": 4}):
+                job = changed(on(4, **resources), keys)
+                ranks = daemon.json("plan", daemon.write(job))["ranks"]
+                workers = daemon.train(job)["last_workers"]
+                peaks.append(max(w["peak_memory_bytes"] - w["idle_memory_bytes"] for w in workers))
+                off = max(rank["memory_bytes"] for rank in ranks) / peaks[-1] - 1
+                print(
+                    f"{name} {resources}: {peaks[-1] / 1e6:.0f} MB; the plan is off by {off:+.0%}"
+                )
             print(
-                f"{resources}: {peaks[-1] / 1e6:.0f} MB; "
-                f"the plan is off by {planned / peaks[-1] - 1:+.0%}"
+                f"  experts across ranks take {peaks[1] / peaks[0]:.0%} of replicated", flush=True
             )
-    print(f"experts across ranks take {peaks[1] / peaks[0]:.0%} of replicated")
 
 
 def price():
@@ -154,7 +159,7 @@ def price():
 def compute_large():
     cases = [
         ("Moonlight", MOONLIGHT, 16, [(1, "sharded"), (8, "replicated"), (16, "replicated")]),
-        ("DeepSeek-V3", DEEPSEEK_V3, 512, [(1, "sharded"), (8, "sharded"), (256, "sharded")]),
+        ("DeepSeek-V3", DEEPSEEK_V3, 512, [(1, "sharded"), (64, "sharded"), (256, "sharded")]),
     ]
     length, sequences = 4096, 4
     with temporary_daemon() as daemon:

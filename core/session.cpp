@@ -1,5 +1,6 @@
 #include "core/session.h"
 
+#include <ATen/core/functional.h>
 #include <c10/core/DeviceGuard.h>
 
 #include <numeric>
@@ -14,6 +15,13 @@ std::vector<at::Tensor> masters_of(OptimizerState& state) {
   return masters;
 }
 
+// Autograd must not take a write to these for a change to a weight.
+std::vector<at::Tensor> lent_masters(const MemoryLayout& memory,
+                                     std::span<const at::Tensor> weights) {
+  if (!memory.has_masters_in_weights(weights.front().scalar_type())) return {};
+  return c10::fmap(weights, [](const at::Tensor& weight) { return weight.variable_data(); });
+}
+
 }  // namespace
 
 Session::Session(std::vector<Parameter> parameters, const SessionSettings& settings,
@@ -22,7 +30,8 @@ Session::Session(std::vector<Parameter> parameters, const SessionSettings& setti
       device_(weights.front().device()),
       state_(allocate_state(settings.optimizer, plan_.parameters, plan_.shards, comm.rank(),
                             settings.memory.state_on_host ? at::TensorOptions().pinned_memory(true)
-                                                          : at::device(device_))),
+                                                          : at::device(device_),
+                            lent_masters(settings.memory, weights))),
       rows_(plan_.teams, plan_.reduction, comm, weights, settings.memory.weights,
             masters_of(state_)),
       context_{plan_.settings.optimizer,

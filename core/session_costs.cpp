@@ -10,13 +10,14 @@ namespace muond {
 std::vector<RankCost> SessionPlan::costs(at::ScalarType weight_type, bool measures,
                                          Traffic traffic) const {
   const bool on_host = settings.memory.state_on_host;
-  // A tensor is gathered for each run of consecutive stages that read it, there and back.
+  // A tensor is gathered for each run of consecutive stages that read it, there and back. The stage
+  // before the last stays while the last takes both of its turns.
   std::vector<int> gathers(parameters.size());
   std::vector<int> last_place(parameters.size(), -2);
   const int stages = static_cast<int>(settings.stages.size());
   for (int place = 0; place < 2 * stages; ++place) {
     for (const int index : settings.stages[place < stages ? place : 2 * stages - 1 - place]) {
-      if (std::exchange(last_place[index], place) < place - 1)
+      if (std::exchange(last_place[index], place) < (place == stages + 1 ? stages - 2 : place - 1))
         gathers[index] += reduction.schedule.rounds();
     }
   }
@@ -40,6 +41,10 @@ std::vector<RankCost> SessionPlan::costs(at::ScalarType weight_type, bool measur
       traffic.sent_away[rank] += moved.sent_away[member];
       traffic.received_from_away[rank] += moved.received_from_away[member];
     }
+  }
+  if (settings.memory.has_masters_in_weights(weight_type)) {
+    for (const Piece& piece : shards.pieces)
+      kept[piece.rank] -= shards.trained_elements(piece) * kFloatBytes;
   }
   const ByRank state = state_bytes(settings.optimizer, parameters, shards);
   const ByRank probe = StepProbe::bytes(shards, on_host);

@@ -11,10 +11,16 @@ namespace muond {
 // Where things are kept. None of it changes a result.
 struct MemoryLayout {
   [[nodiscard]] bool has_sharded_weights() const { return weights != Copies::kOnEachRank; }
+  [[nodiscard]] bool has_masters_in_weights(at::ScalarType weight_type) const {
+    return lends_weights && weight_type == at::kFloat && !has_sharded_weights() && !state_on_host;
+  }
 
   Copies weights = Copies::kOnEachRank;
   // With weights on a GPU: masters and moments lie in pinned host memory, which its kernels reach.
   bool state_on_host = false;
+  // Nothing but the session writes the weights, so where they are whole and FP32 on the state's
+  // device, they can be the masters too.
+  bool lends_weights = false;
   SumScope partial_sums = SumScope::kRank;
   // Each host's rank count. Empty for one host.
   std::vector<int> hosts;

@@ -25,7 +25,7 @@ ModelWeights::ModelWeights(const Workload& workload, const std::vector<Parameter
       weights[index] = flat.view(parameters[index].spec.shape).variable_data();
       weights[index].set_requires_grad(trains(index));
     }
-    if (is_sharded || is_elsewhere(group.front())) resize_storage(all, 0);
+    if (is_sharded) resize_storage(all, 0);
   };
 
   for (std::vector<int>& group : workload.joined_parameters(options.device())) {
@@ -36,7 +36,13 @@ ModelWeights::ModelWeights(const Workload& workload, const std::vector<Parameter
     if (!group.empty()) allocate(group, of_model_);
   }
   for (int index = 0; index < std::ssize(parameters); ++index) {
-    if (!of_model_[index].defined()) allocate({index}, of_model_);
+    if (is_elsewhere(index)) {
+      // It never has memory, which even for a moment would leave a hole in the heap.
+      of_model_[index] = at::empty({0}, options).set_requires_grad(trains(index));
+      of_model_[index].unsafeGetTensorImpl()->set_sizes_contiguous(parameters[index].spec.shape);
+    } else if (!of_model_[index].defined()) {
+      allocate({index}, of_model_);
+    }
   }
   of_session_ = of_model_;
   for (int index = 0; index < std::ssize(parameters); ++index) {

@@ -44,7 +44,8 @@ std::vector<StateRows> OptimizerState::rows(const ShardPlan& plan) const {
 
 OptimizerState allocate_state(const OptimizerSettings& settings,
                               const std::vector<Parameter>& parameters, const ShardPlan& plan,
-                              int rank, at::TensorOptions place) {
+                              int rank, at::TensorOptions place,
+                              std::span<const at::Tensor> masters) {
   OptimizerState state;
   for (const Parameter& parameter : parameters) {
     SharedState& shared = state.shared.emplace_back();
@@ -60,6 +61,11 @@ OptimizerState allocate_state(const OptimizerSettings& settings,
     for (const StateKind& kind :
          state_kinds(settings, parameter.route, plan.tensors[piece.tensor].is_averaged)) {
       if (kind.per == Per::kMatrix) continue;
+      if (kind.name == kMaster.name && !masters.empty()) {
+        tensors[kind] =
+            masters[piece.tensor].view({parameter.rows, -1}).narrow(0, piece.first_row, piece.rows);
+        continue;
+      }
       tensors[kind] =
           at::full({piece.rows, state_width(kind, parameter)}, kind.start, place.dtype(at::kFloat));
     }

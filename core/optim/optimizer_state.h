@@ -69,10 +69,12 @@ struct OptimizerState {
 
 // The one place that allocates state, for a fresh start and for a load alike. All of it has its
 // starting value, except that masters and averages are left to the caller. Frozen pieces have none.
+// `masters`, if given, has each parameter whole, and the rank takes its rows of those as they lie.
 [[nodiscard]] OptimizerState allocate_state(const OptimizerSettings& settings,
                                             const std::vector<Parameter>& parameters,
                                             const ShardPlan& plan, int rank,
-                                            at::TensorOptions place);
+                                            at::TensorOptions place,
+                                            std::span<const at::Tensor> masters = {});
 
 // What `allocate_state` takes.
 [[nodiscard]] ByRank state_bytes(const OptimizerSettings& settings,

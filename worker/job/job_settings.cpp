@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/formats/experiment.h"
+#include "common/formats/model_kind.h"
 #include "worker/job/job_workload.h"
 
 namespace muond {
@@ -62,6 +63,7 @@ SessionSettings session_settings(const v1::Job& job, const Workload& workload,
   MemoryLayout& memory = settings.memory;
   if (resources.weights() == "sharded") memory.weights = Copies::kOne;
   if (resources.weights() == "sharded_per_host") memory.weights = Copies::kOnEachHost;
+  memory.lends_weights = kind_of(job.model()).is_built_in;
   memory.state_on_host = job.training().optimizer_cpu_offload();
   const std::string& scope = placement.partial_sums();
   if (scope == "all") memory.partial_sums = SumScope::kAll;

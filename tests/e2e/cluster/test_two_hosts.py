@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from support.daemon import ROOT, TINY_JOB, Daemon, as_flags, changed, eventually, is_running
+from support.mixtures import QWEN, across
 from support.tasks import task_job
 
 
@@ -80,6 +81,26 @@ def test_the_plan_has_the_bytes_on_the_wire(hosts, cluster, weights):
     assert (
         f"with resources.partial_sums: {team}\n" in cluster.ctl("plan", cluster.write(job)).stdout
     )
+
+
+@pytest.mark.parametrize("cluster", [2], indirect=True)
+@pytest.mark.parametrize(
+    "layout",
+    [across(4, 4), pytest.param(across(4, 1, weights="sharded"), marks=pytest.mark.slow)],
+    ids=["experts across ranks", "sharded weights"],
+)
+def test_the_plan_has_a_mixtures_bytes_on_the_wire(hosts, cluster, layout):
+    keys = {"model.hidden_size": 128, "model.num_experts": 8, "model.moe_intermediate_size": 128}
+    keys |= {"data.sequence_length": 128, "training.batch_size": 8, "training.eval_every": 0}
+    job = changed(QWEN, keys | layout | {"training.stats_every": 0})
+    totals = []
+    for steps in (2, 8):
+        before = hosts.sent_bytes()
+        cluster.train(job, f"--set=training.steps={steps}")
+        totals.append(hosts.sent_bytes() - before)
+    ranks = cluster.json("plan", cluster.write(job))["ranks"]
+    planned = sum(rank["sent_between_hosts_bytes"] for rank in ranks)
+    assert (totals[1] - totals[0]) / 6 == pytest.approx(planned, rel=0.05)
 
 
 def test_a_run_of_the_first_release_goes_on_across_hosts_as_on_one(hosts, cluster, own_muond):
