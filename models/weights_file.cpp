@@ -97,8 +97,7 @@ OutgoingTensors decoder_tensors(const RowIndex& reader, const DecoderLayout& lay
 }
 
 OutgoingTensors adapter_tensors(const RowIndex& reader, const DecoderLayout& layout,
-                                at::ScalarType type) {
-  OutgoingTensors tensors;
+                                at::ScalarType type, OutgoingTensors tensors) {
   const OutgoingTensors as_stored = decoder_tensors(reader, layout, type);
   for (const ParameterSpec& spec : layout.parameters) {
     if (spec.frozen) continue;

@@ -25,9 +25,9 @@ using OutgoingTensors = std::vector<OutgoingTensor>;
 // The weights as the family's own files hold them, with LoRA's adapters merged in.
 [[nodiscard]] OutgoingTensors decoder_tensors(const RowIndex& reader, const DecoderLayout& layout,
                                               at::ScalarType type);
-// Only the adapters, under the names that `peft` gives them.
+// Only what trained, and these other `tensors`, under the names that `peft` gives them.
 [[nodiscard]] OutgoingTensors adapter_tensors(const RowIndex& reader, const DecoderLayout& layout,
-                                              at::ScalarType type);
+                                              at::ScalarType type, OutgoingTensors tensors);
 
 // Writes `file`, or if that would pass `most_bytes`, numbered shards and their index beside it. 0
 // is no limit, and a larger tensor has a shard to itself. Throws kInvalid for a weight that its

@@ -163,7 +163,10 @@ at::Tensor Pretrained::read(int parameter, std::int64_t first, std::int64_t coun
 
 at::Tensor Pretrained::router_bias(std::size_t number) const {
   const Entry& entry = router_biases_.at(number);
-  return SafetensorsFile::read(entry, 0, entry.shape.front());
+  at::Tensor bias = SafetensorsFile::read(entry, 0, entry.shape.front());
+  // No loss or gradient would show it, since the bias only chooses.
+  if (bias.isnan().any().item<bool>()) refuse_key("model.from", "a router's bias has a NaN");
+  return bias;
 }
 
 bool Pretrained::is_bf16() const {

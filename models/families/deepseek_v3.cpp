@@ -5,6 +5,7 @@ namespace muond::families {
 Family deepseek_v3() {
   Family family = llama();
   family.type = "deepseek_v3";
+  family.published_types = {"kimi_k2"};
   family.architecture = "DeepseekV3ForCausalLM";
   DecoderSpec::Names& names = family.spec.names;
   names.qkv = {"self_attn.q_proj"};

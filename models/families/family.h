@@ -16,6 +16,8 @@ struct Family {
 
   // `model_type` in config.json, and `model.type` in a job.
   std::string type;
+  // Other values of `model_type` under which the same architecture is published.
+  std::set<std::string> published_types;
   // The class that `transformers` loads.
   std::string architecture;
   DecoderSpec spec;

@@ -47,6 +47,8 @@ bool check_fixed(const Family& family, const YamlValue& entry, Origins& origins)
   if (entry.kind == Kind::kList ? std::ranges::all_of(entry.items, is_allowed) : is_allowed(entry))
     return true;
   origins.record(entry.key, fmt::format("{}:{}", origins.source(), entry.line));
+  if (entry.key == "quantization_config")
+    origins.refuse(entry.key, "the weights are quantized; start from a folder of unquantized ones");
   origins.refuse(entry.key, "would change the maths, and only {} is implemented{}", rule->second,
                  kWayOut);
 }
@@ -102,9 +104,12 @@ const Family& family_of(const YamlValue& config, Origins& origins) {
   const YamlValue* type = config.entry("model_type");
   if (type == nullptr)
     origins.refuse("model_type", "is missing, so this is no Hugging Face config");
-  if (const Family* family = find_family(absl::AsciiStrToLower(type->text))) return *family;
+  const std::string name = absl::AsciiStrToLower(type->text);
   std::vector<std::string> known;
-  for (const Family& family : all_families()) known.push_back(family.type);
+  for (const Family& family : all_families()) {
+    if (family.type == name || family.published_types.contains(name)) return family;
+    known.push_back(family.type);
+  }
   origins.record("model_type", fmt::format("{}:{}", origins.source(), type->line));
   origins.refuse("model_type", "takes {}, not \"{:.100}\"{}", fmt::join(known, " or "), type->text,
                  kWayOut);

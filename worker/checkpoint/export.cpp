@@ -32,11 +32,6 @@ void check_adapter_is_all(const v1::Manifest& manifest, const v1::ExportOptions&
     fail(ErrorKind::kInvalid, "--adapter cannot go with --max-shard-size: peft reads one file");
   // python/muond/_worker/language.py knows which modules an adapter of transformers holds.
   if (!kind_of(model).is_built_in) return;
-  if (model.router_bias_rate() > 0) {
-    fail(ErrorKind::kInvalid,
-         "--adapter would lose the routers' biases, which model.router_bias_rate has moved; export "
-         "the merged model");
-  }
   std::set<std::string> held;
   for (const DecoderLayout layout(decoder_spec(model));
        const ParameterSpec& spec : layout.parameters) {
@@ -74,15 +69,41 @@ std::optional<SafetensorsFile> open_buffers(const CheckpointReader& reader) {
                                              reader.path() / reader.manifest().buffers().name());
 }
 
+// peft saves a router's bias with the router. Any other must still be the base's.
+OutgoingTensors router_biases_in_adapter(const CheckpointReader& reader, const v1::Model& model,
+                                         const DecoderLayout& layout,
+                                         const SafetensorsFile& buffers) {
+  OutgoingTensors saved = module_tensors(reader.rows(), {}, &buffers, at::kFloat);
+  std::optional<Pretrained> base;
+  for (const DecoderLayout::Layer& layer : layout.layers) {
+    if (!layer.router || !layer.router_bias || !layout.parameters[*layer.router].frozen) continue;
+    require_base(reader.manifest(), model);
+    if (!base) base.emplace(model.from(), layout);
+    const std::string& name = layout.router_biases[*layer.router_bias];
+    if (!SafetensorsFile::read(buffers.entries().at(name), 0, layout.spec.experts)
+             .equal(base->router_bias(*layer.router_bias))) {
+      fail(ErrorKind::kInvalid,
+           "--adapter would lose {}, which model.router_bias_rate has moved; export the merged "
+           "model",
+           name);
+    }
+    std::erase_if(saved, [&](const OutgoingTensor& bias) { return bias.about.name == name; });
+  }
+  return saved;
+}
+
 void export_decoder(CheckpointReader& reader, const v1::Model& model,
                     const v1::ExportOptions& options, const fs::path& folder) {
   const DecoderLayout layout(decoder_spec(model));
   const auto [type, type_name] = type_of(options);
+  const std::optional<SafetensorsFile> buffers = open_buffers(reader);
   if (options.adapter()) {
     // The adapter's config names the base. It need not be here, but must not be another model.
     if (!reader.manifest().base_digest().empty() && fs::exists(model.from()))
       check_base(reader.manifest(), model.from(), Pretrained(model.from(), layout).digest());
-    write_weights(adapter_tensors(reader.rows(), layout, type),
+    OutgoingTensors biases;
+    if (buffers) biases = router_biases_in_adapter(reader, model, layout, *buffers);
+    write_weights(adapter_tensors(reader.rows(), layout, type, std::move(biases)),
                   folder / "adapter_model.safetensors", 0);
     return replace_file(folder / "adapter_config.json", adapter_config(model, layout));
   }
@@ -97,7 +118,6 @@ void export_decoder(CheckpointReader& reader, const v1::Model& model,
                              static_cast<int>(found - layout.parameters.begin()));
     });
   }
-  const std::optional<SafetensorsFile> buffers = open_buffers(reader);
   OutgoingTensors tensors = decoder_tensors(reader.rows(), layout, type);
   std::ranges::move(module_tensors(reader.rows(), {}, buffers ? &*buffers : nullptr, type),
                     std::back_inserter(tensors));

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <google/protobuf/util/message_differencer.h>
 
+#include "common/formats/model_kind.h"
 #include "core/base/fail.h"
 #include "worker/checkpoint/checkpoint_reader.h"
 #include "worker/checkpoint/snapshot.h"
@@ -244,6 +245,8 @@ v1::HelperReply plan_of(const v1::HelperRequest::PlanJob& request, const Examine
                     is_whole ? ", but then the loss sees only that many samples at once" : ""));
     plan.add_placement_notes(*plan.notes().rbegin());
   }
+  if (job.resources().expert_ranks() > 1 && session.settings.memory.experts.count() == 0)
+    plan.add_notes("resources.expert_ranks has no effect, since no layer has experts");
   for (const std::int64_t step : job.training().profile_steps()) {
     if (step <= job.training().steps()) continue;
     plan.add_notes(
@@ -264,6 +267,8 @@ v1::HelperReply plan_of(const v1::HelperRequest::PlanJob& request, const Examine
     for (const std::string& line : describe_inherited(inherited, parameters, settings)) {
       plan.add_fork_keeps(line);
     }
+    if (manifest.has_buffers() && kind_of(job.model()).is_built_in)
+      plan.add_fork_keeps("kept the routers' biases");
     if (job.training().has_ema()) {
       plan.add_fork_keeps(manifest.job().training().has_ema()
                               ? "kept the average of the weights"

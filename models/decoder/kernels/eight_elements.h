@@ -65,6 +65,8 @@ __device__ void put(T* place, const Eight& x) {
 
 // The counterpart of OneElement.
 struct EightElements {
+  static constexpr int kCount = Eight::kCount;
+
   template <typename T>
   [[nodiscard]] __device__ Eight get(const T* place) const {
     uint4 vectors[kVectorsOfEight<T>];

@@ -38,7 +38,7 @@ struct Threads {
     each(1, count, [&](auto run, std::int64_t, std::int64_t i) {
       const auto terms = term(run, i);
 #pragma unroll
-      for (int k = 0; k < static_cast<int>(sizeof terms / sizeof(float)); ++k)
+      for (int k = 0; k < decltype(run)::kCount; ++k)
         partial = combine(partial, ops::element_of(terms, k));
     });
     const auto over_warp = [&](float x) {

@@ -62,6 +62,8 @@ C10_HOST_DEVICE inline float sigmoid(float x) {
 
 // The run of neighbours that a row op's body handles at a time: here, a single element.
 struct OneElement {
+  static constexpr int kCount = 1;
+
   template <typename T>
   [[nodiscard]] C10_HOST_DEVICE float get(const T* place) const {
     return ops::get(place);

@@ -95,7 +95,8 @@ void note_edges(v1::Sweep& sweep) {
         if (value) tried.insert(*value);
       }
     }
-    if (!number || tried.size() < 2 || start == "training.seed=") continue;
+    if (!number || tried.size() < 2 || start == "training.seed=" || start.starts_with("resources."))
+      continue;
     const std::int64_t below = std::distance(tried.begin(), tried.find(*number));
     const std::int64_t above = std::ssize(tried) - 1 - below;
     // No setting that is worth a sweep goes below 0.

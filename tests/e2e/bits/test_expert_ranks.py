@@ -188,6 +188,8 @@ def test_the_plan_suggests_it_only_where_it_helps(muond):
     long_batches = {"data.sequence_length": 256, "model.num_experts": 4}
     assert after["suggestion"] == plan(large, long_batches)["suggestion"] == ""
     assert plan(TINY_JOB, {"resources.ranks": 4})["suggestion"] == ""
+    dense = plan(QWEN, across(2, 2) | {"model.mlp_only_layers": [0, 1, 2]})
+    assert "resources.expert_ranks has no effect, since no layer has experts" in dense["notes"]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 
+import peft
 import pytest
 import torch
 import transformers
@@ -54,8 +55,41 @@ def test_a_folder_as_deepseek_publishes_it(muond, tmp_path):
     further = {f"model.layers.3.{name}.weight": torch.ones(3) for name in ("eh_proj", "enorm")}
     save_file(load_file(folder / "model.safetensors") | further, folder / "model.safetensors")
     assert muond.train(job)["fingerprint"] == plain["fingerprint"]
+    (folder / "config.json").write_text(json.dumps(config | {"model_type": "kimi_k2"}))
+    assert muond.train(job)["fingerprint"] == plain["fingerprint"]
     (folder / "config.json").write_text(json.dumps(config | {"scoring_func": "softmax"}))
     assert "scoring_func: would change the maths" in muond.refusal(job)
+    (folder / "config.json").write_text(
+        json.dumps(config | {"quantization_config": {"fmt": "e4m3"}})
+    )
+    assert muond.refusal(job).endswith("start from a folder of unquantized ones\n")
+
+
+def test_a_bias_that_is_no_number_fails_the_run(muond, tmp_path):
+    model = random_model(FAMILY)
+    model.model.layers[2].mlp.gate.e_score_correction_bias[3] = torch.nan
+    assert "a router's bias has a NaN" in muond.train(job_for(model, tmp_path), status=1)["error"]
+
+
+@pytest.mark.parametrize(("saved", "rate"), [(["gate"], 0.3), ([], 0)])
+def test_peft_loads_an_adapter_with_the_biases_that_it_trained_under(muond, tmp_path, saved, rate):
+    lora = {"rank": 2, "targets": ["o_proj"], "modules_to_save": saved}
+    keys = {"model.lora": lora, "model.router_bias_rate": rate}
+    run = muond.train(job_for(random_model(FAMILY), tmp_path, keys))
+    muond.ctl("export", run["id"], tmp_path / "adapter", "--adapter")
+    model = peft.PeftModel.from_pretrained(random_model(FAMILY), tmp_path / "adapter")
+    model.merge_and_unload().save_pretrained(tmp_path / "merged")
+    assert validation_loss(tmp_path / "merged") == pytest.approx(run["val_loss"], rel=1e-6)
+
+
+def test_no_adapter_leaves_out_biases_that_a_forks_parent_moved(muond, tmp_path):
+    keys = {"model.lora": {"rank": 2, "targets": ["o_proj"]}, "model.router_bias_rate": 0.05}
+    run = muond.train(job_for(random_model(FAMILY), tmp_path, keys))
+    flags = ("--set=model.router_bias_rate=0", "--set=training.steps=3", "--wait")
+    forked = muond.ctl("fork", run["id"], *flags)
+    assert "kept the routers' biases" in forked.stderr
+    refused = muond.ctl("export", forked.stdout.strip(), tmp_path / "a", "--adapter", status=2)
+    assert "would lose model.layers.1.mlp.gate.e_score_correction_bias" in refused.stderr
 
 
 def test_each_bias_moves_against_its_load_over_the_whole_batch(muond, tmp_path):

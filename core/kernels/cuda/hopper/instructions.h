@@ -30,7 +30,7 @@ __device__ inline float4 load_shared(Address place) {
 // An mbarrier takes 8 bytes. A phase ends when `arrivals` threads and all expected bytes have come.
 __device__ inline void create_barrier(Address barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
-  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 __device__ inline void arrive(Address barrier) {

@@ -80,8 +80,8 @@ __device__ float part_of_dot(const c10::BFloat16* a, const c10::BFloat16* b) {
   if (a == nullptr) return dot;
 #pragma unroll
   for (int left = 0; left < kWidth; left += 32) {
-    const uint4 x = *reinterpret_cast<const uint4*>(a + left + threadIdx.x % 4 * 8);
-    const uint4 y = *reinterpret_cast<const uint4*>(b + left + threadIdx.x % 4 * 8);
+    const uint4 x = reinterpret_cast<const uint4*>(a + left)[threadIdx.x % 4];
+    const uint4 y = reinterpret_cast<const uint4*>(b + left)[threadIdx.x % 4];
     const auto add = [&](std::uint32_t two, std::uint32_t others) {
       dot = fmaf(__uint_as_float(two << 16), __uint_as_float(others << 16), dot);
       dot = fmaf(__uint_as_float(two & 0xffff0000), __uint_as_float(others & 0xffff0000), dot);

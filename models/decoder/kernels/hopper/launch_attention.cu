@@ -9,7 +9,8 @@ namespace muond::cuda {
 namespace hopper {
 namespace {
 
-// The fastest shapes that were tried on an H200.
+// With narrow heads, several warpgroups share a multiprocessor, so that one's softmax runs beside
+// another's matmuls. The registers set how many.
 template <int kWidth>
 struct Shapes {
   static constexpr bool kIsNarrow = kWidth == 64;
