@@ -36,7 +36,7 @@ def main():
                     f"{step.attention_calls():17}",
                     flush=True,
                 )
-        usual, measured = count(TO_SCALE | {"training.stats_every": 2})
+        *_, usual, measured = count(TO_SCALE | {"training.stats_every": 4}, steps=4)
         more = measured.total("flops") / usual.total("flops") - 1
         print(
             f"A measured step of Llama 1B, to scale: {measured.total('draining_waits')} wait, "
