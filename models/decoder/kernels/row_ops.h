@@ -63,10 +63,9 @@ C10_HOST_DEVICE void run_row(const RotateOp<T> op, std::int64_t row, Threads thr
     const std::int64_t at = head * 2 * op.half + i;
     const auto first = run.get(x + at);
     const auto second = run.get(x + at + op.half);
-    const auto cos = run.get(op.cos + angles + i);
     const auto sin = op.direction * run.get(op.sin + angles + i);
-    put(y + at, first * cos - second * sin);
-    put(y + at + op.half, second * cos + first * sin);
+    put(y + at, first * run.get(op.cos + angles + i) - second * sin);
+    put(y + at + op.half, second * run.get(op.cos + angles + i) + first * sin);
   });
 }
 

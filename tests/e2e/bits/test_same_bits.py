@@ -21,7 +21,7 @@ def test_ranks_layouts_and_resumes_change_nothing(muond, precision):
     assert muond.trajectory(muond.resume(run, {"resources.ranks": 1})) == expected
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=pytest.mark.slow)])
 def test_hosts_and_the_keepers_of_sums_change_nothing(muond, own_muond, precision):
     mpirun = pretending_mpirun(own_muond.folder, ranks_per_host=2)
     own_muond.configure({"hosts": [{"name": "localhost", "cpus": 4, "gpus": 0}], "mpirun": mpirun})
