@@ -154,7 +154,10 @@ void check_attention(Checker& checker, const char* name, std::int64_t sequences,
   };
   Reach plain = reach;
   plain.is_plain = true;
-  checker.check(name, {{sequences, 150, 8, head_dim}}, attending(reach), attending(plain));
+  // Hopper's attention takes wide heads, and must fill its slots more than once.
+  const std::int64_t length =
+      head_dim >= 64 && reach.parts.empty() && reach.window == 0 ? 400 : 150;
+  checker.check(name, {{sequences, length, 8, head_dim}}, attending(reach), attending(plain));
 }
 
 // Each token takes three rows. The first of three experts has none.
@@ -211,11 +214,13 @@ void SelfCheck::check_symmetric_matmul(at::ScalarType type) {
   };
   const at::Tensor wide = checker.draw({2, 1030, 8});
   check(wide, wide.mT(), {});
-  const at::Tensor tall = checker.draw({1, 8, 392});
+  // More than Hopper's slots in shared memory hold.
+  constexpr std::int64_t kTerms = 328;
+  const at::Tensor tall = checker.draw({1, kTerms, 392});
   check(tall.mT(), tall, {});
-  const at::Tensor thin = checker.draw({1, 384, 8});
+  const at::Tensor thin = checker.draw({1, 384, kTerms});
   check(thin, thin.mT(), {});
-  check(thin, thin.mT().contiguous(), thin.abs().bmm(thin.abs().mT()));
+  check(thin, thin.mT().contiguous(), thin.roll(1, 1).bmm(thin.roll(1, 1).mT()));
 }
 
 }  // namespace muond::ops

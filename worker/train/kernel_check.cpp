@@ -1,5 +1,7 @@
 #include "worker/train/kernel_check.h"
 
+#include <c10/util/accumulate.h>
+
 #include "core/base/fail.h"
 #include "core/base/wording.h"
 #include "core/kernels/kernels.h"
@@ -18,7 +20,11 @@ void check_fused_kernels(const v1::Job& job, const Workload& workload, at::Devic
   agree(host, [&] {
     ops::SelfCheck check{device};
     workload.check_kernels(check, weight_type_of(job));
-    if (job.training().has_muon()) {
+    // Smaller matrices take cuBLAS's own matmul.
+    const auto is_large = [](const ParameterSpec& spec) {
+      return c10::multiply_integers(spec.shape) >= std::int64_t{384} * 384;
+    };
+    if (job.training().has_muon() && std::ranges::any_of(workload.parameters(), is_large)) {
       const std::string& precision = job.training().muon().ns_precision();
       if (precision != "fp32" && precision != "bf16") check.check_symmetric_matmul(at::kHalf);
       if (precision == "bf16" || precision == "reference")

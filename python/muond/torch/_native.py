@@ -210,11 +210,11 @@ def has_sound_symmetric_matmul(device: torch.device) -> bool:
 
     This holds each way against PyTorch's matmul, as a job does before its first step.
     """
-    values = torch.linspace(0, 1e4, 2 * 1030 * 8, dtype=torch.float32, device=device).sin()
+    values = torch.linspace(0, 1e4, 392 * 72, dtype=torch.float32, device=device).sin()
     shaped = (
-        values.view(2, -1, 8),
-        values[: 384 * 8].view(1, -1, 8),
-        values[: 392 * 8].view(1, 8, -1).mT,
+        values[: 2 * 1030 * 8].view(2, -1, 8),
+        values[: 384 * 72].view(1, -1, 72),
+        values.view(1, 72, -1).mT,
     )
     batches = (
         x.to(dtype) for x in shaped for dtype in (torch.float32, torch.float16, torch.bfloat16)
