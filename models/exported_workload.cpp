@@ -9,7 +9,7 @@
 #include "models/data/tensor_dataset.h"
 #include "models/workloads.h"
 
-// docs/models.md describes the folder.
+// docs/reference/formats.md describes the folder.
 namespace muond {
 namespace {
 

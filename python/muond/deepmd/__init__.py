@@ -1,4 +1,4 @@
 """HybridMuon in DeePMD-kit's own trainers, with nothing of it changed on disk.
 
-`python -m muond.deepmd` takes the arguments of `dp`. docs/frameworks.md has the rest.
+`python -m muond.deepmd` takes the arguments of `dp`. docs/deepmd.md has the rest.
 """

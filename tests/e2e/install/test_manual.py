@@ -108,12 +108,13 @@ def test_the_optimizer_pages_blocks_are_parts_of_jobs(muond):
         (path := muond.folder / "page.yaml").write_text(yaml.safe_dump(job) + more)
         return muond.json("plan", path)
 
-    def part(holding):
-        return block("docs/optimizer.md", "yaml", holding)
+    def part(page, holding):
+        return block(f"docs/{page}.md", "yaml", holding)
 
     bare = changed(TINY_JOB, {"training": {"steps": 2000, "batch_size": 2}})
-    assert planned(bare, part("HybridMuon"))["job"]["training"]["muon"]["preset"] == "deepmd"
-    recipe = yaml.safe_load(part("momentum_warmup"))
+    pasted = planned(bare, part("reference/presets", "HybridMuon"))
+    assert pasted["job"]["training"]["muon"]["preset"] == "deepmd"
+    recipe = yaml.safe_load(part("optimizer", "momentum_warmup"))
     recipe["training"] |= {"steps": 2000, "batch_size": 2, "optimizer": "muon"}
     assert planned(TINY_JOB | recipe)["job"]["training"]["ema"] == {"decay": 0.999}
 
@@ -122,9 +123,9 @@ def test_the_optimizer_pages_blocks_are_parts_of_jobs(muond):
     prefixes = ["param", *(f"grad/{step}" for step in range(1, 5))]
     tensors = {f"{own}/{name}": torch.randn(shapes[name]) for own in prefixes for name in shapes}
     save_file(tensors, muond.folder / "recorded.safetensors")
-    replay = yaml.safe_load(part("replay"))
+    replay = yaml.safe_load(part("reference/presets", "replay"))
     assert [own["step"] for own in muond.train(replay)["checkpoints"]] == [1, 2, 3, 4]
-    replay["training"] |= yaml.safe_load(part("split"))
+    replay["training"] |= yaml.safe_load(part("optimizer", "split"))
     routes = {own["name"]: own["route"] for own in planned(replay)["parameters"]}
     assert [routes[name] for name in shapes] == ["muon", "muon", "adamw", "muon"]
 
@@ -151,8 +152,14 @@ def test_the_install_pages_completion(muond):
     assert " -F " in run_in_shell(muond, script)
 
 
+def test_the_models_pages_job_trains(muond):
+    job = yaml.safe_load(block("docs/models.md", "yaml", "llama"))
+    short = {"data.train": "text.txt", "training.steps": 1, "training.batch_size": 2}
+    assert muond.train(changed(job, short))["val_loss"] > 0
+
+
 @pytest.mark.slow
-def test_the_models_pages_exported_module_trains(own_muond, monkeypatch):
+def test_the_manuals_exported_module_trains(own_muond, monkeypatch):
     class Classifier(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -165,8 +172,8 @@ def test_the_models_pages_exported_module_trains(own_muond, monkeypatch):
     images, labels = torch.randn(40, 8), torch.arange(40) % 2
     save_file({"image": images, "label": labels}, "samples.safetensors")
     scope = {"model": Classifier(), "images": images[:4], "labels": labels[:4]}
-    exec(block("docs/models.md", "python", "muond.export"), scope)
-    job = yaml.safe_load(block("docs/models.md", "yaml", "exported"))
+    exec(block("docs/reference/tasks.md", "python", "muond.export"), scope)
+    job = yaml.safe_load(block("docs/reference/tasks.md", "yaml", "exported"))
     run = own_muond.train(job | {"training": {"steps": 2, "batch_size": 4, "optimizer": "muon"}})
     assert run["step"] == 2 and run["val_loss"] > 0
 
@@ -204,7 +211,7 @@ def test_every_link_in_the_installed_manual_leads_somewhere(tmp_path):
         ["cmake", "--install", build, "--prefix", tmp_path], check=True, capture_output=True
     )
     manual = tmp_path / "share/muond"
-    for page in [manual / "README.md", *manual.glob("docs/*.md")]:
+    for page in [manual / "README.md", *manual.glob("docs/**/*.md")]:
         for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), (page, path)

@@ -64,9 +64,10 @@ def pretend_torch(folder, version):
 
 @pytest.fixture(scope="module")
 def venv(tmp_path_factory, wheel):
-    """Filled as the README says."""
+    """Filled as the README says, from the wheel that is already built."""
     folder = make_venv(tmp_path_factory.mktemp("venv"), "pip")
-    User(Path(wheel).parent, folder).shell(shell_block("README.md", "pip install"))
+    script = shell_block("README.md", "pip install").replace("./dev wheel", f"echo {wheel}")
+    User(Path(wheel).parent, folder).shell(script)
     yield folder
     shutil.rmtree(folder)
 
@@ -164,12 +165,12 @@ def test_a_tool_environment_trains_beside_a_project_with_another_pytorch(tmp_pat
     project = make_venv(tmp_path / "project", tool.split()[0])
     (packages,) = project.glob("lib/python*/site-packages")
     pretend_torch(packages, "2.9.1+cu128")
-    shutil.copy(wheel, tmp_path)
     user = User(tmp_path, project)
     user.env |= {"PIPX_HOME": f"{tmp_path}/tools", "UV_TOOL_DIR": f"{tmp_path}/tools"}
     user.env |= {"PIPX_BIN_DIR": f"{tmp_path}/bin", "UV_TOOL_BIN_DIR": f"{tmp_path}/bin"}
     user.env["PATH"] += f":{tmp_path}/bin"
-    user.shell(shell_block("docs/install.md", "pipx install").replace("pipx", tool, 1))
+    script = shell_block("docs/install.md", "pipx install").replace("pipx", tool, 1)
+    user.shell(script, wheel=wheel)
     assert "succeeded" in user.shell(shell_block("README.md", "muonctl init"))
     shutil.rmtree(tmp_path / "tools")
 

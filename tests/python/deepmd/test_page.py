@@ -1,4 +1,4 @@
-"""The commands of docs/frameworks.md, as they are written."""
+"""The commands of docs/deepmd.md, as they are written."""
 
 import json
 import os
@@ -20,9 +20,7 @@ pytestmark = pytest.mark.deepmd
 def test_the_example_learns_on_three_back_ends_and_trains_under_the_daemon(installed, tmp_path):
     shutil.copytree(EXAMPLE, tmp_path / "examples/deepmd")
     (tmp_path / "short.json").write_text(json.dumps(changed(INPUT, {"training.numb_steps": 4})))
-    alone, under_the_daemon = (
-        shell_block("docs/frameworks.md", w) for w in ("dp --jax", "dp test")
-    )
+    alone, under_the_daemon = (shell_block("docs/deepmd.md", w) for w in ("dp --jax", "dp test"))
     # Each back end writes its curve to the same file.
     alone = re.sub(r"--(\w+) train input.json", r"\g<0>; mv lcurve.out \1.curve", alone)
     script = f"{alone}mv short.json input.json\n{under_the_daemon}"
