@@ -27,6 +27,11 @@ std::vector<std::vector<int>> buckets_of(const SessionPlan& plan) {
   return buckets;
 }
 
+// Lanes take a step's micro-batches in turn, so lane 0 has the most.
+int micro_batches_of(int lane, const LaneSchedule& schedule, int micro_batches) {
+  return (micro_batches - lane + schedule.lanes() - 1) / schedule.lanes();
+}
+
 }  // namespace
 
 // Makes the same collective calls on every rank, whatever its model announces.
@@ -208,7 +213,7 @@ Traffic LaneRunner::traffic(const Workload& workload, const SessionPlan& plan, i
   for (int rank = 0; group > 1 && rank < plan.shards.world_size; ++rank) {
     std::int64_t passes = 0;
     for (int round = 0; const std::optional<int> lane = schedule.lane_of(rank, round); ++round)
-      passes += (micro_batches - *lane + schedule.lanes() - 1) / schedule.lanes();
+      passes += micro_batches_of(*lane, schedule, micro_batches);
     for (int place = 0; place < group; ++place) {
       const std::int64_t bytes =
           passes * routed * (places.first_at(place + 1) - places.first_at(place)) / places.count();
@@ -222,12 +227,12 @@ Traffic LaneRunner::traffic(const Workload& workload, const SessionPlan& plan, i
 std::vector<PassResult> LaneRunner::train(std::int64_t first_micro_batch, const StepState& step) {
   std::vector<PassResult> results;
   // A rank without a micro-batch still walks, for the others' sake.
-  const int turns = (micro_batches_ + schedule_.lanes() - 1) / schedule_.lanes();
+  const int turns = micro_batches_of(0, schedule_, micro_batches_);
   for (int round = 0; round < schedule_.rounds(); ++round) {
     Walk::GroupSums sums(places_.group_ranks(),
                          std::vector<at::Tensor>(weights_.of_model().size()));
     const std::optional<int> lane = schedule_.lane_of(comm_.rank(), round);
-    const int own = lane ? (micro_batches_ - *lane + schedule_.lanes() - 1) / schedule_.lanes() : 0;
+    const int own = lane ? micro_batches_of(*lane, schedule_, micro_batches_) : 0;
     const int walks = places_.group_ranks() > 1 ? turns : std::max(1, own);
     for (int turn = 0; turn < walks; ++turn) {
       Walk walk(*this, &sums, /*hands_over=*/turn + 1 == walks);

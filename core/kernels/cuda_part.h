@@ -23,6 +23,9 @@ struct GpuSurvey {
 
 // A Matmul by its pointers. Without an addend, `addend` is `out` and `beta` is 0.
 struct GpuMatmul {
+  // A symmetric result with a shorter side takes cuBLAS's own matmul.
+  static constexpr std::int64_t kShortestTriangle = 384;
+
   struct Matrices {
     Elements first;
     // Both are by batch, row and column.

@@ -5,17 +5,6 @@
 namespace muond {
 namespace {
 
-// The places in `sorted` of those of `wanted` that it has.
-std::vector<int> places_in(const std::vector<int>& sorted, std::span<const int> wanted) {
-  std::vector<int> places;
-  for (const int number : wanted) {
-    const auto found = std::ranges::lower_bound(sorted, number);
-    if (found != sorted.end() && *found == number)
-      places.push_back(static_cast<int>(found - sorted.begin()));
-  }
-  return places;
-}
-
 template <typename All>
 auto picked(const All& all, const std::vector<int>& numbers) {
   return c10::fmap(numbers, [&](int number) -> All::value_type { return all[number]; });

@@ -6,12 +6,6 @@ namespace muond {
 namespace {
 
 PlanOptions options_of(const Team& team, const PlanOptions& world) {
-  const auto number_of = [&](int tensor) {
-    const auto found = std::ranges::lower_bound(team.tensors, tensor);
-    return found != team.tensors.end() && *found == tensor
-               ? static_cast<int>(found - team.tensors.begin())
-               : -1;
-  };
   const Hosts hosts = world.checked_hosts();
   PlanOptions own = world;
   own.world_size = world.world_size / team.stride;
@@ -19,14 +13,21 @@ PlanOptions options_of(const Team& team, const PlanOptions& world) {
   for (int member = 0; member < own.world_size; ++member)
     ++own.hosts[hosts.of(team.rank_of(member))];
   std::erase(own.hosts, 0);
-  for (std::vector<int>& group : own.groups) {
-    std::ranges::transform(group, group.begin(), number_of);
-    std::erase(group, -1);
-  }
+  for (std::vector<int>& group : own.groups) group = places_in(team.tensors, group);
   return own;
 }
 
 }  // namespace
+
+std::vector<int> places_in(const std::vector<int>& sorted, std::span<const int> wanted) {
+  std::vector<int> places;
+  for (const int number : wanted) {
+    const auto found = std::ranges::lower_bound(sorted, number);
+    if (found != sorted.end() && *found == number)
+      places.push_back(static_cast<int>(found - sorted.begin()));
+  }
+  return places;
+}
 
 std::vector<Team> plan_teams(std::vector<TensorRows> tensors, const PlanOptions& options,
                              const ExpertPlaces& places) {

@@ -21,6 +21,10 @@ struct Team {
   std::vector<int> pieces;
 };
 
+// The places in `sorted` of those of `wanted` that it has: a team's own numbers for the world's.
+[[nodiscard]] std::vector<int> places_in(const std::vector<int>& sorted,
+                                         std::span<const int> wanted);
+
 // The first is the team of all ranks.
 [[nodiscard]] std::vector<Team> plan_teams(std::vector<TensorRows> tensors,
                                            const PlanOptions& options, const ExpertPlaces& places);

@@ -19,7 +19,7 @@ at::Tensor stack_of(std::span<const Weight> weights, const at::Tensor& ends) {
   return joined_values(weights).unflatten(0, {ends.numel(), -1});
 }
 
-// With experts across ranks, a rank may get no rows at all, which PyTorch's operator does not take.
+// With experts across ranks, a rank may get no rows at all, and then launches nothing.
 at::Tensor rows_by_stack(const at::Tensor& x, const at::Tensor& stack, const at::Tensor& ends) {
   return x.size(0) > 0 ? at::_grouped_mm(x, stack, ends) : x.new_empty({0, stack.size(2)});
 }

@@ -4,6 +4,7 @@
 
 #include "core/base/fail.h"
 #include "core/base/wording.h"
+#include "core/kernels/cuda_part.h"
 #include "core/kernels/kernels.h"
 #include "models/decoder/self_check.h"
 #include "worker/job/job_workload.h"
@@ -20,9 +21,8 @@ void check_fused_kernels(const v1::Job& job, const Workload& workload, at::Devic
   agree(host, [&] {
     ops::SelfCheck check{device};
     workload.check_kernels(check, weight_type_of(job));
-    // Smaller matrices take cuBLAS's own matmul.
     const auto is_large = [](const ParameterSpec& spec) {
-      return c10::multiply_integers(spec.shape) >= std::int64_t{384} * 384;
+      return c10::multiply_integers(spec.shape) >= GpuMatmul::kShortestTriangle * GpuMatmul::kShortestTriangle;
     };
     if (job.training().has_muon() && std::ranges::any_of(workload.parameters(), is_large)) {
       const std::string& precision = job.training().muon().ns_precision();

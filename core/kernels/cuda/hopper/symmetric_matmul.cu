@@ -59,7 +59,7 @@ bool has_aligned_lines(const GpuMatmul::Matrices& x) {
 bool suits_hoppers_triangle(const GpuMatmul& p) {
   using namespace hopper;
   const std::int64_t side = p.out.sizes[1];
-  return p.out.first.type != c10::ScalarType::Float && side >= 3 * SmallTiles::kSide &&
+  return p.out.first.type != c10::ScalarType::Float && side >= GpuMatmul::kShortestTriangle &&
          side % 8 == 0 && p.alpha != 0 && p.addend.strides[2] == 1 &&
          (!is_down(p.a, 2) || is_down(p.b, 1)) && has_aligned_lines(p.a) &&
          has_aligned_lines(p.b) && has_aligned_lines(p.addend) && has_aligned_lines(p.out);
