@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(muond VERSION 0.2.0 LANGUAGES C CXX)
+project(muond VERSION 0.3.0 LANGUAGES C CXX)
 
 option(MUOND_CUDA "Build the CUDA and NCCL path" OFF)
 option(MUOND_WORKER "Build what needs LibTorch: the core, and with MUOND_SERVICE muon-worker" ON)

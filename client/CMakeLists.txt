@@ -1,7 +1,7 @@
 find_package(CLI11 CONFIG REQUIRED GLOBAL)
 
 add_executable(muonctl
-  commands.cpp compare.cpp completion.cpp connection.cpp doctor.cpp explain.cpp export.cpp
+  backup.cpp commands.cpp compare.cpp completion.cpp connection.cpp doctor.cpp explain.cpp export.cpp
   export_folder.cpp fine_tuning_job.cpp incoming_folder.cpp init.cpp
   main.cpp many_runs.cpp plan_report.cpp
   preparation_line.cpp progress_bar.cpp reports.cpp requests.cpp run_here.cpp sweep.cpp text.cpp)

@@ -191,15 +191,35 @@ int evaluate(const Arguments& arguments) {
   return found.has_val_loss() || found.targets() == 0 ? 0 : 1;
 }
 
-int backup(const Arguments& arguments) {
-  v1::BackupRequest request;
-  request.set_folder(checked(fs::absolute(arguments.path), "FOLDER"));
+int report_run(const Arguments& arguments) {
+  auto request = about<v1::ReportRunRequest>(arguments.run);
+  request.mutable_trackers()->Assign(arguments.trackers.begin(), arguments.trackers.end());
   Connection daemon;
-  const v1::BackupResponse done = call_showing_progress(daemon, &Stub::Backup, request);
-  warn(done);
-  std::cerr << fmt::format("copied {}\n", counted(done.runs(), "run"));
-  std::cout << (arguments.json ? to_json(done, 2) : done.folder()) << "\n";
-  return 0;
+  v1::Run run = daemon.call(&Stub::ReportRun, request);
+  if (arguments.trackers.empty()) *request.mutable_trackers() = run.job().report_to();
+  int status = 0;
+  for (const std::string& name : request.trackers()) {
+    v1::TrackerState state;
+    // A live run is sent for as long as it trains, so its link is all that there is to wait for.
+    const auto has_answered = [&] {
+      const bool is_live = run.state() < v1::Run::paused;
+      return !state.problem().empty() || !state.ending().empty() ||
+             run.state() == v1::Run::queued || (is_live && !state.url().empty());
+    };
+    for (; !has_answered(); std::this_thread::sleep_for(std::chrono::milliseconds(200))) {
+      run = daemon.call(&Stub::GetRun, about(run.id()));
+      const auto found = std::ranges::find(run.trackers(), name, &v1::TrackerState::name);
+      if (found == run.trackers().end()) break;
+      state = *found;
+    }
+    if (!state.url().empty() && !arguments.json) std::cout << printable(state.url()) << "\n";
+    if (state.problem().empty()) continue;
+    std::cerr << fmt::format("muonctl: {} is behind, and the daemon goes on trying: {}\n", name,
+                             printable(state.problem()));
+    status = 1;
+  }
+  if (arguments.json) print(arguments, run);
+  return status;
 }
 
 int status(const Arguments& arguments) {

@@ -14,6 +14,7 @@ struct Arguments {
   std::vector<std::string> set;
   std::vector<std::string> labels;
   std::vector<std::string> runs;
+  std::vector<std::string> trackers;
   std::vector<std::string> grid;
   std::vector<std::string> ranges;
   std::vector<std::string> log_ranges;
@@ -50,6 +51,9 @@ struct Arguments {
   bool force = false;
   bool full = false;
   bool ema = false;
+  bool without_data = false;
+  bool prune = false;
+  bool resume = false;
   bool json = false;
 };
 
@@ -78,6 +82,8 @@ int export_model(const Arguments& arguments);
 int evaluate(const Arguments& arguments);
 int explain(const Arguments& arguments);
 int backup(const Arguments& arguments);
+int restore(const Arguments& arguments);
+int report_run(const Arguments& arguments);
 int status(const Arguments& arguments);
 int doctor(const Arguments& arguments);
 int dashboard(const Arguments& arguments);

@@ -56,6 +56,11 @@ class CommandLine {
   CommandLine& job() {
     return option("JOB", arguments_.path, "A job file, or - for standard input");
   }
+  CommandLine& place() {
+    command_.add_option("URL", arguments_.path,
+                        "A store, or a folder on the daemon's host. Default: its backup.to");
+    return flag("--without-data", arguments_.without_data, "Leave out data and base models").json();
+  }
   CommandLine& set() {
     return option("--set", arguments_.set, "KEY=VALUE on top of the job; repeatable");
   }
@@ -217,9 +222,19 @@ int run(int argc, char** argv) {
       .json();
   add("delete", commands::remove, "Remove runs that are not live, with their checkpoints", "3fa9")
       .runs();
-  add("backup", commands::backup, "Copy every run into a new state folder, while runs train on",
-      "/backups/muond-monday")
-      .option("FOLDER", a.path, "On the daemon's host. It must be new or empty")
+  add("backup", commands::backup, "Copy what is new of every run and its data, while runs train on",
+      "s3://bucket/muond")
+      .place()
+      .flag("--prune", a.prune, "Remove from it the runs that were deleted here");
+  add("restore", commands::restore, "Bring back the runs of a backup that are not here",
+      "s3://bucket/muond --resume")
+      .place()
+      .option("--run", a.runs, "Only this id or name; repeatable")
+      .flag("--resume", a.resume, "Go on with those that were live");
+  add("report", commands::report_run, "Send a run to a tracker, also one that has ended",
+      "3fa9 --to mlflow")
+      .run()
+      .option("--to", a.trackers, "mlflow or wandb; repeatable. Default: the job's report_to")
       .json();
   add("status", commands::status, "Show the daemon, its hosts and its slots", "--json").json();
   add("doctor", commands::doctor,

@@ -82,6 +82,16 @@ Rows summary(const v1::Run& run) {
   add("time left", run.has_seconds_left() ? duration_text(run.seconds_left()) : "");
   add("skipped_steps", run.skipped_steps() > 0 ? std::to_string(run.skipped_steps()) : "");
   add("fingerprint", run.fingerprint());
+  for (const v1::BackupState& backup : run.backups()) {
+    std::string safe = backup.has_copied_at() ? "no checkpoint yet" : "nothing yet";
+    if (backup.has_step()) safe = fmt::format("step {} is safe", backup.step());
+    add("backup", fmt::format("{} in {}", safe, backup.url()));
+  }
+  for (const v1::TrackerState& tracker : run.trackers()) {
+    add(tracker.name().c_str(),
+        tracker.url().empty() ? "nothing yet"
+                              : fmt::format("up to step {} in {}", tracker.step(), tracker.url()));
+  }
   add("restarts", std::to_string(run.restarts()));
   add("slurm_job", run.has_slurm_job() ? std::to_string(run.slurm_job()) : "");
   add("run_dir", run.run_dir());

@@ -1,30 +1,11 @@
 #include "client/requests.h"
 
-#include <absl/strings/str_split.h>
-#include <unistd.h>
-
 #include "client/progress_bar.h"
-#include "common/formats/daemon_home.h"
+#include "common/process/python_command.h"
 #include "common/process/secrets.h"
 #include "core/base/fail.h"
 
 namespace muond::commands {
-namespace {
-
-// Links stay as they are, since a virtual environment's interpreter is one.
-std::string python_on_path() {
-  const std::vector<std::string> folders =
-      absl::StrSplit(environment_variable("PATH").value_or(""), ':', absl::SkipEmpty());
-  for (const char* name : {"python", "python3"}) {
-    for (const fs::path folder : folders) {
-      if (::access((folder / name).c_str(), X_OK) == 0)
-        return as_utf8(fs::absolute(folder / name).native());
-    }
-  }
-  return {};
-}
-
-}  // namespace
 
 std::string checked(const std::string& text, std::string_view what) {
   if (as_utf8(text) != text) fail(ErrorKind::kInvalid, "{} {} is not UTF-8 text", what, text);

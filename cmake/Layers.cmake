@@ -6,7 +6,7 @@ cmake_policy(VERSION 3.25)
 set(kernels "muond core/base core/ops core/variants core/kernels")
 set(core "${kernels} core/comm core/sharding core/optim core/state core")
 set(service "muond muond/v1 core/base common")
-set(runs "server/runs/store server/runs/scheduling server/runs/intake server/runs/tools")
+set(runs "server/runs/store server/runs/scheduling server/runs/intake server/runs/tools server/runs/backup")
 set(launch "server/schema server/job server/launch server/slurm")
 set(layers
   "core: ${core}"
@@ -37,6 +37,7 @@ set(layers
   "server/runs/scheduling: ${service} ${launch} server/runs/store"
   "server/runs/intake: ${service} ${launch} ${runs}"
   "server/runs/tools: ${service} ${launch} ${runs}"
+  "server/runs/backup: ${service} ${launch} ${runs}"
   "server/rpc: ${service} server/job server/launch ${runs}"
   "server/http: ${service} server/schema server/launch ${runs} server/rpc")
 

@@ -185,6 +185,13 @@ class Workload {
     return std::nullopt;
   }
 
+  // What a new task has been seen to read. stored_run.proto describes the two lists.
+  struct TaskData {
+    std::vector<std::string> own;
+    std::vector<std::string> elsewhere;
+  };
+  [[nodiscard]] virtual std::optional<TaskData> task_data() const { return std::nullopt; }
+
   // The training samples of one epoch; with several tasks, of the largest. 0 without data.
   [[nodiscard]] virtual std::int64_t epoch_samples() const { return 0; }
   [[nodiscard]] virtual std::vector<ConversationCounts> conversations() const { return {}; }

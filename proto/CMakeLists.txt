@@ -26,7 +26,8 @@ function(muond_generate target)
 endfunction()
 
 muond_generate(muond_messages FOLDER muond/v1
-  MESSAGES key job config plan run explanation coordinator worker_link checkpoint stored_run helper)
+  MESSAGES key job config plan run explanation coordinator worker_link checkpoint stored_run
+    backup helper)
 target_link_libraries(muond_messages PUBLIC protobuf::libprotobuf)
 
 muond_generate(muond_services FOLDER muond/v1 SERVICES coordinator worker_link)

@@ -96,14 +96,14 @@ set_up() {
   once "$root/python/muond/v1/.complete" "$root"/{proto/muond/v1/*.proto,python/package/write_messages.py} -- \
     python "$root/python/package/write_messages.py" "$root/python"
   exec {lock}>&-
-  export PATH=$build_folder/bin:$PATH
+  export PATH=$build_folder/bin:$PATH:$cache/store/bin
   export PYTHONPATH=$build_folder/python:$root/python:$root/tests${PYTHONPATH:+:$PYTHONPATH}
   export MUOND_LIBRARIES=$build_folder/lib
   export CCACHE_DIR=$cache/ccache CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
 }
 
-# After `set_up`: JAX, TensorFlow, timm and torchtitan, which only the tests need.
+# After `set_up`: JAX, TensorFlow, timm, torchtitan and SeaweedFS, which only the tests need.
 set_up_frameworks() {
   local list=$root/scripts/framework-requirements.txt
   exec {lock}>"$cache/lock" && flock "$lock"
@@ -112,6 +112,10 @@ set_up_frameworks() {
   list=$root/scripts/census-requirements.txt
   once "$(dirname "$(command -v python)")/../.complete-census" "$list" -- \
     python -m pip install --quiet --root-user-action ignore --no-deps --requirement "$list"
+  if conda_tool >/dev/null; then
+    list=$root/scripts/store-environment.yml
+    once "$cache/store/.complete" "$list" -- create_conda_environment "$cache/store" "$list"
+  fi
   exec {lock}>&-
 }
 

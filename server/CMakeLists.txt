@@ -20,7 +20,7 @@ endif()
 add_library(muond_job STATIC
   job/deepmd_blocks.cpp job/hugging_face_config.cpp job/model_folder.cpp job/resolve_decoder.cpp
   job/resolve_evaluation.cpp job/resolve_job.cpp job/resolve_optimizer.cpp job/resolve_python.cpp job/search_space.cpp
-  job/written_job.cpp
+  job/job_paths.cpp job/written_job.cpp
   schema/arguments.cpp schema/binder.cpp schema/key_reference.cpp schema/keys.cpp
   schema/optimizer_tables.cpp schema/origins.cpp schema/scalars.cpp schema/yaml_tree.cpp)
 # yaml-cpp's target has a namespace from 0.8 on.
@@ -37,15 +37,17 @@ add_library(muond_server STATIC
   launch/host_prober.cpp launch/hosts.cpp launch/local_launcher.cpp launch/model_helper.cpp
   launch/mpirun.cpp launch/process_session.cpp
   rpc/gate.cpp rpc/services.cpp
+  runs/backup/backups.cpp runs/backup/folder_place.cpp runs/backup/follower.cpp runs/backup/restore.cpp
+  runs/backup/restored_files.cpp runs/backup/run_files.cpp runs/backup/staging.cpp runs/backup/store_place.cpp
   runs/intake/admission.cpp runs/intake/intake.cpp runs/intake/intake_sweep.cpp runs/intake/preparer.cpp
   runs/scheduling/cluster.cpp runs/scheduling/scheduler.cpp runs/scheduling/supervisor.cpp
   runs/scheduling/slurm_cluster.cpp runs/scheduling/supervisor_loop.cpp
   runs/store/divergence.cpp runs/store/model_files.cpp runs/store/named_links.cpp
-  runs/store/run_checkpoints.cpp
+  runs/store/outside_states.cpp runs/store/run_checkpoints.cpp
   runs/store/run_records.cpp runs/store/run_state.cpp runs/store/run_store.cpp
-  runs/tools/backup.cpp runs/tools/explainer.cpp runs/tools/export_files.cpp runs/tools/export_target.cpp
+  runs/tools/explainer.cpp runs/tools/export_files.cpp runs/tools/export_target.cpp
   runs/tools/installation.cpp runs/tools/many_runs.cpp runs/tools/run_evaluation.cpp
-  runs/tools/sweep_ranking.cpp runs/tools/token_cache.cpp
+  runs/tools/sweep_ranking.cpp runs/tools/token_cache.cpp runs/tools/trackers.cpp
   slurm/batch_job.cpp slurm/slurm_launcher.cpp slurm/slurm_queue.cpp
   slurm/slurm_request.cpp)
 set_source_files_properties(launch/mpirun.cpp PROPERTIES

@@ -1,5 +1,6 @@
 #include "server/daemon.h"
 
+#include <absl/cleanup/cleanup.h>
 #include <fcntl.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
@@ -19,6 +20,7 @@
 #include "server/http/http_server.h"
 #include "server/launch/helper_process.h"
 #include "server/rpc/services.h"
+#include "server/runs/backup/follower.h"
 #include "server/runs/store/run_records.h"
 #include "server/runs/tools/token_cache.h"
 
@@ -111,17 +113,26 @@ void run_daemon(const DaemonHome& home, const DaemonOptions& options) {
   const auto find_gpus = [&] { return gpus ? *gpus : gpus.emplace(helper.find_gpus()); };
   const v1::DaemonConfig config =
       load_daemon_config(has_own_config ? home.config() : options.config, find_gpus, children);
-  helper.set_stall_seconds(config.helper_stall_seconds());
+  helper.configure(config);
   const Admission admission(config, gpus.value_or(v1::HostReport()), children);
   Gate gate(config.has_tcp() ? read_token(config.tcp().token_file()) : "", reader_token(home));
   Supervisor supervisor(home, config, store, children);
   remove_unused_tokens(home, supervisor.all(), {});
   Intake intake(home, admission, store, supervisor, helper);
   const Explainer explainer(home, supervisor, admission, helper);
+  Backups backups(home, config.backup(), supervisor, helper);
+  // The supervisor's thread tells these two of changes, so it is stopped before they go.
+  BackupFollower follower(backups);
+  Trackers trackers(home, children, helper);
+  supervisor.tell_of_changes([&](const v1::StoredRun& record) {
+    follower.hear(record);
+    trackers.hear(record);
+  });
 
   const HttpServer http(home, config, gate, supervisor, explainer);
-  const auto coordinator = make_coordinator_service(
-      {home, gate, supervisor, intake, admission, helper, explainer, http.url()});
+  const auto coordinator =
+      make_coordinator_service({home, gate, supervisor, intake, admission, helper, explainer,
+                                backups, trackers, http.url()});
   const auto worker_link = make_worker_link_service(supervisor);
   const SocketAddress socket(home);
   std::error_code ignored;
@@ -129,13 +140,17 @@ void run_daemon(const DaemonHome& home, const DaemonOptions& options) {
   const auto server = listen(home, socket, config, {coordinator.get(), worker_link.get()});
   // This comes last, so that a daemon that cannot listen starts no run.
   supervisor.start();
+  const absl::Cleanup stop_supervisor = [&] { supervisor.stop(); };
+  follower.start();
+  trackers.start();
   spdlog::info("muond {} serves {}{}", MUOND_VERSION, home.socket().string(),
                config.has_tcp() ? " and " + config.tcp().address() : "");
 
   while (!gate.is_closing()) {
     const timespec patience{0, 100'000'000};
     const int signal = sigtimedwait(&signals, nullptr, &patience);
-    const bool is_idle = options.idle_exit_seconds && supervisor.is_idle() &&
+    const bool is_idle = options.idle_exit_seconds && supervisor.is_idle() && !follower.is_busy() &&
+                         !trackers.is_busy() &&
                          gate.unused_for().count() > *options.idle_exit_seconds;
     if (signal == SIGUSR1) {
       supervisor.save_all();

@@ -8,8 +8,10 @@
 #include <algorithm>
 #include <set>
 
+#include "common/formats/daemon_home.h"
 #include "common/formats/text_file.h"
 #include "common/process/channel.h"
+#include "common/process/python_command.h"
 #include "server/launch/hosts.h"
 #include "server/schema/binder.h"
 #include "server/schema/scalars.h"
@@ -167,6 +169,8 @@ v1::DaemonConfig load_daemon_config(const std::optional<fs::path>& file,
   // under any launcher.
   config.mutable_slurm();
   fill_defaults(config, "", "", origins);
+  if (!config.has_python())
+    config.set_python(environment_variable("MUOND_PYTHON").value_or(python_on_path()));
   if (config.has_tcp()) resolve_listener(*config.mutable_tcp(), origins);
   if (config.launcher() == "slurm") {
     resolve_slurm(config, origins);

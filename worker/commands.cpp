@@ -146,7 +146,7 @@ v1::HelperReply answer(const HelperFolder& folder, const PythonProcess& python) 
       saved.mutable_job()->mutable_model()->set_python(work.python());
       python.enter_for(saved.job());
     }
-    export_model(work.checkpoint(), work.folder(), work.options());
+    export_model(work.checkpoint(), work.folder(), work.options(), work.adapter());
   } else if (request.has_evaluate()) {
     python.enter_for(request.evaluate().job());
     *reply.mutable_evaluation() = evaluate_job(request.evaluate(), tell);

@@ -22,8 +22,12 @@ class DaemonHome {
   [[nodiscard]] fs::path database() const { return root_ / "muond.db"; }
   [[nodiscard]] fs::path socket() const { return root_ / "muond.sock"; }
   [[nodiscard]] fs::path runs() const { return root_ / "runs"; }
-  // Tokenized data, by digest. Any of it can be made again.
+  // Tokenized and downloaded data, by digest. Any of it can be made again.
   [[nodiscard]] fs::path tokens() const { return root_ / "tokens"; }
+  // Data and models that a restore brought back. They may be the only copies, so they stay.
+  [[nodiscard]] fs::path restored() const { return root_ / "restored"; }
+  // The ids of the runs that were deleted here, one to a line. Only these are pruned from a backup.
+  [[nodiscard]] fs::path deleted_runs() const { return root_ / "deleted-runs"; }
   // The dashboard's token, and the port that it was last served on.
   [[nodiscard]] fs::path dashboard_token() const { return root_ / "dashboard.token"; }
   [[nodiscard]] fs::path dashboard_port() const { return root_ / "dashboard.port"; }

@@ -20,6 +20,7 @@ v1::Job experiment_of(v1::Job job) {
   job.clear_labels();
   job.clear_checkpoint();
   job.clear_resources();
+  job.clear_report_to();
   job.mutable_training()->clear_eval_every();
   job.mutable_training()->clear_stats_every();
   job.mutable_training()->clear_best();
@@ -41,6 +42,7 @@ v1::Job experiment_of(v1::Job job) {
   job.mutable_data()->clear_tokenizer();
   job.mutable_data()->clear_chat_template();
   job.mutable_data()->clear_tokenized();
+  job.mutable_data()->clear_downloads();
   job.mutable_data()->clear_date();
   job.mutable_data()->clear_train();
   job.mutable_data()->clear_validation();

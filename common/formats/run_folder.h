@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <string>
 #include <utility>
 
 namespace muond {
@@ -30,6 +31,17 @@ class RunFolder {
   [[nodiscard]] std::filesystem::path code() const { return root_ / "code"; }
   // The checkpoint that a fork starts from. Retention leaves it alone.
   [[nodiscard]] std::filesystem::path origin() const { return root_ / "origin"; }
+
+  // What the run reads from elsewhere, and which backups have it. backup.proto describes these.
+  [[nodiscard]] std::filesystem::path files() const { return root_ / "files.pb"; }
+  [[nodiscard]] std::filesystem::path backups() const { return root_ / "backups.json"; }
+  // Only in a backup.
+  [[nodiscard]] std::filesystem::path copy() const { return root_ / "copy.json"; }
+
+  // Written by the helper that sends the run to this one of the job's `report_to`.
+  [[nodiscard]] std::filesystem::path tracker(const std::string& name) const {
+    return root_ / (name + ".json");
+  }
 
   // What mpirun and the ranks print.
   [[nodiscard]] std::filesystem::path log() const { return root_ / "worker.log"; }

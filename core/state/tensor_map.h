@@ -8,7 +8,7 @@ namespace muond {
 // A saved state as tensors by name, which any tensor file can hold. Beside the rows it has, for
 // each parameter, "updates/NAME", its route in "layout/NAME", "order/NAME" and "scaling/NAME", and
 // "KIND/NAME" for each kind of numbers per matrix. "share/RANK" says when and how each rank's share
-// was saved. docs/checkpoints.md has the format.
+// was saved. docs/reference/formats.md has the format.
 using TensorMap = std::map<std::string, at::Tensor>;
 
 [[nodiscard]] TensorMap to_tensor_map(const SavedState& state, int rank, Dialect dialect);

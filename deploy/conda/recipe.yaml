@@ -2,7 +2,7 @@
 #   rattler-build build --recipe deploy/conda --channel conda-forge --output-dir ../muond-channel
 package:
   name: muond
-  version: 0.2.0
+  version: 0.3.0
 
 source:
   path: ../..

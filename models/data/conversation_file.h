@@ -4,7 +4,7 @@
 
 namespace muond {
 
-// A .chats file, as python/muond/_tokenize/token_files.py writes it and docs/fine-tuning.md
+// A .chats file, as python/muond/_tokenize/token_files.py writes it and docs/reference/formats.md
 // describes it. Errors are as InputFile's.
 class ConversationFile {
  public:

@@ -87,8 +87,11 @@ void TokenFile::find_tokens(const std::string& format) {
     refuse(
         "is compressed, so it is neither text nor tokens; unpack it, or give data.tokenizer, which "
         "reads it");
-  } else if (std::ranges::count(std::array{".arrow", ".safetensors", ".pkl", ".pt"}, extension) >
-             0) {
+  } else if (extension == ".arrow") {
+    refuse(
+        "holds records, as a folder that `datasets` saved does; give data.tokenizer, which reads "
+        "it");
+  } else if (std::ranges::count(std::array{".safetensors", ".pkl", ".pt"}, extension) > 0) {
     refuse("is neither text nor tokens, going by its name; name the files that are, with a glob");
   } else if (file_.read(0, kProbedBytes).find('\0') != std::string::npos) {
     doubt_ =

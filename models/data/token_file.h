@@ -9,7 +9,8 @@
 
 namespace muond {
 
-// One file of tokens, in any of the formats of docs/models.md. Errors are as InputFile's.
+// One file of tokens, in any of the formats of docs/reference/formats.md. Errors are as
+// InputFile's.
 class TokenFile {
  public:
   // `format` is the job's `data.format`. Checks the header, the size and a sample of the tokens.

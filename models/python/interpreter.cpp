@@ -54,6 +54,7 @@ TORCH_LIBRARY(muond_rank, library) {
       "bool frozen, int[] stack, int[] outputs, int[] inputs, bool is_interleaved, "
       "bool has_unclear_axes, bool is_inferred, bool is_turned, int head_size)");
   library.def("stage(int index) -> (int[] parameters)");
+  library.def("task_data() -> (str[] own, str[] elsewhere)");
   library.def("digest_samples(int most) -> (int count, str digest)");
   library.def("probe_loss() -> (str why_batches_stay_whole)");
   library.def("disturb_outside_state(bool disturbs) -> (str name)");

@@ -190,6 +190,12 @@ class PythonWorkload final : public Workload {
     return SamplesDigest{found.get<std::int64_t>("count"), found.get<std::string>("digest")};
   }
 
+  [[nodiscard]] std::optional<TaskData> task_data() const override {
+    if (tokens_ || has_copy_) return std::nullopt;
+    const Reply found = call_python("task_data");
+    return TaskData{found.get<Texts>("own"), found.get<Texts>("elsewhere")};
+  }
+
   [[nodiscard]] std::string base_digest() const override {
     return is_pretrained_ && has_lora_ ? digest_of(model_files_) : "";
   }

@@ -16,6 +16,10 @@ def dynamic_metadata(_settings: object, _project: object) -> dict[str, Any]:
         "keras": ["keras>=3.16,<4"],
         "tokenize": ["transformers>=5", "ijson", "jinja2", "pyarrow", "tqdm", "xopen[zstd]>=2"],
         "export": [torch, "safetensors"],
+        "mlflow": ["mlflow-skinny>=3"],
+        "wandb": ["wandb>=0.22"],
+        "stores": ["fsspec[http]>=2025.3"],
+        "s3": ["s3fs>=2025.3"],
         "torch": [torch],
         "transformers": [torch, "peft", "transformers>=5"],
     }

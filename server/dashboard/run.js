@@ -71,6 +71,10 @@ async function history(run) {
   return [
     card("Checkpoints", table(["Step", run.best?.metric ?? "val_loss", "Fingerprint", "Problem"],
       run.checkpoints.map((c) => [c.step, `${number(c.score)}${c.is_best ? ", the best" : ""}`, c.fingerprint, c.problem]))),
+    run.backups.length > 0 && card("Backups", table(["Place", "Newest step that is safe there", "Problem"],
+      run.backups.map((b) => [b.url, b.step ?? "none", b.problem]))),
+    run.trackers.length > 0 && card("Trackers", table(["Tracker", "Place", "Sent up to step", "Problem"],
+      run.trackers.map((t) => [t.name, t.url, t.step, t.problem]))),
     card("Workers", table(["Rank", "Host", "Pid", "State", "Peak memory", "Peak GPU memory"],
       workers.map((w) => [w.rank, w.host, w.pid, amount(w.state_bytes, "B"), amount(w.peak_memory_bytes, "B"), w.peak_gpu_memory_bytes ? amount(w.peak_gpu_memory_bytes, "B") : "none"]))),
     card("End of the log", html("pre", {}, await get(`runs/${run.id}/log`))),

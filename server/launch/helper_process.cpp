@@ -46,8 +46,10 @@ HelperProcess::Turn::Turn() {
 
 HelperProcess::Turn::~Turn() { turns().release(); }
 
-HelperProcess::HelperProcess(const DaemonHome& home, Children& children, Command command)
+HelperProcess::HelperProcess(const DaemonHome& home, Children& children, Command command,
+                             bool takes_a_turn)
     : children_(children), mark_(mark_of_helpers(home) + random_hex(8)) {
+  if (takes_a_turn) turn_.emplace();
   command.environment[kMarkVariable] = mark_;
   pid_ = children_.start(command);
 }
@@ -61,6 +63,11 @@ HelperProcess::~HelperProcess() {
   }
 }
 
+std::optional<int> HelperProcess::poll() {
+  if (!status_) status_ = children_.take_status(pid_);
+  return status_;
+}
+
 std::optional<int> HelperProcess::wait(const HelperFolder& folder, const std::string& activity,
                                        double stall_seconds) {
   constexpr double kSecondsBetweenLooks = 0.2;
@@ -70,7 +77,7 @@ std::optional<int> HelperProcess::wait(const HelperFolder& folder, const std::st
   Stopwatch since_look;
   Stopwatch since_progress;
   std::string seen;
-  for (; !(status_ = children_.take_status(pid_)); Caller::sleep(5ms)) {
+  for (; !poll(); Caller::sleep(5ms)) {
     if (since_look.seconds() < kSecondsBetweenLooks) continue;
     since_look = {};
     const std::string told = as_utf8(folder.progress());

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "common/formats/daemon_home.h"
 #include "common/formats/helper_folder.h"
 #include "server/launch/children.h"
@@ -9,8 +11,9 @@ namespace muond {
 // One helper, and all that it starts. Those that are left end with the object.
 class HelperProcess {
  public:
-  // Waits for a turn, since only a few helpers run at once. Throws CallerGone.
-  HelperProcess(const DaemonHome& home, Children& children, Command command);
+  // Only a few helpers run at once, so one that `takes_a_turn` waits for it. One that spends its
+  // time on a store or a tracker does not, or a slow server would keep jobs out. Throws CallerGone.
+  HelperProcess(const DaemonHome& home, Children& children, Command command, bool takes_a_turn);
   HelperProcess(const HelperProcess&) = delete;
   HelperProcess& operator=(const HelperProcess&) = delete;
   ~HelperProcess();
@@ -19,6 +22,9 @@ class HelperProcess {
   // helper says in `folder`, or else `activity`. Throws CallerGone.
   [[nodiscard]] std::optional<int> wait(const HelperFolder& folder, const std::string& activity,
                                         double stall_seconds);
+
+  // The wait status, if it has ended.
+  [[nodiscard]] std::optional<int> poll();
 
   // Ends what the helpers of a daemon that was killed had started.
   static void end_orphans(const DaemonHome& home);
@@ -31,7 +37,7 @@ class HelperProcess {
     ~Turn();
   };
 
-  Turn turn_;
+  std::optional<Turn> turn_;
   Children& children_;
   std::string mark_;
   pid_t pid_ = 0;

@@ -20,7 +20,8 @@ std::string activity_of(const v1::HelperRequest& request) {
   if (request.has_export_model()) return "writing the export";
   if (request.has_evaluate()) return "loading the checkpoint and scoring it";
   if (request.has_explain()) return "building the model and reading the step's samples";
-  if (request.has_download()) return "downloading";
+  if (request.has_download() || request.has_fetch()) return "downloading";
+  if (request.has_backup()) return "waiting for " + request.backup().url();
   return request.has_tokenize() ? "reading the data" : "checking the installation";
 }
 
@@ -48,7 +49,8 @@ v1::HelperReply ModelHelper::ask(std::vector<std::string> program,
   const HelperFolder folder(program.emplace_back(scratch / ""));
   folder.write(request);
   const std::optional<int> status =
-      HelperProcess(home_, children_, {program, {}, scratch / "output"})
+      HelperProcess(home_, children_, {program, {}, scratch / "output"},
+                    /*takes_a_turn=*/!request.has_backup() && !request.has_fetch())
           .wait(folder, activity, stall_seconds_);
   if (!status) {
     fail(ErrorKind::kRefused,
@@ -143,13 +145,14 @@ v1::HelperReply ModelHelper::ask_for_plan(const ResolvedJob& resolved,
 }
 
 void ModelHelper::export_model(const fs::path& checkpoint, const fs::path& folder,
-                               const v1::ExportOptions& options, const std::string& python) const {
+                               const v1::ExportOptions& options, const v1::Model& model) const {
   v1::HelperRequest request;
   v1::HelperRequest::Export& work = *request.mutable_export_model();
   work.set_checkpoint(checkpoint);
   work.set_folder(folder);
   *work.mutable_options() = options;
-  work.set_python(python);
+  work.set_python(model.python());
+  work.set_adapter(model.lora().from());
   ask_worker(request);
 }
 
@@ -194,6 +197,37 @@ v1::HelperReply ModelHelper::ask_python(const v1::HelperRequest& request, const 
     origins.refuse("data.python", "{} is no program on the daemon's host", python);
   const std::vector<std::string> program = python_command(python, "data.python", "muond._tokenize");
   return naming_the_place(origins, [&] { return ask(program, request); });
+}
+
+std::vector<std::string> ModelHelper::in_own_python(const std::string& module) const {
+  if (::access(own_python_.c_str(), X_OK) != 0 || fs::is_directory(own_python_)) {
+    fail(ErrorKind::kRefused,
+         "trackers and stores need Python, and {}; name one under `python` in the daemon's config",
+         own_python_.empty() ? "the daemon's PATH has none" : own_python_ + " is no program");
+  }
+  return python_command(own_python_, "the daemon's `python`", module);
+}
+
+std::string ModelHelper::fetch(const std::string& url, const std::string& key,
+                               const Origins& origins) const {
+  v1::HelperRequest request;
+  request.mutable_fetch()->set_url(url);
+  request.mutable_fetch()->set_key(key);
+  request.mutable_fetch()->set_cache(home_.tokens());
+  return naming_the_place(origins, [&] { return ask(in_own_python("muond._stores"), request); })
+      .fetched();
+}
+
+void ModelHelper::check_tracker(const std::string& name, const Origins& origins) const {
+  v1::HelperRequest request;
+  request.set_check_tracker(name);
+  naming_the_place(origins, [&] { return ask(in_own_python("muond._trackers"), request); });
+}
+
+v1::BackupResult ModelHelper::work_on_store(const v1::BackupWork& work) const {
+  v1::HelperRequest request;
+  *request.mutable_backup() = work;
+  return ask(in_own_python("muond._stores"), request).backup();
 }
 
 v1::HostReport ModelHelper::probe() const {

@@ -4,6 +4,7 @@
 
 #include "common/formats/daemon_home.h"
 #include "common/formats/run_folder.h"
+#include "muond/v1/config.pb.h"
 #include "muond/v1/helper.pb.h"
 #include "server/job/resolve_job.h"
 #include "server/launch/children.h"
@@ -12,14 +13,17 @@
 
 namespace muond {
 
-// Asks a short-lived process whatever needs the model or a tokenizer, so that none of their code
-// runs in the daemon. Calls block, throw CallerGone, and are thread-safe.
+// Asks a short-lived process whatever needs the model, a tokenizer or a store's client, so that
+// none of their code runs in the daemon. Calls block, throw CallerGone, and are thread-safe.
 class ModelHelper {
  public:
   ModelHelper(DaemonHome home, Children& children) : home_(std::move(home)), children_(children) {}
 
   // Before any thread calls.
-  void set_stall_seconds(double seconds) { stall_seconds_ = seconds; }
+  void configure(const v1::DaemonConfig& config) {
+    stall_seconds_ = config.helper_stall_seconds();
+    own_python_ = config.python();
+  }
 
   // Also checks the job's files. Throws kInvalid, with the key's place in the job file.
   [[nodiscard]] v1::Plan plan(const ResolvedJob& resolved) const;
@@ -39,7 +43,7 @@ class ModelHelper {
   [[nodiscard]] std::vector<v1::HelperReply> admit_all(const std::vector<ResolvedJob>& jobs) const;
 
   void export_model(const fs::path& checkpoint, const fs::path& folder,
-                    const v1::ExportOptions& options, const std::string& python) const;
+                    const v1::ExportOptions& options, const v1::Model& model) const;
   // The checkpoint's losses, or without one the initial weights'. Throws as `plan` does.
   [[nodiscard]] v1::Evaluation evaluate(const ResolvedJob& resolved, const RunFolder& run,
                                         const std::optional<fs::path>& checkpoint,
@@ -51,6 +55,14 @@ class ModelHelper {
   [[nodiscard]] v1::Job download(const v1::Job& job, const Origins& origins) const;
   [[nodiscard]] v1::HelperReply tokenize(const v1::Job& job, const Origins& origins,
                                          bool checks_export) const;
+
+  // These run in the daemon's own `python`. The first returns the path of the URL's copy.
+  [[nodiscard]] std::string fetch(const std::string& url, const std::string& key,
+                                  const Origins& origins) const;
+  void check_tracker(const std::string& name, const Origins& origins) const;
+  [[nodiscard]] v1::BackupResult work_on_store(const v1::BackupWork& work) const;
+  // The words that start `module` there. Throws kRefused if there is no such program.
+  [[nodiscard]] std::vector<std::string> in_own_python(const std::string& module) const;
 
   // Throws if the worker cannot start.
   [[nodiscard]] v1::HostReport probe() const;
@@ -73,6 +85,7 @@ class ModelHelper {
   DaemonHome home_;
   Children& children_;
   double stall_seconds_ = kSecondsToFindGpus;
+  std::string own_python_;
   mutable KnownFiles known_files_;
 };
 

@@ -10,9 +10,9 @@
 #include "muond/v1/worker_link.grpc.pb.h"
 #include "server/job/written_job.h"
 #include "server/launch/caller.h"
+#include "server/runs/backup/restore.h"
 #include "server/runs/store/run_checkpoints.h"
 #include "server/runs/store/run_state.h"
-#include "server/runs/tools/backup.h"
 #include "server/runs/tools/export_files.h"
 #include "server/runs/tools/export_target.h"
 #include "server/runs/tools/installation.h"
@@ -69,6 +69,8 @@ class CoordinatorService final : public v1::Coordinator::Service {
         admission_(backend.admission),
         helper_(backend.helper),
         explainer_(backend.explainer),
+        backups_(backend.backups),
+        trackers_(backend.trackers),
         dashboard_url_(backend.dashboard_url) {}
 
   Status SubmitRun(Context* context, const v1::SubmitRunRequest* request, v1::Run* run) override {
@@ -250,8 +252,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
       v1::Job& job = *run.mutable_job();
       if (options.base().empty()) options.set_base(job.model().from());
       if (!options.base().empty()) move_model(job, job.model().from(), options.base());
-      helper_.export_model(scratch / "checkpoint", scratch / "model", options,
-                           job.model().python());
+      helper_.export_model(scratch / "checkpoint", scratch / "model", options, job.model());
       add_tokenizer(job, RunFolder(run.run_dir()), scratch, scratch / "model", notes);
       for (const fs::path& path : fs::recursive_directory_iterator(scratch / "model")) {
         if (!fs::is_directory(path))
@@ -303,8 +304,17 @@ class CoordinatorService final : public v1::Coordinator::Service {
 
   Status Backup(Context* context, const v1::BackupRequest* request,
                 v1::BackupResponse* response) override {
+    return gate_.serve(*context, [&] { *response = backups_.back_up(*request); });
+  }
+
+  Status Restore(Context* context, const v1::RestoreRequest* request,
+                 v1::RestoreResponse* response) override {
     return gate_.serve(*context,
-                       [&] { *response = back_up(home_, supervisor_, request->folder()); });
+                       [&] { *response = restore(*request, home_, backups_, supervisor_); });
+  }
+
+  Status ReportRun(Context* context, const v1::ReportRunRequest* request, v1::Run* run) override {
+    return gate_.serve(*context, [&] { *run = trackers_.report(*request, supervisor_); });
   }
 
   Status Shutdown(Context* context, const v1::ShutdownRequest* /*request*/,
@@ -328,7 +338,9 @@ class CoordinatorService final : public v1::Coordinator::Service {
   void deleting(const std::function<void()>& remove_runs) const {
     std::vector<v1::Job> jobs;
     for (const v1::StoredRun& record : supervisor_.all()) {
-      if (!record.run().job().data().tokenized().empty()) jobs.push_back(record.run().job());
+      const v1::Data& data = record.run().job().data();
+      if (!data.tokenized().empty() || !data.downloads().empty())
+        jobs.push_back(record.run().job());
     }
     remove_runs();
     remove_unused_tokens(home_, supervisor_.all(), jobs);
@@ -369,6 +381,8 @@ class CoordinatorService final : public v1::Coordinator::Service {
   const Admission& admission_;
   const ModelHelper& helper_;
   const Explainer& explainer_;
+  Backups& backups_;
+  const Trackers& trackers_;
   std::string dashboard_url_;
 };
 

@@ -5,8 +5,10 @@
 #include <memory>
 
 #include "server/rpc/gate.h"
+#include "server/runs/backup/backups.h"
 #include "server/runs/intake/intake.h"
 #include "server/runs/tools/explainer.h"
+#include "server/runs/tools/trackers.h"
 
 namespace muond {
 
@@ -19,6 +21,8 @@ struct Backend {
   const Admission& admission;
   const ModelHelper& helper;
   const Explainer& explainer;
+  Backups& backups;
+  const Trackers& trackers;
   std::string dashboard_url;
 };
 

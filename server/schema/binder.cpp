@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "common/formats/daemon_home.h"
+#include "common/formats/urls.h"
 #include "core/base/fail.h"
 #include "server/schema/arguments.h"
 #include "server/schema/keys.h"
@@ -249,7 +250,13 @@ class Binder {
       origins_.refuse(key, "takes up to {} bytes of text, none of them zero", kLongestText);
     }
     if (rule.hub() && is_hub_name(value.text)) return value.text;
-    return rule.path() ? absolute_path(value.text, key) : value.text;
+    const std::string text = rule.path() ? without_file_scheme(value.text) : value.text;
+    if (rule.url() && is_url(text)) {
+      if (const auto problem = url_problem(text)) origins_.refuse(key, "{}", *problem);
+      return text;
+    }
+    if (rule.path() && is_url(text)) origins_.refuse(key, "takes a path on this host, and no URL");
+    return rule.path() ? absolute_path(text, key) : text;
   }
 
   // OWNER/NAME, unless there is a folder OWNER.

@@ -5,6 +5,7 @@ import pytest
 
 from support.daemon import TINY_JOB, Daemon, changed
 from support.network import Hosts
+from support.s3 import S3
 
 
 @pytest.fixture(scope="session")
@@ -53,3 +54,10 @@ def hosts():
         except subprocess.CalledProcessError as error:
             pytest.skip(f"network namespaces are not allowed here: {error.stderr}")
         yield made
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    server = S3(tmp_path_factory.mktemp("s3"))
+    yield server
+    server.kill()

@@ -87,7 +87,7 @@ def save_chats(path, samples):
 
 
 def read_chats(path):
-    """As docs/fine-tuning.md describes the file."""
+    """As docs/reference/formats.md describes the file."""
     data = path.read_bytes()
     _, count, total, _ = struct.unpack_from("<8s3q", data)
     words = np.frombuffer(data, "<u4", total + 3 * count, 32)

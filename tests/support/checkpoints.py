@@ -1,4 +1,4 @@
-"""Reads checkpoints as docs/checkpoints.md describes them, without any of muond's code."""
+"""Reads checkpoints as docs/reference/formats.md describes them, without any of muond's code."""
 
 import json
 from pathlib import Path

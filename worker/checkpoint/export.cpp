@@ -170,9 +170,10 @@ void export_module(const CheckpointReader& reader, const v1::Job& job,
 }  // namespace
 
 void export_model(const fs::path& checkpoint, const fs::path& folder,
-                  const v1::ExportOptions& options) {
+                  const v1::ExportOptions& options, const std::string& adapter) {
   CheckpointReader reader(checkpoint);
   v1::Job job = reader.manifest().job();
+  if (!adapter.empty()) job.mutable_model()->mutable_lora()->set_from(adapter);
   if (!options.base().empty()) job.mutable_model()->set_from(options.base());
   if (options.adapter()) check_adapter_is_all(reader.manifest(), options);
   reader.read_in_order_of({});

@@ -6,8 +6,9 @@
 namespace muond {
 
 // Writes the weights of a verified checkpoint to `folder`, with their config if the model is one of
-// `transformers`. Throws kInvalid for options that the run cannot meet.
+// `transformers`. `adapter` is where its `model.lora.from` is now. Throws kInvalid for options that
+// the run cannot meet.
 void export_model(const fs::path& checkpoint, const fs::path& folder,
-                  const v1::ExportOptions& options);
+                  const v1::ExportOptions& options, const std::string& adapter);
 
 }  // namespace muond

@@ -28,6 +28,11 @@ v1::Inputs examine_job_inputs(const v1::Inputs& known, const Workload& workload)
     inputs.mutable_samples()->set_count(samples->count);
     inputs.mutable_samples()->set_digest(samples->digest);
   }
+  const Workload::TaskData data = workload.task_data().value_or(Workload::TaskData{
+      {known.task_data().begin(), known.task_data().end()},
+      {known.task_reads_elsewhere().begin(), known.task_reads_elsewhere().end()}});
+  inputs.mutable_task_data()->Assign(data.own.begin(), data.own.end());
+  inputs.mutable_task_reads_elsewhere()->Assign(data.elsewhere.begin(), data.elsewhere.end());
   return inputs;
 }
 

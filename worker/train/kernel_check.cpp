@@ -22,7 +22,8 @@ void check_fused_kernels(const v1::Job& job, const Workload& workload, at::Devic
     ops::SelfCheck check{device};
     workload.check_kernels(check, weight_type_of(job));
     const auto is_large = [](const ParameterSpec& spec) {
-      return c10::multiply_integers(spec.shape) >= GpuMatmul::kShortestTriangle * GpuMatmul::kShortestTriangle;
+      return c10::multiply_integers(spec.shape) >=
+             GpuMatmul::kShortestTriangle * GpuMatmul::kShortestTriangle;
     };
     if (job.training().has_muon() && std::ranges::any_of(workload.parameters(), is_large)) {
       const std::string& precision = job.training().muon().ns_precision();

@@ -1,19 +1,16 @@
-"""The daemon's helper for downloads and tokenizing. proto/muond/v1/helper.proto has its request.
-
-While it works, the file `progress` in its folder has one line for whoever waits.
-"""
+"""The daemon's helper for downloads and tokenizing. proto/muond/v1/helper.proto has its request."""
 
 import contextlib
 import datetime
 import json
 import os
 import sys
-import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
 from muond._failure import fail
+from muond._helper import Progress
 from muond._lifetime import die_with_parent
 
 
@@ -33,7 +30,7 @@ except ImportError as error:
     _refuse_import(error)
 
 _TOKEN_FILES = (".bin", ".idx", ".npy", ".chats", ".ds", ".index", ".metadata", ".loss")
-_TABLES = (".csv", ".tsv", ".xlsx", ".arrow")
+_TABLES = (".csv", ".tsv", ".xlsx")
 
 
 @contextlib.contextmanager
@@ -44,21 +41,7 @@ def _blaming(key: str) -> Iterator[None]:
         fail(f"{key}: {error}", key)
 
 
-class _Progress:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._last_told = folder, 0.0
-
-    def tell(self, line: str) -> None:
-        self._last_told = time.monotonic()
-        (self._folder / "next").write_text(line + "\n", "utf-8", "replace")
-        (self._folder / "next").replace(self._folder / "progress")
-
-    def tell_share(self, path: Path, share: float) -> None:
-        if time.monotonic() - self._last_told > 0.2:
-            self.tell(f"tokenizing {path.name}: {share:.0%}")
-
-
-def _download(job: Job, progress: _Progress) -> Job:
+def _download(job: Job, progress: Progress) -> Job:
     keys = Job()
     given, tokenizer = getattr(job.model, "from") or "/", job.data.tokenizer or "/"
     if not os.path.isabs(given) or (job.model.hub_name and not os.path.exists(given)):
@@ -77,7 +60,7 @@ def _download(job: Job, progress: _Progress) -> Job:
     return keys
 
 
-def _tokenize(request: HelperRequest.Tokenize, progress: _Progress) -> HelperReply:
+def _tokenize(request: HelperRequest.Tokenize, progress: Progress) -> HelperReply:
     data, reply = request.job.data, HelperReply()
     template = Path(data.chat_template) if data.HasField("chat_template") else None
     field = data.text_field if data.HasField("text_field") else None
@@ -90,7 +73,11 @@ def _tokenize(request: HelperRequest.Tokenize, progress: _Progress) -> HelperRep
     with _blaming("data.chat_template"):
         if template and not template.is_file():
             raise TokenizeError(f"there is no file at {template}")
-    cache = Cache(Path(request.cache), options, progress.tell_share)
+    cache = Cache(
+        Path(request.cache),
+        options,
+        lambda path, share: progress.tell_often(f"tokenizing {path.name}: {share:.0%}"),
+    )
     earlier = {tokens.source: tokens for tokens in data.tokenized}
     sources = {"data.train": data.train, "data.validation": data.validation}
     for index, mixed in enumerate(data.mixture):
@@ -98,7 +85,7 @@ def _tokenize(request: HelperRequest.Tokenize, progress: _Progress) -> HelperRep
         sources[f"data.mixture[{index}].validation"] = mixed.validation
     for key, patterns in sources.items():
         with _blaming(key):
-            if files := _files_to_tokenize(patterns):
+            if files := _files_to_tokenize(patterns, split=key.rpartition(".")[2]):
                 _add_tokens(reply, cache, Source(files), earlier.get(key, Tokenized(source=key)))
     with _blaming("training.samples.prompts"):
         for text in request.job.training.samples.prompts:
@@ -153,10 +140,10 @@ def _add_tokens(reply: HelperReply, cache: Cache, source: Source, earlier: Token
     tokens.source, tokens.folder, tokens.files_digest = earlier.source, str(folder), source.digest
 
 
-def _files_to_tokenize(patterns: Iterable[str]) -> list[Path]:
+def _files_to_tokenize(patterns: Iterable[str], split: str) -> list[Path]:
     """None, if they are tokens already."""
     # A Megatron pair may be named by its prefix.
-    files = list_files(f"{p}.idx" if os.path.exists(f"{p}.idx") else p for p in patterns)
+    files = list_files((f"{p}.idx" if os.path.exists(f"{p}.idx") else p for p in patterns), split)
     if all(kind_of(path) in _TOKEN_FILES for path in files):
         return []
     for path in files:
@@ -174,9 +161,9 @@ def main(folder: Path) -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     request = HelperRequest.FromString((folder / "request.pb").read_bytes())
     if request.HasField("download"):
-        reply = HelperReply(keys=_download(request.download, _Progress(folder)))
+        reply = HelperReply(keys=_download(request.download, Progress(folder)))
     else:
-        reply = _tokenize(request.tokenize, _Progress(folder))
+        reply = _tokenize(request.tokenize, Progress(folder))
     (folder / "reply.pb").write_bytes(reply.SerializeToString())
 
 

@@ -1,20 +1,16 @@
-"""Keeps tokens under a digest of all that decides them, with the tokenizer that made them.
-
-server/runs/tools/token_cache.cpp takes the same locks, and removes the entries that no run names.
-"""
+"""Keeps tokens under a digest of all that decides them, with the tokenizer that made them."""
 
 import contextlib
 import dataclasses
-import fcntl
 import functools
 import hashlib
 import json
 import os
-import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from importlib import metadata
 from pathlib import Path
 
+from muond._cache import filling, using
 from muond._tokenize import TokenizeError
 from muond._tokenize.encoder import Encoder, Options
 from muond._tokenize.pipeline import Progress, Summary, write_tokens
@@ -90,14 +86,14 @@ class Cache:
         if any(b"strftime_now" in path.read_bytes() for path in texts):
             about.append(self._options.date.isoformat())
         folder = self._root / _digest([*about, source.digest], named)
-        with self._using(folder):
+        with using(folder):
             if not _is_whole(folder):
                 self._fill(folder, source)
             return folder, Summary(**json.loads((folder / _SUMMARY).read_bytes())["summary"])
 
     def find(self, name: str) -> Path | None:
         """The folder of that name, if it is whole."""
-        with self._using(folder := self._root / name):
+        with using(folder := self._root / name):
             return folder if _is_whole(folder) else None
 
     def name_in_release_0_2(self, source: Source) -> str:
@@ -116,28 +112,10 @@ class Cache:
             [("template", options.chat_template)] if options.chat_template else []
         )
 
-    @contextlib.contextmanager
-    def _using(self, folder: Path) -> Iterator[None]:
-        """The time of the lock's file is that of the entry's last use."""
-        self._root.mkdir(parents=True, exist_ok=True)
-        path = folder.with_name(f".{folder.name}.lock")
-        while True:
-            with path.open("w") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                # Whoever held the lock may have removed the entry, and the lock's file with it.
-                if os.fstat(lock.fileno()).st_nlink > 0:
-                    path.touch()
-                    yield
-                    return
-
     def _fill(self, folder: Path, source: Source) -> None:
         self._progress(source.files[0], 0)
         encoder = self.encoder
-        staging = folder.with_name(f".{folder.name}.partial")
-        for stale in (staging, folder):
-            shutil.rmtree(stale, ignore_errors=True)
-        staging.mkdir()
-        try:
+        with filling(folder) as staging:
             encoder.save(staging / TOKENIZER)
             summary = write_tokens(
                 source.files, encoder, staging, self._progress, keeps_places=True
@@ -145,6 +123,3 @@ class Cache:
             source.check_unchanged()
             record = {"summary": dataclasses.asdict(summary), "checksum": _checksum(staging)}
             (staging / _SUMMARY).write_text(json.dumps(record))
-            staging.rename(folder)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""Reads text, JSON Lines, JSON and Parquet as a stream of records, in bounded memory."""
+"""Reads text, JSON Lines, JSON, Parquet and Arrow as a stream of records, in bounded memory."""
 
 import glob
 import io
@@ -19,7 +19,7 @@ _CUTS = [re.compile(r"(?s).*\S\n(?=\S)"), re.compile(r"(?s).*\S(?= \S)")]
 _RECORDS = re.compile(
     r'[\s\[]*\{.{0,200}?"(messages|conversations?|prompt|instruction|text)"\s*:', re.DOTALL
 )
-RECORD_KINDS = (".jsonl", ".ndjson", ".json", ".parquet", ".pq")
+RECORD_KINDS = (".jsonl", ".ndjson", ".json", ".parquet", ".pq", ".arrow")
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 # What a dataset's folder has beside its data. models/data/corpus.cpp passes over the same.
 _NO_DATA = re.compile(r"\..*|README\.md|dataset_infos?\.json")
@@ -44,12 +44,17 @@ class Record(NamedTuple):
     size: int
 
 
-def list_files(patterns: Iterable[str]) -> list[Path]:
-    """As a worker lists them: in the given order, and by name within a folder or glob."""
+def list_files(patterns: Iterable[str], split: str = "") -> list[Path]:
+    """As a worker lists them: in the given order, and by name within a folder or glob.
+
+    Of a saved `datasets.DatasetDict` that a pattern names, it takes only that `split`.
+    """
     files = []
     for pattern in patterns:
         # The part of the path that exists is taken literally, even if it has brackets.
         path = Path(pattern)
+        if split in _splits_in(path):
+            path /= split
         start = next(above for above in (path, *path.parents) if above.exists())
         matches = glob.glob(str(glob.escape(str(start)) / path.relative_to(start)))
         found = sorted(file for match in matches for file in _walk(Path(match)))
@@ -59,8 +64,34 @@ def list_files(patterns: Iterable[str]) -> list[Path]:
     return files
 
 
+def _saved_by_datasets(path: Path, key: str) -> list[Any]:
+    """The list under `key` in a file that `save_to_disk` wrote, and nothing for any other."""
+    try:
+        is_small = path.is_file() and path.stat().st_size < LONGEST_RECORD
+        return list(json.loads(path.read_bytes())[key]) if is_small else []
+    except (ValueError, KeyError, TypeError):
+        return []
+
+
+def _splits_in(folder: Path) -> list[str]:
+    return _saved_by_datasets(folder / "dataset_dict.json", "splits")
+
+
 def _walk(path: Path) -> Iterator[Path]:
-    if path.is_file():
+    if splits := _splits_in(path.parent if path.name == "dataset_dict.json" else path):
+        folder = path if path.is_dir() else path.parent
+        raise TokenizeError(
+            f"{folder} has the splits {', '.join(splits)}; name one, as in {folder / splits[-1]}"
+        )
+    if shards := _saved_by_datasets(path / "state.json", "_data_files"):
+        # Beside these may lie the results of a later `map` or `filter`.
+        for shard in shards:
+            if not (file := path / shard["filename"]).is_file():
+                raise TokenizeError(f"{path} lacks its file {file.name}")
+            yield file
+    elif path.name == "state.json" and _saved_by_datasets(path, "_data_files"):
+        raise TokenizeError(f"{path} describes a saved data set; name its folder, with no glob")
+    elif path.is_file():
         yield path
     elif path.is_dir():
         for child in path.iterdir():
@@ -87,6 +118,9 @@ def read_records(path: Path) -> Iterator[Record]:
     try:
         if kind in (".parquet", ".pq"):
             yield from _rows(path)
+            return
+        if kind == ".arrow":
+            yield from _arrow_rows(path)
             return
         with path.open("rb") as file, _text_of(path, file, "strict") as text:
             size = max(1, os.fstat(file.fileno()).st_size)
@@ -215,6 +249,24 @@ def _rows(path: Path) -> Iterator[Record]:
                     number += 1
                     body, done = (_as_meant(row, batch.schema),), number / file.metadata.num_rows
                     yield Record(f"{path}, row {number}", body, done, batch.nbytes // len(batch))
+
+
+def _arrow_rows(path: Path) -> Iterator[Record]:
+    """`datasets` writes Arrow's stream format, and Feather its file format."""
+    import pyarrow
+
+    with pyarrow.memory_map(str(path)) as file:
+        if file.read_at(6, 0) == b"ARROW1":
+            reader = pyarrow.ipc.open_file(file)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = pyarrow.ipc.open_stream(file)
+        rows = (batch.slice(place, 1) for batch in batches for place in range(len(batch)))
+        for number, row in enumerate(rows, 1):
+            if row.nbytes > LONGEST_RECORD:
+                raise _long_row(path, number, number)
+            body = (_as_meant(row.to_pylist()[0], row.schema),)
+            yield Record(f"{path}, row {number}", body, file.tell() / file.size(), row.nbytes)
 
 
 def _long_row(path: Path, first: int, last: int) -> TokenizeError:

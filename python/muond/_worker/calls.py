@@ -24,6 +24,7 @@ from muond._worker.pretrained import configs_of
 from muond._worker.runner import Runner
 from muond._worker.samples import digest_samples, text_of
 from muond._worker.seeds import seed_all
+from muond._worker.task_data import TaskData
 from muond.parameters import Description
 from muond.tasks import Step, Task
 
@@ -175,6 +176,8 @@ class Calls:
     def _build_tasks(self, job: dict[str, Any], copy: str | None) -> Built:
         self.code_key = "model.entry"
         code = Code(job["model"]["entry"], copy)
+        if not copy:
+            self._data = TaskData(code.root, job["model"].get("args", {}))
         seed_all(job["training"]["seed"])
         function = code.function()
         # Again, so that what the imports drew does not matter.
@@ -207,6 +210,7 @@ class Calls:
         if copy:
             return built
         files = code.files()
+        self._data.read_code(files)
         places = [str(code.place_of(file)) for file in files]
         return built._replace(code_files=[*map(str, files)], code_places=places)
 
@@ -244,6 +248,9 @@ class Calls:
     def digest_samples(self, most: int) -> tuple[int, str]:
         assert self._batches
         return digest_samples(self._batches.given, most)
+
+    def task_data(self) -> tuple[list[str], list[str]]:
+        return self._data.found()
 
     def probe_loss(self) -> str:
         assert self._batches

@@ -119,22 +119,22 @@ class Code:
 
     def __init__(self, entry: str, copy: str | None) -> None:
         place, _, self._function = entry.rpartition(":")
-        self._root, self._name = Path(place).parent, Path(place).name
+        self.root, self._name = Path(place).parent, Path(place).name
         self._copy = Path(copy) if copy else None
         self._known = set(sys.modules)
         self._loaded: set[Path] = set()
 
     def place_of(self, path: Path) -> Path:
         """Within a copy."""
-        if path.is_relative_to(self._root):
-            return path.relative_to(self._root)
+        if path.is_relative_to(self.root):
+            return path.relative_to(self.root)
         return _ELSEWHERE / path.relative_to("/")
 
     def function(self) -> Callable[..., Any]:
         with contextlib.suppress(FileNotFoundError):
-            os.chdir(self._root)
+            os.chdir(self.root)
         self._intercept()
-        sys.path.insert(0, str(self._root))
+        sys.path.insert(0, str(self.root))
         found = getattr(self._import(), self._function, None)
         if not callable(found):
             raise Refusal("model.entry", f"{self._name} has no function {self._function}")
@@ -144,8 +144,8 @@ class Code:
         name = self._name.removesuffix(".py")
         if name == self._name:
             return importlib.import_module(name)
-        if not ((self._copy or self._root) / self._name).is_file():
-            raise Refusal("model.entry", f"there is no {self._root / self._name}")
+        if not ((self._copy or self.root) / self._name).is_file():
+            raise Refusal("model.entry", f"there is no {self.root / self._name}")
         if name in sys.modules or "." in name:
             raise Refusal(
                 "model.entry", f"Python cannot import {self._name} under that name; rename it"
@@ -222,7 +222,7 @@ class Code:
 
     def _check_age(self, path: Path, copy: Path) -> None:
         """Modules from elsewhere may be ones that a compiler has just written."""
-        if not path.is_relative_to(self._root):
+        if not path.is_relative_to(self.root):
             return
         submitted = min((own.stat().st_mtime for own in copy.rglob("*.py")), default=math.inf)
         if path.stat().st_mtime > submitted:
@@ -252,5 +252,5 @@ class Code:
             loader = getattr(module, "__dict__", {}).get("__loader__")
             if name not in self._known and isinstance(loader, machinery.ExtensionFileLoader):
                 path = _absolute(loader.path)
-                if path.is_relative_to(self._root) and self._is_own(path):
+                if path.is_relative_to(self.root) and self._is_own(path):
                     yield path

@@ -33,6 +33,16 @@ def _about(run: Run | str) -> messages.RunRequest:
     return messages.RunRequest(run=_id(run))
 
 
+def _place(given: Place) -> str:
+    text = os.fspath(given)
+    return os.path.abspath(text) if text and "://" not in text else text
+
+
+def _raise_any(problems: Iterable[str]) -> None:
+    if text := "; ".join(problems):
+        raise MuondError("FAILED_PRECONDITION", text)
+
+
 def _flags(**given: object) -> list[str]:
     return [
         f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
@@ -280,9 +290,30 @@ class Client:
                 print(f"recomputing step {step} takes about {seconds:.0f} s", file=sys.stderr)
         return found
 
-    def backup(self, folder: Place) -> messages.BackupResponse:
-        request = messages.BackupRequest(folder=os.path.abspath(folder))
+    def report(self, run: Run | str, *trackers: str) -> Run:
+        """The sending goes on in the background, and the run's `trackers` tell of it."""
+        return self._run("ReportRun", messages.ReportRunRequest(run=_id(run), trackers=trackers))
+
+    def backup(
+        self, folder: Place = "", without_data: bool = False, prune: bool = False
+    ) -> messages.BackupResponse:
+        """`folder` may be a URL, and defaults to the daemon's `backup.to`."""
+        request = messages.BackupRequest(
+            folder=_place(folder), without_data=without_data, prune=prune
+        )
         done: messages.BackupResponse = self._call("Backup", request)
+        _raise_any(done.failures)
+        return done
+
+    def restore(
+        self, folder: Place = "", runs: Iterable[str] = (), without_data: bool = False
+    ) -> messages.RestoreResponse:
+        """It starts no run. Those in `were_live` are the ones to resume."""
+        request = messages.RestoreRequest(
+            url=_place(folder), runs=runs, without_data=without_data, python=sys.executable
+        )
+        done: messages.RestoreResponse = self._call("Restore", request)
+        _raise_any(done.failures)
         return done
 
     def status(self) -> messages.DaemonStatus:
@@ -339,8 +370,7 @@ class Client:
         else:
             request.runs.extend(map(_id, [runs] if isinstance(runs, Run | str) else runs))
         response = self._call(method, request)
-        if response.refusals:
-            raise MuondError("FAILED_PRECONDITION", "; ".join(response.refusals))
+        _raise_any(response.refusals)
         return [*response.runs]
 
     def _best_step(self, run: Run | str) -> int:

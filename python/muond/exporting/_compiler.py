@@ -1,4 +1,4 @@
-"""Writes the folder that docs/models.md describes. Apart from `exporting`, since it needs torch."""
+"""Writes the folder of docs/reference/formats.md. Apart from `exporting`, since it needs torch."""
 
 from __future__ import annotations
 

@@ -8,6 +8,8 @@
 #include "common/formats/experiment.h"
 #include "common/formats/json.h"
 #include "common/formats/model_kind.h"
+#include "common/formats/urls.h"
+#include "server/job/job_paths.h"
 #include "server/job/model_folder.h"
 #include "server/launch/caller.h"
 
@@ -37,6 +39,7 @@ Value once(std::map<std::string, Value>& done, const std::string& key, const Wor
 
 ResolvedJob Preparer::prepare(WrittenJob& written) {
   Caller::check();
+  check_trackers(written);
   download(written);
   ResolvedJob resolved = admission_.resolve(written);
   tokenize(resolved);
@@ -76,7 +79,35 @@ std::int64_t Preparer::epoch_samples(const ResolvedJob& resolved) {
               [&] { return helper_.plan(resolved).epoch_samples(); });
 }
 
+// A run that has its trackers already goes on whatever has become of them.
+void Preparer::check_trackers(const WrittenJob& written) {
+  if (earlier_.run != nullptr && !sets_key(earlier_.overrides, "report_to")) return;
+  for (const std::string& name : written.job.report_to()) {
+    if (checked_trackers_.insert(name).second) helper_.check_tracker(name, written.origins);
+  }
+}
+
+// A run keeps the copy that it has, whatever the store holds by now.
+void Preparer::fetch_data(WrittenJob& written) {
+  google::protobuf::RepeatedPtrField<v1::Download> downloads;
+  for (const JobPath& given : data_paths(written.job)) {
+    const auto& before = written.job.data().downloads();
+    const auto earlier = std::ranges::find(before, *given.path, &v1::Download::path);
+    if (earlier == before.end() && !is_url(*given.path)) continue;
+    const std::string url = earlier == before.end() ? *given.path : earlier->url();
+    if (earlier == before.end() || !fs::exists(*given.path)) {
+      *given.path =
+          once(fetched_, url, [&] { return helper_.fetch(url, given.key, written.origins); });
+    }
+    v1::Download& download = *downloads.Add();
+    download.set_url(url);
+    download.set_path(*given.path);
+  }
+  if (written.job.has_data()) *written.job.mutable_data()->mutable_downloads() = downloads;
+}
+
 void Preparer::download(WrittenJob& written) {
+  fetch_data(written);
   download_named(written);
   if (put_base_under_adapter(written)) download_named(written);
 }

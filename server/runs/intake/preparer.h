@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "server/launch/model_helper.h"
 #include "server/runs/intake/admission.h"
@@ -26,12 +27,14 @@ class Preparer {
   // call for that.
   [[nodiscard]] ResolvedJob prepare(WrittenJob& written);
 
-  // Replaces each name on the Hub by its folder and commit, and sets `data.python` and `data.date`
-  // if they are needed.
+  // Replaces each URL by its copy and each name on the Hub by its folder and commit, and sets
+  // `data.python` and `data.date` if they are needed.
   void download(WrittenJob& written);
   void tokenize(ResolvedJob& resolved);
 
  private:
+  void check_trackers(const WrittenJob& written);
+  void fetch_data(WrittenJob& written);
   void download_named(WrittenJob& written);
   [[nodiscard]] std::int64_t epoch_samples(const ResolvedJob& resolved);
 
@@ -40,8 +43,10 @@ class Preparer {
   Earlier earlier_;
   // Each is by the keys that decide it.
   std::map<std::string, v1::Job> downloads_;
+  std::map<std::string, std::string> fetched_;
   std::map<std::string, v1::HelperReply> tokens_;
   std::map<std::string, std::int64_t> epoch_samples_;
+  std::set<std::string> checked_trackers_;
 };
 
 }  // namespace muond

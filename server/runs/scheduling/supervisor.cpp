@@ -3,6 +3,8 @@
 #include <spdlog/spdlog.h>
 #include <unistd.h>
 
+#include <fstream>
+
 #include "common/formats/upgrade.h"
 #include "common/process/secrets.h"
 #include "core/base/fail.h"
@@ -67,6 +69,11 @@ Supervisor::Supervisor(DaemonHome home, v1::DaemonConfig config, RunStore& store
     spdlog::info("run {}: adopting attempt {}", stored.run().id(), stored.attempts());
     active.monitor = make_monitor(stored);
   }
+}
+
+void Supervisor::tell_of_changes(std::function<void(const v1::StoredRun&)> listener) {
+  listener_ = std::move(listener);
+  for (const v1::StoredRun& record : all()) listener_(record);
 }
 
 void Supervisor::start() {
@@ -206,6 +213,7 @@ v1::Run Supervisor::enqueue(std::vector<v1::StoredRun> records) {
   for (v1::StoredRun& record : records) {
     settle(record, v1::Run::queued);
     record.set_queue_position(next_position_++);
+    record.clear_is_paused_copy();
     record.set_home(home_.root());
     record.set_format_version(kRecordFormatVersion);
   }
@@ -231,6 +239,29 @@ v1::Run Supervisor::requeue(const std::string& run,
     record.mutable_run()->clear_error();
     record.mutable_run()->clear_traceback();
     return enqueue({record});
+  });
+}
+
+v1::Run Supervisor::amend(const std::string& run,
+                          const std::function<void(v1::StoredRun&)>& change) {
+  return locked([&] {
+    v1::StoredRun record = find(run);
+    change(record);
+    return commit({record});
+  });
+}
+
+v1::Run Supervisor::adopt(const v1::StoredRun& record, const fs::path& folder) {
+  const std::string& id = record.run().id();
+  return locked([&] {
+    if (active_.contains(id) || fs::exists(home_.runs() / id))
+      fail(ErrorKind::kRefused, "there is a run {} already", id);
+    // An earlier try may have found the database locked, with the folder already on its way.
+    fs::exists(folder) ? take_in(home_, store_, record, folder) : finish_arrivals(home_, store_);
+    spdlog::info("run {}: restored", id);
+    add_named_link(home_, record.run());
+    listener_(record);
+    return find(id).run();
   });
 }
 
@@ -287,6 +318,8 @@ v1::Run Supervisor::remove(const std::string& run) {
   spdlog::info("run {}: deleted", removed.id());
   remove_named_link(home_, removed);
   fs::remove_all(doomed_folder(home_, removed.id()));
+  // A full disk must not fail a deletion. Without its line, the run only stays in the backups.
+  std::ofstream(home_.deleted_runs(), std::ios::app) << removed.id() + "\n";
   return removed;
 }
 

@@ -27,8 +27,13 @@ class Supervisor {
   Supervisor(DaemonHome home, v1::DaemonConfig config, RunStore& store, Children& children,
              MakeLauncher make_launcher = {});
 
+  // `listener` gets each run's record now, and again whenever it has been stored. It runs under the
+  // supervisor's lock, so it must be quick. Call this before `start`.
+  void tell_of_changes(std::function<void(const v1::StoredRun&)> listener);
+
   // Starts the thread, which keeps calling `advance` with the time that has passed. Call it once.
   void start();
+  void stop() { thread_ = {}; }
   // Polls every attempt and follows the schedule. The supervisor has no other clock.
   void advance(double seconds);
 
@@ -48,6 +53,10 @@ class Supervisor {
   void check_room(std::size_t runs) const;
   // Queues a run that is not live, after `change` has edited its record.
   v1::Run requeue(const std::string& run, const std::function<void(v1::StoredRun&)>& change);
+  // Edits what no worker reads of a run's record, whatever its state.
+  v1::Run amend(const std::string& run, const std::function<void(v1::StoredRun&)>& change);
+  // Takes in a run that is not live, with its whole folder. Throws kRefused if its id is taken.
+  v1::Run adopt(const v1::StoredRun& record, const fs::path& folder);
   v1::Run pause(const std::string& run);
   v1::Run cancel(const std::string& run);
   // Deletes a run that is not live, with its folder.
@@ -108,6 +117,7 @@ class Supervisor {
   RunStore& store_;
   Children& children_;
   MakeLauncher make_launcher_;
+  std::function<void(const v1::StoredRun&)> listener_ = [](const v1::StoredRun&) {};
 
   mutable std::mutex mutex_;
   Doorbell wake_;

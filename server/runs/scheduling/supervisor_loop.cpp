@@ -164,6 +164,7 @@ void Supervisor::try_to_store(Active& active, bool is_in_database) {
     // A folder that has been removed by hand has no place for the record.
     if (fs::exists(home_.runs() / active.record.run().id())) write_record(home_, active.record);
     active.unsaved = false;
+    listener_(active.record);
   } catch (const std::exception& error) {
     if (!active.unsaved) spdlog::error("run {}: {}", active.record.run().id(), error.what());
     active.unsaved = true;

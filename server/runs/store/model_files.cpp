@@ -62,7 +62,7 @@ void copy_durably(const fs::path& from, const fs::path& to, bool links) {
   }
   fs::remove(to);
   std::error_code cannot_link;
-  if (links) fs::create_hard_link(from, to, cannot_link);
+  if (links) fs::create_hard_link(fs::canonical(from), to, cannot_link);
   if (!links || cannot_link) copy_file_durably(from, to);
 }
 

@@ -13,6 +13,7 @@
 #include "common/formats/text_file.h"
 #include "common/judging/goal.h"
 #include "core/base/fail.h"
+#include "server/runs/store/outside_states.h"
 
 namespace muond {
 namespace {
@@ -186,6 +187,7 @@ std::optional<v1::Manifest> borrow_before(const RunFolder& folder, std::int64_t 
 v1::Run in_full(const v1::StoredRun& record) {
   v1::Run run = with_checkpoints(record.run());
   add_newest_samples(run);
+  add_outside_states(record, run);
   *run.mutable_written_job() = record.written_job();
   return run;
 }

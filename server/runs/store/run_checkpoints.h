@@ -39,7 +39,7 @@ v1::Manifest borrow_checkpoint(const RunFolder& folder, std::optional<std::int64
                                                         const std::filesystem::path& destination,
                                                         std::vector<std::string>& passed_over);
 
-// With its checkpoints, its newest samples and its written job.
+// With its checkpoints, its newest samples, its backups and trackers, and its written job.
 [[nodiscard]] v1::Run in_full(const v1::StoredRun& record);
 
 }  // namespace muond

@@ -20,6 +20,7 @@ namespace muond {
 namespace {
 
 constexpr std::string_view kDoomedPrefix = ".deleting-";
+constexpr std::string_view kArrivingPrefix = ".arriving-";
 
 // A submit that was cut short leaves a folder with neither file, and no run.
 bool holds_a_run(const fs::path& path) {
@@ -104,12 +105,63 @@ std::map<std::string, v1::StoredRun> salvage(const fs::path& database) {
   return records;
 }
 
+fs::path arriving_folder(const DaemonHome& home, const std::string& id) {
+  return home.runs() / (std::string(kArrivingPrefix) + id);
+}
+
+void finish_arrival(const DaemonHome& home, RunStore& store, const v1::StoredRun& record) {
+  const std::string& id = record.run().id();
+  store.put(record);
+  fs::remove_all(home.runs() / id);
+  rename_durably(arriving_folder(home, id), home.runs() / id);
+}
+
 }  // namespace
 
-void write_record(const DaemonHome& home, const v1::StoredRun& record) {
+void write_record(const RunFolder& folder, const v1::StoredRun& record) {
   // The record holds the workers' token.
-  replace_file(RunFolder(home.runs() / record.run().id()).record(), to_json(record, 1) + "\n",
-               0600);
+  replace_file(folder.record(), to_json(record, 1) + "\n", 0600);
+}
+
+void write_record(const DaemonHome& home, const v1::StoredRun& record) {
+  write_record(RunFolder(home.runs() / record.run().id()), record);
+}
+
+void take_in(const DaemonHome& home, RunStore& store, v1::StoredRun record,
+             const fs::path& folder) {
+  const std::string id = record.run().id();
+  if (const auto other = store.find_request(record.request_id()); other && other->run().id() != id)
+    record.clear_request_id();
+  write_record(RunFolder(folder), record);
+  if (const RunFolder earlier(arriving_folder(home, id)); fs::exists(earlier.root()))
+    finish_arrival(home, store, record_in(earlier));
+  rename_durably(folder, arriving_folder(home, id));
+  finish_arrival(home, store, record);
+}
+
+std::map<std::string, RunFolder> run_folders(const DaemonHome& home) {
+  std::map<std::string, RunFolder> folders;
+  for (const fs::path& path : fs::directory_iterator(home.runs())) {
+    const std::string name = path.filename();
+    if (name.starts_with(kArrivingPrefix)) {
+      folders.insert_or_assign(name.substr(kArrivingPrefix.size()), RunFolder(path));
+    } else if (holds_a_run(path)) {
+      folders.try_emplace(name, path);
+    }
+  }
+  return folders;
+}
+
+v1::StoredRun record_in(const RunFolder& folder) {
+  const std::optional<v1::StoredRun> record = read_record(folder);
+  return record ? *record : infer_record(folder);
+}
+
+void finish_arrivals(const DaemonHome& home, RunStore& store) {
+  for (const fs::path& path : std::vector<fs::path>(fs::directory_iterator(home.runs()), {})) {
+    if (!path.filename().native().starts_with(kArrivingPrefix)) continue;
+    if (const auto record = read_record(RunFolder(path))) finish_arrival(home, store, *record);
+  }
 }
 
 fs::path doomed_folder(const DaemonHome& home, const std::string& id) {
@@ -117,6 +169,7 @@ fs::path doomed_folder(const DaemonHome& home, const std::string& id) {
 }
 
 std::vector<std::string> reconcile_with_folders(const DaemonHome& home, RunStore& store) {
+  finish_arrivals(home, store);
   std::map<std::string, v1::StoredRun> known;
   for (v1::StoredRun& record : store.all()) known[record.run().id()] = std::move(record);
   std::vector<std::string> missing;

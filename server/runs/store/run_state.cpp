@@ -93,6 +93,7 @@ void settle(v1::StoredRun& record, v1::Run::State state) {
 
 void pause_in_copy(v1::StoredRun& record, const std::string& original) {
   settle(record, v1::Run::paused);
+  record.set_is_paused_copy(true);
   add_warning(
       *record.mutable_run(),
       fmt::format("paused here, since this is a copy of a run that was live in {}", original));

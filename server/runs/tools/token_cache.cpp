@@ -14,9 +14,11 @@ using namespace std::chrono_literals;
 void add_entries(const v1::Job& job, std::set<std::string>& names) {
   for (const v1::Tokenized& source : job.data().tokenized())
     names.insert(fs::path(source.folder()).filename());
+  for (const v1::Download& download : job.data().downloads())
+    names.insert(fs::path(download.path()).parent_path().filename());
 }
 
-// python/muond/_tokenize/cache.py has the names of an entry's files, and touches its lock.
+// python/muond/_cache.py has the names of an entry's files, and touches its lock.
 void remove_if_idle(const fs::path& lock_path, const std::string& name, std::chrono::minutes idle) {
   File lock(lock_path, O_RDWR);
   if (!lock.try_lock() || fs::file_time_type::clock::now() - fs::last_write_time(lock_path) < idle)

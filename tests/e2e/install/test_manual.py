@@ -180,7 +180,7 @@ def test_the_manuals_exported_module_trains(own_muond, monkeypatch):
 
 def test_the_manuals_backup_commands(own_muond):
     run = own_muond.train(TINY_JOB)
-    script = shell_block("docs/checkpoints.md", "muonctl backup").replace("/backups", "$PWD")
+    script = shell_block("docs/backups.md", "muonctl backup").replace("/backups", "$PWD")
     printed = run_in_shell(own_muond, script + "MUOND_HOME=monday muonctl shutdown")
     assert run["id"] in printed and "now has 1 run" in printed
 

@@ -1,0 +1,64 @@
+#!/usr/bin/env bash
+# ./dev release [SUITE...]: every suite that needs no GPU, or the named ones. It goes on after a
+# failure, keeps each suite's output in build/release, and ends with one line for each.
+set -euo pipefail
+# shellcheck source=scripts/environment.sh
+source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
+cd "$root"
+
+last_release=e395c08
+
+# The last release's own tests of its manual and its examples, on this build.
+released_programs() {
+  local tree=$root/build/release/last
+  set_up && set_up_frameworks && build all
+  rm -rf "$tree" && mkdir -p "$tree"
+  git archive "$last_release" | tar -x -C "$tree" --exclude=python/muond --exclude=client/muond
+  cd "$tree"
+  PYTHONPATH=${PYTHONPATH/$root\/tests/$tree/tests} \
+    python -m pytest -n 2 -m 'not (gpu or deepmd)' tests/e2e/install/test_manual.py
+}
+
+kit_on_the_cpu() {
+  local kit
+  kit=$(./dev kit)
+  for command in correctness speed baselines; do scripts/kit/prove.sh "$kit" "$command"; done
+}
+
+run() {
+  case $1 in
+    tests) ./dev test ;;
+    lint) ./dev lint ;;
+    slow) ./dev test -m 'slow and not (gpu or deepmd)' ;;
+    slow-simulator) ./dev test --simulated-gpu -m 'slow and gpu' ;;
+    # The marker `slow` has the installs from a git URL.
+    deepmd | slurm | wheel | stranger) ./dev test -m "$1" ;;
+    released) released_programs ;;
+    kit) kit_on_the_cpu ;;
+    addresses) ./dev sanitize ;;
+    threads) ./dev sanitize thread ;;
+    fuzz) ./dev fuzz 30 ;;
+    *) die "there is no suite $1; there are: ${all[*]}" ;;
+  esac
+}
+
+all=(tests lint slow slow-simulator released deepmd slurm wheel stranger kit addresses threads fuzz)
+[[ $# -gt 0 ]] || set -- "${all[@]}"
+mkdir -p build/release
+verdicts=() status=0
+for suite in "$@"; do
+  say "running $suite"
+  SECONDS=0 log=build/release/$suite.log
+  # In a condition, the suite's own commands would go on after a failure.
+  set +e
+  (
+    set -e
+    run "$suite"
+  ) >"$log" 2>&1
+  failed=$?
+  set -e
+  ((failed)) && verdict=FAILED status=1 || verdict=passed
+  verdicts+=("$(printf '%-15s %s in %4d s  %.100s' "$suite" "$verdict" "$SECONDS" "$(tail -n 1 "$log")")")
+done
+printf '%s\n' "${verdicts[@]}"
+exit "$status"

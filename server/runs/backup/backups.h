@@ -1,0 +1,59 @@
+#pragma once
+
+#include <set>
+
+#include "server/runs/backup/place.h"
+#include "server/runs/backup/run_files.h"
+#include "server/runs/scheduling/supervisor.h"
+
+namespace muond {
+
+// Brings backups up to date while the runs go on. Calls block, throw CallerGone, and are
+// thread-safe. Those for one backup take turns.
+class Backups {
+ public:
+  Backups(DaemonHome home, v1::BackupConfig config, const Supervisor& supervisor,
+          const ModelHelper& helper)
+      : home_(std::move(home)),
+        config_(std::move(config)),
+        supervisor_(supervisor),
+        helper_(helper) {}
+
+  [[nodiscard]] const v1::BackupConfig& config() const { return config_; }
+
+  // Every run. It also mends a backup that has lost files.
+  v1::BackupResponse back_up(const v1::BackupRequest& request);
+  // Those of these runs that the daemon's own backup does not have as they are. Returns the ones
+  // that are worth another try.
+  [[nodiscard]] std::set<std::string> catch_up(const std::set<std::string>& runs);
+
+  // A request's URL or folder, or without one the daemon's, as it is stored and shown.
+  [[nodiscard]] std::string url_of(const std::string& given) const;
+  [[nodiscard]] std::unique_ptr<BackupPlace> open(const std::string& url, bool writes) const;
+
+  // While it lives, no other call works on that backup.
+  class Turn {
+   public:
+    Turn(Backups& backups, std::string url);
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn();
+
+   private:
+    Backups& backups_;
+    std::string url_;
+  };
+
+ private:
+  class Pass;
+
+  DaemonHome home_;
+  v1::BackupConfig config_;
+  const Supervisor& supervisor_;
+  const ModelHelper& helper_;
+  ContentNames names_;
+  std::mutex mutex_;
+  std::set<std::string> in_use_;
+};
+
+}  // namespace muond
