@@ -13,10 +13,12 @@ released_programs() {
   local tree=$root/build/release/last
   set_up && set_up_frameworks && build all
   rm -rf "$tree" && mkdir -p "$tree"
-  git archive "$last_release" | tar -x -C "$tree" --exclude=python/muond --exclude=client/muond
+  git archive "$last_release" | tar -x -C "$tree" --exclude=client
   cd "$tree"
   PYTHONPATH=${PYTHONPATH/$root\/tests/$tree/tests} \
-    python -m pytest -n 2 -m 'not (gpu or deepmd)' tests/e2e/install/test_manual.py
+    python -m pytest -n 2 -m 'not (gpu or deepmd or wheel)' -k 'not (key_reference or every_link)' \
+    tests/e2e/test_{manual,task_examples,python_client,exported}.py tests/pytorch/test_install.py \
+    tests/frameworks/test_{keras,optax}.py
 }
 
 kit_on_the_cpu() {

@@ -60,4 +60,4 @@ def hosts():
 def s3(tmp_path_factory):
     server = S3(tmp_path_factory.mktemp("s3"))
     yield server
-    server.kill()
+    server.close()

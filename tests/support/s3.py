@@ -50,17 +50,29 @@ class S3:
             config_kwargs={"proxies": {}, "retries": {"total_max_attempts": 1}},
         )  # fmt: skip
         self.files.retries = 1
+        # The master only hands out volumes, and would take 15 s to elect itself again.
+        (self.folder / "master").mkdir()
+        self._master = self._run(
+            "master", f"-mdir={self.folder}/master", "-volumeSizeLimitMB=1000", "-telemetry=false",
+            f"-port={self._ports['master.port']}", f"-port.grpc={self._ports['master.port.grpc']}",
+        )  # fmt: skip
         self.start()
 
-    def start(self):
-        flags = [f"-{name}={port}" for name, port in self._ports.items()]
+    def _run(self, command, *flags):
+        words = ["weed", command, "-ip=127.0.0.1", "-ip.bind=127.0.0.1", *flags]
         with (self.folder / "log").open("a") as log:
-            self._process = subprocess.Popen(
-                ["weed", "server", "-s3", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", *flags,
-                 f"-dir={self.folder}", f"-s3.config={self.folder}/s3.json", "-s3.port.iceberg=0",
-                 "-master.telemetry=false", "-volume.max=100", "-master.volumeSizeLimitMB=1000"],
-                cwd=self.folder, stdout=log, stderr=log,
-            )  # fmt: skip
+            return subprocess.Popen(words, cwd=self.folder, stdout=log, stderr=log)
+
+    def start(self):
+        """The process that serves S3, and holds the objects and their names."""
+        master = "127.0.0.1:{}.{}".format(
+            self._ports["master.port"], self._ports["master.port.grpc"]
+        )
+        self._process = self._run(
+            "server", "-s3", "-master=false", f"-master.peers={master}", "-master.telemetry=false",
+            f"-dir={self.folder}", f"-s3.config={self.folder}/s3.json", "-s3.port.iceberg=0",
+            "-volume.max=100", *(f"-{name}={port}" for name, port in self._ports.items()),
+        )  # fmt: skip
         eventually(self._works, "the S3 server")
 
     def _works(self):
@@ -76,6 +88,11 @@ class S3:
         self._process.kill()
         self._process.wait()
 
+    def close(self):
+        self.kill()
+        self._master.kill()
+        self._master.wait()
+
     def new_url(self):
         return f"s3://bucket/{secrets.token_hex(4)}"
 
@@ -84,8 +101,23 @@ class S3:
         names = sorted(self.files.glob(f"{url}/runs/{run}/copy-*.json"))
         return json.loads(self.files.cat_file(names[-1])) if names else None
 
-    def check_whole(self, url, run, index):
-        for entry in index["files"].values():
-            for part in entry["parts"]:
-                data = self.files.cat_file(f"{url}/runs/{run}/parts/{part}")
-                assert f"{hashlib.sha256(data).hexdigest()}-{len(data)}" == part
+    def whole_index(self, url, run, checked):
+        """The newest index, and its parts. Those that are not in `checked` are read in full."""
+        while True:
+            names = self.files.glob(f"{url}/runs/{run}/copy-*.json")
+            try:
+                index = self.index_of(url, run)
+                parts = {part for entry in index["files"].values() for part in entry["parts"]}
+                for part in parts:
+                    path = f"{url}/runs/{run}/parts/{part}"
+                    assert self.files.size(path) == int(part.partition("-")[2])
+                    if part not in checked:
+                        assert part.startswith(
+                            hashlib.sha256(self.files.cat_file(path)).hexdigest()
+                        )
+                checked |= parts
+                return index, parts
+            except FileNotFoundError:
+                # Only a copy that has a successor may lose a part.
+                if self.files.glob(f"{url}/runs/{run}/copy-*.json") == names:
+                    raise

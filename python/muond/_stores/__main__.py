@@ -17,8 +17,6 @@ def _answer(request: HelperRequest, progress: Progress) -> HelperReply:
     if request.HasField("fetch"):
         path = downloads.fetch(request.fetch.url, Path(request.fetch.cache), progress)
         return HelperReply(fetched=str(path))
-    # The ranks come first.
-    os.nice(10)
     return HelperReply(backup=backup.do(request.backup, progress))
 
 

@@ -254,7 +254,7 @@ def test_places_that_are_refused(in_s3, s3):
 
 
 @pytest.mark.slow
-def test_two_hundred_kills_of_the_server_and_the_daemon(tmp_path, muond):
+def test_two_hundred_kills_of_the_server_and_the_daemon(tmp_path):
     """Each comes at a random moment of an upload. MUOND_KILLS sets another number."""
     (tmp_path / "s3").mkdir()
     s3, draw = S3(tmp_path / "s3"), random.Random(0)
@@ -263,10 +263,10 @@ def test_two_hundred_kills_of_the_server_and_the_daemon(tmp_path, muond):
     keys |= {"training.steps": 10**6, "training.optimizer": "adamw", "training.muon": None}
     job = changed(TINY_JOB, keys | {"checkpoint": {"every": 10, "keep": 2}})
     with contextlib.ExitStack() as stack:
-        stack.callback(s3.kill)
+        stack.callback(s3.close)
         machines = stack.enter_context(Machines(tmp_path, s3.new_url(), s3.env))
         daemon, url = machines.new(follows=True), machines.url
-        run, newest, cut_short = daemon.submit(job), 0, 0
+        run, newest, cut_short, checked = daemon.submit(job), 0, 0, set()
         daemon.when(run, safe_step)
 
         def parts():
@@ -278,28 +278,28 @@ def test_two_hundred_kills_of_the_server_and_the_daemon(tmp_path, muond):
             told = safe_step(daemon.json("inspect", run))
             eventually(lambda before=before: parts() - before, "an upload")
             time.sleep(draw.uniform(0, 0.6))
-            if kills_server := number % 4 == 0:
+            if number % 2:
+                daemon.kill()
+            else:
                 s3.kill()
-            daemon.kill()
-            if kills_server:
                 s3.start()
-            index = s3.index_of(url, run)
+                checked.clear()
+            index, named = s3.whole_index(url, run, checked)
             assert int(index["copy"]["step"]) >= max(newest, told)
             newest = int(index["copy"]["step"])
-            s3.check_whole(url, run, index)
-            cut_short += bool(parts() - {p for e in index["files"].values() for p in e["parts"]})
+            cut_short += bool(parts() - named)
         print(f"{cut_short} of {kills} kills cut a copy short; the backup reached step {newest}")
         assert cut_short > kills / 4
 
         daemon.when(run, lambda now: safe_step(now) > newest)
-        machines.lose(daemon)
         last = machines.new()
         (restored,) = last.json("restore", url)["runs"]
         last.ctl("verify", run)
-        until = f"--until={restored['step'] + 3}"
-        assert last.trajectory(last.resume(restored, {}, until)) == muond.trajectory(
-            muond.train(job, until)
-        )
+        daemon.ctl("pause", run)
+        fingerprint, unbroken = daemon.trajectory(daemon.json("wait", run))
+        # The run itself was never stopped, so its own later rows are those of an unbroken one.
+        resumed = last.resume(restored, {}, f"--until={unbroken[-1][0]}")
+        assert last.trajectory(resumed) == (fingerprint, unbroken)
 
 
 @pytest.mark.slow
@@ -307,7 +307,7 @@ def test_a_backup_catches_up_after_its_server_was_dead(tmp_path):
     (tmp_path / "s3").mkdir()
     s3 = S3(tmp_path / "s3")
     with contextlib.ExitStack() as stack:
-        stack.callback(s3.kill)
+        stack.callback(s3.close)
         daemon = stack.enter_context(Machines(tmp_path, s3.new_url(), s3.env)).new(follows=True)
         s3.kill()
         run = daemon.train(TINY_JOB)["id"]
