@@ -28,6 +28,8 @@ class DaemonHome {
   [[nodiscard]] fs::path restored() const { return root_ / "restored"; }
   // The ids of the runs that were deleted here, one to a line. Only these are pruned from a backup.
   [[nodiscard]] fs::path deleted_runs() const { return root_ / "deleted-runs"; }
+  // Only in a state folder that a backup made.
+  [[nodiscard]] fs::path backup_mark() const { return root_ / "backup.json"; }
   // The dashboard's token, and the port that it was last served on.
   [[nodiscard]] fs::path dashboard_token() const { return root_ / "dashboard.token"; }
   [[nodiscard]] fs::path dashboard_port() const { return root_ / "dashboard.port"; }

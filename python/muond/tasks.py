@@ -195,8 +195,8 @@ def step() -> Step:
 def check_scalar_name(name: str, refusal: str) -> None:
     if not isinstance(name, str) or not _NAME.fullmatch(name) or _TAKEN.fullmatch(name):
         raise ValueError(
-            f"{refusal} the name {name!r}: it must be up to 64 letters, digits and _./-, and not "
-            "that of one of the run's own metrics, nor start with val_"
+            f"{refusal} the name {name!r}: it must be up to 64 letters, digits and _./-, start "
+            "with a letter but not with val_, and not be that of one of the run's own metrics"
         )
 
 

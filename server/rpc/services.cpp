@@ -342,6 +342,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
       if (!data.tokenized().empty() || !data.downloads().empty())
         jobs.push_back(record.run().job());
     }
+    trackers_.wait_for_endings();
     remove_runs();
     remove_unused_tokens(home_, supervisor_.all(), jobs);
   }

@@ -64,8 +64,10 @@ class Backup:
                 f"{url} has backup format {found}, newer than the format {_FORMAT} that this muond "
                 "knows; upgrade muond to open it"
             )
-        if not mark and (others := set(self._store.names_in("")) - {_MARK}):
-            raise StoreError(f"{url} has {min(others)!r}, and is no backup; add a name to the URL")
+        for name in [] if mark else self._store.names_in(""):
+            # Some servers keep the folders of a backup that has been removed.
+            if name != _MARK and (name not in ("files", "runs") or self._store.has_files(name)):
+                raise StoreError(f"{url} has {name!r}, and is no backup; add a name to the URL")
 
     def _indexes(self, run: str) -> list[str]:
         """The newest first."""
@@ -77,10 +79,12 @@ class Backup:
         names = self._indexes(run)
         for name in names:
             text = self._store.read(name)
-            if text is None and self._indexes(run) != names:
+            if text is None:
+                if self._indexes(run) == names:
+                    raise StoreError(f"{self._store.url} lists {name}, and does not give it")
                 return self._index(run)
             try:
-                index: Index = json.loads(text or b"")
+                index: Index = json.loads(text)
                 return index
             except ValueError:
                 continue
@@ -89,8 +93,13 @@ class Backup:
     def copies(self, runs: list[str]) -> list[RunCopy]:
         present = [run for run in self._store.names_in("runs") if not run.startswith(".")]
         chosen = sorted(set(present) & set(runs)) if runs else present
-        found = zip(chosen, self._store.each(self._index, chosen), strict=True)
-        return [_copy_in(index) for run, index in found if index and index["copy"]["id"] == run]
+        copies = []
+        for run, index in zip(chosen, self._store.each(self._index, chosen), strict=True):
+            if index and index["copy"]["id"] == run:
+                copies.append(_copy_in(index))
+            elif self._indexes(run):
+                self.result.failures[run] = "its index in the backup is damaged"
+        return copies
 
     def put(self, work: BackupWork.PutAll) -> None:
         if not self._is_marked:
@@ -192,6 +201,10 @@ class Backup:
         read = {name for copy in self.copies([]) for name in copy.files}
         for run in work.runs:
             self._store.remove(self._store.sizes_in(f"runs/{run}/parts"))
+        if self.result.failures:
+            raise StoreError(
+                f"the index of run {min(self.result.failures)} is damaged; no data goes"
+            )
         found = filter(None, map(_DATA_PART.fullmatch, data))
         self._store.remove(part[0] for part in found if part[1] not in read)
 

@@ -79,7 +79,11 @@ def fetch(url: str, cache: Path, progress: Progress) -> Path:
     }
     if not files:
         raise StoreError(f"there is no file at {url}")
-    for name in files:
+    for name, (_, info) in files.items():
+        if info.get("mimetype") == "text/html" and not name.endswith((".html", ".htm")):
+            raise StoreError(
+                f"{url} gives a web page; name the files, or a glob such as FOLDER/*.txt"
+            )
         if {"", ".", ".."} & set(name.split("/")):
             raise StoreError(f"{url} has {name!r}, which cannot be a file's path")
     versions = [[name, _version_of(info)] for name, (_, info) in files.items()]

@@ -43,6 +43,9 @@ class Store:
         files = (entry for entry in entries if entry["type"] == "file")
         return {f"{folder}/{posixpath.basename(file['name'])}": file["size"] for file in files}
 
+    def has_files(self, folder: str) -> bool:
+        return any(not path.endswith("/") for path in self.files.find(self._path(folder)))
+
     def read(self, name: str) -> bytes | None:
         with contextlib.suppress(FileNotFoundError):
             return bytes(self.files.cat_file(self._path(name)))

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import re
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,9 @@ def _client() -> Any:
 def _key(name: str) -> str:
     """MLflow takes few characters in a name, and only one that is a plain relative path."""
     parts = re.sub(r"[^\w.\- :/]", "_", name)[:_LONGEST_KEY].split("/")
-    return "/".join(part if part.strip(".") else "_" for part in parts).replace("..", "__")
+    key = "/".join(part if part.strip(".") else "_" for part in parts).replace("..", "__")
+    # Two names must not become one.
+    return key if key == name else f"{key[: _LONGEST_KEY - 9]}-{zlib.crc32(name.encode()):08x}"
 
 
 def _experiment() -> str:

@@ -8,6 +8,7 @@ import pickle
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -139,6 +140,7 @@ class Calls:
         self._listed: dict[int, list[Listed]] = {}
         self._outside: OutsideState | None = None
         self._next_trial = 0
+        self._watching: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def build(self, job_text: str, copy: str | None, trains: bool) -> Built:
         job = _read_job(job_text)
@@ -178,11 +180,13 @@ class Calls:
         code = Code(job["model"]["entry"], copy)
         if not copy:
             self._data = TaskData(code.root, job["model"].get("args", {}))
+            self._watching = self._data.watching
         seed_all(job["training"]["seed"])
-        function = code.function()
-        # Again, so that what the imports drew does not matter.
-        seed_all(job["training"]["seed"])
-        tasks = _by_name(function(**job["model"].get("args", {})))
+        with self._watching():
+            function = code.function()
+            # Again, so that what the imports drew does not matter.
+            seed_all(job["training"]["seed"])
+            tasks = _by_name(function(**job["model"].get("args", {})))
         if job["training"]["precision"] == "bf16" and not all(t.autocasts for t in tasks.values()):
             raise Refusal("training.precision", "bf16 does not reach a JAX loss; cast within it")
         for task in tasks.values():
@@ -247,7 +251,8 @@ class Calls:
 
     def digest_samples(self, most: int) -> tuple[int, str]:
         assert self._batches
-        return digest_samples(self._batches.given, most)
+        with self._watching():
+            return digest_samples(self._batches.given, most)
 
     def task_data(self) -> tuple[list[str], list[str]]:
         return self._data.found()

@@ -37,6 +37,21 @@ class Backups::Pass {
     for (const v1::RunCopy& copy : found.copies()) copies_[copy.id()] = copy;
   }
 
+  // Takes back what these runs were told, if the backup has no copy of them. Returns whether any
+  // had been told of one.
+  bool correct(const std::vector<std::string>& runs) {
+    bool has_lost = false;
+    for (const std::string& id : runs) {
+      if (copies_.contains(id) || !backup_state(folder_of(id), url_).has_copied_at()) continue;
+      has_lost = true;
+      change_backup_state(folder_of(id), url_, [](v1::BackupState& state) {
+        state.clear_step();
+        state.clear_copied_at();
+      });
+    }
+    return has_lost;
+  }
+
   void copy(const std::vector<std::string>& runs, bool skips_current) {
     // Each batch starts a helper, and keeps the checkpoints that retention would remove meanwhile.
     constexpr std::size_t kBatch = 32;
@@ -82,10 +97,15 @@ class Backups::Pass {
 
   std::optional<StagedRun> stage(const std::string& id, bool skips_current, const RunFolder& to) {
     const v1::StoredRun record = backups_.supervisor_.get(id);
-    const v1::RunCopy earlier = copies_.contains(id) ? copies_.at(id) : v1::RunCopy();
-    if (skips_current && earlier.version() == version_of(record, has_data_) &&
-        is_told_without_problem(folder_of(id), url_))
-      return std::nullopt;
+    v1::RunCopy earlier = copies_.contains(id) ? copies_.at(id) : v1::RunCopy();
+    const v1::BackupState told = backup_state(folder_of(id), url_);
+    const bool is_trusted = skips_current && told.has_copied_at() && told.problem().empty();
+    if (is_trusted && earlier.version() == version_of(record, has_data_)) return std::nullopt;
+    if (is_trusted) {
+      trusted_.insert(id);
+    } else {
+      earlier.clear_files();
+    }
     StagedRun staged =
         stage_run(backups_.home_, record, earlier, has_data_ ? &backups_.names_ : nullptr, to);
     const v1::RunCopy& copy = staged.work.copy();
@@ -114,6 +134,8 @@ class Backups::Pass {
       for (const std::string& name : result.lacking()) {
         if (const auto path = staged.paths.extract(name)) lacking.push_back(path.mapped());
       }
+      // The files were not looked for, and the next try does so.
+      if (!lacking.empty() && trusted_.contains(copy.id())) to_try_again.insert(copy.id());
       if (!lacking.empty()) {
         staged.warnings.push_back(
             fmt::format("it lacks {}, which had changed or gone", first_few(lacking, 3)));
@@ -153,6 +175,7 @@ class Backups::Pass {
   Turn turn_;
   std::unique_ptr<BackupPlace> place_;
   std::map<std::string, v1::RunCopy> copies_;
+  std::set<std::string> trusted_;
   // No run is told that it is safe in a new folder before that has appeared.
   bool is_there_ = is_url(url_);
   std::map<std::string, v1::BackupState> untold_;
@@ -169,6 +192,11 @@ Backups::Turn::Turn(Backups& backups, std::string url) : backups_(backups), url_
 Backups::Turn::~Turn() {
   const std::scoped_lock lock(backups_.mutex_);
   backups_.in_use_.erase(url_);
+}
+
+bool Backups::follows(const v1::StoredRun& record) const {
+  return config_.has_to() && !record.is_paused_copy() &&
+         (!serves_a_backup_ || record.home() == home_.root());
 }
 
 std::string Backups::url_of(const std::string& given) const {
@@ -197,6 +225,7 @@ v1::BackupResponse Backups::back_up(const v1::BackupRequest& request) {
   for (const v1::StoredRun& record : supervisor_.all()) runs.push_back(record.run().id());
   *pass.response.mutable_warnings() = supervisor_.list({}).warnings();
   pass.look({});
+  pass.correct(runs);
   pass.copy(runs, /*skips_current=*/false);
   if (request.prune()) pass.prune(runs);
   pass.finish();
@@ -205,15 +234,26 @@ v1::BackupResponse Backups::back_up(const v1::BackupRequest& request) {
 
 std::set<std::string> Backups::catch_up(const std::set<std::string>& runs) {
   const std::string url = url_of("");
+  // The oldest first, since a folder lists its runs in the order in which they came.
+  std::vector<std::string> followed;
   std::vector<std::string> in_order;
   try {
-    // The oldest first, since a folder lists its runs in the order in which they came.
     for (const v1::StoredRun& record : supervisor_.all()) {
-      if (runs.contains(record.run().id())) in_order.push_back(record.run().id());
+      if (!follows(record)) continue;
+      followed.push_back(record.run().id());
+      if (runs.contains(followed.back())) in_order.push_back(followed.back());
     }
     if (in_order.empty()) return {};
     Pass pass(*this, url, config_.data());
-    pass.look(runs);
+    // Reading every run's index at each checkpoint would cost too much. The oldest run stands for
+    // the others, and shows a backup that has been emptied.
+    std::vector<std::string> probed = in_order;
+    probed.push_back(followed.front());
+    pass.look({probed.begin(), probed.end()});
+    if (pass.correct(probed)) {
+      pass.look({});
+      pass.correct(in_order = followed);
+    }
     pass.copy(in_order, /*skips_current=*/true);
     pass.finish();
     for (const std::string& failure : pass.response.failures()) spdlog::warn("{}", failure);
@@ -225,7 +265,9 @@ std::set<std::string> Backups::catch_up(const std::set<std::string>& runs) {
         state.set_problem(as_utf8(error.what()));
       });
     }
-    return runs;
+    std::set<std::string> again = runs;
+    again.insert(in_order.begin(), in_order.end());
+    return again;
   }
 }
 

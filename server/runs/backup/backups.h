@@ -17,14 +17,19 @@ class Backups {
       : home_(std::move(home)),
         config_(std::move(config)),
         supervisor_(supervisor),
-        helper_(helper) {}
+        helper_(helper),
+        serves_a_backup_(fs::exists(home_.backup_mark())) {}
 
   [[nodiscard]] const v1::BackupConfig& config() const { return config_; }
+  // Whether the daemon's own backup is to have this run. The original of a paused copy may still be
+  // training, and a daemon that serves a backup has its original's config. Both have the later
+  // word.
+  [[nodiscard]] bool follows(const v1::StoredRun& record) const;
 
   // Every run. It also mends a backup that has lost files.
   v1::BackupResponse back_up(const v1::BackupRequest& request);
-  // Those of these runs that the daemon's own backup does not have as they are. Returns the ones
-  // that are worth another try.
+  // Those of these runs that the daemon's own backup does not have as they are. If it has lost
+  // some, all. Returns the runs that are worth another try.
   [[nodiscard]] std::set<std::string> catch_up(const std::set<std::string>& runs);
 
   // A request's URL or folder, or without one the daemon's, as it is stored and shown.
@@ -51,6 +56,7 @@ class Backups {
   v1::BackupConfig config_;
   const Supervisor& supervisor_;
   const ModelHelper& helper_;
+  bool serves_a_backup_;
   ContentNames names_;
   std::mutex mutex_;
   std::set<std::string> in_use_;

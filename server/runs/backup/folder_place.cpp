@@ -14,15 +14,13 @@
 namespace muond {
 namespace {
 
-fs::path mark_of(const fs::path& backup) { return backup / "backup.json"; }
-
-void check_format(const fs::path& backup) {
-  const int format = read_json_file<v1::BackupMark>(mark_of(backup)).format_version();
+void check_format(const DaemonHome& backup) {
+  const int format = read_json_file<v1::BackupMark>(backup.backup_mark()).format_version();
   if (format <= kBackupFormatVersion) return;
   fail(ErrorKind::kRefused,
        "{} has backup format {}, newer than the format {} that this muond knows; upgrade muond to "
        "open it",
-       backup.string(), format, kBackupFormatVersion);
+       backup.root().string(), format, kBackupFormatVersion);
 }
 
 // Copies a file or a folder with its times. A file that `earlier` has with the same size and time
@@ -62,8 +60,8 @@ class FolderPlace final : public BackupPlace {
  public:
   FolderPlace(const DaemonHome& home, const fs::path& folder, bool writes)
       : home_(home), place_(DaemonHome(folder).root()), copy_(place_) {
-    const bool is_backup = fs::exists(mark_of(place_));
-    if (is_backup) check_format(place_);
+    const bool is_backup = fs::exists(copy_.backup_mark());
+    if (is_backup) check_format(copy_);
     if (!writes) {
       if (fs::exists(copy_.runs())) return;
       fail(ErrorKind::kNotFound, "there is no backup or state folder at {}", place_.string());
@@ -171,8 +169,7 @@ class FolderPlace final : public BackupPlace {
       make_directories(folder);
     v1::BackupMark mark;
     mark.set_format_version(kBackupFormatVersion);
-    if (!fs::exists(mark_of(copy_.root())))
-      replace_file(mark_of(copy_.root()), to_json(mark) + "\n");
+    if (!fs::exists(copy_.backup_mark())) replace_file(copy_.backup_mark(), to_json(mark) + "\n");
     if (fs::exists(home_.config())) replace_file(copy_.config(), read_file(home_.config()));
     store_ = std::make_unique<RunStore>(copy_.database());
     finish_arrivals(copy_, *store_);

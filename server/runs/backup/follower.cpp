@@ -13,8 +13,7 @@ void BackupFollower::start() {
 }
 
 void BackupFollower::hear(const v1::StoredRun& record) {
-  // The original of a paused copy may still be training, and then has the later word.
-  if (!backups_.config().has_to() || record.is_paused_copy()) return;
+  if (!backups_.follows(record)) return;
   const std::string version = version_of(record, backups_.config().data());
   const std::scoped_lock lock(mutex_);
   if (std::exchange(versions_[record.run().id()], version) == version) return;
@@ -50,8 +49,9 @@ void BackupFollower::follow(const std::stop_token& stop) try {
     const std::set<std::string> failed = backups_.catch_up(due);
     Caller::tell("");
     lock.lock();
+    due.insert(failed.begin(), failed.end());
     for (const std::string& id : due) {
-      Debt& debt = owed_.at(id);
+      Debt& debt = owed_[id];
       debt.since_try = {};
       debt.seconds_to_wait =
           failed.contains(id) ? std::clamp(2 * debt.seconds_to_wait, 1.0, kLongestWaitSeconds) : 0;

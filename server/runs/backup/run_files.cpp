@@ -26,9 +26,13 @@ void add_tree(const fs::path& path, bool takes_hidden, Listing& files) {
     if (fs::is_regular_file(path) || !fs::exists(path)) files.try_emplace(path);
     return;
   }
-  // A link to a folder is followed, as a data set's reader follows it. A loop ends with ELOOP.
+  const fs::path real = fs::canonical(path);
   for (const fs::path& entry : fs::directory_iterator(path)) {
-    if (fs::exists(entry) && (takes_hidden || !entry.filename().native().starts_with('.')))
+    std::error_code leads_nowhere;
+    const fs::path target = fs::canonical(entry, leads_nowhere);
+    // Links are followed, as a data set's reader follows them, but not those to a folder above.
+    if (leads_nowhere || std::ranges::mismatch(target, real).in1 == target.end()) continue;
+    if (takes_hidden || !entry.filename().native().starts_with('.'))
       add_tree(entry, takes_hidden, files);
   }
 }
@@ -84,7 +88,8 @@ Listing list_now(const DaemonHome& home, v1::Job job, const v1::Inputs& inputs) 
   }
   for (const JobPath& given : model_paths(job)) {
     add_model_folder(*given.path, files);
-    if (!bound.contains(given.key) && job.model().type() != "exported")
+    // An exported module's compiled code is no input, and lies in folders of its own.
+    if (!bound.contains(given.key) || job.model().type() == "exported")
       add_tree(*given.path, /*takes_hidden=*/false, files);
   }
   for (const std::string& path : inputs.task_data()) add_tree(path, /*takes_hidden=*/false, files);

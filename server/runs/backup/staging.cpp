@@ -66,7 +66,8 @@ void keep_good_checkpoints(const RunFolder& folder, const v1::RunCopy& earlier, 
 }
 
 void add_files(const DaemonHome& home, const v1::RunFiles& files, ContentNames& names,
-               StagedRun& staged) {
+               const v1::RunCopy& earlier, StagedRun& staged) {
+  const std::set trusted(earlier.files().begin(), earlier.files().end());
   std::vector<std::string> missing;
   std::map<std::string, v1::BackupWork::File> by_name;
   for (const v1::RunFiles::File& file : files.files()) {
@@ -77,6 +78,7 @@ void add_files(const DaemonHome& home, const v1::RunFiles& files, ContentNames& 
     }
     staged.paths[file.name()] = as_utf8(path.native());
     by_name[file.name()].set_name(file.name());
+    if (trusted.contains(file.name())) continue;
     if (const auto now = names.describe(path); now && now->name() == file.name())
       by_name[file.name()] = *now;
   }
@@ -122,7 +124,7 @@ StagedRun stage_run(const DaemonHome& home, v1::StoredRun record, const v1::RunC
   copy.set_version(version_of(record, names != nullptr));
 
   if (names != nullptr) {
-    add_files(home, list_run_files(home, run, *names), *names, staged);
+    add_files(home, list_run_files(home, run, *names), *names, earlier, staged);
     const v1::Inputs inputs = read_inputs(from.inputs());
     if (const auto& others = inputs.task_reads_elsewhere(); !others.empty()) {
       staged.warnings.push_back(

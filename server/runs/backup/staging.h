@@ -19,6 +19,7 @@ struct StagedRun {
 
 // A live run is paused in the copy at its newest checkpoint. A checkpoint that `earlier` has not
 // verified is read in full, and left out if it is damaged. With `names`, the copy has the data too.
+// Of that, the files that `earlier` names are taken to be in the backup, and are not read.
 [[nodiscard]] StagedRun stage_run(const DaemonHome& home, v1::StoredRun record,
                                   const v1::RunCopy& earlier, ContentNames* names,
                                   const RunFolder& to);

@@ -105,6 +105,10 @@ std::optional<std::string> changed_data(const v1::Inputs& recorded, const v1::In
     if (change && change->starts_with(cached.folder()))
       return cached.source() + " gives other tokens, through its files or data.tokenizer";
   }
+  for (const v1::Download& download : resolved.job.data().downloads()) {
+    if (change && change->starts_with(fs::path(download.path()).parent_path().native()))
+      return download.url() + " has other contents";
+  }
   return change;
 }
 

@@ -30,11 +30,12 @@ class Preparer {
   // Replaces each URL by its copy and each name on the Hub by its folder and commit, and sets
   // `data.python` and `data.date` if they are needed.
   void download(WrittenJob& written);
+  // Only the URLs.
+  void fetch_data(WrittenJob& written);
   void tokenize(ResolvedJob& resolved);
 
  private:
   void check_trackers(const WrittenJob& written);
-  void fetch_data(WrittenJob& written);
   void download_named(WrittenJob& written);
   [[nodiscard]] std::int64_t epoch_samples(const ResolvedJob& resolved);
 

@@ -52,10 +52,10 @@ void change_backup_state(const RunFolder& folder, const std::string& url,
   write_if_possible(folder.backups(), states);
 }
 
-bool is_told_without_problem(const RunFolder& folder, const std::string& url) {
+v1::BackupState backup_state(const RunFolder& folder, const std::string& url) {
   const auto states = read_or_empty<v1::BackupStates>(folder.backups());
   const auto found = std::ranges::find(states.backups(), url, &v1::BackupState::url);
-  return found != states.backups().end() && found->problem().empty();
+  return found == states.backups().end() ? v1::BackupState() : *found;
 }
 
 v1::TrackerState tracker_state(const RunFolder& folder, const std::string& name) {

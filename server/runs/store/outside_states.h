@@ -13,7 +13,7 @@ namespace muond {
 void change_backup_state(const RunFolder& folder, const std::string& url,
                          const std::function<void(v1::BackupState&)>& change);
 
-[[nodiscard]] bool is_told_without_problem(const RunFolder& folder, const std::string& url);
+[[nodiscard]] v1::BackupState backup_state(const RunFolder& folder, const std::string& url);
 
 [[nodiscard]] v1::TrackerState tracker_state(const RunFolder& folder, const std::string& name);
 void set_tracker_problem(const RunFolder& folder, const std::string& name,

@@ -81,11 +81,13 @@ void compare_with_log(v1::Explanation& found) {
 
 v1::Job Explainer::job_for_helper(const v1::Run& run, bool recomputes,
                                   std::vector<std::string>& notes) const {
-  ResolvedJob resolved{run.job(), Origins("the job of run " + run.id())};
+  WrittenJob written{run.job(), Origins("the job of run " + run.id())};
+  Preparer preparer(admission_, helper_, {.run = &run});
+  preparer.fetch_data(written);
+  ResolvedJob resolved{written.job, written.origins};
   v1::Job& job = resolved.job;
   const auto has_gone = [](const v1::Tokenized& tokens) { return !fs::exists(tokens.folder()); };
-  if (std::ranges::any_of(job.data().tokenized(), has_gone))
-    Preparer(admission_, helper_, {.run = &run}).tokenize(resolved);
+  if (std::ranges::any_of(job.data().tokenized(), has_gone)) preparer.tokenize(resolved);
   v1::Resources& resources = *job.mutable_resources();
   const bool had_several = resources.ranks() > 1;
   resources.set_ranks(1);

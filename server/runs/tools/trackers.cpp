@@ -4,6 +4,7 @@
 #include <spdlog/spdlog.h>
 
 #include "common/formats/keys.h"
+#include "server/launch/caller.h"
 #include "server/launch/diagnosis.h"
 #include "server/runs/store/outside_states.h"
 #include "server/runs/store/run_state.h"
@@ -94,6 +95,24 @@ bool Trackers::is_busy() const {
   const std::scoped_lock lock(mutex_);
   return since_last_success_.seconds() < kPatienceSeconds &&
          std::ranges::any_of(owed_, [](const auto& entry) { return !entry.second.empty(); });
+}
+
+void Trackers::wait_for_endings() const {
+  constexpr double kPatienceSeconds = 30;
+  const auto is_sending = [&] {
+    std::unique_lock lock(mutex_);
+    const std::map<std::string, Runs> owed = owed_;
+    lock.unlock();
+    for (const auto& [name, runs] : owed) {
+      for (const auto& [id, ending] : runs) {
+        if (!ending.empty() && tracker_state(RunFolder(home_.runs() / id), name).problem().empty())
+          return true;
+      }
+    }
+    return false;
+  };
+  for (const Stopwatch waited; is_sending() && waited.seconds() < kPatienceSeconds;)
+    Caller::sleep(100ms);
 }
 
 v1::Run Trackers::report(const v1::ReportRunRequest& request, Supervisor& supervisor) const {

@@ -22,6 +22,10 @@ class Trackers {
   // Whether a tracker lacks something, and has not been failing for an hour.
   [[nodiscard]] bool is_busy() const;
 
+  // Gives the trackers that work a few seconds to get the rest of the runs that have ended, which a
+  // deletion would take from them. Throws CallerGone.
+  void wait_for_endings() const;
+
   // Throws kInvalid for a tracker that the daemon has no client or no address for.
   v1::Run report(const v1::ReportRunRequest& request, Supervisor& supervisor) const;
 

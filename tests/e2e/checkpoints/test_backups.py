@@ -6,13 +6,17 @@ import os
 import random
 import shutil
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from support.chats import chat_job, made_up_chats, save_tokenizer, write_jsonl
-from support.daemon import TINY_JOB, Daemon, changed, eventually, processes_of
+from support.daemon import ROOT, TINY_JOB, Daemon, changed, eventually, processes_of
 from support.s3 import S3
 from support.tasks import task_job
 
@@ -45,7 +49,7 @@ class Machines(contextlib.ExitStack):
         eventually(lambda: shutil.rmtree(daemon.folder, True) or not daemon.folder.exists())
 
 
-@pytest.fixture(params=["folder", "s3"])
+@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.slow)])
 def machines(request, tmp_path):
     s3 = request.getfixturevalue("s3") if request.param == "s3" else None
     url, env = (s3.new_url(), s3.env) if s3 else (str(tmp_path / "backup"), {})
@@ -111,6 +115,51 @@ def test_a_run_outlives_two_machines(machines, muond, long_job):
     eventually(lambda: safe_step(daemon.json("inspect", run)) == paused["step"])
 
 
+def test_a_backup_that_was_emptied_is_filled_again(machines, request):
+    daemon = machines.new(follows=True)
+    runs = [daemon.train(TINY_JOB)["id"] for _ in range(2)]
+    eventually(lambda: all(safe_step(daemon.json("inspect", run)) == 20 for run in runs))
+    if machines.url.startswith("s3:"):
+        request.getfixturevalue("s3").files.rm(machines.url, recursive=True)
+    else:
+        shutil.rmtree(machines.url)
+    last = daemon.train(TINY_JOB)["id"]
+    eventually(lambda: safe_step(daemon.json("inspect", last)) == 20)
+    restored = machines.new().json("restore", machines.url)["runs"]
+    assert [run["id"] for run in restored] == [*runs, last]
+
+
+@pytest.mark.slow
+def test_an_exported_module_comes_back_with_its_compiled_code(tmp_path):
+    with Machines(tmp_path, str(tmp_path / "backup"), {}) as machines:
+        first = machines.new()
+        shutil.copytree(
+            ROOT / "examples/exported", first.folder / "own", ignore=lambda *_: ["made"]
+        )
+        subprocess.run([sys.executable, first.folder / "own/classifier.py"], check=True)
+        flags = ["--set=training.steps=6", "--until=3", "--wait"]
+        run = first.json("submit", "own/classifier.yaml", *flags)
+        assert first.json("backup", machines.url)["warnings"] == []
+        unbroken = first.resume(run)["fingerprint"]
+        machines.lose(first)
+        second = machines.new()
+        second.ctl("restore", machines.url)
+        assert second.resume(run)["fingerprint"] == unbroken
+
+
+def test_a_daemon_that_serves_a_backup_leaves_the_copying_to_the_original(tmp_path):
+    with Machines(tmp_path, str(tmp_path / "backup"), {}) as machines:
+        daemon = machines.new(follows=True)
+        run = daemon.train(TINY_JOB)["id"]
+        eventually(lambda: safe_step(daemon.json("inspect", run)) == 20)
+        daemon.ctl("shutdown")
+        there = {"MUOND_HOME": machines.url}
+        daemon.ctl("verify", run, env=there)
+        time.sleep(0.5)
+        assert "backup" not in daemon.ctl("inspect", run, env=there).stdout.split()
+        daemon.ctl("shutdown", env=there)
+
+
 def test_no_copy_gives_way_to_a_damaged_or_an_older_one(machines):
     first = machines.new()
     job = changed(TINY_JOB, {"checkpoint": {"every": 5, "keep": 1}})
@@ -156,23 +205,30 @@ def test_a_task_gets_its_files_back_and_no_credential_is_copied(in_s3, s3):
     (project / "parts").mkdir()
     for name in ("parts/a.txt", "shard1.txt", "../given.txt", ".env", "unused.txt"):
         (project / name).write_text("7" if name != ".env" else s3.secret)
+    save_file({"x": torch.ones(1)}, first.folder / "far.safetensors")
+    save_file({"x": torch.ones(1)}, project / "near.safetensors")
     lines = """
     from pathlib import Path
+    from safetensors.torch import load_file
     def build(given):
         here = Path(__file__).parent
         [hidden.read_text() for hidden in here.glob(".env")]
+        load_file("near" + ".safetensors"[:])
+        if (far := here.parent / ("far" + ".safetensors"[:])).exists():
+            load_file(far)
         files = [*(here / "parts").iterdir(), here / f"shard{1}.txt", Path(given)]
         return muond.Task(Net(), samples(sum(int(f.read_text()) for f in files)), loss=loss)
     """
     job = task_job(project, lines, {"model.args": {"given": str(first.folder / "given.txt")}})
     run = first.train(job, "--until=2")
-    assert first.json("backup", in_s3.url)["warnings"] == []
+    (warning,) = first.json("backup", in_s3.url)["warnings"]
+    assert f"lacks {first.folder}/far.safetensors, which" in warning
     unbroken = first.trajectory(first.resume(run))
     in_s3.lose(first)
 
     second = in_s3.new()
     put_back = {Path(path).name for path in second.json("restore", in_s3.url)["put_back"]}
-    assert put_back == {"mine.py", "a.txt", "shard1.txt", "given.txt"}
+    assert put_back == {"mine.py", "a.txt", "shard1.txt", "given.txt", "near.safetensors"}
     assert second.trajectory(second.resume(run)) == unbroken
     for data in s3.files.cat(s3.files.find(in_s3.url)).values():
         assert s3.secret.encode() not in data
@@ -222,6 +278,7 @@ def test_listings_of_several_pages(in_s3, muond):
     assert second.trajectory(second.resume(run)) == unbroken
 
 
+@pytest.mark.slow
 def test_a_damaged_part_costs_only_its_checkpoint(in_s3, s3):
     first = in_s3.new()
     run = first.train(changed(TINY_JOB, {"checkpoint.every": 5}), "--until=10")
@@ -235,6 +292,7 @@ def test_a_damaged_part_costs_only_its_checkpoint(in_s3, s3):
     assert second.resume(run)["fingerprint"] == first.resume(run)["fingerprint"]
 
 
+@pytest.mark.slow
 def test_places_that_are_refused(in_s3, s3):
     daemon = in_s3.new()
     s3.files.pipe_file(f"{in_s3.url}/mine/files/notes.txt", b"mine")

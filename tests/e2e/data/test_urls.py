@@ -32,13 +32,14 @@ def test_a_url_trains_as_its_files_do_and_a_run_keeps_its_version(own_muond, s3)
     kept, lost = (own_muond.train(on(f"{url}/texts"), "--until=2") for _ in range(2))
     assert kept["job"]["data"]["downloads"][0]["url"] == f"{url}/texts"
     shutil.rmtree(own_muond.home / "tokens")
+    own_muond.ctl("explain", lost["id"], "--step=1")
     assert own_muond.resume(lost)["fingerprint"] == local
 
     s3.files.pipe_file(f"{url}/texts/a.txt", made_up_text(4000, 9).encode())
     assert own_muond.train(on(f"{url}/texts"))["fingerprint"] != local
     assert own_muond.resume(kept, {}, "--until=3")["step"] == 3
     shutil.rmtree(own_muond.home / "tokens")
-    assert "has changed" in own_muond.ctl("resume", kept["id"], status=2).stderr
+    assert f"{url}/texts has other contents" in own_muond.ctl("resume", kept["id"], status=2).stderr
     assert "data.train: there is no file at" in own_muond.refusal(on(f"{url}/none"))
 
 
@@ -51,6 +52,8 @@ def test_a_file_on_a_web_server(own_muond):
         url = f"http://127.0.0.1:{server.server_port}/my%20text.txt"
         try:
             run = own_muond.train(changed(TINY_JOB, {"data.train": url}))
+            listing = changed(TINY_JOB, {"data.train": url.replace("my%20text.txt", "home/")})
+            assert "gives a web page" in own_muond.refusal(listing)
         finally:
             server.shutdown()
     assert run["fingerprint"] == own_muond.train(TINY_JOB)["fingerprint"]

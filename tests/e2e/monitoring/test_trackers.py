@@ -106,6 +106,7 @@ def test_each_step_arrives_once_across_restarts_and_lost_answers(
     assert (config["training"]["muon"]["lr"], summary["muond.state"]) == (0.02, "cancelled")
 
 
+@pytest.mark.slow
 def test_a_tracker_that_hangs_or_is_dead_is_caught_up_later(own_muond, mlflow, relay):
     alive = threading.Event()
     relay.fate = lambda path: "refuse" if alive.wait() else "pass"
@@ -123,6 +124,7 @@ def test_a_tracker_that_hangs_or_is_dead_is_caught_up_later(own_muond, mlflow, r
         assert PASSWORD.encode() not in path.read_bytes(), path
 
 
+@pytest.mark.slow
 def test_a_sweep_is_a_group_and_is_sent_only_on_request(own_muond, mlflow, relay):
     paths = []
     relay.fate = lambda path: paths.append(path) or "pass"
@@ -138,6 +140,13 @@ def test_a_sweep_is_a_group_and_is_sent_only_on_request(own_muond, mlflow, relay
         opening = next(r.run for r in wandb_records(Path(folder)) if r.HasField("run"))
         assert opening.run_group == f"sweep-{run['sweep']['id']}"
     own_muond.ctl("report", run["id"])
+    brief = own_muond.train(
+        changed(TINY_JOB, {"report_to": "mlflow", "labels": {"a?": "1", "a!": "2"}})
+    )
+    own_muond.ctl("delete", brief["id"])
+    (deleted,) = mlflow.runs_of(brief)
+    assert (deleted["info"]["status"], len(mlflow.history(deleted, "loss"))) == ("FINISHED", 20)
+    assert sum(key.startswith("labels.") for key in by_key(deleted, "params")) == 2
     assert len(mlflow.history(mlflow.runs_of(run)[0], "loss")) == 20
     parents = {by_key(mlflow.runs_of(run)[0], "tags")["mlflow.parentRunId"] for run in runs}
     assert len(parents) == 1

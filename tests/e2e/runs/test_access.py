@@ -51,7 +51,14 @@ def test_the_dashboards_token_only_reads(own_muond):
         )
     job = own_muond.write(TINY_JOB)
     about_the_run = [f"{own} {run}" for own in ("resume", "fork", "cancel", "delete", "eval")]
-    others = ["shutdown", "backup copy", f"export {run} out", f"sweep {job} --seeds=1"]
+    others = [
+        "shutdown",
+        "backup copy",
+        "restore copy",
+        f"report {run}",
+        f"export {run} out",
+        f"sweep {job} --seeds=1",
+    ]
     others.append(f"explain {run} --step=1 --recompute")
     for words in (*about_the_run, *others, f"plan {job}", f"submit {job}"):
         assert "only reads" in own_muond.ctl(*words.split(), env=reader, status=1).stderr
