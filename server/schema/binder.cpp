@@ -250,7 +250,7 @@ class Binder {
       origins_.refuse(key, "takes up to {} bytes of text, none of them zero", kLongestText);
     }
     if (rule.hub() && is_hub_name(value.text)) return value.text;
-    const std::string text = rule.path() ? without_file_scheme(value.text) : value.text;
+    std::string text = rule.path() ? without_file_scheme(value.text) : value.text;
     if (rule.url() && is_url(text)) {
       if (const auto problem = url_problem(text)) origins_.refuse(key, "{}", *problem);
       return text;

@@ -18,6 +18,10 @@ _PORTS = [
 ]
 
 
+def _size_of(part):
+    return int(part.partition("-")[2])
+
+
 class S3:
     """Its clients get their endpoint and keys from `env`, and look for none elsewhere."""
 
@@ -108,14 +112,12 @@ class S3:
             try:
                 index = self.index_of(url, run)
                 parts = {part for entry in index["files"].values() for part in entry["parts"]}
-                for part in parts:
-                    path = f"{url}/runs/{run}/parts/{part}"
-                    assert self.files.size(path) == int(part.partition("-")[2])
-                    if part not in checked:
-                        assert part.startswith(
-                            hashlib.sha256(self.files.cat_file(path)).hexdigest()
-                        )
-                checked |= parts
+                present = {Path(path).name for path in self.files.ls(f"{url}/runs/{run}/parts")}
+                # The largest are the checkpoints', which the next copy removes.
+                for part in sorted(parts - (checked & present), key=_size_of, reverse=True):
+                    data = self.files.cat_file(f"{url}/runs/{run}/parts/{part}")
+                    assert part == f"{hashlib.sha256(data).hexdigest()}-{len(data)}"
+                    checked.add(part)
                 return index, parts
             except FileNotFoundError:
                 # Only a copy that has a successor may lose a part.

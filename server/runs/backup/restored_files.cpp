@@ -57,7 +57,7 @@ bool RestoredFiles::is_in_place(const v1::RunFiles::File& file) {
 }
 
 std::optional<fs::path> RestoredFiles::source_of(const v1::RunFiles::File& file) {
-  const fs::path path = fetched_ / file.name();
+  fs::path path = fetched_ / file.name();
   if (!is_good_.contains(file.name()))
     is_good_[file.name()] = fs::is_regular_file(path) && name_of_contents(path) == file.name();
   if (is_good_.at(file.name())) return path;

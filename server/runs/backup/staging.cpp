@@ -1,5 +1,7 @@
 #include "server/runs/backup/staging.h"
 
+#include <fmt/format.h>
+
 #include <set>
 
 #include "common/formats/checkpoint_folder.h"
