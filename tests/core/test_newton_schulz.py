@@ -73,6 +73,9 @@ def largest_singular_value(matrix):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.slow])]
+)
 def test_auto_never_diverges(schedule, device):
     """Under the rule of every kind of processor, whichever this one is."""
     muon = reference.with_defaults(SCHEDULES[schedule][0] | {"enable_gram": False}, {})[0]

@@ -1,5 +1,6 @@
 """SeaweedFS as a real S3 server on loopback."""
 
+import functools
 import hashlib
 import json
 import secrets
@@ -48,12 +49,15 @@ class S3:
             "NO_PROXY": "127.0.0.1",
             "no_proxy": "127.0.0.1",
         }
-        self.files = s3fs.S3FileSystem(
+        client = functools.partial(
+            s3fs.S3FileSystem,
             key="tester", secret=self.secret, endpoint_url=endpoint, use_listings_cache=False,
             client_kwargs={"region_name": "us-east-1"},
-            config_kwargs={"proxies": {}, "retries": {"total_max_attempts": 1}},
         )  # fmt: skip
-        self.files.retries = 1
+        # SeaweedFS may answer 500 to its first parallel writes, which clients repeat.
+        self.files = client(config_kwargs={"proxies": {}})
+        self._probe = client(config_kwargs={"proxies": {}, "retries": {"total_max_attempts": 1}})
+        self._probe.retries = 1
         # The master only hands out volumes, and would take 15 s to elect itself again.
         (self.folder / "master").mkdir()
         self._master = self._run(
@@ -82,9 +86,9 @@ class S3:
     def _works(self):
         assert self._process.poll() is None, (self.folder / "log").read_text()[-2000:]
         try:
-            self.files.makedirs("bucket", exist_ok=True)
-            self.files.pipe_file("bucket/probe", b"probe")
-            return self.files.cat_file("bucket/probe") == b"probe"
+            self._probe.makedirs("bucket", exist_ok=True)
+            self._probe.pipe_file("bucket/probe", b"probe")
+            return self._probe.cat_file("bucket/probe") == b"probe"
         except Exception:
             return False
 

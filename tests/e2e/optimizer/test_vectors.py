@@ -4,7 +4,9 @@ from support import checkpoints, vectors
 from support.daemon import changed
 
 
-@pytest.mark.parametrize("ns_precision", ["fp32", "reference"])
+@pytest.mark.parametrize(
+    "ns_precision", ["fp32", pytest.param("reference", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("name", vectors.NAMES)
 def test_a_real_job_matches_upstream(muond, name, ns_precision):
     case = vectors.Case(name)

@@ -29,6 +29,7 @@ def clean(muond):
     return muond.trajectory(muond.train(JOB))
 
 
+@pytest.mark.slow
 def test_a_seeded_sample_of_all_failing_file_calls():
     outcome, calls = fault_sweep.clean_run()
     kinds = {tuple(call.split()[:2]) for call in calls}

@@ -165,7 +165,7 @@ def test_bash_completes_commands_flags_keys_and_runs(muond, run):
         )
         return done.stdout.split()
 
-    assert completions("res") == ["resume"]
+    assert completions("res") == ["resume", "restore"]
     assert completions("submit", "job.yaml", "--w") == ["--wait"]
     assert completions("submit", "--set", "training.muon.nest") == ["training.muon.nesterov="]
     assert completions("submit", "--set", "training.optimizer=m") == ["muon"]

@@ -19,6 +19,7 @@ from support.tasks import task_job
 EXAMPLE = ROOT / "examples/tasks/self_distillation.py"
 
 
+@pytest.mark.slow
 def test_a_teacher_on_a_stream_equals_a_plain_loop_and_keeps_its_bits(muond, tmp_path):
     notes, arguments = tmp_path / "notes", {"width": 8, "decay": 0.5}
     for path in (EXAMPLE, ROOT / "tests/support/watched_task.py"):

@@ -13,7 +13,9 @@ NS_OF_D = np.diag([0.7229, 1.1192])
 PLAIN = {"lr": 1, "momentum": 0, "weight_decay": 0, "ns_precision": "fp32"}
 
 
-@pytest.mark.parametrize("ns_precision", ["fp32", "reference"])
+@pytest.mark.parametrize(
+    "ns_precision", ["fp32", pytest.param("reference", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("name", vectors.NAMES)
 def test_the_reference_vectors(framework, name, ns_precision):
     case = vectors.Case(name)

@@ -61,7 +61,13 @@ def assert_all_equal_one_process(ranks, layouts, *arguments):
 
 @pytest.mark.parametrize(
     ("ranks", "layouts"),
-    [(1, ON_ANY_COUNT), (2, ON_ANY_COUNT), (3, ON_ANY_COUNT), (4, ON_FOUR), (5, ON_ANY_COUNT)],
+    [
+        (1, ON_ANY_COUNT),
+        (2, ON_ANY_COUNT),
+        (3, ON_ANY_COUNT),
+        (4, ON_FOUR),
+        pytest.param(5, ON_ANY_COUNT, marks=pytest.mark.slow),
+    ],
 )
 def test_every_layout_gives_one_processs_bits(ranks, layouts):
     assert_all_equal_one_process(ranks, layouts)
