@@ -8,17 +8,26 @@ cd "$root"
 
 last_release=e395c08
 
-# The last release's own tests of its manual and its examples, on this build.
+# The last release's manual and examples, on this build. Of its tests, only those that run them are
+# taken, since the others reach for what was never public.
 released_programs() {
-  local tree=$root/build/release/last
+  local tree=$root/build/release/last job
   set_up && set_up_frameworks && build all
   rm -rf "$tree" && mkdir -p "$tree"
   git archive "$last_release" | tar -x -C "$tree" --exclude=client
   cd "$tree"
-  PYTHONPATH=${PYTHONPATH/$root\/tests/$tree/tests} \
-    python -m pytest -n 2 -m 'not (gpu or deepmd or wheel)' -k 'not (key_reference or every_link)' \
-    tests/e2e/test_{manual,task_examples,python_client,exported}.py tests/pytorch/test_install.py \
+  PYTHONPATH=${PYTHONPATH/$root\/tests/$tree/tests} python -m pytest -n 2 -m '' \
+    -k '(manual or python_client or lines_train or script_trains) and not (key_reference or every_link)' \
+    tests/e2e/test_{manual,python_client}.py tests/pytorch/test_install.py \
     tests/frameworks/test_{keras,optax}.py
+
+  export MUOND_HOME=$tree/home
+  cat docs/*.md >input.txt
+  python configs/exported/classifier.py
+  python configs/exported/potential.py
+  python configs/tasks/draft_head.py distilbert/distilgpt2 input.txt configs/tasks/made/states
+  for job in configs/{exported,tasks}/*.yaml; do muonctl submit "$job" --until 3 --wait; done
+  muonctl shutdown
 }
 
 kit_on_the_cpu() {
