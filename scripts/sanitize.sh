@@ -20,4 +20,5 @@ export ASAN_OPTIONS=detect_container_overflow=0
 export TSAN_OPTIONS="suppressions=$root/scripts/thread-suppressions.txt ignore_noninstrumented_modules=1"
 exec python -m pytest -n 2 tests/test_cpp.py::test_server \
   tests/e2e/runs/test_{access,command_line,queue}.py tests/e2e/checkpoints/test_checkpoints.py \
-  tests/e2e/monitoring/test_monitoring.py tests/e2e/recovery/test_recovery.py "${@:2}"
+  tests/e2e/checkpoints/test_backups.py tests/e2e/monitoring/test_{monitoring,trackers}.py \
+  tests/e2e/recovery/test_recovery.py "${@:2}"
