@@ -75,8 +75,10 @@ class Backup:
         return sorted(filter(_INDEX.fullmatch, names), reverse=True)
 
     def _index(self, run: str) -> Index | None:
+        return self._newest_of(run, self._indexes(run))
+
+    def _newest_of(self, run: str, names: list[str]) -> Index | None:
         """One that is cut short was never committed. One that has gone has a successor."""
-        names = self._indexes(run)
         for name in names:
             text = self._store.read(name)
             if text is None:
@@ -119,7 +121,8 @@ class Backup:
 
     def _put_run(self, work: BackupWork.Put) -> None:
         run, root = work.copy.id, Path(work.folder)
-        earlier_names, earlier = self._indexes(run), self._index(run)
+        earlier_names = self._indexes(run)
+        earlier = self._newest_of(run, earlier_names)
         sender = Sender(self._store, f"runs/{run}/parts", self._progress)
         index = Index(copy=json_format.MessageToDict(work.copy), folders=[], files={})
         pieces = []

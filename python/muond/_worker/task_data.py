@@ -14,7 +14,8 @@ from typing import Any
 from muond._home import home
 from muond._worker.code import is_installed
 
-_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/", "/lib", "/run/", "/var/cache/")
+_KERNELS_OWN = ("/proc/", "/sys/", "/dev/")
+_SYSTEM = (*_KERNELS_OWN, "/etc/", "/usr/", "/lib", "/run/", "/var/cache/")
 _MOST_ELSEWHERE, _MOST_PASSED, _LONGEST_PATH = 5, 100_000, 1024
 
 
@@ -127,7 +128,7 @@ class TaskData:
         above_opened = {above for path in opened for above in (path, *path.parents)}
         own = {path for path in opened | named if path.is_relative_to(self._root)}
         own |= {path for path in named & above_opened if len(path.parts) > 2}
-        own |= {path for path in self._given if not str(path).startswith(_SYSTEM[:3])}
+        own |= {path for path in self._given if not str(path).startswith(_KERNELS_OWN)}
         others = (p for p in opened - own if own.isdisjoint(p.parents) and p.is_file())
         return (
             sorted(str(path) for path in own if own.isdisjoint(path.parents)),
