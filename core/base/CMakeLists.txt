@@ -5,6 +5,6 @@ find_package(nlohmann_json REQUIRED GLOBAL)
 find_path(xxhash_INCLUDE_DIR xxhash.h REQUIRED)
 find_library(xxhash_LIBRARY xxhash REQUIRED)
 
-add_library(muond_base STATIC file.cpp hash.cpp)
+add_library(muond_base STATIC file.cpp file_digest.cpp glob.cpp hash.cpp)
 target_include_directories(muond_base SYSTEM PRIVATE "${xxhash_INCLUDE_DIR}")
 target_link_libraries(muond_base PUBLIC fmt::fmt PRIVATE "${xxhash_LIBRARY}")

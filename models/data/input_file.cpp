@@ -11,6 +11,7 @@
 #include <optional>
 
 #include "core/base/fail.h"
+#include "core/base/file_digest.h"
 #include "models/data/patience.h"
 
 namespace muond {
@@ -25,9 +26,9 @@ constexpr std::time_t kCoarsestTimeSeconds = 2;
 
 using Visit = std::function<void(std::int64_t, std::int64_t)>;
 
-void visit_blocks(std::int64_t first, std::int64_t end, bool may_sample, const Visit& visit) {
+void visit_blocks(std::int64_t first, std::int64_t end, const Visit& visit) {
   const std::int64_t size = end - first;
-  const bool whole = !may_sample || size <= kSampledBlocks * kBlockBytes;
+  const bool whole = size <= kSampledBlocks * kBlockBytes;
   const std::int64_t blocks = whole ? (size + kBlockBytes - 1) / kBlockBytes : kSampledBlocks;
   for (std::int64_t block = 0; block < blocks; ++block) {
     const std::int64_t start =
@@ -137,8 +138,9 @@ class InputFile::State {
   }
 
   [[nodiscard]] std::string digest_of(const File& file, bool sampled) const {
+    if (!sampled) return digest_of_contents(file, size_);
     Hasher digest;
-    visit_blocks(0, size_, sampled, [&](std::int64_t offset, std::int64_t count) {
+    visit_blocks(0, size_, [&](std::int64_t offset, std::int64_t count) {
       digest.add(file.read_at(offset, count));
     });
     return digest.add(size_).hex();
@@ -204,7 +206,7 @@ std::string InputFile::read(std::int64_t offset, std::int64_t count) const {
 }
 
 void InputFile::sample_blocks(std::int64_t offset, const Visit& visit) const {
-  visit_blocks(offset, size(), /*may_sample=*/true, visit);
+  visit_blocks(offset, size(), visit);
 }
 
 void InputFile::add_to_digest(Hasher& digest, std::int64_t offset) const {

@@ -15,7 +15,7 @@ from muond._home import home
 from muond._worker.code import is_installed
 
 _KERNELS_OWN = ("/proc/", "/sys/", "/dev/")
-_SYSTEM = (*_KERNELS_OWN, "/etc/", "/usr/", "/lib", "/run/", "/var/cache/")
+_SYSTEM = (*_KERNELS_OWN, "/etc/", "/usr/", "/lib/", "/lib64/", "/run/", "/var/cache/")
 _MOST_ELSEWHERE, _MOST_PASSED, _LONGEST_PATH = 5, 100_000, 1024
 
 

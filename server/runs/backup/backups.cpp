@@ -8,7 +8,6 @@
 
 #include "common/formats/text_file.h"
 #include "common/formats/urls.h"
-#include "core/base/wording.h"
 #include "server/launch/caller.h"
 #include "server/runs/backup/staging.h"
 #include "server/runs/store/outside_states.h"
@@ -136,10 +135,7 @@ class Backups::Pass {
       }
       // The files were not looked for, and the next try does so.
       if (!lacking.empty() && trusted_.contains(copy.id())) to_try_again.insert(copy.id());
-      if (!lacking.empty()) {
-        staged.warnings.push_back(
-            fmt::format("it lacks {}, which had changed or gone", first_few(lacking, 3)));
-      }
+      staged.note_lacking(lacking);
       response.set_runs(response.runs() + 1);
       for (const std::string& warning : staged.warnings)
         response.add_warnings(fmt::format("the copy of run {}: {}", copy.id(), warning));
@@ -232,27 +228,40 @@ v1::BackupResponse Backups::back_up(const v1::BackupRequest& request) {
   return pass.response;
 }
 
+// A folder lists its runs in the order in which they came. The records are read only when there is
+// a new run or the oldest has gone, and so not at each checkpoint.
+std::vector<std::string> Backups::in_order_of_arrival(const std::set<std::string>& runs) {
+  const auto pick = [&] {
+    std::vector<std::string> found;
+    std::ranges::copy_if(followed_, std::back_inserter(found),
+                         [&](const std::string& id) { return runs.contains(id); });
+    return found;
+  };
+  if (followed_.empty() || pick().size() < runs.size() ||
+      !fs::exists(home_.runs() / followed_.front())) {
+    followed_.clear();
+    for (const v1::StoredRun& record : supervisor_.all()) {
+      if (follows(record)) followed_.push_back(record.run().id());
+    }
+  }
+  return pick();
+}
+
 std::set<std::string> Backups::catch_up(const std::set<std::string>& runs) {
   const std::string url = url_of("");
-  // The oldest first, since a folder lists its runs in the order in which they came.
-  std::vector<std::string> followed;
   std::vector<std::string> in_order;
   try {
-    for (const v1::StoredRun& record : supervisor_.all()) {
-      if (!follows(record)) continue;
-      followed.push_back(record.run().id());
-      if (runs.contains(followed.back())) in_order.push_back(followed.back());
-    }
+    in_order = in_order_of_arrival(runs);
     if (in_order.empty()) return {};
     Pass pass(*this, url, config_.data());
     // Reading every run's index at each checkpoint would cost too much. The oldest run stands for
     // the others, and shows a backup that has been emptied.
     std::vector<std::string> probed = in_order;
-    probed.push_back(followed.front());
+    probed.push_back(followed_.front());
     pass.look({probed.begin(), probed.end()});
     if (pass.correct(probed)) {
       pass.look({});
-      pass.correct(in_order = followed);
+      pass.correct(in_order = followed_);
     }
     pass.copy(in_order, /*skips_current=*/true);
     pass.finish();

@@ -29,7 +29,7 @@ class Backups {
   // Every run. It also mends a backup that has lost files.
   v1::BackupResponse back_up(const v1::BackupRequest& request);
   // Those of these runs that the daemon's own backup does not have as they are. If it has lost
-  // some, all. Returns the runs that are worth another try.
+  // some, all. Returns the runs that are worth another try. One thread calls it.
   [[nodiscard]] std::set<std::string> catch_up(const std::set<std::string>& runs);
 
   // A request's URL or folder, or without one the daemon's, as it is stored and shown.
@@ -52,12 +52,17 @@ class Backups {
  private:
   class Pass;
 
+  // Those of `runs` that the daemon's own backup follows.
+  [[nodiscard]] std::vector<std::string> in_order_of_arrival(const std::set<std::string>& runs);
+
   DaemonHome home_;
   v1::BackupConfig config_;
   const Supervisor& supervisor_;
   const ModelHelper& helper_;
   bool serves_a_backup_;
   ContentNames names_;
+  // The oldest first, and perhaps with deleted ones. Only `catch_up` uses it.
+  std::vector<std::string> followed_;
   std::mutex mutex_;
   std::set<std::string> in_use_;
 };

@@ -1,7 +1,6 @@
 #include "server/runs/backup/run_files.h"
 
 #include <fcntl.h>
-#include <glob.h>
 #include <sys/stat.h>
 
 #include <regex>
@@ -10,6 +9,8 @@
 #include "common/formats/experiment.h"
 #include "common/formats/text_file.h"
 #include "core/base/fail.h"
+#include "core/base/file_digest.h"
+#include "core/base/glob.h"
 #include "core/base/hash.h"
 #include "server/job/job_paths.h"
 #include "server/launch/caller.h"
@@ -37,17 +38,8 @@ void add_tree(const fs::path& path, bool takes_hidden, Listing& files) {
   }
 }
 
-// The part of the pattern that exists is taken literally, as in models/data/corpus.cpp.
-void add_matches(const fs::path& pattern, Listing& files) {
-  fs::path start = pattern;
-  while (!fs::exists(start)) start = start.parent_path();
-  const std::string escaped =
-      std::regex_replace(start.string(), std::regex(R"([\\*?[])"), R"(\$&)") +
-      pattern.native().substr(start.native().size());
-  glob_t found{};
-  ::glob(escaped.c_str(), GLOB_NOSORT, nullptr, &found);
-  const std::vector<fs::path> matches(found.gl_pathv, found.gl_pathv + found.gl_pathc);
-  ::globfree(&found);
+void add_matches(const std::string& pattern, Listing& files) {
+  const std::vector<fs::path> matches = matches_of(pattern);
   for (const fs::path& match : matches) add_tree(match, /*takes_hidden=*/false, files);
   if (matches.empty()) files.try_emplace(pattern);
 }
@@ -118,15 +110,12 @@ std::int64_t changed_ns(const fs::path& path) {
 }
 
 std::string name_of_contents(const fs::path& path) {
-  constexpr std::int64_t kReadBytes = std::int64_t{4} << 20;
   const File file(path, O_RDONLY);
   const std::int64_t size = file.size();
-  Hasher digest;
-  for (std::int64_t offset = 0; offset < size; offset += kReadBytes) {
+  const std::string digest = digest_of_contents(file, size, [&](std::int64_t offset) {
     Caller::tell(as_utf8(fmt::format("reading {}: {}%", path.string(), 100 * offset / size)));
-    digest.add(file.read_at(offset, std::min(kReadBytes, size - offset)));
-  }
-  return fmt::format("{}-{}", digest.add(size).hex(), size);
+  });
+  return fmt::format("{}-{}", digest, size);
 }
 
 std::optional<v1::BackupWork::File> ContentNames::describe(const fs::path& path) {

@@ -85,12 +85,15 @@ void add_files(const DaemonHome& home, const v1::RunFiles& files, ContentNames& 
       by_name[file.name()] = *now;
   }
   for (const auto& [name, file] : by_name) *staged.work.add_files() = file;
-  if (missing.empty()) return;
-  staged.warnings.push_back(
-      fmt::format("it lacks {}, which had changed or gone", first_few(missing, 3)));
+  staged.note_lacking(missing);
 }
 
 }  // namespace
+
+void StagedRun::note_lacking(const std::vector<std::string>& files) {
+  if (!files.empty())
+    warnings.push_back(fmt::format("it lacks {}, which had changed or gone", first_few(files, 3)));
+}
 
 std::string version_of(const v1::StoredRun& record, bool has_data) {
   const v1::Run& run = record.run();

@@ -12,6 +12,9 @@ struct StagedRun {
   std::map<std::string, std::string> paths;
   // What the copy will lack.
   std::vector<std::string> warnings;
+
+  // Warns of these files, if there are any.
+  void note_lacking(const std::vector<std::string>& files);
 };
 
 // RunCopy's `version`. That of a live run changes with its checkpoints, and not with its steps.

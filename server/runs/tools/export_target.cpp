@@ -5,6 +5,7 @@
 #include "common/formats/experiment.h"
 #include "common/formats/run_folder.h"
 #include "core/base/fail.h"
+#include "server/job/job_paths.h"
 
 namespace muond {
 namespace {
@@ -15,14 +16,12 @@ bool is_same_place(const fs::path& a, const fs::path& b) {
   return fs::equivalent(a, b, unknown);
 }
 
-std::vector<std::string> paths_read_by(const v1::Job& job, const RunFolder& folder) {
-  std::vector<std::string> paths{job.model().from(), job.model().lora().from()};
+std::vector<std::string> paths_read_by(v1::Job job, const RunFolder& folder) {
+  std::vector<std::string> paths;
+  for (const std::vector<JobPath>& given : {model_paths(job), data_paths(job)}) {
+    for (const JobPath& one : given) paths.push_back(*one.path);
+  }
   if (!fs::exists(folder.tokenizer())) paths.push_back(job.data().tokenizer());
-  const auto add = [&](const auto& more) { paths.insert(paths.end(), more.begin(), more.end()); };
-  add(job.data().train());
-  add(job.data().validation());
-  for (const v1::Source& source : job.data().mixture()) add(source.train());
-  for (const v1::Task& task : job.data().tasks()) add(std::array{task.train(), task.validation()});
   try {
     // The run's inputs show where the links in a model's folder lead.
     const v1::Inputs inputs = read_inputs(folder.inputs());
