@@ -316,10 +316,10 @@ def test_two_hundred_kills_of_the_server_and_the_daemon(tmp_path):
     """Each comes at a random moment of an upload. MUOND_KILLS sets another number."""
     (tmp_path / "s3").mkdir()
     s3, draw = S3(tmp_path / "s3"), random.Random(0)
-    # A shard of two parts.
-    keys = {"model.hidden_size": 256, "model.intermediate_size": 1280, "training.batch_size": 2}
+    # A shard has two parts. Long steps keep the metrics short, which each copy sends again.
+    keys = {"model.hidden_size": 256, "model.intermediate_size": 1280, "training.batch_size": 32}
     keys |= {"training.steps": 10**6, "training.optimizer": "adamw", "training.muon": None}
-    job = changed(TINY_JOB, keys | {"checkpoint": {"every": 10, "keep": 2}})
+    job = changed(TINY_JOB, keys | {"checkpoint": {"every": 3, "keep": 2}})
     with contextlib.ExitStack() as stack:
         stack.callback(s3.close)
         machines = stack.enter_context(Machines(tmp_path, s3.new_url(), s3.env))
