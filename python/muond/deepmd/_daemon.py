@@ -14,11 +14,7 @@ import muond
 from muond._programs import FOLDER, environment
 
 ENTRY = "muond.deepmd.task:build"
-_NOT_UNDER_THE_DAEMON = (
-    "training.change_bias_after_training",
-    "training.zero_stage",
-    "validating.full_validation",
-)
+_NOT_UNDER_THE_DAEMON = ("training.zero_stage", "validating.full_validation")
 
 
 def _job(path: Path, options: dict[str, Any]) -> dict[str, Any]:
@@ -105,8 +101,11 @@ def export(words: list[str]) -> None:
     run = muond.Client().get(arguments.run)
     if not run.job.model.entry.endswith(ENTRY):
         raise ValueError(f"run {run.id} is no job of `python -m muond.deepmd job`")
+    # A live run may save again meanwhile, so the step is settled here.
+    newest = max((saved.step for saved in run.checkpoints if not saved.problem), default=None)
+    number = newest if arguments.step is None else arguments.step
     with tempfile.TemporaryDirectory() as folder:
-        step = [] if arguments.step is None else [f"--step={arguments.step}"]
+        step = [] if number is None else [f"--step={number}"]
         muonctl = shutil.which("muonctl", path=FOLDER) or "muonctl"
         command = [muonctl, "export", run.id, folder, *step, *["--ema"] * arguments.ema]
         done = subprocess.run(command, capture_output=True, text=True, env=environment())
@@ -115,8 +114,11 @@ def export(words: list[str]) -> None:
         state = load_file(Path(folder, "model.safetensors"))
     given = dict(run.job.model.args.items())
     text, folder, _ = (given.pop(key) for key in ("input", "folder", "device"))
-    wrapper = task.prepare(text, folder, "cpu", given)[0].wrapper
+    trainer, _ = task.prepare(text, folder, "cpu", given)
+    wrapper = trainer.wrapper
     wrapper.load_state_dict(state | {"_extra_state": wrapper.get_extra_state()})
+    if trainer.change_bias_after_training and number == run.job.training.steps:
+        task.change_bias(trainer)
     torch.save({"model": wrapper.state_dict(), "optimizer": None}, destination)
 
 

@@ -152,6 +152,15 @@ def task_of(trainer: Any) -> muond.Task:
     return muond.Task(trainer.wrapper, data, validation, loss=loss, collate=list)
 
 
+def change_bias(trainer: Any) -> None:
+    """Fits the output bias to the training data, as upstream does after its last step."""
+    from deepmd.pt.train.training import model_change_out_bias
+
+    samples = _by_branch(trainer, trainer.get_sample_func)
+    for branch, model in _by_branch(trainer, trainer.model).items():
+        model_change_out_bias(model, samples[branch], "change-by-statistic")
+
+
 def build(input: str, folder: str, device: str, **options: Any) -> muond.Task:
     """A job's entry. `input` is the file's text, and `options` are those of `dp train`."""
     return task_of(prepare(input, folder, device, options)[0])

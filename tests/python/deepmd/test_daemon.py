@@ -57,6 +57,7 @@ def test_one_fingerprint_on_any_ranks_and_a_checkpoint_that_dp_test_reads(muond)
 def test_the_steps_are_those_of_dp_train(muond):
     """With one frame both see the same batches. Upstream's Newton-Schulz is in 16 bits."""
     keys = {"model.descriptor.random_gamma": False, "training.disp_freq": 1}
+    keys["training.change_bias_after_training"] = True
     rates = {"loss.start_pref_f": 10, "learning_rate.warmup_steps": 2}
     run = muond.train(job_of(muond, changed(CONFIG, keys | rates), frames=1))
     python(muond.folder, "-m", "deepmd", "--pt", "train", "input.json")
@@ -72,10 +73,16 @@ def test_the_steps_are_those_of_dp_train(muond):
     ours, theirs = (torch.load(muond.folder / n)["model"] for n in ("ours.pt", "model.ckpt.pt"))
     assert ours.keys() == theirs.keys()
     assert ours["_extra_state"]["model_params"] == theirs["_extra_state"]["model_params"]
+    # The fitted bias cancels the one frame's error in energy. An earlier step keeps the first bias.
+    command(muond, "export", run["id"], "earlier.pt", "--step=10")
+    errors = [energy_error(muond.folder, n) for n in ("ours.pt", "model.ckpt.pt", "earlier.pt")]
+    assert max(errors[:2]) < errors[2] / 100
 
 
 def test_branches_take_turns_and_share_their_descriptor(muond):
-    run = muond.train(job_of(muond, two_tasks(CONFIG)))
+    run = muond.train(
+        job_of(muond, two_tasks(changed(CONFIG, {"training.change_bias_after_training": True})))
+    )
     turns = [{key.split("/")[0] for key in row["scalars"]} for row in muond.metrics(run)]
     assert {"first"} in turns and {"second"} in turns
     manifest = checkpoints.manifest(run["checkpoints"][-1])
