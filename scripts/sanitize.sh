@@ -16,7 +16,8 @@ ln -sf "$worker" "$build_folder/bin/"
 
 export PATH=$build_folder/bin:$PATH
 # The libraries are not instrumented, so the sanitizers see only part of what happens in them.
-export ASAN_OPTIONS=detect_container_overflow=0
+# Some tests preload a library that injects faults, which then comes before the sanitizer's own.
+export ASAN_OPTIONS=detect_container_overflow=0:verify_asan_link_order=0
 export TSAN_OPTIONS="suppressions=$root/scripts/thread-suppressions.txt ignore_noninstrumented_modules=1"
 exec python -m pytest -n 2 tests/test_cpp.py::test_server \
   tests/e2e/runs/test_{access,command_line,queue}.py tests/e2e/checkpoints/test_checkpoints.py \

@@ -78,8 +78,11 @@ def test_each_step_arrives_once_across_restarts_and_lost_answers(
     own_muond.ctl("pause", run["id"])
     paused = own_muond.json("wait", run["id"])
     sent(own_muond, run)
-    assert mlflow.runs_of(run)[0]["info"]["status"] == "SCHEDULED"
-    own_muond.resume(run, {"resources.ranks": 2}, f"--until={paused['step'] + 3}")
+    (tracked,) = mlflow.runs_of(run)
+    assert tracked["info"]["status"] == "SCHEDULED"
+    # The killed rank may have got further than its successor has so far.
+    furthest = max(paused["step"], mlflow.history(tracked, "loss")[-1][0])
+    own_muond.resume(run, {"resources.ranks": 2}, f"--until={furthest + 3}")
     own_muond.ctl("cancel", run["id"])
     run = sent(own_muond, run)
     rows, matrix = own_muond.metrics(run), statistics(own_muond, run)
