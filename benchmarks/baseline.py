@@ -6,8 +6,9 @@ autocast, fused AdamW and torch.optim.Muon, with peft for LoRA.
 The job's own key `peer` may give `namespaces`, the network namespace of each rank, and `fsdp`, for
 FSDP2 in the place of DDP.
 
-Each line of input names what to compile: any of `model` and `muon`. It answers with a line of the
-median `step_ms` and `optimizer_ms`, as muond defines them, and the peak memory so far.
+It prints a line once it has started. Each line of input then names what to compile: any of `model`
+and `muon`. It answers with a line of the median `step_ms` and `optimizer_ms`, as muond defines
+them, and the peak memory so far.
 """
 
 import contextlib
@@ -148,6 +149,9 @@ def serve(rank, job, steps, meeting_place, orders):
         "gloo", f"file://{meeting_place}/store", rank=rank, world_size=job["resources"]["ranks"]
     )
     trainer, warm = Trainer(job), set()
+    distributed.barrier()
+    if rank == 0:
+        print("ready", flush=True)
     while True:
         line = [orders.readline() if rank == 0 else None]
         distributed.broadcast_object_list(line)

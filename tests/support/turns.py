@@ -68,6 +68,8 @@ def peer(job, forms=PEER_FORMS):
     command = [sys.executable, ROOT / "benchmarks/baseline.py", json.dumps(job), str(steps)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, text=True, **pipes) as process:
+        # Its start would take a core from the side that goes first.
+        process.stdout.readline()
 
         def measure(form):
             print(PEER_FORMS[form], file=process.stdin, flush=True)
