@@ -7,7 +7,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 cd "$root"
 
 sanitizers=${1:-address,undefined}
-set_up && build programs
+set_up && build programs && build faults
 worker=$build_folder/bin/muon-worker
 build_folder=$build_folder-${sanitizers%,*}
 configure "$build_folder" -DMUOND_WORKER=OFF -DMUOND_SANITIZE="$sanitizers"

@@ -40,5 +40,7 @@ def with_faults(daemon):
     os.close(file)
     control.scope = bytes(daemon.folder)
     daemon.env["FAULTS_CONTROL"] = str(daemon.folder / "control")
-    daemon.env["LD_PRELOAD"] = str(Path(shutil.which("muond")).parents[1] / "lib/libfaults.so")
+    # The worker's own build, since under the sanitizers it alone is not instrumented.
+    build = Path(shutil.which("muon-worker")).resolve().parents[1]
+    daemon.env["LD_PRELOAD"] = str(build / "lib/libfaults.so")
     return control
