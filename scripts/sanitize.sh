@@ -19,6 +19,8 @@ export PATH=$build_folder/bin:$PATH
 # Some tests preload a library that injects faults, which then comes before the sanitizer's own.
 export ASAN_OPTIONS=detect_container_overflow=0:verify_asan_link_order=0
 export TSAN_OPTIONS="suppressions=$root/scripts/thread-suppressions.txt ignore_noninstrumented_modules=1"
+# Each muonctl would sleep for a second as it exits, in which the tests' short runs end.
+TSAN_OPTIONS+=" atexit_sleep_ms=0"
 exec python -m pytest -n 2 tests/test_cpp.py::test_server \
   tests/e2e/runs/test_{access,command_line,queue}.py tests/e2e/checkpoints/test_checkpoints.py \
   tests/e2e/checkpoints/test_backups.py tests/e2e/monitoring/test_{monitoring,trackers}.py \
