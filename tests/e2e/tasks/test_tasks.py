@@ -154,7 +154,8 @@ def test_a_steps_loss_is_over_all_targets_of_all_tasks_and_a_skipped_step_keeps_
     torch.testing.assert_close(checkpoints.state(run["checkpoints"][0], "momentum"), gradients)
 
 
-def test_a_run_keeps_its_code_and_a_fork_takes_the_new(muond, tmp_path):
+def test_a_run_keeps_its_code_and_a_fork_takes_the_new(own_muond, tmp_path):
+    muond = own_muond  # A backup takes every run, and other tests leave damaged ones.
     tmp_path /= "project"
     for folder in ("parts", "src", "../lib"):
         (tmp_path / folder).mkdir(parents=True)
