@@ -119,10 +119,12 @@ class Step:
 
     def run(self, works: Sequence[Work]) -> Result:
         np, cast = self._arrays.np, self._arrays.cast
-        is_finite = np.array(True)
         for work in works:
             work.gradient = cast(work.gradient, _state_type(work.dtype))
-            is_finite = np.logical_and(is_finite, np.all(np.isfinite(work.gradient)))
+        # XLA copies a chain of `and`s into every kernel that reads it, so that compiling takes time
+        # quadratic in the parameters. It makes such a chain of `all` too, but not of `argmin`.
+        flags = np.stack([np.array(True), *(np.all(np.isfinite(work.gradient)) for work in works)])
+        is_finite = flags[np.argmin(cast(flags, "int32"))]
         before = [dict(work.state) for work in works]
         changes = self._muon_changes([work for work in works if work.parameter.to == "muon"])
         for dtype in ("float32", "float64"):

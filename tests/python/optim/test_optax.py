@@ -105,6 +105,16 @@ def test_a_step_that_is_not_finite_is_skipped_and_counted(dtype):
     assert_same_bits(history, [jax.tree.map(np.array, weights), first, first, second])
 
 
+def test_the_compiled_step_grows_linearly_with_the_parameters():
+    def instructions(count):
+        weights = {f"{i}.bias": jnp.ones(4 + i) for i in range(count)}
+        transform = hybrid_muon(MUON)
+        lowered = jax.jit(transform.update).lower(weights, transform.init(weights), weights)
+        return lowered.compile().as_text().count(" = ")
+
+    assert instructions(24) < 4.4 * instructions(6)
+
+
 def test_apply_if_finite_skips_a_step_of_bf16_weights():
     weights, steps = random_run(SHAPES, steps=3)
     weights = jax.tree.map(lambda weight: weight.astype(jnp.bfloat16), weights)
