@@ -102,11 +102,18 @@ v1::Plan ModelHelper::admit(const ResolvedJob& resolved, v1::Inputs& inputs, con
   if (!start.forks.empty()) work.set_forks(start.forks);
   if (!start.resumes.empty()) work.set_resumes(start.resumes);
   const v1::HelperReply reply = ask_for_plan(resolved, request);
-  if (fs::exists(new_code)) {
-    make_directories(code.parent_path());
-    if (fs::exists(work.tokenizer()))
-      rename_durably(work.tokenizer(), RunFolder(code.parent_path()).tokenizer());
-    rename_durably(new_code, code);
+  const RunFolder run(code.parent_path());
+  // An installed entry may have no modules to copy, so a missing copy alone is no loss.
+  if (fs::exists(new_code) && !start.resumes.empty()) {
+    fail(ErrorKind::kDamaged,
+         "{} has gone; restore it, or go on with the code as it is now through `muonctl fork {}`",
+         code.string(), run.root().filename().string());
+  }
+  for (const auto& [made, kept] :
+       {std::pair{fs::path(work.tokenizer()), run.tokenizer()}, std::pair{new_code, code}}) {
+    if (!fs::exists(made) || fs::exists(kept)) continue;
+    make_directories(run.root());
+    rename_durably(made, kept);
   }
   known_files_.learn(inputs = reply.inputs());
   return reply.plan();

@@ -31,7 +31,7 @@ class ModelHelper {
   [[nodiscard]] v1::Plan plan_copy(const ResolvedJob& resolved, const v1::Run& run) const;
   // The same, and it reads the files in full. `inputs` has what is known of them, and gets what
   // they hold now. A Python task's modules are read from `code`, or if that is missing copied
-  // there, and its tokenizer beside them.
+  // there, and its tokenizer beside them. Throws kDamaged if a resume would need a new copy.
   struct Start {
     // At most one is given: another run's checkpoint, or the run's own.
     fs::path forks;

@@ -261,11 +261,6 @@ v1::Run Intake::resume(const v1::ResumeRunRequest& request) {
   const ResolvedJob resolved = preparer.prepare(changed);
   if (const auto keys = changed_model_keys(run.job().model(), resolved.job.model()); !keys.empty())
     refuse_changed_config(run, keys);
-  if (run.job().model().has_entry() && !fs::exists(folder.code())) {
-    fail(ErrorKind::kDamaged,
-         "{} has gone; restore it, or go on with the code as it is now through `muonctl fork {}`",
-         folder.code().string(), run.id());
-  }
   const v1::Inputs recorded = read_inputs(folder.inputs());
   v1::Inputs inputs = recorded;
   const v1::Plan plan =

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -105,6 +106,33 @@ def test_source_that_is_only_read_is_data(muond, tmp_path):
     """
     run = muond.train(task_job(tmp_path, lines))
     assert [path.name for path in Path(run["run_dir"], "code").rglob("*.py")] == ["mine.py"]
+
+
+@pytest.mark.parametrize("entry", ["mine.py", "mine"])
+def test_a_resume_names_the_copy_of_its_code_that_has_gone(muond, tmp_path, entry):
+    job = task_job(tmp_path, keys={"model.entry": f"{tmp_path}/{entry}:build"})
+    paused = muond.train(job, "--until=2")
+    shutil.rmtree(code := Path(paused["run_dir"], "code"))
+    assert f"{code} has gone" in muond.ctl("resume", paused["id"], "--wait", status=1).stderr
+    assert not code.exists()
+
+
+def test_an_installed_entry_has_no_copy_but_resumes_and_keeps_its_tokenizer(own_muond, tmp_path):
+    (installed := tmp_path / "site-packages").mkdir()
+    own_muond.env["PYTHONPATH"] += f":{installed}"
+    lines = """
+    import pathlib
+    class Tokenizer:
+        def save_pretrained(self, folder):
+            pathlib.Path(folder).mkdir(exist_ok=True)
+            pathlib.Path(folder, "vocab.txt").write_text("word")
+    def build():
+        return muond.Task(Net(), samples(), loss=loss, tokenizer=Tokenizer())
+    """
+    paused = own_muond.train(task_job(installed, lines, {"model.entry": "mine:build"}), "--until=2")
+    assert not Path(paused["run_dir"], "code").exists()
+    own_muond.ctl("export", own_muond.resume(paused)["id"], tmp_path / "model")
+    assert (tmp_path / "model/vocab.txt").read_text() == "word"
 
 
 def test_a_packages_plug_ins_are_those_of_the_submit(muond, tmp_path):
