@@ -34,13 +34,18 @@ def _parts(value: Any, depth: int = 0) -> Iterator[bytes]:
         inner = array.tolist() if array.dtype.hasobject else ()
         yield str(array.shape).encode() + (b"" if array.dtype.hasobject else array.tobytes())
     elif isinstance(value, Mapping):
-        inner = value.items()
+        inner = _by_key(value)
     elif isinstance(value, Sequence):
         inner = value
     elif not callable(value):
-        inner = getattr(value, "__dict__", {}).items()
+        inner = _by_key(getattr(value, "__dict__", {}))
     for part in inner if depth < _DEPTH else ():
         yield from _parts(part, depth + 1)
+
+
+def _by_key(mapping: Mapping[Any, Any]) -> list[tuple[Any, Any]]:
+    """A loader that fills a dict from threads, or from a set, gives its keys in any order."""
+    return sorted(mapping.items(), key=lambda item: tuple(_parts(item[0])))
 
 
 def digest_of(samples: Iterable[Any]) -> str:
