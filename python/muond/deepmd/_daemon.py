@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import muond
 from muond._programs import FOLDER, environment
 
 ENTRY = "muond.deepmd.task:build"
-_NOT_UNDER_THE_DAEMON = ("training.zero_stage", "validating.full_validation")
+_NOT_UNDER_THE_DAEMON = ("training.zero_stage", "validating.ema_full_validation")
 
 
 def _job(path: Path, options: dict[str, Any]) -> dict[str, Any]:
@@ -40,7 +41,7 @@ def _job(path: Path, options: dict[str, Any]) -> dict[str, Any]:
         unwanted = {"num_steps", "scale_by_worker"} - given.get(name, {}).keys()
         return {k: v for k, v in config[name].items() if v is not None and k not in unwanted}
 
-    return {
+    job: dict[str, Any] = {
         "name": path.stem,
         "model": {
             "type": "python",
@@ -63,6 +64,15 @@ def _job(path: Path, options: dict[str, Any]) -> dict[str, Any]:
         "checkpoint": {"every": trainer.save_freq},
         "resources": {"device": device},
     }
+    if validator := task.full_validator(trainer):
+        job["model"]["args"]["full_validation"] = True
+        job["training"]["eval_every"] = validator.validation_freq
+        job["training"]["best"] = {
+            "metric": f"val_{task.FULL}{validator.metric_key}",
+            "goal": "min",
+        }
+        job["checkpoint"]["keep_best"] = validator.max_best_ckpt if validator.save_best else 0
+    return job
 
 
 def write_job(words: list[str]) -> None:
@@ -88,7 +98,9 @@ def export(words: list[str]) -> None:
     )
     parser.add_argument("run")
     parser.add_argument("checkpoint", type=Path, help="such as model.pt")
-    parser.add_argument("--step", type=int, help="default: the newest checkpoint's")
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--step", type=int, help="default: the newest checkpoint's")
+    which.add_argument("--best", action="store_true", help="the best by validation")
     parser.add_argument("--ema", action="store_true", help="the average that enable_ema keeps")
     arguments = parser.parse_args(words)
     destination = arguments.checkpoint.absolute()
@@ -101,23 +113,30 @@ def export(words: list[str]) -> None:
     run = muond.Client().get(arguments.run)
     if not run.job.model.entry.endswith(ENTRY):
         raise ValueError(f"run {run.id} is no job of `python -m muond.deepmd job`")
-    # A live run may save again meanwhile, so the step is settled here.
-    newest = max((saved.step for saved in run.checkpoints if not saved.problem), default=None)
-    number = newest if arguments.step is None else arguments.step
+    flags = ["--best"] * arguments.best + ["--ema"] * arguments.ema
+    flags += [] if arguments.step is None else [f"--step={arguments.step}"]
     with tempfile.TemporaryDirectory() as folder:
-        step = [] if number is None else [f"--step={number}"]
-        muonctl = shutil.which("muonctl", path=FOLDER) or "muonctl"
-        command = [muonctl, "export", run.id, folder, *step, *["--ema"] * arguments.ema]
+        command = [
+            shutil.which("muonctl", path=FOLDER) or "muonctl",
+            "export",
+            run.id,
+            folder,
+            *flags,
+        ]
         done = subprocess.run(command, capture_output=True, text=True, env=environment())
         if done.returncode != 0:
             sys.exit(done.stderr.strip())
         state = load_file(Path(folder, "model.safetensors"))
+    # The daemon chooses the step, since it alone knows which checkpoints are whole.
+    print(done.stderr, end="", file=sys.stderr)
+    (step,) = re.findall(r"^exported step (\d+)$", done.stderr, re.MULTILINE)
     given = dict(run.job.model.args.items())
+    given.pop("full_validation", None)
     text, folder, _ = (given.pop(key) for key in ("input", "folder", "device"))
     trainer, _ = task.prepare(text, folder, "cpu", given)
     wrapper = trainer.wrapper
     wrapper.load_state_dict(state | {"_extra_state": wrapper.get_extra_state()})
-    if trainer.change_bias_after_training and number == run.job.training.steps:
+    if trainer.change_bias_after_training and int(step) == run.job.training.steps:
         task.change_bias(trainer)
     torch.save({"model": wrapper.state_dict(), "optimizer": None}, destination)
 

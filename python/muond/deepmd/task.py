@@ -17,6 +17,8 @@ from muond.deepmd._release import objection
 
 # A branch of the model, and one of upstream's batches for it.
 Sample = tuple[str, dict[str, Any]]
+# The prefix of an error over all validation frames.
+FULL = "full_"
 
 
 def _choose_device(device: str) -> None:
@@ -51,8 +53,9 @@ def prepare(text: str, folder: str, device: str, options: Mapping[str, Any]) -> 
             super().__init__(config, *data, **keywords)
             found.append((self, config))
 
-        def _create_full_validators(self, **_: Any) -> tuple[None, None]:
+        def _create_full_validators(self, **keywords: Any) -> tuple[None, None]:
             """Upstream's would delete the best checkpoints of earlier runs from the folder."""
+            self.validating = keywords
             return None, None
 
         def run(self) -> None:
@@ -115,7 +118,24 @@ def _by_branch(trainer: Any, value: Any) -> dict[str, Any]:
     return {branch: part for branch, part in branches.items() if part is not None}
 
 
-def task_of(trainer: Any) -> muond.Task:
+def full_validator(trainer: Any) -> Any:
+    """Upstream's, for its metrics alone; None unless the input asks for full validation."""
+    from deepmd.pt.train.training import Trainer
+
+    data = trainer.validating["validation_data"]
+    with tempfile.TemporaryDirectory() as scratch:
+        keys = {"save_best_dir": scratch, "ema_full_validation": False}
+        validator, _ = Trainer._create_full_validators(
+            trainer,
+            validating_params=trainer.validating["validating_params"] | keys,
+            validation_data=data,
+        )
+    for system in data.systems if validator else ():
+        system.data_system.shuffle_test = False  # A sum's bits depend on its order.
+    return validator
+
+
+def task_of(trainer: Any, validator: Any = None) -> muond.Task:
     train = _by_branch(trainer, trainer.training_dataloader)
     held = _by_branch(trainer, trainer.validation_dataloader)
     if not all(
@@ -147,9 +167,14 @@ def task_of(trainer: Any) -> muond.Task:
                 muond.log(**{prefix + k: v for k, v in more.items() if "l2_" not in k and v == v})
         return sum(losses, torch.zeros(())), len(losses)
 
+    def evaluate(*_: Any) -> dict[str, float]:
+        with torch.enable_grad():  # The forces are gradients.
+            return {FULL + key: error for key, error in validator.evaluate_all_systems().items()}
+
     batches = sum(loader.dataset.total_batch for loader in train.values())
     data = _Draws(train, lambda _: list(train)[int(chances.multinomial(1))], batches)
-    return muond.Task(trainer.wrapper, data, validation, loss=loss, collate=list)
+    judge = evaluate if validator else None
+    return muond.Task(trainer.wrapper, data, validation, loss=loss, collate=list, evaluate=judge)
 
 
 def change_bias(trainer: Any) -> None:
@@ -161,6 +186,9 @@ def change_bias(trainer: Any) -> None:
         model_change_out_bias(model, samples[branch], "change-by-statistic")
 
 
-def build(input: str, folder: str, device: str, **options: Any) -> muond.Task:
+def build(
+    input: str, folder: str, device: str, full_validation: bool = False, **options: Any
+) -> muond.Task:
     """A job's entry. `input` is the file's text, and `options` are those of `dp train`."""
-    return task_of(prepare(input, folder, device, options)[0])
+    trainer, _ = prepare(input, folder, device, options)
+    return task_of(trainer, full_validator(trainer) if full_validation else None)

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -34,7 +36,11 @@ def job_of(muond, config, frames=16):
 
 def test_one_fingerprint_on_any_ranks_and_a_checkpoint_that_dp_test_reads(muond):
     held = {"training.validation_data": {"systems": ["other"], "batch_size": 2, "numb_btch": 2}}
-    held["validating"] = {"full_validation": True}
+    held["validating"] = {
+        "full_validation": True,
+        "validation_freq": 4,
+        "validation_metric": "F:RMSE",
+    }
     (best := muond.folder / "best.ckpt-10.t-1.pt").touch()
     job = changed(job_of(muond, changed(CONFIG, held)), {"training.batch_size": 3})
     alone = muond.train(job)
@@ -50,6 +56,16 @@ def test_one_fingerprint_on_any_ranks_and_a_checkpoint_that_dp_test_reads(muond)
     command(muond, "export", run["id"], "model.pt")
     # The energies' mean is -1.4 eV an atom, so a model without its statistics is far off.
     assert energy_error(muond.folder, "model.pt") < 0.2
+    # Full validation agrees with `dp test` on all frames, for the step that it ranks first.
+    rows = [row for row in muond.metrics(run) if row["val_loss"]]
+    errors = {row["step"]: row["scalars"]["val_full_rmse_f"] for row in rows}
+    step = min(errors, key=errors.get)
+    assert list(errors) == [4, 8, 12] and errors[12] == alone["scalars"]["val_full_rmse_f"]
+    assert f"exported step {step}\n" in command(muond, "export", run["id"], "best.pt", "--best")
+    printed = python(muond.folder, "-m", "deepmd", "test", "-m", "best.pt", "-s", "other")
+    theirs = float(re.search(r"Force +RMSE\s*: (\S+)", printed)[1])
+    assert errors[step] == pytest.approx(theirs, rel=1e-5)
+
     command(muond, "job", "input.json", "next.json", "--init-model", "model.pt")
     assert best.exists() and not (muond.folder / "input_v2_compat.json").exists()
 
@@ -73,8 +89,11 @@ def test_the_steps_are_those_of_dp_train(muond):
     ours, theirs = (torch.load(muond.folder / n)["model"] for n in ("ours.pt", "model.ckpt.pt"))
     assert ours.keys() == theirs.keys()
     assert ours["_extra_state"]["model_params"] == theirs["_extra_state"]["model_params"]
-    # The fitted bias cancels the one frame's error in energy. An earlier step keeps the first bias.
-    command(muond, "export", run["id"], "earlier.pt", "--step=10")
+    # The fitted bias cancels the one frame's error in energy. An earlier step keeps the first bias,
+    # also when it is taken because the last is damaged.
+    shard = next(Path(run["checkpoints"][-1]["path"]).glob("*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-4] + b"rot!")
+    assert "exported step 10" in command(muond, "export", run["id"], "earlier.pt")
     errors = [energy_error(muond.folder, n) for n in ("ours.pt", "model.ckpt.pt", "earlier.pt")]
     assert max(errors[:2]) < errors[2] / 100
 
