@@ -7,16 +7,23 @@ source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 cd "$root"
 
 last_release=e395c08
+tree=$root/build/release/last
 
-# The last release's manual and examples, on this build. Of its tests, only those that run them are
-# taken, since the others reach for what was never public.
-released_programs() {
-  local tree=$root/build/release/last job
-  set_up && set_up_frameworks && build all
+# The last release's tree, with this build in the place of its own.
+enter_last_release() {
+  build all
   rm -rf "$tree" && mkdir -p "$tree"
   git archive "$last_release" | tar -x -C "$tree" --exclude=client
   cd "$tree"
-  PYTHONPATH=${PYTHONPATH/$root\/tests/$tree/tests} python -m pytest -n 2 -m '' \
+  PYTHONPATH=${PYTHONPATH/$root\/tests/$tree/tests}
+}
+
+# The last release's manual and examples. Of its tests, only those that run them are taken, since
+# the others reach for what was never public.
+released_programs() {
+  local job
+  set_up && set_up_frameworks && enter_last_release
+  python -m pytest -n 2 -m '' \
     -k '(manual or python_client or lines_train or script_trains) and not (key_reference or every_link)' \
     tests/e2e/test_{manual,python_client}.py tests/pytorch/test_install.py \
     tests/frameworks/test_{keras,optax}.py
@@ -28,6 +35,12 @@ released_programs() {
   python configs/tasks/draft_head.py distilbert/distilgpt2 input.txt configs/tasks/made/states
   for job in configs/{exported,tasks}/*.yaml; do muonctl submit "$job" --until 3 --wait; done
   muonctl shutdown
+}
+
+released_deepmd_example() {
+  set_up_deepmd && enter_last_release
+  ln -s "$root" client # The test installs the package from there.
+  python -m pytest -m deepmd tests/deepmd_kit/test_page.py
 }
 
 kit_on_the_cpu() {
@@ -45,6 +58,7 @@ run() {
     # The marker `slow` has the installs from a git URL.
     deepmd | slurm | wheel | stranger) ./dev test -m "$1" ;;
     released) released_programs ;;
+    released-deepmd) released_deepmd_example ;;
     kit) kit_on_the_cpu ;;
     addresses) ./dev sanitize ;;
     threads) ./dev sanitize thread ;;
@@ -53,7 +67,8 @@ run() {
   esac
 }
 
-all=(tests lint slow slow-simulator released deepmd slurm wheel stranger kit addresses threads fuzz)
+all=(tests lint slow slow-simulator released deepmd released-deepmd slurm wheel stranger kit
+  addresses threads fuzz)
 [[ $# -gt 0 ]] || set -- "${all[@]}"
 mkdir -p build/release
 verdicts=() status=0
