@@ -67,10 +67,15 @@ set_up_system() {
   once "$prefix/.complete" "$root/scripts/requirements.txt" -- create_virtual_environment "$prefix"
   # Debian's tools and libraries come before those of any conda environment that is active.
   export PATH=$prefix/bin:/usr/bin:$PATH:/usr/local/cuda/bin
-  local packages
+  local packages folder ignored=
+  # CMake would take from such an environment each package for which Debian has no config file.
+  while read -r -d : folder; do
+    if [[ -d ${folder%/*}/conda-meta ]]; then ignored+="${folder%/*};"; fi
+  done <<<"$PATH:"
   packages=$(python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
   cmake_options=(-DLibTorch_ROOT="$packages/torch" -DNCCL_ROOT="$packages/nvidia/nccl"
-    -Dpybind11_ROOT="$packages/pybind11" -DCMAKE_DISABLE_FIND_PACKAGE_httplib=ON --no-warn-unused-cli)
+    -Dpybind11_ROOT="$packages/pybind11" -DCMAKE_DISABLE_FIND_PACKAGE_httplib=ON
+    -DCMAKE_IGNORE_PREFIX_PATH="$ignored" --no-warn-unused-cli)
 }
 
 # set_up [system | cuda]: without a route, it takes the one that `./dev build` chose or the host allows.

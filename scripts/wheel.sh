@@ -19,6 +19,8 @@ while (($#)); do
   shift
 done
 set_up $route
+# A second call waits for the first, as both would use the same folders.
+exec {wheel_lock}>"$root/build/wheel.lock" && flock "$wheel_lock"
 once "$cache/venv/.complete-wheel" scripts/wheel-requirements.txt -- \
   python -m pip install --quiet --root-user-action ignore --requirement scripts/wheel-requirements.txt
 

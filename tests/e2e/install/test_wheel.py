@@ -3,6 +3,7 @@
 Each command runs where the checkout and the build cache are hidden, which takes root.
 """
 
+import fcntl
 import json
 import os
 import shutil
@@ -26,10 +27,15 @@ NO_MPI = "for f in /usr/bin/orterun /usr/lib/*/libmpi.so.40; do mount --bind /de
 def wheel(tmp_path_factory):
     """For the oldest PyTorch and the newest. Its muond.torch is the newest one's build."""
     env = OUTSIDE | {"MUOND_CACHE": str(CACHE)}
-    built = subprocess.check_output(
-        [ROOT / "dev", "wheel", "--cuda", "--torch", "2.11,2"], env=env, text=True
-    )
-    return shutil.copy(built.strip(), tmp_path_factory.mktemp("wheel"))
+    # All of xdist's workers take one build.
+    shared = tmp_path_factory.getbasetemp()
+    shared = shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared
+    with (shared / "wheel.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not any(shared.glob("*.whl")):
+            command = [ROOT / "dev", "wheel", "--cuda", "--torch", "2.11,2"]
+            shutil.copy(subprocess.check_output(command, env=env, text=True).strip(), shared)
+    return shutil.copy(next(shared.glob("*.whl")), tmp_path_factory.mktemp("wheel"))
 
 
 class User:
