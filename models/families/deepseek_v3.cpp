@@ -52,7 +52,7 @@ Family deepseek_v3() {
   // The first two follow from other keys. `transformers` reads none of the rest, so it has neither
   // the loss that balances each sequence nor the layer that predicts a further token.
   family.harmless.insert({"head_dim", "qk_head_dim", "auto_map", "ep_size", "aux_loss_alpha",
-                          "seq_aux", "num_nextn_predict_layers"});
+                          "seq_aux", "num_nextn_predict_layers", "output_router_logits"});
   return family;
 }
 

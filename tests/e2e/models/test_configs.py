@@ -51,6 +51,14 @@ def test_an_unknown_key_is_refused_and_a_null_is_no_missing_key(muond, tmp_path)
     assert "logit_cap. `model.type: transformers` trains" in muond.refusal(job)
 
 
+def test_deepseeks_config_may_ask_for_the_routers_logits(muond, tmp_path):
+    """Later releases of transformers save this key, and form no loss from it."""
+    job = job_for(random_model("deepseek_v3"), tmp_path)
+    plain = plan_with(muond, job, lambda saved: saved)
+    asked = plan_with(muond, job, lambda saved: saved | {"output_router_logits": True})
+    assert asked["job"]["model"] == plain["job"]["model"]
+
+
 @pytest.mark.parametrize(
     "kind", ["qwen3_moe", pytest.param("transformers", marks=pytest.mark.slow)]
 )
