@@ -46,7 +46,8 @@ released_deepmd_example() {
 kit_on_the_cpu() {
   local kit
   kit=$(./dev kit)
-  for command in correctness speed baselines; do scripts/kit/prove.sh "$kit" "$command"; done
+  # The kit's time limits are for a GPU host with 16 cores.
+  for command in correctness speed baselines; do scripts/kit/prove.sh "$kit" "$command" --slower 10; done
 }
 
 run() {
