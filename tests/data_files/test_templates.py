@@ -125,6 +125,12 @@ CASES = {
         talk("1", "2"),
         ["<q>03 Feb 2001:1<a>«2<|end|>»"],
     ),
+    "the date is taken if there is one, as Llama 3.2's": (
+        "  {% if strftime_now is defined %}\n{% set day = '%B %-d, %Y (%%d)' %}"
+        "{{ '[' + strftime_now(day) + ']' }}{% endif %}" + template(PLAIN),
+        talk("1", "2"),
+        ["[February 3, 2001 (%d)]<q>1<a>«2<|end|>»"],
+    ),
 }  # fmt: skip
 
 

@@ -4,6 +4,7 @@ import datetime
 import itertools
 import json
 import os
+import string
 from typing import Any
 
 from muond._tokenize import TokenizeError
@@ -24,6 +25,16 @@ _TOOL = {
 }
 _RESULT = {"role": "tool", "content": MARK, "tool_call_id": _ID, "name": _NAME}
 
+# Later releases of transformers drop a message's None and take no function as an argument. So these
+# lines, before the template's own, give it the messages as they are, and the run's date.
+_OWN_MESSAGES = "{% set messages = muond_messages %}\n"
+_OWN_DATE = (
+    "{% macro strftime_now(format) %}{% for part in format.split('%%') %}"
+    "{% set text = namespace(own=part) %}{% for directive, value in DIRECTIVES.items() %}"
+    "{% set text.own = text.own.replace(directive, value) %}{% endfor %}"
+    "{{ text.own }}{{ '' if loop.last else '%' }}{% endfor %}{% endmacro %}\n"
+)
+
 
 class Unrenderable(TokenizeError):
     """The record is good, and this template cannot train on it."""
@@ -31,8 +42,11 @@ class Unrenderable(TokenizeError):
 
 class Template:
     def __init__(self, tokenizer: Any, date: datetime.date) -> None:
-        self._tokenizer, self._date = tokenizer, date
+        self._tokenizer = tokenizer
         self.source = str(tokenizer.chat_template)
+        self._preamble = _OWN_MESSAGES + (
+            _date_macro(date) if "strftime_now" in self.source else ""
+        )
         added = tokenizer.added_tokens_decoder.items()
         self._added = {token.content: id for id, token in added if token.content.strip()}
         # The arguments with which inference asks for reasoning.
@@ -54,11 +68,14 @@ class Template:
 
     def render(self, messages: list[Message], arguments: dict[str, Any], asks: bool = False) -> str:
         """With `asks`, the text is the prompt for the next answer."""
-        fixed = {"tokenize": False, "add_generation_prompt": asks}
         try:
+            own = list(map(self._in_own_form, messages))
+            source = self._tokenizer.get_chat_template(
+                arguments.get("chat_template"), arguments.get("tools")
+            )
+            fixed = {"tokenize": False, "add_generation_prompt": asks, "muond_messages": own}
             text: str = self._tokenizer.apply_chat_template(
-                list(map(self._in_own_form, messages)),
-                **{"strftime_now": self._date.strftime} | arguments | fixed,
+                own, **arguments | fixed | {"chat_template": self._preamble + source}
             )
         # A template is a program, and may raise anything.
         except Exception as error:
@@ -155,6 +172,12 @@ class Template:
                     self._missing_call_end = self._through_first_token(answered[len(text) :])
                 return
         self._takes_json_text, self._call_content = False, ""
+
+
+def _date_macro(date: datetime.date) -> str:
+    flags = ("", "-", "_", "0", "^")
+    directives = (f"%{flag}{letter}" for flag in flags for letter in string.ascii_letters)
+    return _OWN_DATE.replace("DIRECTIVES", json.dumps({d: date.strftime(d) for d in directives}))
 
 
 def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:

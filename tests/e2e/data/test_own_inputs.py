@@ -52,7 +52,10 @@ def test_a_backup_resumes_and_exports_without_the_tokenizer_or_the_cache(own_muo
         other.ctl("export", run["id"], tmp_path / "out")
     exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
     assert exported.chat_template == source and (tmp_path / "out/preprocessor_config.json").exists()
-    asked = {"return_assistant_tokens_mask": True, "strftime_now": lambda _: "03 Feb 2001"}
+    asked = {
+        "return_assistant_tokens_mask": True,
+        "chat_template": "03 Feb 2001" + TEMPLATES["turns"],
+    }
     found = [exported.apply_chat_template(chat, **asked) for chat in CHATS]
     samples = [(own["input_ids"], list(map(bool, own["assistant_masks"]))) for own in found]
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
