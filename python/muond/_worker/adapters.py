@@ -29,7 +29,8 @@ def _matches(name: str, target: str) -> bool:
 def _is_bypassed(model: Any, name: str) -> bool:
     """A state-space layer's fused kernel reads this weight, and would never call its adapter."""
     owner, _, leaf = name.rpartition(".")
-    return leaf == "out_proj" and type(model.get_submodule(owner)).__name__.endswith("Mixer")
+    is_of_mixer = type(model.get_submodule(owner)).__name__.endswith("Mixer")
+    return is_of_mixer and leaf in ("x_proj", "dt_proj", "out_proj")
 
 
 def _saved_modules(model: Any, lora: dict[str, Any]) -> list[str]:
