@@ -43,6 +43,12 @@ released_deepmd_example() {
   python -m pytest -m deepmd tests/deepmd_kit/test_page.py
 }
 
+# pip has a later transformers than conda-forge, and most users install from there.
+tests_on_the_system_route() {
+  set_up system && set_up_frameworks && build all
+  python -m pytest -n 2
+}
+
 kit_on_the_cpu() {
   local kit
   kit=$(./dev kit)
@@ -53,6 +59,7 @@ kit_on_the_cpu() {
 run() {
   case $1 in
     tests) ./dev test ;;
+    system) tests_on_the_system_route ;;
     lint) ./dev lint ;;
     slow) ./dev test -m 'slow and not (gpu or deepmd)' ;;
     slow-simulator) ./dev test --simulated-gpu -m 'slow and gpu' ;;
@@ -68,7 +75,7 @@ run() {
   esac
 }
 
-all=(tests lint slow slow-simulator released deepmd released-deepmd slurm wheel stranger kit
+all=(tests system lint slow slow-simulator released deepmd released-deepmd slurm wheel stranger kit
   addresses threads fuzz)
 [[ $# -gt 0 ]] || set -- "${all[@]}"
 mkdir -p build/release

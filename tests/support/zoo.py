@@ -14,6 +14,8 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
+# The system route has an older PyTorch, for DeePMD-kit's sake.
+CAN_IMPORT_TITAN = torch.__version__ >= "2.14"
 _KINDS = {
     "causal": "CAUSAL_LM",
     "masked": "MASKED_LM",

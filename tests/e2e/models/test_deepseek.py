@@ -156,7 +156,9 @@ def test_qk_clip_brings_each_head_down_and_spares_the_shared_key(muond, tmp_path
     limit = before.mean().item()
     keys = {"training.muon.lr": 0, "training.adamw.lr": 0, "training.muon.qk_clip": limit}
     run = muond.train(job_for(model, tmp_path, keys))
-    assert muond.metrics(run)[0]["max_attention_logit"] == pytest.approx(before.max(), rel=1e-5)
+    assert muond.metrics(run)[0]["max_attention_logit"] == pytest.approx(
+        before.max().item(), rel=1e-5
+    )
     muond.ctl("export", run["id"], tmp_path / "export")
     clipped = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export")
     torch.testing.assert_close(largest_logits(clipped), before.clamp(max=limit))

@@ -1,6 +1,7 @@
 """`model.type: transformers`, against each model's own loss."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -114,7 +115,7 @@ FEW = {"num_local_experts": 2, "num_experts_per_tok": 2, "intermediate_size": 24
         ("mpt", {}, "Wqkv", (0, 1)),
         ("codegen", {"rotary_dim": 4}, "qkv_proj", (0, 2)),
         ("qwen3_next", {"num_experts": 0, "intermediate_size": 8}, "in_proj_qkvz", (2, 3)),
-        ("granitemoe", FEW, "input_linear", (0, 1)),
+        ("granitemoe", FEW, "input_linear|gate_up_proj", (0, 1)),
         ("jetmoe", FEW | {"num_key_value_heads": 2, "kv_channels": 8}, "mlp.input_linear", (0, 1)),
         ("llama4_text", FEW | {"num_key_value_heads": 2}, "experts.gate_up_proj", (0, 1)),
     ],
@@ -125,7 +126,9 @@ def test_a_fused_projection_is_cut_where_the_model_cuts_it(family, keys, layer, 
     config = transformers.AutoConfig.for_model(family, initializer_range=0.3, **sizes | keys)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
-    (weight,) = (p for name, p in model.named_parameters() if layer in name and p.dim() > 1)
+    (weight,) = (
+        p for name, p in model.named_parameters() if re.search(layer, name) and p.dim() > 1
+    )
     described, start = describe(model), weight.clone()
     (read,) = route([replace(described[weight], frozen=False)], resolve({}, {}, []))
     # The stored place of each element, in Muon's order.

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from support import census
+from support import census, zoo
 
 SAMPLE = """
     causal/gpt2 causal/gpt_oss causal/mamba causal/deepseek_v3 causal/qwen3_next masked/bert
@@ -17,6 +17,8 @@ SAMPLE = """
 
 @pytest.mark.parametrize("name", SAMPLE.split())
 def test_the_routes_are_those_of_the_trace(name):
+    if name.startswith("torchtitan") and not zoo.CAN_IMPORT_TITAN:
+        pytest.skip("torchtitan needs a later PyTorch")
     counts, faults = census.examine(name)
     assert counts["hidden"] > 3 and counts["head"] + counts["embedding"] > 0
     assert [fault for fault, why in faults.items() if not why] == []

@@ -347,6 +347,7 @@ def under_torchtitan(folder):
     assert_same_bits(train(model, optimizers, steps[2:]), expected)
 
 
+@pytest.mark.skipif(not zoo.CAN_IMPORT_TITAN, reason="torchtitan needs a later PyTorch")
 def test_torchtitans_container_resumes_with_experts_on_a_mesh_of_their_own(tmp_path):
     on_ranks(4, under_torchtitan, tmp_path)
 

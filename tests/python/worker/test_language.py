@@ -47,18 +47,20 @@ def test_an_override_leaves_its_neighbours(tmp_path, given, wanted):
 
 
 @pytest.mark.parametrize(
-    ("family", "keys", "packs"),
+    ("family", "keys"),
     [
-        ("mistral", {"sliding_window": 20}, True),
-        (
-            "llama4_text",
-            {"attention_chunk_size": 24, "moe_layers": [], "intermediate_size_mlp": 8},
-            False,
-        ),
+        ("mistral", {"sliding_window": 20}),
+        ("llama4_text", {"attention_chunk_size": 24, "moe_layers": [], "intermediate_size_mlp": 8}),
     ],
 )
-def test_packing_is_checked_past_a_window_or_a_chunk(family, keys, packs):
+def test_packing_is_checked_past_a_window_or_a_chunk(family, keys):
+    """Only later releases of transformers begin Llama 4's chunks anew with each conversation."""
     model = built({"config": {"model_type": family} | SIZES | keys}, trains=True)
+    net, places = model.runner.root.eval(), torch.cat([torch.arange(7), torch.arange(50)])[None]
+    with torch.no_grad():
+        packed = net(places, position_ids=places, use_cache=False).logits[:, 7:]
+        packs = packed.allclose(net(places[:, 7:], use_cache=False).logits, atol=1e-5)
+    assert packs or family == "llama4_text"
     try:
         model.check_packing()
     except Refusal:
