@@ -3,6 +3,7 @@
 #include <torch/headeronly/version.h>
 
 #include "core/base/fail.h"
+#include "core/base/parts.h"
 #include "core/base/stopwatch.h"
 #include "core/optim/checks.h"
 #include "models/data/json_input.h"
@@ -28,6 +29,10 @@ class Program {
 
   void load(at::Device device) const {
     if (runner_) return;
+    // The compiled code names this library, which a wheel keeps where no search would find it.
+    load_library(
+        folder_of_library(reinterpret_cast<const void*>(&at::get_cpu_capability)) + "libtorch.so",
+        "an exported model needs the whole of LibTorch");
     runner_ = torch::inductor::getAOTIModelRunnerRegistry().at(device_)(
         library_, 1, device.str(), library_.parent_path(), /*run_single_threaded=*/false);
   }
