@@ -121,10 +121,8 @@ class Step:
         np, cast = self._arrays.np, self._arrays.cast
         for work in works:
             work.gradient = cast(work.gradient, _state_type(work.dtype))
-        # XLA copies a chain of `and`s into every kernel that reads it, so that compiling takes time
-        # quadratic in the parameters. It makes such a chain of `all` too, but not of `argmin`.
-        flags = np.stack([np.array(True), *(np.all(np.isfinite(work.gradient)) for work in works)])
-        is_finite = flags[np.argmin(cast(flags, "int32"))]
+        flags = (np.all(np.isfinite(work.gradient)) for work in works)
+        is_finite = self._arrays.all_of([np.array(True), *flags])
         before = [dict(work.state) for work in works]
         changes = self._muon_changes([work for work in works if work.parameter.to == "muon"])
         for dtype in ("float32", "float64"):
