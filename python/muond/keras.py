@@ -42,14 +42,9 @@ def _matmul(subscripts: str, left: Array, right: Array) -> Array:
     return keras.ops.einsum(subscripts, _cast(left, "float32"), _cast(right, "float32"))
 
 
-def _all_of(flags: list[Array]) -> Array:
-    result = flags[0]
-    for flag in flags[1:]:
-        result = keras.ops.logical_and(result, flag)
-    return result
-
-
-_ARRAYS = Arrays(keras.ops, _cast, _matmul, _all_of)
+_ARRAYS = Arrays(
+    keras.ops, _cast, _matmul, functools.partial(functools.reduce, keras.ops.logical_and)
+)
 
 
 def _dense(value: Any) -> Array:
