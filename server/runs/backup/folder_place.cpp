@@ -28,7 +28,9 @@ void check_format(const DaemonHome& backup) {
 std::int64_t copy_news(const fs::path& from, const fs::path& earlier, const fs::path& to) {
   std::int64_t bytes = 0;
   if (fs::is_directory(from)) {
-    make_directories(to);
+    // Its parents are not made: a backup that has just been removed would come back without its
+    // mark, and be refused from then on.
+    fs::create_directory(to);
     for (const fs::path& entry : fs::directory_iterator(from))
       bytes += copy_news(entry, earlier / entry.filename(), to / entry.filename());
     sync_directory(to);
@@ -101,6 +103,7 @@ class FolderPlace final : public BackupPlace {
     const fs::path target = work.folder();
     const std::map<std::string, RunFolder> folders = run_folders(copy_);
     v1::BackupResult result;
+    make_directories(target / "runs");
     for (const std::string& id : work.runs()) {
       Caller::tell("copying run " + id);
       noting_failure(id, result, [&] {

@@ -118,15 +118,35 @@ def test_a_run_outlives_two_machines(machines, muond, long_job):
 def test_a_backup_that_was_emptied_is_filled_again(machines, request):
     daemon = machines.new(follows=True)
     runs = [daemon.train(TINY_JOB)["id"] for _ in range(2)]
-    eventually(lambda: all(safe_step(daemon.json("inspect", run)) == 20 for run in runs))
+    daemon.ctl("backup")
     if machines.url.startswith("s3:"):
         request.getfixturevalue("s3").files.rm(machines.url, recursive=True)
     else:
-        shutil.rmtree(machines.url)
+        os.rename(machines.url, machines.folder / "gone")  # The daemon may still be looking in.
     last = daemon.train(TINY_JOB)["id"]
     eventually(lambda: safe_step(daemon.json("inspect", last)) == 20)
     restored = machines.new().json("restore", machines.url)["runs"]
     assert [run["id"] for run in restored] == [*runs, last]
+
+
+@pytest.mark.slow
+def test_a_folder_that_goes_in_the_middle_of_a_copy_is_made_anew(tmp_path):
+    job = changed(TINY_JOB, {"training.steps": 10**6, "checkpoint": {"every": 1, "keep": 3}})
+    with Machines(tmp_path, str(place := tmp_path / "backup"), {}) as machines:
+        daemon = machines.new(follows=True)
+        run = daemon.submit(job)
+        for number in range(10):
+            eventually(lambda: (place / "backup.json").exists(), "a new backup")
+            # A copy lasts milliseconds, so this cannot sleep.
+            deadline = time.monotonic() + 60
+            while len(list(place.glob(f"scratch/{run}/*"))) <= number:
+                assert time.monotonic() < deadline
+            place.rename(tmp_path / f"gone-{number}")
+        daemon.ctl("pause", run)
+        step = daemon.json("wait", run)["step"]
+        eventually(lambda: safe_step(daemon.json("inspect", run)) == step)
+        daemon.ctl("shutdown")
+        assert machines.new().json("restore", place)["runs"][0]["step"] == step
 
 
 @pytest.mark.slow
