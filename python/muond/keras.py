@@ -42,9 +42,7 @@ def _matmul(subscripts: str, left: Array, right: Array) -> Array:
     return keras.ops.einsum(subscripts, _cast(left, "float32"), _cast(right, "float32"))
 
 
-_ARRAYS = Arrays(
-    keras.ops, _cast, _matmul, functools.partial(functools.reduce, keras.ops.logical_and)
-)
+_ARRAYS = Arrays(keras.ops, _cast, _matmul)
 
 
 def _dense(value: Any) -> Array:

@@ -40,15 +40,7 @@ def _matmul(subscripts: str, left: Array, right: Array) -> Array:
     )
 
 
-def _all_of(flags: list[jax.Array]) -> jax.Array:
-    """XLA copies a chain of `and`s into every kernel that reads it, so that compiling takes time
-    quadratic in the parameters. It makes such a chain of `all` too, but not of `argmin`.
-    """
-    stacked = jnp.stack(flags)
-    return stacked[jnp.argmin(stacked.astype("int32"))]
-
-
-_ARRAYS = Arrays(jnp, lambda array, dtype: jnp.asarray(array).astype(dtype), _matmul, _all_of)
+_ARRAYS = Arrays(jnp, lambda array, dtype: jnp.asarray(array).astype(dtype), _matmul)
 
 
 class HybridMuonState(NamedTuple):

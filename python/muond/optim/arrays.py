@@ -16,5 +16,3 @@ class Arrays:
     cast: Callable[[Array, str], Array]
     # An einsum of two arrays of one type, with its result in FP32.
     matmul: Callable[[str, Array, Array], Array]
-    # Whether all of some scalar flags are true. Each compiler has its own best form of this.
-    all_of: Callable[[list[Array]], Array]

@@ -121,8 +121,7 @@ class Step:
         np, cast = self._arrays.np, self._arrays.cast
         for work in works:
             work.gradient = cast(work.gradient, _state_type(work.dtype))
-        flags = (np.all(np.isfinite(work.gradient)) for work in works)
-        is_finite = self._arrays.all_of([np.array(True), *flags])
+        is_finite = self._are_finite([work.gradient for work in works])
         before = [dict(work.state) for work in works]
         changes = self._muon_changes([work for work in works if work.parameter.to == "muon"])
         for dtype in ("float32", "float64"):
@@ -137,6 +136,14 @@ class Step:
         took_part = [int(index in changes) for index in range(self._counts.shape[0])]
         counts = self._counts + np.array(took_part, dtype="int32") * cast(is_finite, "int32")
         return Result(changes, counts, is_finite)
+
+    def _are_finite(self, gradients: Sequence[Array]) -> Array:
+        """XLA copies a chain of `and`s into every kernel that reads it, so that compiling takes
+        time quadratic in the parameters. It makes such a chain of `all` too, but not of `argmin`.
+        """
+        np = self._arrays.np
+        flags = np.stack([np.array(True), *(np.all(np.isfinite(own)) for own in gradients)])
+        return np.argmin(self._arrays.cast(flags, "int32")) == 0  # Of ties, it takes the first.
 
     def _muon_changes(self, works: Sequence[Work]) -> dict[int, Array]:
         np, cast = self._arrays.np, self._arrays.cast
