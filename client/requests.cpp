@@ -1,5 +1,7 @@
 #include "client/requests.h"
 
+#include <iostream>
+
 #include "client/progress_bar.h"
 #include "common/process/python_command.h"
 #include "common/process/secrets.h"
@@ -39,10 +41,15 @@ std::string request_id_of(const Arguments& arguments) {
 std::optional<std::int64_t> step_of(Connection& daemon, const Arguments& arguments) {
   if (!arguments.best) return arguments.step;
   const v1::Run run = daemon.call(&Stub::GetRun, about(arguments.run));
-  for (const v1::Checkpoint& saved : run.checkpoints()) {
-    if (saved.is_best()) return saved.step();
-  }
   const v1::Training& training = run.job().training();
+  for (const v1::Checkpoint& saved : run.checkpoints()) {
+    if (!saved.is_best()) continue;
+    if (training.has_ema() && training.best().metric().ends_with("_ema") && !arguments.ema) {
+      std::cerr << "warning: the best checkpoint is chosen by the average of the weights, which "
+                   "`export` and `eval` take only with --ema\n";
+    }
+    return saved.step();
+  }
   fail(ErrorKind::kRefused, "no checkpoint of run {} has a {}", run.id(),
        training.has_best() ? training.best().metric() : "validation loss");
 }

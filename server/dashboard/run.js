@@ -18,12 +18,15 @@ const CHARTS = [
 
 const countsSamples = (run) => ["python", "exported"].includes(run.job?.model.type);
 
-// The loss, then each scalar that the runs' tasks logged, beside its validation twin, then the rest.
+// The loss, then each scalar that the runs' tasks logged, beside its validation twins, then the rest.
 export function chartsOf(runs) {
-  const logged = new Set(runs.flatMap((run) => Object.keys(run.scalars).map((name) => name.replace(/^val_/, ""))));
+  const all = new Set(runs.flatMap((run) => Object.keys(run.scalars)));
+  const isOfAverage = (name) => /^val_.*_ema$/.test(name) && all.has(name.replace(/_ema$/, "")) && !all.has(name.replace(/^val_/, ""));
+  const logged = new Set([...all].filter((name) => !isOfAverage(name)).map((name) => name.replace(/^val_/, "")));
+  const twinsOf = (name) => [name, `val_${name}`, ...[`val_${name}_ema`].filter(isOfAverage)];
   const rest = CHARTS.slice(1).map(([key, title, metrics]) =>
     [key, key === "speed" && runs.every(countsSamples) ? "Samples per second" : title, metrics]);
-  return [CHARTS[0], ...[...logged].sort().map((name) => [`scalar-${name}`, name, [name, `val_${name}`]]), ...rest];
+  return [CHARTS[0], ...[...logged].sort().map((name) => [`scalar-${name}`, name, twinsOf(name)]), ...rest];
 }
 
 const MEASURES = {

@@ -13,17 +13,20 @@ void resolve_best(v1::Job& job, const Origins& origins) {
                    "is a result of the validation, whose names start with val_, as in val_{}",
                    metric);
   }
-  if (metric == "val_loss_ema" && !job.training().has_ema())
+  const bool is_of_average = metric.ends_with("_ema");
+  const std::string plain = is_of_average ? metric.substr(0, metric.rfind('_')) : metric;
+  const bool is_own = plain == "val_loss";
+  const bool is_of_source = plain.ends_with("/loss") && !job.data().mixture().empty();
+  // A task's own scalar may end in _ema.
+  if (is_of_average && (is_own || is_of_source) && !job.training().has_ema())
     origins.refuse("training.best.metric", "needs training.ema");
-  const bool is_own = metric == "val_loss" || metric == "val_loss_ema";
-  const bool is_of_source = metric.ends_with("/loss") && !job.data().mixture().empty();
   if (!is_own && !is_of_source && !job.model().has_entry()) {
     origins.refuse("training.best.metric",
                    "only a task logs {}; this model has val_loss, and in a mixture val_NAME/loss",
                    metric);
   }
   if (best.has_goal()) return;
-  if (!is_own && !metric.ends_with("loss"))
+  if (!plain.ends_with("loss"))
     origins.refuse("training.best.goal", "is missing; is the best {} the min or the max?", metric);
   best.set_goal("min");
 }

@@ -376,7 +376,7 @@ std::optional<v1::Evaluation> Engine::validate(const std::function<bool()>& inte
 
 std::optional<v1::Evaluation> Engine::evaluate_average(const std::function<bool()>& interrupted) {
   session_->swap_average();
-  std::optional<v1::Evaluation> found = validate(interrupted);
+  std::optional<v1::Evaluation> found = evaluate(interrupted);
   session_->swap_average();
   return found;
 }

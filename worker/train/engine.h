@@ -56,7 +56,7 @@ class Engine {
   // Over the whole validation set; nothing if `interrupted`, which is collective and is asked now
   // and then, returned true. Only rank 0 has what a task's `evaluate` gives.
   [[nodiscard]] std::optional<v1::Evaluation> evaluate(const std::function<bool()>& interrupted);
-  // Only the losses, with the average of the weights in their place.
+  // The same, with the average of the weights in their place.
   [[nodiscard]] std::optional<v1::Evaluation> evaluate_average(
       const std::function<bool()>& interrupted);
 

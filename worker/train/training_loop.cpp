@@ -184,9 +184,20 @@ class TrainingLoop {
     if (!plain || evaluation_cut_short_) return;
 
     if (plain->has_val_loss()) row.set_val_loss(plain->val_loss());
-    if (averaged && averaged->has_val_loss()) row.set_val_loss_ema(averaged->val_loss());
     row.mutable_scalars()->insert(plain->scalars().begin(), plain->scalars().end());
+    if (averaged) add_average(*averaged, row);
     if (journal_ != nullptr) report(*plain, row);
+  }
+
+  void add_average(const v1::Evaluation& averaged, v1::StepMetrics& row) {
+    if (averaged.has_val_loss()) row.set_val_loss_ema(averaged.val_loss());
+    for (const auto& [name, value] : averaged.scalars()) {
+      if (row.mutable_scalars()->insert({name + "_ema", value}).second || journal_ == nullptr)
+        continue;
+      journal_->warn("average", fmt::format("{0}_ema is the task's own scalar, so the average's "
+                                            "{0} is not logged; rename the scalar to get both",
+                                            name));
+    }
   }
 
   void report(const v1::Evaluation& found, const v1::StepMetrics& row) {
@@ -200,8 +211,10 @@ class TrainingLoop {
                                                engine_.step()));
     } else if (const Goal goal(job_); job_.training().has_best() && !goal.score(row)) {
       std::vector<std::string> names;
-      for (const auto& [name, value] : found.scalars()) names.push_back(name);
-      if (found.has_val_loss()) names.emplace_back("val_loss");
+      for (const auto& [name, value] : row.scalars()) {
+        if (name.starts_with("val_")) names.push_back(name);
+      }
+      if (row.has_val_loss()) names.emplace_back("val_loss");
       std::ranges::sort(names);
       journal_->warn("best", fmt::format("step {} has no finite {}, which training.best names; it "
                                          "has {}. If the name is wrong, a resume may set that key",

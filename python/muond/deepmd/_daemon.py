@@ -15,7 +15,6 @@ import muond
 from muond._programs import FOLDER, environment
 
 ENTRY = "muond.deepmd.task:build"
-_NOT_UNDER_THE_DAEMON = ("training.zero_stage", "validating.ema_full_validation")
 
 
 def _job(path: Path, options: dict[str, Any]) -> dict[str, Any]:
@@ -31,10 +30,8 @@ def _job(path: Path, options: dict[str, Any]) -> dict[str, Any]:
     if trainer.opt_type != "HybridMuon":
         raise ValueError(f"optimizer.type is {trainer.opt_type}; the daemon takes HybridMuon")
     validates = task.task_of(trainer).validation is not None
-    for key in _NOT_UNDER_THE_DAEMON:
-        section, name = key.split(".")
-        if config.get(section, {}).get(name):
-            print(f"warning: {key} has no effect under the daemon", file=sys.stderr)
+    if config["training"].get("zero_stage"):
+        print("warning: training.zero_stage has no effect under the daemon", file=sys.stderr)
 
     def block(name: str) -> dict[str, Any]:
         """With upstream's defaults, but for those that a job does not have or heed."""
@@ -67,10 +64,12 @@ def _job(path: Path, options: dict[str, Any]) -> dict[str, Any]:
     if validator := task.full_validator(trainer):
         job["model"]["args"]["full_validation"] = True
         job["training"]["eval_every"] = validator.validation_freq
-        job["training"]["best"] = {
-            "metric": f"val_{task.FULL}{validator.metric_key}",
-            "goal": "min",
-        }
+        metric = f"val_{task.FULL}{validator.metric_key}"
+        if task.validates_the_average(trainer):
+            metric += "_ema"
+            if config["validating"]["full_validation"]:
+                print(f"warning: a run has one ranking, which goes by {metric}", file=sys.stderr)
+        job["training"]["best"] = {"metric": metric, "goal": "min"}
         job["checkpoint"]["keep_best"] = validator.max_best_ckpt if validator.save_best else 0
     return job
 
@@ -116,14 +115,8 @@ def export(words: list[str]) -> None:
     flags = ["--best"] * arguments.best + ["--ema"] * arguments.ema
     flags += [] if arguments.step is None else [f"--step={arguments.step}"]
     with tempfile.TemporaryDirectory() as folder:
-        command = [
-            shutil.which("muonctl", path=FOLDER) or "muonctl",
-            "export",
-            run.id,
-            folder,
-            *flags,
-        ]
-        done = subprocess.run(command, capture_output=True, text=True, env=environment())
+        command = [shutil.which("muonctl", path=FOLDER) or "muonctl", "export", run.id, folder]
+        done = subprocess.run(command + flags, capture_output=True, text=True, env=environment())
         if done.returncode != 0:
             sys.exit(done.stderr.strip())
         state = load_file(Path(folder, "model.safetensors"))

@@ -118,13 +118,20 @@ def _by_branch(trainer: Any, value: Any) -> dict[str, Any]:
     return {branch: part for branch, part in branches.items() if part is not None}
 
 
+def validates_the_average(trainer: Any) -> bool:
+    asked = trainer.validating["validating_params"].get("ema_full_validation")
+    return bool(asked and trainer.enable_ema)
+
+
 def full_validator(trainer: Any) -> Any:
     """Upstream's, for its metrics alone; None unless the input asks for full validation."""
     from deepmd.pt.train.training import Trainer
 
     data = trainer.validating["validation_data"]
     with tempfile.TemporaryDirectory() as scratch:
+        # The daemon puts the average in the weights' place, so one validator serves both.
         keys = {"save_best_dir": scratch, "ema_full_validation": False}
+        keys |= {"full_validation": True} if validates_the_average(trainer) else {}
         validator, _ = Trainer._create_full_validators(
             trainer,
             validating_params=trainer.validating["validating_params"] | keys,

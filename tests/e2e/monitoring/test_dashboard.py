@@ -106,7 +106,7 @@ def test_each_view_among_200_runs(own_muond, page):
     sweep = daemon.json("sweep", job, *grid, "--set=checkpoint.every=20")
     parent = daemon.json("inspect", sweep["ranking"][0]["runs"][0])
     fork = daemon.json("fork", parent["id"], "--step=20", "--set=training.steps=60", "--wait")
-    task = daemon.train(task_job(daemon.folder, LOGGING))
+    task = daemon.train(task_job(daemon.folder, LOGGING, {"training.ema.decay": 0.5}))
     copy_run(daemon, parent, 194)
     url, rows = daemon.json("status")["dashboard_url"], page.locator("tr:has(input)")
 
@@ -154,7 +154,8 @@ def test_each_view_among_200_runs(own_muond, page):
     look(page, "fork")
 
     page.goto(f"{url}#/run/{task['id']}")
-    expect(page.locator("[data-chart=scalar-bias] .legend")).to_contain_text("val_bias")
+    expect(page.locator("[data-chart=scalar-bias] .legend")).to_contain_text("val_bias_ema")
+    expect(page.locator("[data-chart=scalar-bias_ema]")).to_have_count(0)
     expect(page.locator("[data-chart=scalar-valueOf] .legend")).to_contain_text("val_valueOf")
     expect(page.locator("[data-chart=speed]")).to_contain_text("Samples per second")
     look(page, "task")

@@ -115,6 +115,41 @@ def test_the_best_is_kept_and_a_run_stops_alike_with_a_pause_and_sharded_weights
     assert muond.ctl("metrics", run["id"], "--samples").stdout.count("> names") == 25
 
 
+def test_the_average_is_evaluated_too_and_may_choose_the_best(muond, tmp_path):
+    lines = """
+    def loss(net, batch):
+        muond.collect(errors=(errors := net(batch[0]) - batch[1]))
+        muond.log(size=1, size_ema=2)
+        return errors.square().mean()
+
+    def evaluate(net, outputs):
+        return {"worst": outputs["errors"].abs().max(), "bias": net.head.bias}
+
+    def build():
+        return muond.Task(Net(), samples(), samples(5), loss=loss, blocks="layers.*",
+                          evaluate=evaluate)
+    """
+    keys = {"training.eval_every": 1, "training.ema.decay": 0.5, "checkpoint.keep_best": 1}
+    keys["training.best"] = {"metric": "val_worst_ema", "goal": "min"}
+    job = task_job(tmp_path, lines, keys)
+    sharded = changed(job, {"resources.ranks": 2, "resources.weights": "sharded"})
+    run = muond.resume(muond.train(sharded, "--until=2"), {"resources.weights": "replicated"})
+    plain = muond.train(changed(job, {"training.ema": None, "training.best": None}))
+    rows = [row["scalars"] for row in muond.metrics(run)]
+    for row, without in zip(rows, muond.metrics(plain), strict=True):
+        assert row.items() > without["scalars"].items()
+    assert any("val_size_ema is the task's own" in line for line in run["warnings"])
+
+    best = min(rows, key=lambda row: row["val_worst_ema"])
+    assert "only with --ema" in muond.ctl("export", run["id"], tmp_path / "live", "--best").stderr
+    muond.ctl("export", run["id"], tmp_path / "out", "--best", "--ema")
+    mine = runpy.run_path(tmp_path / "mine.py")
+    (net := mine["Net"]()).load_state_dict(load_file(tmp_path / "out/model.safetensors"))
+    worst = max(abs(net(x[None]) - y).item() for x, y in mine["samples"](5))
+    assert best["val_worst_ema"] == pytest.approx(worst, rel=1e-5) != best["val_worst"]
+    assert best["val_bias_ema"] == net.head.bias.item()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "keys", "words"),

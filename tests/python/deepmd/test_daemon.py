@@ -70,6 +70,21 @@ def test_one_fingerprint_on_any_ranks_and_a_checkpoint_that_dp_test_reads(muond)
     assert best.exists() and not (muond.folder / "input_v2_compat.json").exists()
 
 
+def test_the_best_average_has_the_error_that_dp_test_gives_it(muond):
+    keys = {"training.validation_data": {"systems": ["other"], "batch_size": 2}}
+    keys |= {"training.enable_ema": True, "training.ema_decay": 0.7}
+    keys["validating"] = {
+        "ema_full_validation": True, "validation_freq": 4, "validation_metric": "F:RMSE",
+    }  # fmt: skip
+    run = muond.train(job_of(muond, changed(CONFIG, keys)))
+    assert run["best"]["metric"] == "val_full_rmse_f_ema" and run["warnings"] == []
+    command(muond, "export", run["id"], "average.pt", "--best", "--ema")
+    printed = python(muond.folder, "-m", "deepmd", "test", "-m", "average.pt", "-s", "other")
+    theirs = pytest.approx(float(re.search(r"Force +RMSE\s*: (\S+)", printed)[1]), rel=1e-5)
+    plain = muond.metrics(run)[run["best"]["step"] - 1]["scalars"]["val_full_rmse_f"]
+    assert run["best"]["score"] == theirs and plain != theirs
+
+
 def test_the_steps_are_those_of_dp_train(muond):
     """With one frame both see the same batches. Upstream's Newton-Schulz is in 16 bits."""
     keys = {"model.descriptor.random_gamma": False, "training.disp_freq": 1}
