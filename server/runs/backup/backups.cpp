@@ -16,6 +16,20 @@ namespace muond {
 
 using namespace std::chrono_literals;
 
+namespace {
+
+// For a run that the backup has no copy of. Returns whether it had been told of one.
+bool take_back_copy(const RunFolder& folder, const std::string& url) {
+  if (!backup_state(folder, url).has_copied_at()) return false;
+  change_backup_state(folder, url, [](v1::BackupState& state) {
+    state.clear_step();
+    state.clear_copied_at();
+  });
+  return true;
+}
+
+}  // namespace
+
 // One look at a backup, and the copies that follow from it.
 class Backups::Pass {
  public:
@@ -40,14 +54,8 @@ class Backups::Pass {
   // had been told of one.
   bool correct(const std::vector<std::string>& runs) {
     bool has_lost = false;
-    for (const std::string& id : runs) {
-      if (copies_.contains(id) || !backup_state(folder_of(id), url_).has_copied_at()) continue;
-      has_lost = true;
-      change_backup_state(folder_of(id), url_, [](v1::BackupState& state) {
-        state.clear_step();
-        state.clear_copied_at();
-      });
-    }
+    for (const std::string& id : runs)
+      has_lost |= !copies_.contains(id) && take_back_copy(folder_of(id), url_);
     return has_lost;
   }
 
@@ -278,6 +286,37 @@ std::set<std::string> Backups::catch_up(const std::set<std::string>& runs) {
     again.insert(in_order.begin(), in_order.end());
     return again;
   }
+}
+
+std::set<std::string> Backups::runs_in(const std::string& url,
+                                       const v1::BackupWork::List& wanted) const try {
+  const v1::BackupResult found = open(url, /*writes=*/false)->list(wanted);
+  std::set<std::string> runs;
+  for (const v1::RunCopy& copy : found.copies()) runs.insert(copy.id());
+  return runs;
+} catch (const Error& error) {
+  if (error.kind() != ErrorKind::kNotFound || is_url(url)) throw;
+  return {};
+}
+
+std::set<std::string> Backups::find_lost() try {
+  const std::string url = url_of("");
+  const Turn turn(*this, url);
+  v1::BackupWork::List probe;
+  for (std::size_t tried = 0; tried < followed_.size() && probe.runs().empty(); ++tried) {
+    const std::string& id = followed_[probes_++ % followed_.size()];
+    if (backup_state(RunFolder(home_.runs() / id), url).has_copied_at()) probe.add_runs(id);
+  }
+  if (probe.runs().empty() || !runs_in(url, probe).empty()) return {};
+  const std::set<std::string> present = runs_in(url, {});
+  std::set<std::string> lost;
+  for (const std::string& id : followed_) {
+    if (!present.contains(id) && take_back_copy(RunFolder(home_.runs() / id), url)) lost.insert(id);
+  }
+  return lost;
+} catch (const std::runtime_error& error) {
+  spdlog::warn("the backup could not be checked: {}", error.what());
+  return {};
 }
 
 }  // namespace muond

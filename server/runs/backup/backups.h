@@ -31,6 +31,9 @@ class Backups {
   // Those of these runs that the daemon's own backup does not have as they are. If it has lost
   // some, all. Returns the runs that are worth another try. One thread calls it.
   [[nodiscard]] std::set<std::string> catch_up(const std::set<std::string>& runs);
+  // Looks for one run in the daemon's own backup, another each time, and for all if that has gone.
+  // Returns those that have gone, which no longer count as safe. `catch_up`'s thread calls it.
+  [[nodiscard]] std::set<std::string> find_lost();
 
   // A request's URL or folder, or without one the daemon's, as it is stored and shown.
   [[nodiscard]] std::string url_of(const std::string& given) const;
@@ -54,6 +57,8 @@ class Backups {
 
   // Those of `runs` that the daemon's own backup follows.
   [[nodiscard]] std::vector<std::string> in_order_of_arrival(const std::set<std::string>& runs);
+  [[nodiscard]] std::set<std::string> runs_in(const std::string& url,
+                                              const v1::BackupWork::List& wanted) const;
 
   DaemonHome home_;
   v1::BackupConfig config_;
@@ -61,8 +66,9 @@ class Backups {
   const ModelHelper& helper_;
   bool serves_a_backup_;
   ContentNames names_;
-  // The oldest first, and perhaps with deleted ones. Only `catch_up` uses it.
+  // The oldest first, and perhaps with deleted ones. Only `catch_up`'s thread uses it.
   std::vector<std::string> followed_;
+  std::size_t probes_ = 0;
   std::mutex mutex_;
   std::set<std::string> in_use_;
 };

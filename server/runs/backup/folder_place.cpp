@@ -70,9 +70,10 @@ class FolderPlace final : public BackupPlace {
     }
     refuse_inside_home(home, place_);
     if (!is_backup) {
+      if (has_only_copies_begun()) fs::remove_all(copy_.scratch());
       if (fs::exists(place_) && !(fs::is_directory(place_) && fs::is_empty(place_))) {
-        fail(ErrorKind::kRefused, "{} is in use, and is no backup; give a new or an empty folder",
-             place_.string());
+        fail(ErrorKind::kRefused,
+             "{} is not empty, and is no backup; empty it, or give a new folder", place_.string());
       }
       // What an earlier try left there is used.
       copy_ = DaemonHome(place_.string() + ".partial");
@@ -149,6 +150,16 @@ class FolderPlace final : public BackupPlace {
  private:
   [[nodiscard]] fs::path file(const std::string& name) const {
     return copy_.root() / "files" / name;
+  }
+
+  // This is what `rm -r` leaves of a backup if it comes in the middle of a copy.
+  [[nodiscard]] bool has_only_copies_begun() const {
+    if (!fs::is_directory(copy_.scratch())) return false;
+    const auto is_a_run = [&](const fs::path& path) {
+      return fs::exists(home_.runs() / path.filename());
+    };
+    return std::ranges::distance(fs::directory_iterator(place_)) == 1 &&
+           std::ranges::all_of(fs::directory_iterator(copy_.scratch()), is_a_run);
   }
 
   static void noting_failure(const std::string& id, v1::BackupResult& result,

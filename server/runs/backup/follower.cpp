@@ -1,5 +1,6 @@
 #include "server/runs/backup/follower.h"
 
+#include "common/formats/urls.h"
 #include "server/launch/caller.h"
 #include "server/runs/backup/staging.h"
 
@@ -36,9 +37,17 @@ void BackupFollower::follow(const std::stop_token& stop) try {
   constexpr double kLongestWaitSeconds = 60;
   const std::stop_callback on_stop(stop, [&] { wake_.ring(); });
   const Caller daemon("backup", [&] { return stop.stop_requested(); });
-  for (; !stop.stop_requested(); wake_.wait(250ms)) {
+  // A look at a store starts a helper, and its requests cost money.
+  const double seconds_between_looks = is_url(backups_.url_of("")) ? 600 : 15;
+  for (Stopwatch since_look; !stop.stop_requested(); wake_.wait(250ms)) {
     std::set<std::string> due;
+    if (since_look.seconds() > seconds_between_looks) {
+      due = backups_.find_lost();
+      Caller::tell("");
+      since_look = {};
+    }
     std::unique_lock lock(mutex_);
+    for (const std::string& id : due) owed_[id] = {};
     for (auto& [id, debt] : owed_) {
       if (debt.since_try.seconds() < debt.seconds_to_wait) continue;
       debt.is_fresh = false;

@@ -8,7 +8,8 @@
 namespace muond {
 
 // Keeps the daemon's own backup up to date, on a thread of its own. A run that could not be copied
-// is tried again, after up to a minute. It does nothing without `backup.to`. Thread-safe.
+// is tried again, after up to a minute, and one whose copy has gone is copied anew. It does nothing
+// without `backup.to`. Thread-safe.
 class BackupFollower {
  public:
   explicit BackupFollower(Backups& backups) : backups_(backups) {}

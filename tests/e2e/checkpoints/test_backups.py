@@ -130,6 +130,27 @@ def test_a_backup_that_was_emptied_is_filled_again(machines, request):
 
 
 @pytest.mark.slow
+def test_an_idle_daemon_notices_that_its_backup_has_gone(tmp_path):
+    with Machines(tmp_path, str(place := tmp_path / "backup"), {}) as machines:
+        daemon = machines.new(follows=True)
+        runs = [daemon.train(TINY_JOB)["id"] for _ in range(2)]
+
+        def safe_steps():
+            return {safe_step(daemon.json("inspect", run)) for run in runs}
+
+        eventually(lambda: safe_steps() == {20})
+        time.sleep(2)  # For the copy of the last state, which would notice too.
+        place.rename(tmp_path / "gone")
+        (own := place / "scratch/thesis").mkdir(parents=True)
+        eventually(lambda: safe_steps() == {0})
+        eventually(lambda: "is no backup" in daemon.ctl("inspect", runs[0]).stdout)
+        own.rename(place / "scratch" / runs[0])
+        eventually(lambda: safe_steps() == {20})
+        daemon.ctl("shutdown")
+        assert [run["id"] for run in machines.new().json("restore", place)["runs"]] == runs
+
+
+@pytest.mark.slow
 def test_a_folder_that_goes_in_the_middle_of_a_copy_is_made_anew(tmp_path):
     job = changed(TINY_JOB, {"training.steps": 10**6, "checkpoint": {"every": 1, "keep": 3}})
     with Machines(tmp_path, str(place := tmp_path / "backup"), {}) as machines:
