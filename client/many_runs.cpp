@@ -87,7 +87,9 @@ int list(const Arguments& arguments) {
     found.MergeFrom(daemon.call(&Stub::ListRuns, request));
   }
   warn(found);
-  return print(arguments, found);
+  if (arguments.json) return print(arguments, found);
+  std::cout << report(found, arguments.sort);
+  return 0;
 }
 
 int pause(const Arguments& arguments) {

@@ -171,13 +171,20 @@ std::string report(const v1::Run& run) {
          section("job", settings_of(run.job()));
 }
 
-std::string report(const v1::ListRunsResponse& list) {
+std::string report(const v1::ListRunsResponse& list, const std::string& sort) {
   Rows rows{{"ID", "NAME", "STATE", "STEP", "LOSS", "VAL_LOSS", "PEAK_LR_MUON", "PEAK_LR_ADAMW",
              "CREATED", "NOTE"}};
   const bool shows_best =
       std::ranges::any_of(list.runs(), [](const v1::Run& run) { return run.best().is_result(); });
-  constexpr int kBestColumn = 6;
-  if (shows_best) rows[0].insert(rows[0].begin() + kBestColumn, "BEST");
+  const bool shows_sorted = std::ranges::any_of(list.runs(), [&](const v1::Run& run) {
+    return run.scalars().contains(sort) && run.best().metric() != sort;
+  });
+  const auto add_cell = [&](const std::string& text) {
+    constexpr int kColumn = 6;
+    rows.back().insert(rows.back().begin() + kColumn, text);
+  };
+  if (shows_best) add_cell("BEST");
+  if (shows_sorted) add_cell(sort);
   for (const v1::Run& run : list.runs()) {
     rows.push_back({run.id(), fmt::format("{:.200}", run.name()), v1::Run::State_Name(run.state()),
                     fmt::format("{}/{}", run.step(), run.steps()),
@@ -185,11 +192,11 @@ std::string report(const v1::ListRunsResponse& list) {
                     number(run.has_peak_lr_muon(), run.peak_lr_muon()),
                     number(run.has_peak_lr_adamw(), run.peak_lr_adamw()),
                     time_text(run.created_at()), fmt::format("{:.100}", note_on(run))});
-    if (!shows_best) continue;
     const v1::Standing& best = run.best();
-    rows.back().insert(
-        rows.back().begin() + kBestColumn,
-        run.has_best() ? fmt::format("{}={:.5g}", best.metric(), best.score()) : "-");
+    if (shows_best)
+      add_cell(run.has_best() ? fmt::format("{}={:.5g}", best.metric(), best.score()) : "-");
+    const auto sorted = run.scalars().find(sort);
+    if (shows_sorted) add_cell(sorted == run.scalars().end() ? "-" : number(true, sorted->second));
   }
   return table(rows) + (list.next_page_token().empty() ? "" : "... `--all` shows the rest\n");
 }

@@ -10,7 +10,8 @@
 namespace muond {
 
 [[nodiscard]] std::string report(const v1::Run& run);
-[[nodiscard]] std::string report(const v1::ListRunsResponse& list);
+// A scalar that it is sorted by gets a column.
+[[nodiscard]] std::string report(const v1::ListRunsResponse& list, const std::string& sort = "");
 [[nodiscard]] std::string report(const v1::DaemonStatus& status);
 [[nodiscard]] std::string report(const v1::Evaluation& found);
 [[nodiscard]] std::string report(const v1::TextSamples& row);

@@ -216,9 +216,12 @@ class TrainingLoop {
       }
       if (row.has_val_loss()) names.emplace_back("val_loss");
       std::ranges::sort(names);
-      journal_->warn("best", fmt::format("step {} has no finite {}, which training.best names; it "
-                                         "has {}. If the name is wrong, a resume may set that key",
-                                         engine_.step(), goal.metric(), first_few(names, 12)));
+      const bool lacks_average = goal.metric().ends_with("_ema") && !job_.training().has_ema();
+      journal_->warn(
+          "best", fmt::format("step {} has no finite {}, which training.best names; it has {}. {}",
+                              engine_.step(), goal.metric(), first_few(names, 12),
+                              lacks_average ? "Results of an average need training.ema"
+                                            : "If the name is wrong, a resume may set that key"));
     }
   }
 

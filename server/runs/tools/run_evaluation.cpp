@@ -75,6 +75,7 @@ v1::Evaluation evaluate_run(const v1::EvaluateRunRequest& request, const v1::Run
   v1::Evaluation found = helper.evaluate(resolved, folder, checkpoint, request.ema(), unchanged);
   for (const std::string& key : resolved.remade_sources)
     notes.push_back(fmt::format("the tokens of {} had gone, and were made again", key));
+  if (request.ema()) notes.emplace_back("these are the results of the average of the weights");
   for (const std::string& note : notes) found.add_notes(note);
   return found;
 }

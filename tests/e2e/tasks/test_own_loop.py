@@ -140,6 +140,11 @@ def test_the_average_is_evaluated_too_and_may_choose_the_best(muond, tmp_path):
         assert row.items() > without["scalars"].items()
     assert any("val_size_ema is the task's own" in line for line in run["warnings"])
 
+    listed = muond.ctl("list", "--all", "--sort=val_bias_ema").stdout.splitlines()
+    cells = next(line for line in listed if run["id"] in line).split()
+    shown = cells[listed[0].split().index("val_bias_ema")]
+    assert float(shown) == pytest.approx(rows[-1]["val_bias_ema"], abs=1e-4)
+
     best = min(rows, key=lambda row: row["val_worst_ema"])
     assert "only with --ema" in muond.ctl("export", run["id"], tmp_path / "live", "--best").stderr
     muond.ctl("export", run["id"], tmp_path / "out", "--best", "--ema")
