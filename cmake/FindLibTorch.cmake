@@ -23,7 +23,10 @@ if(LibTorch_FOUND AND NOT TARGET LibTorch::cpu)
   # With this definition, the headers refuse all that is not in the stable ABI of PyTorch 2.11.
   add_library(LibTorch::stable INTERFACE IMPORTED)
   target_compile_definitions(LibTorch::stable INTERFACE TORCH_TARGET_VERSION=0x020b000000000000)
-  target_link_libraries(LibTorch::stable INTERFACE LibTorch::cpu)
+  target_compile_options(LibTorch::stable INTERFACE
+    $<TARGET_PROPERTY:LibTorch::cpu,INTERFACE_COMPILE_OPTIONS>)
+  # Not c10, which in a wheel exports parts of libstdc++ that the linker would take from there.
+  target_link_libraries(LibTorch::stable INTERFACE ${LibTorch_torch_cpu})
 
   if(LibTorch_torch_cuda)
     add_library(LibTorch::cuda INTERFACE IMPORTED)

@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -22,6 +23,9 @@ STATES = released.RELEASE / "states"
 TOLD = "goes on under the routes that it was saved with"
 # Another processor's matmuls round otherwise. A step moves a weight by about 1e-2.
 CLOSE = {"rtol": 0, "atol": 2e-6}
+READS_DCP = pytest.mark.skipif(
+    sys.version_info < (3, 13), reason="PyTorch pickled a Path of Python 3.13 into the checkpoint"
+)
 
 
 def restored(name, **more):
@@ -64,7 +68,9 @@ def from_distributed_checkpoint():
     torch.testing.assert_close(weights, saved["expected"], **CLOSE)
 
 
-@pytest.mark.parametrize("load", [from_own_share, from_distributed_checkpoint])
+@pytest.mark.parametrize(
+    "load", [from_own_share, pytest.param(from_distributed_checkpoint, marks=READS_DCP)]
+)
 def test_the_shares_of_two_ranks_go_on(load):
     on_ranks(2, load)
 
@@ -85,6 +91,7 @@ def from_shards():
         torch.testing.assert_close(weights, saved["expected"], **CLOSE)
 
 
+@READS_DCP
 def test_the_files_and_the_checkpoints_of_sharded_models_go_on():
     on_ranks(2, from_shards)
 

@@ -34,7 +34,8 @@ def test_a_copy_leaves_the_original_alone(own_muond, tmp_path, way):
             assert all(path.stat().st_nlink == 1 for path in other.home.rglob("*.safetensors"))
         (listed,) = other.json("list", "--label=team=a")["runs"]
         assert other.trajectory(listed) == own_muond.trajectory(done)
-        assert "in use" in own_muond.ctl("backup", other.home, status=1).stderr
+        refusal = "is no backup" if way == "cp" else "in use by a daemon"
+        assert refusal in own_muond.ctl("backup", other.home, status=1).stderr
         copy = other.json("inspect", live["id"])
         assert copy["state"] == "paused" and str(own_muond.home) in copy["warnings"][-1]
         until = f"--until={copy['checkpoints'][-1]['step'] + 3}"

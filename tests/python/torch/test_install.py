@@ -47,7 +47,9 @@ assert "libmuond_mpi" not in open("/proc/self/maps").read()
 
 def test_the_core_takes_only_the_stable_abi_from_pytorch_and_exports_nothing():
     library = LIBRARIES / "libmuond_torch.so"
-    needed = subprocess.check_output(["readelf", "-d", library], text=True)
+    section = subprocess.check_output(["readelf", "-d", library], text=True)
+    needed = " ".join(re.findall(r"\(NEEDED\).*", section))
+    assert "libtorch_cpu" in needed
     assert not re.search("python|mpi|grpc|proto|sqlite|libmuond_[^t]|libc10", needed)
     listed = subprocess.check_output(["nm", "--dynamic", "--demangle", library], text=True)
     kinds, names = zip(*re.findall(r"^.{16} (.) (.*)", listed, re.M), strict=True)
