@@ -64,7 +64,11 @@ class S3:
             "master", f"-mdir={self.folder}/master", "-volumeSizeLimitMB=1000", "-telemetry=false",
             f"-port={self._ports['master.port']}", f"-port.grpc={self._ports['master.port.grpc']}",
         )  # fmt: skip
-        self.start()
+        try:
+            self.start()
+        except AssertionError:
+            self.close()
+            raise
 
     def _run(self, command, *flags):
         words = ["weed", command, "-ip=127.0.0.1", "-ip.bind=127.0.0.1", *flags]
