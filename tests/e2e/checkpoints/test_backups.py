@@ -118,7 +118,8 @@ def test_a_run_outlives_two_machines(machines, muond, long_job):
 def test_a_backup_that_was_emptied_is_filled_again(machines, request):
     daemon = machines.new(follows=True)
     runs = [daemon.train(TINY_JOB)["id"] for _ in range(2)]
-    daemon.ctl("backup")
+    eventually(lambda: all(safe_step(daemon.json("inspect", run)) == 20 for run in runs))
+    daemon.ctl("backup")  # After it, the daemon has nothing more to write there.
     if machines.url.startswith("s3:"):
         request.getfixturevalue("s3").files.rm(machines.url, recursive=True)
     else:

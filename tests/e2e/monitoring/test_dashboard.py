@@ -154,6 +154,7 @@ def test_each_view_among_200_runs(own_muond, page):
     look(page, "fork")
 
     page.goto(f"{url}#/run/{task['id']}")
+    expect(page.locator("[data-chart=scalar-bias] .legend")).to_contain_text("val_bias:")
     expect(page.locator("[data-chart=scalar-bias] .legend")).to_contain_text("val_bias_ema")
     expect(page.locator("[data-chart=scalar-bias_ema]")).to_have_count(0)
     expect(page.locator("[data-chart=scalar-valueOf] .legend")).to_contain_text("val_valueOf")
