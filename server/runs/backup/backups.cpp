@@ -16,19 +16,49 @@ namespace muond {
 
 using namespace std::chrono_literals;
 
-namespace {
+// What a backup has been seen to have.
+class Backups::Copies : public std::map<std::string, v1::RunCopy> {
+ public:
+  // Without a `place`, the backup has gone.
+  Copies(BackupPlace* place, fs::path runs_folder, std::string url)
+      : place_(place), runs_folder_(std::move(runs_folder)), url_(std::move(url)) {}
 
-// For a run that the backup has no copy of. Returns whether it had been told of one.
-bool take_back_copy(const RunFolder& folder, const std::string& url) {
-  if (!backup_state(folder, url).has_copied_at()) return false;
-  change_backup_state(folder, url, [](v1::BackupState& state) {
-    state.clear_step();
-    state.clear_copied_at();
-  });
-  return true;
-}
+  // Without `runs`, all.
+  void look(const std::set<std::string>& runs) {
+    if (place_ == nullptr) return;
+    v1::BackupWork::List work;
+    work.mutable_runs()->Assign(runs.begin(), runs.end());
+    const v1::BackupResult found = place_->list(work);
+    for (const v1::RunCopy& copy : found.copies()) insert_or_assign(copy.id(), copy);
+  }
 
-}  // namespace
+  // Those of `runs` that have been told of a copy which is not there.
+  [[nodiscard]] std::set<std::string> find_lost(const std::vector<std::string>& runs) const {
+    std::set<std::string> lost;
+    for (const std::string& id : runs) {
+      if (!contains(id) && backup_state(RunFolder(runs_folder_ / id), url_).has_copied_at())
+        lost.insert(id);
+    }
+    return lost;
+  }
+
+  // The same, and it takes that word back.
+  std::set<std::string> correct(const std::vector<std::string>& runs) {
+    std::set<std::string> lost = find_lost(runs);
+    for (const std::string& id : lost) {
+      change_backup_state(RunFolder(runs_folder_ / id), url_, [](v1::BackupState& state) {
+        state.clear_step();
+        state.clear_copied_at();
+      });
+    }
+    return lost;
+  }
+
+ private:
+  BackupPlace* place_;
+  fs::path runs_folder_;
+  std::string url_;
+};
 
 // One look at a backup, and the copies that follow from it.
 class Backups::Pass {
@@ -38,26 +68,12 @@ class Backups::Pass {
         url_(url),
         has_data_(has_data),
         turn_(backups, url),
-        place_(backups.open(url, /*writes=*/true)) {
+        place_(backups.open(url, /*writes=*/true)),
+        copies_(place_.get(), backups.home_.runs(), url) {
     response.set_folder(url);
   }
 
-  // Without `runs`, all.
-  void look(const std::set<std::string>& runs) {
-    v1::BackupWork::List work;
-    work.mutable_runs()->Assign(runs.begin(), runs.end());
-    const v1::BackupResult found = place_->list(work);
-    for (const v1::RunCopy& copy : found.copies()) copies_[copy.id()] = copy;
-  }
-
-  // Takes back what these runs were told, if the backup has no copy of them. Returns whether any
-  // had been told of one.
-  bool correct(const std::vector<std::string>& runs) {
-    bool has_lost = false;
-    for (const std::string& id : runs)
-      has_lost |= !copies_.contains(id) && take_back_copy(folder_of(id), url_);
-    return has_lost;
-  }
+  Copies& copies() { return copies_; }
 
   void copy(const std::vector<std::string>& runs, bool skips_current) {
     // Each batch starts a helper, and keeps the checkpoints that retention would remove meanwhile.
@@ -178,7 +194,7 @@ class Backups::Pass {
   bool has_data_;
   Turn turn_;
   std::unique_ptr<BackupPlace> place_;
-  std::map<std::string, v1::RunCopy> copies_;
+  Copies copies_;
   std::set<std::string> trusted_;
   // No run is told that it is safe in a new folder before that has appeared.
   bool is_there_ = is_url(url_);
@@ -228,8 +244,8 @@ v1::BackupResponse Backups::back_up(const v1::BackupRequest& request) {
   std::vector<std::string> runs;
   for (const v1::StoredRun& record : supervisor_.all()) runs.push_back(record.run().id());
   *pass.response.mutable_warnings() = supervisor_.list({}).warnings();
-  pass.look({});
-  pass.correct(runs);
+  pass.copies().look({});
+  pass.copies().correct(runs);
   pass.copy(runs, /*skips_current=*/false);
   if (request.prune()) pass.prune(runs);
   pass.finish();
@@ -237,7 +253,7 @@ v1::BackupResponse Backups::back_up(const v1::BackupRequest& request) {
 }
 
 // A folder lists its runs in the order in which they came. The records are read only when there is
-// a new run or the oldest has gone, and so not at each checkpoint.
+// a new run, and so not at each checkpoint.
 std::vector<std::string> Backups::in_order_of_arrival(const std::set<std::string>& runs) {
   const auto pick = [&] {
     std::vector<std::string> found;
@@ -245,8 +261,7 @@ std::vector<std::string> Backups::in_order_of_arrival(const std::set<std::string
                          [&](const std::string& id) { return runs.contains(id); });
     return found;
   };
-  if (followed_.empty() || pick().size() < runs.size() ||
-      !fs::exists(home_.runs() / followed_.front())) {
+  if (pick().size() < runs.size()) {
     followed_.clear();
     for (const v1::StoredRun& record : supervisor_.all()) {
       if (follows(record)) followed_.push_back(record.run().id());
@@ -262,15 +277,9 @@ std::set<std::string> Backups::catch_up(const std::set<std::string>& runs) {
     in_order = in_order_of_arrival(runs);
     if (in_order.empty()) return {};
     Pass pass(*this, url, config_.data());
-    // Reading every run's index at each checkpoint would cost too much. The oldest run stands for
-    // the others, and shows a backup that has been emptied.
-    std::vector<std::string> probed = in_order;
-    probed.push_back(followed_.front());
-    pass.look({probed.begin(), probed.end()});
-    if (pass.correct(probed)) {
-      pass.look({});
-      pass.correct(in_order = followed_);
-    }
+    std::set<std::string> wanted = check(pass.copies(), in_order);
+    wanted.insert(runs.begin(), runs.end());
+    in_order = in_order_of_arrival(wanted);
     pass.copy(in_order, /*skips_current=*/true);
     pass.finish();
     for (const std::string& failure : pass.response.failures()) spdlog::warn("{}", failure);
@@ -288,32 +297,34 @@ std::set<std::string> Backups::catch_up(const std::set<std::string>& runs) {
   }
 }
 
-std::set<std::string> Backups::runs_in(const std::string& url,
-                                       const v1::BackupWork::List& wanted) const try {
-  const v1::BackupResult found = open(url, /*writes=*/false)->list(wanted);
-  std::set<std::string> runs;
-  for (const v1::RunCopy& copy : found.copies()) runs.insert(copy.id());
-  return runs;
-} catch (const Error& error) {
-  if (error.kind() != ErrorKind::kNotFound || is_url(url)) throw;
-  return {};
+// Reading every run's index each time would cost too much. One that counts as safe stands for the
+// others, and shows a backup that has been emptied.
+std::set<std::string> Backups::check(Copies& copies, std::vector<std::string> runs) {
+  const std::string url = url_of("");
+  for (std::size_t tried = 0; tried < followed_.size(); ++tried) {
+    const std::string& id = followed_[probes_++ % followed_.size()];
+    if (!backup_state(RunFolder(home_.runs() / id), url).has_copied_at()) continue;
+    runs.push_back(id);
+    break;
+  }
+  if (runs.empty()) return {};
+  copies.look({runs.begin(), runs.end()});
+  if (copies.find_lost(runs).empty()) return {};
+  copies.look({});
+  return copies.correct(followed_);
 }
 
 std::set<std::string> Backups::find_lost() try {
   const std::string url = url_of("");
   const Turn turn(*this, url);
-  v1::BackupWork::List probe;
-  for (std::size_t tried = 0; tried < followed_.size() && probe.runs().empty(); ++tried) {
-    const std::string& id = followed_[probes_++ % followed_.size()];
-    if (backup_state(RunFolder(home_.runs() / id), url).has_copied_at()) probe.add_runs(id);
+  std::unique_ptr<BackupPlace> place;
+  try {
+    place = open(url, /*writes=*/false);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kNotFound) throw;
   }
-  if (probe.runs().empty() || !runs_in(url, probe).empty()) return {};
-  const std::set<std::string> present = runs_in(url, {});
-  std::set<std::string> lost;
-  for (const std::string& id : followed_) {
-    if (!present.contains(id) && take_back_copy(RunFolder(home_.runs() / id), url)) lost.insert(id);
-  }
-  return lost;
+  Copies copies(place.get(), home_.runs(), url);
+  return check(copies, {});
 } catch (const std::runtime_error& error) {
   spdlog::warn("the backup could not be checked: {}", error.what());
   return {};

@@ -28,11 +28,11 @@ class Backups {
 
   // Every run. It also mends a backup that has lost files.
   v1::BackupResponse back_up(const v1::BackupRequest& request);
-  // Those of these runs that the daemon's own backup does not have as they are. If it has lost
-  // some, all. Returns the runs that are worth another try. One thread calls it.
+  // Copies those of these runs that the daemon's own backup does not have as they are, and any that
+  // it has lost. Returns the runs that are worth another try. One thread calls it.
   [[nodiscard]] std::set<std::string> catch_up(const std::set<std::string>& runs);
-  // Looks for one run in the daemon's own backup, another each time, and for all if that has gone.
-  // Returns those that have gone, which no longer count as safe. `catch_up`'s thread calls it.
+  // The runs that the daemon's own backup has lost, found without writing there. They no longer
+  // count as safe. `catch_up`'s thread calls it.
   [[nodiscard]] std::set<std::string> find_lost();
 
   // A request's URL or folder, or without one the daemon's, as it is stored and shown.
@@ -53,12 +53,14 @@ class Backups {
   };
 
  private:
+  class Copies;
   class Pass;
 
   // Those of `runs` that the daemon's own backup follows.
   [[nodiscard]] std::vector<std::string> in_order_of_arrival(const std::set<std::string>& runs);
-  [[nodiscard]] std::set<std::string> runs_in(const std::string& url,
-                                              const v1::BackupWork::List& wanted) const;
+  // Looks for `runs` and one more, another each time, and for all if one has gone. Returns those
+  // that have gone, which no longer count as safe.
+  [[nodiscard]] std::set<std::string> check(Copies& copies, std::vector<std::string> runs);
 
   DaemonHome home_;
   v1::BackupConfig config_;
