@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 #include <cstdint>
 
@@ -18,6 +19,12 @@ struct GradientScale {
   // If it is false, the ops that are given this scale change nothing.
   bool is_finite;
 };
+
+// Whether a parameter's gradient counts as finite, given its squared norm. FP32 must hold that too,
+// since an infinite variance would stop an AdamW weight for good.
+[[nodiscard]] C10_HOST_DEVICE inline bool is_finite(double square, double clip_factor) {
+  return square * clip_factor * clip_factor <= FLT_MAX;
+}
 
 // Each parameter's squared gradient norm after the division, from its exact sum.
 struct SquaredNormOp {
@@ -49,12 +56,17 @@ template <typename Loop>
 C10_HOST_DEVICE void run(const ClipOp op, Loop loop) {
   loop([=](std::int64_t /*only*/) {
     double total = 0;
-    for (std::int64_t i = 0; i < op.parameters; ++i) total += op.squares[i];
+    double largest = 0;
+    for (std::int64_t i = 0; i < op.parameters; ++i) {
+      total += op.squares[i];
+      if (op.squares[i] > largest) largest = op.squares[i];
+    }
     const double norm = sqrt(total);
     const double allowed = op.max_norm / (norm + 1e-6);
     const double clip_factor = op.max_norm > 0 && allowed < 1 ? allowed : 1;
     // An exact sum is NaN if any term was not finite.
-    *op.scale = {norm, clip_factor, clip_factor / op.divisor, total >= 0};
+    *op.scale = {norm, clip_factor, clip_factor / op.divisor,
+                 total >= 0 && is_finite(largest, clip_factor)};
   });
 }
 

@@ -3,8 +3,6 @@
 #include <ATen/ops/constant_pad_nd.h>
 #include <c10/core/DeviceGuard.h>
 
-#include <cmath>
-
 #include "core/base/require.h"
 #include "core/optim/gradient_norm.h"
 
@@ -48,7 +46,7 @@ StepReport OptimizerStep::run(const Rates& rates, const StepExtras& extras) {
   if (!norm.scale().is_finite) {
     count_updates(active, -1);
     for (int index = 0; index < std::ssize(active); ++index) {
-      if (std::isnan(norm.squares()[index])) report.non_finite.push_back(index);
+      if (!is_finite(norm.squares()[index], report.clip_factor)) report.non_finite.push_back(index);
     }
     return report;
   }

@@ -122,7 +122,14 @@ def test_clipping_sees_the_whole_gradient(device):
     close(result.weights[0]["w"].cpu(), -NS_OF_D)
 
 
-@pytest.mark.parametrize("poison", [math.inf, -math.inf, math.nan])
+def test_clipping_saves_a_gradient_whose_square_fp32_cannot_hold(device):
+    muon = PLAIN | {"max_grad_norm": 1.0}
+    result = train({"w": 0 * D.to(device)}, [{"w": 1e25 * D.to(device)}], muon, 2, layout="rows")
+    assert result.reports[0].non_finite == []
+    close(result.weights[0]["w"].cpu(), -NS_OF_D)
+
+
+@pytest.mark.parametrize("poison", [math.inf, -math.inf, math.nan, 1e25])
 @pytest.mark.parametrize("victim", ["w", "bias"])
 def test_a_gradient_that_is_not_finite_touches_nothing(victim, poison, device):
     shapes = {"w": (6, 4), "bias": (6,)}

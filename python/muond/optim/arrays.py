@@ -16,3 +16,10 @@ class Arrays:
     cast: Callable[[Array, str], Array]
     # An einsum of two arrays of one type, with its result in FP32.
     matmul: Callable[[str, Array, Array], Array]
+
+
+def norms_of(np: Any, matrices: Array) -> Array:
+    """As [count, 1, 1]. The core sums squares in FP64, and in FP32 they may overflow or vanish."""
+    largest = np.maximum(np.max(np.abs(matrices), axis=(1, 2), keepdims=True), 2.0**-100)
+    shrunk = matrices / largest
+    return largest * np.sqrt(np.sum(shrunk * shrunk, axis=(1, 2), keepdims=True))

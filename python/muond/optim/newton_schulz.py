@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from muond.optim.arrays import Array, Arrays
+from muond.optim.arrays import Array, Arrays, norms_of
 from muond.optim.settings import Settings
 
 # (a, b, c) of one step: each singular value x becomes a x + b x^3 + c x^5.
@@ -147,7 +147,7 @@ def orthogonalize(arrays: Arrays, method: Method, matrices: Array) -> Array:
     """Takes and returns [count, rows, cols] in FP32."""
     np, cast = arrays.np, arrays.cast
     x = cast(cast(matrices, method.input), "float32")
-    norms = np.sqrt(np.sum(x * x, axis=(1, 2), keepdims=True))
+    norms = norms_of(np, x)
     if method.work == "bfloat16":
         norms = cast(cast(norms, "bfloat16"), "float32")  # As upstream holds it.
     if method.add_eps:

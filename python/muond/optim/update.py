@@ -138,12 +138,13 @@ class Step:
         return Result(changes, counts, is_finite)
 
     def _are_finite(self, gradients: Sequence[Array]) -> Array:
-        """XLA copies a chain of `and`s into every kernel that reads it, so that compiling takes
-        time quadratic in the parameters. It makes such a chain of `all` too, but not of `argmin`.
-        """
-        np = self._arrays.np
-        flags = np.stack([np.array(True), *(np.all(np.isfinite(own)) for own in gradients)])
-        return np.argmin(self._arrays.cast(flags, "int32")) == 0  # Of ties, it takes the first.
+        """As in the core, whether FP32 holds each one's squared norm."""
+        np, cast = self._arrays.np, self._arrays.cast
+        squares = [cast(np.sum(own * own), "float32") for own in gradients]
+        flags = np.isfinite(np.stack([np.array(0, dtype="float32"), *squares]))
+        # XLA copies a chain of `and`s into every kernel that reads it, so that compiling takes time
+        # quadratic in the parameters. It makes such a chain of `all` too, but not of `argmin`.
+        return np.argmin(cast(flags, "int32")) == 0  # Of ties, it takes the first.
 
     def _muon_changes(self, works: Sequence[Work]) -> dict[int, Array]:
         np, cast = self._arrays.np, self._arrays.cast

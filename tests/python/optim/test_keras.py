@@ -285,9 +285,10 @@ def test_matmuls_do_not_multiply_with_depth():
         optimizer.build(variables)
         step = tf.function(lambda: optimizer.apply(list(map(tf.identity, variables)), variables))
         kinds = [op.type for op in step.get_concrete_function().graph.get_operations()]
-        return kinds.count("Einsum") + kinds.count("BatchMatMulV2"), kinds.count("Sum")
+        # Each norm of a batch of matrices has one Max.
+        return kinds.count("Einsum") + kinds.count("BatchMatMulV2"), kinds.count("Max")
 
-    assert matmuls(6) == matmuls(1) > (0, 0)
+    assert matmuls(6) == (counts := matmuls(1)) and all(counts)
 
 
 def test_what_would_be_ignored_is_refused():

@@ -133,6 +133,27 @@ def test_each_slice_is_orthogonalized_alone_whatever_its_size(framework, ns_prec
     assert not weights[2].any()
 
 
+@pytest.mark.parametrize("scale", [2.0**62, 2.0**-80])
+@pytest.mark.parametrize("muon", [{}, {"magma": True}, {"fraction": 0.5}])
+def test_an_update_has_no_scale_even_where_the_momentums_square_leaves_fp32(framework, muon, scale):
+    weights, steps = random_run({"w": (6, 8)}, steps=4)
+    steps = [{"w": (w := own["w"] + 2 * steps[0]["w"]) * 3 / np.linalg.norm(w)} for own in steps]
+    muon = muon | {"preset": "burn", "lr": 0.05, "ns_precision": "fp32", "eps": 1e-30}
+    # Magma has a floor for small gradients.
+    usual = 2.0**-40 if "magma" in muon and scale < 1 else 1
+    scaled = ([{"w": own["w"] * np.float32(by)} for own in steps] for by in (scale, usual))
+    assert_same_changes(weights, *(framework.train(weights, own, muon) for own in scaled))
+
+
+@pytest.mark.filterwarnings("ignore:.*a step was skipped")
+@pytest.mark.parametrize("name", ["a.w", "a.b"])
+def test_a_gradient_whose_square_overflows_is_skipped(framework, name):
+    weights, steps = random_run({"a.w": (6, 8), "a.b": (6,)}, steps=2)
+    huge = steps[0] | {name: steps[0][name] * np.float32(1e25)}
+    history = framework.train(weights, [huge, *steps], {"lr": 0.05})
+    np.testing.assert_equal(history, [weights, *framework.train(weights, steps, {"lr": 0.05})])
+
+
 @pytest.mark.parametrize("preset", ["torch", "burn"])
 def test_rates_and_decay_by_route_and_momentum_warmup(port, preset):
     def arrays(tensors):

@@ -2,7 +2,7 @@
 
 import math
 
-from muond.optim.arrays import Array
+from muond.optim.arrays import Array, norms_of
 from muond.optim.settings import Keys
 from muond.optim.variants.variant import Batch, Variant
 
@@ -16,12 +16,11 @@ class Magma(Variant):
 
     def before_newton_schulz(self, batch: Batch, state: Array) -> Array:
         np, gradient, momentum = batch.np, batch.gradient, batch.momentum
-
-        def dot(left: Array, right: Array) -> Array:
-            return np.reshape(np.sum(left * right, axis=(1, 2)), (-1, 1))
-
-        lengths = np.sqrt(dot(momentum, momentum)) * np.sqrt(dot(gradient, gradient))
-        cosine = np.clip(dot(momentum, gradient) / np.maximum(lengths, 1e-12), -1.0, 1.0)
+        # The lengths count as 1e-12 at least. Their product may overflow, so it divides nothing.
+        of_momentum, of_gradient = (norms_of(np, own) + 2.0**-100 for own in (momentum, gradient))
+        terms = (momentum / of_momentum) * (gradient / of_gradient)
+        share = np.reshape(np.minimum(of_momentum * of_gradient * 1e12, 1.0), (-1, 1))
+        cosine = np.clip(np.reshape(np.sum(terms, axis=(1, 2)), (-1, 1)) * share, -1.0, 1.0)
         # This is sigmoid(cosine / 2), stretched so that it spans 0 to 1.
         agreement = np.tanh(cosine / 4) * (0.5 / math.tanh(0.25)) + 0.5
         scores = state * 0.9 + agreement * 0.1
