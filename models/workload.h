@@ -247,7 +247,8 @@ class Workload {
   [[nodiscard]] virtual bool judges() const { return false; }
   [[nodiscard]] virtual std::string take_collected() const { return {}; }
   [[nodiscard]] virtual Judgement judge(Pass& /*pass*/,
-                                        const std::vector<std::string>& /*collected*/) const {
+                                        const std::vector<std::string>& /*collected*/,
+                                        bool /*is_of_average*/) const {
     return {};
   }
 

@@ -74,8 +74,8 @@ TORCH_LIBRARY(muond_rank, library) {
   library.def("load_streams(Tensor saved, int micro_batch) -> ()");
   library.def("take_collected() -> (Tensor collected)");
   library.def(
-      "judge(int step, float lr_muon, float lr_adamw, Tensor[] collected) -> (str[] number_names, "
-      "float[] numbers, str[] text_names, str[] texts)");
+      "judge(int step, float lr_muon, float lr_adamw, Tensor[] collected, bool is_of_average) -> "
+      "(str[] number_names, float[] numbers, str[] text_names, str[] texts)");
   library.def("next_token(Tensor tokens) -> (int token)");
   // A sample of a data set has the stream -1.
   library.def(

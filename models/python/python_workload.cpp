@@ -261,10 +261,12 @@ class PythonWorkload final : public Workload {
   [[nodiscard]] std::string take_collected() const override {
     return std::string(bytes_of(call_python("take_collected").get<at::Tensor>("collected")));
   }
-  [[nodiscard]] Judgement judge(Pass& pass, const Texts& collected) const override {
+  [[nodiscard]] Judgement judge(Pass& pass, const Texts& collected,
+                                bool is_of_average) const override {
     const StepState& step = pass.step;
     const Reply found = call_in(
-        pass, "judge", {step.number, step.lr_muon, step.lr_adamw, c10::fmap(collected, tensor_of)});
+        pass, "judge",
+        {step.number, step.lr_muon, step.lr_adamw, c10::fmap(collected, tensor_of), is_of_average});
     Judgement judgement;
     const auto numbers = found.get<std::vector<double>>("numbers");
     for (const std::string& name : found.get<Texts>("number_names"))

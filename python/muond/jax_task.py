@@ -71,6 +71,7 @@ class JaxTask(Task):
         heads: Sequence[str] = (),
         weight: float = 1.0,
         evaluate: Callable[[Any, dict[str, Any]], Mapping[str, Any]] | None = None,
+        evaluate_average: bool = True,
     ) -> None:
         leaves, self._structure = jax.tree_util.tree_flatten_with_path(parameters)
         self._names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in leaves]
@@ -93,6 +94,7 @@ class JaxTask(Task):
         super().__init__(
             root, train, validation, loss=self._loss, collate=collate, heads=heads, weight=weight
         )
+        self.evaluate_average = evaluate_average
         if evaluate:
             self.evaluate = lambda module, outputs: evaluate(
                 self.parameters_of(dict(module.named_parameters())), outputs

@@ -110,8 +110,9 @@ class Task:
 
     `after_step(module)` follows each update, and may write to frozen parameters and to buffers.
     `evaluate(module, outputs)` follows each validation, gets what the loss gave to `collect`, and
-    returns numbers and texts by name. `tokenizer` is anything with `save_pretrained`, and goes
-    into the export.
+    returns numbers and texts by name. With `training.ema` it runs on the average too, unless
+    `evaluate_average` is false. `tokenizer` is anything with `save_pretrained`, and goes into the
+    export.
     """
 
     module: torch.nn.Module
@@ -125,6 +126,7 @@ class Task:
     weight: float = 1.0
     after_step: Callable[[Any], object] | None = None
     evaluate: Callable[[Any, dict[str, Any]], Mapping[str, Any]] | None = None
+    evaluate_average: bool = True
     tokenizer: Any = None
     # Whether PyTorch's autocast reaches the loss.
     autocasts: ClassVar[bool] = True

@@ -333,12 +333,17 @@ void Engine::add_loads(const std::vector<ExpertLoads>& loads, bool is_measured, 
 }
 
 std::optional<v1::Evaluation> Engine::evaluate(const std::function<bool()>& interrupted) {
+  return evaluate_loaded(interrupted, /*is_of_average=*/false);
+}
+
+std::optional<v1::Evaluation> Engine::evaluate_loaded(const std::function<bool()>& interrupted,
+                                                      bool is_of_average) {
   std::optional<v1::Evaluation> found = validate(interrupted);
   if (!found || !workload_.judges()) return found;
   const std::vector<std::string> collected = gather_on_first(host_, workload_.take_collected());
   Judgement judgement;
   with_weights([&](Pass& pass) {
-    if (host_.rank() == 0) judgement = workload_.judge(pass, collected);
+    if (host_.rank() == 0) judgement = workload_.judge(pass, collected, is_of_average);
   });
   for (const auto& [name, value] : judgement.numbers) {
     if (std::isfinite(value)) (*found->mutable_scalars())["val_" + name] = value;
@@ -376,7 +381,7 @@ std::optional<v1::Evaluation> Engine::validate(const std::function<bool()>& inte
 
 std::optional<v1::Evaluation> Engine::evaluate_average(const std::function<bool()>& interrupted) {
   session_->swap_average();
-  std::optional<v1::Evaluation> found = evaluate(interrupted);
+  std::optional<v1::Evaluation> found = evaluate_loaded(interrupted, /*is_of_average=*/true);
   session_->swap_average();
   return found;
 }

@@ -63,6 +63,9 @@ class Engine {
   [[nodiscard]] Snapshot snapshot() const;
 
  private:
+  // Of whichever weights the model holds.
+  [[nodiscard]] std::optional<v1::Evaluation> evaluate_loaded(
+      const std::function<bool()>& interrupted, bool is_of_average);
   [[nodiscard]] StepState state(std::int64_t step) const;
   [[nodiscard]] bool is_measured(std::int64_t step) const;
   // The number of the next step's first micro-batch.

@@ -363,10 +363,14 @@ class Calls:
         collected, self._runner.collected = self._runner.collected, {}
         return _as_tensor(pickle.dumps(collected))
 
-    def judge(self, step: int, lr_muon: float, lr_adamw: float, collected: Tensors) -> Judgement:
+    def judge(
+        self, step: int, lr_muon: float, lr_adamw: float, collected: Tensors, is_of_average: bool
+    ) -> Judgement:
         parts = (pickle.loads(part.numpy().data) for part in collected)
         by_batch = {index: own for part in parts for index, own in part.items()}
-        return self._runner.judge(self._step(step, lr_muon, lr_adamw, False), by_batch)
+        return self._runner.judge(
+            self._step(step, lr_muon, lr_adamw, False), by_batch, is_of_average
+        )
 
     def next_token(self, tokens: torch.Tensor) -> int:
         return self._language_model.next_token(tokens)

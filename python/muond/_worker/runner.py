@@ -201,13 +201,15 @@ class Runner:
                 weight.keep_writes()
         self.buffers.keep_writes()
 
-    def judge(self, step: Step, collected: Mapping[int, tuple[str, list[Any]]]) -> Judgement:
+    def judge(
+        self, step: Step, collected: Mapping[int, tuple[str, list[Any]]], is_of_average: bool
+    ) -> Judgement:
         """`collected` is that of all ranks."""
         judgement = Judgement([], [], [], [])
         self.prepare(trains=False)
         self._judged_writes.begin(step)
         for name, task in self._tasks.items():
-            if task.evaluate is None:
+            if task.evaluate is None or (is_of_average and not task.evaluate_average):
                 continue
             own = (
                 collected[index][1] for index in sorted(collected) if collected[index][0] == name

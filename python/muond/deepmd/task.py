@@ -181,7 +181,15 @@ def task_of(trainer: Any, validator: Any = None) -> muond.Task:
     batches = sum(loader.dataset.total_batch for loader in train.values())
     data = _Draws(train, lambda _: list(train)[int(chances.multinomial(1))], batches)
     judge = evaluate if validator else None
-    return muond.Task(trainer.wrapper, data, validation, loss=loss, collate=list, evaluate=judge)
+    return muond.Task(
+        trainer.wrapper,
+        data,
+        validation,
+        loss=loss,
+        collate=list,
+        evaluate=judge,
+        evaluate_average=validates_the_average(trainer),
+    )
 
 
 def change_bias(trainer: Any) -> None:

@@ -154,6 +154,11 @@ def test_the_average_is_evaluated_too_and_may_choose_the_best(muond, tmp_path):
     assert best["val_worst_ema"] == pytest.approx(worst, rel=1e-5) != best["val_worst"]
     assert best["val_bias_ema"] == net.head.bias.item()
 
+    lines = lines.replace("evaluate=evaluate", "evaluate=evaluate, evaluate_average=False")
+    once = muond.train(task_job(tmp_path, lines, keys | {"training.best": None}))
+    last = muond.metrics(once)[-1]["scalars"]
+    assert rows[-1].keys() - last.keys() == {"val_worst_ema", "val_bias_ema"}
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize(

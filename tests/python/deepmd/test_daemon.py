@@ -42,8 +42,10 @@ def test_one_fingerprint_on_any_ranks_and_a_checkpoint_that_dp_test_reads(muond)
         "validation_metric": "F:RMSE",
     }
     (best := muond.folder / "best.ckpt-10.t-1.pt").touch()
+    held["training.enable_ema"] = True
     job = changed(job_of(muond, changed(CONFIG, held)), {"training.batch_size": 3})
     alone = muond.train(job)
+    assert "val_rmse_f_ema" in alone["scalars"] and "val_full_rmse_f_ema" not in alone["scalars"]
     assert alone["warnings"] == [] and alone["scalars"]["val_rmse_f"] > 0
 
     run_id = muond.submit(changed(job, {"resources.ranks": 3}), "--until=9")
