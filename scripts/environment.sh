@@ -38,13 +38,12 @@ set_up_conda() {
     -DCMAKE_PREFIX_PATH="$prefix")
 }
 
+# install_debian_packages LIST [APT OPTION]...
 install_debian_packages() {
-  command -v dpkg-query >/dev/null ||
-    die "install micromamba, or the equivalents of the Debian packages in scripts/debian-packages.txt"
   local missing=() package sudo=()
   while read -r package; do
     dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
-  done <"$root/scripts/debian-packages.txt"
+  done <"$1"
   [[ ${#missing[@]} -gt 0 ]] || return 0
   if [[ $EUID -ne 0 ]]; then
     sudo -n true 2>/dev/null || die "run: sudo apt-get install ${missing[*]}"
@@ -52,7 +51,7 @@ install_debian_packages() {
   fi
   say "installing ${missing[*]}"
   "${sudo[@]}" apt-get update -qq >&2
-  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "${missing[@]}" >&2
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "${@:2}" "${missing[@]}" >&2
 }
 
 create_virtual_environment() {
@@ -63,7 +62,9 @@ create_virtual_environment() {
 
 set_up_system() {
   local prefix=$cache/venv
-  install_debian_packages
+  command -v dpkg-query >/dev/null ||
+    die "install micromamba, or the equivalents of the Debian packages in scripts/debian-packages.txt"
+  install_debian_packages "$root/scripts/debian-packages.txt"
   once "$prefix/.complete" "$root/scripts/requirements.txt" -- create_virtual_environment "$prefix"
   # Debian's tools and libraries come before those of any conda environment that is active.
   export PATH=$prefix/bin:/usr/bin:$PATH:/usr/local/cuda/bin
