@@ -79,8 +79,8 @@ all=(tests system lint slow slow-simulator released deepmd released-deepmd slurm
   addresses threads fuzz)
 [[ $# -gt 0 ]] || set -- "${all[@]}"
 command -v dpkg-query >/dev/null || die "the release's suites need Debian"
-# Without these, the suites of Slurm and the kit fail, and the tests of two hosts and the dashboard skip.
-install_debian_packages scripts/release-packages.txt --no-install-recommends
+# Without these, the tests of two hosts and the dashboard skip, and the suites of Slurm and the kit fail.
+install_debian_packages <(cat scripts/{test,release}-packages.txt) --no-install-recommends
 mkdir -p build/release
 verdicts=() status=0
 for suite in "$@"; do
