@@ -152,6 +152,32 @@ def test_an_idle_daemon_notices_that_its_backup_has_gone(tmp_path):
 
 
 @pytest.mark.slow
+def test_an_idle_daemon_fills_an_emptied_store_again(in_s3, s3):
+    """It takes ten minutes, which is how often an idle daemon looks at a store."""
+    daemon = in_s3.new(follows=True)
+    run = daemon.train(TINY_JOB)["id"]
+    eventually(lambda: safe_step(daemon.json("inspect", run)) == 20)
+    daemon.ctl("backup")
+
+    def stay_up(seconds):
+        """A daemon that `muonctl` started exits after a minute without a request."""
+        for _ in range(seconds // 10):
+            time.sleep(10)
+            daemon.ctl("status")
+
+    stay_up(30)  # For the copy of the last state, which would notice too.
+    s3.files.rm(in_s3.url, recursive=True)
+    stay_up(30)
+    assert not s3.files.find(in_s3.url)
+    stay_up(540)
+    eventually(lambda: s3.files.glob(f"{in_s3.url}/runs/{run}/copy-*.json"))
+    other = in_s3.new()
+    (restored,) = other.json("restore", in_s3.url)["runs"]
+    assert (restored["id"], restored["step"]) == (run, 20)
+    other.ctl("verify", run)
+
+
+@pytest.mark.slow
 def test_a_folder_that_goes_in_the_middle_of_a_copy_is_made_anew(tmp_path):
     job = changed(TINY_JOB, {"training.steps": 10**6, "checkpoint": {"every": 1, "keep": 3}})
     with Machines(tmp_path, str(place := tmp_path / "backup"), {}) as machines:
